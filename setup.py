@@ -1,0 +1,42 @@
+"""Builds the native kernels, once for each instruction set. The rest is in pyproject.toml."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("src/warmturn/kernels/csrc")
+# Bit-identity rests on -ffp-contract=off and -fno-fast-math: see vec.h.
+FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno"]
+FLAGS += ["-fno-wrapv", "-fvisibility=hidden", "-pthread"]
+VARIANTS = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    VARIANTS["avx2"] = ["-mavx2", "-mfma"]
+    VARIANTS["avx512"] = ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq"]
+
+
+class BuildVariants(build_ext):
+    def finalize_options(self):
+        super().finalize_options()
+        self.parallel = None  # the variants share the names of their object files
+
+
+if __name__ == "__main__":
+    setup(
+        cmdclass={"build_ext": BuildVariants},
+        ext_modules=[
+            # Plain libraries for ctypes. Without a compiler the package installs without them.
+            Extension(
+                f"warmturn.kernels._{name}",
+                sorted(map(str, SOURCES.glob("*.c"))),
+                depends=sorted(map(str, SOURCES.glob("*.h"))),
+                extra_compile_args=FLAGS + flags,
+                extra_link_args=["-pthread"],
+                libraries=["m"],
+                py_limited_api=True,
+                optional=True,
+            )
+            for name, flags in VARIANTS.items()
+        ],
+    )

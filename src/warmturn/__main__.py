@@ -1,0 +1,3 @@
+from warmturn.cli import main
+
+main()

@@ -1,0 +1,32 @@
+"""The three classes of state, and how much of each a model has."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class StateClass(StrEnum):
+    FULL = "full"
+    WINDOW = "window"
+    RECURRENT = "recurrent"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The core counts in ids: an id is one token in the server, and a block of them in a trace."""
+
+    full_bytes_per_token: int
+    window_bytes_per_token: int = 0
+    window: int | None = None  # in tokens, counting the one that attends
+    recurrent_bytes: int = 0
+    tokens_per_id: int = 1
+
+    def tail_start(self, position: int) -> int:
+        """The first id whose window KV is needed to resume at `position`."""
+        return max(0, position + (1 - (self.window or 1)) // self.tokens_per_id)
+
+    def size_bytes(self, state_class: StateClass, ids: int) -> int:
+        if state_class is StateClass.RECURRENT:
+            return self.recurrent_bytes
+        full = state_class is StateClass.FULL
+        per_token = self.full_bytes_per_token if full else self.window_bytes_per_token
+        return per_token * self.tokens_per_id * ids

@@ -1,0 +1,198 @@
+"""What one tier holds of the tree, and the order in which it lets go."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from warmturn.cache.checkpoint import Checkpoint, Rank
+from warmturn.cache.layout import Layout, StateClass
+from warmturn.cache.policies import Policy
+from warmturn.cache.store import Span, Store
+from warmturn.cache.tree import Node, Tree
+
+
+@dataclass(slots=True)
+class Holding:
+    """A node's state in one tier."""
+
+    full: Span
+    window: Span | None = None
+    checkpoint: Checkpoint | None = None
+    keepers: int = 0  # checkpoints whose window tail covers the node
+    children: int = 0  # that this tier holds
+
+
+@dataclass(frozen=True)
+class Resume:
+    """All the state that a request needs to go on from `position`. Spans are in order."""
+
+    position: int = 0
+    spans: list[Span] = field(default_factory=list)
+
+
+class Tier:
+    def __init__(self, name: str, layout: Layout, store: Store, policy: Policy):
+        self.name, self.layout, self.store, self.policy = name, layout, store, policy
+        self.held: dict[Node, Holding] = {}
+        # What goes before any checkpoint, oldest first:
+        self._loose: OrderedDict[Node, None] = OrderedDict()  # windows that no checkpoint keeps
+        self._stale: OrderedDict[Node, None] = OrderedDict()  # leaves without a checkpoint
+
+    def holds(self, node: Node) -> bool:
+        return node in self.held
+
+    def reach(self, path: list[Node], limit: int) -> tuple[int, int]:
+        """The last position up to `limit` that every class can serve, and where full KV ends."""
+        layout, resume, end = self.layout, 0, 0
+        windows_from = 0  # window KV is unbroken from here to the node
+        for node in path:
+            holding = self.held.get(node)
+            if holding is None:
+                break
+            end = node.end
+            if layout.recurrent_bytes:
+                if holding.checkpoint and end <= limit:
+                    resume = end
+            elif layout.window and not holding.window:
+                windows_from = end
+            elif node.start < limit:
+                position = end if end < limit else limit
+                if not windows_from or windows_from <= layout.tail_start(position):
+                    resume = position
+        return resume, end
+
+    def resume(self, path: list[Node]) -> Resume:
+        """The state at the end of `path`, which `reach` has found to be whole."""
+        position, holdings = path[-1].end, [self.held[node] for node in path]
+        spans, tail_start = [holding.full for holding in holdings], self.layout.tail_start(position)
+        spans += [h.window for h in holdings if h.window and h.window.end > tail_start]
+        if checkpoint := holdings[-1].checkpoint:
+            checkpoint.resumes += 1
+            self._renew(checkpoint, checkpoint.rank)
+            spans += [checkpoint.recurrent] if checkpoint.recurrent else []
+        return Resume(position, spans)
+
+    def keep_full(self, node: Node, source: object) -> None:
+        """Takes the request's own copy even if one is held, so that the two share their memory."""
+        span = self.store.keep(source, StateClass.FULL, node.start, node.end)
+        if holding := self.held.get(node):
+            self.store.drop(holding.full)
+            holding.full = span
+            return
+        self.held[node] = Holding(span)
+        if node.parent in self.held:
+            self.held[node.parent].children += 1
+
+    def keep_window(self, node: Node, source: object) -> None:
+        holding = self.held[node]
+        before = holding.window
+        holding.window = self.store.keep(source, StateClass.WINDOW, node.start, node.end)
+        if before:
+            self.store.drop(before)
+        self.review(node)
+
+    def tail(self, node: Node) -> Iterator[Node]:
+        """The nodes whose window KV a checkpoint at the end of `node` keeps, from the last back."""
+        start = self.layout.tail_start(node.end)
+        while node.parent and node.end > start:
+            yield node
+            node = node.parent
+
+    def add_checkpoint(self, node: Node, rank: Rank, source: object) -> None:
+        """The tail must begin where a node does, and be held."""
+        holding = self.held[node]
+        if holding.checkpoint:
+            self._renew(holding.checkpoint, min(rank, holding.checkpoint.rank))
+            return
+        recurrent = None
+        if self.layout.recurrent_bytes:
+            recurrent = self.store.keep(source, StateClass.RECURRENT, node.end, node.end)
+        holding.checkpoint = Checkpoint(node, rank, recurrent)
+        self.policy.add(holding.checkpoint)
+        self._keep_tail(node, +1)
+
+    def evict(self, tree: Tree, size_bytes: int, rank: Rank) -> bool:
+        """Lets go of one thing for the sake of state of that rank, if anything is worth less."""
+        if self._loose:
+            self._drop_window(next(iter(self._loose)))
+        elif self._stale:
+            self._trim(tree, next(iter(self._stale)), size_bytes)
+        elif victim := self.policy.victim(rank):
+            self._drop_checkpoint(victim)
+        else:
+            return False
+        return True
+
+    def review(self, node: Node) -> None:
+        """Call when anything about a node changes."""
+        holding = self.held.get(node)
+        if holding and holding.window and not holding.keepers:
+            self._loose[node] = None
+        else:
+            self._loose.pop(node, None)
+        if holding and not (holding.children or holding.checkpoint or node.pins):
+            self._stale[node] = None
+        else:
+            self._stale.pop(node, None)
+
+    def split(self, upper: Node, lower: Node) -> None:
+        if below := self.held.get(lower):
+            full, below.full = self.store.split(below.full, upper.end)
+            above = self.held[upper] = Holding(full, keepers=below.keepers, children=1)
+            if below.window:
+                above.window, below.window = self.store.split(below.window, upper.end)
+            self.review(upper)
+
+    def can_fuse(self, upper: Node, lower: Node) -> bool:
+        above, below = self.held.get(upper), self.held.get(lower)
+        if not (above and below):
+            return above is below
+        alike = above.keepers == below.keepers and bool(above.window) == bool(below.window)
+        return alike and not above.checkpoint
+
+    def fuse(self, upper: Node, lower: Node) -> None:
+        if above := self.held.pop(upper, None):
+            below = self.held[lower]
+            below.full = self.store.join(above.full, below.full)
+            if below.window:
+                below.window = self.store.join(above.window, below.window)
+            self.review(upper)
+
+    def _renew(self, checkpoint: Checkpoint, rank: Rank) -> None:
+        self.policy.remove(checkpoint)
+        checkpoint.rank = rank
+        self.policy.add(checkpoint)
+
+    def _keep_tail(self, node: Node, change: int) -> None:
+        for kept in self.tail(node):
+            self.held[kept].keepers += change
+            self.review(kept)
+        self.review(node)
+
+    def _drop_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.policy.remove(checkpoint)
+        if checkpoint.recurrent:
+            self.store.drop(checkpoint.recurrent)
+        self.held[checkpoint.node].checkpoint = None
+        self._keep_tail(checkpoint.node, -1)
+
+    def _drop_window(self, node: Node) -> None:
+        holding = self.held[node]
+        self.store.drop(holding.window)
+        holding.window = None
+        self.review(node)
+
+    def _trim(self, tree: Tree, node: Node, size_bytes: int) -> None:
+        """Drops about `size_bytes` from the end of a leaf, whose window is gone by now."""
+        if id_bytes := self.layout.size_bytes(StateClass.FULL, 1):
+            at = node.end + size_bytes // -id_bytes
+            if at > node.start:
+                tree.cut(node, at)
+        self.store.drop(self.held.pop(node).full)
+        self.review(node)
+        if node.parent in self.held:
+            self.held[node.parent].children -= 1
+            self.review(node.parent)
+        tree.review(node)
+        if len(node.children) == 1:
+            tree.fuse(*node.children.values())

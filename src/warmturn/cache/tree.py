@@ -1,0 +1,170 @@
+"""The prefix index: a radix tree of runs of ids, for each salt.
+
+It knows what has been computed, whether or not any tier still holds it. Ids are compared in full,
+as bytes, so a match is exact and costs one comparison for each run.
+"""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+
+_ID_BYTES = 4
+_NODE_COST_IDS = 128  # a node's own memory, counted in ids
+REMEMBERED_IDS = 1 << 22
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    ids: bytes
+    start: int
+    end: int
+    parent: "Node | None"
+    key: bytes  # in its parent's children
+    children: dict[bytes, "Node"] = field(default_factory=dict)
+    pins: int = 0  # running requests whose path holds this node
+
+
+class Holder(Protocol):
+    """A tier, as the tree sees it. If it holds a node, it holds the node's parent."""
+
+    def holds(self, node: Node) -> bool: ...
+
+    def split(self, upper: Node, lower: Node) -> None: ...
+
+    def can_fuse(self, upper: Node, lower: Node) -> bool: ...
+
+    def fuse(self, upper: Node, lower: Node) -> None: ...
+
+
+def common_prefix(a: Ids, b: Ids) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def path_to(node: Node) -> list[Node]:
+    """The nodes from the salt's root, which is left out, down to `node`."""
+    path = []
+    while node.parent:
+        path.append(node)
+        node = node.parent
+    return path[::-1]
+
+
+class Tree:
+    def __init__(self, holders: Sequence[Holder], remembered_ids: int = REMEMBERED_IDS):
+        self._holders = holders
+        self._roots: dict[bytes, Node] = {}
+        self._dropped: OrderedDict[Node, int] = OrderedDict()  # costs of unheld nodes, oldest first
+        self._dropped_ids = 0
+        self._remembered_ids = remembered_ids
+
+    def root(self, salt: str | None) -> Node:
+        """The caller must pin it, and `review` it afterwards."""
+        key = _salt_key(salt)
+        return self._roots.setdefault(key, Node(b"", 0, 0, None, key))
+
+    def match(self, ids: Ids, salt: str | None) -> tuple[list[Node], int]:
+        """The nodes that `ids` runs through, the last perhaps in part, and how far it gets."""
+        path: list[Node] = []
+        node, data = self._roots.get(_salt_key(salt)), ids.tobytes()
+        at = 0
+        while node and (node := node.children.get(data[at : at + _ID_BYTES])):
+            path.append(node)
+            if not data.startswith(node.ids, at):
+                return path, node.start + _shared(node, ids)
+            at = node.end * _ID_BYTES
+        return path, at // _ID_BYTES
+
+    def descend(self, node: Node, ids: Ids, limit: int) -> Node:
+        """The child of `node` along `ids`, made or cut so that it ends by `limit`."""
+        key = ids[node.end : node.end + 1].tobytes()
+        child = node.children.get(key)
+        if child is None:
+            node.children[key] = Node(ids[node.end : limit].tobytes(), node.end, limit, node, key)
+            return node.children[key]
+        return self.cut(child, child.start + _shared(child, ids[:limit]))
+
+    def cut(self, node: Node, at: int) -> Node:
+        """The node that ends at `at`. If that takes a split, `node` becomes the lower part."""
+        if at == node.end:
+            return node
+        assert node.parent
+        offset = (at - node.start) * _ID_BYTES
+        upper = Node(node.ids[:offset], node.start, at, node.parent, node.key, pins=node.pins)
+        node.parent.children[node.key] = upper
+        node.ids, node.start, node.parent = node.ids[offset:], at, upper
+        node.key = node.ids[:_ID_BYTES]
+        upper.children[node.key] = node
+        for holder in self._holders:
+            holder.split(upper, node)
+        if node in self._dropped:
+            self.review(node)
+            self.review(upper)
+        return upper
+
+    def fuse(self, node: Node) -> None:
+        """Takes the node's parent into it, if nothing tells them apart."""
+        upper = node.parent
+        if not (upper and upper.parent and len(upper.children) == 1 and upper.pins == node.pins):
+            return
+        if not all(holder.can_fuse(upper, node) for holder in self._holders):
+            return
+        for holder in self._holders:
+            holder.fuse(upper, node)
+        node.ids, node.start, node.key = upper.ids + node.ids, upper.start, upper.key
+        node.parent = upper.parent
+        upper.parent.children[node.key] = node
+        self._dropped_ids -= self._dropped.pop(upper, 0)
+        self.review(node)
+
+    def review(self, node: Node) -> None:
+        """Call when a node's pins or holders change."""
+        self._dropped_ids -= self._dropped.pop(node, 0)
+        if node.pins:
+            return
+        if node.parent is None:
+            if not node.children:
+                del self._roots[node.key]
+        elif not any(holder.holds(node) for holder in self._holders):
+            self._dropped[node] = node.end - node.start + _NODE_COST_IDS
+            self._dropped_ids += self._dropped[node]
+
+    def prune(self, everything: bool = False) -> None:
+        """Forgets the oldest of what was dropped, down to the bound."""
+        while self._dropped_ids > (0 if everything else self._remembered_ids):
+            top = next(iter(self._dropped))
+            for node in walk(top):
+                self._dropped_ids -= self._dropped.pop(node)
+            assert top.parent
+            del top.parent.children[top.key]
+            if top.parent.parent is None:
+                self.review(top.parent)
+
+    def __iter__(self) -> Iterator[Node]:
+        return (node for root in self._roots.values() for node in walk(root))
+
+
+def walk(top: Node) -> Iterator[Node]:
+    """The node and all below it, parents first."""
+    stack = [top]
+    while stack:
+        yield (node := stack.pop())
+        stack.extend(node.children.values())
+
+
+def _shared(node: Node, ids: Ids) -> int:
+    return common_prefix(np.frombuffer(node.ids, np.int32), ids[node.start :])
+
+
+def _salt_key(salt: str | None) -> bytes:
+    if salt is None:
+        return b""
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16).digest()

@@ -1,0 +1,56 @@
+"""Turns generated tokens into text that is safe to stream."""
+
+from collections.abc import Sequence
+
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.request import Sampling
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class TextStream:
+    """Holds back part of a character, and anything that may be the start of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, sampling: Sampling, context: Sequence[int]):
+        """`context` is the prompt's last tokens: they decide whether a leading space shows."""
+        self._tokenizer, self._sampling = tokenizer, sampling
+        self._ids = list(context)  # the latest tokens, which are decoded together
+        self._settled = len(self._ids)  # how many of them end on a whole character
+        self._seen = len(self._decode(self._ids))  # how much of their text has been taken
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token_id: int, may_stop: bool = True) -> str:
+        self._ids.append(token_id)
+        text = self._decode(self._ids)
+        whole = text.rstrip(_INCOMPLETE)
+        new, self._seen = whole[self._seen :], max(self._seen, len(whole))
+        if new and whole == text:
+            self._ids = self._ids[self._settled :]
+            self._settled, self._seen = len(self._ids), len(self._decode(self._ids))
+        return self._release(new, may_stop)
+
+    def flush(self) -> str:
+        if self.stopped:
+            return ""
+        return self._release(self._decode(self._ids)[self._seen :], True) + self._held
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, self._sampling.skip_special_tokens)
+
+    def _release(self, new: str, may_stop: bool) -> str:
+        text, stops = self._held + new, self._sampling.stop
+        found = [(at + len(s), at) for s in stops if may_stop and (at := text.find(s)) >= 0]
+        if found:
+            end, start = min(found)
+            self._held, self.stopped = "", True
+            return text[: end if self._sampling.include_stop_str_in_output else start]
+        keep = min((_possible_start(text, stop) for stop in stops), default=len(text))
+        self._held = text[keep:]
+        return text[:keep]
+
+
+def _possible_start(text: str, stop: str) -> int:
+    """Where the longest ending of `text` begins that more text could make into `stop`."""
+    starts = range(max(0, len(text) - len(stop) + 1), len(text))
+    return next((at for at in starts if stop.startswith(text[at:])), len(text))

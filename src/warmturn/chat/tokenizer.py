@@ -1,0 +1,63 @@
+"""The model's tokenizer, exactly as its `tokenizer.json` has it."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerFast
+
+from warmturn.errors import RequestError, SetupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the rest in order from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path):
+        if not (folder / "tokenizer.json").is_file():
+            raise SetupError(f"{folder} has no tokenizer.json")
+        try:
+            self.pretrained = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        except Exception as error:  # the tokenizers library raises plain exceptions
+            raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from error
+        self._backend = self.pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = set(self._backend.get_added_tokens_decoder())
+        decoder = self._backend.decoder
+        kinds = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
+        self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in kinds else None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.encode_with_ends(text, add_special_tokens)[0]
+
+    def encode_with_ends(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        """Token ids, and the offset in `text` at which each token ends."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text is not valid Unicode: {error.reason}") from error
+        # Unlike `encode`, this lets other threads run.
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return encoding.ids, [end for _, end in encoding.offsets]
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to the text, which may be part of a character."""
+        piece: str = self._backend.id_to_token(token_id) or ""  # a model may pad its vocabulary
+        if token_id in self._added and not _BYTE_TOKEN.fullmatch(piece):
+            return piece.encode()
+        if self._alphabet and all(letter in self._alphabet for letter in piece):
+            return bytes(self._alphabet[letter] for letter in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

@@ -1,0 +1,43 @@
+"""The `warmturn` command. Each command imports what is heavy only once it runs."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from warmturn.cli.serve import serve
+from warmturn.errors import SetupError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(serve)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"warmturn {version('warmturn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """An inference runtime for agents: the next turn finds its history."""
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    log = logging.getLogger("warmturn")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        sys.exit(app(prog_name="warmturn", standalone_mode=False))
+    except (SetupError, typer.TyperException) as error:
+        message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
+        print("warmturn:", *message.split(), file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,80 @@
+"""`warmturn serve`"""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from warmturn.engine.options import Options
+
+
+def serve(
+    model: Annotated[str, Argument(help="A Hugging Face id or a folder.", envvar="WARMTURN_MODEL")],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[str | None, Option(help="Needed on every route but /health.")] = None,
+    served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
+    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
+    device: Annotated[str, Option(help="auto, cpu or cuda.")] = Options.device,
+    kernels: Annotated[str, Option(help="auto, native or reference.")] = Options.kernels,
+    threads: Annotated[int | None, Option(help="By default, the usable physical cores.")] = None,
+    kv_cache_dtype: Annotated[
+        str, Option(help="auto, bfloat16 or float32. auto is bfloat16 for 16-bit weights.")
+    ] = Options.kv_cache_dtype,
+    device_cache: Annotated[
+        str | None,
+        Option(
+            "--device-cache",
+            "--kv-cache-memory-bytes",
+            envvar=["WARMTURN_DEVICE_CACHE", "WARMTURN_KV_CACHE_MEMORY_BYTES"],
+            help="The pool for all state, such as 2GiB. By default, half the free memory.",
+        ),
+    ] = None,
+    policy: Annotated[str, Option(help="adaptive, lru or lru-interval.")] = Options.policy,
+    no_enable_prefix_caching: Annotated[
+        bool,
+        Option(
+            "--no-enable-prefix-caching/--enable-prefix-caching",
+            help="Whether to compute every prompt from its start.",
+        ),
+    ] = False,
+    max_model_len: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
+    max_num_seqs: Annotated[
+        int, Option(help="The most sequences that run at once.")
+    ] = Options.max_num_seqs,
+    max_num_batched_tokens: Annotated[
+        int, Option(help="The most tokens in one step.")
+    ] = Options.max_num_batched_tokens,
+    prefill_decode_interval: Annotated[
+        int, Option(help="Steps of decoding alone after each step with prefill.")
+    ] = Options.prefill_decode_interval,
+    queue_timeout: Annotated[
+        float | None, Option(help="Abort a request that has not started in this many seconds.")
+    ] = None,
+) -> None:
+    """Serve a model over OpenAI's API."""
+    options = Options(
+        device=device,
+        kernels=kernels,
+        threads=threads,
+        kv_cache_dtype=kv_cache_dtype,
+        device_cache=device_cache,
+        policy=policy,
+        enable_prefix_caching=not no_enable_prefix_caching,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        prefill_decode_interval=prefill_decode_interval,
+        queue_timeout=queue_timeout,
+        chat_template=chat_template,
+    )
+    from warmturn.server import listener
+
+    with listener.bind(host, port) as socket:
+        from warmturn.engine.loop import EngineLoop
+        from warmturn.server.app import create_app
+
+        engine = EngineLoop(model, options)
+        try:
+            listener.run(create_app(engine, served_model_name or model, api_key), socket)
+        finally:
+            engine.close()

@@ -1,0 +1,1 @@
+"""Requests in, tokens out: the scheduler, the sampler and the loop that runs them."""

@@ -1,0 +1,105 @@
+"""Checks a request against the model, and fills in the model's defaults."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from warmturn.engine.choice import Accepted
+from warmturn.errors import RequestError, SetupError
+from warmturn.model.source import read_json
+from warmturn.request import Request, Sampling, token_array
+from warmturn.sizes import format_size
+from warmturn.storage.pool import Geometry
+
+_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+# Fields of generation_config.json that would change the output, with the value that does not.
+_UNSUPPORTED: dict[str, object] = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "top_h", "token_healing", "dola_layers"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids"), None),
+    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty"), None),
+    **dict.fromkeys(("stop_strings", "watermarking_config"), None),
+}
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What `generation_config.json` says."""
+
+    defaults: dict[str, Any]  # for fields of Sampling
+    eos_ids: frozenset[int]
+
+
+def read_generation(folder: Path, *eos: int | list[int] | None) -> Generation:
+    """`eos` gives the ends of text that the config and the tokenizer name."""
+    path = folder / "generation_config.json"
+    stored = read_json(path) if path.exists() else {}
+    raw = {name: value for name, value in stored.items() if value not in (None, [])}
+    for name, neutral in _UNSUPPORTED.items():
+        if raw.get(name, neutral) != neutral:
+            raise SetupError(f"generation_config.json's {name}={raw[name]!r} is not supported")
+    defaults = {name: raw.get(name, default) for name, default in _DEFAULTS.items()}
+    defaults["max_tokens"] = raw.get("max_new_tokens")
+    if raw.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        Sampling(**defaults)
+    except RequestError as error:
+        raise SetupError(f"in generation_config.json, {error}") from error
+    lists = [ids if isinstance(ids, list) else [ids] for ids in (raw.get("eos_token_id"), *eos)]
+    return Generation(defaults, frozenset(i for ids in lists for i in ids if isinstance(i, int)))
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    max_model_len: int
+    pool_tokens: int  # the longest sequence that the pool holds
+    pool_bytes: int
+    geometry: Geometry
+    generation: Generation
+
+    @property
+    def context(self) -> int:
+        return min(self.max_model_len, self.pool_tokens)
+
+    def accept(self, request: Request) -> Accepted:
+        prompt = token_array(request.prompt.token_ids, self.vocab_size, "prompt")
+        if not len(prompt):
+            raise RequestError("the prompt is empty", param="prompt")
+        salt = request.cache_salt
+        if salt is not None and not (isinstance(salt, str) and salt):
+            raise RequestError("cache_salt must be text, and not empty", param="cache_salt")
+        asked, defaults = request.sampling, self.generation.defaults
+        sampling = replace(
+            asked, **{k: v for k, v in defaults.items() if getattr(asked, k) is None}
+        )
+        token_array(list(sampling.logit_bias), self.vocab_size, "logit_bias")
+        stop_ids = token_array(sampling.stop_token_ids, self.vocab_size, "stop_token_ids").tolist()
+        if not sampling.ignore_eos:
+            stop_ids += [i for i in self.generation.eos_ids if 0 <= i < self.vocab_size]
+
+        room = self.context - len(prompt)
+        if room < (sampling.max_tokens != 0):
+            raise RequestError(
+                self._too_long(len(prompt)), code="context_length_exceeded", param="prompt"
+            )
+        max_tokens = room if sampling.max_tokens is None else min(room, int(sampling.max_tokens))
+        return Accepted(
+            replace(request, sampling=sampling), prompt, max_tokens, frozenset(stop_ids)
+        )
+
+    def _too_long(self, tokens: int) -> str:
+        message = (
+            f"This model's maximum context length is {self.context} tokens, but the prompt has "
+            f"{tokens} tokens and needs {tokens + 1} with one of output."
+        )
+        if tokens >= self.max_model_len:
+            return message
+        need_bytes = self.geometry.request_bytes(tokens + 1)
+        return (
+            f"{message} That takes a pool of {format_size(need_bytes)} ({need_bytes} bytes), "
+            f"and --device-cache is {format_size(self.pool_bytes)}."
+        )

@@ -1,0 +1,84 @@
+"""Runs the engine on its own thread, and takes calls from any other."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from warmturn.engine.choice import Accepted
+from warmturn.engine.engine import Engine, Job, Listener
+from warmturn.engine.loading import load
+from warmturn.engine.options import Options
+from warmturn.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class EngineLoop:
+    def __init__(self, model: str, options: Options):
+        self.loaded = load(model, options)
+        self._engine = Engine(self.loaded, options)
+        self._inbox: SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]] | None] = SimpleQueue()
+        self._lock = threading.Lock()  # nothing enters the inbox after `error` is set
+        self.error: RequestError | None = None  # why it has stopped
+        self._thread = threading.Thread(target=self._run, name="warmturn engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, accepted: Accepted, listener: Listener) -> Job:
+        """The listener is called on the engine's thread."""
+        job = Job(accepted, listener)
+
+        def pass_on_failure(added: Future[None]) -> None:
+            if isinstance(error := added.exception(), RequestError):
+                listener(error)
+
+        self.call(lambda engine: engine.add(job)).add_done_callback(pass_on_failure)
+        return job
+
+    def cancel(self, job: Job) -> None:
+        self.call(lambda engine: engine.cancel(job))
+
+    def call(self, function: Callable[[Engine], T]) -> Future[T]:
+        """Runs `function` between two steps."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # so that the caller cannot cancel it
+        with self._lock:
+            if self.error:
+                future.set_exception(self.error)
+            else:
+                self._inbox.put((function, future))
+        return future
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        error, future = RequestError("the engine has been closed", code="unavailable"), None
+        try:
+            while True:
+                if self._inbox.empty() and not self._engine.is_idle:
+                    self._engine.step()
+                elif entry := self._inbox.get():
+                    function, future = entry
+                    future.set_result(function(self._engine))
+                else:
+                    break
+        except Exception as cause:
+            # Its state can no longer be trusted, and a wrong answer is worse than none.
+            log.exception("The engine has stopped")
+            error = RequestError(f"the engine has stopped: {cause!r}", code="internal_error")
+        with self._lock:
+            self.error = error
+        if future and not future.done():
+            future.set_exception(error)
+        while not self._inbox.empty():
+            if entry := self._inbox.get():
+                entry[1].set_exception(error)
+        for job in self._engine.jobs:
+            job.listener(error)
+        self.loaded.runner.close()

@@ -1,0 +1,54 @@
+"""How a model is served. `docs/serving.md` says what each option means."""
+
+from dataclasses import dataclass
+
+from warmturn.cache.policies import POLICIES
+from warmturn.errors import SetupError
+from warmturn.sizes import parse_size
+
+_CHOICES = {
+    "device": ("auto", "cpu", "cuda"),
+    "kernels": ("auto", "native", "reference"),
+    "kv_cache_dtype": ("auto", "bfloat16", "float32"),
+}
+_RANGES = {
+    "threads": (1, 1024),
+    "max_model_len": (2, 2**31 - 1),
+    "max_num_seqs": (1, 2**16),
+    "max_num_batched_tokens": (1, 2**20),
+    "prefill_decode_interval": (0, 2**31 - 1),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: str = "auto"
+    kernels: str = "auto"
+    threads: int | None = None
+    kv_cache_dtype: str = "auto"
+    device_cache: int | str | None = None
+    policy: str = "adaptive"
+    enable_prefix_caching: bool = True
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    prefill_decode_interval: int = 0
+    queue_timeout: float | None = None
+    chat_template: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (_CHOICES | {"policy": tuple(POLICIES)}).items():
+            if getattr(self, name) not in choices:
+                raise self._refusal(name, f"one of {', '.join(choices)}")
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and low <= value <= high):
+                raise self._refusal(name, f"a whole number from {low} to {high:,}")
+        if self.queue_timeout is not None and not self.queue_timeout > 0:
+            raise self._refusal("queue_timeout", "more than 0 seconds")
+        if self.device_cache is not None:
+            parse_size(self.device_cache)
+
+    def _refusal(self, name: str, expected: str) -> SetupError:
+        flag = "--" + name.replace("_", "-")
+        return SetupError(f"{flag} must be {expected}, not {getattr(self, name)!r}")

@@ -1,0 +1,91 @@
+"""Chooses tokens from logits. It sees one row at a time, so the batch cannot affect it."""
+
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn.cache.tree import Ids
+from warmturn.kernels.step import Floats
+from warmturn.request import Sampling, TokenScore
+
+_GREEDY_BELOW = 1e-5
+
+
+def score(logits: Floats, log_total: np.float32, token_id: int, top: int) -> TokenScore:
+    best = [(int(i), float(logits[i] - log_total)) for i in _largest(logits, top)]
+    return TokenScore(token_id, float(logits[token_id] - log_total), best)
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, choice: int, prompt: Ids, stop_ids: frozenset[int]):
+        self._sampling, self._stop_ids = sampling, list(stop_ids)
+        seed = None if sampling.seed is None else [int(sampling.seed) % 2**64, choice]
+        self._random = np.random.default_rng(seed)
+        self._counts: Counter[int] = Counter()
+        self._repeats = (sampling.repetition_penalty or 1.0) != 1.0
+        self._prompt_ids = np.unique(prompt if self._repeats else prompt[:0])
+        self.generated = 0
+
+    def sample(self, logits: Floats) -> int:
+        logits, temperature = self._adjust(logits), self._sampling.temperature or 0.0
+        greedy = temperature < _GREEDY_BELOW
+        token_id = int(logits.argmax()) if greedy else self._draw(logits, temperature)
+        self._counts[token_id] += 1
+        self.generated += 1
+        return token_id
+
+    def _adjust(self, logits: Floats) -> Floats:
+        s = self._sampling
+        early, penalises = self.generated < s.min_tokens, s.presence_penalty or s.frequency_penalty
+        if not (early or penalises or self._repeats or s.logit_bias):
+            return logits
+        logits, generated = logits.copy(), np.fromiter(self._counts, np.int32)
+        if s.repetition_penalty and self._repeats:
+            seen = np.concatenate([self._prompt_ids, generated])
+            values, penalty = logits[seen], s.repetition_penalty
+            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+        counts = np.fromiter(self._counts.values(), np.float32)
+        logits[generated] -= s.presence_penalty + s.frequency_penalty * counts
+        logits[list(s.logit_bias)] += np.fromiter(s.logit_bias.values(), np.float32)
+        if early:
+            logits[self._stop_ids] = -np.inf
+        return logits
+
+    def _draw(self, logits: Floats, temperature: float) -> int:
+        """Applies top-k, top-p and min-p, in the order that transformers does."""
+        s = self._sampling
+        ids = _largest(logits, s.top_k) if s.top_k and 0 < s.top_k < len(logits) else None
+        weights = (logits if ids is None else logits[ids]) - logits.max()
+        weights = np.exp(weights / np.float32(temperature))
+        floor = s.min_p or 0.0
+        if s.top_p is not None and s.top_p < 1:
+            floor = max(floor, _nucleus_floor(weights, s.top_p))
+        if floor:
+            kept = np.flatnonzero(weights >= floor)
+            ids, weights = kept if ids is None else ids[kept], weights[kept]
+        index = _pick(weights, self._random.random())
+        return index if ids is None else int(ids[index])
+
+
+def _largest(values: Floats, count: int) -> NDArray[np.intp]:
+    """The indices of the largest values, best first, and the lower index first among equals."""
+    count = min(count, len(values))
+    if count == 0:
+        return np.empty(0, np.intp)
+    candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
+
+
+def _nucleus_floor(weights: Floats, share: float) -> float:
+    """The least weight in the smallest set of the heaviest that holds `share` of the total."""
+    total = float(weights.sum(dtype=np.float64))
+    # Those below this cannot together make up what is left out, so they need no sorting.
+    heavy = np.sort(weights[weights >= min(1.0, (1 - share) * total / len(weights))])[::-1]
+    last = np.searchsorted(heavy.cumsum(dtype=np.float64), share * total)
+    return float(heavy[min(int(last), len(heavy) - 1)])
+
+
+def _pick(weights: Floats, uniform: float) -> int:
+    cumulative = weights.cumsum(dtype=np.float64)
+    return int(np.searchsorted(cumulative, uniform * cumulative[-1], side="right"))

@@ -1,0 +1,146 @@
+"""Decides which tokens run in each step. It touches no tensor, and is told the time."""
+
+from collections import Counter
+
+from warmturn.cache.checkpoint import Rank, add_offer
+from warmturn.cache.tree import common_prefix
+from warmturn.engine.options import Options
+from warmturn.engine.residency import Residency
+from warmturn.engine.sequence import Sequence
+from warmturn.kernels.step import Chunk
+
+Batch = list[tuple[Sequence, Chunk]]
+
+
+class Scheduler:
+    def __init__(self, residency: Residency, options: Options):
+        self._residency, self._options = residency, options
+        self.waiting: list[Sequence] = []  # both oldest first
+        self.running: list[Sequence] = []
+        self.counters = Counter(prefill_tokens=0, preemptions=0, recomputed_after_preemption=0)
+        self._decode_steps_due = 0
+        self._blocked: Sequence | None = None  # found no room, and nothing has left since
+
+    def add(self, sequence: Sequence, now_s: float) -> None:
+        sequence.waiting_since_s = now_s
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """It has finished or been cancelled. The cache keeps the work that it did."""
+        if sequence.running:
+            self.running.remove(sequence)
+            self._residency.release(sequence)
+            self._blocked = None
+        else:
+            self.waiting.remove(sequence)
+
+    def overdue(self, now_s: float) -> list[Sequence]:
+        """Those that have waited too long. Waiting for a shared prefix counts as being served."""
+        timeout_s, late = self._options.queue_timeout, []
+        for sequence in self.waiting + self.running if timeout_s else ():
+            if sequence.waiting_since_s is None:
+                continue
+            if sequence.leader and sequence.leader[0].waiting_since_s is None:
+                sequence.waiting_since_s = now_s
+            elif timeout_s and now_s - sequence.waiting_since_s > timeout_s:
+                late.append(sequence)
+        return late
+
+    def schedule(self) -> Batch:
+        self._admit()
+        counts: dict[Sequence, int] = {}
+        wanted = self._share_out()
+        for sequence in list(self.running):
+            if sequence in wanted and (count := self._reserve(sequence, wanted[sequence])):
+                counts[sequence] = count
+        return [(s, self._residency.chunk(s, count)) for s, count in counts.items()]
+
+    def advance(self, batch: Batch) -> None:
+        """Call when the batch has run, before new tokens are appended."""
+        self._decode_steps_due = max(0, self._decode_steps_due - 1)
+        for sequence, chunk in batch:
+            start, end = chunk.position, chunk.position + len(chunk.tokens)
+            if not _is_decoding(sequence):
+                self._decode_steps_due = self._options.prefill_decode_interval
+                self.counters["prefill_tokens"] += end - start
+            if start < sequence.furthest:
+                self.counters["recomputed_after_preemption"] += min(end, sequence.furthest) - start
+            self._residency.advance(sequence, end - start)
+            sequence.waiting_since_s = None
+            sequence.furthest = max(sequence.furthest, end)
+            sequence.outputs_from = max(sequence.outputs_from, end)
+
+    def _admit(self) -> None:
+        """In order of arrival, except for those that wait for a shared prefix."""
+        for sequence in list(self.waiting):
+            if len(self.running) == self._options.max_num_seqs or sequence is self._blocked:
+                return
+            if sequence.leader:
+                leader, position = sequence.leader
+                if leader.running and leader.computed < position:
+                    continue
+            for other in self.running:
+                self._residency.publish(other)
+            match = self._residency.lookup(sequence)
+            sequence.leader = self._find_leader(sequence, match.resume)
+            if sequence.leader:
+                continue
+            if not self._residency.admit(sequence, match):
+                assert self.running, "a request that was accepted does not fit an empty pool"
+                self._blocked = sequence
+                return
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+
+    def _find_leader(self, sequence: Sequence, resume: int) -> tuple[Sequence, int] | None:
+        """The running sequence that is about to compute the most of this one's prefix."""
+        prefix, best, leader = sequence.tokens[: sequence.outputs_from], resume, None
+        for other in self.running:
+            if other.salt == sequence.salt and other.remaining:
+                shared = common_prefix(prefix, other.tokens)
+                if shared > max(best, other.computed):
+                    best, leader = shared, other
+        if leader is None or not self._residency.can_share(best):
+            return None
+        add_offer(leader.offers, best, Rank.FORK)
+        return leader, best
+
+    def _share_out(self) -> dict[Sequence, int]:
+        """Decoding comes first, then the shortest prefills: a warm turn need not wait for a cold
+        one. Half of what is left is kept for the oldest prefill, which therefore cannot starve."""
+        budget, outputs = self._options.max_num_batched_tokens, self._options.max_num_seqs
+        counts = dict.fromkeys([s for s in self.running if _is_decoding(s)][:budget], 1)
+        prefills = [s for s in self.running if not _is_decoding(s)]
+        if not prefills or (counts and self._decode_steps_due):
+            return counts
+        budget -= len(counts)
+        outputs -= len(self.running)  # each has one row of logits; scoring a prompt takes the rest
+        kept = min(prefills[0].remaining, (budget + 1) // 2)
+        for sequence in sorted(prefills, key=lambda s: s.remaining):
+            if sequence is prefills[0]:
+                kept = 0
+            silent = sequence.outputs_from - sequence.computed
+            count = min(sequence.remaining, budget - kept, silent + 1 + outputs)
+            if count > 0:
+                counts[sequence] = count
+                budget -= count
+                outputs -= max(0, count - silent - 1)
+        return counts
+
+    def _reserve(self, sequence: Sequence, count: int) -> int:
+        """Finds room by taking fewer tokens, then by pre-empting the youngest, be it this one."""
+        while sequence.running:
+            if self._residency.reserve(sequence, count):
+                return count
+            if count > 1:
+                count //= 2
+            else:
+                youngest = self.running[-1]
+                self.remove(youngest)
+                self.waiting.insert(0, youngest)
+                self.counters["preemptions"] += 1
+        return 0
+
+
+def _is_decoding(sequence: Sequence) -> bool:
+    return sequence.remaining == 1 and sequence.length > sequence.prompt_length

@@ -1,0 +1,64 @@
+"""One line of tokens, as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from warmturn.cache.checkpoint import Offers, Rank, add_offer
+from warmturn.cache.core import Lease
+from warmturn.cache.report import Report
+from warmturn.cache.tree import Ids
+from warmturn.storage.pool import RequestState
+
+
+class Sequence:
+    """There are no phases: the computed tokens catch up with the known ones."""
+
+    def __init__(
+        self,
+        prompt: Ids,
+        max_length: int,
+        salt: str | None = None,
+        boundaries: Offers | None = None,
+        score_prompt: bool = False,
+    ):
+        self._tokens = np.empty(max_length, np.int32)
+        self._tokens[: len(prompt)] = prompt
+        self.prompt_length = self.length = len(prompt)
+        self.max_length, self.salt = max_length, salt
+        # Logits are wanted for the tokens from here on.
+        self.outputs_from = 0 if score_prompt else len(prompt) - 1
+
+        self.offers = dict(boundaries or {})
+        add_offer(self.offers, len(prompt) - 1, Rank.REGENERATE)
+        add_offer(self.offers, len(prompt), Rank.MESSAGE)
+        self.turn_start = min(at for at, rank in self.offers.items() if rank <= Rank.REGENERATE)
+
+        self.computed = 0
+        self.furthest = 0  # that `computed` has been, before any pre-emption
+        self.running: Running | None = None
+        self.report: Report | None = None
+        self.waiting_since_s: float | None = None  # until its first step
+        self.leader: tuple[Sequence, int] | None = None  # is computing its prefix, up to there
+
+    @property
+    def tokens(self) -> Ids:
+        return self._tokens[: self.length]
+
+    @property
+    def remaining(self) -> int:
+        return self.length - self.computed
+
+    def append(self, token_id: int) -> None:
+        self._tokens[self.length] = token_id
+        self.length += 1
+
+
+@dataclass
+class Running:
+    """What a sequence holds while it is admitted."""
+
+    state: RequestState
+    lease: Lease | None  # None when prefix caching is off
+    due: dict[int, Rank] = field(default_factory=dict)  # checkpoints in the step in flight
+    writable: int = 0  # its pages are its own up to here

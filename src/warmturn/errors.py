@@ -1,0 +1,18 @@
+"""The errors that a user can cause, and so can mend."""
+
+
+class WarmturnError(Exception):
+    """The base of every error that warmturn raises on purpose."""
+
+
+class SetupError(WarmturnError):
+    """A model or an option cannot be served."""
+
+
+class RequestError(WarmturnError):
+    """One request was refused or aborted. `code` names the cause and `param` the field."""
+
+    def __init__(self, message: str, *, code: str = "invalid_value", param: str | None = None):
+        super().__init__(message)
+        self.code = code
+        self.param = param

@@ -1,0 +1,295 @@
+// Paged attention. A pool block holds one page of one layer: for each head, K as
+// [dimension][token] and then V as [token][dimension], so that both products are plain tiles.
+//
+// Positions are cut into spans at multiples of SPAN. A query's softmax over each span is computed
+// alone, and the spans are merged in order. Prefill does that in one task and decode shares the
+// spans out over the team, with the same arithmetic.
+#include "step.h"
+#include "tile.h"
+
+#define SPAN 256
+#define UNIT_QUERIES 96  // that read a span while it is in the cache
+
+typedef struct {
+  view out, q, k, v;
+  i64 head_dim;
+  float scale;
+  i64 window, layer, layers;
+} attention_op;
+
+// A query's softmax over some positions: the largest score, and sums weighted relative to it.
+typedef struct {
+  float top, total, padding[14], values[];
+} partial;
+
+typedef struct {
+  const attention_op *op;
+  const step *step;
+  i64 kv_heads, group;  // a group's query heads share one KV head
+  i64 unit_tokens, element_bytes, partial_floats;
+  i64 spans, queries;  // the most that any unit has
+} attention_job;
+
+// The queries that some tokens of one chunk put to one KV head, ordered by token.
+typedef struct {
+  const attention_job *job;
+  const chunk *chunk;
+  i64 head, row, position, queries;
+  float *q;  // [query][dimension], scaled
+} unit;
+
+INLINE char *keys_at(const attention_job *job, const chunk *c, i64 head, i64 page) {
+  const attention_op *op = job->op;
+  i64 block = (op->window ? c->window : c->full)[page * op->layers + op->layer];
+  return job->step->pool + block * job->step->block_bytes +
+         head * 2 * PAGE_TOKENS * op->head_dim * job->element_bytes;
+}
+
+static void store_row(const void *context, const step *s, i64 row) {
+  const attention_job *job = context;
+  const chunk *c = chunk_of(s, row);
+  i64 position = c->position + row - c->first_row, n = job->op->head_dim;
+  i64 slot = position % PAGE_TOKENS, values = (PAGE_TOKENS + slot) * n;
+  for (i64 head = 0; head < job->kv_heads; head++) {
+    const float *k = row_of(&job->op->k, row) + head * n, *v = row_of(&job->op->v, row) + head * n;
+    char *page = keys_at(job, c, head, position / PAGE_TOKENS);
+    if (s->kv_bfloat16) {
+      for (i64 i = 0; i < n; i++) ((uint16_t *)page)[i * PAGE_TOKENS + slot] = to_bfloat16(k[i]);
+      for (i64 i = 0; i < n; i++) ((uint16_t *)page)[values + i] = to_bfloat16(v[i]);
+    } else {
+      for (i64 i = 0; i < n; i++) ((float *)page)[i * PAGE_TOKENS + slot] = k[i];
+      memcpy((float *)page + values, v, n * sizeof(float));
+    }
+  }
+}
+
+// A query sees the positions from `first_seen` up to, not including, `end_seen`.
+INLINE i64 end_seen(const unit *u, i64 query) { return u->position + query / u->job->group + 1; }
+INLINE i64 first_seen(const unit *u, i64 query) {
+  return u->job->op->window ? max(0, end_seen(u, query) - u->job->op->window) : 0;
+}
+
+INLINE partial *partial_at(const attention_job *job, float *base, i64 index) {
+  return (partial *)(base + index * job->partial_floats);
+}
+
+// Turns scores[first..end) into weights, and zeroes the rest of scores[from..to).
+static void soften(partial *p, float *scores, i64 from, i64 first, i64 end, i64 to) {
+  first = max(first, from), end = min(end, to);
+  if (first >= end) {
+    for (i64 i = from; i < to; i++) scores[i] = 0;
+    p->total = 0;
+    return;
+  }
+  // Lanes keep their absolute positions, and an unseen position adds an exact zero.
+  from -= from % LANES;
+  for (i64 i = from; i < first; i++) scores[i] = -INFINITY;
+  for (i64 i = end; i < to || i % LANES; i++) scores[i] = -INFINITY;
+  vec even = splat(-INFINITY), odd = even, total = {0};
+  i64 i = from;
+  for (; i + LANES < to; i += 2 * LANES) {
+    even = vmax(even, load(scores + i));
+    odd = vmax(odd, load(scores + i + LANES));
+  }
+  if (i < to) even = vmax(even, load(scores + i));
+  float top = max_lanes(vmax(even, odd));
+  for (i = from; i < to; i += LANES) {
+    vec weights = exp_negative(load(scores + i) - top);
+    store(scores + i, weights);
+    total += weights;
+  }
+  p->top = top;
+  p->total = sum_lanes(total);
+}
+
+// A few queries, and the positions [from, to) of one span that any of them sees.
+typedef struct {
+  const float *q;
+  i64 head_dim, from, to;
+  // While keys are read the values are fetched, and then the next span's keys.
+  const char *pages[SPAN / PAGE_TOKENS], *next_pages[SPAN / PAGE_TOKENS];
+  float (*scores)[SPAN];
+  float *values;  // of the first query's partial
+  i64 values_stride;
+} span_tile;
+
+INLINE void store_sums(const int rows, const int bfloat16, const sums *acc, float *out, i64 stride) {
+  UNROLL for (int r = 0; r < rows; r++) {
+    sums sum = in_order(bfloat16, acc[r]);
+    store(out + r * stride, sum.first);
+    store(out + r * stride + LANES, sum.second);
+  }
+}
+
+INLINE void score(const int rows, const int bfloat16, const span_tile *t) {
+  const i64 size = bfloat16 ? 2 : 4, n = t->head_dim;
+  for (size_t at = t->from - t->from % PANEL; at < t->to; at += PANEL) {
+    const char *keys = t->pages[at / PAGE_TOKENS];
+    i64 slot = at % PAGE_TOKENS;
+    sums acc[MOST_ROWS];
+    clear(rows, acc);
+    accumulate(rows, bfloat16, acc, t->q, n, keys + slot * size, PAGE_TOKENS * size, n,
+               keys + (PAGE_TOKENS + slot) * n * size, PANEL * size);
+    store_sums(rows, bfloat16, acc, &t->scores[0][at], SPAN);
+  }
+}
+
+INLINE void weigh(const int rows, const int bfloat16, const span_tile *t) {
+  const i64 size = bfloat16 ? 2 : 4, n = t->head_dim;
+  for (i64 column = 0; column < n; column += PANEL) {
+    sums acc[MOST_ROWS];
+    clear(rows, acc);
+    for (size_t at = t->from, count; at < t->to; at += count) {
+      i64 page = at / PAGE_TOKENS, slot = at % PAGE_TOKENS;
+      count = min(PAGE_TOKENS - slot, t->to - at);
+      accumulate(rows, bfloat16, acc, &t->scores[0][at], SPAN,
+                 t->pages[page] + ((PAGE_TOKENS + slot) * n + column) * size, n * size, count,
+                 t->next_pages[page] + column * PAGE_TOKENS * size, PANEL * size);
+    }
+    store_sums(rows, bfloat16, acc, t->values + column, t->values_stride);
+  }
+}
+
+SPECIALISE(score, span_tile);
+SPECIALISE(weigh, span_tile);
+
+// Writes a partial for each of the unit's queries.
+static void attend_span(const unit *u, i64 span, float *out) {
+  const attention_job *job = u->job;
+  _Alignas(64) float scores[MOST_ROWS][SPAN];
+  span_tile t = {.head_dim = job->op->head_dim, .scores = scores, .values_stride = job->partial_floats};
+  i64 base = span * SPAN, pages = SPAN / PAGE_TOKENS, bfloat16 = job->step->kv_bfloat16;
+  i64 first_page = first_seen(u, 0) / PAGE_TOKENS;
+  i64 last_page = (end_seen(u, u->queries - 1) - 1) / PAGE_TOKENS;
+  for (i64 page = max(first_page, span * pages); page < (span + 1) * pages; page++) {
+    t.pages[page % pages] = keys_at(job, u->chunk, u->head, min(last_page, page));
+    t.next_pages[page % pages] = keys_at(job, u->chunk, u->head, min(last_page, page + pages));
+  }
+  for (i64 query = 0, tiles = ceil_div(u->queries, TILE_ROWS), rows; tiles; tiles--, query += rows) {
+    rows = ceil_div(u->queries - query, tiles);
+    t.q = u->q + query * t.head_dim;
+    t.values = partial_at(job, out, query)->values;
+    t.from = max(0, first_seen(u, query) - base);
+    t.to = max(t.from, min(SPAN, end_seen(u, query + rows - 1) - base));
+    if (t.from < t.to) score_for[bfloat16][rows - 1](&t);
+    for (i64 r = 0; r < rows; r++)
+      soften(partial_at(job, out, query + r), scores[r], t.from, first_seen(u, query + r) - base,
+             end_seen(u, query + r) - base, t.to);
+    if (t.from < t.to) weigh_for[bfloat16][rows - 1](&t);
+  }
+}
+
+static void merge(const attention_job *job, partial *into, const partial *next) {
+  if (next->total == 0) return;
+  if (into->total == 0) {
+    memcpy(into, next, job->partial_floats * sizeof(float));
+    return;
+  }
+  int rises = next->top > into->top;
+  float shrink = exp_negative(splat(-fabsf(next->top - into->top)))[0];
+  float a = rises ? shrink : 1.0f, b = rises ? 1.0f : shrink;
+  for (i64 i = 0; i < job->op->head_dim; i += LANES)
+    store(into->values + i, fmadd(load(into->values + i), splat(a), load(next->values + i) * b));
+  into->total = into->total * a + next->total * b;
+  if (rises) into->top = next->top;
+}
+
+INLINE float *query_in(const view *v, const unit *u, i64 query) {
+  i64 group = u->job->group;
+  return row_of(v, u->row + query / group) + (u->head * group + query % group) * u->job->op->head_dim;
+}
+
+INLINE i64 units_in(const attention_job *job, const chunk *c) {
+  return job->kv_heads * ceil_div(c->rows, job->unit_tokens);
+}
+
+static unit find_unit(const attention_job *job, i64 index) {
+  const chunk *c = job->step->chunks;
+  for (; index >= units_in(job, c); c++) index -= units_in(job, c);
+  i64 per_head = ceil_div(c->rows, job->unit_tokens), offset = index % per_head * job->unit_tokens;
+  return (unit){job, c, index / per_head, c->first_row + offset, c->position + offset,
+                min(job->unit_tokens, c->rows - offset) * job->group};
+}
+
+INLINE i64 first_span(const unit *u) { return first_seen(u, 0) / SPAN; }
+INLINE i64 end_span(const unit *u) { return ceil_div(end_seen(u, u->queries - 1), SPAN); }
+
+// Puts the unit's queries in the member's scratch, and returns the scratch after them.
+static float *load_queries(unit *u, int member) {
+  const attention_op *op = u->job->op;
+  u->q = u->job->step->scratch + (member + 1) * SCRATCH_FLOATS;
+  for (i64 query = 0, n = op->head_dim; query < u->queries; query++) {
+    const float *q = query_in(&op->q, u, query);
+    for (i64 i = 0; i < n; i++) u->q[query * n + i] = q[i] * op->scale;
+  }
+  return u->q + u->queries * u->job->partial_floats;
+}
+
+static void merge_span(const unit *u, float *totals, float *partials) {
+  for (i64 query = 0; query < u->queries; query++)
+    merge(u->job, partial_at(u->job, totals, query), partial_at(u->job, partials, query));
+}
+
+static void write_output(const unit *u, float *totals) {
+  for (i64 query = 0; query < u->queries; query++) {
+    const partial *p = partial_at(u->job, totals, query);
+    float *out = query_in(&u->job->op->out, u, query), scale = 1.0f / p->total;
+    for (i64 i = 0; i < u->job->op->head_dim; i++) out[i] = p->values[i] * scale;
+  }
+}
+
+static void unit_task(const void *context, i64 task, int member) {
+  unit u = find_unit(context, task);
+  float *totals = load_queries(&u, member), *partials = totals + u.queries * u.job->partial_floats;
+  attend_span(&u, first_span(&u), totals);
+  for (i64 span = first_span(&u) + 1; span < end_span(&u); span++) {
+    attend_span(&u, span, partials);
+    merge_span(&u, totals, partials);
+  }
+  write_output(&u, totals);
+}
+
+INLINE float *shared_partials(const attention_job *job, i64 task) {
+  return job->step->scratch + task * job->queries * job->partial_floats;
+}
+
+static void span_task(const void *context, i64 task, int member) {
+  const attention_job *job = context;
+  unit u = find_unit(job, task / job->spans);
+  i64 span = first_span(&u) + task % job->spans;
+  if (span >= end_span(&u)) return;
+  load_queries(&u, member);
+  attend_span(&u, span, shared_partials(job, task));
+}
+
+static void merge_task(const void *context, i64 task, int member) {
+  const attention_job *job = context;
+  unit u = find_unit(job, task);
+  float *totals = shared_partials(job, task * job->spans);
+  for (i64 i = 1; i < end_span(&u) - first_span(&u); i++)
+    merge_span(&u, totals, shared_partials(job, task * job->spans + i));
+  write_output(&u, totals);
+}
+
+OP(attention) {
+  attention_job job = {op, s, op->k.width / op->head_dim, op->q.width / op->k.width};
+  job.unit_tokens = max(1, UNIT_QUERIES / job.group);
+  job.element_bytes = s->kv_bfloat16 ? 2 : 4;
+  job.partial_floats = sizeof(partial) / sizeof(float) + ceil_div(op->head_dim, PANEL) * PANEL;
+  for_rows(store_row, &job, s, s->rows, 4 * op->k.width);
+
+  i64 units = 0;
+  for (i64 i = 0; i < s->chunk_count; i++) units += units_in(&job, &s->chunks[i]);
+  if (units < 8 * team_size(s->team))
+    for (i64 i = 0; i < units; i++) {
+      unit u = find_unit(&job, i);
+      job.spans = max(job.spans, end_span(&u) - first_span(&u));
+      job.queries = max(job.queries, u.queries);
+    }
+  if (job.spans > 1 && units * job.spans * job.queries * job.partial_floats <= SCRATCH_FLOATS) {
+    team_run(s->team, span_task, &job, units * job.spans);
+    team_run(s->team, merge_task, &job, units);
+  } else {
+    team_run(s->team, unit_task, &job, units);
+  }
+}

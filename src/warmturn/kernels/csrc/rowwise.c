@@ -1,0 +1,148 @@
+// Ops that work on each row alone. `ops.py` says what they compute.
+#include "step.h"
+
+typedef struct {
+  view out, x;
+  const float *weight;
+  i64 group;
+  float eps;
+  i64 add;
+} norm_op;
+
+static void norm_row(const void *context, const step *s, i64 row) {
+  const norm_op *op = context;
+  for (i64 start = 0, n = op->group; start < op->x.width; start += n) {
+    const float *x = row_of(&op->x, row) + start, *weight = op->weight + start;
+    float *out = row_of(&op->out, row) + start;
+    vec squares = {0};
+    for (i64 i = 0; i < n; i += LANES) {
+      vec v = load_upto(x + i, n - i);
+      squares = fmadd(v, v, squares);
+    }
+    float scale = 1.0f / sqrtf(sum_lanes(squares) / (float)n + op->eps);
+    for (i64 i = 0; i < n; i += LANES) {
+      vec v = load_upto(x + i, n - i) * scale * load_upto(weight + i, n - i);
+      store_upto(out + i, op->add ? v + load_upto(out + i, n - i) : v, n - i);
+    }
+  }
+}
+
+OP(norm) { for_rows(norm_row, op, s, rows_of(&op->x, s), op->x.width); }
+
+enum { SILU, GELU_TANH, SIGMOID };
+
+typedef struct {
+  view x, gate;
+  i64 activation;
+} gate_op;
+
+static void gate_row(const void *context, const step *s, i64 row) {
+  const gate_op *op = context;
+  float *x = row_of(&op->x, row);
+  const float *gate = row_of(&op->gate, row);
+  for (i64 i = 0, n = op->x.width; i < n; i += LANES) {
+    vec g = load_upto(gate + i, n - i);
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
+    vec open = sigmoid(op->activation == GELU_TANH ? 1.59576912f * (g + 0.044715f * g * g * g) : g);
+    if (op->activation != SIGMOID) open *= g;
+    store_upto(x + i, open * load_upto(x + i, n - i), n - i);
+  }
+}
+
+OP(gate) { for_rows(gate_row, op, s, rows_of(&op->x, s), 2 * op->x.width); }
+
+typedef struct {
+  view out;
+  const float *frequencies;
+  float scale;
+} angles_op;
+
+static void angles_row(const void *context, const step *s, i64 row) {
+  const angles_op *op = context;
+  const chunk *c = chunk_of(s, row);
+  float position = (float)(c->position + row - c->first_row), *out = row_of(&op->out, row);
+  for (i64 i = 0, half = op->out.width / 2; i < half; i++) {
+    float angle = position * op->frequencies[i];
+    out[i] = cosf(angle) * op->scale;
+    out[half + i] = sinf(angle) * op->scale;
+  }
+}
+
+OP(angles) { for_rows(angles_row, op, s, s->rows, 32 * op->out.width); }
+
+typedef struct {
+  view x, angles;
+  i64 head_dim;
+} rotate_op;
+
+static void rotate_row(const void *context, const step *s, i64 row) {
+  const rotate_op *op = context;
+  i64 half = op->angles.width / 2;
+  const float *cosines = row_of(&op->angles, row), *sines = cosines + half;
+  for (i64 start = 0; start < op->x.width; start += op->head_dim) {
+    float *x = row_of(&op->x, row) + start;
+    for (i64 i = 0; i < half; i += LANES) {
+      i64 n = half - i;
+      vec cosine = load_upto(cosines + i, n), sine = load_upto(sines + i, n);
+      vec a = load_upto(x + i, n), b = load_upto(x + half + i, n);
+      store_upto(x + i, a * cosine - b * sine, n);
+      store_upto(x + half + i, b * cosine + a * sine, n);
+    }
+  }
+}
+
+OP(rotate) { for_rows(rotate_row, op, s, s->rows, op->x.width); }
+
+typedef struct {
+  view out, dt;
+  const float *rate, *bias;
+  float low, high;
+} decay_op;
+
+static void decay_row(const void *context, const step *s, i64 row) {
+  const decay_op *op = context;
+  float *out = row_of(&op->out, row), *dt = row_of(&op->dt, row);
+  for (i64 i = 0; i < op->dt.width; i++) {
+    float x = dt[i] + op->bias[i];
+    x = x > 20.0f ? x : log1pf(expf(x));
+    dt[i] = x < op->low ? op->low : x > op->high ? op->high : x;
+    out[i] = expf(-expf(op->rate[i]) * dt[i]);
+  }
+}
+
+OP(decay) { for_rows(decay_row, op, s, s->rows, 64 * op->dt.width); }
+
+typedef struct {
+  view out, x;
+} select_op;
+
+OP(select) {
+  for (i64 i = 0; i < s->outputs; i++)
+    memcpy(row_of(&op->out, i), row_of(&op->x, s->output_rows[i]), op->x.width * sizeof(float));
+}
+
+typedef struct {
+  view out, x;
+  float softcap;
+} logsumexp_op;
+
+static void logsumexp_row(const void *context, const step *s, i64 row) {
+  const logsumexp_op *op = context;
+  float *x = row_of(&op->x, row);
+  i64 n = op->x.width;
+  if (op->softcap)
+    for (i64 i = 0; i < n; i++) x[i] = tanhf(x[i] / op->softcap) * op->softcap;
+  for (i64 i = n; i % LANES; i++) x[i] = -INFINITY;  // the row's padding
+  vec tops = splat(-INFINITY);
+  for (i64 i = 0; i < n; i += LANES) tops = vmax(tops, load(x + i));
+  float top = max_lanes(tops);
+  double total = 0;
+  for (i64 start = 0; start < n; start += 1024) {  // short float sums keep the error small
+    vec part = {0};
+    for (i64 i = start; i < min(n, start + 1024); i += LANES) part += exp_negative(load(x + i) - top);
+    total += sum_lanes(part);
+  }
+  *row_of(&op->out, row) = (float)(top + log(total));
+}
+
+OP(logsumexp) { for_rows(logsumexp_row, op, s, s->outputs, op->x.width); }

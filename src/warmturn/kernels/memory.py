@@ -1,0 +1,35 @@
+"""Large allocations of host memory."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+_HUGE_PAGE_BYTES = 2 << 20
+_SLAB_BYTES = 256 << 20
+
+
+def reserve(size_bytes: int) -> NDArray[np.uint8]:
+    """Zeroed memory, which the system supplies only as it is touched."""
+    mapping = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+    if hasattr(mmap, "MADV_HUGEPAGE"):  # Linux only, and its kernel may lack them
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    start = -memory.ctypes.data % _HUGE_PAGE_BYTES
+    return memory[start : start + size_bytes]
+
+
+class Slabs:
+    """Lays allocations end to end, so that small ones share huge pages."""
+
+    def __init__(self) -> None:
+        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def take(self, size_bytes: int) -> NDArray[np.uint8]:
+        padded = size_bytes + -size_bytes % 128
+        if padded > len(self._rest):
+            self._rest = reserve(max(padded, _SLAB_BYTES))
+        taken, self._rest = self._rest[:size_bytes], self._rest[padded:]
+        return taken

@@ -1,0 +1,227 @@
+"""The ops. A model is recorded once as a list of them, and every step runs the whole list.
+
+All arithmetic is float32. The order of each op's fields is the order of its struct in `csrc/`.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from itertools import accumulate
+
+from torch import Tensor
+
+SCAN_COLUMNS = 32  # the widest tile of a scan, as in csrc/recurrent.c
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Activations, with a row for each token of the step. Equal buffers are the same memory."""
+
+    name: str
+    width: int
+    per_output: bool = False  # a row only for each token that needs logits
+
+    @property
+    def view(self) -> "View":
+        return View(self, 0, self.width)
+
+
+@dataclass(frozen=True)
+class View:
+    """Some columns of a buffer."""
+
+    buffer: Buffer
+    start: int
+    width: int
+
+    def split(self, *widths: int) -> list["View"]:
+        """The first columns, in groups of the given widths."""
+        starts = accumulate(widths, initial=self.start)
+        return [replace(self, start=s, width=w) for s, w in zip(starts, widths, strict=False)]
+
+    def like(self, name: str, width: int | None = None) -> "View":
+        """Another buffer with the same rows."""
+        return Buffer(name, width or self.width, self.buffer.per_output).view
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Weights as [output, input], read some rows at a time, all in bfloat16 or all in float32."""
+
+    rows: int
+    columns: int
+    read: Callable[[], Iterator[Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """A few float32 weights."""
+
+    read: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Recurrent state of [rows, columns * len(offsets)] floats, cut into tiles of columns.
+
+    An offset counts bytes from the start of a sequence's state. No tile crosses a pool block.
+    """
+
+    offsets: tuple[int, ...]
+    rows: int
+    columns: int
+
+
+class Activation(IntEnum):
+    SILU = 0
+    GELU_TANH = 1
+    SIGMOID = 2
+
+
+@dataclass(frozen=True)
+class Embed:
+    """out = table[token] * scale"""
+
+    out: View
+    table: Matrix
+    scale: float
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """out = (x @ weight.T + bias) * scale, or added to out. `out` is a whole buffer."""
+
+    out: View
+    x: View
+    weight: Matrix
+    bias: Vector | None = None
+    scale: float = 1.0
+    add: bool = False
+
+
+@dataclass(frozen=True)
+class Norm:
+    """out = x / sqrt(mean(x^2) + eps) * weight, or added to out; the mean is over each group."""
+
+    out: View
+    x: View
+    weight: Vector
+    group: int
+    eps: float
+    add: bool = False
+
+
+@dataclass(frozen=True)
+class Gate:
+    """x *= activation(gate)"""
+
+    x: View
+    gate: View
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Angles:
+    """out = [cos(position * frequencies), sin(position * frequencies)] * scale"""
+
+    out: View
+    frequencies: Vector
+    scale: float
+
+
+@dataclass(frozen=True)
+class Rotate:
+    """Rotary embedding of the first `angles.width` columns of each head, in place."""
+
+    x: View
+    angles: View
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Stores k and v in the pool, then attends to what the pool holds.
+
+    `window` counts the token itself, and is 0 for full attention. The op is number `layer` of
+    the `layers` in its class.
+    """
+
+    out: View
+    q: View
+    k: View
+    v: View
+    head_dim: int
+    scale: float
+    window: int
+    layer: int
+    layers: int
+
+
+@dataclass(frozen=True)
+class Conv:
+    """x = silu(causal depthwise convolution of x + bias). `weight` is [tap, channel]."""
+
+    x: View
+    weight: Vector
+    bias: Vector | None
+    state: Tiles
+
+
+@dataclass(frozen=True)
+class Decay:
+    """dt = clamp(softplus(dt + bias), low, high), then out = exp(-exp(rate) * dt)"""
+
+    out: View
+    dt: View
+    rate: Vector
+    bias: Vector
+    low: float = 0.0
+    high: float = float("inf")
+
+
+@dataclass(frozen=True)
+class Scan:
+    """For each token and head: S = decay * S, S += outer(k, w), out = q @ S + skip * v.
+
+    Mamba-2 writes w = strength * v. The delta rule writes w = sigmoid(strength) * (v - k @ S).
+    """
+
+    out: View
+    q: View
+    k: View
+    v: View
+    decay: View
+    strength: View
+    skip: Vector | None
+    delta: bool
+    state: Tiles
+
+
+@dataclass(frozen=True)
+class Select:
+    """out = the rows of x that need logits"""
+
+    out: View
+    x: View
+
+
+@dataclass(frozen=True)
+class LogSumExp:
+    """x = softcap * tanh(x / softcap) unless softcap is 0, then out = log(sum(exp(x)))"""
+
+    out: View
+    x: View
+    softcap: float
+
+
+Op = (
+    Embed | Matmul | Norm | Gate | Angles | Rotate | Attention | Conv | Decay | Scan | Select
+    | LogSumExp
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Program:
+    ops: tuple[Op, ...]
+    logits: View
+    log_total: View

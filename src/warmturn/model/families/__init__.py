@@ -1,0 +1,19 @@
+"""For each `model_type`, the function that turns its text config into a decoder."""
+
+from collections.abc import Callable
+
+from transformers import PreTrainedConfig
+
+from warmturn.model.decoder import Decoder
+from warmturn.model.families import gemma3, granite, llama, qwen3_5
+
+FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
+    "llama": llama.llama,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "gemma3": gemma3.gemma3,
+    "gemma3_text": gemma3.gemma3,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "granitemoehybrid": granite.granite_hybrid,
+}

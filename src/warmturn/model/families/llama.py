@@ -1,0 +1,51 @@
+"""Llama, and Qwen2 and Qwen3, which differ from it in biases, norms and optional windows."""
+
+from dataclasses import replace
+
+from transformers import PreTrainedConfig
+
+from warmturn.model import fields
+from warmturn.model.attention import Attention
+from warmturn.model.decoder import Decoder
+from warmturn.model.parts import Mlp, RMSNorm
+from warmturn.model.rope import read_rope
+
+
+def llama(config: PreTrainedConfig) -> Decoder:
+    fields.require(config, "sliding_window")
+    bias = config.attention_bias
+    return _decoder(config, qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+
+
+def qwen2(config: PreTrainedConfig) -> Decoder:
+    return _decoder(config, qkv_bias=True, out_bias=False)
+
+
+def qwen3(config: PreTrainedConfig) -> Decoder:
+    bias = config.attention_bias
+    return _decoder(config, qkv_bias=bias, out_bias=bias, qk_norm=True)
+
+
+def _decoder(
+    config: PreTrainedConfig,
+    qkv_bias: bool,
+    out_bias: bool,
+    mlp_bias: bool = False,
+    qk_norm: bool = False,
+) -> Decoder:
+    norm = RMSNorm(config.rms_norm_eps)
+    heads, kv_heads, head_dim = fields.heads(config)
+    full = Attention(
+        heads,
+        kv_heads,
+        head_dim,
+        scale=head_dim**-0.5,
+        rope=read_rope(config, head_dim),
+        qk_norm=norm if qk_norm else None,
+        qkv_bias=qkv_bias,
+        out_bias=out_bias,
+    )
+    sliding = replace(full, window=fields.window(config))
+    mixers = fields.by_layer(config, full_attention=full, sliding_attention=sliding)
+    mlp = Mlp(config.intermediate_size, fields.activation(config, "hidden_act"), mlp_bias)
+    return Decoder(config.vocab_size, config.hidden_size, mixers, mlp, norm)

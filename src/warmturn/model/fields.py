@@ -1,0 +1,62 @@
+"""Readers for the config fields that families share. Each refuses what it cannot honour."""
+
+from typing import TypeVar
+
+from transformers import PreTrainedConfig
+
+from warmturn.errors import SetupError
+from warmturn.kernels.ops import Activation
+
+T = TypeVar("T")
+
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "gelu_new": Activation.GELU_TANH,
+}
+
+
+def require(config: PreTrainedConfig, field: str, *allowed: object) -> None:
+    """Refuses the field unless it is absent, null or one of the allowed values."""
+    value = getattr(config, field, None)
+    if value is not None and value not in allowed:
+        raise SetupError(f"the config's {field}={value!r} is not supported")
+
+
+def size(config: PreTrainedConfig, field: str, least: int = 1) -> int:
+    value = getattr(config, field, None)
+    if not isinstance(value, int) or value < least:
+        raise SetupError(f"the config's {field}={value!r} must be a whole number, {least} or more")
+    return value
+
+
+def activation(config: PreTrainedConfig, field: str) -> Activation:
+    require(config, field, *_ACTIVATIONS)
+    return _ACTIVATIONS[getattr(config, field)]
+
+
+def heads(config: PreTrainedConfig) -> tuple[int, int, int]:
+    """Query heads, KV heads, and the size of a head."""
+    count = size(config, "num_attention_heads")
+    stated = getattr(config, "head_dim", None) is not None
+    head_dim = size(config, "head_dim") if stated else size(config, "hidden_size", count) // count
+    return count, size(config, "num_key_value_heads"), head_dim
+
+
+def window(config: PreTrainedConfig) -> int:
+    """The sliding layers' window, or 0 where there are none."""
+    sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+    return size(config, "sliding_window", least=2) if sliding else 0
+
+
+def by_layer(config: PreTrainedConfig, **choices: T) -> tuple[T, ...]:
+    """For each layer, the choice that its entry in `layer_types` names."""
+    layers = size(config, "num_hidden_layers")
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
+    if len(kinds) != layers:
+        raise SetupError(f"the config has {len(kinds)} layer_types for {layers} layers")
+    for kind in kinds:
+        if kind not in choices:
+            raise SetupError(f"the layer type {kind!r} is not supported in {config.model_type}")
+    return tuple(choices[kind] for kind in kinds)

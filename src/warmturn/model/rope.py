@@ -1,0 +1,51 @@
+"""Rotary position embeddings."""
+
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from warmturn.errors import SetupError
+from warmturn.kernels import ops
+from warmturn.kernels.ops import Buffer, Vector, View
+from warmturn.model.graph import Graph
+
+_SCALINGS = ("linear", "llama3", "yarn")
+_LENGTH_DEPENDENT = ("dynamic", "longrope")
+
+
+@dataclass(frozen=True)
+class Rope:
+    angles: ops.Angles
+
+    def record(self, graph: Graph, x: View, head_dim: int) -> None:
+        graph.add_once(self.angles)
+        graph.add(ops.Rotate(x, self.angles.out, head_dim))
+
+
+def read_rope(
+    config: PreTrainedConfig, head_dim: int, layer_type: str | None = None, partial: bool = False
+) -> Rope:
+    """`layer_type` is for families with a rope for each; `partial` for those that may rotate
+    only part of a head."""
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = parameters.get("rope_type", "default")
+    share = parameters.get("partial_rotary_factor") or 1.0
+    dim = int(head_dim * share)
+    if (share != 1.0 and not partial) or dim % 2 or not 0 < dim <= head_dim:
+        raise SetupError(f"partial_rotary_factor={share} with head_dim={head_dim} is not supported")
+    if kind == "default":
+        exponents = torch.arange(0, dim, 2, dtype=torch.float32) / dim
+        frequencies, scale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+    elif kind in _SCALINGS:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    elif kind in _LENGTH_DEPENDENT:
+        raise SetupError(
+            f"rope scaling {kind!r} is not supported: it depends on the total length, "
+            "so a prefix could not be reused"
+        )
+    else:
+        raise SetupError(f"rope scaling {kind!r} is not supported; {', '.join(_SCALINGS)} are")
+    out = Buffer(f"angles {layer_type}", dim).view
+    return Rope(ops.Angles(out, Vector(lambda: frequencies), scale))

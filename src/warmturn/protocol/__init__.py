@@ -1,0 +1,1 @@
+"""API bodies to and from the one internal request."""

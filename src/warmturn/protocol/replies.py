@@ -1,0 +1,191 @@
+"""OpenAI's responses, whole or as a stream of events."""
+
+import codecs
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from warmturn.cache.report import Report, total
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.protocol.bodies import Generate
+from warmturn.request import Output, Request, TokenScore
+
+Json = dict[str, Any]
+
+
+def error_body(message: str, status: int, code: str | None, param: str | None = None) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class Reply(ABC):
+    """An output's `index` counts choices across all the prompts of the body."""
+
+    ID_PREFIX: str
+    OBJECT: str
+    EVENT_OBJECT: str
+
+    def __init__(
+        self,
+        body: Generate,
+        requests: list[Request],
+        tokenizer: Tokenizer,
+        model: str,
+        numerics_id: str,
+    ):
+        self._body, self._requests, self._tokenizer = body, requests, tokenizer
+        self._n = requests[0].sampling.n
+        self._head = {
+            "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": numerics_id,
+        }
+        self._reports: dict[int, Report] = {}  # of the choices that have finished
+        self._generated = 0
+        self.choices = self._n * len(requests)
+
+    def whole(self, outputs: list[Output]) -> Json:
+        choices = [self._choice(output, streamed=False) for output in outputs]
+        return (
+            self._head
+            | {"object": self.OBJECT, "choices": choices}
+            | self._prompt()
+            | self._usage()
+        )
+
+    def opening_events(self) -> Iterator[Json]:
+        return iter(())
+
+    def events(self, output: Output) -> Iterator[Json]:
+        event = self._event([self._choice(output, streamed=True)])
+        options = self._body.stream_options
+        if len(self._reports) < self.choices:
+            yield event
+        elif options and options.include_usage:
+            yield event
+            yield self._event([]) | self._usage()
+        else:
+            yield event | self._usage()
+
+    @abstractmethod
+    def _content(self, output: Output, streamed: bool) -> Json:
+        """The choice's text and log-probabilities."""
+
+    def _prompt(self) -> Json:
+        return {}
+
+    def _event(self, choices: list[Json]) -> Json:
+        return self._head | {"object": self.EVENT_OBJECT, "choices": choices}
+
+    def _choice(self, output: Output, streamed: bool) -> Json:
+        self._generated += len(output.token_ids)
+        if output.report:
+            self._reports[output.index] = output.report
+        choice = {"index": output.index, **self._content(output, streamed)}
+        ids = {"token_ids": output.token_ids} if self._body.return_token_ids else {}
+        return choice | {"finish_reason": output.finish_reason} | ids
+
+    def _usage(self) -> Json:
+        """Each prompt counts once, as its first choice found it."""
+        report = total([self._reports[index] for index in range(0, self.choices, self._n)])
+        prompt_tokens = sum(len(request.prompt.token_ids) for request in self._requests)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt_tokens + self._generated,
+            "prompt_tokens_details": {"cached_tokens": report.cached_tokens},
+        }
+        return {"usage": usage, "cache_report": report.to_json()}
+
+    def _prompt_ids(self, index: int) -> list[int]:
+        return list(self._requests[index // self._n].prompt.token_ids)
+
+    def _spell(self, token_id: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        data = self._tokenizer.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class ChatReply(Reply):
+    ID_PREFIX, OBJECT, EVENT_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def opening_events(self) -> Iterator[Json]:
+        for index in range(self.choices):
+            delta = {"role": "assistant", "content": ""}
+            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            yield self._event([choice]) | self._prompt()
+
+    def _prompt(self) -> Json:
+        return {"prompt_token_ids": self._prompt_ids(0)} if self._body.return_token_ids else {}
+
+    def _content(self, output: Output, streamed: bool) -> Json:
+        logprobs = None
+        if self._requests[0].sampling.logprobs is not None:
+            entries = [
+                self._entry(s.token_id, s.logprob)
+                | {"top_logprobs": [self._entry(*t) for t in s.top]}
+                for s in output.scores
+            ]
+            logprobs = {"content": entries}
+        if streamed:
+            return {"delta": {"content": output.text}, "logprobs": logprobs}
+        return {"message": {"role": "assistant", "content": output.text}, "logprobs": logprobs}
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        data = list(self._tokenizer.token_bytes(token_id))
+        return {"token": self._spell(token_id), "logprob": logprob, "bytes": data}
+
+
+class _Offsets:
+    """Counts the characters in a choice's tokens."""
+
+    def __init__(self) -> None:
+        self._decoder, self._count = codecs.getincrementaldecoder("utf-8")("replace"), 0
+
+    def advance(self, data: bytes) -> int:
+        before, self._count = self._count, self._count + len(self._decoder.decode(data))
+        return before
+
+
+class CompletionReply(Reply):
+    ID_PREFIX, OBJECT, EVENT_OBJECT = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
+        self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
+
+    def _content(self, output: Output, streamed: bool) -> Json:
+        content: Json = {"text": output.text, "logprobs": None}
+        tokens: list[tuple[int, TokenScore | None]] = [(s.token_id, s) for s in output.scores]
+        sampling = self._requests[0].sampling
+        if output.index not in self._offsets:
+            self._offsets[output.index] = _Offsets()
+            prompt = self._prompt_ids(output.index)
+            if self._body.return_token_ids:
+                content["prompt_token_ids"] = prompt
+            if getattr(self._body, "echo", False):
+                content["text"] = (
+                    self._tokenizer.decode(prompt, sampling.skip_special_tokens) + output.text
+                )
+                tokens[:0] = zip(prompt, [None, *output.prompt_scores], strict=False)
+        if sampling.logprobs is not None:
+            offsets = self._offsets[output.index]
+            content["logprobs"] = {
+                "tokens": [self._spell(token_id) for token_id, _ in tokens],
+                "token_logprobs": [s and s.logprob for _, s in tokens],
+                "top_logprobs": [s and self._alternatives(s) for _, s in tokens],
+                "text_offset": [offsets.advance(self._tokenizer.token_bytes(i)) for i, _ in tokens],
+            }
+        return content
+
+    def _alternatives(self, score: TokenScore) -> dict[str, float]:
+        return {
+            self._spell(i): logprob for i, logprob in [*score.top, (score.token_id, score.logprob)]
+        }

@@ -1,0 +1,60 @@
+"""Carries one HTTP request's outputs from the engine's thread to the event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+
+from starlette.types import Receive
+
+from warmturn.engine.choice import Accepted
+from warmturn.engine.loop import EngineLoop
+from warmturn.errors import RequestError
+from warmturn.request import Output
+
+_watchers: set[asyncio.Task[None]] = set()  # the event loop refers to tasks only weakly
+
+
+class Exchange:
+    """Its jobs are cancelled when the connection's response ends, whoever ends it."""
+
+    def __init__(
+        self, engine: EngineLoop, accepted: list[Accepted], receive: Receive, stream: bool
+    ):
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[Output | RequestError] = asyncio.Queue()
+        n = accepted[0].request.sampling.n
+        self._unfinished = n * len(accepted)
+        # Without a stream, the event loop need not wake for each token.
+        self._wholes = None if stream else [Output(index) for index in range(self._unfinished)]
+        self._jobs = [engine.submit(a, partial(self._hear, n * i)) for i, a in enumerate(accepted)]
+        watcher = asyncio.create_task(self._watch(engine, receive))
+        _watchers.add(watcher)
+        watcher.add_done_callback(_watchers.discard)
+
+    async def outputs(self) -> AsyncIterator[Output]:
+        while self._unfinished:
+            event = await self._events.get()
+            if isinstance(event, RequestError):
+                raise event
+            self._unfinished -= event.finish_reason is not None
+            yield event
+
+    def _hear(self, first_index: int, event: Output | RequestError) -> None:
+        if isinstance(event, Output):
+            event.index += first_index
+            if self._wholes:
+                self._wholes[event.index].extend(event)
+                if not event.finish_reason:
+                    return
+                event = self._wholes[event.index]
+        with suppress(RuntimeError):  # the event loop has closed, and nobody is listening
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def _watch(self, engine: EngineLoop, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        if self._unfinished:
+            for job in self._jobs:
+                engine.cancel(job)
+            self._events.put_nowait(RequestError("the client hung up", code="cancelled"))

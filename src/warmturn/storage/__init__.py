@@ -1,0 +1,1 @@
+"""The bytes behind the cache core."""
