@@ -28,7 +28,7 @@ def read_config(folder: Path) -> ModelConfig:
     raw = read_json(folder / "config.json")
     model_type = _check_kind(raw)
     try:
-        outer = CONFIG_MAPPING[model_type].from_dict(raw)
+        outer = CONFIG_MAPPING[model_type].from_pretrained(folder, local_files_only=True)
     except Exception as error:  # its validators raise many types
         raise SetupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     config = outer.get_text_config()

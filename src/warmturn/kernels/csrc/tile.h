@@ -8,10 +8,12 @@
 #define PANEL (2 * LANES)
 
 #define MOST_ROWS 8
+#ifndef TILE_ROWS
 #if defined(__AVX512F__) || defined(__aarch64__)
 #define TILE_ROWS MOST_ROWS  // 32 vector registers
 #else
 #define TILE_ROWS 6
+#endif
 #endif
 
 // Makes `name##_for[bfloat16][rows - 1]`: copies of the inline function `name(rows, bfloat16, type *)`
