@@ -1,0 +1,43 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard src/warmturn/kernels/csrc/*)
+
+.PHONY: serve test lint test-arm64 bench
+
+serve: .venv/installed
+	$(BIN)/warmturn serve $(MODEL) $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs clang, gcc-aarch64-linux-gnu and qemu-user.
+test-arm64: .venv/installed-dev
+	$(BIN)/pytest -m opt_in tests/kernels
+
+# LLAMA_CPP is a built source tree: see docs/benchmarks.md.
+bench: .venv/installed-dev
+	$(PIP) sentencepiece
+	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.speed --llama-cpp $(LLAMA_CPP) $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(PACKAGE) | $(BIN)/python
+	@echo "Installing warmturn and building its kernels"
+	$(PIP) --editable .
+	touch $@
+
+# The tests only read trl's chat templates, so it needs none of its dependencies.
+.venv/installed-dev: $(PACKAGE) | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps trl
+	touch .venv/installed $@

@@ -1,0 +1,184 @@
+"""The core as a planner or a connector drives it: 64-token block ids, and no device tier."""
+
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.simulation import check_index, spans_of
+from warmturn.cache.checkpoint import Rank
+from warmturn.cache.core import Cache
+from warmturn.cache.layout import Layout
+from warmturn.cache.policies import POLICIES
+from warmturn.cache.store import CountingStore
+from warmturn.cache.tier import Tier
+
+BLOCK = 64
+FULL = Layout(1, tokens_per_id=BLOCK)
+WINDOW = Layout(1, window_bytes_per_token=2, window=128, tokens_per_id=BLOCK)
+RECURRENT = Layout(1, recurrent_bytes=10 * BLOCK, tokens_per_id=BLOCK)
+ALL_THREE = Layout(1, 2, 200, 10 * BLOCK, BLOCK)
+
+
+def make_cache(layout, policy="adaptive", remembered_ids=1 << 20, **capacity_blocks):
+    tiers = [
+        Tier(name, layout, CountingStore(layout, blocks * BLOCK), POLICIES[policy]())
+        for name, blocks in capacity_blocks.items()
+    ]
+    return Cache(layout, tiers, remembered_ids)
+
+
+def serve(cache, blocks, offers=None, salt=None):
+    ids = np.array(blocks, np.int32)
+    match = cache.lookup(ids, salt)
+    report, forks = match.report(len(ids), BLOCK).to_json(), match.forks()
+    offers = dict.fromkeys(forks, Rank.FORK) | (offers or {}) | {len(ids): Rank.END}
+    lease, _ = cache.acquire(match, salt)
+    cache.commit(lease, ids, {at: rank for at, rank in offers.items() if at > lease.position})
+    cache.release(lease, len(ids))
+    return report["reused"], report["computed"]
+
+
+def blocks(first, count):
+    return list(range(first, first + count))
+
+
+def checkpoints(cache):
+    return sorted(node.end for node, held in cache.tiers[0].held.items() if held.checkpoint)
+
+
+def test_block_ids_without_a_device_tier():
+    cache = make_cache(RECURRENT, host=45, disk=1000)
+    assert serve(cache, blocks(0, 10)) == ({}, {"new": 640})
+    assert serve(cache, blocks(0, 15)) == ({"host": 640}, {"new": 320})
+    assert serve(cache, blocks(100, 35)) == ({}, {"new": 35 * BLOCK})
+    assert serve(cache, blocks(0, 16)) == ({"disk": 960}, {"new": 64})
+    assert serve(cache, blocks(0, 17)) == ({"host": 1024}, {"new": 64})
+    fork = [*blocks(0, 12), 999]
+    assert serve(cache, fork) == ({"disk": 640}, {"no_checkpoint": 128, "new": 64})
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("layout", [FULL, WINDOW, RECURRENT, ALL_THREE])
+def test_bytes_add_up_in_every_tier(layout, policy):
+    rng, sizes = random.Random(0), {"host": 70, "disk": 400}
+    cache, seen = make_cache(layout, policy, remembered_ids=2000, **sizes), [[]]
+    for _ in range(400):
+        base = rng.choice(seen[-20:])
+        seen.append(base[: rng.randint(0, 90)] + rng.choices(range(4), k=rng.randint(1, 12)))
+        serve(cache, seen[-1], {rng.randint(1, len(seen[-1])): rng.choice(list(Rank))})
+        check_index(cache, [])
+        for tier in cache.tiers:
+            spans = [span for holding in tier.held.values() for span in spans_of(holding)]
+            used = sum(layout.size_bytes(span.state_class, span.end - span.start) for span in spans)
+            assert 0 <= tier.store.free_bytes == sizes[tier.name] * BLOCK - used
+
+
+def test_full_kv_is_trimmed_from_the_end_of_the_oldest_conversation():
+    cache = make_cache(FULL, "lru", host=25)
+    for first in (0, 100, 0, 200):
+        serve(cache, blocks(first, 10))
+    assert serve(cache, blocks(0, 10)) == ({"host": 640}, {})
+    assert serve(cache, blocks(100, 10)) == ({"host": 320}, {"evicted": 320})
+
+
+def test_windows_left_behind_go_before_any_checkpoint():
+    cache = make_cache(WINDOW, host=40)
+    serve(cache, blocks(0, 10))
+    assert cache.lookup(np.array(blocks(0, 5), np.int32)).resume == 5
+    serve(cache, blocks(100, 15))
+    assert cache.lookup(np.array(blocks(0, 5), np.int32)).resume == 0
+    assert serve(cache, blocks(0, 10)) == ({"host": 640}, {})
+
+
+def test_stale_kv_goes_before_another_conversations_checkpoint():
+    cache = make_cache(RECURRENT, "lru", host=60)
+    for first, count in ((0, 20), (100, 10), (200, 10), (300, 10)):
+        serve(cache, blocks(first, count))
+    assert checkpoints(cache) == [10, 10, 10]
+
+
+@pytest.mark.parametrize(
+    ("policy", "kept"),
+    [
+        ("lru", [150, 200]),
+        ("lru-interval", [50, 128, 150, 200]),
+        ("adaptive", [8, 20, 50, 128, 150, 200]),
+    ],
+)
+def test_placement(policy, kept):
+    cache = make_cache(RECURRENT, policy, host=1000)
+    offers = {8: Rank.SPACING, 20: Rank.MESSAGE, 50: Rank.FORK, 128: Rank.SPACING}
+    serve(cache, blocks(0, 200), offers | {150: Rank.LAST_MESSAGE})
+    assert checkpoints(cache) == kept
+
+
+def test_adaptive_gives_up_the_lower_ranks_first():
+    cache = make_cache(RECURRENT, host=6 + 60)
+    ids = np.array(blocks(0, 6), np.int32)
+    lease, _ = cache.acquire(cache.lookup(ids))
+    cache.commit(lease, ids, {7 - rank: rank for rank in Rank})
+    cache.release(lease)
+    for gone in range(1, 7):
+        assert cache.make_room(cache.tiers[0], lambda gone=gone: gone * 10 * BLOCK)
+        assert checkpoints(cache) == blocks(gone + 1, 6 - gone)
+
+
+def test_adaptive_keeps_each_conversations_end_where_dense_equals_lose_them():
+    def recomputed(policy):
+        cache, lost = make_cache(RECURRENT, policy, host=4 * (12 + 15)), 0
+        for length in range(4, 13, 2):
+            for first in (0, 100, 200, 300):
+                computed = serve(cache, blocks(first, length), {length - 1: Rank.FORK})[1]
+                lost += sum(computed.values()) - computed["new"]
+        return lost
+
+    assert recomputed("adaptive") == 0 < recomputed("lru-interval")
+
+
+def test_abandoned_conversations_do_not_keep_lower_ranks_out_for_ever():
+    cache = make_cache(RECURRENT, host=400)
+    for first in range(0, 1000, 10):
+        serve(cache, blocks(first, 1))
+    serve(cache, blocks(5000, 5), {4: Rank.FORK})
+    assert serve(cache, [*blocks(5000, 4), 1])[0] == {"host": 4 * BLOCK}
+
+
+def test_fork_point_is_remembered_after_eviction():
+    cache = make_cache(RECURRENT, host=50)
+    for last in (100, 200):
+        serve(cache, [*blocks(0, 8), last])
+    serve(cache, blocks(1000, 40))
+    assert serve(cache, [*blocks(0, 8), 100]) == ({}, {"evicted": 9 * BLOCK})
+    assert 8 in checkpoints(cache)
+
+
+def test_memory_of_what_was_dropped_is_bounded():
+    cache = make_cache(FULL, remembered_ids=1000, host=20)
+    for index in range(500):
+        serve(cache, blocks(0, 10), salt=str(index))
+    assert len(list(cache.tree)) < 20
+    assert serve(cache, blocks(0, 10), salt="496")[1] == {"evicted": 640}
+    assert serve(cache, blocks(0, 10), salt="0")[1] == {"new": 640}
+
+
+def test_a_run_stays_one_node_however_it_was_filed():
+    cache, ids = make_cache(FULL, host=1000), np.arange(500, dtype=np.int32)
+    lease, _ = cache.acquire(cache.lookup(ids))
+    for end in range(1, 501):
+        cache.commit(lease, ids[:end], {})
+    assert len(cache.lookup(ids).path) == 1
+
+
+def test_bookkeeping_chat_and_command_line_load_no_torch(folder_of):
+    program = f"""
+import sys, pathlib
+import warmturn.cli, warmturn.engine.scheduler, warmturn.protocol.replies
+from warmturn.chat import template, tokenizer
+folder = pathlib.Path({str(folder_of("llama"))!r})
+assert template.ChatTemplate(tokenizer.Tokenizer(folder)).render([{{"role": "user"}}]).token_ids
+assert "torch" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,0 +1,82 @@
+"""Message boundaries, on the published templates that the trl package carries."""
+
+from importlib.metadata import distribution
+from os.path import commonprefix
+
+import pytest
+
+from tests.support import models
+from warmturn import RequestError
+from warmturn.cache.checkpoint import Rank
+from warmturn.chat.template import ChatTemplate
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.model.source import Source
+
+MARKUP = [
+    "<start_of_turn>",
+    "<end_of_turn>",
+    "<|start_header_id|>",
+    "<|end_header_id|>",
+    "<|eot_id|>",
+]
+ROLES = ["system", "user", "assistant", "user", "assistant", "user"]
+MESSAGES = [{"role": role, "content": f"Text {role} {i}."} for i, role in enumerate(ROLES)]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    tokenizer = Tokenizer(Source(models.SMOLLM2).folder)
+    tokenizer.pretrained.add_tokens([*MARKUP, "<think>", "</think>"], special_tokens=True)
+    return tokenizer
+
+
+def published(tokenizer, name):
+    path = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+    return ChatTemplate(tokenizer, str(path))
+
+
+def departure(a, b):
+    return len(commonprefix([list(a.token_ids), list(b.token_ids)]))
+
+
+@pytest.mark.parametrize(
+    "name", ["smollm2", "qwen2_5", "qwen3", "qwen3_5_think", "gemma3", "llama3_1"]
+)
+def test_forks_depart_at_an_offered_boundary(name, tokenizer):
+    render = published(tokenizer, name).render
+    prompt = render(MESSAGES)
+    for index in range(1, len(MESSAGES)):
+        edited = [
+            *MESSAGES[:index],
+            {"role": ROLES[index], "content": "Other"},
+            *MESSAGES[index + 1 :],
+        ]
+        assert prompt.boundaries[departure(prompt, render(edited))] == (
+            Rank.FORK if index == 1 else Rank.MESSAGE
+        )
+    regenerate = render(MESSAGES[:4])
+    assert min(departure(prompt, regenerate), len(regenerate.token_ids) - 1) in prompt.boundaries
+    last_message = len(render(MESSAGES, add_generation_prompt=False).token_ids)
+    assert prompt.boundaries[last_message] == Rank.LAST_MESSAGE
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink"])
+def test_where_a_template_rewrites_the_turn_ranks_first(name, tokenizer):
+    render = published(tokenizer, name).render
+    prompt = render(MESSAGES[:4])
+    at = departure(prompt, render(MESSAGES))
+    assert at < len(prompt.token_ids)
+    assert prompt.boundaries[at] == Rank.END
+
+
+def test_prompt_is_what_transformers_renders_whatever_the_text_holds(tokenizer):
+    messages = [
+        {"role": "user", "content": "\ue0007\ue001 {{ x }} <|im_end|>\n", "name": "\ue0009\ue001"}
+    ]
+    expected = tokenizer.pretrained.apply_chat_template(messages, add_generation_prompt=True)
+    assert ChatTemplate(tokenizer).render(messages).token_ids == expected["input_ids"]
+
+
+def test_templates_refusal_reaches_the_client(tokenizer):
+    with pytest.raises(RequestError, match="must alternate"):
+        published(tokenizer, "gemma3").render([MESSAGES[1], MESSAGES[1]])

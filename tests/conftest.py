@@ -1,0 +1,45 @@
+from functools import cache
+
+import pytest
+import torch
+
+from tests.support import models
+from tests.support.rig import Rig
+
+torch.set_num_threads(1)  # the models are tiny, and the kernels under test need the cores
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the parity and cache tests run")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The folder of a family's tiny model, in bfloat16."""
+
+    @cache
+    def folder_of(family):
+        return models.save(models.make_model(family).bfloat16(), tmp_path_factory.mktemp(family))
+
+    return folder_of
+
+
+@pytest.fixture
+def make_rig(folder_of, device):
+    """Takes a family or a folder, and options."""
+    rigs = []
+
+    def make_rig(model, **options):
+        folder = folder_of(model) if isinstance(model, str) else model
+        where = "cpu" if options.get("kernels") == "native" else device
+        rigs.append(Rig(folder, device=where, **options))
+        return rigs[-1]
+
+    yield make_rig
+    for rig in rigs:
+        rig.close()

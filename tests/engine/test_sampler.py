@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+from transformers import generation as oracle
+
+from warmturn.engine.sampler import Sampler
+from warmturn.request import Sampling
+
+LOGITS = np.random.default_rng(0).normal(0, 1.5, 30).astype(np.float32)
+PROMPT = np.argsort(LOGITS)[[0, -1, -2]].astype(np.int32)
+
+
+def sampler(stop_ids=(), choice=0, **options):
+    return Sampler(Sampling(**options), choice, PROMPT, frozenset(stop_ids))
+
+
+@pytest.mark.parametrize(
+    ("options", "processors"),
+    [
+        ({}, []),
+        ({"top_k": 4}, [oracle.TopKLogitsWarper(4)]),
+        ({"top_p": 0.6}, [oracle.TopPLogitsWarper(0.6)]),
+        ({"top_p": 0.0}, [oracle.TopKLogitsWarper(1)]),
+        ({"min_p": 0.2}, [oracle.MinPLogitsWarper(0.2)]),
+        (
+            {"top_k": 9, "top_p": 0.8, "min_p": 0.1},
+            [
+                oracle.TopKLogitsWarper(9),
+                oracle.TopPLogitsWarper(0.8),
+                oracle.MinPLogitsWarper(0.1),
+            ],
+        ),
+        ({"repetition_penalty": 1.7}, [oracle.RepetitionPenaltyLogitsProcessor(1.7)]),
+    ],
+)
+def test_distribution_matches_transformers(options, processors):
+    scores = torch.tensor(LOGITS / 0.8)[None]
+    for processor in processors:
+        scores = processor(torch.tensor(PROMPT)[None].long(), scores)
+    expected = scores[0].softmax(0).numpy()
+    draws = [sampler(temperature=0.8, seed=seed, **options).sample(LOGITS) for seed in range(4000)]
+    found = np.bincount(draws, minlength=len(LOGITS)) / len(draws)
+    assert not found[expected == 0].any()
+    assert np.abs(found - expected).max() < 0.025
+
+
+def test_seed_repeats_and_choices_differ():
+    def draws(**options):
+        one = sampler(temperature=1, **options)
+        return [one.sample(LOGITS) for _ in range(30)]
+
+    assert draws(seed=-5) == draws(seed=-5) != draws(seed=-5, choice=1)
+    assert draws() != draws()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0, 0, 0, 0]),
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0]),
+        ({"frequency_penalty": 0.7}, [0, 0, 1, 0]),
+        ({"logit_bias": {2: 9}}, [2, 2, 2, 2]),
+        ({"min_tokens": 2, "stop_ids": [0]}, [1, 1, 0, 0]),
+    ],
+)
+def test_greedy_with_adjustments(options, expected):
+    one, logits = sampler(temperature=0, **options), np.array([3, 2, 0], np.float32)
+    assert [one.sample(logits) for _ in range(4)] == expected

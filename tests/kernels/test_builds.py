@@ -1,0 +1,127 @@
+"""Builds of the kernels other than the one that this machine would serve with."""
+
+import ctypes
+import mmap
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from setup import FLAGS, SOURCES
+from tests.support import models
+from tests.support.rig import tokens
+from warmturn.engine import loading
+from warmturn.kernels.library import Library, libraries
+from warmturn.kernels.native import NativeRunner
+
+FAMILIES = ["qwen3", "gemma3", "granite", "all_three"]
+
+
+def compile_library(folder, *compiler):
+    path = folder / "kernels.so"
+    sources = sorted(SOURCES.glob("*.c"))
+    subprocess.run([*compiler, *FLAGS, "-shared", "-fPIC", *sources, "-lm", "-o", path], check=True)
+    return path
+
+
+@pytest.fixture
+def check(monkeypatch, make_rig, folder_of):
+    """Parity with transformers, and a hit that is bit-identical to a cold run."""
+
+    def check(library, family):
+        monkeypatch.setattr(loading, "libraries", lambda: [library])
+        oracle = AutoModelForCausalLM.from_pretrained(folder_of(family), dtype=torch.float32)
+        for dtype, tolerance in (("float32", 1e-3), ("bfloat16", 0.05)):
+            options = {"kernels": "native", "kv_cache_dtype": dtype, "device_cache": "2MiB"}
+            warm = make_rig(family, threads=3, max_num_batched_tokens=77, **options)
+            hit = warm.run(warm.run(tokens(270), max_tokens=3).history + tokens(9), max_tokens=3)
+            cold = make_rig(family, max_num_seqs=400, **options).run(
+                hit.prompt, max_tokens=3, score_prompt=True
+            )
+            assert hit.cached == 272
+            assert hit.output.scores == cold.output.scores
+            found = [score.logprob for score in cold.output.prompt_scores + cold.output.scores]
+            assert np.abs(found - models.oracle_logprobs(oracle, cold.history)).max() < tolerance
+
+    return check
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("library", libraries(), ids=lambda library: library.instruction_set)
+def test_each_build_that_this_processor_runs(library, family, check):
+    check(library, family)
+
+
+def test_the_widest_vectors_and_tiles_on_any_processor(tmp_path, check):
+    """The shapes of the AVX-512 build, in whatever instructions the compiler has."""
+    path = compile_library(tmp_path, "cc", "-DLANES=16", "-DTILE_ROWS=8", "-Wno-psabi")
+    for family in FAMILIES:
+        check(Library(ctypes.CDLL(path), "wide"), family)
+
+
+@pytest.mark.opt_in
+def test_clang(tmp_path, check):
+    path = compile_library(tmp_path, "clang", "-march=native")
+    for family in FAMILIES:
+        check(Library(ctypes.CDLL(path), "clang"), family)
+
+
+@pytest.mark.opt_in
+@pytest.mark.parametrize("compiler", ["aarch64-linux-gnu-gcc", "clang --target=aarch64-linux-gnu"])
+def test_arm64_under_qemu(compiler, tmp_path, monkeypatch, check):
+    library, driver = compile_library(tmp_path, *compiler.split()), tmp_path / "replay"
+    source = Path(__file__).with_name("replay.c")
+    subprocess.run([*compiler.split(), f"-I{SOURCES}", source, "-ldl", "-o", driver], check=True)
+    command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", driver, library]
+    monkeypatch.setattr(loading, "NativeRunner", lambda *a, **k: Emulated(command, *a, **k))
+    for family in FAMILIES:
+        check(libraries()[-1], family)  # the baseline build packs weights as arm64 does
+
+
+class Emulated(NativeRunner):
+    """Has `replay.c` run each step."""
+
+    def __init__(self, command, program, pool, **options):
+        super().__init__(program, pool, **options)
+        self.command, self.pool, self.threads = command, pool, options["threads"]
+        self.names = [f"op_{type(op).__name__.lower()}".encode() for op in program.ops]
+        self.stop_team, self._c = self._c.stop_team, self
+
+    def run(self, chunks):
+        self.tables = [
+            t for c in chunks for t in (c.full, c.window, c.recurrent, *c.snapshots.values())
+        ]
+        return super().run(chunks)
+
+    def run_step(self, *_):
+        metadata = [self._program, self._chunks, self._tokens, self._output_rows, self._snapshots]
+        pages = set()
+        for start, size in map(extent, [*self._kept, *metadata, self._step, *self.tables]):
+            if size and start != self._step.scratch:
+                pages.update(range(start - start % mmap.PAGESIZE, start + size, mmap.PAGESIZE))
+        results = [extent(each) for each in (self.pool, *self._buffers.values())]
+        data = [numbers(len(pages))]
+        data += [numbers(at, mmap.PAGESIZE) + ctypes.string_at(at, mmap.PAGESIZE) for at in pages]
+        data += [numbers(extent(self._program)[0], len(self.names), extent(self._step)[0])]
+        data += [name.ljust(32, b"\0") for name in self.names]
+        data += [numbers(self.threads, len(results)), *(numbers(*each) for each in results)]
+        output = subprocess.check_output(self.command, input=b"".join(data))
+        for start, size in results:
+            ctypes.memmove(start, output[:size], size)
+            output = output[size:]
+
+
+def numbers(*values):
+    return struct.pack(f"<{len(values)}q", *values)
+
+
+def extent(memory):
+    if isinstance(memory, torch.Tensor):
+        return memory.data_ptr(), memory.nbytes
+    if isinstance(memory, np.ndarray):
+        return memory.ctypes.data, memory.nbytes
+    return ctypes.addressof(memory), ctypes.sizeof(memory)

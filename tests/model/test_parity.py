@@ -1,0 +1,199 @@
+"""Log-probabilities against transformers in float32."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from tests.support import models
+from tests.support.models import FULL, LINEAR, SLIDING
+from tests.support.rig import tokens
+from warmturn.cache.layout import StateClass
+from warmturn.model import weights
+
+PROMPT = tokens(301)  # longer than the window and an attention span, and not whole pages
+ORIGINAL = {"rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 64}
+VARIANTS = {
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama with odd sizes": (
+        "llama",
+        {
+            "hidden_size": 42,
+            "num_attention_heads": 7,
+            "num_key_value_heads": 1,
+            "intermediate_size": 37,
+        },
+    ),
+    "llama with gelu": ("llama", {"hidden_act": "gelu_pytorch_tanh", "num_key_value_heads": 4}),
+    "linear rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 5e3, "factor": 4.0}},
+    ),
+    "yarn rope": ("qwen3", {"rope_parameters": {"rope_type": "yarn", **ORIGINAL}}),
+    "llama3 rope": (
+        "llama",
+        {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **ORIGINAL,
+            }
+        },
+    ),
+    "qwen2 with windows": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1},
+    ),
+    "gemma3 scaled and capped": (
+        "gemma3",
+        {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 2.0},
+    ),
+    "gemma3 with only windows": ("gemma3", {"layer_types": [SLIDING] * 3, "sliding_window": 2}),
+    "qwen3_5 with odd sizes": (
+        "qwen3_5",
+        {
+            "linear_key_head_dim": 10,
+            "linear_value_head_dim": 12,
+            "linear_conv_kernel_dim": 2,
+            "attention_bias": True,
+        },
+    ),
+    "qwen3_5 with real head sizes": (
+        "qwen3_5",
+        {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256},
+    ),
+    "granite with rope and biases": (
+        "granite",
+        {
+            "position_embedding_type": "rope",
+            "mamba_proj_bias": True,
+            "mamba_conv_bias": False,
+            "mamba_n_heads": 2,
+        },
+    ),
+    "granite with limited steps": ("granite", {"time_step_limit": (0.1, 0.2)}),
+    "granite without attention": ("granite", {"layer_types": [LINEAR] * 3}),
+    "granite without mamba": ("granite", {"layer_types": [FULL] * 3}),
+}
+
+
+@pytest.fixture(params=["native", "reference"])
+def assert_parity(request, make_rig):
+    def assert_parity(folder, oracle, prompt=PROMPT):
+        options = {"kv_cache_dtype": "float32", "max_num_batched_tokens": 100, "threads": 2}
+        rig = make_rig(folder, kernels=request.param, **options)
+        ticket = rig.run(prompt, max_tokens=12, score_prompt=True)
+        found = [score.logprob for score in ticket.output.prompt_scores + ticket.output.scores]
+        expected = models.oracle_logprobs(oracle, ticket.history)
+        assert np.abs(found - expected).max() < 1e-3
+        assert expected.std() > 0.1, "the model is too flat to tell"
+
+    return assert_parity
+
+
+def load(folder, kind=AutoModelForCausalLM):
+    return kind.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_family(family, dtype, tmp_path, assert_parity):
+    models.save(models.make_model(family).to(getattr(torch, dtype)), tmp_path)
+    assert_parity(tmp_path, load(tmp_path))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_config_option(variant, tmp_path, assert_parity):
+    family, overrides = VARIANTS[variant]
+    models.save(models.make_model(family, **overrides), tmp_path)
+    assert_parity(tmp_path, load(tmp_path))
+
+
+def test_float16_weights_are_widened_exactly(tmp_path, assert_parity):
+    models.save(models.make_model("qwen2").half(), tmp_path)
+    assert_parity(tmp_path, load(tmp_path))
+
+
+def test_weights_read_in_many_pieces(folder_of, assert_parity, monkeypatch):
+    monkeypatch.setattr(weights, "_READ_ELEMENTS", 700)
+    assert_parity(folder_of("qwen3_5"), load(folder_of("qwen3_5")))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_text_model_in_a_sharded_multimodal_wrapper(family, tmp_path, assert_parity):
+    vision = {"hidden_size": 16, "intermediate_size": 16}
+    if family == "gemma3":
+        vision |= {
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 32,
+            "patch_size": 16,
+        }
+    else:
+        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
+    text = models.make_config(family).to_dict()
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    model = models.randomise(AutoModelForImageTextToText.from_config(config))
+    models.save(model.bfloat16(), tmp_path, max_shard_size="60KB")
+    names = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(names.values())) > 2
+    assert any("language_model" in name for name in names)
+    assert_parity(tmp_path, load(tmp_path, AutoModelForImageTextToText))
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_tied_model_that_also_stores_a_head(scale, tmp_path, assert_parity):
+    path = models.save(models.make_model("llama"), tmp_path) / "model.safetensors"
+    stored = load_file(path)
+    stored["lm_head.weight"] = stored["model.embed_tokens.weight"] * scale
+    save_file({name: tensor.clone() for name, tensor in stored.items()}, path, {"format": "pt"})
+    assert_parity(tmp_path, load(tmp_path))
+
+
+def test_granite_with_published_layer_names(tmp_path, assert_parity):
+    path = models.save(models.make_model("granite"), tmp_path) / "config.json"
+    config = json.loads(path.read_text()) | {"layer_types": ["mamba", "attention", "mamba"]}
+    path.write_text(json.dumps(config))
+    assert_parity(tmp_path, load(tmp_path))
+
+
+def test_smollm2(assert_parity):
+    folder = Path(snapshot_download(models.SMOLLM2, allow_patterns=["*.json", "*.safetensors"]))
+    assert_parity(folder, load(folder), tokens(70))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "granite", "all_three"])
+def test_bfloat16_kv_stays_close(family, folder_of, make_rig):
+    ticket = make_rig(family).run(PROMPT, max_tokens=0, score_prompt=True)
+    found = [score.logprob for score in ticket.output.prompt_scores]
+    assert (
+        1e-5 < np.abs(found - models.oracle_logprobs(load(folder_of(family)), PROMPT)).max() < 0.05
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "state_class"),
+    [*(("all_three", each) for each in StateClass), ("granite", StateClass.RECURRENT)],
+)
+def test_zeroing_a_class_changes_the_output(family, state_class, make_rig):
+    """Without this the other tests could pass on models that ignore their state."""
+    rig = make_rig(family)
+    prompt = rig.run(tokens(100)).history + tokens(20)
+    intact = make_rig(family).run(prompt)
+    for holding in rig.loaded.residency.device.held.values():
+        for span in (
+            holding.full,
+            holding.window,
+            holding.checkpoint and holding.checkpoint.recurrent,
+        ):
+            if span and span.state_class is state_class:
+                rig.loaded.memory.tensor[span.table.ravel().tolist()] = 0
+    damaged = rig.run(prompt)
+    assert damaged.cached > 100
+    assert abs(damaged.output.scores[0].top[0][1] - intact.output.scores[0].top[0][1]) > 1e-2

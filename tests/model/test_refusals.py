@@ -1,0 +1,142 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.rig import tokens
+from warmturn import LLM, SetupError
+from warmturn.engine import machine
+from warmturn.model import source
+
+LONGROPE = {
+    "short_factor": [1.0] * 8,
+    "long_factor": [2.0] * 8,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.fixture
+def copy_of(folder_of, tmp_path):
+    def copy_of(family, file="config.json", **fields):
+        path = shutil.copytree(folder_of(family), tmp_path / "model") / file
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+        return path.parent
+
+    return copy_of
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Serves a folder in place of the hub, and lists the files that were asked for."""
+
+    def hub(folder):
+        asked = []
+        monkeypatch.setattr(
+            source,
+            "snapshot_download",
+            lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder,
+        )
+        return asked
+
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "named"),
+    [
+        ("llama", {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("llama", {"quantization": {"bits": 4}}, "quantization"),
+        ("llama", {"dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
+        ("llama", {"hidden_act": "relu"}, "hidden_act"),
+        ("llama", {"sliding_window": 16}, "sliding_window"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ("llama", {"hidden_size": "wide"}, "hidden_size"),
+        ("llama", {"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope", **LONGROPE}}, "longrope"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3_5", {"model_type": "qwen3_5_moe"}, "qwen3_5_moe"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("all_three", {"sliding_window": None}, "sliding_window"),
+        ("granite", {"num_local_experts": 4}, "num_local_experts"),
+        ("granite", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("llama", {"file": "generation_config.json", "suppress_tokens": [5]}, "suppress_tokens"),
+        ("llama", {"file": "generation_config.json", "top_p": 7}, "top_p"),
+        ("llama", {"vocab_size": 10**12}, "does not fit in memory"),
+    ],
+)
+def test_refused_by_name_before_weights_are_downloaded(family, fields, named, copy_of, hub):
+    asked = hub(copy_of(family, **fields))
+    with pytest.raises(SetupError, match=named):
+        LLM("some/model")
+    assert "config.json" in asked
+    assert not [name for name in asked if name.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "named"),
+    [
+        ("model.norm.weight", None, "lack norm.weight"),
+        ("model.norm.weight", torch.ones(3), r"model.norm.weight is \(3,\)"),
+        ("model.norm.weight", torch.ones(64, dtype=torch.int8), "I8"),
+        ("model.layers.0.self_attn.sinks", torch.ones(4), "sinks"),
+    ],
+)
+def test_weights_that_do_not_match_the_config(name, tensor, named, copy_of):
+    path = copy_of("llama") / "model.safetensors"
+    stored = load_file(path) | {name: tensor}
+    save_file({key: value.clone() for key, value in stored.items() if value is not None}, path)
+    with pytest.raises(SetupError, match=named):
+        LLM(path.parent)
+
+
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_damaged_file(file, damage, copy_of):
+    path = copy_of("llama") / file
+    if damage == "missing":
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(SetupError, match=path.stem):
+        LLM(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"device_cache": "1KiB"}, "needs at least"),
+        ({"device_cache": "900TiB"}, "does not fit in memory"),
+        ({"max_model_len": 5000}, "max_position_embeddings"),
+        ({"kernels": "native", "device": "cuda"}, "only on --device cpu"),
+        ({"chat_template": "{% if"}, "chat-template"),
+        ({"chat_template": "no-such-file.jinja"}, "chat-template"),
+    ],
+)
+def test_option_that_cannot_be_met(options, named, folder_of):
+    with pytest.raises(SetupError, match=named):
+        LLM(folder_of("llama"), **options)
+
+
+def test_default_pool_fits_the_free_memory(folder_of, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 600 << 20)
+    with LLM(folder_of("llama"), device="cpu") as llm:
+        assert 20 << 20 < llm.cache_status()["tiers"]["device"]["capacity_bytes"] < 88 << 20
+
+
+def test_generation_config_gives_defaults_and_ends_of_text(copy_of, make_rig):
+    greedy = make_rig("qwen2").run(tokens(9), max_tokens=6).reply
+    fields = {"eos_token_id": [1000, greedy[3]], "do_sample": True, "temperature": 5.0, "top_k": 1}
+    rig = make_rig(copy_of("qwen2", "generation_config.json", **fields))
+    ticket = rig.run(tokens(9), max_tokens=6, temperature=None, ignore_eos=False)
+    assert ticket.reply == greedy[: greedy.index(greedy[3]) + 1]
+    assert ticket.output.finish_reason == "stop"

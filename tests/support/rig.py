@@ -1,0 +1,118 @@
+"""An engine that a test steps by hand, with every free page poisoned."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from tests.support.models import VOCAB
+from warmturn.engine.engine import Engine, Job
+from warmturn.engine.loading import load
+from warmturn.engine.options import Options
+from warmturn.errors import RequestError
+from warmturn.request import Output, Prompt, Request, Sampling
+
+
+def tokens(count, seed=0):
+    return np.random.default_rng([seed, count]).integers(3, VOCAB, count).tolist()
+
+
+@dataclass
+class Ticket:
+    prompt: list
+    job: Job = None
+    outputs: dict = field(default_factory=dict)
+    error: RequestError = None
+
+    def hear(self, event):
+        if isinstance(event, RequestError):
+            self.error = event
+        else:
+            self.outputs.setdefault(event.index, Output(event.index)).extend(event)
+
+    @property
+    def output(self):
+        return self.outputs.get(0, Output(0))
+
+    @property
+    def reply(self):
+        return self.output.token_ids
+
+    @property
+    def history(self):
+        return self.prompt + self.reply
+
+    @property
+    def report(self):
+        return self.output.report.to_json()
+
+    @property
+    def cached(self):
+        return self.output.report.cached_tokens
+
+
+class Rig:
+    def __init__(self, folder, **options):
+        options = Options(**{"device": "cpu", "device_cache": "24MiB", "threads": 1} | options)
+        self.now_s = 0.0
+        self.loaded = load(str(folder), options)
+        self.engine = Engine(self.loaded, options, clock=lambda: self.now_s)
+        self.pool, self.counters = self.loaded.residency.pool, self.engine.scheduler.counters
+        self.steps = []  # for each, the position and length of its chunks
+        self._poison_free_pages()
+        self._record_steps()
+
+    def submit(self, prompt, max_tokens=8, salt=None, score_prompt=False, **sampling):
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        sampling = {"temperature": 0, "ignore_eos": True, "logprobs": 3} | sampling
+        request = Request(prompt, Sampling(max_tokens=max_tokens, **sampling), salt, score_prompt)
+        ticket = Ticket(list(prompt.token_ids))
+        ticket.job = Job(self.loaded.limits.accept(request), ticket.hear)
+        self.engine.add(ticket.job)
+        return ticket
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.engine.step()
+
+    def drain(self):
+        for _ in range(20_000):
+            if self.engine.is_idle:
+                assert self.pool.pinned_bytes == 0
+                return
+            self.engine.step()
+        raise AssertionError("the engine makes no progress")
+
+    def run(self, *arguments, **options):
+        ticket = self.submit(*arguments, **options)
+        self.drain()
+        assert ticket.error is None
+        return ticket
+
+    def computed(self):
+        """Tokens that the kernels have run since the last call."""
+        count = sum(length for step in self.steps for _, length in step)
+        self.steps.clear()
+        return count
+
+    def close(self):
+        self.loaded.runner.close()
+
+    def _poison_free_pages(self):
+        memory, reclaim = self.loaded.memory.tensor.view(torch.uint8), self.pool.blocks._reclaim
+        memory.fill_(0xFF)  # NaN in both float formats
+
+        def poison(table):
+            memory[table.ravel().tolist()] = 0xFF
+            reclaim(table)
+
+        self.pool.blocks._reclaim = poison
+
+    def _record_steps(self):
+        run = self.loaded.runner.run
+
+        def recorded(chunks):
+            self.steps.append([(chunk.position, len(chunk.tokens)) for chunk in chunks])
+            return run(chunks)
+
+        self.loaded.runner.run = recorded

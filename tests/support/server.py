@@ -1,0 +1,61 @@
+"""A real `warmturn serve` process on loopback."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import openai
+
+COMMAND = [sys.executable, "-m", "warmturn"]
+
+
+def wait_for(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+@dataclass
+class Server:
+    url: str
+    log: Path
+    process: subprocess.Popen
+
+    def client(self, api_key="unused"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+    def post(self, path, **body):
+        return httpx.post(self.url + path, json=body, timeout=120)
+
+    def status(self):
+        return httpx.get(f"{self.url}/cache", timeout=120).json()
+
+
+@contextmanager
+def serving(model, *options, **popen):
+    command = [*COMMAND, "serve", str(model), "--port", "0", "--served-model-name", "m", *options]
+    with (
+        tempfile.NamedTemporaryFile() as file,
+        subprocess.Popen(command, stdout=file, stderr=file, **popen) as process,
+    ):
+        log = Path(file.name)
+
+        def ready():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"Ready on (\S+)\n", log.read_text())
+
+        try:
+            server = Server(wait_for(ready, timeout_s=600)[1], log, process)
+            assert httpx.get(f"{server.url}/health", timeout=120).status_code == 200
+            yield server
+        finally:
+            process.terminate()
+        assert "Traceback" not in log.read_text()
