@@ -68,7 +68,8 @@ static double best_seconds(void *(*work)(void *)) {
 
 int main(int argc, char **argv) {
   threads = argc > 1 ? atol(argv[1]) : 1;
-  if (threads < 1 || threads > MOST_THREADS || posix_memalign((void **)&memory, 2 << 20, BYTES)) return 1;
+  if (threads < 1 || threads > MOST_THREADS) return 1;
+  if (posix_memalign((void **)&memory, 2 << 20, BYTES)) return 1;
 #ifdef MADV_HUGEPAGE
   madvise(memory, BYTES, MADV_HUGEPAGE);
 #endif
@@ -78,5 +79,6 @@ int main(int argc, char **argv) {
     double rate = BYTES / best_seconds(read_memory);
     if (rate > bandwidth) bandwidth = rate;
   }
-  printf("%g %g\n", bandwidth, (double)threads * ROUNDS * CHAINS * LANES / best_seconds(multiply_add));
+  double multiply_adds = (double)threads * ROUNDS * CHAINS * LANES;
+  printf("%g %g\n", bandwidth, multiply_adds / best_seconds(multiply_add));
 }

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, normalizers
@@ -40,6 +40,7 @@ def stream(tokenizer, ids, context="b", **options):
 
 
 @given(text=TEXT, context=TEXT)
+@example(text="日", context="😀é")
 def test_stream_never_splits_a_character(tokenizer, text, context):
     assert "".join(stream(tokenizer, tokenizer.encode(text), "b" + context)) == text
 

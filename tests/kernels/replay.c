@@ -24,7 +24,8 @@ int main(int argc, char **argv) {
   for (i64 count = number(); count; count--) {
     void *start = (void *)number();
     i64 size = number();
-    if (mmap(start, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != start) return 2;
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+    if (mmap(start, size, PROT_READ | PROT_WRITE, flags, -1, 0) != start) return 2;
     take(start, size);
   }
   void **program = (void **)number();

@@ -6,15 +6,19 @@ from warmturn.chat.tokenizer import Tokenizer
 from warmturn.request import Sampling
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_CHARACTER_TOKENS = 4  # the most that one character spans
 
 
 class TextStream:
     """Holds back part of a character, and anything that may be the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, sampling: Sampling, context: Sequence[int]):
-        """`context` is the prompt's last tokens: they decide whether a leading space shows."""
+    def __init__(self, tokenizer: Tokenizer, sampling: Sampling, prompt: Sequence[int]):
         self._tokenizer, self._sampling = tokenizer, sampling
-        self._ids = list(context)  # the latest tokens, which are decoded together
+        # The latest tokens, which are decoded together. The prompt's decide whether a leading
+        # space shows; they must begin with a whole character, or they can spoil those that follow.
+        self._ids = list(prompt[-_CHARACTER_TOKENS:])
+        while self._decode(self._ids).startswith(_INCOMPLETE):
+            del self._ids[0]
         self._settled = len(self._ids)  # how many of them end on a whole character
         self._seen = len(self._decode(self._ids))  # how much of their text has been taken
         self._held = ""

@@ -12,8 +12,6 @@ from warmturn.errors import RequestError
 from warmturn.kernels.step import Floats
 from warmturn.request import FinishReason, Output, Request, TokenScore
 
-_CONTEXT_TOKENS = 4  # a character's bytes span this many at most
-
 
 @dataclass(frozen=True)
 class Accepted:
@@ -30,7 +28,7 @@ class Choice:
         request, prompt = accepted.request, accepted.prompt
         self._accepted, self._index, self._sampling = accepted, index, request.sampling
         self._sampler = Sampler(request.sampling, index, prompt, accepted.stop_ids)
-        self._text = TextStream(tokenizer, request.sampling, prompt[-_CONTEXT_TOKENS:].tolist())
+        self._text = TextStream(tokenizer, request.sampling, request.prompt.token_ids)
         self._prompt_scores: list[TokenScore] = []
         self.sequence = Sequence(
             prompt,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from warmturn.errors import SetupError
 
@@ -33,7 +34,8 @@ class Source:
     def __init__(self, model: str):
         self.name = model
         self._is_local = Path(model).expanduser().is_dir()
-        self.folder = Path(model).expanduser() if self._is_local else self._download(_METADATA)
+        with disable_progress_bars():
+            self.folder = Path(model).expanduser() if self._is_local else self._download(_METADATA)
 
     def weight_files(self) -> list[Path]:
         names = [_SINGLE]

@@ -113,7 +113,8 @@ typedef struct {
   i64 values_stride;
 } span_tile;
 
-INLINE void store_sums(const int rows, const int bfloat16, const sums *acc, float *out, i64 stride) {
+INLINE void store_sums(const int rows, const int bfloat16, const sums *acc, float *out,
+                       i64 stride) {
   UNROLL for (int r = 0; r < rows; r++) {
     sums sum = in_order(bfloat16, acc[r]);
     store(out + r * stride, sum.first);
@@ -157,7 +158,8 @@ SPECIALISE(weigh, span_tile);
 static void attend_span(const unit *u, i64 span, float *out) {
   const attention_job *job = u->job;
   _Alignas(64) float scores[MOST_ROWS][SPAN];
-  span_tile t = {.head_dim = job->op->head_dim, .scores = scores, .values_stride = job->partial_floats};
+  span_tile t = {.head_dim = job->op->head_dim, .scores = scores};
+  t.values_stride = job->partial_floats;
   i64 base = span * SPAN, pages = SPAN / PAGE_TOKENS, bfloat16 = job->step->kv_bfloat16;
   i64 first_page = first_seen(u, 0) / PAGE_TOKENS;
   i64 last_page = (end_seen(u, u->queries - 1) - 1) / PAGE_TOKENS;
@@ -165,8 +167,8 @@ static void attend_span(const unit *u, i64 span, float *out) {
     t.pages[page % pages] = keys_at(job, u->chunk, u->head, min(last_page, page));
     t.next_pages[page % pages] = keys_at(job, u->chunk, u->head, min(last_page, page + pages));
   }
-  for (i64 query = 0, tiles = ceil_div(u->queries, TILE_ROWS), rows; tiles; tiles--, query += rows) {
-    rows = ceil_div(u->queries - query, tiles);
+  for (i64 query = 0, tiles = ceil_div(u->queries, TILE_ROWS); tiles; tiles--) {
+    i64 rows = ceil_div(u->queries - query, tiles);
     t.q = u->q + query * t.head_dim;
     t.values = partial_at(job, out, query)->values;
     t.from = max(0, first_seen(u, query) - base);
@@ -176,6 +178,7 @@ static void attend_span(const unit *u, i64 span, float *out) {
       soften(partial_at(job, out, query + r), scores[r], t.from, first_seen(u, query + r) - base,
              end_seen(u, query + r) - base, t.to);
     if (t.from < t.to) weigh_for[bfloat16][rows - 1](&t);
+    query += rows;
   }
 }
 
@@ -195,8 +198,8 @@ static void merge(const attention_job *job, partial *into, const partial *next) 
 }
 
 INLINE float *query_in(const view *v, const unit *u, i64 query) {
-  i64 group = u->job->group;
-  return row_of(v, u->row + query / group) + (u->head * group + query % group) * u->job->op->head_dim;
+  i64 group = u->job->group, head = u->head * group + query % group;
+  return row_of(v, u->row + query / group) + head * u->job->op->head_dim;
 }
 
 INLINE i64 units_in(const attention_job *job, const chunk *c) {

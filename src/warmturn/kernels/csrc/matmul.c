@@ -34,7 +34,8 @@ static void embed_row(const void *context, const step *s, i64 row) {
   const matrix *m = &op->table;
   float *out = row_of(&op->out, row);
   for (i64 i = 0, at = index_of(m, s->tokens[row], 0); i < m->columns; i++, at += PANEL)
-    out[i] = op->scale * (m->bfloat16 ? from_bfloat16(((uint16_t *)m->data)[at]) : ((float *)m->data)[at]);
+    out[i] = op->scale * (m->bfloat16 ? from_bfloat16(((uint16_t *)m->data)[at])
+                                      : ((float *)m->data)[at]);
 }
 
 OP(embed) { for_rows(embed_row, op, s, s->rows, PANEL * op->out.width); }
@@ -90,7 +91,8 @@ static void matmul_task(const void *context, i64 task, int member) {
   i64 first_panel = task % job->column_tasks * job->panels_per_task;
   i64 b_stride = PANEL * (op->weight.bfloat16 ? 2 : 4), depth = op->weight.columns;
   i64 ahead_step = ceil_div(b_stride, tiles), shorter = rows / tiles, longer = rows % tiles;
-  for (i64 panel = first_panel; panel < min(job->panels, first_panel + job->panels_per_task); panel++) {
+  i64 end_panel = min(job->panels, first_panel + job->panels_per_task);
+  for (i64 panel = first_panel; panel < end_panel; panel++) {
     // Between them, a panel's tiles fetch the next panel at an even pace.
     const char *ahead = op->weight.data + panel * depth * b_stride;
     ahead += tiles == 1 ? AHEAD_BYTES : depth * b_stride;

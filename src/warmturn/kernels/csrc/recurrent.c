@@ -17,8 +17,8 @@ typedef struct {
 } recurrent_job;
 
 INLINE float *tile_in(const step *s, const int32_t *blocks, const tiles *t, i64 tile) {
-  i64 offset = t->offsets[tile];
-  return (float *)(s->pool + blocks[offset / s->block_bytes] * s->block_bytes + offset % s->block_bytes);
+  i64 offset = t->offsets[tile], size = s->block_bytes;
+  return (float *)(s->pool + blocks[offset / size] * size + offset % size);
 }
 
 INLINE i64 tile_bytes(const tiles *t) { return t->rows * t->columns * sizeof(float); }
@@ -122,10 +122,12 @@ static void scan_task(const void *context, i64 task, int member) {
     float decay = row_of(&op->decay, row)[head], strength = row_of(&op->strength, row)[head];
     if (op->delta) strength = sigmoid(splat(strength))[0];
     if (t->columns == SCAN_COLUMNS)
-      scan_token(SCAN_COLUMNS / LANES, LANES, op, state, q, k, v, decay, strength, skip, out, ahead);
+      scan_token(SCAN_COLUMNS / LANES, LANES, op, state, q, k, v, decay, strength, skip, out,
+                 ahead);
     else
       for (i64 j = 0; j < t->columns; j += LANES)
-        scan_token(1, t->columns - j, op, state + j, q, k, v + j, decay, strength, skip, out + j, ahead);
+        scan_token(1, t->columns - j, op, state + j, q, k, v + j, decay, strength, skip,
+                   out + j, ahead);
     snapshot(s, row, t, tile, state);
   }
 }

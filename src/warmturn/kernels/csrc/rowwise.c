@@ -139,7 +139,8 @@ static void logsumexp_row(const void *context, const step *s, i64 row) {
   double total = 0;
   for (i64 start = 0; start < n; start += 1024) {  // short float sums keep the error small
     vec part = {0};
-    for (i64 i = start; i < min(n, start + 1024); i += LANES) part += exp_negative(load(x + i) - top);
+    for (i64 i = start; i < min(n, start + 1024); i += LANES)
+      part += exp_negative(load(x + i) - top);
     total += sum_lanes(part);
   }
   *row_of(&op->out, row) = (float)(top + log(total));

@@ -16,7 +16,7 @@
 #endif
 #endif
 
-// Makes `name##_for[bfloat16][rows - 1]`: copies of the inline function `name(rows, bfloat16, type *)`
+// Makes `name_for[bfloat16][rows - 1]`: copies of the inline function `name(rows, bfloat16, tile)`
 // in which both are constants, so that the sums stay in registers.
 #define SHAPE(name, type, rows, bfloat16)                   \
   static void name##_##rows##_##bfloat16(const type *tile) { \
@@ -83,7 +83,8 @@ INLINE void accumulate(const int rows, const int bfloat16, sums *acc, const floa
   UNROLL for (int r = 0; r < rows; r++) at[r] = a + r * a_stride;
   for (const float *stop = end - depth % 4; at[0] < stop; ahead += 4 * ahead_step) {
     UNROLL for (int k = 0; k < 4; k++, b += b_stride) {
-      if (k * PANEL * (bfloat16 ? 2 : 4) % 64 == 0) __builtin_prefetch(ahead + k * ahead_step, 0, 2);
+      if (k * PANEL * (bfloat16 ? 2 : 4) % 64 == 0)  // once for each cache line
+        __builtin_prefetch(ahead + k * ahead_step, 0, 2);
       multiply_add(rows, bfloat16, acc, at, k, b);
     }
     UNROLL for (int r = 0; r < rows; r++) {
