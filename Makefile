@@ -2,7 +2,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard src/warmturn/kernels/csrc/*)
+KERNELS := src/warmturn/kernels
+BASELINE := $(KERNELS)/_baseline.abi3.so
+PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
 
 .PHONY: serve test lint test-arm64 bench
 
@@ -33,11 +35,15 @@ $(BIN)/python:
 
 .venv/installed: $(PACKAGE) | $(BIN)/python
 	@echo "Installing warmturn and building its kernels"
+	rm -f $(KERNELS)/*.so
 	$(PIP) --editable .
-	touch $@
+	@# Without kernels it serves all the same, and tries to build them again next time.
+	@! test -e $(BASELINE) || touch $@
 
 # The tests only read trl's chat templates, so it needs none of its dependencies.
 .venv/installed-dev: $(PACKAGE) | $(BIN)/python
+	rm -f $(KERNELS)/*.so
 	$(PIP) --editable '.[dev]'
+	@test -e $(BASELINE) || { echo "The kernels did not build: $(BIN)/pip install -ve . says why"; exit 1; }
 	$(PIP) --no-deps trl
 	touch .venv/installed $@

@@ -72,16 +72,17 @@ def bookkeeping_share(folder, conversations):
 
 
 def lookup_s(layout, tokens=200_000, turn_tokens=400):
-    """A hit on a conversation that has a checkpoint for each turn, and at the regular spacing."""
-    cache = Cache(
-        layout, [Tier("device", layout, CountingStore(layout, 1 << 60), POLICIES["adaptive"]())]
-    )
-    ids = rng.integers(0, 100_000, tokens, np.int32)
-    offers = dict.fromkeys(range(SPACING_TOKENS, tokens, SPACING_TOKENS), Rank.SPACING)
-    offers |= dict.fromkeys(range(turn_tokens, tokens + 1, turn_tokens), Rank.END)
-    lease, _ = cache.acquire(cache.lookup(ids))
-    cache.commit(lease, ids, offers)
-    cache.release(lease)
+    """A hit on a conversation of many turns, each with the checkpoints that a chat leaves."""
+    tier = Tier("device", layout, CountingStore(layout, 1 << 60), POLICIES["adaptive"]())
+    cache, ids = Cache(layout, [tier]), rng.integers(0, 100_000, tokens, np.int32)
+    for start in range(0, tokens, turn_tokens):
+        prompt, end = start + turn_tokens // 2, start + turn_tokens
+        offers = {at: Rank.SPACING for at in range(start + 1, end) if at % SPACING_TOKENS == 0}
+        offers |= dict.fromkeys((start + 3, start + 5, prompt - 3, prompt), Rank.MESSAGE)
+        offers |= {prompt - 4: Rank.LAST_MESSAGE, prompt - 1: Rank.REGENERATE, end: Rank.END}
+        lease, _ = cache.acquire(cache.lookup(ids[:prompt]))
+        cache.commit(lease, ids[:end], offers)
+        cache.release(lease, prompt - 4)
     times = []
     for _ in range(100):
         start = time.perf_counter()

@@ -20,11 +20,13 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
-    """The folder of a family's tiny model, in bfloat16."""
+    """The folder of a family's tiny model. The families between them have each dtype."""
+    dtypes = {"qwen2": torch.float32, "qwen3": torch.float16}
 
     @cache
     def folder_of(family):
-        return models.save(models.make_model(family).bfloat16(), tmp_path_factory.mktemp(family))
+        model = models.make_model(family).to(dtypes.get(family, torch.bfloat16))
+        return models.save(model, tmp_path_factory.mktemp(family))
 
     return folder_of
 

@@ -1,4 +1,5 @@
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,8 +35,16 @@ def test_calls_from_threads_get_what_they_would_alone(llm):
     assert complete(0).cached_tokens == 0
 
 
-def test_closed_engine_refuses(llm):
+def test_none_means_the_default(llm):
+    unset = dict.fromkeys(["min_tokens", "presence_penalty", "stop", "logit_bias"])
+    options = {"max_tokens": 9, "seed": 0, "frequency_penalty": 0.5}
+    assert llm.complete("x", **options, **unset).token_ids == llm.complete("x", **options).token_ids
+
+
+def test_closed_engine_frees_its_memory_and_refuses(llm):
+    memory = weakref.ref(llm._loop.loaded.memory.tensor)
     llm.close()
+    assert memory() is None
     with pytest.raises(RequestError, match="closed"):
         llm.complete("x")
 

@@ -1,5 +1,6 @@
 """The runtime without HTTP."""
 
+import gc
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -33,8 +34,8 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any):
-        self._loop = EngineLoop(os.fspath(model), Options(**options))
-        self._close = weakref.finalize(self, self._loop.close)
+        self._open: EngineLoop | None = EngineLoop(os.fspath(model), Options(**options))
+        self._close = weakref.finalize(self, self._open.close)
 
     def chat(
         self,
@@ -63,7 +64,10 @@ class LLM:
         return self._loop.call(Engine.reset_cache).result()
 
     def close(self) -> None:
+        """Stops the engine, and frees the weights and the pool."""
         self._close()
+        self._open = None
+        gc.collect()
 
     def __enter__(self) -> Self:
         return self
@@ -71,12 +75,19 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _loop(self) -> EngineLoop:
+        if self._open is None:
+            raise RequestError("the engine has been closed", code="unavailable")
+        return self._open
+
     def _generate(self, prompt: Prompt, salt: str | None, sampling: dict[str, Any]) -> Completion:
         for name in sampling.keys() & {"n", "logprobs"}:
             raise RequestError(f"{name} is an option of the HTTP API only", param=name)
         events: SimpleQueue[Output | RequestError] = SimpleQueue()
-        request = Request(prompt, Sampling(logprobs=0, **sampling), salt)
-        job = self._loop.submit(self._loop.loaded.limits.accept(request), events.put)
+        request = Request(prompt, Sampling.of(logprobs=0, **sampling), salt)
+        loop = self._loop
+        job = loop.submit(loop.loaded.limits.accept(request), events.put)
         whole = Output(0)
         try:
             while not (whole.finish_reason and whole.report):
@@ -85,7 +96,7 @@ class LLM:
                     raise event
                 whole.extend(event)
         finally:
-            self._loop.cancel(job)  # for an interrupt
+            loop.cancel(job)  # for an interrupt
         return Completion(
             text=whole.text,
             token_ids=whole.token_ids,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -47,8 +47,8 @@ class Sampling:
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: Sequence[str] = ()
@@ -57,6 +57,11 @@ class Sampling:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many alternatives to list beside each token's own
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Takes None for any option to mean its default."""
+        return cls(**{name: value for name, value in options.items() if value is not None})
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():

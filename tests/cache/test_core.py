@@ -14,6 +14,7 @@ from warmturn.cache.layout import Layout
 from warmturn.cache.policies import POLICIES
 from warmturn.cache.store import CountingStore
 from warmturn.cache.tier import Tier
+from warmturn.cache.tree import path_to
 
 BLOCK = 64
 FULL = Layout(1, tokens_per_id=BLOCK)
@@ -138,12 +139,28 @@ def test_adaptive_keeps_each_conversations_end_where_dense_equals_lose_them():
     assert recomputed("adaptive") == 0 < recomputed("lru-interval")
 
 
-def test_abandoned_conversations_do_not_keep_lower_ranks_out_for_ever():
-    cache = make_cache(RECURRENT, host=400)
-    for first in range(0, 1000, 10):
-        serve(cache, blocks(first, 1))
-    serve(cache, blocks(5000, 5), {4: Rank.FORK})
-    assert serve(cache, [*blocks(5000, 4), 1])[0] == {"host": 4 * BLOCK}
+def test_busy_conversation_does_not_push_out_an_idle_one():
+    cache = make_cache(RECURRENT, host=50 + 80 + 3 * 10)
+    serve(cache, blocks(1000, 50))
+    for length in range(2, 81, 2):
+        serve(cache, blocks(0, length), {length - 1: Rank.LAST_MESSAGE})
+    assert serve(cache, blocks(1000, 50)) == ({"host": 50 * BLOCK}, {})
+
+
+def test_shortcuts_never_change_a_match(monkeypatch):
+    def reports(shortcut_nodes):
+        monkeypatch.setattr("warmturn.cache.tree._SHORTCUT_NODES", shortcut_nodes)
+        rng, cache, seen = (
+            random.Random(0),
+            make_cache(ALL_THREE, remembered_ids=3000, host=400),
+            [[]],
+        )
+        for _ in range(600):
+            seen.append(rng.choice(seen[-30:])[: rng.randint(0, 200)] + rng.choices(range(3), k=9))
+            yield serve(cache, seen[-1], {len(seen[-1]) - 4: Rank.MESSAGE})
+        assert any(node.shortcut for node in cache.tree) == (shortcut_nodes == 2)
+
+    assert list(reports(2)) == list(reports(10**6))
 
 
 def test_fork_point_is_remembered_after_eviction():
@@ -169,7 +186,7 @@ def test_a_run_stays_one_node_however_it_was_filed():
     lease, _ = cache.acquire(cache.lookup(ids))
     for end in range(1, 501):
         cache.commit(lease, ids[:end], {})
-    assert len(cache.lookup(ids).path) == 1
+    assert len(path_to(cache.lookup(ids).last)) == 1
 
 
 def test_bookkeeping_chat_and_command_line_load_no_torch(folder_of):

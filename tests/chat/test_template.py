@@ -80,3 +80,30 @@ def test_prompt_is_what_transformers_renders_whatever_the_text_holds(tokenizer):
 def test_templates_refusal_reaches_the_client(tokenizer):
     with pytest.raises(RequestError, match="must alternate"):
         published(tokenizer, "gemma3").render([MESSAGES[1], MESSAGES[1]])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "gemma3"])
+def test_developer_is_system_where_the_template_has_no_such_role(name, tokenizer):
+    render = published(tokenizer, name).render
+    assert render([MESSAGES[0] | {"role": "developer"}, MESSAGES[1]]) == render(MESSAGES[:2])
+
+
+def test_message_that_the_template_would_drop_is_refused(tokenizer):
+    with pytest.raises(RequestError, match=r"drop messages\[1\].*'User'"):
+        published(tokenizer, "qwen3").render([MESSAGES[0], MESSAGES[1] | {"role": "User"}])
+
+
+def test_template_in_a_processors_file(tmp_path):
+    models.save_tokenizer(tmp_path, template=None)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
+    assert len(ChatTemplate(Tokenizer(tmp_path)).render(MESSAGES[:1]).token_ids) == len(
+        "Text system 0."
+    )
+
+
+def test_huge_prompt_is_refused_without_tokenising_it_whole(monkeypatch, folder_of):
+    monkeypatch.setattr("warmturn.chat.tokenizer._LONG_CHARACTERS", 100)
+    tokenizer = Tokenizer(folder_of("llama"), max_tokens=500)
+    assert len(tokenizer.encode("x" * 500)) == 500
+    with pytest.raises(RequestError, match="about 900 tokens"):
+        tokenizer.encode("x" * 900)

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import models
 from tests.support.rig import tokens
+from warmturn.cache.policies import POLICIES
 from warmturn.cache.tree import common_prefix
 
 KINDS = ["llama", "gemma3", "qwen3_5", "granite", "all_three"]
@@ -77,11 +78,15 @@ def test_first_fork_at_any_token_without_recurrent_state(family, make_rig):
 
 
 @pytest.mark.parametrize("family", models.WITH_RECURRENT)
-def test_first_fork_at_a_message_boundary(family, make_rig):
+@pytest.mark.parametrize("turn_by_turn", [False, True])
+def test_first_fork_at_a_message_boundary(family, turn_by_turn, make_rig):
     rig = make_rig(family)
     render = rig.loaded.template.render
     roles = ["system", *["user", "assistant"] * 3, "user"]
     messages = [{"role": role, "content": f"Message {i}. " * 5} for i, role in enumerate(roles)]
+    for count in (2, 4, 6) if turn_by_turn else ():
+        reply = rig.run(render(messages[:count]), logit_bias=models.letters_only())
+        messages[count]["content"] = reply.output.text
     history = rig.run(render(messages)).prompt
     for count in range(1, len(messages)):
         for ending in ([], *([{"role": role, "content": "Other"}] for role in ("user", "tool"))):
@@ -133,7 +138,34 @@ def test_followers_go_on_when_their_leader_is_cancelled(make_rig):
     assert [ticket.cached for ticket in followers] == [128, 299]
 
 
-def test_choices_share_their_prompt(rig):
+@pytest.mark.parametrize("family", KINDS)
+def test_next_turn_after_a_stop_string(family, make_rig):
+    options = {"max_tokens": 60, "temperature": 1, "seed": 0, "logit_bias": models.letters_only()}
+    free, rig = make_rig(family).run(tokens(20), **options), make_rig(family)
+    stopped = rig.run(tokens(20), stop=free.output.text[50:56], **options)
+    assert stopped.output.scores == free.output.scores[:56]
+    history = stopped.history[:70]
+    assert cached(rig, history + other_than(stopped.history[70]) * 5) == 70
+
+
+def test_report_is_true_after_a_preemption_before_the_first_step(make_rig):
+    geometry, preempted = make_rig("llama").pool.geometry, 0
+    for steps in range(28, 36):
+        rig = make_rig("llama", device_cache=geometry.request_bytes(288))
+        history = rig.run(tokens(200), max_tokens=1).history
+        rig.submit(tokens(1), max_tokens=250)
+        rig.step(steps)
+        before = rig.counters["prefill_tokens"]
+        turn = rig.run(history + tokens(40), max_tokens=1)
+        assert rig.counters["prefill_tokens"] - before == len(turn.prompt) - turn.cached
+        preempted += rig.counters["preemptions"]
+    assert preempted
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("family", KINDS)
+def test_choices_share_their_prompt(family, policy, make_rig):
+    rig = make_rig(family, policy=policy)
     ticket = rig.run(tokens(100), max_tokens=5, n=4, temperature=1, seed=0)
     assert rig.computed() == 99 + 4 * 5
     assert len({tuple(output.token_ids) for output in ticket.outputs.values()}) == 4

@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from tests.support.models import VOCAB
 from tests.support.rig import tokens
 from warmturn import RequestError
 from warmturn.cache.layout import StateClass
@@ -94,6 +95,38 @@ def test_queue_timeout_aborts_only_what_has_not_started(make_rig):
     rig.drain()
     assert [ticket.error for ticket in (running, follower, other)] == [None] * 3
     assert late.error.code == "queue_timeout"
+
+
+def test_queue_timeout_counts_once_a_shared_prefix_is_there(make_rig):
+    rig = make_rig("llama", max_num_seqs=2, queue_timeout=10)
+    tickets = [rig.submit([*tokens(3), 3 + index], max_tokens=30) for index in range(4)]
+    rig.step(3)
+    rig.now_s = 11
+    rig.drain()
+    assert [bool(ticket.error) for ticket in tickets] == [False, False, True, True]
+
+
+def test_queue_timeout_spares_a_request_with_a_choice_under_way(make_rig):
+    rig = make_rig("llama", max_num_seqs=2, queue_timeout=10)
+    ticket = rig.submit(tokens(9), n=3)
+    rig.step(3)
+    rig.now_s = 11
+    rig.drain()
+    assert [len(output.token_ids) for output in ticket.outputs.values()] == [8] * 3
+
+
+def test_short_prompt_does_not_wait_long_for_a_prefix_that_it_shares(make_rig):
+    rig = make_rig("all_three", max_num_batched_tokens=64)
+    rig.submit(tokens(1000))
+    rig.submit(tokens(1500))
+    short = rig.submit(tokens(1500)[:3] + tokens(10), max_tokens=1)
+    rig.step(2)
+    assert short.cached == 3
+
+
+def test_min_tokens_that_no_token_could_meet_is_refused(make_rig):
+    with pytest.raises(RequestError, match="min_tokens"):
+        make_rig("llama").submit(tokens(3), min_tokens=2, stop_token_ids=range(VOCAB))
 
 
 def test_long_prefill_logs_its_progress(make_rig, caplog):

@@ -18,7 +18,7 @@ from warmturn.engine import loading
 from warmturn.kernels.library import Library, libraries
 from warmturn.kernels.native import NativeRunner
 
-FAMILIES = ["qwen3", "gemma3", "granite", "all_three"]
+FAMILIES = ["qwen2", "qwen3", "gemma3", "granite", "all_three"]
 
 
 def compile_library(folder, *compiler):

@@ -101,7 +101,7 @@ def load(folder, kind=AutoModelForCausalLM):
     return kind.from_pretrained(folder, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_family(family, dtype, tmp_path, assert_parity):
     models.save(models.make_model(family).to(getattr(torch, dtype)), tmp_path)
@@ -112,11 +112,6 @@ def test_family(family, dtype, tmp_path, assert_parity):
 def test_config_option(variant, tmp_path, assert_parity):
     family, overrides = VARIANTS[variant]
     models.save(models.make_model(family, **overrides), tmp_path)
-    assert_parity(tmp_path, load(tmp_path))
-
-
-def test_float16_weights_are_widened_exactly(tmp_path, assert_parity):
-    models.save(models.make_model("qwen2").half(), tmp_path)
     assert_parity(tmp_path, load(tmp_path))
 
 

@@ -50,6 +50,11 @@ def hub(monkeypatch):
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("llama", {"quantization": {"bits": 4}}, "quantization"),
+        ("llama", {"architectures": ["BitnetForCausalLM"]}, "Bitnet"),
+        ("llama", {"rope_parameters": {"rope_theta": 1e4, "attn_factor": 2}}, "attn_factor"),
+        ("llama", {"rope_parameters": {"rope_theta": None}}, "not valid"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("llama", {"dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
         ("llama", {"sliding_window": 16}, "sliding_window"),
@@ -125,6 +130,12 @@ def test_damaged_file(file, damage, copy_of):
 def test_option_that_cannot_be_met(options, named, folder_of):
     with pytest.raises(SetupError, match=named):
         LLM(folder_of("llama"), **options)
+
+
+def test_yarn_extends_the_context(copy_of, make_rig):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    rig = make_rig(copy_of("qwen3", rope_parameters=yarn | {"rope_theta": 1e4}))
+    assert rig.loaded.limits.context == 16384
 
 
 def test_default_pool_fits_the_free_memory(folder_of, monkeypatch):

@@ -123,6 +123,7 @@ class Simulation:
         for sequence, _ in batch:
             if not sequence.remaining:
                 sequence.append(self.random.choice([0, 0, 0, 1]))
+                sequence.may_end_here = self.random.random() < 0.05
                 if sequence.length == sequence.max_length:
                     self.scheduler.remove(sequence)
                     report = sequence.report
@@ -192,7 +193,7 @@ class Simulation:
                 assert (self.memory[span.table] == expected[-1]).all(), "wrong checkpoint"
             else:
                 self._expect(span.table, span.first_page, span.start, span.end, expected)
-        resumable = tier.reach(path, node.end)[0] == node.end
+        resumable = tier.reach(node, node.end)[0] == node.end
         assert resumable or not holding.checkpoint
         if resumable:
             needed = [each for each in path if each.end > self._window_start(node.end)]

@@ -3,19 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 from warmturn.cache.checkpoint import Offers, Rank
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.report import Report
 from warmturn.cache.tier import Resume, Tier
-from warmturn.cache.tree import REMEMBERED_IDS, Ids, Node, Tree, path_to
+from warmturn.cache.tree import REMEMBERED_IDS, Ids, Node, Tree, add_shortcuts, ancestry, path_to
 
 
 @dataclass(frozen=True)
 class Match:
     """Valid until the cache next changes. Positions count ids."""
 
-    path: list[Node]
+    last: Node | None  # that the ids run into
     tier: Tier | None  # that can serve `resume`
     resume: int
     held: int  # full KV is in some tier up to here
@@ -23,8 +24,9 @@ class Match:
 
     def forks(self) -> list[int]:
         """Places past the resume point where prompts have been seen to part, this one included."""
-        ends = [node.end for node in self.path if len(node.children) > 1]
-        if self.path and (self.known < self.path[-1].end or self.path[-1].children):
+        nodes = takewhile(lambda node: node.end > self.resume, ancestry(self.last))
+        ends = [node.end for node in nodes if len(node.children) > 1]
+        if self.last and (self.known < self.last.end or self.last.children):
             ends.append(self.known)
         return [end for end in ends if self.resume < end <= self.known]
 
@@ -60,18 +62,21 @@ class Cache:
 
     def lookup(self, ids: Ids, salt: str | None = None, limit: int | None = None) -> Match:
         """The longest prefix, of at most `limit` ids, that every class of state can serve."""
-        path, known = self.tree.match(ids, salt)
+        last, known = self.tree.match(ids, salt)
         best, resume, held = None, 0, 0
         for tier in self.tiers:
-            position, end = tier.reach(path, known if limit is None else min(limit, known))
+            position, end = tier.reach(last, known if limit is None else min(limit, known))
             held = max(held, min(end, known))
             if position > resume:
                 best, resume = tier, position
-        return Match(path, best, resume, held, known)
+        return Match(last, best, resume, held, known)
 
     def acquire(self, match: Match, salt: str | None = None) -> tuple[Lease, Resume]:
         """Pins the match up to its resume point, and returns the state to go on from."""
-        root, path = self.tree.root(salt), [n for n in match.path if n.start < match.resume]
+        root, path = (
+            self.tree.root(salt),
+            [n for n in path_to(match.last) if n.start < match.resume],
+        )
         if path:
             path[-1] = self.tree.cut(path[-1], match.resume)
         for node in (root, *path):
@@ -114,6 +119,7 @@ class Cache:
             self._pin(node, -1)
         for node in path:
             self.tree.fuse(node)
+        add_shortcuts(path_to(lease.node))
         self.tree.prune()
 
     def make_room(self, tier: Tier, need_bytes: Callable[[], int], rank: Rank = Rank.END) -> bool:
@@ -152,10 +158,8 @@ class Cache:
 
     def _hold(self, tier: Tier, node: Node, source: object) -> bool:
         """Files the node's full KV, and that of any ancestors which the tier lacks."""
-        nodes = [node]
-        while (parent := nodes[-1].parent) and parent.parent and not tier.holds(parent):
-            nodes.append(parent)
-        for each in reversed(nodes):
+        lacking = takewhile(lambda each: not tier.holds(each), ancestry(node.parent))
+        for each in reversed([node, *lacking]):
             ids = 0 if tier.holds(each) else each.end - each.start
             cost_bytes = partial(tier.store.cost_bytes, StateClass.FULL, ids)
             if not self.make_room(tier, cost_bytes):

@@ -3,12 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from warmturn.cache.checkpoint import Checkpoint, Rank
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.policies import Policy
 from warmturn.cache.store import Span, Store
-from warmturn.cache.tree import Node, Tree
+from warmturn.cache.tree import Node, Tree, ancestry
 
 
 @dataclass(slots=True)
@@ -41,25 +42,24 @@ class Tier:
     def holds(self, node: Node) -> bool:
         return node in self.held
 
-    def reach(self, path: list[Node], limit: int) -> tuple[int, int]:
-        """The last position up to `limit` that every class can serve, and where full KV ends."""
-        layout, resume, end = self.layout, 0, 0
-        windows_from = 0  # window KV is unbroken from here to the node
-        for node in path:
-            holding = self.held.get(node)
-            if holding is None:
-                break
-            end = node.end
+    def reach(self, last: Node | None, limit: int) -> tuple[int, int]:
+        """On the way to `last`: the last position up to `limit` that every class can serve, and
+        where full KV ends."""
+        last = next(filter(self.holds, ancestry(last)), None)
+        end, layout = last.end if last else 0, self.layout
+        position = 0  # window KV is unbroken from the node to here
+        for node in ancestry(last):
+            holding = self.held[node]
             if layout.recurrent_bytes:
-                if holding.checkpoint and end <= limit:
-                    resume = end
+                if holding.checkpoint and node.end <= limit:
+                    return node.end, end
             elif layout.window and not holding.window:
-                windows_from = end
+                position = 0
             elif node.start < limit:
-                position = end if end < limit else limit
-                if not windows_from or windows_from <= layout.tail_start(position):
-                    resume = position
-        return resume, end
+                position = position or min(node.end, limit)
+                if node.start <= layout.tail_start(position):
+                    return position, end
+        return 0, end
 
     def resume(self, path: list[Node]) -> Resume:
         """The state at the end of `path`, which `reach` has found to be whole."""
@@ -94,9 +94,7 @@ class Tier:
     def tail(self, node: Node) -> Iterator[Node]:
         """The nodes whose window KV a checkpoint at the end of `node` keeps, from the last back."""
         start = self.layout.tail_start(node.end)
-        while node.parent and node.end > start:
-            yield node
-            node = node.parent
+        return takewhile(lambda each: each.end > start, ancestry(node))
 
     def add_checkpoint(self, node: Node, rank: Rank, source: object) -> None:
         """The tail must begin where a node does, and be held."""

@@ -1,7 +1,7 @@
 """The prefix index: a radix tree of runs of ids, for each salt.
 
 It knows what has been computed, whether or not any tier still holds it. Ids are compared in full,
-as bytes, so a match is exact and costs one comparison for each run.
+as bytes, so a match is exact and costs at most one comparison for each run.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ Ids = NDArray[np.int32]
 
 _ID_BYTES = 4
 _NODE_COST_IDS = 128  # a node's own memory, counted in ids
+_SHORTCUT_NODES = 64
 REMEMBERED_IDS = 1 << 22
 
 
@@ -29,6 +30,8 @@ class Node:
     key: bytes  # in its parent's children
     children: dict[bytes, "Node"] = field(default_factory=dict)
     pins: int = 0  # running requests whose path holds this node
+    # A node far below, and the ids from this one's end to its end. Void once it has no parent.
+    shortcut: "tuple[Node, bytes] | None" = None
 
 
 class Holder(Protocol):
@@ -49,13 +52,25 @@ def common_prefix(a: Ids, b: Ids) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def path_to(node: Node) -> list[Node]:
-    """The nodes from the salt's root, which is left out, down to `node`."""
-    path = []
-    while node.parent:
-        path.append(node)
+def ancestry(node: Node | None) -> Iterator[Node]:
+    """The node and those above it, short of the salt's root."""
+    while node and node.parent:
+        yield node
         node = node.parent
-    return path[::-1]
+
+
+def path_to(node: Node | None) -> list[Node]:
+    return list(ancestry(node))[::-1]
+
+
+def add_shortcuts(path: list[Node]) -> None:
+    """Lets a match leap along the path, however many checkpoints have cut it up."""
+    for index, node in enumerate(path):
+        last = index + _SHORTCUT_NODES
+        if index % _SHORTCUT_NODES or last >= len(path):
+            node.shortcut = None
+        elif not node.shortcut or node.shortcut[0] is not path[last]:
+            node.shortcut = path[last], b"".join(each.ids for each in path[index + 1 : last + 1])
 
 
 class Tree:
@@ -71,17 +86,21 @@ class Tree:
         key = _salt_key(salt)
         return self._roots.setdefault(key, Node(b"", 0, 0, None, key))
 
-    def match(self, ids: Ids, salt: str | None) -> tuple[list[Node], int]:
-        """The nodes that `ids` runs through, the last perhaps in part, and how far it gets."""
-        path: list[Node] = []
+    def match(self, ids: Ids, salt: str | None) -> tuple[Node | None, int]:
+        """The last node that `ids` runs into, and how far it gets."""
         node, data = self._roots.get(_salt_key(salt)), ids.tobytes()
-        at = 0
-        while node and (node := node.children.get(data[at : at + _ID_BYTES])):
-            path.append(node)
-            if not data.startswith(node.ids, at):
-                return path, node.start + _shared(node, ids)
+        while node:
             at = node.end * _ID_BYTES
-        return path, at // _ID_BYTES
+            if node.shortcut and node.shortcut[0].parent and data.startswith(node.shortcut[1], at):
+                node = node.shortcut[0]
+                continue
+            child = node.children.get(data[at : at + _ID_BYTES])
+            if child is None:
+                return node, node.end
+            if not data.startswith(child.ids, at):
+                return child, child.start + _shared(child, ids)
+            node = child
+        return None, 0
 
     def descend(self, node: Node, ids: Ids, limit: int) -> Node:
         """The child of `node` along `ids`, made or cut so that it ends by `limit`."""
@@ -122,6 +141,7 @@ class Tree:
         node.ids, node.start, node.key = upper.ids + node.ids, upper.start, upper.key
         node.parent = upper.parent
         upper.parent.children[node.key] = node
+        upper.parent = None
         self._dropped_ids -= self._dropped.pop(upper, 0)
         self.review(node)
 
@@ -141,12 +161,14 @@ class Tree:
         """Forgets the oldest of what was dropped, down to the bound."""
         while self._dropped_ids > (0 if everything else self._remembered_ids):
             top = next(iter(self._dropped))
+            parent = top.parent
+            assert parent
             for node in walk(top):
                 self._dropped_ids -= self._dropped.pop(node)
-            assert top.parent
-            del top.parent.children[top.key]
-            if top.parent.parent is None:
-                self.review(top.parent)
+                node.parent = None
+            del parent.children[top.key]
+            if parent.parent is None:
+                self.review(parent)
 
     def __iter__(self) -> Iterator[Node]:
         return (node for root in self._roots.values() for node in walk(root))

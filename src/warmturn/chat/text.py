@@ -23,6 +23,7 @@ class TextStream:
         self._seen = len(self._decode(self._ids))  # how much of their text has been taken
         self._held = ""
         self.stopped = False
+        self.stop_may_begin = False  # in the text of the last token
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
         self._ids.append(token_id)
@@ -50,6 +51,7 @@ class TextStream:
             self._held, self.stopped = "", True
             return text[: end if self._sampling.include_stop_str_in_output else start]
         keep = min((_possible_start(text, stop) for stop in stops), default=len(text))
+        self.stop_may_begin = len(self._held) <= keep < len(text)
         self._held = text[keep:]
         return text[:keep]
 

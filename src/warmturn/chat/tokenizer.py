@@ -1,6 +1,7 @@
 """The model's tokenizer, exactly as its `tokenizer.json` has it."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from warmturn.errors import RequestError, SetupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_LONG_CHARACTERS = 1 << 19  # tokenising takes some 300 bytes of memory for each
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -20,17 +22,24 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, max_tokens: float = math.inf):
+        """A very long text of more than `max_tokens` is refused, and never tokenised whole."""
+        self._max_tokens = max_tokens
         if not (folder / "tokenizer.json").is_file():
             raise SetupError(f"{folder} has no tokenizer.json")
         try:
             self.pretrained = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+            if (
+                not self.pretrained.chat_template
+                and (path := folder / "chat_template.json").exists()
+            ):
+                self.pretrained.chat_template = json.loads(path.read_bytes())["chat_template"]
         except Exception as error:  # the tokenizers library raises plain exceptions
             raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from error
         self._backend = self.pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._added = set(self._backend.get_added_tokens_decoder())
+        self._added = self._backend.get_added_tokens_decoder()
         decoder = self._backend.decoder
         kinds = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
         self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in kinds else None
@@ -44,6 +53,8 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the text is not valid Unicode: {error.reason}") from error
+        if len(text) > _LONG_CHARACTERS:
+            self._refuse_if_too_long(text)
         # Unlike `encode`, this lets other threads run.
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         return encoding.ids, [end for _, end in encoding.offsets]
@@ -51,13 +62,24 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
-    def token_bytes(self, token_id: int) -> bytes:
+    def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
         """What a token adds to the text, which may be part of a character."""
         piece: str = self._backend.id_to_token(token_id) or ""  # a model may pad its vocabulary
         if token_id in self._added and not _BYTE_TOKEN.fullmatch(piece):
-            return piece.encode()
+            return b"" if skip_special_tokens and self._added[token_id].special else piece.encode()
         if self._alphabet and all(letter in self._alphabet for letter in piece):
             return bytes(self._alphabet[letter] for letter in piece)
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def _refuse_if_too_long(self, text: str) -> None:
+        starts = range(0, len(text), _LONG_CHARACTERS)
+        count = sum(len(self.encode(text[at : at + _LONG_CHARACTERS], False)) for at in starts)
+        if count > 1.01 * self._max_tokens:  # each cut can add a token or two
+            raise RequestError(
+                f"This model's maximum context length is {self._max_tokens} tokens, "
+                f"but the prompt has about {count} tokens.",
+                code="context_length_exceeded",
+                param="prompt",
+            )

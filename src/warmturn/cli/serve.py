@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from warmturn.engine.options import Options
+from warmturn.errors import SetupError
 
 
 def serve(
@@ -30,12 +31,9 @@ def serve(
         ),
     ] = None,
     policy: Annotated[str, Option(help="adaptive, lru or lru-interval.")] = Options.policy,
+    enable_prefix_caching: Annotated[bool, Option("--enable-prefix-caching", hidden=True)] = True,
     no_enable_prefix_caching: Annotated[
-        bool,
-        Option(
-            "--no-enable-prefix-caching/--enable-prefix-caching",
-            help="Whether to compute every prompt from its start.",
-        ),
+        bool, Option("--no-enable-prefix-caching", help="Compute every prompt from its start.")
     ] = False,
     max_model_len: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
     max_num_seqs: Annotated[
@@ -59,7 +57,7 @@ def serve(
         kv_cache_dtype=kv_cache_dtype,
         device_cache=device_cache,
         policy=policy,
-        enable_prefix_caching=not no_enable_prefix_caching,
+        enable_prefix_caching=enable_prefix_caching and not no_enable_prefix_caching,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
@@ -67,6 +65,8 @@ def serve(
         queue_timeout=queue_timeout,
         chat_template=chat_template,
     )
+    if api_key == "":
+        raise SetupError("--api-key is empty")
     from warmturn.server import listener
 
     with listener.bind(host, port) as socket:

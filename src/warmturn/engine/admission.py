@@ -12,15 +12,17 @@ from warmturn.sizes import format_size
 from warmturn.storage.pool import Geometry
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_DEFAULTS |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 # Fields of generation_config.json that would change the output, with the value that does not.
 _UNSUPPORTED: dict[str, object] = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "penalty_alpha"), 0),
     **dict.fromkeys(("min_length", "min_new_tokens", "top_h", "token_healing", "dola_layers"), 0),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids"), None),
     **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty"), None),
     **dict.fromkeys(("stop_strings", "watermarking_config"), None),
+    "encoder_no_repeat_ngram_size": 0,
 }
 
 
@@ -80,6 +82,8 @@ class Limits:
         stop_ids = token_array(sampling.stop_token_ids, self.vocab_size, "stop_token_ids").tolist()
         if not sampling.ignore_eos:
             stop_ids += [i for i in self.generation.eos_ids if 0 <= i < self.vocab_size]
+        if sampling.min_tokens and len(set(stop_ids)) == self.vocab_size:
+            raise RequestError("min_tokens cannot be met: every token stops", param="min_tokens")
 
         room = self.context - len(prompt)
         if room < (sampling.max_tokens != 0):

@@ -8,7 +8,6 @@ from warmturn.chat.text import TextStream
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.sampler import Sampler, score
 from warmturn.engine.sequence import Sequence
-from warmturn.errors import RequestError
 from warmturn.kernels.step import Floats
 from warmturn.request import FinishReason, Output, Request, TokenScore
 
@@ -42,7 +41,7 @@ class Choice:
         """Takes the logits of the last tokens that its sequence has computed."""
         sequence, top = self.sequence, self._sampling.logprobs
         if not all(map(math.isfinite, log_totals)):
-            raise RequestError("the model's logits are not finite", code="internal_error")
+            raise FloatingPointError("the model's logits are not finite")
         following = sequence.tokens[sequence.computed - len(logits) + 1 : sequence.computed + 1]
         for row, token_id in enumerate(following.tolist()):
             self._prompt_scores.append(score(logits[row], log_totals[row], token_id, top or 0))
@@ -58,9 +57,12 @@ class Choice:
             if top is not None:
                 output.scores.append(score(logits[-1], log_totals[-1], token_id, top))
             if token_id in self._accepted.stop_ids:
+                if self._sampling.include_stop_str_in_output:
+                    output.text = self._text.push(token_id)
                 return self._finish(output, "stop")
             may_stop = self._sampler.generated >= self._sampling.min_tokens
             output.text = self._text.push(token_id, may_stop)
+            sequence.may_end_here = self._text.stop_may_begin
         if self._text.stopped or sequence.length == sequence.max_length:
             return self._finish(output, "length")
         return output

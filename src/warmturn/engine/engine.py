@@ -16,6 +16,7 @@ from warmturn.engine.options import Options
 from warmturn.engine.scheduler import Batch, Scheduler
 from warmturn.engine.sequence import Sequence
 from warmturn.errors import RequestError
+from warmturn.kernels.step import Floats
 from warmturn.request import Output
 
 log = logging.getLogger(__name__)
@@ -68,10 +69,11 @@ class Engine:
     def step(self) -> None:
         started_s = self._clock()
         for job in {self._live[sequence][0] for sequence in self.scheduler.overdue(started_s)}:
-            message = (
-                f"the request waited more than --queue-timeout, {self._options.queue_timeout} s"
-            )
-            self.cancel(job, RequestError(message, code="queue_timeout"))
+            if not any(sequence.furthest for sequence in job.sequences):
+                limit = f"--queue-timeout, {self._options.queue_timeout} s"
+                self.cancel(
+                    job, RequestError(f"the request waited more than {limit}", code="queue_timeout")
+                )
         batch = self.scheduler.schedule()
         if not batch:
             return
@@ -82,16 +84,7 @@ class Engine:
         for sequence, chunk in batch:
             start, end = end, end + chunk.outputs
             if chunk.outputs and sequence in self._live:
-                job, choice = self._live[sequence]
-                try:
-                    output = choice.accept(logits[start:end], log_totals[start:end])
-                except RequestError as error:
-                    self.cancel(job, error)
-                    continue
-                if output:
-                    if output.finish_reason:  # first, so that the next turn finds its history
-                        self._remove(sequence)
-                    job.listener(output)
+                self._deliver(sequence, logits[start:end], log_totals[start:end])
 
     def reset_cache(self) -> bool:
         """Does nothing while requests are running, whose state would come straight back."""
@@ -116,6 +109,19 @@ class Engine:
             "counters": dict(self.scheduler.counters),
             "numerics_id": self.loaded.numerics_id,
         }
+
+    def _deliver(self, sequence: Sequence, logits: Floats, log_totals: Floats) -> None:
+        job, choice = self._live[sequence]
+        try:
+            output = choice.accept(logits, log_totals)
+        except Exception as error:  # a choice touches no shared state, so the others can go on
+            log.exception("A request has failed")
+            self.cancel(job, RequestError(f"the request failed: {error}", code="internal_error"))
+            return
+        if output:
+            if output.finish_reason:  # first, so that the next turn finds its history
+                self._remove(sequence)
+            job.listener(output)
 
     def _remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

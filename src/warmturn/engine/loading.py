@@ -16,6 +16,7 @@ from warmturn.engine.residency import Residency
 from warmturn.errors import SetupError
 from warmturn.kernels import reference
 from warmturn.kernels.library import Library, libraries
+from warmturn.kernels.memory import release_free_heap
 from warmturn.kernels.native import NativeRunner
 from warmturn.kernels.ops import Program
 from warmturn.kernels.step import Runner
@@ -49,15 +50,16 @@ def load(model: str, options: Options) -> Loaded:
     device, library = _choose_kernels(options)
     source = Source(model)
     config = read_config(source.folder)
-    tokenizer = Tokenizer(source.folder)
+    max_model_len = options.max_model_len or config.max_positions
+    tokenizer = Tokenizer(source.folder, max_model_len)
+    release_free_heap()  # parsing a large tokenizer leaves hundreds of MiB behind
     template = ChatTemplate(tokenizer, options.chat_template)
     eos = (config.eos_token_id, tokenizer.pretrained.eos_token_id)
     generation = read_generation(source.folder, *eos)
-    max_model_len = options.max_model_len or config.max_positions
     if max_model_len > config.max_positions:
         raise SetupError(
-            f"--max-model-len {max_model_len} is more than the model's "
-            f"max_position_embeddings, {config.max_positions}"
+            f"--max-model-len {max_model_len} is more than the model's {config.max_positions} "
+            "(max_position_embeddings, or its YaRN extension)"
         )
 
     # A model that cannot fit is refused before its download, by the least that it could need.
@@ -107,8 +109,9 @@ def _choose_kernels(options: Options) -> tuple[torch.device, Library | None]:
 
 
 def _kv_dtype(options: Options, weights: Weights) -> torch.dtype:
-    stored = weights.dtype_of(EMBEDDING) if options.kv_cache_dtype == "auto" else None
-    return torch.float32 if "float32" in (stored, options.kv_cache_dtype) else torch.bfloat16
+    if options.kv_cache_dtype == "auto":
+        return torch.float32 if weights.dtype_of(EMBEDDING) == torch.float32 else torch.bfloat16
+    return torch.float32 if options.kv_cache_dtype == "float32" else torch.bfloat16
 
 
 def _geometry(recording: Recording) -> Geometry:
@@ -173,12 +176,11 @@ def _describe(
     kv_dtype: torch.dtype,
     options: Options,
 ) -> None:
-    layout, stored = limits.geometry.layout, weights.dtype_of(EMBEDDING)
-    kv = str(kv_dtype).removeprefix("torch.")
-    held = "float32, widened from float16" if stored == "float16" else stored
+    layout = limits.geometry.layout
+    stored, kv = (str(d).removeprefix("torch.") for d in (weights.dtype_of(EMBEDDING), kv_dtype))
     log.info(
         f"Model: %s ({config.model_type}), {weights.parameters / 1e6:,.0f}M parameters, "
-        f"{format_size(weights.size_bytes)} in {held}",
+        f"{format_size(weights.size_bytes)} in {stored}",
         model,
     )
     log.info(

@@ -42,7 +42,8 @@ class Options:
                 raise self._refusal(name, f"one of {', '.join(choices)}")
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and low <= value <= high):
+            unset = value is None and getattr(Options, name) is None
+            if not (unset or (isinstance(value, int) and low <= value <= high)):
                 raise self._refusal(name, f"a whole number from {low} to {high:,}")
         if self.queue_timeout is not None and not self.queue_timeout > 0:
             raise self._refusal("queue_timeout", "more than 0 seconds")

@@ -37,21 +37,28 @@ class Residency:
                 self.cache.release(lease)
             return False
         sequence.running, sequence.computed = Running(state, lease), resume.position
-        sequence.report = sequence.report or report
+        if not sequence.furthest:
+            sequence.report = report
         for position in forks:
             add_offer(sequence.offers, position, Rank.FORK)
         return True
 
-    def can_share(self, position: int) -> bool:
-        """Whether a request could resume at a position that another is about to pass."""
-        if not self._layout.recurrent_bytes:
-            return self.caching
-        return self.caching and self.cache.wants(position, Rank.FORK)
+    def can_share(self, leader: Sequence, position: int) -> bool:
+        """Whether a request could resume at a position that the leader is about to pass."""
+        rank = min(Rank.FORK, leader.offers.get(position, Rank.FORK))
+        return self.caching and (
+            not self._layout.recurrent_bytes or self.cache.wants(position, rank)
+        )
 
     def reserve(self, sequence: Sequence, count: int) -> bool:
         """Makes room for the sequence's next tokens."""
         assert sequence.running
         state, end = sequence.running.state, sequence.computed + count
+        if sequence.may_end_here and self._layout.recurrent_bytes:
+            # The client never sees a stop string, so its next turn would depart here.
+            sequence.running.due[sequence.computed] = Rank.MESSAGE
+            self.publish(sequence)
+            sequence.running.writable, sequence.may_end_here = 0, False
         if end <= sequence.running.writable:
             return True
         if not self._grow(state, end, end):

@@ -46,7 +46,7 @@ class Sampler:
             values, penalty = logits[seen], s.repetition_penalty
             logits[seen] = np.where(values > 0, values / penalty, values * penalty)
         counts = np.fromiter(self._counts.values(), np.float32)
-        logits[generated] -= s.presence_penalty + s.frequency_penalty * counts
+        logits[generated] -= (s.presence_penalty or 0) + (s.frequency_penalty or 0) * counts
         logits[list(s.logit_bias)] += np.fromiter(s.logit_bias.values(), np.float32)
         if early:
             logits[self._stop_ids] = -np.inf

@@ -38,9 +38,9 @@ class Scheduler:
         """Those that have waited too long. Waiting for a shared prefix counts as being served."""
         timeout_s, late = self._options.queue_timeout, []
         for sequence in self.waiting + self.running if timeout_s else ():
-            if sequence.waiting_since_s is None:
+            if sequence.furthest:
                 continue
-            if sequence.leader and sequence.leader[0].waiting_since_s is None:
+            if sequence.leader and sequence.leader[0].furthest and sequence.is_following:
                 sequence.waiting_since_s = now_s
             elif timeout_s and now_s - sequence.waiting_since_s > timeout_s:
                 late.append(sequence)
@@ -66,7 +66,6 @@ class Scheduler:
             if start < sequence.furthest:
                 self.counters["recomputed_after_preemption"] += min(end, sequence.furthest) - start
             self._residency.advance(sequence, end - start)
-            sequence.waiting_since_s = None
             sequence.furthest = max(sequence.furthest, end)
             sequence.outputs_from = max(sequence.outputs_from, end)
 
@@ -75,10 +74,8 @@ class Scheduler:
         for sequence in list(self.waiting):
             if len(self.running) == self._options.max_num_seqs or sequence is self._blocked:
                 return
-            if sequence.leader:
-                leader, position = sequence.leader
-                if leader.running and leader.computed < position:
-                    continue
+            if sequence.is_following:
+                continue
             for other in self.running:
                 self._residency.publish(other)
             match = self._residency.lookup(sequence)
@@ -100,7 +97,7 @@ class Scheduler:
                 shared = common_prefix(prefix, other.tokens)
                 if shared > max(best, other.computed):
                     best, leader = shared, other
-        if leader is None or not self._residency.can_share(best):
+        if leader is None or not self._residency.can_share(leader, best):
             return None
         add_offer(leader.offers, best, Rank.FORK)
         return leader, best
@@ -116,7 +113,11 @@ class Scheduler:
         budget -= len(counts)
         outputs -= len(self.running)  # each has one row of logits; scoring a prompt takes the rest
         kept = min(prefills[0].remaining, (budget + 1) // 2)
-        for sequence in sorted(prefills, key=lambda s: s.remaining):
+        to_go = {sequence: sequence.remaining for sequence in prefills}
+        for leader, position in (s.leader for s in self.waiting if s.leader and s.is_following):
+            if leader in to_go:  # it is as urgent as the prefix that another waits for is short
+                to_go[leader] = min(to_go[leader], position - leader.computed)
+        for sequence in sorted(prefills, key=to_go.__getitem__):
             if sequence is prefills[0]:
                 kept = 0
             silent = sequence.outputs_from - sequence.computed

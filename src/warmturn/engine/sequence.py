@@ -38,7 +38,8 @@ class Sequence:
         self.furthest = 0  # that `computed` has been, before any pre-emption
         self.running: Running | None = None
         self.report: Report | None = None
-        self.waiting_since_s: float | None = None  # until its first step
+        self.waiting_since_s = 0.0
+        self.may_end_here = False  # its last token may begin a stop string
         self.leader: tuple[Sequence, int] | None = None  # is computing its prefix, up to there
 
     @property
@@ -48,6 +49,14 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.length - self.computed
+
+    @property
+    def is_following(self) -> bool:
+        """Whether its leader has yet to get there."""
+        if not self.leader:
+            return False
+        leader, position = self.leader
+        return bool(leader.running) and leader.computed < position
 
     def append(self, token_id: int) -> None:
         self._tokens[self.length] = token_id

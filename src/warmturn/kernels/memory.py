@@ -1,5 +1,7 @@
 """Large allocations of host memory."""
 
+import ctypes
+import gc
 import mmap
 from contextlib import suppress
 
@@ -19,6 +21,12 @@ def reserve(size_bytes: int) -> NDArray[np.uint8]:
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE_BYTES
     return memory[start : start + size_bytes]
+
+
+def release_free_heap() -> None:
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc only
+        trim(0)
 
 
 class Slabs:

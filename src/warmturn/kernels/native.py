@@ -18,6 +18,7 @@ from warmturn.kernels.ops import Buffer, Matrix, Op, Program, Tiles, Vector, Vie
 from warmturn.kernels.step import Chunk, Floats
 
 _WIDEST_PANEL = 32
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/vec.h
 
 
 @cache
@@ -41,7 +42,7 @@ class _Step(Structure):
         (name, c_int64)
         for name in (
             *("rows", "outputs", "chunk_count", "chunks", "tokens", "output_rows", "snapshots"),
-            *("pool", "block_bytes", "kv_bfloat16", "team", "scratch"),
+            *("pool", "block_bytes", "kv_format", "team", "scratch"),
         )
     ]
 
@@ -79,7 +80,7 @@ class NativeRunner:
             snapshots=self._snapshots.ctypes.data,
             pool=pool.data_ptr(),
             block_bytes=pool.stride(0) * pool.element_size(),
-            kv_bfloat16=pool.dtype == torch.bfloat16,
+            kv_format=_FORMATS[pool.dtype],
             scratch=self._allocate(4 * self._c.scratch_floats(c_int64(threads))).ctypes.data,
             team=self._c.start_team(c_int64(threads)),
         )
@@ -165,8 +166,7 @@ class NativeRunner:
         parts = matrix.read()
         first = next(parts)
         memory = self._allocate(_padded(matrix.rows) * matrix.columns * first.element_size())
-        bfloat16 = int(first.dtype == torch.bfloat16)
-        packed = _struct(memory.ctypes.data, matrix.rows, matrix.columns, bfloat16)
+        packed = _struct(memory.ctypes.data, matrix.rows, matrix.columns, _FORMATS[first.dtype])
         row = 0
         for part in map(torch.Tensor.contiguous, chain([first], parts)):
             source = c_void_p(part.data_ptr())

@@ -46,7 +46,7 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Weights as [output, input], read some rows at a time, all in bfloat16 or all in float32."""
+    """Weights as [output, input], read some rows at a time, all of one dtype."""
 
     rows: int
     columns: int

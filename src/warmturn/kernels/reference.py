@@ -24,6 +24,8 @@ class ReferenceRunner:
         self._chunks: list[Chunk] = []
         self._buffers: dict[Buffer, Tensor] = {}
         self._weights: dict[Matrix | Vector, Tensor] = {}
+        # One buffer for all products: a new one for each would fragment the heap.
+        self._widened = torch.empty(_TEMPORARY_FLOATS, dtype=torch.float32, device=self._device)
         for value in chain.from_iterable(vars(op).values() for op in program.ops):
             if isinstance(value, Matrix | Vector) and value not in self._weights:
                 self._weights[value] = self._load(value)
@@ -99,8 +101,12 @@ class ReferenceRunner:
     @_apply.register
     def _matmul(self, op: ops.Matmul) -> None:
         x, out = self[op.x], self[op.out]
-        parts = self._weights[op.weight].split(max(1, _TEMPORARY_FLOATS // op.x.width))
-        y = torch.cat([x @ part.float().T for part in parts], dim=1)
+        y, weight = torch.empty_like(out), self._weights[op.weight]
+        rows = _TEMPORARY_FLOATS // op.x.width
+        for part, columns in zip(weight.split(rows), y.split(rows, dim=1), strict=True):
+            if part.dtype != torch.float32:
+                part = self._widened[: part.numel()].view_as(part).copy_(part)
+            columns[:] = x @ part.T
         if op.bias:
             y += self._weights[op.bias]
         out[:] = out + y * op.scale if op.add else y * op.scale

@@ -10,6 +10,7 @@ from warmturn.errors import SetupError
 from warmturn.model import fields
 from warmturn.model.decoder import Decoder
 from warmturn.model.families import FAMILIES
+from warmturn.model.rope import extended_context
 from warmturn.model.source import read_json
 
 _QUANTISATION = ("quantization_config", "quantization", "compression_config")
@@ -35,14 +36,22 @@ def read_config(folder: Path) -> ModelConfig:
     fields.require(config, "is_causal", True)
     fields.require(config, "rope_interleaved", False)
     fields.require(config, "attention_chunk_size")
+    fields.require(config, "dual_chunk_attention_config")
     fields.require(config, "attn_logit_softcapping")
     if config is not outer:  # the wrappers in transformers drop it, so its meaning is in doubt
         fields.require(config, "final_logit_softcapping")
+    try:
+        decoder = FAMILIES[model_type](config)
+        positions = extended_context(
+            config, fields.size(config, "max_position_embeddings", least=2)
+        )
+    except (TypeError, KeyError, ArithmeticError) as error:  # a null or a zero that it lets through
+        raise SetupError(f"config.json is not valid: {error!r}") from error
     return ModelConfig(
         model_type,
-        FAMILIES[model_type](config),
+        decoder,
         tied=bool(outer.tie_word_embeddings or config.tie_word_embeddings),
-        max_positions=fields.size(config, "max_position_embeddings", least=2),
+        max_positions=positions,
         eos_token_id=raw.get("eos_token_id", config.eos_token_id),
     )
 
@@ -54,9 +63,10 @@ def _check_kind(raw: dict[str, Any]) -> str:
             f"the architecture {architectures} (model_type {model_type!r}) is not supported; "
             f"these model types are: {', '.join(FAMILIES)}"
         )
-    for name in map(str, architectures):
-        if not name.endswith(("ForCausalLM", "ForConditionalGeneration")):
-            raise SetupError(f"the architecture {name} is not supported: it does not generate text")
+    family = model_type.removesuffix("_text")
+    for name in architectures if isinstance(architectures, list) else [architectures]:
+        if str(name).lower() not in (f"{family}forcausallm", f"{family}forconditionalgeneration"):
+            raise SetupError(f"the architecture {name} is not supported")
     for section in (raw, raw.get("text_config")):
         if not isinstance(section, dict):
             continue

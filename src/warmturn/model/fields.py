@@ -31,6 +31,13 @@ def size(config: PreTrainedConfig, field: str, least: int = 1) -> int:
     return value
 
 
+def number(config: PreTrainedConfig, field: str) -> float:
+    value = getattr(config, field, None)
+    if not isinstance(value, int | float) or not value > 0:
+        raise SetupError(f"the config's {field}={value!r} must be a number above 0")
+    return float(value)
+
+
 def activation(config: PreTrainedConfig, field: str) -> Activation:
     require(config, field, *_ACTIVATIONS)
     return _ACTIVATIONS[getattr(config, field)]

@@ -13,6 +13,12 @@ from warmturn.model.graph import Graph
 
 _SCALINGS = ("linear", "llama3", "yarn")
 _LENGTH_DEPENDENT = ("dynamic", "longrope")
+_KNOWN = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
+    *("mrope_section", "mrope_interleaved"),  # for text, all sections hold the same position
+    *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    *("attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,15 @@ class Rope:
     def record(self, graph: Graph, x: View, head_dim: int) -> None:
         graph.add_once(self.angles)
         graph.add(ops.Rotate(x, self.angles.out, head_dim))
+
+
+def extended_context(config: PreTrainedConfig, positions: int) -> int:
+    """YaRN may be added to a config whose `max_position_embeddings` stays as it was."""
+    parameters = config.rope_parameters or {}
+    if parameters.get("rope_type") != "yarn":
+        return positions
+    original = parameters["original_max_position_embeddings"]
+    return max(positions, int(original * (parameters["factor"] or 1)))
 
 
 def read_rope(
@@ -47,5 +62,7 @@ def read_rope(
         )
     else:
         raise SetupError(f"rope scaling {kind!r} is not supported; {', '.join(_SCALINGS)} are")
+    if unknown := parameters.keys() - _KNOWN:
+        raise SetupError(f"the rope parameter {min(unknown)} is not supported")
     out = Buffer(f"angles {layer_type}", dim).view
     return Rope(ops.Angles(out, Vector(lambda: frequencies), scale))

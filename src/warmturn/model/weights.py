@@ -15,7 +15,7 @@ from warmturn.kernels.ops import Matrix, Vector
 
 _PREFIX = re.compile(r"^(model\.|language_model\.)+")
 _NOT_TEXT = re.compile(r"(visual|vision_tower|multi_modal_projector|mtp)\.|.*rotary_emb\.inv_freq$")
-_LOADED_BYTES = {"BF16": 2, "F16": 4, "F32": 4}  # float16 is widened, which is exact
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _READ_ELEMENTS = 1 << 23
 
 
@@ -65,10 +65,10 @@ class Weights:
         self._expected.update({part.name: part.shape for part in parts})
 
         def read() -> Iterator[Tensor]:
-            narrow = all(self._stored[part.name].dtype == "BF16" for part in parts)
+            alike = len({self._stored[part.name].dtype for part in parts}) == 1
             for part in parts:
                 for rows in self._read_rows(part.name, part.span):
-                    yield rows if narrow else rows.float()
+                    yield rows if alike else rows.float()
 
         return Matrix(sum(len(part.span) for part in parts), parts[0].shape[1], read)
 
@@ -91,7 +91,7 @@ class Weights:
             stored = self._stored.get(name)
             if stored is None:
                 raise SetupError(f"the weights lack {name}")
-            if stored.dtype not in _LOADED_BYTES:
+            if stored.dtype not in _DTYPES:
                 raise SetupError(
                     f"{stored.key} is {stored.dtype}; quantised weights are not served"
                 )
@@ -109,13 +109,11 @@ class Weights:
 
     @property
     def size_bytes(self) -> int:
-        """In memory, once loaded."""
         used = (self._stored[name] for name in self._expected)
-        return sum(math.prod(stored.shape) * _LOADED_BYTES[stored.dtype] for stored in used)
+        return sum(math.prod(stored.shape) * _DTYPES[stored.dtype].itemsize for stored in used)
 
-    def dtype_of(self, name: str) -> str:
-        stored = self._stored.get(name)
-        return {"BF16": "bfloat16", "F16": "float16"}.get(stored.dtype if stored else "", "float32")
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        return _DTYPES.get(self._stored[name].dtype) if name in self._stored else None
 
     def _read_rows(self, name: str, rows: range) -> Iterator[Tensor]:
         stored = self._stored[name]

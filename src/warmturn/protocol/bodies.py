@@ -21,6 +21,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "suffix": ("",),
     "echo": (False,),
+    "add_special_tokens": (False,),
     "best_of": (1,),
     "use_beam_search": (False,),
 }
@@ -36,7 +37,9 @@ class Body(BaseModel):
         try:
             body = cls.model_validate_json(data)
         except ValidationError as error:
-            first = error.errors()[0]
+            first = max(
+                error.errors(), key=lambda each: len(each["loc"])
+            )  # of a union, the nearest
             param = str(first["loc"][0]) if first["loc"] else None
             raise RequestError(f"{param or 'the body'}: {first['msg']}", param=param) from error
         for name, value in (body.model_extra or {}).items():
@@ -52,7 +55,7 @@ class StreamOptions(BaseModel):
 
 
 class Generate(Body):
-    """What chat and text completions share. A null means the same as a missing field."""
+    """What chat and text completions share."""
 
     n: int | None = None
     max_tokens: int | None = None
@@ -79,7 +82,7 @@ class Generate(Body):
 
     def _sampling(self, **overrides: Any) -> Sampling:
         given = {field.name: getattr(self, field.name) for field in fields(Sampling)} | overrides
-        return Sampling(**{name: value for name, value in given.items() if value is not None})
+        return Sampling.of(**given)
 
 
 class Conversation(Body):
@@ -118,7 +121,7 @@ class Chat(Generate, Conversation):
 
 class Completion(Generate):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    max_tokens: int | None = 16
+    max_tokens: int | None = 16  # null is the room left, as in vLLM
     logprobs: int | None = None
     echo: bool | None = None
     add_special_tokens: bool = True

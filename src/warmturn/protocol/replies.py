@@ -176,12 +176,14 @@ class CompletionReply(Reply):
                 )
                 tokens[:0] = zip(prompt, [None, *output.prompt_scores], strict=False)
         if sampling.logprobs is not None:
-            offsets = self._offsets[output.index]
+            offsets, skip = self._offsets[output.index], sampling.skip_special_tokens
             content["logprobs"] = {
                 "tokens": [self._spell(token_id) for token_id, _ in tokens],
                 "token_logprobs": [s and s.logprob for _, s in tokens],
                 "top_logprobs": [s and self._alternatives(s) for _, s in tokens],
-                "text_offset": [offsets.advance(self._tokenizer.token_bytes(i)) for i, _ in tokens],
+                "text_offset": [
+                    offsets.advance(self._tokenizer.token_bytes(i, skip)) for i, _ in tokens
+                ],
             }
         return content
 

@@ -53,7 +53,7 @@ static void store_row(const void *context, const step *s, i64 row) {
   for (i64 head = 0; head < job->kv_heads; head++) {
     const float *k = row_of(&job->op->k, row) + head * n, *v = row_of(&job->op->v, row) + head * n;
     char *page = keys_at(job, c, head, position / PAGE_TOKENS);
-    if (s->kv_bfloat16) {
+    if (s->kv_format == BFLOAT16) {
       for (i64 i = 0; i < n; i++) ((uint16_t *)page)[i * PAGE_TOKENS + slot] = to_bfloat16(k[i]);
       for (i64 i = 0; i < n; i++) ((uint16_t *)page)[values + i] = to_bfloat16(v[i]);
     } else {
@@ -113,46 +113,51 @@ typedef struct {
   i64 values_stride;
 } span_tile;
 
-INLINE void store_sums(const int rows, const int bfloat16, const sums *acc, float *out,
+INLINE void store_sums(const int rows, const int format, const sums *acc, float *out,
                        i64 stride) {
   UNROLL for (int r = 0; r < rows; r++) {
-    sums sum = in_order(bfloat16, acc[r]);
+    sums sum = in_order(format, acc[r]);
     store(out + r * stride, sum.first);
     store(out + r * stride + LANES, sum.second);
   }
 }
 
-INLINE void score(const int rows, const int bfloat16, const span_tile *t) {
-  const i64 size = bfloat16 ? 2 : 4, n = t->head_dim;
+INLINE void score(const int rows, const int format, const span_tile *t) {
+  const i64 size = size_of(format), n = t->head_dim;
   for (size_t at = t->from - t->from % PANEL; at < t->to; at += PANEL) {
     const char *keys = t->pages[at / PAGE_TOKENS];
     i64 slot = at % PAGE_TOKENS;
     sums acc[MOST_ROWS];
     clear(rows, acc);
-    accumulate(rows, bfloat16, acc, t->q, n, keys + slot * size, PAGE_TOKENS * size, n,
+    accumulate(rows, format, acc, t->q, n, keys + slot * size, PAGE_TOKENS * size, n,
                keys + (PAGE_TOKENS + slot) * n * size, PANEL * size);
-    store_sums(rows, bfloat16, acc, &t->scores[0][at], SPAN);
+    store_sums(rows, format, acc, &t->scores[0][at], SPAN);
   }
 }
 
-INLINE void weigh(const int rows, const int bfloat16, const span_tile *t) {
-  const i64 size = bfloat16 ? 2 : 4, n = t->head_dim;
+INLINE void weigh(const int rows, const int format, const span_tile *t) {
+  const i64 size = size_of(format), n = t->head_dim;
   for (i64 column = 0; column < n; column += PANEL) {
     sums acc[MOST_ROWS];
     clear(rows, acc);
     for (size_t at = t->from, count; at < t->to; at += count) {
       i64 page = at / PAGE_TOKENS, slot = at % PAGE_TOKENS;
       count = min(PAGE_TOKENS - slot, t->to - at);
-      accumulate(rows, bfloat16, acc, &t->scores[0][at], SPAN,
+      accumulate(rows, format, acc, &t->scores[0][at], SPAN,
                  t->pages[page] + ((PAGE_TOKENS + slot) * n + column) * size, n * size, count,
                  t->next_pages[page] + column * PAGE_TOKENS * size, PANEL * size);
     }
-    store_sums(rows, bfloat16, acc, t->values + column, t->values_stride);
+    store_sums(rows, format, acc, t->values + column, t->values_stride);
   }
 }
 
-SPECIALISE(score, span_tile);
-SPECIALISE(weigh, span_tile);
+SPECIALISE(score, span_tile, FLOAT32)
+SPECIALISE(score, span_tile, BFLOAT16)
+SPECIALISE(weigh, span_tile, FLOAT32)
+SPECIALISE(weigh, span_tile, BFLOAT16)
+typedef void (*const span_functions[FORMATS][MOST_ROWS])(const span_tile *);
+static span_functions score_for = {BY_HEIGHT(score, FLOAT32), BY_HEIGHT(score, BFLOAT16)};
+static span_functions weigh_for = {BY_HEIGHT(weigh, FLOAT32), BY_HEIGHT(weigh, BFLOAT16)};
 
 // Writes a partial for each of the unit's queries.
 static void attend_span(const unit *u, i64 span, float *out) {
@@ -160,7 +165,7 @@ static void attend_span(const unit *u, i64 span, float *out) {
   _Alignas(64) float scores[MOST_ROWS][SPAN];
   span_tile t = {.head_dim = job->op->head_dim, .scores = scores};
   t.values_stride = job->partial_floats;
-  i64 base = span * SPAN, pages = SPAN / PAGE_TOKENS, bfloat16 = job->step->kv_bfloat16;
+  i64 base = span * SPAN, pages = SPAN / PAGE_TOKENS, format = job->step->kv_format;
   i64 first_page = first_seen(u, 0) / PAGE_TOKENS;
   i64 last_page = (end_seen(u, u->queries - 1) - 1) / PAGE_TOKENS;
   for (i64 page = max(first_page, span * pages); page < (span + 1) * pages; page++) {
@@ -173,11 +178,11 @@ static void attend_span(const unit *u, i64 span, float *out) {
     t.values = partial_at(job, out, query)->values;
     t.from = max(0, first_seen(u, query) - base);
     t.to = max(t.from, min(SPAN, end_seen(u, query + rows - 1) - base));
-    if (t.from < t.to) score_for[bfloat16][rows - 1](&t);
+    if (t.from < t.to) score_for[format][rows - 1](&t);
     for (i64 r = 0; r < rows; r++)
       soften(partial_at(job, out, query + r), scores[r], t.from, first_seen(u, query + r) - base,
              end_seen(u, query + r) - base, t.to);
-    if (t.from < t.to) weigh_for[bfloat16][rows - 1](&t);
+    if (t.from < t.to) weigh_for[format][rows - 1](&t);
     query += rows;
   }
 }
@@ -277,7 +282,7 @@ static void merge_task(const void *context, i64 task, int member) {
 OP(attention) {
   attention_job job = {op, s, op->k.width / op->head_dim, op->q.width / op->k.width};
   job.unit_tokens = max(1, UNIT_QUERIES / job.group);
-  job.element_bytes = s->kv_bfloat16 ? 2 : 4;
+  job.element_bytes = size_of(s->kv_format);
   job.partial_floats = sizeof(partial) / sizeof(float) + ceil_div(op->head_dim, PANEL) * PANEL;
   for_rows(store_row, &job, s, s->rows, 4 * op->k.width);
 

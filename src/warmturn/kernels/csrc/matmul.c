@@ -10,11 +10,17 @@ INLINE i64 index_of(const matrix *m, i64 row, i64 column) {
   return (row / PANEL * m->columns + column) * PANEL + row % PANEL;
 }
 
+INLINE float element(const matrix *m, i64 index) {
+  if (m->format == FLOAT32) return ((const float *)m->data)[index];
+  uint16_t half = ((const uint16_t *)m->data)[index];
+  return m->format == BFLOAT16 ? from_bfloat16(half) : from_float16(half);
+}
+
 // Copies `rows` row-major rows into `m`, from its row `first` on.
 EXPORT void pack_rows(const matrix *m, const void *source, i64 first, i64 rows) {
   for (i64 row = 0, n = m->columns; row < rows; row++) {
     i64 at = index_of(m, first + row, 0);
-    if (m->bfloat16)
+    if (size_of(m->format) == 2)
       for (i64 i = 0; i < n; i++)
         ((uint16_t *)m->data)[at + i * PANEL] = ((const uint16_t *)source)[row * n + i];
     else
@@ -34,8 +40,7 @@ static void embed_row(const void *context, const step *s, i64 row) {
   const matrix *m = &op->table;
   float *out = row_of(&op->out, row);
   for (i64 i = 0, at = index_of(m, s->tokens[row], 0); i < m->columns; i++, at += PANEL)
-    out[i] = op->scale * (m->bfloat16 ? from_bfloat16(((uint16_t *)m->data)[at])
-                                      : ((float *)m->data)[at]);
+    out[i] = op->scale * element(m, at);
 }
 
 OP(embed) { for_rows(embed_row, op, s, s->rows, PANEL * op->out.width); }
@@ -55,19 +60,19 @@ typedef struct {
   i64 ahead_step;
 } product_tile;
 
-INLINE void multiply(const int rows, const int bfloat16, const product_tile *tile) {
+INLINE void multiply(const int rows, const int format, const product_tile *tile) {
   const matmul_op *op = tile->op;
-  const i64 b_stride = PANEL * (bfloat16 ? 2 : 4), depth = op->weight.columns;
+  const i64 b_stride = PANEL * size_of(format), depth = op->weight.columns;
   sums acc[MOST_ROWS];
   clear(rows, acc);
-  accumulate(rows, bfloat16, acc, row_of(&op->x, tile->row), op->x.stride,
+  accumulate(rows, format, acc, row_of(&op->x, tile->row), op->x.stride,
              op->weight.data + tile->panel * depth * b_stride, b_stride, depth, tile->ahead,
              tile->ahead_step);
   const i64 column = tile->panel * PANEL, stride = op->out.stride, add = op->add;
   const float scale = op->scale, *bias = op->bias;
   float *out = row_of(&op->out, tile->row) + column;
   UNROLL for (int r = 0; r < rows; r++, out += stride) {
-    sums sum = in_order(bfloat16, acc[r]);
+    sums sum = in_order(format, acc[r]);
     UNROLL for (int i = 0; i < PANEL; i += LANES) {
       vec y = i ? sum.second : sum.first;
       y = (bias ? y + load(bias + column + i) : y) * scale;
@@ -76,7 +81,11 @@ INLINE void multiply(const int rows, const int bfloat16, const product_tile *til
   }
 }
 
-SPECIALISE(multiply, product_tile);
+SPECIALISE(multiply, product_tile, FLOAT32)
+SPECIALISE(multiply, product_tile, BFLOAT16)
+SPECIALISE(multiply, product_tile, FLOAT16)
+static void (*const multiply_for[FORMATS][MOST_ROWS])(const product_tile *) = {
+    BY_HEIGHT(multiply, FLOAT32), BY_HEIGHT(multiply, BFLOAT16), BY_HEIGHT(multiply, FLOAT16)};
 
 typedef struct {
   const matmul_op *op;
@@ -89,7 +98,7 @@ static void matmul_task(const void *context, i64 task, int member) {
   i64 first_row = task / job->column_tasks * job->rows_per_task;
   i64 rows = min(job->rows_per_task, job->rows - first_row), tiles = ceil_div(rows, TILE_ROWS);
   i64 first_panel = task % job->column_tasks * job->panels_per_task;
-  i64 b_stride = PANEL * (op->weight.bfloat16 ? 2 : 4), depth = op->weight.columns;
+  i64 b_stride = PANEL * size_of(op->weight.format), depth = op->weight.columns;
   i64 ahead_step = ceil_div(b_stride, tiles), shorter = rows / tiles, longer = rows % tiles;
   i64 end_panel = min(job->panels, first_panel + job->panels_per_task);
   for (i64 panel = first_panel; panel < end_panel; panel++) {
@@ -99,7 +108,7 @@ static void matmul_task(const void *context, i64 task, int member) {
     for (i64 t = 0, row = first_row; t < tiles; t++, ahead += depth * ahead_step) {
       i64 height = shorter + (t < longer);
       product_tile tile = {op, row, panel, ahead, ahead_step};
-      multiply_for[op->weight.bfloat16][height - 1](&tile);
+      multiply_for[op->weight.format][height - 1](&tile);
       row += height;
     }
   }

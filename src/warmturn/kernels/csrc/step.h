@@ -19,7 +19,7 @@ typedef struct {
 // Weights as [panel][column][row within the panel], where a row is one output.
 typedef struct {
   char *data;
-  i64 rows, columns, bfloat16;
+  i64 rows, columns, format;
 } matrix;
 
 // Consecutive tokens of one sequence, and the pool blocks that hold its state.
@@ -36,7 +36,7 @@ typedef struct {
   const int32_t *output_rows;
   const int32_t *const *snapshots;  // by row: blocks that get the recurrent state after it, or NULL
   char *pool;
-  i64 block_bytes, kv_bfloat16;
+  i64 block_bytes, kv_format;
   team *team;
   float *scratch;  // SCRATCH_FLOATS shared by the team, then as many for each member
 } step;

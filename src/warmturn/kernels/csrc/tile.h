@@ -16,20 +16,18 @@
 #endif
 #endif
 
-// Makes `name_for[bfloat16][rows - 1]`: copies of the inline function `name(rows, bfloat16, tile)`
-// in which both are constants, so that the sums stay in registers.
-#define SHAPE(name, type, rows, bfloat16)                   \
-  static void name##_##rows##_##bfloat16(const type *tile) { \
-    if (rows <= TILE_ROWS) name(rows, bfloat16, tile);      \
+// SPECIALISE copies the inline function `name(rows, format, tile)` with the first two as
+// constants, so that the sums stay in registers. BY_HEIGHT lists the copies, by rows - 1.
+#define SHAPE(name, type, rows, format)                     \
+  static void name##_##rows##_##format(const type *tile) { \
+    if (rows <= TILE_ROWS) name(rows, format, tile);        \
   }
-#define SHAPE_NAME(name, type, rows, bfloat16) name##_##rows##_##bfloat16,
-#define EACH_HEIGHT(F, name, type, b)                                                 \
-  F(name, type, 1, b) F(name, type, 2, b) F(name, type, 3, b) F(name, type, 4, b) \
-  F(name, type, 5, b) F(name, type, 6, b) F(name, type, 7, b) F(name, type, 8, b)
-#define SPECIALISE(name, type)                                       \
-  EACH_HEIGHT(SHAPE, name, type, 0) EACH_HEIGHT(SHAPE, name, type, 1) \
-  static void (*const name##_for[2][MOST_ROWS])(const type *) = {    \
-      {EACH_HEIGHT(SHAPE_NAME, name, type, 0)}, {EACH_HEIGHT(SHAPE_NAME, name, type, 1)}}
+#define SHAPE_NAME(name, type, rows, format) name##_##rows##_##format,
+#define EACH_HEIGHT(F, name, type, f)                                             \
+  F(name, type, 1, f) F(name, type, 2, f) F(name, type, 3, f) F(name, type, 4, f) \
+  F(name, type, 5, f) F(name, type, 6, f) F(name, type, 7, f) F(name, type, 8, f)
+#define SPECIALISE(name, type, format) EACH_HEIGHT(SHAPE, name, type, format)
+#define BY_HEIGHT(name, format) [format] = {EACH_HEIGHT(SHAPE_NAME, name, , format)}
 
 // One row's sums over a panel. With bfloat16 they are the even and the odd columns, because
 // those widen with one instruction each; `in_order` sorts them.
@@ -59,14 +57,17 @@ INLINE vec odd_columns(vec pairs) { return (vec)((uvec)pairs & 0xffff0000u); }
 #endif
 
 // Adds one step of depth: acc[r] += a[r][k] * the panel's row at `b`.
-INLINE void multiply_add(const int rows, const int bfloat16, sums *acc, const float *const *a,
+INLINE void multiply_add(const int rows, const int format, sums *acc, const float *const *a,
                          int k, const char *b) {
   vec first = load(b), second;
-  if (bfloat16) {
+  if (format == BFLOAT16) {
     second = odd_columns(first);
     first = (vec)((uvec)first << 16);
+  } else if (format == FLOAT16) {
+    first = load_float16(b);
+    second = load_float16(b + 2 * LANES);
   } else {
-    second = load(b + sizeof(vec));
+    second = load(b + 4 * LANES);
   }
   UNROLL for (int r = 0; r < rows; r++) {
     vec x = splat(a[r][k]);
@@ -76,23 +77,23 @@ INLINE void multiply_add(const int rows, const int bfloat16, sums *acc, const fl
 }
 
 // Adds `depth` steps, and meanwhile fetches `ahead_step` bytes for each from `ahead` onwards.
-INLINE void accumulate(const int rows, const int bfloat16, sums *acc, const float *a,
+INLINE void accumulate(const int rows, const int format, sums *acc, const float *a,
                        i64 a_stride, const char *b, i64 b_stride, i64 depth, const char *ahead,
                        i64 ahead_step) {
   const float *at[MOST_ROWS], *end = a + depth;
   UNROLL for (int r = 0; r < rows; r++) at[r] = a + r * a_stride;
   for (const float *stop = end - depth % 4; at[0] < stop; ahead += 4 * ahead_step) {
     UNROLL for (int k = 0; k < 4; k++, b += b_stride) {
-      if (k * PANEL * (bfloat16 ? 2 : 4) % 64 == 0)  // once for each cache line
+      if (k * PANEL * size_of(format) % 64 == 0)  // once for each cache line
         __builtin_prefetch(ahead + k * ahead_step, 0, 2);
-      multiply_add(rows, bfloat16, acc, at, k, b);
+      multiply_add(rows, format, acc, at, k, b);
     }
     UNROLL for (int r = 0; r < rows; r++) {
       at[r] += 4;
       __asm__("" : "+r"(at[r]));  // or it becomes an offset for each row and step, on the stack
     }
   }
-  for (int k = 0; k < depth % 4; k++, b += b_stride) multiply_add(rows, bfloat16, acc, at, k, b);
+  for (int k = 0; k < depth % 4; k++, b += b_stride) multiply_add(rows, format, acc, at, k, b);
 }
 
 #define ZIP2(i) i, i + LANES, i + 1, i + 1 + LANES
@@ -109,7 +110,7 @@ INLINE void accumulate(const int rows, const int bfloat16, sums *acc, const floa
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
 #endif
 
-INLINE sums in_order(const int bfloat16, sums s) {
-  if (!bfloat16) return s;
+INLINE sums in_order(const int format, sums s) {
+  if (format != BFLOAT16) return s;
   return (sums){SHUFFLE(s.first, s.second, ZIP(0)), SHUFFLE(s.first, s.second, ZIP(LANES / 2))};
 }

@@ -138,6 +138,34 @@ INLINE uint16_t to_bfloat16(float x) {
   return x != x ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+// How weights or KV are stored, as in `native.py`. KV is never float16.
+enum { FLOAT32, BFLOAT16, FLOAT16, FORMATS };
+
+INLINE i64 size_of(int format) { return format == FLOAT32 ? 4 : 2; }
+
+INLINE float from_float16(uint16_t half) {
+  uint32_t exponent = half >> 10 & 31, fraction = half & 1023;
+  uint32_t bits = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
+  float x;
+  memcpy(&x, &bits, sizeof x);
+  if (!exponent) x = (float)fraction * 0x1p-24f;
+  return half >> 15 ? -x : x;
+}
+
+INLINE vec load_float16(const void *p) {
+#if defined(__AVX512F__) && LANES == 16
+  return _mm512_cvtph_ps(_mm256_loadu_si256(p));
+#elif defined(__F16C__) && LANES == 8
+  return _mm256_cvtph_ps(_mm_loadu_si128(p));
+#elif defined(__aarch64__) && LANES == 4
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p)));
+#else
+  float lanes[LANES];
+  for (int i = 0; i < LANES; i++) lanes[i] = from_float16(((const uint16_t *)p)[i]);
+  return load(lanes);
+#endif
+}
+
 INLINE float from_bfloat16(uint16_t half) {
   uint32_t bits = (uint32_t)half << 16;
   float x;

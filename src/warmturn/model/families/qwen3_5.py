@@ -24,7 +24,6 @@ def qwen3_5(config: PreTrainedConfig) -> Decoder:
         kv_heads,
         head_dim,
         scale=head_dim**-0.5,
-        # For text the sections of its multimodal rope all hold the same position.
         rope=read_rope(config, head_dim, partial=True),
         qk_norm=norm,
         qkv_bias=config.attention_bias,
