@@ -37,12 +37,14 @@ class Scheduler:
     def overdue(self, now_s: float) -> list[Sequence]:
         """Those that have waited too long. Waiting for a shared prefix counts as being served."""
         timeout_s, late = self._options.queue_timeout, []
-        for sequence in self.waiting + self.running if timeout_s else ():
+        if timeout_s is None:
+            return []
+        for sequence in self.waiting + self.running:
             if sequence.furthest:
                 continue
             if sequence.leader and sequence.leader[0].furthest and sequence.is_following:
                 sequence.waiting_since_s = now_s
-            elif timeout_s and now_s - sequence.waiting_since_s > timeout_s:
+            elif now_s - sequence.waiting_since_s > timeout_s:
                 late.append(sequence)
         return late
 
