@@ -73,10 +73,8 @@ class Cache:
 
     def acquire(self, match: Match, salt: str | None = None) -> tuple[Lease, Resume]:
         """Pins the match up to its resume point, and returns the state to go on from."""
-        root, path = (
-            self.tree.root(salt),
-            [n for n in path_to(match.last) if n.start < match.resume],
-        )
+        root = self.tree.root(salt)
+        path = [node for node in path_to(match.last) if node.start < match.resume]
         if path:
             path[-1] = self.tree.cut(path[-1], match.resume)
         for node in (root, *path):

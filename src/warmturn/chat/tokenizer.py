@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
@@ -45,18 +46,11 @@ class Tokenizer:
         self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in kinds else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.encode_with_ends(text, add_special_tokens)[0]
+        return list(self._encoding(text, add_special_tokens).ids)
 
     def encode_with_ends(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[int]]:
         """Token ids, and the offset in `text` at which each token ends."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode: {error.reason}") from error
-        if len(text) > _LONG_CHARACTERS:
-            self._refuse_if_too_long(text)
-        # Unlike `encode`, this lets other threads run.
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        encoding = self._encoding(text, add_special_tokens)
         return encoding.ids, [end for _, end in encoding.offsets]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -72,6 +66,17 @@ class Tokenizer:
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text is not valid Unicode: {error.reason}") from error
+        if len(text) > _LONG_CHARACTERS:
+            self._refuse_if_too_long(text)
+        # Unlike `encode`, this lets other threads run.
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return encoding
 
     def _refuse_if_too_long(self, text: str) -> None:
         starts = range(0, len(text), _LONG_CHARACTERS)

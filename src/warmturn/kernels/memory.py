@@ -1,7 +1,6 @@
 """Large allocations of host memory."""
 
 import ctypes
-import gc
 import mmap
 from contextlib import suppress
 
@@ -24,7 +23,6 @@ def reserve(size_bytes: int) -> NDArray[np.uint8]:
 
 
 def release_free_heap() -> None:
-    gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc only
         trim(0)
 

@@ -37,9 +37,8 @@ class Body(BaseModel):
         try:
             body = cls.model_validate_json(data)
         except ValidationError as error:
-            first = max(
-                error.errors(), key=lambda each: len(each["loc"])
-            )  # of a union, the nearest
+            # Of a union's errors, the deepest is from the member that came nearest.
+            first = max(error.errors(), key=lambda each: len(each["loc"]))
             param = str(first["loc"][0]) if first["loc"] else None
             raise RequestError(f"{param or 'the body'}: {first['msg']}", param=param) from error
         for name, value in (body.model_extra or {}).items():
