@@ -1,0 +1,1 @@
+"""What happened to each request, and why. It needs no engine, so a router can use it too."""

@@ -1,0 +1,50 @@
+"""The record of one request that has ended, and who hears of it."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from warmturn.cache.report import Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """What made a prompt depart from an earlier one, at its report's `diverged_at`."""
+
+    kind: Literal[
+        "message",  # the client changed, inserted or removed one
+        "tools",
+        "tool_order",  # the same tools, listed in another order
+        "options",  # of the template, such as `enable_thinking`
+        "template",  # it renders the same messages otherwise, as when it drops reasoning
+        "prompt",  # one without messages
+    ]
+    role: str | None = None  # of the message
+    excerpts: tuple[str, str] | None = None  # the text around it then and now, if that is kept
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    request_id: str  # the response's `id`; each prompt of one body has a turn with the same id
+    conversation: int  # numbered by the server, and never shared between salts
+    name: str | None  # that the client gave the conversation
+    salt: str | None  # a secret: never shown
+    ended_at: float  # Unix time
+    outcome: Literal["stop", "length", "abort", "error"]
+    prompt_tokens: int
+    output_tokens: int
+    report: Report | None  # None if it never started
+    change: Change | None = None
+    rewritten_tokens: int = 0  # `new` ones that are the last reply, which came back different
+    queue_s: float = 0.0
+    first_token_s: float | None = None  # this and the next are from its arrival at the engine
+    total_s: float = 0.0
+
+
+class Observer(Protocol):
+    """Called on the engine's thread, so it must be quick."""
+
+    def record(self, turn: Turn) -> None:
+        """Called before the client hears the end of its reply."""
+
+    def token_gap(self, gap_s: float) -> None:
+        """The time between two tokens of one reply."""
