@@ -1,0 +1,161 @@
+"""Prometheus metrics. One has vLLM's name where it has vLLM's meaning."""
+
+import copy
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
+
+from warmturn.observe.reasons import CAUSES
+from warmturn.observe.tally import Tally
+from warmturn.observe.turn import Turn
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_BUCKETS_S = [step * 10**power / 1000 for power in range(6) for step in (1, 1.5, 2, 3, 5, 7.5)]
+_COUNTERS = {
+    "prefill_tokens": "Tokens prefilled for requests, those after a pre-emption included.",
+    "recomputed_after_preemption": "Tokens computed again after a pre-emption.",
+    "idle_prefill_tokens": "Tokens prefilled in idle time, for turns yet to come.",
+    "audit_tokens": "Tokens recomputed to check hits.",
+    "audits": "Hits that were recomputed and compared.",
+    "audit_mismatches": "Audits that found wrong state.",
+    "audits_skipped": "Hits that were drawn for an audit and never compared.",
+}
+
+Samples = Iterable[tuple[dict[str, str], float]]
+
+
+@dataclass(frozen=True)
+class _Family:
+    kind: Literal["counter", "gauge"]
+    name: str
+    meaning: str
+    samples: Samples
+
+
+@dataclass(frozen=True)
+class _Scrape:
+    """A collector of figures that were read just now."""
+
+    model_name: str
+    families: list[_Family]
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self.families:
+            metric = Metric(family.name, family.meaning, family.kind)
+            name = family.name + ("_total" if family.kind == "counter" else "")
+            for labels, value in family.samples:
+                metric.add_sample(name, {"model_name": self.model_name} | labels, value)
+            yield metric
+
+
+class Metrics:
+    def __init__(self, model_name: str):
+        self._model_name, self._registry = model_name, CollectorRegistry()
+        self._lock, self._tally = threading.Lock(), Tally()
+        self._outcomes = Counter(stop=0, length=0, abort=0, error=0)
+        self._queue = self._histogram("request_queue_time", "From arrival to the first step.")
+        self._first_token = self._histogram("time_to_first_token", "From arrival to a token.")
+        self._gap = self._histogram("inter_token_latency", "Between two tokens of one reply.")
+        self._total = self._histogram("e2e_request_latency", "From arrival to the end.")
+
+    def record(self, turn: Turn) -> None:
+        with self._lock:
+            self._tally.add(turn)
+            self._outcomes[turn.outcome] += 1
+        self._queue.observe(turn.queue_s)
+        self._total.observe(turn.total_s)
+        if turn.first_token_s is not None:
+            self._first_token.observe(turn.first_token_s)
+
+    def token_gap(self, gap_s: float) -> None:
+        self._gap.observe(gap_s)
+
+    def render(self, status: Mapping[str, Any]) -> bytes:
+        """`status` is what `GET /cache` returns."""
+        with self._lock:
+            tally, outcomes = copy.deepcopy(self._tally), self._outcomes.copy()
+        families = [
+            _counter("vllm:request_success", "Requests ended.", _by("finished_reason", outcomes)),
+            *_of_tokens(tally, status["tiers"]),
+            *_of_tiers(status["tiers"]),
+            *_of_engine(status),
+        ]
+        return generate_latest(_Scrape(self._model_name, families)) + generate_latest(
+            self._registry
+        )
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        name, labels = f"vllm:{name}_seconds", ["model_name"]
+        histogram = Histogram(name, meaning, labels, registry=self._registry, buckets=_BUCKETS_S)
+        return histogram.labels(self._model_name)
+
+
+def _of_tokens(tally: Tally, tiers: Iterable[str]) -> Iterator[_Family]:
+    # A series starts at 0, since `rate` misses a rise that comes with the first sample.
+    by_tier = _by("tier", dict.fromkeys(tiers, 0) | tally.reused)
+    by_cause = _by("cause", dict.fromkeys(CAUSES, 0) | tally.computed)
+    rate = [] if tally.hit_rate is None else _one(tally.hit_rate)
+    prompt, device = _one(tally.prompt_tokens), _one(tally.reused["device"])
+    reusable, rewritten = _one(tally.reusable_tokens), _one(tally.rewritten_tokens)
+    yield _gauge("warmturn:cross_turn_hit_rate", "Reused over reusable tokens, so far.", rate)
+    yield _counter("warmturn:reused_tokens", "Prompt tokens reused.", by_tier)
+    yield _counter("warmturn:reusable_tokens", "What an infinite cache would reuse.", reusable)
+    yield _counter("warmturn:computed_tokens", "Prompt tokens computed.", by_cause)
+    yield _counter("warmturn:rewritten_tokens", "New tokens that repeat a reply.", rewritten)
+    yield _counter("vllm:prompt_tokens", "Prompt tokens, reused or computed.", prompt)
+    yield _counter("vllm:prompt_tokens_cached", "Reused from any tier.", _one(tally.reused.total()))
+    yield _counter("vllm:prefix_cache_queries", "Prompt tokens looked up.", prompt)
+    yield _counter("vllm:prefix_cache_hits", "Prompt tokens reused from the device.", device)
+    yield _counter("vllm:generation_tokens", "Tokens in replies.", _one(tally.output_tokens))
+
+
+def _of_tiers(tiers: Mapping[str, Any]) -> Iterator[_Family]:
+    def by_tier(key: str) -> Samples:
+        return _by("tier", {name: tier[key] for name, tier in tiers.items() if key in tier})
+
+    def by_class(key: str) -> Samples:
+        return [
+            ({"tier": name, "class": state_class}, size_bytes)
+            for name, tier in tiers.items()
+            for state_class, size_bytes in tier.get(f"{key}_by_class", {}).items()
+        ]
+
+    yield _gauge("warmturn:capacity_bytes", "What a tier can hold.", by_tier("capacity_bytes"))
+    yield _gauge("warmturn:used_bytes", "What a tier holds.", by_class("used_bytes"))
+    yield _gauge("warmturn:pinned_bytes", "What running requests use.", by_tier("pinned_bytes"))
+    yield _counter("warmturn:moved_bytes", "Bytes of state copied.", by_class("moved_bytes"))
+    if device := tiers.get("device"):
+        share = _one(device["pinned_bytes"] / device["capacity_bytes"])
+        yield _gauge("vllm:kv_cache_usage_perc", "The pinned share of the pool, 0 to 1.", share)
+
+
+def _of_engine(status: Mapping[str, Any]) -> Iterator[_Family]:
+    yield _gauge("vllm:num_requests_running", "Sequences in the batch.", _one(status["running"]))
+    yield _gauge("vllm:num_requests_waiting", "Sequences in the queue.", _one(status["waiting"]))
+    for name, count in status["counters"].items():
+        if name == "preemptions":
+            yield _counter("vllm:num_preemptions", "Sequences set aside for room.", _one(count))
+        else:
+            meaning = _COUNTERS.get(name, "A counter of GET /cache.")
+            yield _counter(f"warmturn:{name}", meaning, _one(count))
+
+
+def _counter(name: str, meaning: str, samples: Samples) -> _Family:
+    return _Family("counter", name, meaning, samples)
+
+
+def _gauge(name: str, meaning: str, samples: Samples) -> _Family:
+    return _Family("gauge", name, meaning, samples)
+
+
+def _one(value: float) -> Samples:
+    return [({}, value)]
+
+
+def _by(label: str, values: Mapping[str, float]) -> Samples:
+    return [({label: key}, value) for key, value in values.items()]

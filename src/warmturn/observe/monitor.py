@@ -1,0 +1,19 @@
+"""The observer behind `/explain`, `/metrics` and `/dashboard`."""
+
+from warmturn.observe.journal import Journal
+from warmturn.observe.metrics import Metrics
+from warmturn.observe.turn import Turn
+
+
+class Monitor:
+    """One thread may write to it while others read."""
+
+    def __init__(self, model_name: str):
+        self.model_name, self.journal, self.metrics = model_name, Journal(), Metrics(model_name)
+
+    def record(self, turn: Turn) -> None:
+        self.journal.add(turn)
+        self.metrics.record(turn)
+
+    def token_gap(self, gap_s: float) -> None:
+        self.metrics.token_gap(gap_s)

@@ -1,0 +1,155 @@
+"""Why tokens were computed, in plain words, and what to do about it.
+
+A reason is a cause of the cache report, made finer where the remedies differ.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from warmturn.observe.turn import Turn
+
+Group = Literal["needed", "changed", "missed"]
+"""No cache could have had the tokens; the prompt changed under them; or the cache lost them."""
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class Reason:
+    cause: str
+    group: Group
+    title: str
+    what: str  # a format of `message` and `token`
+    remedy: str | None = None
+
+
+_REASONS = {
+    "new": Reason("new", "needed", "New tokens", "this part of the prompt is new"),
+    "last_token": Reason(
+        "last_token",
+        "needed",
+        "Last token",
+        "the whole prompt was cached, and its last token runs again for its logits",
+    ),
+    "prompt_logprobs": Reason(
+        "prompt_logprobs",
+        "needed",
+        "Prompt scored",
+        "the prompt was cached, but echo with logprobs needs the logits of every token",
+        "leave out echo unless the prompt's own log-probabilities are needed",
+    ),
+    "system_changed": Reason(
+        "diverged",
+        "changed",
+        "System prompt changed",
+        "{message} changed at token {token:,}",
+        "move what changes, such as a time or an id, to the end of the conversation",
+    ),
+    "reply_changed": Reason(
+        "diverged",
+        "changed",
+        "Earlier reply changed",
+        "{message} changed at token {token:,}",
+        "send replies back unchanged, with their reasoning and their tool calls",
+    ),
+    "message_changed": Reason(
+        "diverged",
+        "changed",
+        "Message changed",
+        "{message} changed at token {token:,}",
+        "move what changes to the end, and trim old messages seldom and many at a time",
+    ),
+    "tools_changed": Reason(
+        "diverged",
+        "changed",
+        "Tools changed",
+        "the tools changed, so the prompt differs from token {token:,}",
+        "send the same tools on every turn, and steer the model with tool_choice",
+    ),
+    "tool_order_changed": Reason(
+        "diverged",
+        "changed",
+        "Tools reordered",
+        "the same tools came in another order, so the prompt differs from token {token:,}",
+        "sort the tools by name",
+    ),
+    "options_changed": Reason(
+        "diverged",
+        "changed",
+        "Template options changed",
+        "the chat template's options changed, so the prompt differs from token {token:,}",
+        "keep chat_template_kwargs and the reasoning effort the same throughout a conversation",
+    ),
+    "template_changed": Reason(
+        "diverged",
+        "changed",
+        "Template rewrote history",
+        "the chat template rendered {message} differently this time, from token {token:,}",
+        "serve with a --chat-template that keeps earlier reasoning and prints no date",
+    ),
+    "prompt_changed": Reason(
+        "diverged",
+        "changed",
+        "Prompt changed",
+        "the prompt departs from an earlier one at token {token:,}",
+        "move what changes to the end",
+    ),
+    "rewritten": Reason(
+        "new",
+        "changed",
+        "Last reply came back different",
+        "the last reply came back re-rendered or re-tokenised, before idle time had covered it",
+        "send replies and their reasoning back unchanged, and serve with a --chat-template that "
+        "keeps reasoning",
+    ),
+    "evicted": Reason(
+        "evicted",
+        "missed",
+        "Evicted",
+        "this history had been dropped from the cache",
+        'raise --device-cache, or send cache_hints: {"finished": true} with a last turn and '
+        '{"return_in_s": N} before a pause',
+    ),
+    "no_checkpoint": Reason(
+        "no_checkpoint",
+        "missed",
+        "No checkpoint",
+        "the full KV was cached, but not the window or recurrent state to resume from",
+        "put a cache_control breakpoint where prompts part, and serve with --policy adaptive and "
+        "a --device-cache that has room for checkpoints",
+    ),
+}
+
+CAUSES = tuple(dict.fromkeys(reason.cause for reason in _REASONS.values()))
+
+
+def reason(name: str) -> Reason:
+    """A cause that has no words of its own goes by its name."""
+    return _REASONS.get(name) or Reason(name, "missed", name, f"the cache reported {name}")
+
+
+def tokens_by_reason(turn: Turn) -> dict[str, int]:
+    """Sums to the turn's computed tokens."""
+    tokens = dict(turn.report.computed) if turn.report else {}
+    if diverged := tokens.pop("diverged", 0):
+        tokens[_change(turn)] = diverged
+    if rewritten := min(turn.rewritten_tokens, tokens.get("new", 0)):
+        tokens |= {"new": tokens["new"] - rewritten, "rewritten": rewritten}
+    return {name: count for name, count in tokens.items() if count}
+
+
+def what_happened(name: str, turn: Turn) -> str:
+    at = turn.report.diverged_at if turn.report else None
+    message = "a message" if not at or at.message is None else f"message {at.message}"
+    if turn.change and turn.change.role in _ROLES:  # any other is the client's own text
+        message += f" ({turn.change.role})"
+    return reason(name).what.format(message=message, token=at.token if at else 0)
+
+
+def _change(turn: Turn) -> str:
+    kind, role = (turn.change.kind, turn.change.role) if turn.change else ("prompt", None)
+    if kind == "message" and role in ("system", "developer"):
+        return "system_changed"
+    if kind == "message" and role == "assistant":
+        return "reply_changed"
+    return f"{kind}_changed"

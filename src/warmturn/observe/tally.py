@@ -1,0 +1,61 @@
+"""Tokens summed over turns, and the cross-turn hit rate."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from warmturn.observe.turn import Turn
+
+UNAVOIDABLE = ("new", "diverged", "last_token", "prompt_logprobs")
+"""The causes that an infinite cache would have too. Any other is a miss."""
+
+
+@dataclass
+class Tally:
+    turns: int = 0
+    output_tokens: int = 0
+    rewritten_tokens: int = 0
+    reused: Counter[str] = field(default_factory=Counter)  # by tier
+    computed: Counter[str] = field(default_factory=Counter)  # by cause
+
+    @classmethod
+    def of(cls, turns: Iterable[Turn]) -> "Tally":
+        tally = cls()
+        for turn in turns:
+            tally.add(turn)
+        return tally
+
+    def add(self, turn: Turn) -> None:
+        self.turns += 1
+        self.output_tokens += turn.output_tokens
+        self.rewritten_tokens += turn.rewritten_tokens
+        if turn.report:
+            for tier, tokens in turn.report.reused.items():
+                self.reused[tier] += tokens
+            for cause, tokens in turn.report.computed.items():
+                self.computed[cause] += tokens
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.reused.total() + self.computed.total()
+
+    @property
+    def reusable_tokens(self) -> int:
+        """What an infinite cache would have reused."""
+        return self.prompt_tokens - sum(self.computed[cause] for cause in UNAVOIDABLE)
+
+    @property
+    def hit_rate(self) -> float | None:
+        """None until some prompt has had a history."""
+        return self.reused.total() / self.reusable_tokens if self.reusable_tokens else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "turns": self.turns,
+            "hit_rate": self.hit_rate,
+            "prompt_tokens": self.prompt_tokens,
+            "reusable_tokens": self.reusable_tokens,
+            "reused": dict(+self.reused),
+            "computed": dict(+self.computed),
+        }
