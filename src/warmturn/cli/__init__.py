@@ -7,11 +7,13 @@ from typing import Annotated
 
 import typer
 
+from warmturn.cli.bench import bench
 from warmturn.cli.serve import serve
 from warmturn.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(serve)
+app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(bench)
 
 
 def _print_version(wanted: bool) -> None:

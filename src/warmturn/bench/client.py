@@ -1,0 +1,152 @@
+"""The server under test."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from warmturn.bench.stream import Json, Reply, TurnError, error_text, read_reply
+from warmturn.errors import SetupError
+
+_LOOKUP_TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    model: str | None
+    api_key: str | None
+    max_tokens: int
+    timeout_s: float
+    extra_body: Json
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """`first` marks the turn that opens a conversation. `request` is its messages and tools."""
+
+    request: Json
+    reply: Reply
+    first: bool
+
+
+class Client:
+    def __init__(self, http: httpx.AsyncClient, target: Target):
+        self._http, self._target, self._wants_ids = http, target, True
+        self.model = target.model
+
+    async def chat(self, request: Json) -> Reply:
+        timeout_s, body = self._target.timeout_s, self._body(request)
+        sent_at = time.perf_counter()
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                self._http.stream("POST", "/v1/chat/completions", json=body) as response,
+            ):
+                if not response.is_success:
+                    await response.aread()
+                    raise TurnError(_refusal(response))
+                return await read_reply(response.aiter_bytes(), sent_at)
+        except TimeoutError as error:
+            raise TurnError(f"no whole reply within {timeout_s:g} s") from error
+        except (httpx.HTTPError, UnicodeError) as error:
+            raise TurnError(str(error) or type(error).__name__) from error
+
+    async def warm_up(self) -> Exchange:
+        """Finds the model, and whether the server lets a request ask for token ids."""
+        url = self._target.url
+        try:
+            listing = await self._http.get("/v1/models", timeout=_LOOKUP_TIMEOUT_S)
+        except httpx.HTTPError as error:
+            raise SetupError(f"cannot reach {url}: {str(error) or 'no answer'}") from error
+        self.model = self.model or _first_model(listing, url)
+        request = {"messages": [{"role": "user", "content": "Hello"}]}
+        try:
+            try:
+                return Exchange(request, await self.chat(request), first=True)
+            except TurnError:
+                self._wants_ids = False
+                return Exchange(request, await self.chat(request), first=True)
+        except TurnError as error:
+            raise SetupError(f"{url} failed a trial request: {error}") from error
+
+    async def counters(self) -> Json:
+        """warmturn's counts of its work. Other servers have none."""
+        counters = await self._ask("/cache", "counters")
+        return counters if isinstance(counters, dict) else {}
+
+    async def prompt_ids(self, request: Json) -> list[int] | None:
+        """From a `/tokenize` that takes messages, or else from llama-server's two steps."""
+        body = self._body(request)
+        if ids := await self._ask("/tokenize", "tokens", body):
+            return list(ids)
+        text = await self._ask("/apply-template", "prompt", body)
+        return await self.text_ids(text, special=True) if text else None
+
+    async def text_ids(self, text: str, special: bool = False) -> list[int] | None:
+        body = {"model": self.model, "prompt": text, "add_special_tokens": special}
+        body |= {"content": text, "add_special": special}
+        ids = await self._ask("/tokenize", "tokens", body)
+        return ids if isinstance(ids, list) else None
+
+    def _body(self, request: Json) -> Json:
+        body = {"model": self.model, "max_tokens": self._target.max_tokens, "temperature": 0}
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
+        ids = {"return_token_ids": True} if self._wants_ids else {}
+        whole = body | streamed | ids | request | self._target.extra_body
+        return {key: value for key, value in whole.items() if value is not None}
+
+    async def _ask(self, path: str, key: str, body: Json | None = None) -> Any:
+        """One field from a route that this server may lack."""
+        method = "POST" if body else "GET"
+        try:
+            response = await self._http.request(method, path, json=body, timeout=_LOOKUP_TIMEOUT_S)
+            return response.raise_for_status().json()[key]
+        except (httpx.HTTPError, ValueError, LookupError, TypeError):
+            return None
+
+
+@asynccontextmanager
+async def connect(target: Target) -> AsyncIterator[Client]:
+    key = target.api_key
+    if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+        raise SetupError("--api-key must be printable ASCII, with no space at either end")
+    async with httpx.AsyncClient(
+        base_url=_root(target.url),
+        headers={"authorization": f"Bearer {key}"} if key else {},
+        timeout=None,
+        # Servers close idle connections after 5 s, and a request sent just then would fail.
+        limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+    ) as http:
+        yield Client(http, target)
+
+
+def _root(url: str) -> httpx.URL:
+    try:
+        root = httpx.URL(url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1"))
+        if root.scheme in ("http", "https") and root.host and 0 <= (root.port or 0) < 1 << 16:
+            return root
+    except httpx.InvalidURL:
+        pass
+    raise SetupError(f"--url must look like http://127.0.0.1:8000, not {url!r}")
+
+
+def _first_model(listing: httpx.Response, url: str) -> str:
+    if not listing.is_success:
+        raise SetupError(f"{url} did not list its models: {_refusal(listing)}")
+    try:
+        return str(listing.json()["data"][0]["id"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise SetupError(f"{url} lists no model: name one with --model") from error
+
+
+def _refusal(response: httpx.Response) -> str:
+    try:
+        body = response.json()
+    except ValueError:
+        body = response.text or response.reason_phrase
+    return f"HTTP {response.status_code}: {error_text(body)}"

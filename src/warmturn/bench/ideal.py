@@ -1,0 +1,114 @@
+"""What a cache of infinite size, exact to the token, would have reused of each prompt.
+
+It holds a prompt from when it is sent, and a reply from when it ends. It holds no reply's last
+token, which is never fed back, and it computes each prompt's last token, for its logits.
+"""
+
+import bisect
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from warmturn.bench.client import Client, Exchange
+from warmturn.bench.stream import Tokens
+from warmturn.workload.conversation import Message
+
+Basis = Literal["token_ids", "tokenizer", "lengths"]
+
+
+@dataclass(frozen=True)
+class Ideal:
+    """Tokens reused, by exchange. Only the server's own `token_ids` make them exact."""
+
+    reused: list[int]
+    basis: Basis
+
+
+async def work_out(exchanges: Sequence[Exchange], client: Client) -> Ideal | None:
+    """None if the server does not even say how long its prompts are."""
+    replies = [exchange.reply for exchange in exchanges]
+    if any(reply.prompt_tokens is None for reply in replies):
+        return None
+    prompts, outputs = [], []
+    basis: Basis = "token_ids"
+    for exchange, reply in zip(exchanges, replies, strict=True):
+        prompt = reply.prompt_ids
+        if prompt is None:
+            prompt = np.array(await client.prompt_ids(exchange.request) or [], np.uint32)
+        if len(prompt) != reply.prompt_tokens:
+            return Ideal(by_lengths(exchanges), "lengths")
+        output = reply.reply_ids
+        if len(output) != reply.reply_tokens:
+            basis, output = "tokenizer", await client.text_ids(reply.reasoning + reply.text) or []
+        prompts.append(prompt)
+        outputs.append(np.array(output[: max((reply.reply_tokens or 0) - 1, 0)], np.uint32))
+    return Ideal(by_tokens(exchanges, prompts, outputs), basis)
+
+
+def by_tokens(
+    exchanges: Sequence[Exchange], prompts: Sequence[Tokens], outputs: Sequence[Tokens]
+) -> list[int]:
+    """In a sorted list, the sequence that shares most with a prompt is one of its neighbours."""
+    held: list[bytes] = []
+    reused = [0] * len(exchanges)
+    for index, ended in _timeline(exchanges):
+        prompt = prompts[index]
+        key = prompt.tobytes() + (outputs[index].tobytes() if ended else b"")
+        place = bisect.bisect(held, key)
+        if not ended:
+            neighbours = held[max(place - 1, 0) : place + 1]
+            reused[index] = max((_shared(prompt[:-1], each) for each in neighbours), default=0)
+        held.insert(place, key)
+    return reused
+
+
+def by_lengths(exchanges: Sequence[Exchange]) -> list[int]:
+    """An estimate that matches whole messages, and shares new tokens among them by their size."""
+    ends: dict[bytes, int] = {}  # the position at which each known run of messages ends
+    reused = [0] * len(exchanges)
+    for index, ended in _timeline(exchanges):
+        request, reply = exchanges[index].request, exchanges[index].reply
+        length = reply.prompt_tokens or 0
+        messages = [{"tools": request.get("tools")}, *request["messages"], reply.message()]
+        *keys, reply_key = _chained(messages)
+        if ended:
+            ends[reply_key] = length + max((reply.reply_tokens or 0) - 1, 0)
+            continue
+        known = max((count for count, key in enumerate(keys, 1) if key in ends), default=0)
+        start = ends[keys[known - 1]] if known else 0
+        reused[index] = max(min(start, length - 1), 0)
+        sizes = np.cumsum([_size(message) for message in messages[known:-1]])
+        for key, size in zip(keys[known:], sizes, strict=True):
+            ends[key] = start + int((length - start) * size // max(sizes[-1], 1))
+    return reused
+
+
+def _timeline(exchanges: Sequence[Exchange]) -> list[tuple[int, bool]]:
+    """Each exchange's index twice: as it is sent, and as it ends."""
+    moments = [
+        (moment, ended, index)
+        for index, exchange in enumerate(exchanges)
+        for moment, ended in ((exchange.reply.sent_at, False), (exchange.reply.ended_at, True))
+    ]
+    return [(index, ended) for _, ended, index in sorted(moments)]
+
+
+def _shared(prompt: Tokens, held: bytes) -> int:
+    other = np.frombuffer(held, np.uint32)[: len(prompt)]
+    differences = np.flatnonzero(prompt[: len(other)] != other)
+    return int(differences[0]) if len(differences) else len(other)
+
+
+def _chained(messages: Sequence[Message]) -> Iterator[bytes]:
+    digest = hashlib.blake2b()
+    for message in messages:
+        digest.update(json.dumps(message, sort_keys=True).encode())
+        yield digest.digest()
+
+
+def _size(message: Message) -> int:
+    return sum(len(str(value)) for value in message.values() if value)

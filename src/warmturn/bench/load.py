@@ -1,0 +1,43 @@
+"""Plays conversations against the server: the timed part of a run."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from warmturn.bench.client import Client, Exchange
+from warmturn.bench.stream import TurnError
+from warmturn.workload.conversation import Conversation, Message
+
+
+class Load:
+    """A failed turn ends its conversation, whose next prompt would need the reply."""
+
+    def __init__(self, client: Client, pause_scale: float, on_turn: Callable[["Load"], None]):
+        self._client, self._pause_scale, self._on_turn = client, pause_scale, on_turn
+        self.exchanges: list[Exchange] = []
+        self.errors: Counter[str] = Counter()
+
+    async def run(self, conversations: Sequence[Conversation], concurrency: int) -> None:
+        waiting = iter(conversations)
+        lanes = min(concurrency, len(conversations))
+        await asyncio.gather(*(self._lane(waiting) for _ in range(lanes)))
+
+    async def _lane(self, waiting: Iterator[Conversation]) -> None:
+        for conversation in waiting:
+            await self._play(conversation, [])
+
+    async def _play(self, conversation: Conversation, history: list[Message]) -> None:
+        for turn in conversation.turns:
+            await asyncio.gather(*(self._play(fork, history) for fork in turn.forks))
+            await asyncio.sleep(turn.pause_s * self._pause_scale)
+            messages = turn.prompt(history)
+            request = {"messages": messages, "tools": conversation.tools or None}
+            try:
+                reply = await self._client.chat(request)
+                self.exchanges.append(Exchange(request, reply, first=not history))
+            except TurnError as error:
+                self.errors[str(error)] += 1
+                return
+            finally:
+                self._on_turn(self)
+            history = [*messages, reply.message()]

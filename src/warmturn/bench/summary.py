@@ -1,0 +1,105 @@
+"""A run's figures. The fields are the keys of `--json`, and None is a figure that is unknown."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from warmturn.bench.client import Exchange
+from warmturn.bench.ideal import Basis, Ideal
+from warmturn.bench.load import Load
+from warmturn.bench.stream import Json
+
+Percentiles = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Summary:
+    model: str | None
+    turns: int
+    failed_turns: int
+    unsent_turns: int
+    errors: dict[str, int]
+    duration_s: float
+    turns_per_s: float
+    ttft_s: Percentiles | None
+    later_ttft_s: Percentiles | None
+    cross_turn_hit_rate: float | None
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    reply_tokens: int | None
+    prefill_tokens: int | None
+    idle_prefill_tokens: int | None
+    ideal_prefill_tokens: int | None
+    prefill_over_ideal: float | None
+    ideal_basis: Basis | None
+    computed: dict[str, int]
+    started_warm: bool
+
+
+def summarise(
+    model: str | None, load: Load, planned: int, duration_s: float, ideal: Ideal | None, work: Json
+) -> Summary:
+    """`work` is how far the server's own counters moved."""
+    exchanges, failed = load.exchanges, load.errors.total()
+    replies = [exchange.reply for exchange in exchanges]
+    prompt = _total(reply.prompt_tokens for reply in replies)
+    # Some servers leave the field out when it is 0, so it is unknown only if it never comes.
+    reports_hits = any(reply.cached_tokens is not None for reply in replies)
+    cached = sum(reply.cached_tokens or 0 for reply in replies) if reports_hits else None
+    prefill = least = None
+    if prompt is not None and cached is not None:
+        prefill = prompt - cached + work.get("recomputed_after_preemption", 0)
+    if prompt is not None and ideal:
+        least = prompt - sum(ideal.reused)
+    firsts = laters = []
+    if reports_hits and ideal:
+        firsts, laters = _hits(exchanges, ideal, first=True), _hits(exchanges, ideal, first=False)
+    return Summary(
+        model=model,
+        turns=len(exchanges),
+        failed_turns=failed,
+        unsent_turns=planned - len(exchanges) - failed,
+        errors=dict(load.errors.most_common()),
+        duration_s=duration_s,
+        turns_per_s=len(exchanges) / duration_s,
+        ttft_s=_ttft(exchanges),
+        later_ttft_s=_ttft([exchange for exchange in exchanges if not exchange.first]),
+        # Reuse beyond the ideal in one turn must not hide a miss in another.
+        cross_turn_hit_rate=_ratio(sum(map(min, laters)), sum(best for _, best in laters)),
+        prompt_tokens=prompt,
+        cached_tokens=cached,
+        reply_tokens=_total(reply.reply_tokens for reply in replies),
+        prefill_tokens=prefill,
+        idle_prefill_tokens=work.get("idle_prefill_tokens"),
+        ideal_prefill_tokens=least,
+        prefill_over_ideal=_ratio(prefill, least),
+        ideal_basis=ideal.basis if ideal and exchanges else None,
+        computed=dict(sum((Counter(reply.causes) for reply in replies), Counter[str]())),
+        started_warm=bool(ideal and ideal.basis != "lengths")
+        and sum(found - best for found, best in firsts) > 0,
+    )
+
+
+def _hits(exchanges: Sequence[Exchange], ideal: Ideal, first: bool) -> list[tuple[int, int]]:
+    """The tokens reused and the ideal, for first or later turns."""
+    return [
+        (exchange.reply.cached_tokens or 0, best)
+        for exchange, best in zip(exchanges, ideal.reused, strict=True)
+        if exchange.first == first
+    ]
+
+
+def _ttft(exchanges: Sequence[Exchange]) -> Percentiles | None:
+    waits = [each.reply.first_token_at - each.reply.sent_at for each in exchanges]
+    return {f"p{p}": float(np.percentile(waits, p)) for p in (50, 90, 99)} if waits else None
+
+
+def _total(counts: Iterable[int | None]) -> int | None:
+    values = list(counts)
+    return None if None in values or not values else sum(filter(None, values))
+
+
+def _ratio(part: int | None, whole: int | None) -> float | None:
+    return part / whole if part is not None and whole else None

@@ -1,0 +1,1 @@
+"""What agents send: recorded conversations and a seeded generator. No HTTP, no tensors."""

@@ -1,0 +1,75 @@
+"""A seeded agent workload: one system prompt, tool results, sub-agents, edits and regenerates.
+
+Tool results are user messages, which every chat template can render.
+"""
+
+from random import Random
+
+from warmturn.workload.conversation import (
+    TOOL_PAUSE_S,
+    USER_PAUSE_S,
+    Conversation,
+    Message,
+    Turn,
+    draw_pause,
+)
+
+_WEIGHTS = {"tool": 12, "user": 3, "fork": 2, "edit": 1.5, "regenerate": 1.5}
+_SUB_AGENTS, _SUB_AGENT_TURNS = 2, 2
+# Short and common, so that a word is about one token whatever the tokenizer.
+_VOCABULARY = """
+    add call case check class code copy data date error field file find fix form group host index
+    item job key line link list load lock log loop map mode move name node note open order page part
+    path plan port query read row rule run save send set size sort state step table task test text
+    time tree type user value view work write
+"""
+_WORDS = _VOCABULARY.split()
+
+
+def generate(conversations: int, turns: int, seed: int, system_words: int) -> list[Conversation]:
+    """A larger workload of the same seed begins with the smaller one's conversations and turns."""
+    system = {"role": "system", "content": _text(Random(f"{seed} system"), system_words)}
+    return [
+        _conversation(Random(f"{seed} {index}"), system, turns) for index in range(conversations)
+    ]
+
+
+def _conversation(rng: Random, system: Message, turns: int) -> Conversation:
+    first = Turn((system, _request(rng)), draw_pause(rng, USER_PAUSE_S))
+    return Conversation((first, *(_next_turn(rng) for _ in range(turns - 1))))
+
+
+def _next_turn(rng: Random) -> Turn:
+    match rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()))[0]:
+        case "tool":
+            return _tool_turn(rng)
+        case "fork":
+            forks = tuple(_sub_agent(rng) for _ in range(_SUB_AGENTS))
+            return Turn((_result(rng),), 0.0, forks=forks)
+        case "edit":
+            return Turn((_request(rng),), draw_pause(rng, USER_PAUSE_S), dropped=2)
+        case "regenerate":
+            return Turn((), draw_pause(rng, USER_PAUSE_S), dropped=1)
+        case _:
+            return Turn((_request(rng),), draw_pause(rng, USER_PAUSE_S))
+
+
+def _sub_agent(rng: Random) -> Conversation:
+    first = Turn((_request(rng),), 0.0)
+    return Conversation((first, *(_tool_turn(rng) for _ in range(_SUB_AGENT_TURNS - 1))))
+
+
+def _tool_turn(rng: Random) -> Turn:
+    return Turn((_result(rng),), draw_pause(rng, TOOL_PAUSE_S))
+
+
+def _request(rng: Random) -> Message:
+    return {"role": "user", "content": _text(rng, rng.randint(10, 40))}
+
+
+def _result(rng: Random) -> Message:
+    return {"role": "user", "content": f"Tool result: {_text(rng, rng.randint(20, 160))}"}
+
+
+def _text(rng: Random, words: int) -> str:
+    return " ".join(rng.choices(_WORDS, k=words))
