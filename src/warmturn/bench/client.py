@@ -12,6 +12,7 @@ import httpx
 from warmturn.bench.stream import Json, Reply, TurnError, error_text, read_reply
 from warmturn.errors import SetupError
 
+_CHAT = "/v1/chat/completions"
 _LOOKUP_TIMEOUT_S = 30
 
 
@@ -39,13 +40,14 @@ class Client:
         self._http, self._target, self._wants_ids = http, target, True
         self.model = target.model
 
-    async def chat(self, request: Json) -> Reply:
+    async def chat(self, request: Json, conversation_id: str | None = None) -> Reply:
         timeout_s, body = self._target.timeout_s, self._body(request)
+        headers = {"x-session-affinity": conversation_id} if conversation_id else {}
         sent_at = time.perf_counter()
         try:
             async with (
                 asyncio.timeout(timeout_s),
-                self._http.stream("POST", "/v1/chat/completions", json=body) as response,
+                self._http.stream("POST", _CHAT, json=body, headers=headers) as response,
             ):
                 if not response.is_success:
                     await response.aread()

@@ -1,6 +1,7 @@
 """Plays conversations against the server: the timed part of a run."""
 
 import asyncio
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -27,13 +28,15 @@ class Load:
             await self._play(conversation, [])
 
     async def _play(self, conversation: Conversation, history: list[Message]) -> None:
+        # Not from the seed: a server must not take a second run for an edit of the first.
+        conversation_id = uuid.uuid4().hex
         for turn in conversation.turns:
             await asyncio.gather(*(self._play(fork, history) for fork in turn.forks))
             await asyncio.sleep(turn.pause_s * self._pause_scale)
             messages = turn.prompt(history)
             request = {"messages": messages, "tools": conversation.tools or None}
             try:
-                reply = await self._client.chat(request)
+                reply = await self._client.chat(request, conversation_id)
                 self.exchanges.append(Exchange(request, reply, first=not history))
             except TurnError as error:
                 self.errors[str(error)] += 1

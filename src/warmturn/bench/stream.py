@@ -35,6 +35,7 @@ class Reply:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     reply_tokens: int | None = None
+    rebuilt_tokens: int = 0
     causes: dict[str, int] = field(default_factory=dict)
     prompt_ids: Tokens | None = None
     reply_ids: list[int] = field(default_factory=list)
@@ -98,7 +99,8 @@ def _take(reply: Reply, event: Json, arrived_at: float) -> None:
             (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         )
     if report := event.get("cache_report"):
-        reply.causes = report.get("computed") or {}
+        reply.causes = {cause: int(n) for cause, n in (report.get("computed") or {}).items()}
+        reply.rebuilt_tokens = int(report.get("rebuilt_tokens") or 0)
 
 
 def _count(value: Any) -> int | None:

@@ -50,7 +50,8 @@ def summarise(
     cached = sum(reply.cached_tokens or 0 for reply in replies) if reports_hits else None
     prefill = least = None
     if prompt is not None and cached is not None:
-        prefill = prompt - cached + work.get("recomputed_after_preemption", 0)
+        rebuilt = sum(reply.rebuilt_tokens for reply in replies)
+        prefill = prompt - cached + rebuilt + work.get("recomputed_after_preemption", 0)
     if prompt is not None and ideal:
         least = prompt - sum(ideal.reused)
     firsts = laters = []

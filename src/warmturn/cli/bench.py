@@ -19,7 +19,7 @@ def bench(
     file: Annotated[
         Path | None,
         Argument(
-            help="Recorded conversations, one on each line. By default, a built-in agent workload.",
+            help="Recorded conversations, as JSON or JSON Lines. By default, a built-in workload.",
             envvar="WARMTURN_FILE",
         ),
     ] = None,

@@ -1,9 +1,10 @@
-"""Recorded conversations: a line holds OpenAI messages, as a list or under `messages`.
+"""Recorded conversations: each is OpenAI messages, as a list or under `messages`.
 
 Each assistant message marks a request. The recorded reply replaces the server's in the history,
 so that every server is sent the same prompts.
 """
 
+from collections.abc import Iterator
 from itertools import islice, pairwise
 from pathlib import Path
 from random import Random
@@ -18,18 +19,17 @@ from warmturn.workload.conversation import (
     Turn,
     draw_pause,
 )
-from warmturn.workload.lines import read_lines
+from warmturn.workload.jsonfile import read_values
+
+_Record = tuple[list[Message], tuple[dict[str, Any], ...]]  # messages and tools
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_FIELDS = (
-    *("role", "content", "name", "tool_calls", "tool_call_id", "function_call"),
-    *("reasoning_content", "reasoning"),
-)
+_FIELDS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content", "reasoning")
 
 
 def read(path: Path, conversations: int | None, turns: int | None, seed: int) -> list[Conversation]:
     """The first turns of the first conversations. Files hold no times, so the seed draws pauses."""
-    records = islice(read_lines(path, _record), conversations)
+    records = islice(_records(path), conversations)
     found = [
         Conversation(_turns(messages, Random(f"{seed} {index}"))[:turns], tools)
         for index, (messages, tools) in enumerate(records)
@@ -49,7 +49,7 @@ def _turns(messages: list[Message], rng: Random) -> tuple[Turn, ...]:
 
 
 def _request_ends(messages: list[Message]) -> list[int]:
-    """A request ends where a user or a tool is answered, or at the end of the file's line."""
+    """A request ends where a user or a tool is answered, or at the end of the recording."""
     roles = [*(message["role"] for message in messages), "assistant"]
     return [
         end
@@ -60,7 +60,22 @@ def _request_ends(messages: list[Message]) -> list[int]:
     ]
 
 
-def _record(value: Any) -> tuple[list[Message], tuple[dict[str, Any], ...]]:
+def _records(path: Path) -> Iterator[_Record]:
+    for line, value in read_values(path):
+        several = isinstance(value, list) and any(map(_is_conversation, value))
+        for number, each in enumerate(value if several else [value], 1):
+            try:
+                yield _record(each)
+            except ValueError as error:
+                where = f"conversation {number}" if several else f"line {line}"
+                raise SetupError(f"{path}, {where}: {error}") from error
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, dict) and "messages" in value)
+
+
+def _record(value: Any) -> _Record:
     record = value if isinstance(value, dict) else {"messages": value}
     if not isinstance(record.get("messages"), list):
         raise ValueError('expected a list of messages, or an object with one under "messages"')
@@ -75,11 +90,12 @@ def _record(value: Any) -> tuple[list[Message], tuple[dict[str, Any], ...]]:
 
 def _message(index: int, value: Any) -> Message:
     """Without the keys that loggers add and the nulls that SDKs dump, which servers may refuse."""
-    if not isinstance(value, dict) or value.get("role") not in _ROLES:
-        raise ValueError(f'message {index} needs a "role", one of {", ".join(_ROLES)}')
+    given = value.get("role") if isinstance(value, dict) else None
+    if (role := str(given).strip().lower()) not in _ROLES:
+        found = "" if given is None else f", not {given!r}"
+        raise ValueError(f'message {index} needs a "role", one of {", ".join(_ROLES)}{found}')
     content = value.get("content")
-    if not isinstance(content, str | list) and (content, value["role"]) != (None, "assistant"):
+    if not isinstance(content, str | list) and (content, role) != (None, "assistant"):
         raise ValueError(f'message {index} needs a "content": text, or a list of parts')
-    return {key: value[key] for key in _FIELDS if value.get(key) not in (None, [])} | {
-        "content": content
-    }
+    others = {key: value[key] for key in _FIELDS if value.get(key) not in (None, [])}
+    return {"role": role, "content": content} | others

@@ -1,4 +1,4 @@
-"""Reads JSON Lines as people save them: plain, gzip or xz, in UTF-8 or UTF-16, from any system."""
+"""Reads JSON or JSON Lines as people save them: plain, gzip or xz, in UTF-8 or UTF-16."""
 
 import codecs
 import gzip
@@ -6,23 +6,24 @@ import io
 import json
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, cast
 
 from warmturn.errors import SetupError
 
-T = TypeVar("T")
 
-
-def read_lines(path: Path, parse: Callable[[Any], T]) -> Iterator[T]:
-    """`parse` takes a line's value, and raises `ValueError` to say what is wrong with it."""
+def read_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each value in the file, with the line that it starts on."""
     try:
         with path.open("rb") as file, _text(file) as text:
             for number, line in enumerate(text, 1):
                 # Files joined end to end have a byte-order mark in the middle.
-                if stripped := line.lstrip("\ufeff").strip():
-                    yield _parsed(stripped, parse, f"{path}, line {number}")
+                source = line.lstrip("\ufeff").strip()
+                if source.endswith(("[", "{", ",")):  # one value, laid out over the whole file
+                    source += f"\n{text.read()}"
+                if source:
+                    yield number, _parsed(source, path, number)
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
         raise SetupError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from error
 
@@ -39,13 +40,15 @@ def _text(file: io.BufferedReader) -> IO[str]:
     return io.TextIOWrapper(file, "utf-8", "surrogateescape")
 
 
-def _parsed(line: str, parse: Callable[[Any], T], where: str) -> T:
+def _parsed(source: str, path: Path, line: int) -> Any:
     try:
-        return parse(json.loads(line.encode()))
-    except UnicodeError as error:
-        raise SetupError(f"{where}: not UTF-8; save the file in that encoding") from error
+        return json.loads(source.encode())
+    except UnicodeEncodeError as error:
+        line += source.count("\n", 0, error.start)
+        problem = "not UTF-8; save the file in that encoding"
     except json.JSONDecodeError as error:
-        problem = f"not one whole JSON value ({error.msg}, column {error.colno})"
-        raise SetupError(f"{where}: {problem}") from error
+        line += error.lineno - 1
+        problem = f"not valid JSON ({error.msg}, column {error.colno})"
     except (ValueError, RecursionError) as error:
-        raise SetupError(f"{where}: {error}") from error
+        problem = str(error)
+    raise SetupError(f"{path}, line {line}: {problem}")
