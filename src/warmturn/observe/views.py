@@ -1,19 +1,51 @@
 """Turns as JSON: one explained, the costliest reasons among many, and the dashboard's rows."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import islice
 from typing import Any
 
+from warmturn.errors import RequestError
+from warmturn.observe.journal import KEPT_TURNS
 from warmturn.observe.reasons import reason, tokens_by_reason, what_happened
 from warmturn.observe.tally import Tally
 from warmturn.observe.turn import Turn
 
 Json = dict[str, Any]
 
-ROWS, BARS = 40, 200
+ROWS, BARS = 40, 60
+_ROUTINE = ("new", "last_token")
 
 
-def explanation(turn: Turn) -> Json:
+def request(turns: list[Turn], request_id: str) -> Json:
+    """A request has a turn for each of its prompts."""
+    found = [_explanation(turn) for turn in turns if turn.request_id == request_id]
+    if not found:
+        message = f"no request {request_id!r} is among the last {KEPT_TURNS:,} that ended"
+        raise RequestError(message, code="not_found")
+    return {"turns": found}
+
+
+def summary(turns: list[Turn]) -> Json:
+    """Each reason's example is the turn that it cost most, and of equals the latest."""
+    costs: defaultdict[str, list[tuple[int, Turn]]] = defaultdict(list)
+    for turn in reversed(turns):
+        for name, tokens in tokens_by_reason(turn).items():
+            costs[name].append((tokens, turn))
+    costliest = [_cost(name, each) for name, each in costs.items() if name not in _ROUTINE]
+    costliest.sort(key=lambda cost: -cost["tokens"])
+    return Tally.of(turns).to_json() | {"tokens": _by_group(turns), "costliest": costliest}
+
+
+def overview(turns: list[Turn]) -> Json:
+    """The summary, and the latest turns of the conversations that were active last."""
+    grouped: defaultdict[int, list[Turn]] = defaultdict(list)
+    for turn in reversed(turns):
+        grouped[turn.conversation].append(turn)
+    rows = [_row(each[::-1]) for each in islice(grouped.values(), ROWS)]
+    return {"summary": summary(turns), "conversations": len(grouped), "rows": rows}
+
+
+def _explanation(turn: Turn) -> Json:
     """Its findings are costliest first, and those that nothing could have saved come last."""
     tokens = tokens_by_reason(turn)
     names = sorted(tokens, key=lambda name: (reason(name).group == "needed", -tokens[name]))
@@ -29,28 +61,9 @@ def explanation(turn: Turn) -> Json:
         "first_token_s": turn.first_token_s,
         "total_s": turn.total_s,
         "cache_report": turn.report and turn.report.to_json(),
+        "tokens": _by_group([turn]),
         "findings": [_finding(name, tokens[name], turn) for name in names],
     }
-
-
-def summary(turns: list[Turn]) -> Json:
-    """Each reason's example is the turn that it cost most, and of equals the latest."""
-    costs: defaultdict[str, list[tuple[int, Turn]]] = defaultdict(list)
-    for turn in reversed(turns):
-        for name, tokens in tokens_by_reason(turn).items():
-            costs[name].append((tokens, turn))
-    costliest = [_cost(name, each) for name, each in costs.items() if reason(name).remedy]
-    costliest.sort(key=lambda cost: -cost["tokens"])
-    return Tally.of(turns).to_json() | {"costliest": costliest}
-
-
-def conversations(turns: list[Turn]) -> Json:
-    """The latest turns of the conversations that were active last."""
-    grouped: defaultdict[int, list[Turn]] = defaultdict(list)
-    for turn in reversed(turns):
-        grouped[turn.conversation].append(turn)
-    rows = [_row(each[::-1]) for each in islice(grouped.values(), ROWS)]
-    return {"conversations": len(grouped), "rows": rows}
 
 
 def _finding(name: str, tokens: int, turn: Turn) -> Json:
@@ -77,17 +90,23 @@ def _cost(name: str, costs: list[tuple[int, Turn]]) -> Json:
 
 
 def _row(turns: list[Turn]) -> Json:
+    bars = [{"request_id": turn.request_id, "tokens": _by_group([turn])} for turn in turns[-BARS:]]
     return {
         "conversation": turns[-1].conversation,
         "name": next((turn.name for turn in reversed(turns) if turn.name), None),
         "turns": len(turns),
         "ended_at": turns[-1].ended_at,
-        "bars": [_bar(turn) for turn in turns[-BARS:]],
+        "tokens": _by_group(turns),
+        "bars": bars,
     }
 
 
-def _bar(turn: Turn) -> Json:
-    tokens = Counter(reused=turn.report.cached_tokens if turn.report else 0)
-    for name, count in tokens_by_reason(turn).items():
-        tokens[reason(name).group] += count
-    return {"request_id": turn.request_id, "tokens": dict(+tokens)}
+def _by_group(turns: list[Turn]) -> dict[str, int]:
+    """Prompt tokens: `reused`, and each group of reasons. Zeros are left out."""
+    tokens: defaultdict[str, int] = defaultdict(int)
+    for turn in turns:
+        if turn.report and (reused := turn.report.cached_tokens):
+            tokens["reused"] += reused
+        for name, count in tokens_by_reason(turn).items():
+            tokens[reason(name).group] += count
+    return dict(tokens)

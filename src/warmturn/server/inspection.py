@@ -1,5 +1,6 @@
 """The routes that show how the cache has served: metrics, explanations and the dashboard."""
 
+import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable
@@ -7,9 +8,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from warmturn.errors import RequestError
 from warmturn.observe import dashboard, metrics, views
-from warmturn.observe.journal import KEPT_TURNS, Viewer
+from warmturn.observe.journal import Viewer
 from warmturn.observe.monitor import Monitor
 from warmturn.observe.turn import Turn
 
@@ -24,8 +24,13 @@ def routes(
 ) -> APIRouter:
     router = APIRouter()
 
-    def visible(request: Request) -> list[Turn]:
-        return monitor.journal.seen_by(viewer(request))
+    async def show(request: Request, view: Callable[[list[Turn]], views.Json]) -> Response:
+        def encode(who: Viewer) -> str:
+            # ASCII only: a client's text may hold a lone surrogate, which UTF-8 cannot.
+            return json.dumps(view(monitor.journal.seen_by(who)), separators=(",", ":"))
+
+        body = await asyncio.to_thread(encode, viewer(request))  # so that no stream waits for it
+        return Response(body, 200, _HEADERS, "application/json")
 
     @router.get("/metrics")
     async def scrape() -> Response:
@@ -33,15 +38,11 @@ def routes(
 
     @router.get("/explain")
     async def explain_recent(request: Request) -> Response:
-        return _json(views.summary(visible(request)))
+        return await show(request, views.summary)
 
     @router.get("/explain/{request_id:path}")
     async def explain_one(request: Request, request_id: str) -> Response:
-        turns = [turn for turn in visible(request) if turn.request_id == request_id]
-        if not turns:
-            message = f"no request {request_id!r} is among the last {KEPT_TURNS:,} that ended"
-            raise RequestError(message, code="not_found")
-        return _json({"turns": [views.explanation(turn) for turn in turns]})
+        return await show(request, lambda turns: views.request(turns, request_id))
 
     @router.get("/dashboard")
     async def page() -> Response:
@@ -51,12 +52,6 @@ def routes(
     @router.get("/dashboard/data")
     async def data(request: Request) -> Response:
         head = {"model": monitor.model_name, "status": await status(), "now": time.time()}
-        turns = visible(request)
-        return _json(head | {"summary": views.summary(turns)} | views.conversations(turns))
+        return await show(request, lambda turns: head | views.overview(turns))
 
     return router
-
-
-def _json(body: views.Json) -> Response:
-    # ASCII only: a client's text may hold a lone surrogate, which UTF-8 cannot.
-    return Response(json.dumps(body, separators=(",", ":")), 200, _HEADERS, "application/json")
