@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 
 from warmturn.cli.bench import bench
+from warmturn.cli.explain import explain
 from warmturn.cli.serve import serve
 from warmturn.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(serve)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(bench)
+app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(explain)
 
 
 def _print_version(wanted: bool) -> None:
