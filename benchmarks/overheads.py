@@ -16,7 +16,8 @@ from warmturn.cache.layout import Layout
 from warmturn.cache.policies import POLICIES
 from warmturn.cache.store import CountingStore
 from warmturn.cache.tier import Tier
-from warmturn.engine.engine import Engine, Job
+from warmturn.engine.engine import Engine
+from warmturn.engine.job import Job
 from warmturn.engine.loading import load
 from warmturn.engine.options import Options
 from warmturn.request import Prompt, Request, Sampling

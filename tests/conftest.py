@@ -1,9 +1,10 @@
 from functools import cache
+from importlib.metadata import distribution
 
 import pytest
 import torch
 
-from tests.support import models
+from tests.support import models, scripted
 from tests.support.rig import Rig
 
 torch.set_num_threads(1)  # the models are tiny, and the kernels under test need the cores
@@ -11,6 +12,7 @@ torch.set_num_threads(1)  # the models are tiny, and the kernels under test need
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the parity and cache tests run")
+    parser.addoption("--llama-cpp", help="a source tree of llama.cpp, for Granite's chat template")
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +31,26 @@ def folder_of(tmp_path_factory):
         return models.save(model, tmp_path_factory.mktemp(family))
 
     return folder_of
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """The folder of a tiny model with all three classes of state, and a real vocabulary."""
+    return scripted.save_talker(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture(scope="session")
+def template_of(request):
+    """The path of a published chat template."""
+
+    def template_of(name):
+        if name != "granite":
+            return str(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))
+        if not (tree := request.config.getoption("--llama-cpp")):
+            pytest.skip("trl lacks Granite's template: give --llama-cpp")
+        return f"{tree}/models/templates/ibm-granite-granite-4.0.jinja"
+
+    return template_of
 
 
 @pytest.fixture

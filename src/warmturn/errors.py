@@ -16,3 +16,12 @@ class RequestError(WarmturnError):
         super().__init__(message)
         self.code = code
         self.param = param
+
+
+class ContextFullError(RequestError):
+    """Each API has its own words for this, on which clients compact their history."""
+
+    def __init__(self, tokens: int, context: int, detail: str):
+        message = f"This model's maximum context length is {context} tokens, but {detail}"
+        super().__init__(message, code="context_length_exceeded", param="prompt")
+        self.tokens, self.context = tokens, context

@@ -12,6 +12,7 @@ from warmturn.engine.engine import Engine
 from warmturn.engine.loop import EngineLoop
 from warmturn.engine.options import Options
 from warmturn.errors import RequestError
+from warmturn.protocol.completions.bodies import Conversation
 from warmturn.request import Output, Prompt, Request, Sampling
 
 
@@ -45,7 +46,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> Completion:
-        prompt = self._loop.loaded.template.render(messages, chat_template_kwargs)
+        given = {"messages": messages, "chat_template_kwargs": chat_template_kwargs}
+        prompt = self._loop.loaded.template.render(Conversation.of(given).dialogue())
         return self._generate(prompt, cache_salt, sampling)
 
     def complete(

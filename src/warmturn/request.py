@@ -11,6 +11,7 @@ import numpy as np
 from warmturn.cache.checkpoint import Offers
 from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids
+from warmturn.dialogue import Call, Dialogue, Form
 from warmturn.errors import RequestError
 
 MAX_CHOICES = 128
@@ -95,9 +96,29 @@ def token_array(ids: Sequence[int], vocab_size: int, param: str) -> Ids:
 
 
 @dataclass(frozen=True)
+class Extent:
+    """Where a message lies among a prompt's tokens."""
+
+    origin: int
+    start: int  # of its header
+    content: range
+
+
+@dataclass(frozen=True)
 class Prompt:
     token_ids: Sequence[int]
     boundaries: Offers = field(default_factory=dict)  # between messages
+    extents: Sequence[Extent] = ()
+    generation_tokens: int = 0  # at its end, which open the reply
+    thinking: bool | None = (
+        False  # whether the reply begins as reasoning; None if the model decides
+    )
+    dialogue: Dialogue | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Hint:
+    return_in_s: float  # infinite if the conversation is finished
 
 
 @dataclass(frozen=True)
@@ -106,6 +127,10 @@ class Request:
     sampling: Sampling
     cache_salt: str | None = None
     score_prompt: bool = False  # give the prompt's own log-probabilities too
+    form: Form | None = None  # without one, the reply is not read for reasoning or calls
+    id: str = ""
+    conversation: str | None = None  # the client's name for it
+    hint: Hint | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,11 +152,19 @@ class Output:
     scores: list[TokenScore] = field(default_factory=list)
     prompt_scores: list[TokenScore] = field(default_factory=list)  # from its second token on
     finish_reason: FinishReason | None = None
-    report: Report | None = None  # comes with the finish reason
+    report: Report | None = None
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    calls: list[Call] = field(default_factory=list)  # these two come with the finish reason
+    stop_string: str | None = None
 
     def extend(self, more: "Output") -> None:
         self.text += more.text
         self.token_ids += more.token_ids
         self.scores += more.scores
         self.prompt_scores += more.prompt_scores
-        self.finish_reason, self.report = more.finish_reason, more.report
+        self.reasoning += more.reasoning
+        self.reasoning_tokens += more.reasoning_tokens
+        self.calls += more.calls
+        self.finish_reason, self.stop_string = more.finish_reason, more.stop_string
+        self.report = more.report

@@ -1,6 +1,5 @@
 """Message boundaries, on the published templates that the trl package carries."""
 
-from importlib.metadata import distribution
 from os.path import commonprefix
 
 import pytest
@@ -11,6 +10,7 @@ from warmturn.cache.checkpoint import Rank
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.model.source import Source
+from warmturn.protocol.completions.bodies import Conversation
 
 MARKUP = [
     "<start_of_turn>",
@@ -30,9 +30,15 @@ def tokenizer():
     return tokenizer
 
 
-def published(tokenizer, name):
-    path = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
-    return ChatTemplate(tokenizer, str(path))
+def renderer(template):
+    return lambda messages, **fields: template.render(
+        Conversation(messages=messages, **fields).dialogue()
+    )
+
+
+@pytest.fixture
+def published(tokenizer, template_of):
+    return lambda name: renderer(ChatTemplate(tokenizer, template_of(name)))
 
 
 def departure(a, b):
@@ -42,8 +48,8 @@ def departure(a, b):
 @pytest.mark.parametrize(
     "name", ["smollm2", "qwen2_5", "qwen3", "qwen3_5_think", "gemma3", "llama3_1"]
 )
-def test_forks_depart_at_an_offered_boundary(name, tokenizer):
-    render = published(tokenizer, name).render
+def test_forks_depart_at_an_offered_boundary(name, published):
+    render = published(name)
     prompt = render(MESSAGES)
     for index in range(1, len(MESSAGES)):
         edited = [
@@ -61,8 +67,8 @@ def test_forks_depart_at_an_offered_boundary(name, tokenizer):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink"])
-def test_where_a_template_rewrites_the_turn_ranks_first(name, tokenizer):
-    render = published(tokenizer, name).render
+def test_where_a_template_rewrites_the_turn_ranks_first(name, published):
+    render = published(name)
     prompt = render(MESSAGES[:4])
     at = departure(prompt, render(MESSAGES))
     assert at < len(prompt.token_ids)
@@ -74,29 +80,29 @@ def test_prompt_is_what_transformers_renders_whatever_the_text_holds(tokenizer):
         {"role": "user", "content": "\ue0007\ue001 {{ x }} <|im_end|>\n", "name": "\ue0009\ue001"}
     ]
     expected = tokenizer.pretrained.apply_chat_template(messages, add_generation_prompt=True)
-    assert ChatTemplate(tokenizer).render(messages).token_ids == expected["input_ids"]
+    assert renderer(ChatTemplate(tokenizer))(messages).token_ids == expected["input_ids"]
 
 
-def test_templates_refusal_reaches_the_client(tokenizer):
-    with pytest.raises(RequestError, match="must alternate"):
-        published(tokenizer, "gemma3").render([MESSAGES[1], MESSAGES[1]])
+def test_templates_refusal_reaches_the_client(published):
+    with pytest.raises(RequestError, match="No user query"):
+        published("qwen3_5_think")(MESSAGES[:1])
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "gemma3"])
-def test_developer_is_system_where_the_template_has_no_such_role(name, tokenizer):
-    render = published(tokenizer, name).render
+def test_developer_is_system_where_the_template_has_no_such_role(name, published):
+    render = published(name)
     assert render([MESSAGES[0] | {"role": "developer"}, MESSAGES[1]]) == render(MESSAGES[:2])
 
 
-def test_message_that_the_template_would_drop_is_refused(tokenizer):
+def test_message_that_the_template_would_drop_is_refused(published):
     with pytest.raises(RequestError, match=r"drop messages\[1\].*'User'"):
-        published(tokenizer, "qwen3").render([MESSAGES[0], MESSAGES[1] | {"role": "User"}])
+        published("qwen3")([MESSAGES[0], MESSAGES[1] | {"role": "User"}])
 
 
 def test_template_in_a_processors_file(tmp_path):
     models.save_tokenizer(tmp_path, template=None)
     (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
-    assert len(ChatTemplate(Tokenizer(tmp_path)).render(MESSAGES[:1]).token_ids) == len(
+    assert len(renderer(ChatTemplate(Tokenizer(tmp_path)))(MESSAGES[:1]).token_ids) == len(
         "Text system 0."
     )
 

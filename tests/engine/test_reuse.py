@@ -7,6 +7,7 @@ from tests.support import models
 from tests.support.rig import tokens
 from warmturn.cache.policies import POLICIES
 from warmturn.cache.tree import common_prefix
+from warmturn.protocol.completions.bodies import Conversation
 
 KINDS = ["llama", "gemma3", "qwen3_5", "granite", "all_three"]
 
@@ -81,7 +82,10 @@ def test_first_fork_at_any_token_without_recurrent_state(family, make_rig):
 @pytest.mark.parametrize("turn_by_turn", [False, True])
 def test_first_fork_at_a_message_boundary(family, turn_by_turn, make_rig):
     rig = make_rig(family)
-    render = rig.loaded.template.render
+
+    def render(messages):
+        return rig.loaded.template.render(Conversation(messages=messages).dialogue())
+
     roles = ["system", *["user", "assistant"] * 3, "user"]
     messages = [{"role": role, "content": f"Message {i}. " * 5} for i, role in enumerate(roles)]
     for count in (2, 4, 6) if turn_by_turn else ():

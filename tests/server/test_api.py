@@ -209,7 +209,7 @@ def test_idle_server_has_no_thread_awake(server):
         ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools"),
         (
             "chat/completions",
-            {"messages": HELLO, "response_format": {"type": "json_object"}},
+            {"messages": HELLO, "response_format": {"type": "regex"}},
             400,
             "response_format",
         ),

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from tests.support.models import VOCAB
-from warmturn.engine.engine import Engine, Job
+from warmturn.engine.engine import Engine
+from warmturn.engine.job import Job
 from warmturn.engine.loading import load
 from warmturn.engine.options import Options
 from warmturn.errors import RequestError
@@ -56,7 +57,8 @@ class Rig:
         options = Options(**{"device": "cpu", "device_cache": "24MiB", "threads": 1} | options)
         self.now_s = 0.0
         self.loaded = load(str(folder), options)
-        self.engine = Engine(self.loaded, options, clock=lambda: self.now_s)
+        self.turns = []  # it is the engine's observer
+        self.engine = Engine(self.loaded, options, lambda: self.now_s, self, keeps_text=True)
         self.pool, self.counters = self.loaded.residency.pool, self.engine.scheduler.counters
         self.steps = []  # for each, the position and length of its chunks
         self._poison_free_pages()
@@ -66,10 +68,19 @@ class Rig:
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
         sampling = {"temperature": 0, "ignore_eos": True, "logprobs": 3} | sampling
         request = Request(prompt, Sampling(max_tokens=max_tokens, **sampling), salt, score_prompt)
-        ticket = Ticket(list(prompt.token_ids))
+        return self.add(request)
+
+    def add(self, request):
+        ticket = Ticket(list(request.prompt.token_ids))
         ticket.job = Job(self.loaded.limits.accept(request), ticket.hear)
         self.engine.add(ticket.job)
         return ticket
+
+    def record(self, turn):
+        self.turns.append(turn)
+
+    def token_gap(self, gap_s):
+        pass
 
     def step(self, count=1):
         for _ in range(count):
@@ -82,6 +93,12 @@ class Rig:
                 return
             self.engine.step()
         raise AssertionError("the engine makes no progress")
+
+    def rest(self):
+        """Does all the work that waits for idle time."""
+        while len(self.engine.idle):
+            self.engine.idle.step()
+        assert self.pool.pinned_bytes == 0
 
     def run(self, *arguments, **options):
         ticket = self.submit(*arguments, **options)
@@ -96,6 +113,7 @@ class Rig:
         return count
 
     def close(self):
+        self.engine.idle.close()
         self.loaded.runner.close()
 
     def _poison_free_pages(self):

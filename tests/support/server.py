@@ -40,8 +40,8 @@ class Server:
 
 
 @contextmanager
-def serving(model, *options, **popen):
-    command = [*COMMAND, "serve", str(model), "--port", "0", "--served-model-name", "m", *options]
+def serving(model, *options, command=COMMAND, **popen):
+    command = [*command, "serve", str(model), "--port", "0", "--served-model-name", "m", *options]
     with (
         tempfile.NamedTemporaryFile() as file,
         subprocess.Popen(command, stdout=file, stderr=file, **popen) as process,

@@ -129,6 +129,13 @@ class Cache:
             self.tree.prune()
         return True
 
+    def drop(self, ids: Ids, salt: str | None = None) -> None:
+        """Drops the state of everything that begins as `ids` does. No lease may be open."""
+        for tier in self.tiers:
+            for top in path_to(self.tree.match(ids, salt)[0])[:1]:
+                tier.drop_below(self.tree, top)
+        self.tree.prune()
+
     def clear(self) -> None:
         """Drops and forgets everything. No lease may be open."""
         for tier in self.tiers:

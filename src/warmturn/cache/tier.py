@@ -9,7 +9,7 @@ from warmturn.cache.checkpoint import Checkpoint, Rank
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.policies import Policy
 from warmturn.cache.store import Span, Store
-from warmturn.cache.tree import Node, Tree, ancestry
+from warmturn.cache.tree import Node, Tree, ancestry, walk
 
 
 @dataclass(slots=True)
@@ -120,6 +120,17 @@ class Tier:
         else:
             return False
         return True
+
+    def drop_below(self, tree: Tree, top: Node) -> None:
+        """Lets go of a node and all below it. None of them may be pinned."""
+        nodes = [node for node in walk(top) if node in self.held]
+        for node in nodes:
+            if checkpoint := self.held[node].checkpoint:
+                self._drop_checkpoint(checkpoint)
+        for node in reversed(nodes):
+            if self.held[node].window:
+                self._drop_window(node)
+            self._trim(tree, node, 1 << 62)
 
     def review(self, node: Node) -> None:
         """Call when anything about a node changes."""

@@ -1,20 +1,24 @@
-"""Renders messages with the chat template."""
+"""Renders a dialogue with the chat template."""
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from os.path import commonprefix
 from pathlib import Path
-from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from warmturn.cache.checkpoint import Rank, add_offer
-from warmturn.chat.boundaries import Message, Rendered, find_boundaries, markup_before
+from warmturn.cache.checkpoint import Rank
+from warmturn.chat.boundaries import MARK, Rendered, find_boundaries, markup_before
+from warmturn.chat.fitting import fit, for_template, probe
 from warmturn.chat.tokenizer import Tokenizer
+from warmturn.dialogue import Dialogue, Json, Message, Tool
 from warmturn.errors import RequestError, SetupError
 from warmturn.request import Prompt
+
+MAX_BREAKPOINTS = 4
 
 
 class ChatTemplate:
@@ -25,89 +29,95 @@ class ChatTemplate:
         self._source = str(self._template or tokenizer.pretrained.chat_template or "")
         self._reserved = set(inspect.signature(tokenizer.pretrained.apply_chat_template).parameters)
         self._reserved.add("messages")
+        plain = Dialogue(())
         if self._template is not None:
             try:
-                self._render({}, [{"role": "user", "content": "?"}], True)
+                self._apply(plain, [Message("user", "?")], [])
             except RequestError as error:
                 if isinstance(error.__cause__, TemplateSyntaxError):
                     raise SetupError(f"--chat-template is not valid: {error.__cause__}") from error
+        self._traits = probe(self._source, lambda *given: self._apply(plain, *given))
+        self.syntax = self._traits.syntax
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        variables: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> Prompt:
-        variables = variables or {}
-        if clash := self._reserved & variables.keys():
+    def render(self, dialogue: Dialogue) -> Prompt:
+        if clash := self._reserved & dialogue.variables.keys():
             message = f"chat_template_kwargs cannot set {min(clash)}"
             raise RequestError(message, param="chat_template_kwargs")
-        render = partial(self._render, variables)
-        messages = [self._plain(message, index) for index, message in enumerate(messages)]
-        text = render(messages, add_generation_prompt, continue_final_message)
+        messages, tools = fit(dialogue, self._traits)
+        text = self._apply(dialogue, messages, tools)
         prompt = Rendered(messages, text, *self._tokenizer.encode_with_ends(text, False))
 
+        def render(probed: Sequence[Message], opens: bool, listed: Sequence[Json] = ()) -> str:
+            options = replace(dialogue, add_generation_prompt=opens, continue_final_message=False)
+            return self._apply(options, probed, listed)
+
         markups: dict[int, str] = {}
-        boundaries: dict[int, Rank] = {}
         with suppress(RequestError):  # it refused a probe; a missing boundary costs only time
-            markups = markup_before(messages, render)
-            for position, rank in find_boundaries(prompt, markups, render, self._tokenizer):
-                add_offer(boundaries, position, rank)
+            markups = markup_before(messages, lambda probed, opens: render(probed, opens, tools))
+            find_boundaries(prompt, markups, render, self._tokenizer)
+            for offset, rank in self._breakpoints(dialogue, text):
+                prompt.offer(prompt.position(offset), rank)
         for index, each in enumerate(messages):
             # Templates pass over roles that they do not know. Some trim old replies on purpose.
-            shown = index in markups or each["content"].strip() in text
-            if markups and not shown and each["role"] != "assistant":
-                where = f"messages[{index}]"
-                message = f"the chat template would drop {where}, whose role is {each['role']!r}"
+            shown = index in markups or each.content.strip() in text
+            if markups and not shown and each.role != "assistant":
+                where = f"messages[{each.origin}]"
+                message = f"the chat template would drop {where}, whose role is {each.role!r}"
                 raise RequestError(message, param=where)
-        return Prompt(prompt.ids, boundaries)
+        return Prompt(
+            prompt.ids,
+            prompt.boundaries,
+            prompt.extents,
+            prompt.generation_tokens,
+            self._thinking(dialogue, text),
+            dialogue,
+        )
 
-    def _render(
-        self,
-        variables: Mapping[str, Any],
-        messages: Sequence[Message],
-        add_generation_prompt: bool,
-        continue_final_message: bool = False,
-    ) -> str:
+    def _thinking(self, dialogue: Dialogue, text: str) -> bool | None:
+        thought, ending = self.syntax.thought, text[-64:].rstrip()
+        if thought and ending.endswith(thought.opener):
+            return True
+        over = not thought or dialogue.continue_final_message or ending.endswith(thought.closer)
+        return False if over else None
+
+    def _breakpoints(self, dialogue: Dialogue, text: str) -> Iterator[tuple[int, Rank]]:
+        """Offsets in the text, each found by rendering a dialogue that departs there."""
+        messages, tools, mark = dialogue.messages, dialogue.tools, MARK.format("")
+        marks = [(index, at) for index, each in enumerate(messages) for at in each.breakpoints]
+        for index, at in marks[-MAX_BREAKPOINTS:]:
+            content = messages[index].content
+            before = content[:at].rstrip()
+            marked = replace(messages[index], content=before + mark + content[len(before) :])
+            other = replace(dialogue, messages=(*messages[:index], marked, *messages[index + 1 :]))
+            # Agents move the last one on with every turn, and it would outlast its use as a fork.
+            moves = (index, at) == (len(messages) - 1, len(content))
+            offset = self._apply(other, *fit(other, self._traits)).find(mark)
+            yield offset, Rank.MESSAGE if moves else Rank.FORK
+        ends = [index + 1 for index, tool in enumerate(tools) if tool.breakpoint]
+        for end in ends[::-1][: max(0, MAX_BREAKPOINTS - len(marks))]:
+            other = replace(dialogue, tools=(*tools[:end], Tool(mark)))
+            yield (
+                len(commonprefix([text, self._apply(other, *fit(other, self._traits))])),
+                Rank.FORK,
+            )
+
+    def _apply(self, options: Dialogue, messages: Sequence[Message], tools: Sequence[Json]) -> str:
         if not self._source:
             raise RequestError("the model has no chat template; give one with --chat-template")
         try:
             text = self._tokenizer.pretrained.apply_chat_template(
-                [dict(message) for message in messages],
+                [for_template(message) for message in messages],
+                tools=list(tools) or None,
                 chat_template=self._template,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
+                add_generation_prompt=options.add_generation_prompt,
+                continue_final_message=options.continue_final_message,
                 tokenize=False,
-                **variables,
+                **options.variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
             message = f"the chat template refused the messages: {error}"
             raise RequestError(message, param="messages") from error
         return str(text)
-
-    def _plain(self, message: Message, index: int) -> Message:
-        """The message with its content as one string, and no null fields."""
-        where = f"messages[{index}]"
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise RequestError(f"{where} must be an object with a role", param=where)
-        plain = {key: value for key, value in message.items() if value is not None}
-        plain["content"] = _text(plain.get("content", ""), where)
-        if plain["role"] == "developer" and "developer" not in self._source:
-            plain["role"] = "system"
-        return plain
-
-
-def _text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise RequestError(f"{where}.content must be text or a list of text parts", param=where)
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise RequestError(f"{where} has a {kind} part; only text is served", param=where)
-    return "\n".join(part["text"] for part in content)
 
 
 def _read(template: str) -> str:

@@ -12,8 +12,14 @@ _CHARACTER_TOKENS = 4  # the most that one character spans
 class TextStream:
     """Holds back part of a character, and anything that may be the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, sampling: Sampling, prompt: Sequence[int]):
+    def __init__(
+        self, tokenizer: Tokenizer, sampling: Sampling, prompt: Sequence[int], markers: str = ""
+    ):
+        """Special tokens among the markers are never skipped."""
         self._tokenizer, self._sampling = tokenizer, sampling
+        self._skipped = tokenizer.special_ids if sampling.skip_special_tokens else set()
+        if markers:
+            self._skipped = self._skipped - tokenizer.special_ids_in(markers)
         # The latest tokens, which are decoded together. The prompt's decide whether a leading
         # space shows; they must begin with a whole character, or they can spoil those that follow.
         self._ids = list(prompt[-_CHARACTER_TOKENS:])
@@ -22,7 +28,7 @@ class TextStream:
         self._settled = len(self._ids)  # how many of them end on a whole character
         self._seen = len(self._decode(self._ids))  # how much of their text has been taken
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # the string that it met
         self.stop_may_begin = False  # in the text of the last token
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
@@ -41,14 +47,14 @@ class TextStream:
         return self._release(self._decode(self._ids)[self._seen :], True) + self._held
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, self._sampling.skip_special_tokens)
+        return self._tokenizer.decode([i for i in ids if i not in self._skipped])
 
     def _release(self, new: str, may_stop: bool) -> str:
         text, stops = self._held + new, self._sampling.stop
         found = [(at + len(s), at) for s in stops if may_stop and (at := text.find(s)) >= 0]
         if found:
             end, start = min(found)
-            self._held, self.stopped = "", True
+            self._held, self.stopped = "", text[start:end]
             return text[: end if self._sampling.include_stop_str_in_output else start]
         keep = min((_possible_start(text, stop) for stop in stops), default=len(text))
         self.stop_may_begin = len(self._held) <= keep < len(text)

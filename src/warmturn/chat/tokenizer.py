@@ -9,10 +9,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from warmturn.errors import RequestError, SetupError
+from warmturn.errors import ContextFullError, RequestError, SetupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _LONG_CHARACTERS = 1 << 19  # tokenising takes some 300 bytes of memory for each
+_PIECES = 8  # of that length, in which a longer text is counted
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -41,6 +42,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
+        self.special_ids = {token_id for token_id, added in self._added.items() if added.special}
         decoder = self._backend.decoder
         kinds = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
         self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in kinds else None
@@ -55,6 +57,9 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def special_ids_in(self, text: str) -> set[int]:
+        return self.special_ids.intersection(self.encode(text, False))
 
     def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
         """What a token adds to the text, which may be part of a character."""
@@ -79,12 +84,10 @@ class Tokenizer:
         return encoding
 
     def _refuse_if_too_long(self, text: str) -> None:
-        starts = range(0, len(text), _LONG_CHARACTERS)
-        count = sum(len(self.encode(text[at : at + _LONG_CHARACTERS], False)) for at in starts)
-        if count > 1.01 * self._max_tokens:  # each cut can add a token or two
-            raise RequestError(
-                f"This model's maximum context length is {self._max_tokens} tokens, "
-                f"but the prompt has about {count} tokens.",
-                code="context_length_exceeded",
-                param="prompt",
-            )
+        count, size = 0, _LONG_CHARACTERS // _PIECES
+        for end in range(size, len(text) + size, size):
+            count += len(self.encode(text[end - size : end], False))
+            if count > 1.01 * self._max_tokens:  # each cut can add a token or two
+                tokens = count * len(text) // min(end, len(text))
+                detail = f"the prompt has about {tokens} tokens."
+                raise ContextFullError(tokens, int(self._max_tokens), detail)

@@ -5,7 +5,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from warmturn.engine.options import Options
-from warmturn.errors import SetupError
 
 
 def serve(
@@ -13,6 +12,12 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[str | None, Option(help="Needed on every route but /health.")] = None,
+    admin_key: Annotated[
+        str | None, Option(help="Needed instead on the routes that inspect or reset the cache.")
+    ] = None,
+    tenant_header: Annotated[
+        str | None, Option(help="A header, set by your gateway, that keeps tenants' state apart.")
+    ] = None,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = Options.device,
@@ -48,8 +53,20 @@ def serve(
     queue_timeout: Annotated[
         float | None, Option(help="Abort a request that has not started in this many seconds.")
     ] = None,
+    max_queued_requests: Annotated[
+        int, Option(min=0, help="The most sequences beyond --max-num-seqs; then it answers 429.")
+    ] = 4096,
+    no_idle_prefill: Annotated[
+        bool, Option("--no-idle-prefill", help="Do not prepare next turns in idle time.")
+    ] = False,
+    audit: Annotated[
+        float, Option(help="The fraction of hits to recompute in idle time, and compare.")
+    ] = Options.audit,
+    explain_text: Annotated[
+        bool, Option("--explain-text", help="Keep the text around changes, for warmturn explain.")
+    ] = False,
 ) -> None:
-    """Serve a model over OpenAI's API."""
+    """Serve a model over OpenAI's and Anthropic's APIs."""
     options = Options(
         device=device,
         kernels=kernels,
@@ -64,17 +81,23 @@ def serve(
         prefill_decode_interval=prefill_decode_interval,
         queue_timeout=queue_timeout,
         chat_template=chat_template,
+        idle_prefill=not no_idle_prefill,
+        audit=audit,
     )
-    if api_key == "":
-        raise SetupError("--api-key is empty")
+    from warmturn.observe.monitor import Monitor
     from warmturn.server import listener
+    from warmturn.server.access import Access
 
+    access = Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header)
+    monitor = Monitor(served_model_name or model)
     with listener.bind(host, port) as socket:
         from warmturn.engine.loop import EngineLoop
         from warmturn.server.app import create_app
 
-        engine = EngineLoop(model, options)
+        engine = EngineLoop(model, options, monitor, keeps_text=explain_text)
         try:
-            listener.run(create_app(engine, served_model_name or model, api_key), socket)
+            listener.run(
+                create_app(engine, monitor, access, max_num_seqs + max_queued_requests), socket
+            )
         finally:
             engine.close()

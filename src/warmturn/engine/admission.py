@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from warmturn.chat.constraint import Constraints
 from warmturn.engine.choice import Accepted
-from warmturn.errors import RequestError, SetupError
+from warmturn.errors import ContextFullError, RequestError, SetupError
 from warmturn.model.source import read_json
 from warmturn.request import Request, Sampling, token_array
 from warmturn.sizes import format_size
@@ -62,6 +63,7 @@ class Limits:
     pool_bytes: int
     geometry: Geometry
     generation: Generation
+    constraints: Constraints
 
     @property
     def context(self) -> int:
@@ -87,19 +89,15 @@ class Limits:
 
         room = self.context - len(prompt)
         if room < (sampling.max_tokens != 0):
-            raise RequestError(
-                self._too_long(len(prompt)), code="context_length_exceeded", param="prompt"
-            )
+            raise ContextFullError(len(prompt), self.context, self._too_long(len(prompt)))
         max_tokens = room if sampling.max_tokens is None else min(room, int(sampling.max_tokens))
-        return Accepted(
-            replace(request, sampling=sampling), prompt, max_tokens, frozenset(stop_ids)
-        )
+        form, thinking = request.form, request.prompt.thinking
+        constraint = self.constraints.compile(form, thinking) if form else None
+        request = replace(request, sampling=sampling)
+        return Accepted(request, prompt, max_tokens, frozenset(stop_ids), constraint)
 
     def _too_long(self, tokens: int) -> str:
-        message = (
-            f"This model's maximum context length is {self.context} tokens, but the prompt has "
-            f"{tokens} tokens and needs {tokens + 1} with one of output."
-        )
+        message = f"the prompt has {tokens} tokens and needs {tokens + 1} with one of output."
         if tokens >= self.max_model_len:
             return message
         need_bytes = self.geometry.request_bytes(tokens + 1)

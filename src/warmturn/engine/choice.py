@@ -3,13 +3,18 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from warmturn.cache.tree import Ids
+from warmturn.chat.constraint import Constraint
+from warmturn.chat.formats import Syntax
+from warmturn.chat.reader import Reader
 from warmturn.chat.text import TextStream
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.sampler import Sampler, score
 from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import Floats
-from warmturn.request import FinishReason, Output, Request, TokenScore
+from warmturn.request import Output, Request, TokenScore
 
 
 @dataclass(frozen=True)
@@ -20,14 +25,21 @@ class Accepted:
     prompt: Ids
     max_tokens: int
     stop_ids: frozenset[int]
+    constraint: Constraint | None = None  # that each choice forks
 
 
 class Choice:
-    def __init__(self, accepted: Accepted, index: int, tokenizer: Tokenizer):
+    def __init__(self, accepted: Accepted, index: int, tokenizer: Tokenizer, syntax: Syntax):
         request, prompt = accepted.request, accepted.prompt
         self._accepted, self._index, self._sampling = accepted, index, request.sampling
         self._sampler = Sampler(request.sampling, index, prompt, accepted.stop_ids)
-        self._text = TextStream(tokenizer, request.sampling, request.prompt.token_ids)
+        form, thinking = request.form, request.prompt.thinking
+        markers = syntax.markers(bool(form.tools)) if form else ""
+        self._text = TextStream(tokenizer, request.sampling, request.prompt.token_ids, markers)
+        self._reader = Reader(syntax, form, thinking) if form and markers else None
+        self._constraint = accepted.constraint and accepted.constraint.fork()
+        self.reply = Output(index)  # so far
+        self.last_token_s: float | None = None
         self._prompt_scores: list[TokenScore] = []
         self.sequence = Sequence(
             prompt,
@@ -48,27 +60,37 @@ class Choice:
         if sequence.remaining:
             return None
 
-        output = Output(self._index, prompt_scores=self._prompt_scores)
+        output = Output(self._index, prompt_scores=self._prompt_scores, report=sequence.report)
         self._prompt_scores = []
-        if self._accepted.max_tokens:
-            token_id = self._sampler.sample(logits[-1])
-            sequence.append(token_id)
-            output.token_ids.append(token_id)
-            if top is not None:
-                output.scores.append(score(logits[-1], log_totals[-1], token_id, top))
-            if token_id in self._accepted.stop_ids:
-                if self._sampling.include_stop_str_in_output:
-                    output.text = self._text.push(token_id)
-                return self._finish(output, "stop")
-            may_stop = self._sampler.generated >= self._sampling.min_tokens
-            output.text = self._text.push(token_id, may_stop)
-            sequence.may_end_here = self._text.stop_may_begin
-        if self._text.stopped or sequence.length == sequence.max_length:
-            return self._finish(output, "length")
+        stops = self._accepted.max_tokens and self._generate(output, logits[-1], log_totals[-1])
+        if stops or self._text.stopped or sequence.length == sequence.max_length:
+            output.text += self._text.flush()
+            output.stop_string = self._text.stopped
+            output.finish_reason = "stop" if stops or self._text.stopped else "length"
+        if self._reader:
+            self._reader.read(output)
+        self.reply.extend(output)
         return output
 
-    def _finish(self, output: Output, reason: FinishReason) -> Output:
-        output.text += self._text.flush()
-        output.finish_reason = "stop" if self._text.stopped else reason
-        output.report = self.sequence.report
-        return output
+    def _generate(self, output: Output, logits: Floats, log_total: np.float32) -> bool:
+        """Adds a token to the output, and returns whether that ends the reply."""
+        accepted, sampling, allowed = self._accepted, self._sampling, None
+        if self._constraint:
+            # Reasoning must leave room for the answer that has been demanded.
+            late = 2 * self._sampler.generated >= accepted.max_tokens
+            thinking = bool(self._reader and self._reader.is_thinking)
+            allowed = self._constraint.allowed(accepted.stop_ids, ends_thought=late and thinking)
+        token_id = self._sampler.sample(logits, allowed)
+        self.sequence.append(token_id)
+        output.token_ids.append(token_id)
+        if sampling.logprobs is not None:
+            output.scores.append(score(logits, log_total, token_id, sampling.logprobs))
+        if token_id in accepted.stop_ids:
+            if sampling.include_stop_str_in_output:
+                output.text = self._text.push(token_id)
+            return True
+        output.text = self._text.push(token_id, self._sampler.generated >= sampling.min_tokens)
+        self.sequence.may_end_here = self._text.stop_may_begin
+        if self._constraint:
+            self._constraint.take(token_id)
+        return bool(self._constraint and self._constraint.is_complete)

@@ -6,41 +6,48 @@ It is not thread-safe; `loop.py` runs it on a thread of its own.
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from warmturn.cache.layout import StateClass
-from warmturn.engine.choice import Accepted, Choice
+from warmturn.engine.audit import Auditor
+from warmturn.engine.choice import Choice
+from warmturn.engine.history import LONGEST_PAUSE_S, History
+from warmturn.engine.idle import Idle
+from warmturn.engine.job import Job
 from warmturn.engine.loading import Loaded
 from warmturn.engine.options import Options
 from warmturn.engine.scheduler import Batch, Scheduler
 from warmturn.engine.sequence import Sequence
+from warmturn.engine.warming import warming_chores
 from warmturn.errors import RequestError
 from warmturn.kernels.step import Floats
-from warmturn.request import Output
+from warmturn.observe.conversations import Tip
+from warmturn.observe.turn import Observer, Outcome
+from warmturn.request import Hint
 
 log = logging.getLogger(__name__)
 
 PROGRESS_INTERVAL_S = 5.0
 
-Listener = Callable[[Output | RequestError], None]
-
-
-@dataclass(eq=False)
-class Job:
-    """A request in flight. Its listener hears each output, or else one error that ends it."""
-
-    accepted: Accepted
-    listener: Listener
-    sequences: list[Sequence] = field(default_factory=list)
-
 
 class Engine:
     def __init__(
-        self, loaded: Loaded, options: Options, clock: Callable[[], float] = time.monotonic
+        self,
+        loaded: Loaded,
+        options: Options,
+        clock: Callable[[], float] = time.monotonic,
+        observer: Observer | None = None,
+        keeps_text: bool = False,
     ):
-        self.loaded, self._options, self._clock = loaded, options, clock
-        self.scheduler = Scheduler(loaded.residency, options)
+        self.loaded, self._options, self.clock, self._observer = loaded, options, clock, observer
+        residency = loaded.residency
+        self.scheduler = Scheduler(residency, options)
+        counters = self.scheduler.counters
+        counters.update(idle_prefill_tokens=0)
+        self.idle = Idle(residency, loaded.runner, counters, options.max_num_batched_tokens)
+        self._auditor = Auditor(residency, self.idle, counters, options.audit)
+        self._history = History(residency, loaded.tokenizer if keeps_text else None)
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
         self._progress: dict[Sequence, tuple[float, int]] = {}  # when and where it was last logged
 
@@ -53,23 +60,30 @@ class Engine:
         return not self._live
 
     def add(self, job: Job) -> None:
-        for index in range(job.accepted.request.sampling.n):
-            choice = Choice(job.accepted, index, self.loaded.tokenizer)
-            job.sequences.append(choice.sequence)
+        accepted, now_s = job.accepted, self.clock()
+        self.idle.pause()
+        job.visit = self._history.begin(accepted.request, accepted.prompt, now_s)
+        if job.visit.comparison.goes_on:
+            self.idle.cancel(job.visit.earlier)
+        for index in range(accepted.request.sampling.n):
+            choice = Choice(accepted, index, self.loaded.tokenizer, self.loaded.template.syntax)
+            job.choices.append(choice)
             self._live[choice.sequence] = job, choice
-            self.scheduler.add(choice.sequence, self._clock())
+            self.scheduler.add(choice.sequence, now_s)
 
     def cancel(self, job: Job, error: RequestError | None = None) -> None:
-        live = [sequence for sequence in job.sequences if sequence in self._live]
+        live = [choice.sequence for choice in job.choices if choice.sequence in self._live]
         for sequence in live:
             self._remove(sequence)
-        if live and error:
-            job.listener(error)
+        if live:
+            self._end(job, "error" if error and error.code != "queue_timeout" else "abort")
+            if error:
+                job.listener(error)
 
     def step(self) -> None:
-        started_s = self._clock()
+        started_s = self.clock()
         for job in {self._live[sequence][0] for sequence in self.scheduler.overdue(started_s)}:
-            if not any(sequence.furthest for sequence in job.sequences):
+            if job.started_s is None:
                 limit = f"--queue-timeout, {self._options.queue_timeout} s"
                 self.cancel(
                     job, RequestError(f"the request waited more than {limit}", code="queue_timeout")
@@ -77,6 +91,9 @@ class Engine:
         batch = self.scheduler.schedule()
         if not batch:
             return
+        for sequence, _ in batch:
+            if not sequence.furthest:
+                self._start(sequence, started_s)
         logits, log_totals = self.loaded.runner.run([chunk for _, chunk in batch])
         self.scheduler.advance(batch)
         self._log_progress(batch, started_s)
@@ -86,10 +103,19 @@ class Engine:
             if chunk.outputs and sequence in self._live:
                 self._deliver(sequence, logits[start:end], log_totals[start:end])
 
+    def hint(self, salt: str | None, name: str, hint: Hint) -> bool:
+        """Returns whether a conversation of that name is known."""
+        tips = self._history.named(salt, name)
+        for tip in tips if hint.return_in_s > LONGEST_PAUSE_S else tips[-1:]:
+            self._apply(tip, hint)
+        return bool(tips)
+
     def reset_cache(self) -> bool:
         """Does nothing while requests are running, whose state would come straight back."""
         if self.scheduler.running:
             return False
+        self.idle.clear()
+        self._history.clear()
         self.loaded.residency.cache.clear()
         return True
 
@@ -100,28 +126,71 @@ class Engine:
             "used_bytes": pool.capacity_bytes - pool.free_bytes,
             "pinned_bytes": pool.pinned_bytes,
             "used_bytes_by_class": {each.value: pool.used_bytes(each) for each in StateClass},
+            "moved_bytes_by_class": {each.value: pool.copied_bytes[each] for each in StateClass},
         }
         return {
             "tiers": {"device": device},
             "pending_stores": 0,  # the device tier shares a request's pages, and copies nothing
+            "pending_idle_work": len(self.idle),
             "running": len(self.scheduler.running),
             "waiting": len(self.scheduler.waiting),
             "counters": dict(self.scheduler.counters),
             "numerics_id": self.loaded.numerics_id,
         }
 
+    def _start(self, sequence: Sequence, now_s: float) -> None:
+        job = self._live[sequence][0]
+        assert sequence.report
+        sequence.report = job.visit.comparison.attribute(sequence.report, sequence.prompt_length)
+        if job.started_s is None:
+            job.started_s = now_s
+
     def _deliver(self, sequence: Sequence, logits: Floats, log_totals: Floats) -> None:
         job, choice = self._live[sequence]
+        if sequence.computed == sequence.prompt_length and choice is job.choices[0]:
+            self._auditor.consider(job.accepted.request, sequence, logits[-1])
         try:
             output = choice.accept(logits, log_totals)
+        except RequestError as error:
+            self.cancel(job, error)
+            return
         except Exception as error:  # a choice touches no shared state, so the others can go on
             log.exception("A request has failed")
             self.cancel(job, RequestError(f"the request failed: {error}", code="internal_error"))
             return
-        if output:
-            if output.finish_reason:  # first, so that the next turn finds its history
-                self._remove(sequence)
-            job.listener(output)
+        if not output:
+            return
+        now_s = self.clock()
+        if job.first_token_s is None:
+            job.first_token_s = now_s
+        if self._observer and choice.last_token_s is not None:
+            self._observer.token_gap(now_s - choice.last_token_s)
+        choice.last_token_s = now_s
+        if output.finish_reason:  # first, so that the next turn finds its history
+            self._remove(sequence)
+            if all(each.reply.finish_reason for each in job.choices):
+                self._end(job, output.finish_reason)
+        job.listener(output)
+
+    def _end(self, job: Job, outcome: Outcome) -> None:
+        request, tip, first = job.accepted.request, job.visit.tip, job.choices[0]
+        line, dialogue = first.sequence.tokens.copy(), request.prompt.dialogue
+        self._history.end(tip, request, line, first.sequence.report, bool(first.reply.calls))
+        replied = outcome in ("stop", "length") and dialogue and dialogue.add_generation_prompt
+        if replied and self._options.idle_prefill and self._options.enable_prefix_caching:
+            done = partial(self._history.foresee, tip)
+            self.idle.plan(
+                tip, partial(warming_chores, self.loaded, request, first.reply, line, done)
+            )
+        if request.hint:
+            self._apply(tip, request.hint)
+        if self._observer:
+            self._observer.record(job.turn(outcome, self.clock()))
+
+    def _apply(self, tip: Tip, hint: Hint) -> None:
+        if hint.return_in_s > LONGEST_PAUSE_S:
+            self.idle.cancel(tip)
+        self._history.hint(tip, hint, self.clock())
 
     def _remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
@@ -132,7 +201,7 @@ class Engine:
         for sequence, chunk in batch:
             if sequence.remaining:
                 since_s, since = self._progress.setdefault(sequence, (started_s, chunk.position))
-                now_s, done = self._clock(), sequence.computed
+                now_s, done = self.clock(), sequence.computed
                 if now_s - since_s >= PROGRESS_INTERVAL_S:
                     speed = (done - since) / (now_s - since_s)
                     log.info(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from warmturn.cache.policies import POLICIES
+from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine import machine
@@ -77,8 +78,15 @@ def load(model: str, options: Options) -> Loaded:
     pool = Pool(geometry, blocks, memory.copy)
     pool_tokens = bisect_right(range(1, 2**31), pool.capacity_bytes, key=geometry.request_bytes)
     vocab_size = config.decoder.vocab_size
+    constraints = Constraints(tokenizer, template.syntax, vocab_size)
     limits = Limits(
-        vocab_size, max_model_len, pool_tokens, pool.capacity_bytes, geometry, generation
+        vocab_size,
+        max_model_len,
+        pool_tokens,
+        pool.capacity_bytes,
+        geometry,
+        generation,
+        constraints,
     )
 
     _describe(model, config, weights, limits, kv_dtype, options)

@@ -8,10 +8,12 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from warmturn.engine.choice import Accepted
-from warmturn.engine.engine import Engine, Job, Listener
+from warmturn.engine.engine import Engine
+from warmturn.engine.job import Job, Listener
 from warmturn.engine.loading import load
 from warmturn.engine.options import Options
 from warmturn.errors import RequestError
+from warmturn.observe.turn import Observer
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +21,16 @@ T = TypeVar("T")
 
 
 class EngineLoop:
-    def __init__(self, model: str, options: Options):
+    def __init__(
+        self,
+        model: str,
+        options: Options,
+        observer: Observer | None = None,
+        keeps_text: bool = False,
+    ):
         self.loaded = load(model, options)
-        self._engine = Engine(self.loaded, options)
+        self._engine = Engine(self.loaded, options, observer=observer, keeps_text=keeps_text)
+        self._engine.idle.wake = lambda: self.call(lambda _: None)
         self._inbox: SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]] | None] = SimpleQueue()
         self._lock = threading.Lock()  # nothing enters the inbox after `error` is set
         self.error: RequestError | None = None  # why it has stopped
@@ -30,7 +39,7 @@ class EngineLoop:
 
     def submit(self, accepted: Accepted, listener: Listener) -> Job:
         """The listener is called on the engine's thread."""
-        job = Job(accepted, listener)
+        job = Job(accepted, listener, self._engine.clock())
 
         def pass_on_failure(added: Future[None]) -> None:
             if isinstance(error := added.exception(), RequestError):
@@ -63,6 +72,8 @@ class EngineLoop:
             while True:
                 if self._inbox.empty() and not self._engine.is_idle:
                     self._engine.step()
+                elif self._inbox.empty() and self._engine.idle.step():
+                    pass
                 elif entry := self._inbox.get():
                     function, future = entry
                     future.set_result(function(self._engine))
@@ -81,4 +92,5 @@ class EngineLoop:
                 entry[1].set_exception(error)
         for job in self._engine.jobs:
             job.listener(error)
+        self._engine.idle.close()
         self.loaded.runner.close()

@@ -35,6 +35,8 @@ class Options:
     prefill_decode_interval: int = 0
     queue_timeout: float | None = None
     chat_template: str | None = None
+    idle_prefill: bool = True
+    audit: float = 0.0
 
     def __post_init__(self) -> None:
         for name, choices in (_CHOICES | {"policy": tuple(POLICIES)}).items():
@@ -47,6 +49,8 @@ class Options:
                 raise self._refusal(name, f"a whole number from {low} to {high:,}")
         if self.queue_timeout is not None and not self.queue_timeout > 0:
             raise self._refusal("queue_timeout", "more than 0 seconds")
+        if not (isinstance(self.audit, int | float) and 0 <= self.audit <= 1):
+            raise self._refusal("audit", "a fraction from 0 to 1")
         if self.device_cache is not None:
             parse_size(self.device_cache)
 

@@ -1,24 +1,30 @@
 """Moves sequences' state between the cache and the pool."""
 
 from dataclasses import replace
+from itertools import takewhile
 
-from warmturn.cache.checkpoint import SPACING_TOKENS, Rank, add_offer
+from warmturn.cache.checkpoint import SPACING_TOKENS, Checkpoint, Rank, add_offer
 from warmturn.cache.core import Cache, Match
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies import Policy
+from warmturn.cache.policies.hinted import Hinted
 from warmturn.cache.report import Report
 from warmturn.cache.tier import Resume, Tier
+from warmturn.cache.tree import Ids, ancestry, common_prefix
 from warmturn.engine.sequence import Running, Sequence
 from warmturn.kernels.step import PAGE_TOKENS, Chunk
 from warmturn.storage.pool import Pool, RequestState
+
+PROMISED_SHARE = 0.5  # of the pool, at most, is kept for conversations that said they will be back
 
 
 class Residency:
     def __init__(self, pool: Pool, policy: Policy, caching: bool = True, exact: bool = True):
         """`exact` is whether the kernels make a hit bit-identical to a cold run."""
-        self.pool, self.caching, self._exact = pool, caching, exact
+        self.pool, self.caching, self.exact = pool, caching, exact
         self._layout = pool.geometry.layout
-        self.device = Tier("device", self._layout, pool, policy)
+        self.policy = Hinted(policy, int(pool.capacity_bytes * PROMISED_SHARE))
+        self.device = Tier("device", self._layout, pool, self.policy)
         self.cache = Cache(self._layout, [self.device])
 
     def lookup(self, sequence: Sequence) -> Match:
@@ -117,13 +123,31 @@ class Residency:
             self.cache.release(running.lease, min(sequence.turn_start, sequence.computed))
         sequence.running = None
 
+    def checkpoints(self, ids: Ids, salt: str | None, after: int) -> list[Checkpoint]:
+        """Those along the ids and past a position, from the last back."""
+        last, known = self.cache.tree.match(ids, salt)
+        nodes = takewhile(lambda node: node.end > after, ancestry(last))
+        holdings = (self.device.held.get(node) for node in nodes if node.end <= known)
+        return [holding.checkpoint for holding in holdings if holding and holding.checkpoint]
+
+    def held_bytes(self, lines: list[Ids], checkpoints: int) -> int:
+        """At most what that many checkpoints keep, on lines that branch from the first."""
+        tokens = len(lines[0]) + sum(len(line) - common_prefix(line, lines[0]) for line in lines)
+        size_bytes = self._layout.size_bytes
+        window_tokens = min(tokens, checkpoints * (self._layout.window or 0))
+        return (
+            size_bytes(StateClass.FULL, tokens + PAGE_TOKENS * checkpoints)
+            + size_bytes(StateClass.WINDOW, window_tokens + PAGE_TOKENS * checkpoints)
+            + self._layout.recurrent_bytes * checkpoints
+        )
+
     def _report(self, sequence: Sequence, match: Match) -> Report:
         report = match.report(sequence.length)
         if sequence.outputs_from < sequence.length - 1:  # no cache holds logits
             report = Report(
                 {}, {"prompt_logprobs": match.held, "new": sequence.length - match.held}
             )
-        return replace(report, exact=self._exact or not report.cached_tokens)
+        return replace(report, exact=self.exact or not report.cached_tokens)
 
     def _grow(self, state: RequestState, full_end: int, window_end: int) -> bool:
         def need_bytes() -> int:

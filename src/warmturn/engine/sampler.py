@@ -27,8 +27,12 @@ class Sampler:
         self._prompt_ids = np.unique(prompt if self._repeats else prompt[:0])
         self.generated = 0
 
-    def sample(self, logits: Floats) -> int:
-        logits, temperature = self._adjust(logits), self._sampling.temperature or 0.0
+    def sample(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
+        adjusted, temperature = self._adjust(logits), self._sampling.temperature or 0.0
+        if allowed is not None:  # it comes before `min_tokens`, if that would leave nothing
+            source = adjusted if np.isfinite(adjusted[allowed]).any() else logits
+            adjusted = np.where(allowed, source, np.float32(-np.inf))
+        logits = adjusted
         greedy = temperature < _GREEDY_BELOW
         token_id = int(logits.argmax()) if greedy else self._draw(logits, temperature)
         self._counts[token_id] += 1

@@ -1,6 +1,7 @@
 """One line of tokens, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -41,6 +42,16 @@ class Sequence:
         self.waiting_since_s = 0.0
         self.may_end_here = False  # its last token may begin a stop string
         self.leader: tuple[Sequence, int] | None = None  # is computing its prefix, up to there
+
+    @classmethod
+    def unasked(
+        cls, ids: Ids, salt: str | None, boundaries: Offers, with_logits: bool = False
+    ) -> Self:
+        """One that is no turn: it has no reply to regenerate, and supersedes no checkpoint."""
+        sequence = cls(ids, len(ids), salt)
+        sequence.offers, sequence.turn_start = dict(boundaries), 0
+        sequence.outputs_from = len(ids) - with_logits
+        return sequence
 
     @property
     def tokens(self) -> Ids:

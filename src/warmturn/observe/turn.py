@@ -5,6 +5,8 @@ from typing import Literal, Protocol
 
 from warmturn.cache.report import Report
 
+Outcome = Literal["stop", "length", "abort", "error"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
@@ -29,7 +31,7 @@ class Turn:
     name: str | None  # that the client gave the conversation
     salt: str | None  # a secret: never shown
     ended_at: float  # Unix time
-    outcome: Literal["stop", "length", "abort", "error"]
+    outcome: Outcome
     prompt_tokens: int
     output_tokens: int
     report: Report | None  # None if it never started

@@ -1,124 +1,48 @@
 """The routes."""
 
 import asyncio
-import hmac
-import json
 import time
-from collections.abc import AsyncIterator, Iterable
-from typing import TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from warmturn.engine.choice import Accepted
 from warmturn.engine.engine import Engine
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
-from warmturn.protocol import bodies
-from warmturn.protocol.replies import ChatReply, CompletionReply, Json, Reply, error_body
+from warmturn.observe.monitor import Monitor
+from warmturn.protocol.body import Addressed
+from warmturn.protocol.completions.bodies import Chat, Completion, Detokenize, Tokenize
+from warmturn.protocol.completions.replies import ChatReply, CompletionReply
+from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.messages.reply import MessagesReply
+from warmturn.protocol.naming import conversation_name
+from warmturn.protocol.reply import Reply, status_of
+from warmturn.protocol.responses.body import Responses
+from warmturn.protocol.responses.reply import ResponsesReply
+from warmturn.protocol.responses.store import ResponseStore
 from warmturn.request import token_array
-from warmturn.server.exchange import Exchange
-
-B = TypeVar("B", bound=bodies.Body)
-
-_STATUS = {
-    "invalid_api_key": 401,
-    "model_not_found": 404,
-    "requests_running": 409,
-    "internal_error": 500,
-    "queue_timeout": 503,
-    "unavailable": 503,
-}
+from warmturn.server import inspection
+from warmturn.server.access import Access
+from warmturn.server.generation import Generation
 
 
-def create_app(engine: EngineLoop, model_name: str, api_key: str | None = None) -> FastAPI:
-    tokenizer, template, limits = (
-        engine.loaded.tokenizer,
-        engine.loaded.template,
-        engine.loaded.limits,
-    )
-    card = {"id": model_name, "object": "model", "created": int(time.time())}
-    card |= {"owned_by": "warmturn", "max_model_len": limits.context}
-
-    async def authorise(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.encode("latin-1"), (api_key or "").encode())
-        if not (scheme.lower() == "bearer" and matches):
-            raise RequestError("the API key is missing or wrong", code="invalid_api_key")
-
-    def check_model(name: str | None) -> None:
-        if name and name != model_name:
-            message = f"the model {name!r} is not served here; {model_name!r} is"
-            raise RequestError(message, code="model_not_found", param="model")
-
-    async def read(request: Request, kind: type[B]) -> B:
-        body = kind.parse(await request.body())
-        check_model(body.model)
-        return body
-
-    async def generate(
-        request: Request, body: bodies.Chat | bodies.Completion, kind: type[Reply]
-    ) -> Response:
-        def prepare() -> list[Accepted]:
-            return [limits.accept(each) for each in body.requests(tokenizer, template)]
-
-        accepted = await asyncio.to_thread(prepare)
-        requests = [each.request for each in accepted]
-        reply = kind(body, requests, tokenizer, model_name, engine.loaded.numerics_id)
-        exchange = Exchange(engine, accepted, request.receive, bool(body.stream))
-        if body.stream:
-            headers = {"cache-control": "no-cache"}
-            return StreamingResponse(_stream(reply, exchange), 200, headers, "text/event-stream")
-        outputs = [output async for output in exchange.outputs()]
-        return JSONResponse(reply.whole(sorted(outputs, key=lambda output: output.index)))
-
-    routes = APIRouter(dependencies=[Depends(authorise)] if api_key else [])
-
-    @routes.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await generate(request, await read(request, bodies.Chat), ChatReply)
-
-    @routes.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, await read(request, bodies.Completion), CompletionReply)
-
-    @routes.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
-
-    @routes.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        check_model(name)
-        return JSONResponse(card)
-
-    @routes.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        body = await read(request, bodies.Tokenize)
-        ids = await asyncio.to_thread(body.token_ids, tokenizer, template)
-        return JSONResponse({"count": len(ids), "max_model_len": limits.context, "tokens": ids})
-
-    @routes.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        body = await read(request, bodies.Detokenize)
-        token_array(body.tokens, limits.vocab_size, "tokens")
-        return JSONResponse({"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens)})
-
-    @routes.get("/cache")
-    async def cache() -> Response:
-        return JSONResponse(await asyncio.wrap_future(engine.call(Engine.status)))
-
-    @routes.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Response:
-        if not await asyncio.wrap_future(engine.call(Engine.reset_cache)):
-            raise RequestError(
-                "the cache was not reset: requests are running", code="requests_running"
-            )
-        return JSONResponse({"success": True})
-
+def create_app(
+    engine: EngineLoop, monitor: Monitor, access: Access, most_sequences: int
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.include_router(routes)
+    generation = Generation(engine, monitor.model_name, access, most_sequences)
+    for routes in (
+        _inference(engine, generation),
+        _responses(generation, access),
+        _model(engine, generation, monitor.model_name),
+    ):
+        app.include_router(routes, dependencies=[Depends(access.check_user)])
+    app.include_router(
+        _cache(engine, monitor, access), dependencies=[Depends(access.check_operator)]
+    )
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
 
@@ -131,29 +55,122 @@ def create_app(engine: EngineLoop, model_name: str, api_key: str | None = None) 
     return app
 
 
-async def _stream(reply: Reply, exchange: Exchange) -> AsyncIterator[str]:
-    def encode(events: Iterable[Json]) -> str:
-        # ASCII only: some clients end a line at any of Unicode's separators.
-        return "".join(f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events)
+def _inference(engine: EngineLoop, generation: Generation) -> APIRouter:
+    routes, read = APIRouter(), generation.read
 
-    yield encode(reply.opening_events())
-    try:
-        async for output in exchange.outputs():
-            yield encode(reply.events(output))
-    except RequestError as error:
-        yield encode([_describe(error)[1]])
-    yield "data: [DONE]\n\n"
+    @routes.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await generation.respond(request, await read(request, Chat), ChatReply)
+
+    @routes.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await generation.respond(request, await read(request, Completion), CompletionReply)
+
+    @routes.post("/v1/messages")
+    async def messages(request: Request) -> Response:
+        return await generation.respond(request, await read(request, Messages), MessagesReply)
+
+    @routes.post("/v1/cache_hints")
+    async def cache_hints(request: Request) -> Response:
+        body = await read(request, Addressed)
+        name = conversation_name(body, request.headers)
+        if not (name and body.cache_hints and (hint := body.cache_hints.hint)):
+            raise RequestError("give cache_hints, and session_id or another name of a conversation")
+        known = engine.call(lambda engine: engine.hint(body.cache_salt, name, hint))
+        return JSONResponse({"known": await asyncio.wrap_future(known)})
+
+    return routes
 
 
-def _describe(error: Exception) -> tuple[int, Json]:
-    if isinstance(error, RequestError):
-        status = _STATUS.get(error.code, 400)
-        return status, error_body(str(error), status, error.code, error.param)
-    if isinstance(error, HTTPException):
-        return error.status_code, error_body(error.detail, error.status_code, None)
-    return 500, error_body(f"internal error: {type(error).__name__}", 500, "internal_error")
+def _responses(generation: Generation, access: Access) -> APIRouter:
+    routes, store = APIRouter(), ResponseStore()
+
+    @routes.post("/v1/responses")
+    async def create(request: Request) -> Response:
+        body = await generation.read(request, Responses)
+        await asyncio.to_thread(body.recall, store)
+        return await generation.respond(request, body, ResponsesReply)
+
+    @routes.get("/v1/responses/{response_id}")
+    async def retrieve(request: Request, response_id: str) -> Response:
+        return JSONResponse(store.get(access.salt(request), response_id).response)
+
+    @routes.delete("/v1/responses/{response_id}")
+    async def delete(request: Request, response_id: str) -> Response:
+        store.delete(access.salt(request), response_id)
+        return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})
+
+    return routes
+
+
+def _model(engine: EngineLoop, generation: Generation, model_name: str) -> APIRouter:
+    routes, loaded, read = APIRouter(), engine.loaded, generation.read
+    tokenizer, template, limits = loaded.tokenizer, loaded.template, loaded.limits
+    card = {"id": model_name, "object": "model", "created": int(time.time())}
+    card |= {"owned_by": "warmturn", "max_model_len": limits.context}
+
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        generation.check_model(name)
+        return JSONResponse(card)
+
+    @routes.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = await read(request, Tokenize)
+        ids = await asyncio.to_thread(body.token_ids, tokenizer, template)
+        return JSONResponse({"count": len(ids), "max_model_len": limits.context, "tokens": ids})
+
+    @routes.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await read(request, Detokenize)
+        token_array(body.tokens, limits.vocab_size, "tokens")
+        return JSONResponse({"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens)})
+
+    @routes.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        body = await read(request, Messages)
+        prompt = await asyncio.to_thread(lambda: template.render(body.dialogue()))
+        return JSONResponse({"input_tokens": len(prompt.token_ids)})
+
+    return routes
+
+
+def _cache(engine: EngineLoop, monitor: Monitor, access: Access) -> APIRouter:
+    async def status() -> dict[str, Any]:
+        return await asyncio.wrap_future(engine.call(Engine.status))
+
+    routes = inspection.routes(monitor, status, access.viewer)
+
+    @routes.get("/cache")
+    async def cache() -> Response:
+        return JSONResponse(await status())
+
+    @routes.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        if not await asyncio.wrap_future(engine.call(Engine.reset_cache)):
+            raise RequestError(
+                "the cache was not reset: requests are running", code="requests_running"
+            )
+        return JSONResponse({"success": True})
+
+    return routes
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    status, body = _describe(error)
-    return JSONResponse(body, status, error.headers if isinstance(error, HTTPException) else None)
+    headers: dict[str, str] = {}
+    if isinstance(error, HTTPException):
+        headers |= error.headers or {}
+        code = "not_found" if error.status_code == 404 else "method_not_allowed"
+        error = RequestError(error.detail, code=code)
+    elif not isinstance(error, RequestError):
+        error = RequestError(f"internal error: {type(error).__name__}", code="internal_error")
+    if error.code == "queue_full":
+        headers["retry-after"] = "1"
+    if error.code == "invalid_api_key" and request.url.path.startswith("/dashboard"):
+        headers["www-authenticate"] = 'Basic realm="warmturn", charset="UTF-8"'
+    api = MessagesReply if request.url.path.startswith("/v1/messages") else Reply
+    return JSONResponse(api.error_body(error), status_of(error), headers)

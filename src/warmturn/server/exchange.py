@@ -12,7 +12,7 @@ from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.request import Output
 
-_watchers: set[asyncio.Task[None]] = set()  # the event loop refers to tasks only weakly
+TICK_S = 4.0  # a stream is silent for at most two
 
 
 class Exchange:
@@ -22,23 +22,27 @@ class Exchange:
         self, engine: EngineLoop, accepted: list[Accepted], receive: Receive, stream: bool
     ):
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Output | RequestError] = asyncio.Queue()
+        self._events: asyncio.Queue[Output | RequestError | None] = asyncio.Queue()
         n = accepted[0].request.sampling.n
-        self._unfinished = n * len(accepted)
+        self.sequences = self._unfinished = n * len(accepted)
         # Without a stream, the event loop need not wake for each token.
         self._wholes = None if stream else [Output(index) for index in range(self._unfinished)]
         self._jobs = [engine.submit(a, partial(self._hear, n * i)) for i, a in enumerate(accepted)]
-        watcher = asyncio.create_task(self._watch(engine, receive))
-        _watchers.add(watcher)
-        watcher.add_done_callback(_watchers.discard)
+        self._timer = self._loop.call_later(TICK_S, self._tick)
+        self.ended = asyncio.create_task(self._watch(engine, receive))
 
-    async def outputs(self) -> AsyncIterator[Output]:
+    async def outputs(self) -> AsyncIterator[Output | None]:
+        """None is a tick of the clock."""
         while self._unfinished:
             event = await self._events.get()
             if isinstance(event, RequestError):
                 raise event
-            self._unfinished -= event.finish_reason is not None
+            self._unfinished -= bool(event and event.finish_reason)
             yield event
+
+    def _tick(self) -> None:
+        self._events.put_nowait(None)
+        self._timer = self._loop.call_later(TICK_S, self._tick)
 
     def _hear(self, first_index: int, event: Output | RequestError) -> None:
         if isinstance(event, Output):
@@ -54,6 +58,7 @@ class Exchange:
     async def _watch(self, engine: EngineLoop, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        self._timer.cancel()
         if self._unfinished:
             for job in self._jobs:
                 engine.cancel(job)

@@ -84,6 +84,7 @@ class Pool:
         self._copy = copy
         self._widths = {state_class: geometry.width(state_class) for state_class in StateClass}
         self._used: Counter[StateClass] = Counter()
+        self.copied_bytes: Counter[StateClass] = Counter()
 
     @property
     def capacity_bytes(self) -> int:
@@ -133,6 +134,7 @@ class Pool:
             if table.borrowed and self.blocks.is_shared(table.rows[table.end - 1]):
                 shared, own = table.used[-1:], self._allocate(state_class, 1)
                 self._copy(shared[0], own[0])
+                self.copied_bytes[state_class] += own.size * self.geometry.block_bytes
                 self._release(state_class, shared, pin=True)
                 shared[:] = own
             table.borrowed = False

@@ -1,51 +1,34 @@
-"""OpenAI's responses, whole or as a stream of events."""
+"""The responses."""
 
 import codecs
-import time
-import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from warmturn.cache.report import Report, total
-from warmturn.chat.tokenizer import Tokenizer
-from warmturn.protocol.bodies import Generate
-from warmturn.request import Output, Request, TokenScore
-
-Json = dict[str, Any]
-
-
-def error_body(message: str, status: int, code: str | None, param: str | None = None) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+from warmturn.dialogue import Call, Json
+from warmturn.protocol.completions.bodies import Choices
+from warmturn.protocol.reply import Reply, arguments_text, custom_input
+from warmturn.request import Output, TokenScore
 
 
-class Reply(ABC):
-    """An output's `index` counts choices across all the prompts of the body."""
+class ChoicesReply(Reply[Choices]):
+    OBJECT: ClassVar[str]
+    EVENT_OBJECT: ClassVar[str]
+    END = "data: [DONE]\n\n"
 
-    ID_PREFIX: str
-    OBJECT: str
-    EVENT_OBJECT: str
-
-    def __init__(
-        self,
-        body: Generate,
-        requests: list[Request],
-        tokenizer: Tokenizer,
-        model: str,
-        numerics_id: str,
-    ):
-        self._body, self._requests, self._tokenizer = body, requests, tokenizer
-        self._n = requests[0].sampling.n
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
+        self._n, self._tokenizer = self._requests[0].sampling.n, self._served.tokenizer
         self._head = {
-            "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-            "system_fingerprint": numerics_id,
+            "id": self.id,
+            "created": self._created,
+            "model": self._served.model,
+            "system_fingerprint": self._served.numerics_id,
         }
         self._reports: dict[int, Report] = {}  # of the choices that have finished
         self._generated = 0
-        self.choices = self._n * len(requests)
+        self.choices = self._n * len(self._requests)
 
     def whole(self, outputs: list[Output]) -> Json:
         choices = [self._choice(output, streamed=False) for output in outputs]
@@ -56,8 +39,12 @@ class Reply(ABC):
             | self._usage()
         )
 
-    def opening_events(self) -> Iterator[Json]:
+    def opening(self) -> Iterator[Json]:
         return iter(())
+
+    def keep_alive(self) -> Iterator[Json]:
+        index = next(index for index in range(self.choices) if index not in self._reports)
+        yield self._event([self._choice(Output(index), streamed=True)])
 
     def events(self, output: Output) -> Iterator[Json]:
         event = self._event([self._choice(output, streamed=True)])
@@ -82,20 +69,20 @@ class Reply(ABC):
 
     def _choice(self, output: Output, streamed: bool) -> Json:
         self._generated += len(output.token_ids)
-        if output.report:
+        if output.report and output.finish_reason:
             self._reports[output.index] = output.report
         choice = {"index": output.index, **self._content(output, streamed)}
         ids = {"token_ids": output.token_ids} if self._body.return_token_ids else {}
-        return choice | {"finish_reason": output.finish_reason} | ids
+        called = output.calls and output.finish_reason == "stop"
+        return choice | {"finish_reason": "tool_calls" if called else output.finish_reason} | ids
 
     def _usage(self) -> Json:
         """Each prompt counts once, as its first choice found it."""
         report = total([self._reports[index] for index in range(0, self.choices, self._n)])
-        prompt_tokens = sum(len(request.prompt.token_ids) for request in self._requests)
         usage = {
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._generated,
-            "total_tokens": prompt_tokens + self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
             "prompt_tokens_details": {"cached_tokens": report.cached_tokens},
         }
         return {"usage": usage, "cache_report": report.to_json()}
@@ -113,10 +100,10 @@ class Reply(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class ChatReply(Reply):
-    ID_PREFIX, OBJECT, EVENT_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatReply(ChoicesReply):
+    ID_PREFIX, OBJECT, EVENT_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def opening_events(self) -> Iterator[Json]:
+    def opening(self) -> Iterator[Json]:
         for index in range(self.choices):
             delta = {"role": "assistant", "content": ""}
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
@@ -134,9 +121,25 @@ class ChatReply(Reply):
                 for s in output.scores
             ]
             logprobs = {"content": entries}
+        said: Json = {"content": output.text}
+        if output.reasoning:
+            said["reasoning_content"] = output.reasoning
+        if calls := [self._call(call) for call in output.calls]:
+            said["tool_calls"] = (
+                [{"index": i} | c for i, c in enumerate(calls)] if streamed else calls
+            )
+            said["content"] = output.text if streamed else output.text or None
         if streamed:
-            return {"delta": {"content": output.text}, "logprobs": logprobs}
-        return {"message": {"role": "assistant", "content": output.text}, "logprobs": logprobs}
+            return {"delta": said, "logprobs": logprobs}
+        return {"message": {"role": "assistant"} | said, "logprobs": logprobs}
+
+    def _call(self, call: Call) -> Json:
+        form = self._requests[0].form
+        if form and any(tool.name == call.name and tool.kind == "custom" for tool in form.tools):
+            custom = {"name": call.name, "input": custom_input(call)}
+            return {"id": call.id, "type": "custom", "custom": custom}
+        function = {"name": call.name, "arguments": arguments_text(call)}
+        return {"id": call.id, "type": "function", "function": function}
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         data = list(self._tokenizer.token_bytes(token_id))
@@ -154,8 +157,8 @@ class _Offsets:
         return before
 
 
-class CompletionReply(Reply):
-    ID_PREFIX, OBJECT, EVENT_OBJECT = "cmpl", "text_completion", "text_completion"
+class CompletionReply(ChoicesReply):
+    ID_PREFIX, OBJECT, EVENT_OBJECT = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
@@ -165,6 +168,8 @@ class CompletionReply(Reply):
         content: Json = {"text": output.text, "logprobs": None}
         tokens: list[tuple[int, TokenScore | None]] = [(s.token_id, s) for s in output.scores]
         sampling = self._requests[0].sampling
+        if not output.report:  # it only keeps the stream alive
+            return content
         if output.index not in self._offsets:
             self._offsets[output.index] = _Offsets()
             prompt = self._prompt_ids(output.index)

@@ -1,0 +1,88 @@
+"""Any policy, with what is known of conversations' futures put before its own order."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from warmturn.cache.checkpoint import Checkpoint, Rank
+from warmturn.cache.policies import Policy
+
+
+@dataclass(frozen=True)
+class Promise:
+    checkpoints: list[Checkpoint]
+    until_s: float
+    size_bytes: int  # of all that they hold
+
+
+class Hinted:
+    """Retired checkpoints go first, and promised ones last. Running requests can displace both."""
+
+    def __init__(self, policy: Policy, promised_limit_bytes: int):
+        self._policy, self._room_bytes = policy, promised_limit_bytes
+        self.wants = policy.wants
+        self._retired: OrderedDict[Checkpoint, None] = OrderedDict()
+        self._promises: dict[Hashable, Promise] = {}
+        self._promised: dict[Checkpoint, Promise] = {}  # some may have been given up since
+        self._kept: set[Checkpoint] = set()  # those of them that have not
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        if checkpoint in self._promised:
+            self._kept.add(checkpoint)
+        else:
+            self._policy.add(checkpoint)
+
+    def remove(self, checkpoint: Checkpoint) -> None:
+        if checkpoint in self._kept:
+            self._kept.remove(checkpoint)
+        elif checkpoint in self._retired:
+            del self._retired[checkpoint]
+        else:
+            self._policy.remove(checkpoint)
+
+    def supersede(self, checkpoint: Checkpoint) -> None:
+        if checkpoint not in self._kept and checkpoint not in self._retired:
+            self._policy.supersede(checkpoint)
+
+    def victim(self, rank: Rank) -> Checkpoint | None:
+        victim = next(iter(self._retired), None) or self._policy.victim(rank)
+        if victim or rank > Rank.END:
+            return victim
+        return max(
+            self._kept, key=lambda each: (self._promised[each].until_s, each.rank), default=None
+        )
+
+    def retire(self, checkpoints: Iterable[Checkpoint]) -> None:
+        """Until they are next used."""
+        for checkpoint in checkpoints:
+            if checkpoint not in self._kept:
+                self.remove(checkpoint)
+                self._retired[checkpoint] = None
+
+    def promise(self, key: Hashable, promise: Promise) -> None:
+        """Past the limit, those who will be back last lose their promises."""
+        self.withdraw(key)
+        self._promises[key] = promise
+        self._room_bytes -= promise.size_bytes
+        for checkpoint in promise.checkpoints:
+            self.remove(checkpoint)
+            self._promised[checkpoint] = promise
+            self._kept.add(checkpoint)
+        if self._room_bytes < 0:
+            for other in sorted(self._promises, key=lambda each: -self._promises[each].until_s):
+                if self._room_bytes < 0:
+                    self.withdraw(other)
+
+    def withdraw(self, key: Hashable) -> None:
+        if promise := self._promises.pop(key, None):
+            self._room_bytes += promise.size_bytes
+            for checkpoint in promise.checkpoints:
+                if self._promised.get(checkpoint) is promise:
+                    del self._promised[checkpoint]
+                    if checkpoint in self._kept:
+                        self._kept.remove(checkpoint)
+                        self._policy.add(checkpoint)
+
+    def expire(self, now_s: float) -> None:
+        for key in [key for key, each in self._promises.items() if each.until_s < now_s]:
+            self.withdraw(key)

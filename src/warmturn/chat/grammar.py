@@ -1,0 +1,90 @@
+"""Writes the form that a reply must have as a grammar, in llguidance's dialect of Lark."""
+
+import json
+
+from llguidance import regex_to_lark
+
+from warmturn.chat.formats import CallFormat, Syntax, TaggedFormat
+from warmturn.chat.schemas import choices, is_plain_text, properties
+from warmturn.dialogue import Form, Json, Tool
+
+# The spacing of templates' `tojson`, so that a call is rendered again as it was written.
+_SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_END_OF_VALUE = "\n</parameter>\n"
+
+
+def grammar(form: Form, syntax: Syntax, thinking: bool | None) -> str:
+    """`thinking` is as in `Prompt`."""
+    answers = ["calls"] if form.tools else []
+    rules = _calls(form, syntax.calls) if form.tools else []
+    if form.schema is not None and not form.must_call:
+        answers.append("text")
+        rules.append(f"text: {_json(form.schema, strict=True)}")
+    start = f"({' | '.join(answers)})"
+    if syntax.thought and thinking is not False:
+        rules.append(_up_to("thought", syntax.thought.closer))
+        thought = r"thought /\n{1,2}/?"
+        start = (
+            f"{thought} {start}"
+            if thinking
+            else (f"({_literal(syntax.thought.opener)} {thought})? {start}")
+        )
+    return "\n".join([f"start: {start}", *rules])
+
+
+def _calls(form: Form, written: CallFormat) -> list[str]:
+    several = written.closer and not form.one_call
+    rules = [
+        f"calls: call ({_literal(written.between)} call)*" if several else "calls: call",
+        "call: " + " | ".join(f"call_{index}" for index in range(len(form.tools))),
+        _up_to("plain", _END_OF_VALUE),
+    ]
+    for index, tool in enumerate(form.tools):
+        arguments = _tagged(tool) if isinstance(written, TaggedFormat) else _object(tool)
+        head, tail = _literal(written.head(tool.name)), _literal(written.tail)
+        rules.append(f"call_{index}: {head} {arguments} {tail}")
+    return rules
+
+
+def _object(tool: Tool) -> str:
+    """A weak model invents arguments without end, so it gets only those that are named."""
+    schema: Json = {"type": "object", **(tool.parameters or {"properties": {}})}
+    if "properties" in schema and set(_required(tool)) <= properties(schema).keys():
+        schema = {"additionalProperties": False} | schema
+    return _json(schema, tool.strict)
+
+
+def _tagged(tool: Tool) -> str:
+    schemas, required, tags = properties(tool.parameters), _required(tool), []
+    for key in dict.fromkeys([*schemas, *required]):
+        schema = schemas.get(key, {"type": "string"})
+        values = choices(schema)
+        if is_plain_text(schema):
+            value = "plain"
+        elif values and all(isinstance(each, str) and each[:1] != '"' for each in values):
+            value = f"({' | '.join(_literal(each + _END_OF_VALUE) for each in values)})"
+        else:
+            value = f"{_json(schema, tool.strict)} {_literal(_END_OF_VALUE)}"
+        opening = _literal(f"<parameter={key}>\n")
+        tags.append(f"({opening} {value})" + ("" if key in required else "?"))
+    return " ".join(tags)
+
+
+def _required(tool: Tool) -> list[str]:
+    required = (tool.parameters or {}).get("required")
+    return list(map(str, required)) if isinstance(required, list) else []
+
+
+def _json(schema: Json, strict: bool) -> str:
+    """Unless it is strict, keywords that llguidance cannot enforce are passed over."""
+    options = _SPACING | {"lenient": not strict, "coerce_one_of": not strict}
+    return "%json " + json.dumps(schema | {"x-guidance": options})
+
+
+def _up_to(name: str, end: str) -> str:
+    escaped = regex_to_lark(end.replace("|", r"\|"))
+    return f"{name}[lazy]: /(?s:.*){escaped}/"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,91 @@
+"""Tells the cache what is known of each conversation: which state has served, and which will."""
+
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+from warmturn.cache.checkpoint import Checkpoint, Rank
+from warmturn.cache.policies.hinted import Promise
+from warmturn.cache.report import Report
+from warmturn.cache.tree import Ids, common_prefix
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.engine.residency import Residency
+from warmturn.observe.comparison import Comparison
+from warmturn.observe.conversations import Conversations, Tip
+from warmturn.request import Hint, Request
+
+LONGEST_PAUSE_S = 600
+_GRACE_S, _GRACE_SHARE = 5, 0.5  # "about": how late a conversation may be
+_EXCERPT_TOKENS = 12  # on each side
+
+
+@dataclass(frozen=True)
+class Visit:
+    tip: Tip
+    earlier: Tip | None
+    comparison: Comparison
+
+
+class History:
+    def __init__(self, residency: Residency, excerpts_from: Tokenizer | None):
+        self._residency, self._policy = residency, residency.policy
+        self._tokenizer = excerpts_from
+        self._conversations = Conversations()
+        self._until_s: WeakKeyDictionary[Tip, float] = WeakKeyDictionary()
+
+    def begin(self, request: Request, ids: Ids, now_s: float) -> Visit:
+        self._policy.expire(now_s)
+        tip, earlier, comparison = self._conversations.begin(request, ids)
+        if earlier and comparison.goes_on:  # what it has not come back with is of no more use
+            self._policy.withdraw(earlier)
+            for line in earlier.lines:
+                self._policy.retire(self._checkpoints(tip, line, common_prefix(line, ids)))
+        if self._tokenizer and earlier and comparison.at and comparison.change:
+            at = comparison.at.token
+            around = slice(max(0, at - _EXCERPT_TOKENS), at + _EXCERPT_TOKENS)
+            was, now = (self._tokenizer.decode(i[around].tolist()) for i in (earlier.lines[0], ids))
+            comparison = replace(comparison, change=replace(comparison.change, excerpts=(was, now)))
+        return Visit(tip, earlier, comparison)
+
+    def end(
+        self, tip: Tip, request: Request, line: Ids, report: Report | None, calls: bool
+    ) -> None:
+        tip.awaits_tool = calls
+        self._conversations.update(tip, [line])
+        if tip.conversation.shared_tokens is None and report:
+            forks = [at for at, rank in request.prompt.boundaries.items() if rank == Rank.FORK]
+            found = len(request.prompt.token_ids) - report.computed.get("new", 0)
+            tip.conversation.shared_tokens = max([found, *forks])
+
+    def foresee(self, tip: Tip, line: Ids) -> None:
+        """The line has been computed for the conversation's next turn."""
+        self._conversations.update(tip, [*tip.lines, line])
+        if tip in self._until_s:
+            self._promise(tip)
+
+    def named(self, salt: str | None, name: str) -> list[Tip]:
+        return self._conversations.named(salt, name)
+
+    def hint(self, tip: Tip, hint: Hint, now_s: float) -> None:
+        if hint.return_in_s <= LONGEST_PAUSE_S:
+            self._until_s[tip] = now_s + hint.return_in_s * (1 + _GRACE_SHARE) + _GRACE_S
+            self._promise(tip)
+            return
+        self._until_s.pop(tip, None)
+        self._policy.withdraw(tip)
+        for line in tip.lines:
+            self._policy.retire(self._checkpoints(tip, line, tip.conversation.shared_tokens or 0))
+
+    def clear(self) -> None:
+        self._conversations.clear()
+        self._policy.expire(float("inf"))
+
+    def _promise(self, tip: Tip) -> None:
+        after = tip.outline.settled - 1
+        found = [c for line in tip.lines for c in self._checkpoints(tip, line, after)]
+        ends = list(dict.fromkeys(c for c in found if c.rank <= Rank.LAST_MESSAGE))
+        if ends:
+            size_bytes = self._residency.held_bytes(tip.lines, len(ends))
+            self._policy.promise(tip, Promise(ends, self._until_s[tip], size_bytes))
+
+    def _checkpoints(self, tip: Tip, line: Ids, after: int) -> list[Checkpoint]:
+        return self._residency.checkpoints(line, tip.conversation.salt, after)

@@ -1,0 +1,121 @@
+"""Work for when no request is in flight. It runs in small steps, and holds nothing meanwhile."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from warmturn.engine.residency import Residency
+from warmturn.engine.sequence import Sequence
+from warmturn.kernels.step import Floats, Runner
+
+log = logging.getLogger(__name__)
+
+STEP_TOKENS = 16  # a request that arrives waits for no more than these
+MOST_PLANS = 64
+
+
+@dataclass(frozen=True)
+class Chore:
+    sequence: Sequence
+    counter: str  # of its tokens
+    # Hears the last logits, which may have no rows, or None if it was given up.
+    done: Callable[[Floats | None], None]
+
+
+@dataclass
+class _Plan:
+    """Its chores are worked out on another thread, once its time has come."""
+
+    make: Callable[[], list[Chore]]
+    chores: Future[list[Chore]] | None = None
+
+
+class Idle:
+    def __init__(
+        self, residency: Residency, runner: Runner, counters: Counter[str], step_tokens: int
+    ):
+        self._residency, self._runner, self._counters = residency, runner, counters
+        self._step_tokens = min(STEP_TOKENS, step_tokens)
+        self._plans: dict[Hashable, _Plan] = {}  # oldest first; they come before `_later`
+        self._later: list[Chore] = []
+        self._current: Chore | None = None
+        self._planner = ThreadPoolExecutor(1, "warmturn planner")
+        self.wake: Callable[[], object] = lambda: None  # when there is a step to take again
+
+    def __len__(self) -> int:
+        return len(self._plans) + len(self._later)
+
+    @property
+    def postponed(self) -> int:
+        return len(self._later)
+
+    def plan(self, key: Hashable, make: Callable[[], list[Chore]]) -> None:
+        self._plans[key] = _Plan(make)
+        if len(self._plans) > MOST_PLANS:
+            self.cancel(next(iter(self._plans)))
+
+    def postpone(self, chore: Chore) -> None:
+        """For what no conversation is waiting on."""
+        self._later.append(chore)
+
+    def cancel(self, key: Hashable) -> None:
+        self.pause()
+        self._plans.pop(key, None)
+
+    def clear(self) -> None:
+        self.pause()
+        self._plans.clear()
+        while self._later:
+            self._later.pop().done(None)
+
+    def pause(self) -> None:
+        """The cache keeps what has been done, and the chore goes on from there."""
+        if self._current:
+            self._residency.release(self._current.sequence)
+            self._current = None
+
+    def step(self) -> bool:
+        """False if there is nothing to do for now."""
+        chores = self._later
+        if self._plans:
+            key, plan = next(iter(self._plans.items()))
+            if plan.chores is None:
+                plan.chores = self._planner.submit(plan.make)
+                plan.chores.add_done_callback(lambda _: self.wake())
+            if not plan.chores.done():
+                return False
+            if error := plan.chores.exception():  # it touched no state, and costs only time
+                log.error("Idle work could not be planned", exc_info=error)
+            chores = [] if error else plan.chores.result()
+            if not chores:
+                del self._plans[key]
+                return True
+        if not chores:
+            return False
+        over, logits = self._advance(chores[0])
+        if over:
+            self.pause()
+            chores.pop(0).done(logits)
+        return True
+
+    def close(self) -> None:
+        self._planner.shutdown()
+
+    def _advance(self, chore: Chore) -> tuple[bool, Floats | None]:
+        residency, sequence = self._residency, chore.sequence
+        if self._current is not chore:
+            self.pause()
+            match = residency.lookup(sequence)
+            if match.resume == sequence.length or not residency.admit(sequence, match):
+                return True, None
+            self._current = chore
+        count = min(self._step_tokens, sequence.remaining)
+        while not residency.reserve(sequence, count):
+            if not (count := count // 2):
+                return True, None
+        logits, _ = self._runner.run([residency.chunk(sequence, count)])
+        residency.advance(sequence, count)
+        self._counters[chore.counter] += count
+        return not sequence.remaining, logits

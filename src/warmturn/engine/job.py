@@ -1,0 +1,50 @@
+"""A request in flight, and the record that it leaves."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from warmturn.engine.choice import Accepted, Choice
+from warmturn.engine.history import Visit
+from warmturn.errors import RequestError
+from warmturn.observe.turn import Outcome, Turn
+from warmturn.request import Output
+
+Listener = Callable[[Output | RequestError], None]
+
+
+@dataclass(eq=False)
+class Job:
+    """Its listener hears each output, or else one error that ends it."""
+
+    accepted: Accepted
+    listener: Listener
+    arrived_s: float = 0.0  # this and the next two are by the engine's clock
+    started_s: float | None = None
+    first_token_s: float | None = None
+    choices: list[Choice] = field(default_factory=list)
+    visit: Visit = field(init=False)
+
+    def turn(self, outcome: Outcome, now_s: float) -> Turn:
+        request, length = self.accepted.request, len(self.accepted.prompt)
+        first, comparison = self.choices[0].sequence, self.visit.comparison
+        report = first.report if first.furthest else None
+        arrived_s = self.arrived_s
+        return Turn(
+            request_id=request.id,
+            conversation=self.visit.tip.conversation.number,
+            name=request.conversation,
+            salt=request.cache_salt,
+            ended_at=time.time(),
+            outcome=outcome,
+            prompt_tokens=length,
+            output_tokens=sum(choice.sequence.length - length for choice in self.choices),
+            report=report,
+            change=comparison.change if report and report.diverged_at else None,
+            rewritten_tokens=comparison.repeated(report, length)
+            if report and not comparison.at
+            else 0,
+            queue_s=(now_s if self.started_s is None else self.started_s) - arrived_s,
+            first_token_s=None if self.first_token_s is None else self.first_token_s - arrived_s,
+            total_s=now_s - arrived_s,
+        )

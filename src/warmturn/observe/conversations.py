@@ -1,0 +1,102 @@
+"""Recognises which conversation a prompt belongs to, by its name or else by its messages."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from warmturn.cache.tree import Ids, common_prefix
+from warmturn.observe.comparison import Comparison, Outline, compare
+from warmturn.request import Request
+
+REMEMBERED_IDS = 1 << 24
+_TIP_COST_IDS = 1024  # a tip's own memory, and that of one message in it
+_MESSAGE_COST_IDS = 32
+_TIPS_FOR_A_KEY = 8
+
+_Key = tuple[str | None, str | None, int | None]  # a salt, a name, and a message's digest
+
+
+@dataclass(eq=False)
+class Conversation:
+    number: int
+    salt: str | None
+    name: str | None
+    shared_tokens: int | None = None  # others may resume up to here; known after its first turn
+
+
+@dataclass(eq=False)
+class Tip:
+    """The latest turn on one branch of a conversation. It holds no text."""
+
+    conversation: Conversation
+    outline: Outline
+    lines: list[Ids]  # the prompt with its reply, then any predictions of the next prompt
+    awaits_tool: bool = False
+    cost_ids: int = field(default=0, init=False)
+
+
+class Conversations:
+    def __init__(self, remembered_ids: int = REMEMBERED_IDS):
+        self._room_ids, self._numbers = remembered_ids, count(1)
+        self._tips: OrderedDict[Tip, None] = OrderedDict()  # oldest first
+        self._index: dict[_Key, list[Tip]] = {}
+
+    def begin(self, request: Request, ids: Ids) -> tuple[Tip, Tip | None, Comparison]:
+        """The request's tip, the one that it is most like, and how the two compare."""
+        salt, name, outline = request.cache_salt, request.conversation, Outline.of(request.prompt)
+        keys = [(salt, name, digest) for digest in (None, *outline.spoken)]
+        candidates = {tip: None for key in keys for tip in self._index.get(key, ())}
+
+        def likeness(tip: Tip) -> tuple[int, int]:
+            return len(outline.spoken & tip.outline.spoken), common_prefix(ids, tip.lines[0])
+
+        if name is None:
+            candidates = {tip: None for tip in candidates if outline.resembles(tip.outline)}
+        earlier = max(reversed(candidates), key=likeness, default=None)
+        comparison = Comparison()
+        if earlier:
+            line, awaits_tool = earlier.lines[0], earlier.awaits_tool
+            comparison = compare(earlier.outline, line, awaits_tool, outline, request.prompt, ids)
+            if comparison.goes_on:
+                self._forget(earlier)
+        known = earlier.conversation if earlier else Conversation(next(self._numbers), salt, name)
+        tip = Tip(known, outline, [ids])
+        if name is not None or outline.spoken:
+            self._tips[tip] = None
+            for key in _keys(tip):
+                self._index[key] = [*self._index.get(key, [])[1 - _TIPS_FOR_A_KEY :], tip]
+            self.update(tip, tip.lines)
+        return tip, earlier, comparison
+
+    def update(self, tip: Tip, lines: list[Ids]) -> None:
+        tip.lines = lines
+        if tip in self._tips:
+            cost = sum(map(len, lines)) + _TIP_COST_IDS + _MESSAGE_COST_IDS * tip.outline.size
+            self._room_ids, tip.cost_ids = self._room_ids + tip.cost_ids - cost, cost
+            while self._room_ids < 0:
+                self._forget(next(iter(self._tips)))
+
+    def named(self, salt: str | None, name: str) -> list[Tip]:
+        """Its latest branches, oldest first."""
+        return list(self._index.get((salt, name, None), ()))
+
+    def clear(self) -> None:
+        for tip in list(self._tips):
+            self._forget(tip)
+
+    def _forget(self, tip: Tip) -> None:
+        del self._tips[tip]
+        self._room_ids += tip.cost_ids
+        for key in _keys(tip):
+            if others := [each for each in self._index.pop(key, ()) if each is not tip]:
+                self._index[key] = others
+
+
+def _keys(tip: Tip) -> Iterator[_Key]:
+    """A later turn keeps the first messages, or if it trims them, the last."""
+    salt, name, outline = tip.conversation.salt, tip.conversation.name, tip.outline
+    spoken = [digest for digest in outline.digests if digest in outline.spoken]
+    if name is not None:
+        yield salt, name, None
+    yield from ((salt, name, digest) for digest in {*spoken[:2], *spoken[-2:]})

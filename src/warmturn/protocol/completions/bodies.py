@@ -1,0 +1,165 @@
+"""The requests."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field, StrictInt
+
+from warmturn.chat.template import ChatTemplate
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.dialogue import Call, Dialogue, Json, Message
+from warmturn.errors import RequestError
+from warmturn.protocol import content as contents
+from warmturn.protocol.body import Body, Generate, Items, Shape
+from warmturn.protocol.tools import ToolChoice, ToolSpec, openai_form, read_schema, read_tools
+from warmturn.request import MAX_CHOICES, MAX_LOGPROBS, Prompt, Request
+
+# OpenCode moves a tool's images to a user message that begins so.
+_TOOL_MEDIA = "Attached media from tool result"
+
+
+class _Invocation(Shape):
+    name: str
+    arguments: Json | str | None = None
+    input: str | None = None  # of a custom tool
+
+
+class _ToolCall(Shape):
+    id: str | None = None
+    function: _Invocation | None = None
+    custom: _Invocation | None = None
+
+    def read(self) -> Call:
+        # Templates also take a call that is not nested.
+        given = self.function or self.custom or _Invocation.of(self.model_extra, "tool_calls")
+        arguments = {"input": given.input} if self.custom else contents.arguments(given.arguments)
+        return Call(self.id or "", given.name, arguments)
+
+
+class _Message(Shape):
+    role: str
+    content: contents.Content = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    tool_calls: Items[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    cache_control: Any = None
+
+    def read(self, index: int) -> Message:
+        parts = self.content if isinstance(self.content, list) else []
+        from_tool = parts and (parts[0].text or "").startswith(_TOOL_MEDIA)
+        reasoning = self.reasoning if isinstance(self.reasoning, str) else ""
+        message = contents.message(
+            "tool" if from_tool else self.role,
+            self.content,
+            f"messages[{index}]",
+            reasoning=self.reasoning_content or reasoning,
+            calls=tuple(call.read() for call in self.tool_calls or []),
+            call_id=self.tool_call_id,
+            origin=index,
+            extra={key: v for key, v in (self.model_extra or {}).items() if v is not None},
+        )
+        if self.cache_control:
+            message = replace(message, breakpoints=(*message.breakpoints, len(message.content)))
+        return replace(message, role=self.role)
+
+
+class Conversation(Body):
+    """The fields that decide how messages are rendered."""
+
+    messages: Annotated[Items[_Message], Field(min_length=1)] | None = None
+    tools: Items[ToolSpec] | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
+
+    def dialogue(self) -> Dialogue:
+        if self.messages is None:
+            raise RequestError("messages: Field required", param="messages")
+        continues, opens = bool(self.continue_final_message), self.add_generation_prompt
+        return Dialogue(
+            tuple(message.read(index) for index, message in enumerate(self.messages)),
+            read_tools(self.tools),
+            effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {}),
+            not continues if opens is None else opens,
+            continues,
+        )
+
+
+def effort_variables(effort: str | None) -> Json:
+    off = {"enable_thinking": False} if effort == "none" else {}
+    return {"reasoning_effort": effort, **off} if effort else {}
+
+
+class _StreamOptions(Shape):
+    include_usage: bool | None = None
+
+
+class Choices(Generate):
+    """What chat and text completions share."""
+
+    n: int | None = None
+    stream_options: _StreamOptions | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+
+class Chat(Choices, Conversation):
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    tool_choice: str | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Json | None = None
+
+    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
+        limit = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
+        top = (self.top_logprobs or 0) if self.logprobs else None
+        sampling, dialogue = self._sampling(max_tokens=limit, logprobs=top), self.dialogue()
+        schema = read_schema(self.response_format, "response_format")
+        form = openai_form(dialogue.tools, self.tool_choice, self.parallel_tool_calls, schema)
+        return [Request(template.render(dialogue), sampling, form=form)]
+
+
+class Completion(Choices):
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    max_tokens: int | None = 16  # null is the room left, as in vLLM
+    logprobs: int | None = None
+    echo: bool | None = None
+    add_special_tokens: bool = True
+
+    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+        given: Any = self.prompt
+        prompts = (
+            [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+        )
+        sampling, scored = self._sampling(), bool(self.echo) and self.logprobs is not None
+        if len(prompts) * sampling.n > MAX_CHOICES:
+            raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", param="prompt")
+        ids = (
+            tokenizer.encode(p, self.add_special_tokens) if isinstance(p, str) else p
+            for p in prompts
+        )
+        return [Request(Prompt(each), sampling, score_prompt=scored) for each in ids]
+
+
+class Tokenize(Conversation):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+
+    def token_ids(self, tokenizer: Tokenizer, template: ChatTemplate) -> Sequence[int]:
+        if self.messages is not None and self.prompt is None:
+            return template.render(self.dialogue()).token_ids
+        if self.prompt is not None and self.messages is None:
+            return tokenizer.encode(self.prompt, self.add_special_tokens)
+        raise RequestError("give either prompt or messages", param="prompt")
+
+
+class Detokenize(Body):
+    tokens: Items[StrictInt]

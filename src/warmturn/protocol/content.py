@@ -1,0 +1,63 @@
+"""The content of a message, which each API gives as text or as a list of parts."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from warmturn.dialogue import SYSTEM_ROLES, Json, Message
+from warmturn.errors import RequestError
+from warmturn.protocol.body import Items, Shape
+
+_TEXT = ("text", "input_text", "output_text")
+_IMAGES = ("image", "image_url", "input_image")
+_FILES = ("document", "file", "input_file", "input_audio")
+# Claude Code begins its system prompt with this line, which differs between requests.
+_BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
+
+
+class Part(Shape):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    cache_control: Any = None
+
+
+Content = str | Items[Part] | None
+
+
+def message(role: str, content: str | Sequence[Part] | None, where: str, **rest: Any) -> Message:
+    """Parts are joined by line breaks."""
+    parts = [Part(type="text", text=content)] if isinstance(content, str) else content or []
+    texts = [(_text(part, role, where), part.cache_control) for part in parts]
+    if role in SYSTEM_ROLES and texts and (billing := _BILLING_LINE.match(texts[0][0])):
+        rest_of_part = texts[0][0][billing.end() :]
+        texts[:1] = [(rest_of_part, texts[0][1])] if rest_of_part else []
+    breakpoints, end = [], -1
+    for text, cache_control in texts:
+        end += 1 + len(text)
+        breakpoints += [end] if cache_control else []
+    return Message(
+        role, "\n".join(text for text, _ in texts), breakpoints=tuple(breakpoints), **rest
+    )
+
+
+def arguments(given: Json | str | None) -> Json:
+    """Parsed, so that a call renders alike however a client has serialised it."""
+    if not isinstance(given, str):
+        return given or {}
+    try:
+        parsed = json.loads(given.strip() or "{}")
+    except (ValueError, RecursionError):
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"input": given}
+
+
+def _text(part: Part, role: str, where: str) -> str:
+    text = part.text if part.type in _TEXT else part.refusal if part.type == "refusal" else None
+    if text is not None:
+        return text
+    if role == "tool" and part.type in (*_IMAGES, *_FILES):
+        kind = "An image" if part.type in _IMAGES else "A file"
+        return f"[{kind} was left out: this model reads only text.]"
+    raise RequestError(f"{where} has a {part.type} part; only text is served", param=where)

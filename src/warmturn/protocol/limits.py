@@ -1,0 +1,73 @@
+"""Bounds on a request. Each is well above what real agents send."""
+
+import json
+from typing import Any
+
+import numpy as np
+from pydantic_core import from_json
+
+from warmturn.dialogue import Json
+from warmturn.errors import RequestError
+
+BODY_BYTES = 32 << 20
+DEPTH = 64
+FIELDS = 300_000  # of objects, with the objects and the lists themselves
+VALUES = 2_000_000
+MESSAGES = 10_000
+TOOLS = 1024
+SCHEMA_BYTES = 256 << 10
+STOP_STRINGS, STOP_CHARACTERS = 64, 1024
+
+_STRUCTURE = b'"[]{}:,'
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(_STRUCTURE))
+
+
+def check(count: int, limit: int, what: str, param: str | None = None) -> None:
+    if count > limit:
+        message = f"{param or 'the body'} has {count:,} {what}; the limit is {limit:,}"
+        raise RequestError(message, code="limit_exceeded", param=param)
+
+
+def check_schema(schema: Json | None, param: str) -> Json | None:
+    check(len(json.dumps(schema)), SCHEMA_BYTES, "bytes in a schema", param)
+    return schema
+
+
+def load(data: bytes) -> Json:
+    _check_structure(data)
+    try:
+        body = from_json(data)
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from error
+    if not isinstance(body, dict):
+        raise RequestError("the body must be a JSON object")
+    if not _is_finite(body):
+        param = next(name for name, value in body.items() if not _is_finite(value))
+        raise RequestError(f"{param} has a number that is not finite", param=param)
+    return body
+
+
+def _check_structure(data: bytes) -> None:
+    """Done before parsing, which would hold up every other request until it was over."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+
+    def found(characters: bytes) -> Any:
+        return np.logical_or.reduce([marks == character for character in characters])
+
+    opens, closes = found(b"[{"), found(b"]}")
+    brackets = opens[opens | closes][: 2 * FIELDS]
+    check(int(np.where(brackets, 1, -1).cumsum().max(initial=0)), DEPTH, "levels of JSON depth")
+    check(int(np.count_nonzero(opens | found(b":"))), FIELDS, "JSON fields, objects and lists")
+    check(int(np.count_nonzero(found(b","))), VALUES, "JSON values")
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, str):
+        return True
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,138 @@
+"""The request."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from warmturn.chat.template import ChatTemplate
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.dialogue import Call, Dialogue, Json, Message, Tool
+from warmturn.protocol.body import Generate, Items, Shape, Unsupported
+from warmturn.protocol.content import Content, Part, message
+from warmturn.protocol.tools import ToolSpec, form, read_schema, read_tools
+from warmturn.request import Request
+
+_MODES = {"any": "required", "tool": "required"}
+_NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "server_tool_use")
+
+
+class _Block(Part):
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json | None = None
+    tool_use_id: str | None = None
+    content: Any = None
+    is_error: bool | None = None
+
+
+class _Result(Shape):
+    content: Content = None
+
+
+class _Message(Shape):
+    role: str
+    content: str | Items[_Block]
+
+
+class _ToolChoice(Shape):
+    type: str = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Typed(Shape):
+    type: str
+
+
+class _OutputConfig(Shape):
+    format: Json | None = None
+
+
+class Messages(Generate):
+    UNSUPPORTED: ClassVar[Unsupported] = {"mcp_servers": ([],), "n": (1,)}
+
+    messages: Annotated[Items[_Message], Field(min_length=1)]
+    system: Content = None
+    tools: Items[ToolSpec] | None = None
+    tool_choice: _ToolChoice | None = None
+    thinking: _Typed | None = None
+    stop_sequences: Items[str] | None = None
+    output_config: _OutputConfig | None = None
+    output_format: Json | None = None
+    chat_template_kwargs: Json | None = None
+
+    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+        dialogue, choice = self.dialogue(), self.tool_choice or _ToolChoice()
+        given = (self.output_config and self.output_config.format) or self.output_format
+        named = choice.type == "tool"
+        reply_form = form(
+            dialogue.tools,
+            _MODES.get(choice.type, choice.type),
+            [choice.name] if named else None,
+            not (named or choice.disable_parallel_tool_use),
+            read_schema(given, "output_config"),
+        )
+        sampling = self._sampling(stop=self.stop_sequences or self.stop)
+        return [Request(template.render(dialogue), sampling, form=reply_form)]
+
+    def dialogue(self) -> Dialogue:
+        """`system` counts as message 0."""
+        tools, system = read_tools(self.tools), message("system", self.system, "system")
+        messages = [system] if system.content else []
+        first = len(messages)
+        for index, each in enumerate(self.messages):
+            read = _read(each, f"messages[{index}]", tools)
+            messages += [replace(one, origin=first + index) for one in read]
+        last = messages[-1]
+        continues = last.role == "assistant" and bool(last.content.strip()) and not last.calls
+        thinks = bool(self.thinking and self.thinking.type != "disabled")
+        variables = {"enable_thinking": thinks} | (self.chat_template_kwargs or {})
+        return Dialogue(tuple(messages), tools, variables, not continues, continues)
+
+
+def _read(given: _Message, where: str, tools: tuple[Tool, ...]) -> Iterator[Message]:
+    if isinstance(given.content, str) or not given.content:
+        yield message(given.role, given.content, where)
+    elif given.role == "assistant":
+        yield _reply(given.content, where)
+    else:
+        for are_results, run in groupby(given.content, lambda block: block.type == "tool_result"):
+            if are_results:
+                yield from (_result(block, where, tools) for block in run)
+            else:
+                yield message(given.role, list(run), where)
+
+
+def _reply(blocks: list[_Block], where: str) -> Message:
+    """The calls and results of hosted tools are skipped, as those tools are."""
+    texts = [b for b in blocks if b.type not in _NOT_TEXT and not b.type.endswith("_tool_result")]
+    reasoning = "\n".join(block.thinking for block in blocks if block.type == "thinking")
+    calls = tuple(Call(b.id, b.name, b.input or {}) for b in blocks if b.type == "tool_use")
+    reply = message("assistant", texts, where, reasoning=reasoning, calls=calls)
+    return _ending_in_breakpoint(reply) if blocks[-1].cache_control else reply
+
+
+def _result(block: _Block, where: str, tools: tuple[Tool, ...]) -> Message:
+    content = _Result.of({"content": block.content}, "messages").content
+    parts = [Part(type="text", text=content)] if isinstance(content, str) else content or []
+    parts = [_found(part, tools) if part.type == "tool_reference" else part for part in parts]
+    if block.is_error:
+        parts.insert(0, Part(type="text", text="The tool failed."))
+    result = message("tool", parts, where, call_id=block.tool_use_id)
+    return _ending_in_breakpoint(result) if block.cache_control else result
+
+
+def _found(reference: Part, tools: tuple[Tool, ...]) -> Part:
+    """A deferred tool is described where it was found, so that the list at the top stays."""
+    name = (reference.model_extra or {}).get("tool_name")
+    spec = next((tool.spec for tool in tools if tool.name == name), {"name": name})
+    return Part(type="text", text=json.dumps(spec, ensure_ascii=False))
+
+
+def _ending_in_breakpoint(read: Message) -> Message:
+    return replace(read, breakpoints=tuple(sorted({*read.breakpoints, len(read.content)})))

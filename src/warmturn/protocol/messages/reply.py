@@ -1,0 +1,131 @@
+"""The response."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from warmturn.dialogue import Json
+from warmturn.errors import ContextFullError, RequestError
+from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.reply import Reply, arguments_text, status_of
+from warmturn.request import Output
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_SIGNATURE = "unsigned"  # clients drop thinking that has none
+
+
+class MessagesReply(Reply[Messages]):
+    ID_PREFIX = "msg_"
+
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
+        self._so_far, self._started = Output(0), False
+        self._blocks, self._open = 0, ""  # how many have begun, and the type of one not yet ended
+
+    def whole(self, outputs: list[Output]) -> Json:
+        (output,) = outputs
+        self._so_far = output
+        thinking = {"type": "thinking", "thinking": output.reasoning, "signature": _SIGNATURE}
+        blocks: list[Json] = [thinking] if output.reasoning else []
+        if output.text or not output.calls:
+            blocks.append({"type": "text", "text": output.text})
+        blocks += [
+            {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+            for call in output.calls
+        ]
+        return self._message() | {"content": blocks} | self._stop() | self._report()
+
+    def opening(self) -> Iterator[Json]:
+        """`message_start` waits a while for the first token, to say what was read from cache."""
+        return iter(())
+
+    def keep_alive(self) -> Iterator[Json]:
+        yield from self._start()
+        yield {"type": "ping"}
+
+    def events(self, output: Output) -> Iterator[Json]:
+        self._so_far.extend(output)
+        yield from self._start()
+        for kind, text in (("thinking", output.reasoning), ("text", output.text)):
+            if text:
+                if self._open != kind:
+                    blank = {"signature": ""} if kind == "thinking" else {}
+                    yield from self._begin({"type": kind, kind: "", **blank})
+                yield self._delta({"type": f"{kind}_delta", kind: text})
+        for call in output.calls:
+            yield from self._begin(
+                {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
+            )
+            yield self._delta({"type": "input_json_delta", "partial_json": arguments_text(call)})
+        if output.finish_reason:
+            if not (self._so_far.text or output.calls):
+                yield from self._begin({"type": "text", "text": ""})
+            yield from self._end()
+            yield {
+                "type": "message_delta",
+                "delta": self._stop(),
+                "usage": self._usage(),
+            } | self._report()
+            yield {"type": "message_stop"} | self._report()
+
+    @staticmethod
+    def error_body(error: RequestError) -> Json:
+        message = str(error)
+        if isinstance(error, ContextFullError):
+            message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
+        kind = _ERROR_TYPES.get(status_of(error), "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def _start(self) -> Iterator[Json]:
+        if not self._started:
+            self._started = True
+            yield {"type": "message_start", "message": self._message()}
+
+    def _begin(self, block: Json) -> Iterator[Json]:
+        yield from self._end()
+        self._blocks, self._open = self._blocks + 1, block["type"]
+        yield {"type": "content_block_start", "index": self._blocks - 1, "content_block": block}
+
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self._blocks - 1, "delta": delta}
+
+    def _end(self) -> Iterator[Json]:
+        if self._open == "thinking":
+            yield self._delta({"type": "signature_delta", "signature": _SIGNATURE})
+        if self._open:
+            yield {"type": "content_block_stop", "index": self._blocks - 1}
+
+    def _message(self) -> Json:
+        head = {"id": self.id, "type": "message", "role": "assistant", "model": self._served.model}
+        unended: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        return head | unended | {"usage": self._usage()}
+
+    def _stop(self) -> Json:
+        output = self._so_far
+        if output.finish_reason == "length":
+            asked = len(output.token_ids) == self._requests[0].sampling.max_tokens
+            reason = "max_tokens" if asked else "model_context_window_exceeded"
+        elif output.calls:
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if output.stop_string else "end_turn"
+        stop_string = output.stop_string if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": stop_string}
+
+    def _usage(self) -> Json:
+        cached = self._so_far.report.cached_tokens if self._so_far.report else 0
+        return {
+            "input_tokens": self._prompt_tokens - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(self._so_far.token_ids),
+        }
+
+    def _report(self) -> Json:
+        return {"cache_report": self._so_far.report and self._so_far.report.to_json()}

@@ -1,0 +1,99 @@
+"""What the responses of all APIs share."""
+
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.dialogue import Call, Json
+from warmturn.errors import RequestError
+from warmturn.protocol.body import Generate
+from warmturn.request import Output, Request
+
+B = TypeVar("B", bound=Generate)
+
+_STATUS = {
+    "invalid_api_key": 401,
+    "model_not_found": 404,
+    "not_found": 404,
+    "previous_response_not_found": 404,
+    "method_not_allowed": 405,
+    "requests_running": 409,
+    "request_too_large": 413,
+    "queue_full": 429,
+    "internal_error": 500,
+    "queue_timeout": 503,
+    "unavailable": 503,
+}
+
+
+def status_of(error: RequestError) -> int:
+    return _STATUS.get(error.code, 400)
+
+
+@dataclass(frozen=True)
+class Served:
+    model: str
+    numerics_id: str
+    tokenizer: Tokenizer
+
+
+class Reply(ABC, Generic[B]):
+    """Either whole or as events. An output's `index` counts choices across all the prompts."""
+
+    ID_PREFIX: ClassVar[str]
+    END: ClassVar[str] = ""  # of a stream
+
+    def __init__(self, body: B, requests: list[Request], served: Served):
+        self._body, self._requests, self._served = body, requests, served
+        self.id, self._created = requests[0].id, int(time.time())
+        self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
+
+    @classmethod
+    def new_id(cls) -> str:
+        return cls.ID_PREFIX + uuid.uuid4().hex
+
+    @abstractmethod
+    def whole(self, outputs: list[Output]) -> Json: ...
+
+    @abstractmethod
+    def opening(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def events(self, output: Output) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def keep_alive(self) -> Iterator[Json]:
+        """Events that add nothing. A comment would do, but that some clients give up on those."""
+
+    def failure(self, error: RequestError) -> Iterator[Json]:
+        yield self.error_body(error)
+
+    @staticmethod
+    def error_body(error: RequestError) -> Json:
+        kind = "invalid_request_error" if status_of(error) < 500 else "server_error"
+        return {
+            "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+        }
+
+    @staticmethod
+    def encode(events: Iterable[Json]) -> str:
+        # ASCII only: some clients end a line at any of Unicode's separators.
+        return "".join(
+            (f"event: {event['type']}\n" if "type" in event else "")
+            + f"data: {json.dumps(event, separators=(',', ':'))}\n\n"
+            for event in events
+        )
+
+
+def arguments_text(call: Call) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def custom_input(call: Call) -> str:
+    text = call.arguments.get("input")
+    return text if isinstance(text, str) else arguments_text(call)

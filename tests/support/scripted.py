@@ -1,0 +1,85 @@
+"""A model whose replies are scripted. Only the choice of each token is: all else is real.
+
+Run as a module, it is the `warmturn` command, and reads its rules from the file that `SCRIPT`
+names. The first rule whose pattern is found in the prompt gives the reply.
+"""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from tests.support import models
+from tests.support.server import serving
+from warmturn import cli
+from warmturn.engine.choice import Choice
+from warmturn.server import exchange
+
+PLAIN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+PLAIN_MARKERS += ["<tool_response>", "</tool_response>"]
+SPECIAL_MARKERS = ["<start_of_turn>", "<end_of_turn>", "<|start_header_id|>", "<|end_header_id|>"]
+SPECIAL_MARKERS += ["<|eot_id|>", "<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>"]
+SPECIAL_MARKERS += ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_call>", '<|"|>']
+SPECIAL_MARKERS += ["<tool_call|>", "<|tool_response>", "<tool_response|>", "<|python_tag|>"]
+
+
+def save_talker(folder):
+    tokenizer = AutoTokenizer.from_pretrained(models.SMOLLM2)
+    tokenizer.add_tokens(PLAIN_MARKERS)
+    tokenizer.add_tokens(SPECIAL_MARKERS, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    padded = len(tokenizer) + 5
+    model = models.make_model("all_three", vocab_size=padded, max_position_embeddings=65_536)
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def script(choice, tokenizer, reply):
+    """A reply in several pieces is tokenised piece by piece, as a model may have written it."""
+    pieces = [reply] if isinstance(reply, str) else reply
+    ids = iter([i for piece in pieces for i in tokenizer.encode(piece, False)])
+
+    def sample(logits, allowed):
+        choice._sampler.generated += 1
+        return next(ids, models.EOS)
+
+    choice._sampler.sample = sample
+
+
+@contextmanager
+def serving_scripted(folder, template, *options):
+    """The server has `say(reply)` and `follow(rules)`."""
+    with tempfile.NamedTemporaryFile() as file:
+        command = [sys.executable, "-m", __name__]
+        options = ("--chat-template", template, "--device", "cpu", "--threads", "1", *options)
+        where = {"cwd": Path(__file__).parents[2], "env": os.environ | {"SCRIPT": file.name}}
+        with serving(folder, *options, command=command, **where) as server:
+            server.follow = lambda rules: Path(file.name).write_text(json.dumps(rules))
+            server.say = lambda reply: server.follow({"": reply})
+            server.follow({})
+            yield server
+
+
+def main():
+    start = Choice.__init__
+
+    def start_scripted(choice, accepted, index, tokenizer, syntax):
+        start(choice, accepted, index, tokenizer, syntax)
+        rules = json.loads(Path(os.environ["SCRIPT"]).read_text())
+        prompt = tokenizer.decode(accepted.prompt.tolist())
+        for pattern in rules:
+            if re.search(pattern, prompt, re.DOTALL):
+                return script(choice, tokenizer, rules[pattern])
+        return None
+
+    Choice.__init__, exchange.TICK_S = start_scripted, 0.02
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()
