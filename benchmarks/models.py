@@ -1,7 +1,9 @@
-"""The two benchmark models, as Hugging Face folders."""
+"""The benchmark models, as Hugging Face folders and as llama.cpp's files."""
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -12,15 +14,25 @@ _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.t
 
 
 def prepare(name, work):
-    smollm2 = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     if name == "smollm2":
-        return smollm2
+        return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     folder = work / name
     if not (folder / _TOKENIZER[-1]).exists():
-        _save_random_weights(Path(__file__).with_name("bench-delta.json"), folder)
+        smollm2 = prepare("smollm2", work)
+        _save_random_weights(Path(__file__).with_name(f"{name}.json"), folder)
         for file in _TOKENIZER:
             shutil.copyfile(smollm2 / file, folder / file)
     return folder
+
+
+def gguf(tree, name, folder, work, kind):
+    """The model in one of llama.cpp's float formats. `tree` is its source."""
+    path = work / f"{name}-{kind}.gguf"
+    if not path.exists():
+        convert = [sys.executable, tree / "convert_hf_to_gguf.py", folder, "--outtype", kind]
+        convert += ["--outfile", path, *(["--no-mtp"] if name == "bench-delta" else [])]
+        subprocess.run(convert, check=True, stdout=sys.stderr)
+    return path
 
 
 def _save_random_weights(config_path, folder):

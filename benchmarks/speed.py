@@ -94,11 +94,7 @@ def peer_commands(tree, name, folder, work, threads):
     """llama-server in each float format, with and without flash attention."""
     commands = {}
     for kind, flash in itertools.product(FORMATS, ("on", "off")):
-        gguf = work / f"{name}-{kind}.gguf"
-        if not gguf.exists():
-            convert = [sys.executable, tree / "convert_hf_to_gguf.py", folder, "--outtype", kind]
-            convert += ["--outfile", gguf, *(["--no-mtp"] if name == "bench-delta" else [])]
-            subprocess.run(convert, check=True, stdout=sys.stderr)
+        gguf = models.gguf(tree, name, folder, work, kind)
         commands[f"{kind}, flash attention {flash}"] = [
             *(tree / "build/bin/llama-server", "-m", gguf, "-t", threads, "-tb", threads),
             *("-fa", flash, "-np", BATCH, "-c", BATCH * (LONG + 2 * GENERATED)),
