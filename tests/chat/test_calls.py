@@ -184,7 +184,12 @@ def test_random_weights_follow_a_schema(rig):
 
 @pytest.mark.parametrize(
     ("schema", "named"),
-    [({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"type": 5}, "type")],
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": 5}, "type"),
+        ({"$ref": "#"}, "no text"),
+        ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "1,001 properties"),
+    ],
 )
 def test_schema_that_cannot_be_enforced_is_refused(rig, schema, named):
     with pytest.raises(RequestError, match=named):

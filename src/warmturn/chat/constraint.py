@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from warmturn.chat.formats import Syntax
@@ -16,6 +16,9 @@ from warmturn.dialogue import Form
 from warmturn.errors import RequestError
 
 Mask = NDArray[np.bool_]
+
+# The first lets an object have all its properties optional; llguidance panics past the second.
+_LIMITS = LLParserLimits(max_items_in_row=5000, max_grammar_size=60_000)
 
 
 class Constraint:
@@ -49,7 +52,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(f"the schema cannot be followed: {_first_line(self._matcher)}")
+            raise RequestError(f"the schema cannot be followed: {_cause(self._matcher)}")
 
 
 class Constraints:
@@ -59,14 +62,21 @@ class Constraints:
     def compile(self, form: Form, thinking: bool | None) -> Constraint | None:
         if not form.must_call and form.schema is None:
             return None
-        source = LLMatcher.grammar_from_lark(grammar(form, self._syntax, thinking))
-        matcher = LLMatcher(self._vocabulary, source, log_level=0)
+        matcher = self._matcher(form, False)
+        matcher.compute_bitmask()  # which finds a schema that nothing can satisfy
         if matcher.is_error():
             param = "tools" if form.must_call else "response_format"
-            raise RequestError(f"the schema in {param}: {_first_line(matcher)}", param=param)
+            message = f"the schema in {param} cannot be followed: {_cause(matcher)}"
+            raise RequestError(message, param=param)
+        if thinking is not False:
+            matcher = self._matcher(form, thinking)
         thought = self._syntax.thought
         closer = self._tokenizer.encode(thought.closer, False) if thought else []
         return Constraint(matcher, self._vocab_size, closer)
+
+    def _matcher(self, form: Form, thinking: bool | None) -> LLMatcher:
+        source = LLMatcher.grammar_from_lark(grammar(form, self._syntax, thinking))
+        return LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS)
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
@@ -91,5 +101,6 @@ class Constraints:
         return LLTokenizer(TokenizerWrapper(encode))
 
 
-def _first_line(matcher: LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0][:500]
+def _cause(matcher: LLMatcher) -> str:
+    cause = matcher.get_error().partition("\n")[0][:500]
+    return "no text satisfies it" if cause.startswith("NoExtension") else cause

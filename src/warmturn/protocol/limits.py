@@ -16,8 +16,10 @@ VALUES = 2_000_000
 MESSAGES = 10_000
 TOOLS = 1024
 SCHEMA_BYTES = 256 << 10
+PROPERTIES = 1000  # the time to compile a schema grows with their square
 STOP_STRINGS, STOP_CHARACTERS = 64, 1024
 
+_STRICT = json.JSONEncoder(allow_nan=False)
 _STRUCTURE = b'"[]{}:,'
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(_STRUCTURE))
 
@@ -30,6 +32,7 @@ def check(count: int, limit: int, what: str, param: str | None = None) -> None:
 
 def check_schema(schema: Json | None, param: str) -> Json | None:
     check(len(json.dumps(schema)), SCHEMA_BYTES, "bytes in a schema", param)
+    check(_widest(schema), PROPERTIES, "properties in one object of a schema", param)
     return schema
 
 
@@ -57,17 +60,24 @@ def _check_structure(data: bytes) -> None:
         return np.logical_or.reduce([marks == character for character in characters])
 
     opens, closes = found(b"[{"), found(b"]}")
-    brackets = opens[opens | closes][: 2 * FIELDS]
-    check(int(np.where(brackets, 1, -1).cumsum().max(initial=0)), DEPTH, "levels of JSON depth")
+    depths = (opens.view(np.int8) - closes.view(np.int8)).cumsum(dtype=np.int32)
+    check(int(depths.max(initial=0)), DEPTH, "levels of JSON depth")
     check(int(np.count_nonzero(opens | found(b":"))), FIELDS, "JSON fields, objects and lists")
     check(int(np.count_nonzero(found(b","))), VALUES, "JSON values")
 
 
+def _widest(schema: Any) -> int:
+    if not isinstance(schema, dict):
+        return max(map(_widest, schema), default=0) if isinstance(schema, list) else 0
+    listed = schema.get("properties")
+    return max(len(listed) if isinstance(listed, dict) else 0, *map(_widest, schema.values()), 0)
+
+
 def _is_finite(value: Any) -> bool:
-    if isinstance(value, str):
+    if isinstance(value, str | int):
         return True
     try:
-        json.dumps(value, allow_nan=False)
+        _STRICT.encode(value)
     except ValueError:
         return False
     return True
