@@ -2,11 +2,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+AGENTS ?= .venv/agents
 KERNELS := src/warmturn/kernels
 BASELINE := $(KERNELS)/_baseline.abi3.so
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
 
-.PHONY: serve test lint test-arm64 bench
+.PHONY: serve test lint test-arm64 test-agents bench
 
 serve: .venv/installed
 	$(BIN)/warmturn serve $(MODEL) $(ARGS)
@@ -23,6 +24,13 @@ lint: .venv/installed-dev
 # Needs clang, gcc-aarch64-linux-gnu and qemu-user.
 test-arm64: .venv/installed-dev
 	$(BIN)/pytest -m opt_in tests/kernels
+
+# Needs npm, unshare and ip. The agents run where there is no network but loopback.
+test-agents: .venv/installed-dev
+	npm install --prefix $(AGENTS) --no-audit --no-fund @anthropic-ai/claude-code @openai/codex opencode-ai
+	$(BIN)/pytest -q tests/chat/test_template.py  # which downloads the tokenizer
+	HF_HUB_OFFLINE=1 PATH="$(abspath $(AGENTS))/node_modules/.bin:$$PATH" \
+		unshare -rn sh -c 'ip link set lo up && $(BIN)/pytest -m opt_in tests/agents $(ARGS)'
 
 # LLAMA_CPP is a built source tree: see docs/benchmarks.md.
 bench: .venv/installed-dev

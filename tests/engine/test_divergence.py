@@ -101,7 +101,7 @@ def test_only_a_name_ties_together_prompts_that_share_no_message(rig):
 
 
 def test_request_for_a_title_under_the_same_name_is_no_divergence(rig):
-    ask(rig, [system("Give a title."), user("Title this.")], "A title.", name="named")
+    ask(rig, [system("Give a title."), user("Title this:"), HISTORY[1]], "A title.", name="named")
     next_turn(rig, name="named")
     assert [turn.change for turn in rig.turns] == [None] * 3
 

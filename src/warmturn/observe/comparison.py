@@ -88,7 +88,9 @@ def compare(
         return Comparison(goes_on, history_end=end)
 
     known = [index for index, digest in enumerate(new.digests) if digest in old.spoken]
-    unrelated = not known and bool(old.tools) != bool(new.tools)  # as when asking for a title
+    # Agents ask for a title under the same name, with the user's message and without tools.
+    replied = any(messages[index].role == "assistant" for index in known)
+    unrelated = edited and not replied and bool(old.tools) != bool(new.tools)
     forks = edited and old.roles[same] != new.roles[same] and max(known, default=-1) < same
     if unrelated or (forks and known):
         return Comparison()
