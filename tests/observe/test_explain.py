@@ -88,7 +88,7 @@ def test_client_text_cannot_drive_the_terminal(site, explain):
     site.app.get("/broken/explain")(site.read_status)
     with pytest.raises(SetupError) as refusal:
         explain(url=f"{site.url}/broken")
-    assert str(refusal.value) == SPELLED_OUT.removesuffix(r"\ud800")
+    assert str(refusal.value).endswith("answered 503: " + SPELLED_OUT.removesuffix(r"\ud800"))
 
 
 def test_excerpts_need_the_salt(site, explain):
@@ -98,7 +98,7 @@ def test_excerpts_need_the_salt(site, explain):
 
 
 def test_terminal_gets_wrapped_lines_with_whole_flags(site, explain, monkeypatch):
-    site.record(turn(0, {"no_checkpoint": 9}))
+    site.record(turn(0, {"no_checkpoint": 900}))
     piped = explain()
     monkeypatch.setenv("COLUMNS", "40")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)

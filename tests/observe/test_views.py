@@ -51,6 +51,14 @@ def test_each_computed_token_is_in_one_finding_and_the_avoidable_come_first():
     ]
 
 
+def test_no_remedy_is_urged_for_the_few_tokens_that_no_checkpoint_usually_costs():
+    turns = [turn(0, {"no_checkpoint": 24})] * 10
+    (cost,) = views.summary(turns)["costliest"]
+    assert (cost["tokens"], cost["remedy"]) == (240, None)
+    (cost,) = views.summary([*turns, turn(0, {"no_checkpoint": 400})])["costliest"]
+    assert "cache_control" in cost["remedy"]
+
+
 def test_cause_without_words_of_its_own_is_still_a_listed_miss():
     summary = views.summary([turn(30, {"sunspots": 10})])
     assert summary["hit_rate"] == 0.75

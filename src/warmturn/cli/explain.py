@@ -99,8 +99,8 @@ def _get(root: str, path: str, headers: dict[bytes, bytes]) -> Any:
         case 401, _:
             problem = "refused the key" if b"authorization" in headers else "needs a key"
             raise SetupError(f"{root} {problem}: give its --admin-key, or else its --api-key")
-        case _, {"error": {"code": str(), "message": str(message)}}:
-            raise SetupError(prose.printable(message))
+        case status, {"error": {"message": str(message)}}:
+            raise SetupError(f"{root} answered {status}: {prose.printable(message)}")
     raise SetupError(f"{root}{path} answered {response.status_code}; is it a warmturn server?")
 
 

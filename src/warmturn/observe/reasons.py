@@ -21,6 +21,7 @@ class Reason:
     title: str
     what: str  # a format of `message` and `token`
     remedy: str | None = None
+    least_tokens: int = 0  # that a turn must lose for the remedy to be worth giving
 
 
 _REASONS = {
@@ -115,8 +116,8 @@ _REASONS = {
         "missed",
         "No checkpoint",
         "the full KV was cached, but not the window or recurrent state to resume from",
-        "put a cache_control breakpoint where prompts part, and serve with --policy adaptive and "
-        "a --device-cache that has room for checkpoints",
+        "put a cache_control breakpoint where prompts part, or raise --device-cache if it is full",
+        least_tokens=64,  # it is usual for prompts to share a template's first few
     ),
 }
 

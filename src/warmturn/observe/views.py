@@ -76,14 +76,15 @@ def _finding(name: str, tokens: int, turn: Turn) -> Json:
         "title": why.title,
         "tokens": tokens,
         "what": what_happened(name, turn),
-        "remedy": why.remedy,
+        "remedy": why.remedy if tokens >= why.least_tokens else None,
         "excerpts": excerpts and {"was": excerpts[0], "now": excerpts[1]},
     }
 
 
 def _cost(name: str, costs: list[tuple[int, Turn]]) -> Json:
     most, example = max(costs, key=lambda cost: cost[0])
-    return _finding(name, sum(tokens for tokens, _ in costs), example) | {
+    return _finding(name, most, example) | {
+        "tokens": sum(tokens for tokens, _ in costs),
         "turns": len(costs),
         "example": {"request_id": example.request_id, "tokens": most},
     }
