@@ -113,7 +113,7 @@ def compare(folder, arguments):
 
 
 def check_equal_work(runs):
-    """llama.cpp has a tokenizer of its own, which splits a few words differently."""
+    """Each server renders and tokenises for itself, so prompts differ by a few tokens."""
     prompts = [run["prompt_tokens"] for run in runs.values()]
     replies = [run["reply_tokens"] for run in runs.values()]
     if max(prompts) > 1.005 * min(prompts) or len(set(replies)) > 1:
