@@ -69,3 +69,9 @@ class Form:
     must_call: bool = False
     one_call: bool = False
     schema: Json | None = None  # of its text
+    exclusive: bool = False  # a call of any other tool is only text
+    reads_reasoning: bool = True  # else that stays in the text
+
+    @property
+    def is_forced(self) -> bool:
+        return self.must_call or self.schema is not None

@@ -8,6 +8,7 @@ import pytest
 from tests.support.rig import Rig
 from tests.support.talk import TOOLS, ask, assistant, result, returned, send, system, user
 from warmturn import RequestError
+from warmturn.chat.schemas import typed
 
 JSON_CALL = (
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln", "days": 2}}\n</tool_call>'
@@ -108,6 +109,7 @@ def test_cut_off_call_is_text(rig):
 
 def test_malformed_call_is_text(rig):
     broken = {rig.call.replace(*pair) for pair in [("}", ""), (":", ""), ("2}", "NaN}")]}
+    broken |= {rig.call.replace(f'"{key}"', '"args"') for key in ("arguments", "parameters")}
     broken |= {rig.call.replace("</parameter>", "", n) for n in (1, 2)}
     for text in broken - {rig.call}:
         output = ask(rig, OPENING, rig.thought + text, tools=TOOLS).output
@@ -170,6 +172,59 @@ def test_random_weights_make_valid_calls_when_they_must(rig, seed):
     jsonschema.validate(call.arguments, BOUNDED)
     assert (output.text, output.finish_reason) == ("", "stop")
     assert call.name in ("b" if seed else "ab")
+
+
+@pytest.mark.parametrize(
+    "root",
+    [{"$ref": "#/$defs/b"}, {"allOf": [{"$ref": "#/$defs/b"}]}, {"anyOf": [{"$ref": "#/$defs/b"}]}],
+)
+def test_forced_call_follows_a_schema_that_is_not_a_plain_object(rig, root):
+    schema = root | {"$defs": BOUNDED["$defs"] | {"b": BOUNDED}}
+    tools = [{"type": "function", "function": {"name": "a", "parameters": schema}}]
+    (call,) = ask(
+        rig, OPENING, tools=tools, tool_choice="required", parallel_tool_calls=False
+    ).output.calls
+    jsonschema.validate(call.arguments, schema)
+
+
+def test_schema_beside_tools_allows_the_answer_and_calls(rig):
+    wanted = {"type": "json_schema", "json_schema": {"schema": PLACE}}
+    for reply in ('{"x": true}', rig.call):
+        if "<|" not in reply:  # Gemma 4's calls are forced as plain JSON
+            output = ask(
+                rig, OPENING, rig.thought + reply, tools=TOOLS, response_format=wanted
+            ).output
+            assert (output.text, len(output.calls)) == (
+                ("", 1) if reply == rig.call else (reply, 0)
+            )
+
+
+@pytest.mark.parametrize(
+    ("text", "schema", "value"),
+    [
+        ('"a\\nb"', {"type": "string", "minLength": 1}, '"a\\nb"'),
+        ("5", {"type": "string"}, "5"),
+        ("12345678901234567890", {"type": "number"}, 12345678901234567890),
+        ("None", {"type": ["string", "null"], "enum": ["None", "a"]}, "None"),
+        ("True", {"anyOf": [{"type": "boolean"}, {"type": "null"}]}, True),
+        ("[1]", {}, [1]),
+        ("many", {"type": "integer"}, "many"),
+    ],
+)
+def test_type_of_an_argument_between_tags(text, schema, value):
+    assert typed(text, schema, is_forced=False) == value
+
+
+def test_call_of_a_tool_that_is_not_allowed_is_text(rig):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    output = ask(rig, OPENING, rig.thought + rig.call, tools=TOOLS, tool_choice=allowed).output
+    assert (output.text, output.calls) == (rig.call, [])
+
+
+def test_reasoning_can_stay_in_the_text(rig):
+    reply = rig.thought + "  Indented."
+    assert ask(rig, OPENING, reply).output.text == "  Indented."
+    assert ask(rig, OPENING, reply, separate_reasoning=False).output.text == reply
 
 
 def test_random_weights_follow_a_schema(rig):

@@ -99,6 +99,11 @@ def test_message_that_the_template_would_drop_is_refused(published):
         published("qwen3")([MESSAGES[0], MESSAGES[1] | {"role": "User"}])
 
 
+def test_lone_system_message_that_the_template_would_drop_is_refused(published):
+    with pytest.raises(RequestError, match=r"drop messages\[0\]"):
+        published("gemma3")(MESSAGES[:1])
+
+
 def test_template_in_a_processors_file(tmp_path):
     models.save_tokenizer(tmp_path, template=None)
     (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}"}')

@@ -71,8 +71,36 @@ def test_edited_message(rig, index):
 
 
 def test_oldest_messages_trimmed(rig):
-    _, second, _ = next_turn(rig, lambda messages: [messages[0], *messages[3:]])
-    assert second.report["diverged_at"]["message"] == 1
+    _, second, turn = next_turn(rig, lambda messages: [messages[0], *messages[3:]])
+    assert (second.report["diverged_at"]["message"], turn.change.kind) == (1, "removal")
+
+
+def test_passing_note_that_is_dropped(rig):
+    first = ask(rig, [*HISTORY, system("It is noon.")], RULES, name="named")
+    second = ask(rig, [*HISTORY, returned(first), user("More.")], "", name="named")
+    assert second.report["computed"]["diverged"] > len(first.reply)
+    assert rig.turns[-1].change.kind == "removal"
+
+
+def test_message_said_again_is_new(rig):
+    def edit(messages):
+        return [system("Other."), *messages[1:], assistant("Yes."), HISTORY[1]]
+
+    assert next_turn(rig, edit)[1].report["computed"]["new"] > 90
+
+
+def test_conversation_is_known_by_the_servers_own_reply(rig):
+    first = ask(rig, [user("It is 10:15.")], RULES)
+    second = ask(rig, [user("It is 10:16."), returned(first), user("More.")], "")
+    assert second.report["diverged_at"]["message"] == 0
+
+
+def test_same_greeting_to_two_applications(rig):
+    for prompt in (RULES, "You translate."):
+        ask(rig, [system(prompt), user("Hi")], "")
+    assert [turn.conversation for turn in rig.turns] == [
+        rig.turns[0].conversation + i for i in (0, 1)
+    ]
 
 
 @pytest.mark.parametrize(

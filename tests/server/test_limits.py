@@ -91,6 +91,8 @@ def test_limits_of_every_api(qwen_server, path, fields, status, named):
         ),
         ("responses", {"tools": [{"type": "function", "name": "a b"}]}, "'a b'"),
         ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        ("responses", {"input": [{"type": "function_call", "arguments": "[" * 980}]}, "depth"),
+        ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         ("responses", {"background": True}, "background"),
         ("responses", {"input": []}, "input"),
         ("chat/completions", {"tool_choice": "required"}, "no tools"),

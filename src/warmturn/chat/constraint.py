@@ -60,7 +60,7 @@ class Constraints:
         self._tokenizer, self._syntax, self._vocab_size = tokenizer, syntax, vocab_size
 
     def compile(self, form: Form, thinking: bool | None) -> Constraint | None:
-        if not form.must_call and form.schema is None:
+        if not form.is_forced:
             return None
         matcher = self._matcher(form, False)
         matcher.compute_bitmask()  # which finds a schema that nothing can satisfy

@@ -2,15 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from warmturn.chat.schemas import is_plain_text, properties, value_types
-from warmturn.dialogue import Json, Tool
+from warmturn.chat.schemas import shapes, typed
+from warmturn.dialogue import Form, Json, Tool
 
 _NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
 
@@ -34,24 +32,25 @@ class CallFormat:
     def tail(self) -> str:
         return self.after + self.closer
 
-    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, Json] | None:
+    def read(self, text: str, form: Form) -> tuple[str, Json] | None:
         """The name and the arguments of a call less its closer, if it is well formed."""
         try:
-            function = self._parse(text, tools)
-            name = function["name"]
-            arguments = function.get("arguments", function.get("parameters", {}))
+            function = self._parse(text, form)
+            name, bare = function["name"], function.keys() == {"name"} and self.closer
+            arguments = {} if bare else function.get("arguments", function.get("parameters"))
             if isinstance(arguments, str):
                 arguments = json.loads(arguments)
             json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
-        known = self.closer or any(tool.name == name for tool in tools)  # else it is only JSON
+        # A client answers an unknown name with an error. Without markers, it is only JSON.
+        known = (self.closer and not form.exclusive) or any(t.name == name for t in form.tools)
         formed = name and isinstance(name, str) and isinstance(arguments, dict)
         return (name, arguments) if known and formed else None
 
-    def _parse(self, text: str, tools: Sequence[Tool], specs: list[Any] | None = None) -> Any:
+    def _parse(self, text: str, form: Form) -> Any:
         template = {"start_anchor": self.opener, "fields": {"call": self.field}}
-        return parse_response(text, template, prefix="", tools=specs)["call"]["function"]
+        return parse_response(text, template, prefix="")["call"]["function"]
 
 
 class TaggedFormat(CallFormat):
@@ -59,20 +58,18 @@ class TaggedFormat(CallFormat):
 
     _SHAPE = re.compile(r"[^>]+>\s*<function=[^\n>]+>\s*(<parameter=.*</parameter>\s*)?", re.DOTALL)
 
-    def _parse(self, text: str, tools: Sequence[Tool], specs: list[Any] | None = None) -> Any:
+    def _parse(self, text: str, form: Form) -> Any:
         text, closed, rest = text.rpartition("</function>")
         if not closed or rest.strip() or not self._SHAPE.fullmatch(text):
             raise ValueError("a tag is not closed")
-        tool = next((tool for tool in tools if f"<function={tool.name}>" in text), Tool(""))
-        schemas = properties(tool.parameters)
-        types = {key: {"type": value_types(schema)} for key, schema in schemas.items()}
-        function = super()._parse(text, tools, [Tool(tool.name, None, {"properties": types}).spec])
+        function = super()._parse(text, form)
+        tool = next((tool for tool in form.tools if tool.name == function["name"]), Tool(""))
+        schemas = {k: v for each in shapes(tool.parameters) for k, v in each.properties.items()}
         for key, value in function["arguments"].items():
-            if isinstance(value, str) and "\n<parameter=" in value:
+            if "\n<parameter=" in value and not form.is_forced:
                 raise ValueError("a tag is not closed")
-            if isinstance(value, str) and value[:1] == '"' and not is_plain_text(schemas.get(key)):
-                with suppress(ValueError):  # a grammar has written it as JSON
-                    function["arguments"][key] = json.loads(value)
+            if key in schemas:
+                function["arguments"][key] = typed(value, schemas[key], form.is_forced)
         return function
 
 

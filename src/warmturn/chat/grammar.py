@@ -1,11 +1,12 @@
 """Writes the form that a reply must have as a grammar, in llguidance's dialect of Lark."""
 
 import json
+import re
 
 from llguidance import regex_to_lark
 
 from warmturn.chat.formats import CallFormat, Syntax, TaggedFormat
-from warmturn.chat.schemas import choices, is_plain_text, properties
+from warmturn.chat.schemas import Shape, choices, is_plain_text, shapes
 from warmturn.dialogue import Form, Json, Tool
 
 # The spacing of templates' `tojson`, so that a call is rendered again as it was written.
@@ -40,39 +41,41 @@ def _calls(form: Form, written: CallFormat) -> list[str]:
         _up_to("plain", _END_OF_VALUE),
     ]
     for index, tool in enumerate(form.tools):
-        arguments = _tagged(tool) if isinstance(written, TaggedFormat) else _object(tool)
-        head, tail = _literal(written.head(tool.name)), _literal(written.tail)
-        rules.append(f"call_{index}: {head} {arguments} {tail}")
+        if isinstance(written, TaggedFormat):
+            arguments = " | ".join(_tagged(each, tool.strict) for each in shapes(tool.parameters))
+        else:
+            arguments = _object(tool)
+        head = written.head(tool.name)
+        # A bare call begins as an answer in JSON does, so the lexer must cut both alike.
+        pieces = [head] if written.closer else re.findall(r'"[^"]*"|[:,] |.', head)
+        opening = " ".join(map(_literal, pieces))
+        rules.append(f"call_{index}: {opening} ({arguments}) {_literal(written.tail)}")
     return rules
 
 
 def _object(tool: Tool) -> str:
     """A weak model invents arguments without end, so it gets only those that are named."""
     schema: Json = {"type": "object", **(tool.parameters or {"properties": {}})}
-    if "properties" in schema and set(_required(tool)) <= properties(schema).keys():
+    named = {key for shape in shapes(schema) for key in (*shape.properties, *shape.required)}
+    if isinstance(schema.get("properties"), dict) and named <= schema["properties"].keys():
         schema = {"additionalProperties": False} | schema
     return _json(schema, tool.strict)
 
 
-def _tagged(tool: Tool) -> str:
-    schemas, required, tags = properties(tool.parameters), _required(tool), []
-    for key in dict.fromkeys([*schemas, *required]):
-        schema = schemas.get(key, {"type": "string"})
+def _tagged(shape: Shape, strict: bool) -> str:
+    tags = []
+    for key in dict.fromkeys([*shape.properties, *shape.required]):
+        schema = shape.properties.get(key, {"type": "string"})
         values = choices(schema)
         if is_plain_text(schema):
             value = "plain"
         elif values and all(isinstance(each, str) and each[:1] != '"' for each in values):
             value = f"({' | '.join(_literal(each + _END_OF_VALUE) for each in values)})"
         else:
-            value = f"{_json(schema, tool.strict)} {_literal(_END_OF_VALUE)}"
+            value = f"{_json(schema, strict)} {_literal(_END_OF_VALUE)}"
         opening = _literal(f"<parameter={key}>\n")
-        tags.append(f"({opening} {value})" + ("" if key in required else "?"))
-    return " ".join(tags)
-
-
-def _required(tool: Tool) -> list[str]:
-    required = (tool.parameters or {}).get("required")
-    return list(map(str, required)) if isinstance(required, list) else []
+        tags.append(f"({opening} {value})" + ("" if key in shape.required else "?"))
+    return " ".join(tags) or '""'
 
 
 def _json(schema: Json, strict: bool) -> str:

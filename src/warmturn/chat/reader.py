@@ -37,10 +37,10 @@ class Reader:
     def __init__(self, syntax: Syntax, form: Form, thinking: bool | None):
         """`thinking` is as in `Prompt`."""
         self._format, self._form = syntax.calls, form
-        thought = None if thinking is False else syntax.thought
+        thought = None if thinking is False or not form.reads_reasoning else syntax.thought
         prefix = thought.opener if thought and thinking else ""
         self._parser = ResponseParser(_regions(syntax, thought, bool(form.tools)), prefix)
-        self.is_thinking = bool(thinking)
+        self.is_thinking = bool(prefix)
         self._space = ""  # held back, as a marker may follow
         self._after_marker = False
         self._calls = ""
@@ -68,7 +68,7 @@ class Reader:
             self._read_calls(output)
 
     def _trim(self, text: str, holds: bool) -> str:
-        text = text.lstrip() if self._after_marker else self._space + text
+        text = text.lstrip("\n") if self._after_marker else self._space + text
         self._after_marker &= not text
         kept = text.rstrip() if holds else text
         self._space = text[len(kept) :]
@@ -93,6 +93,6 @@ class Reader:
         """The call that the text begins with, and where it ends."""
         closers = re.finditer(re.escape(self._format.closer) or r"\Z", text)
         for closer in islice(closers, _CLOSERS_TRIED):
-            if read := self._format.read(text[: closer.start()], self._form.tools):
+            if read := self._format.read(text[: closer.start()], self._form):
                 return Call(f"call_{uuid.uuid4().hex[:24]}", *read), closer.end()
         return None

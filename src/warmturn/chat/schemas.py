@@ -1,46 +1,87 @@
 """What a tool's JSON schema says of its arguments. A client's schema may have any shape."""
 
+import json
+from dataclasses import dataclass
+from itertools import islice, product
 from typing import Any
 
 from warmturn.dialogue import Json
 
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
+_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null"}
+_TYPES |= {list: "array", dict: "object"}
+_AS_TEMPLATES_PRINT = {"True": "true", "False": "false", "None": "null"}
 _STRING_RULES = {"enum", "const", "pattern", "format", "minLength", "maxLength"}
 _DEFINITIONS = ("$defs", "definitions")
+_MOST_SHAPES = 16
 
 
-def properties(schema: Json | None) -> dict[str, Json]:
-    """Each argument's schema, with the definitions that it may refer to."""
-    listed = (schema or {}).get("properties")
-    if not schema or not isinstance(listed, dict):
-        return {}
-    shared = {key: schema[key] for key in _DEFINITIONS if key in schema}
-    return {key: shared | (own if isinstance(own, dict) else {}) for key, own in listed.items()}
+@dataclass(frozen=True)
+class Shape:
+    properties: dict[str, Json]  # each with the definitions that it may refer to
+    required: list[str]
 
 
-def value_types(schema: Json) -> list[str]:
-    """Numbers come before booleans, which `1` would pass for."""
-    found = set()
-    for each in _alternatives(schema):
-        declared = each.get("type")
-        if declared is None and (values := choices(each)):
-            declared = [_TYPES.get(type(value), "object") for value in values]
-        declared = declared or ["object", "array"]
-        found |= set(map(str, declared)) if isinstance(declared, list) else {str(declared)}
-    return sorted(found, key=lambda name: (name == "boolean", name))
+def shapes(root: Json | None) -> list[Shape]:
+    """The sets of arguments that a tool takes. There is one, unless its schema is a union."""
+    top, followed = root or {}, set()
+    shared = {key: top[key] for key in _DEFINITIONS if key in top}
+
+    def of(schema: Any) -> list[Shape]:
+        if not isinstance(schema, dict):
+            return [Shape({}, [])]
+        listed = _of_type(schema, "properties", dict).items()
+        own = {key: shared | (each if isinstance(each, dict) else {}) for key, each in listed}
+        factors = [[Shape(own, list(map(str, _of_type(schema, "required", list))))]]
+        factors += map(of, _of_type(schema, "allOf", list))
+        if (reference := _of_type(schema, "$ref", str)) and reference not in followed:
+            followed.add(reference)
+            factors.append(of(_resolve(top, reference)))
+        if union := _of_type(schema, "oneOf", list) or _of_type(schema, "anyOf", list):
+            factors.append([shape for member in union for shape in of(member)])
+        return [
+            Shape(
+                {key: each for part in parts for key, each in part.properties.items()},
+                [key for part in parts for key in part.required],
+            )
+            for parts in islice(product(*factors), _MOST_SHAPES)
+        ]
+
+    return of(top)
 
 
-def is_plain_text(schema: Json | None) -> bool:
+def typed(text: str, schema: Json, is_forced: bool) -> Any:
+    """An argument that was written as bare text. A grammar quotes strings that have rules."""
+    try:
+        value = json.loads(_AS_TEMPLATES_PRINT.get(text.strip(), text))
+    except ValueError:
+        return text
+    if isinstance(value, str):
+        return value if is_forced and not is_plain_text(schema) else text
+    return value if _TYPES[type(value)] in _value_types(schema) else text
+
+
+def is_plain_text(schema: Json) -> bool:
     """Whether any text at all will do, and nothing else but null."""
-    if schema is None:
-        return True
     free = not any(_STRING_RULES & each.keys() for each in _alternatives(schema))
-    return free and set(value_types(schema)) - {"null"} == {"string"}
+    return free and _value_types(schema) - {"null"} == {"string"}
 
 
 def choices(schema: Json) -> list[Any]:
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     return values if isinstance(values, list) else []
+
+
+def _of_type(schema: Json, key: str, kind: type) -> Any:
+    return schema[key] if isinstance(schema.get(key), kind) else kind()
+
+
+def _value_types(schema: Json) -> set[str]:
+    found = set()
+    for each in _alternatives(schema):
+        declared = [_TYPES[type(value)] for value in choices(each)] or each.get("type")
+        declared = declared or ["object", "array"]
+        found |= set(map(str, declared)) if isinstance(declared, list) else {str(declared)}
+    return {"number" if name == "integer" else name for name in found}
 
 
 def _alternatives(root: Json) -> list[Json]:

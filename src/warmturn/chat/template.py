@@ -51,7 +51,7 @@ class ChatTemplate:
             options = replace(dialogue, add_generation_prompt=opens, continue_final_message=False)
             return self._apply(options, probed, listed)
 
-        markups: dict[int, str] = {}
+        markups: dict[int, str] | None = None
         with suppress(RequestError):  # it refused a probe; a missing boundary costs only time
             markups = markup_before(messages, lambda probed, opens: render(probed, opens, tools))
             find_boundaries(prompt, markups, render, self._tokenizer)
@@ -59,8 +59,8 @@ class ChatTemplate:
                 prompt.offer(prompt.position(offset), rank)
         for index, each in enumerate(messages):
             # Templates pass over roles that they do not know. Some trim old replies on purpose.
-            shown = index in markups or each.content.strip() in text
-            if markups and not shown and each.role != "assistant":
+            shown = markups is None or index in markups or each.content.strip() in text
+            if not shown and each.role != "assistant":
                 where = f"messages[{each.origin}]"
                 message = f"the chat template would drop {where}, whose role is {each.role!r}"
                 raise RequestError(message, param=where)

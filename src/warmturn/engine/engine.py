@@ -175,7 +175,7 @@ class Engine:
     def _end(self, job: Job, outcome: Outcome) -> None:
         request, tip, first = job.accepted.request, job.visit.tip, job.choices[0]
         line, dialogue = first.sequence.tokens.copy(), request.prompt.dialogue
-        self._history.end(tip, request, line, first.sequence.report, bool(first.reply.calls))
+        self._history.end(tip, request, line, first.reply)
         replied = outcome in ("stop", "length") and dialogue and dialogue.add_generation_prompt
         if replied and self._options.idle_prefill and self._options.enable_prefix_caching:
             done = partial(self._history.foresee, tip)

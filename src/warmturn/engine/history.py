@@ -5,13 +5,12 @@ from weakref import WeakKeyDictionary
 
 from warmturn.cache.checkpoint import Checkpoint, Rank
 from warmturn.cache.policies.hinted import Promise
-from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids, common_prefix
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.residency import Residency
 from warmturn.observe.comparison import Comparison
 from warmturn.observe.conversations import Conversations, Tip
-from warmturn.request import Hint, Request
+from warmturn.request import Hint, Output, Request
 
 LONGEST_PAUSE_S = 600
 _GRACE_S, _GRACE_SHARE = 5, 0.5  # "about": how late a conversation may be
@@ -46,11 +45,9 @@ class History:
             comparison = replace(comparison, change=replace(comparison.change, excerpts=(was, now)))
         return Visit(tip, earlier, comparison)
 
-    def end(
-        self, tip: Tip, request: Request, line: Ids, report: Report | None, calls: bool
-    ) -> None:
-        tip.awaits_tool = calls
-        self._conversations.update(tip, [line])
+    def end(self, tip: Tip, request: Request, line: Ids, reply: Output) -> None:
+        self._conversations.end(tip, line, reply)
+        report = reply.report
         if tip.conversation.shared_tokens is None and report:
             forks = [at for at, rank in request.prompt.boundaries.items() if rank == Rank.FORK]
             found = len(request.prompt.token_ids) - report.computed.get("new", 0)

@@ -2,7 +2,8 @@
 
 import json
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Self
 
@@ -10,7 +11,7 @@ from warmturn.cache.report import Divergence, Report
 from warmturn.cache.tree import Ids, common_prefix
 from warmturn.dialogue import SYSTEM_ROLES, Dialogue, Message
 from warmturn.observe.turn import Change
-from warmturn.request import Prompt
+from warmturn.request import Output, Prompt
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Outline:
     tools: list[int]
     options: int
     settled: int  # its tokens before the generation prompt
+    system_characters: int
+    replies: set[int] = field(default_factory=set)  # the digests that its reply may come back with
 
     @classmethod
     def of(cls, prompt: Prompt) -> Self:
@@ -35,15 +38,31 @@ class Outline:
             [hash(json.dumps(tool)) for tool in dialogue.listed_tools],
             hash(repr(sorted(dialogue.variables.items()))),
             len(prompt.token_ids) - prompt.generation_tokens,
+            sum(len(message.content) for message in messages if message.role in SYSTEM_ROLES),
+        )
+
+    def add_reply(self, reply: Output) -> None:
+        for reasoning in (reply.reasoning, ""):
+            self.replies.add(
+                _digest(Message("assistant", reply.text, reasoning, tuple(reply.calls)))
+            )
+
+    def shares(self, earlier: "Outline") -> int:
+        return len(self.spoken & earlier.spoken) + bool(
+            self.spoken & earlier.replies - earlier.spoken
         )
 
     @property
     def size(self) -> int:
         return len(self.digests) + len(self.tools)
 
-    def resembles(self, other: "Outline") -> bool:
-        """Whether they share half the messages of the shorter."""
-        return 2 * len(self.spoken & other.spoken) >= min(len(self.spoken), len(other.spoken))
+    def resembles(self, earlier: "Outline") -> bool:
+        """Whether they share half the messages of the shorter. Anyone may begin with "Hi", so
+        for one alone, their system prompts must also be of about one length."""
+        shared = self.shares(earlier)
+        short, long = sorted((self.system_characters, earlier.system_characters))
+        alike = shared > 1 or long <= 1.25 * short + 64
+        return alike and 2 * shared >= min(len(self.spoken), len(earlier.spoken))
 
 
 @dataclass(frozen=True)
@@ -87,12 +106,16 @@ def compare(
         end = min(len(line), _start_of(prompt, messages[same + 1])) if rewritten else 0
         return Comparison(goes_on, history_end=end)
 
-    known = [index for index, digest in enumerate(new.digests) if digest in old.spoken]
+    known = _known(old, new)
     # Agents ask for a title under the same name, with the user's message and without tools.
     replied = any(messages[index].role == "assistant" for index in known)
     unrelated = edited and not replied and bool(old.tools) != bool(new.tools)
     forks = edited and old.roles[same] != new.roles[same] and max(known, default=-1) < same
-    if unrelated or (forks and known):
+    removed = edited and (
+        new.digests[same] in old.digests[same + 1 :]
+        or (messages[same].role == "assistant" and old.roles[same] != new.roles[same])
+    )
+    if unrelated or (forks and known and not removed):
         return Comparison()
     last = max([*known, same if edited else 0])
     last += [message.role for message in messages[last + 1 : last + 2]] == ["assistant"]
@@ -100,7 +123,20 @@ def compare(
         last = max(last, len(old.digests) - 1)
     end = _start_of(prompt, messages[last + 1]) if last + 1 < len(messages) else len(ids)
     message, change = _change(old, new, prompt, token, messages[same] if edited else None)
+    if removed and change.kind == "message":
+        change = Change(kind="removal")
     return Comparison(goes_on, Divergence(token, message), change, end)
+
+
+def _known(old: Outline, new: Outline) -> list[int]:
+    """The indices of messages that were there before. One said again counts as new."""
+    left = Counter(digest for digest in old.digests if digest in old.spoken) + Counter(old.replies)
+    known = []
+    for index, digest in enumerate(new.digests):
+        if left[digest]:
+            left[digest] -= 1
+            known.append(index)
+    return known
 
 
 def _change(

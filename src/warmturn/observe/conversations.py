@@ -7,7 +7,7 @@ from itertools import count
 
 from warmturn.cache.tree import Ids, common_prefix
 from warmturn.observe.comparison import Comparison, Outline, compare
-from warmturn.request import Request
+from warmturn.request import Output, Request
 
 REMEMBERED_IDS = 1 << 24
 _TIP_COST_IDS = 1024  # a tip's own memory, and that of one message in it
@@ -49,7 +49,7 @@ class Conversations:
         candidates = {tip: None for key in keys for tip in self._index.get(key, ())}
 
         def likeness(tip: Tip) -> tuple[int, int]:
-            return len(outline.spoken & tip.outline.spoken), common_prefix(ids, tip.lines[0])
+            return outline.shares(tip.outline), common_prefix(ids, tip.lines[0])
 
         if name is None:
             candidates = {tip: None for tip in candidates if outline.resembles(tip.outline)}
@@ -64,10 +64,16 @@ class Conversations:
         tip = Tip(known, outline, [ids])
         if name is not None or outline.spoken:
             self._tips[tip] = None
-            for key in _keys(tip):
-                self._index[key] = [*self._index.get(key, [])[1 - _TIPS_FOR_A_KEY :], tip]
+            self._file(tip)
             self.update(tip, tip.lines)
         return tip, earlier, comparison
+
+    def end(self, tip: Tip, line: Ids, reply: Output) -> None:
+        tip.awaits_tool = bool(reply.calls)
+        tip.outline.add_reply(reply)
+        if tip in self._tips:
+            self._file(tip)
+        self.update(tip, [line])
 
     def update(self, tip: Tip, lines: list[Ids]) -> None:
         tip.lines = lines
@@ -85,6 +91,11 @@ class Conversations:
         for tip in list(self._tips):
             self._forget(tip)
 
+    def _file(self, tip: Tip) -> None:
+        for key in _keys(tip):
+            if tip not in (tips := self._index.get(key, [])):
+                self._index[key] = [*tips[1 - _TIPS_FOR_A_KEY :], tip]
+
     def _forget(self, tip: Tip) -> None:
         del self._tips[tip]
         self._room_ids += tip.cost_ids
@@ -99,4 +110,4 @@ def _keys(tip: Tip) -> Iterator[_Key]:
     spoken = [digest for digest in outline.digests if digest in outline.spoken]
     if name is not None:
         yield salt, name, None
-    yield from ((salt, name, digest) for digest in {*spoken[:2], *spoken[-2:]})
+    yield from ((salt, name, digest) for digest in {*spoken[:2], *spoken[-2:], *outline.replies})

@@ -60,6 +60,13 @@ _REASONS = {
         "{message} changed at token {token:,}",
         "move what changes to the end, and trim old messages seldom and many at a time",
     ),
+    "removal_changed": Reason(
+        "diverged",
+        "changed",
+        "Message removed",
+        "what came before {message} was removed, so the prompt differs from token {token:,}",
+        "keep passing notes in the history, and trim old messages seldom and many at a time",
+    ),
     "tools_changed": Reason(
         "diverged",
         "changed",
@@ -99,7 +106,7 @@ _REASONS = {
         "new",
         "changed",
         "Last reply came back different",
-        "the last reply came back re-rendered or re-tokenised, before idle time had covered it",
+        "the last reply came back edited, re-rendered or re-tokenised",
         "send replies and their reasoning back unchanged, and serve with a --chat-template that "
         "keeps reasoning",
     ),

@@ -13,7 +13,8 @@ class Change:
     """What made a prompt depart from an earlier one, at its report's `diverged_at`."""
 
     kind: Literal[
-        "message",  # the client changed, inserted or removed one
+        "message",  # the client changed or inserted one
+        "removal",  # of a message
         "tools",
         "tool_order",  # the same tools, listed in another order
         "options",  # of the template, such as `enable_thinking`

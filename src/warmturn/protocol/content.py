@@ -1,12 +1,12 @@
 """The content of a message, which each API gives as text or as a list of parts."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from warmturn.dialogue import SYSTEM_ROLES, Json, Message
 from warmturn.errors import RequestError
+from warmturn.protocol import limits
 from warmturn.protocol.body import Items, Shape
 
 _TEXT = ("text", "input_text", "output_text")
@@ -47,16 +47,19 @@ def arguments(given: Json | str | None) -> Json:
     if not isinstance(given, str):
         return given or {}
     try:
-        parsed = json.loads(given.strip() or "{}")
-    except (ValueError, RecursionError):
-        parsed = None
-    return parsed if isinstance(parsed, dict) else {"input": given}
+        return limits.load((given.strip() or "{}").encode(errors="replace"))
+    except RequestError as error:
+        if error.code == "limit_exceeded":
+            raise
+        return {"input": given}
 
 
 def _text(part: Part, role: str, where: str) -> str:
     text = part.text if part.type in _TEXT else part.refusal if part.type == "refusal" else None
     if text is not None:
         return text
+    if part.type == "search_result":
+        return part.model_dump_json(exclude_none=True, exclude={"cache_control"})
     if role == "tool" and part.type in (*_IMAGES, *_FILES):
         kind = "An image" if part.type in _IMAGES else "A file"
         return f"[{kind} was left out: this model reads only text.]"

@@ -10,6 +10,8 @@ from warmturn.protocol import limits
 from warmturn.protocol.body import Items, Shape, unsupported_error
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
+# The client runs these, so they cannot be skipped, but only their makers' models know them.
+_BUILT_IN = ("bash_", "text_editor_", "memory_", "computer", "local_shell", "shell", "apply_patch")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -65,9 +67,8 @@ def form(
         raise RequestError(
             "tool_choice demands a call, but there are no tools", param="tool_choice"
         )
-    return Form(
-        () if mode == "none" else tuple(tools), mode == "required", parallel is False, schema
-    )
+    callable_tools = () if mode == "none" else tuple(tools)
+    return Form(callable_tools, mode == "required", parallel is False, schema, names is not None)
 
 
 class ToolChoice(Shape):
@@ -126,6 +127,8 @@ def _flatten(specs: Iterable[ToolSpec], namespace: str | None, defers: bool) -> 
             yield from _flatten(spec.tools or [], _name(spec.name, namespace), defers)
         elif spec.type == "tool_search" and spec.execution == "client":
             yield Tool("tool_search", spec.description, _parameters(spec), "search")
+        elif spec.type and spec.type.startswith(_BUILT_IN):
+            raise unsupported_error("tools", f"of type {spec.type!r}, which has no schema,")
         elif spec.type in (None, "function", "custom"):
             inner = spec.function or spec.custom or spec
             free = spec.type == "custom" and inner.input_schema is None

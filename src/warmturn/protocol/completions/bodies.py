@@ -26,7 +26,7 @@ class _Invocation(Shape):
 
 
 class _ToolCall(Shape):
-    id: str | None = None
+    id: str | int | None = None
     function: _Invocation | None = None
     custom: _Invocation | None = None
 
@@ -34,7 +34,7 @@ class _ToolCall(Shape):
         # Templates also take a call that is not nested.
         given = self.function or self.custom or _Invocation.of(self.model_extra, "tool_calls")
         arguments = {"input": given.input} if self.custom else contents.arguments(given.arguments)
-        return Call(self.id or "", given.name, arguments)
+        return Call(str(self.id or ""), given.name, arguments)
 
 
 class _Message(Shape):
@@ -43,22 +43,24 @@ class _Message(Shape):
     reasoning_content: str | None = None
     reasoning: Any = None
     tool_calls: Items[_ToolCall] | None = None
-    tool_call_id: str | None = None
+    tool_call_id: str | int | None = None
     cache_control: Any = None
 
     def read(self, index: int) -> Message:
         parts = self.content if isinstance(self.content, list) else []
         from_tool = parts and (parts[0].text or "").startswith(_TOOL_MEDIA)
         reasoning = self.reasoning if isinstance(self.reasoning, str) else ""
+        # To Qwen's templates, empty reasoning says that none is to be looked for in the content.
+        extra = (self.model_extra or {}) | {"reasoning_content": self.reasoning_content}
         message = contents.message(
             "tool" if from_tool else self.role,
             self.content,
             f"messages[{index}]",
             reasoning=self.reasoning_content or reasoning,
             calls=tuple(call.read() for call in self.tool_calls or []),
-            call_id=self.tool_call_id,
+            call_id=str(self.tool_call_id or ""),
             origin=index,
-            extra={key: v for key, v in (self.model_extra or {}).items() if v is not None},
+            extra={key: value for key, value in extra.items() if value is not None},
         )
         if self.cache_control:
             message = replace(message, breakpoints=(*message.breakpoints, len(message.content)))
@@ -113,6 +115,7 @@ class Chat(Choices, Conversation):
     tool_choice: str | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: Json | None = None
+    separate_reasoning: bool | None = None
 
     def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
@@ -124,6 +127,7 @@ class Chat(Choices, Conversation):
         sampling, dialogue = self._sampling(max_tokens=limit, logprobs=top), self.dialogue()
         schema = read_schema(self.response_format, "response_format")
         form = openai_form(dialogue.tools, self.tool_choice, self.parallel_tool_calls, schema)
+        form = replace(form, reads_reasoning=self.separate_reasoning is not False)
         return [Request(template.render(dialogue), sampling, form=form)]
 
 

@@ -81,5 +81,6 @@ class Responses(Generate):
         dialogue = Dialogue(messages, tools, variables | (self.chat_template_kwargs or {}))
         schema = read_schema(self.text.format if self.text else None, "text.format")
         form = openai_form(tools, self.tool_choice, self.parallel_tool_calls, schema)
-        sampling = self._sampling(max_tokens=self.max_output_tokens)
+        limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
+        sampling = self._sampling(max_tokens=limit)
         return [Request(template.render(dialogue), sampling, form=form)]

@@ -19,10 +19,10 @@ class Item(Shape):
     content: Content = None
     summary: Items[Part] | None = None
     call_id: str | None = None
-    name: str = "tool_search"  # whose call has none
+    name: str | None = None
     namespace: str | None = None
     arguments: Json | str | None = None
-    input: str = ""
+    input: str | None = None
     output: Content = None
     tools: Items[ToolSpec] | None = None
 
@@ -54,8 +54,9 @@ def _read(item: Item, where: str, tools: Sequence[Tool]) -> Message | None:
             return Message("assistant", reasoning=text) if text else None
         case "function_call" | "custom_tool_call" | "tool_search_call" as kind:
             custom = kind == "custom_tool_call"
-            given = {"input": item.input} if custom else arguments(item.arguments)
-            call = Call(item.call_id or "", qualified(item.name, item.namespace), given)
+            given = {"input": item.input or ""} if custom else arguments(item.arguments)
+            name = "tool_search" if kind == "tool_search_call" else item.name or ""
+            call = Call(item.call_id or "", qualified(name, item.namespace), given)
             return Message("assistant", calls=(call,))
         case "function_call_output" | "custom_tool_call_output":
             return message("tool", item.output, where, call_id=item.call_id)
