@@ -156,7 +156,7 @@ def main():
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--conversations", type=int, default=AT_ONCE)
-    parser.add_argument("--turns", type=int, default=8)
+    parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--context", type=int, default=6144, help="at least the longest turn")
     parser.add_argument("--cache-mib", type=int, default=2048)
     arguments = parser.parse_args()
