@@ -192,10 +192,12 @@ def test_a_run_stays_one_node_however_it_was_filed():
 def test_bookkeeping_chat_and_command_line_load_no_torch(folder_of):
     program = f"""
 import sys, pathlib
-import warmturn.cli, warmturn.engine.scheduler, warmturn.protocol.replies
+import warmturn.cli, warmturn.engine.scheduler, warmturn.protocol.completions.replies
+from warmturn.dialogue import Dialogue, Message
 from warmturn.chat import template, tokenizer
 folder = pathlib.Path({str(folder_of("llama"))!r})
-assert template.ChatTemplate(tokenizer.Tokenizer(folder)).render([{{"role": "user"}}]).token_ids
+dialogue = Dialogue((Message("user"),))
+assert template.ChatTemplate(tokenizer.Tokenizer(folder)).render(dialogue).token_ids
 assert "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
