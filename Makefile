@@ -1,4 +1,5 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+DISK_DIR ?= .warmturn
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -10,7 +11,7 @@ PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
 .PHONY: serve test lint test-arm64 test-agents bench
 
 serve: .venv/installed
-	$(BIN)/warmturn serve $(MODEL) $(ARGS)
+	$(BIN)/warmturn serve $(MODEL) --disk-dir $(DISK_DIR) $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
@@ -36,6 +37,7 @@ test-agents: .venv/installed-dev
 bench: .venv/installed-dev
 	$(PIP) sentencepiece
 	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.tiers
 	$(BIN)/python -m benchmarks.speed --llama-cpp $(LLAMA_CPP) $(ARGS)
 
 $(BIN)/python:

@@ -68,7 +68,7 @@ def bookkeeping_share(folder, conversations):
                     else "prefill"
                 )
                 seconds[kind].update(step=time.perf_counter() - start, cache=spent["seconds"])
-    engine.loaded.runner.close()
+    engine.loaded.close()
     return {kind: each["cache"] / each["step"] for kind, each in seconds.items()}
 
 

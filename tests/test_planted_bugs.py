@@ -1,4 +1,4 @@
-"""The simulation and the bit-identity property must each catch each of three bugs."""
+"""The simulation and the bit-identity property must catch the bugs that are planted here."""
 
 import random
 
@@ -10,6 +10,7 @@ from warmturn.cache.layout import Layout
 from warmturn.engine.residency import Residency
 from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.storage.blocks import StaleHandleError
+from warmturn.storage.load import Load
 from warmturn.storage.pool import Pool
 
 
@@ -51,10 +52,18 @@ BUGS = [
 ]
 
 
-@pytest.mark.parametrize("plant", BUGS)
+def let_a_cancelled_load_land(monkeypatch):
+    monkeypatch.setattr(Load, "abandon", lambda load: None)
+
+
+def skip_the_checksum(monkeypatch):
+    monkeypatch.setattr("warmturn.storage.record.xxh3_128_digest", lambda data: bytes(16))
+
+
+@pytest.mark.parametrize("plant", [*BUGS, let_a_cancelled_load_land, skip_the_checksum])
 def test_simulation_catches(plant, monkeypatch):
     def simulate():
-        for seed in range(20):
+        for seed in range(200):
             Simulation(seed).run()
 
     plant(monkeypatch)

@@ -61,9 +61,9 @@ class LLM:
         """What `GET /cache` returns."""
         return self._loop.call(Engine.status).result()
 
-    def reset_prefix_cache(self) -> bool:
-        """Empties the cache, unless requests are running. Returns whether it did."""
-        return self._loop.call(Engine.reset_cache).result()
+    def reset_prefix_cache(self, *, reset_external: bool = False) -> bool:
+        """Empties the device tier, or all, unless requests are running. Returns whether it did."""
+        return self._loop.call(lambda engine: engine.reset_cache(reset_external)).result()
 
     def close(self) -> None:
         """Stops the engine, and frees the weights and the pool."""

@@ -24,6 +24,12 @@ def refusal(*arguments):
         (["serve", ".", "--device-cache", "lots"], "lots"),
         (["serve", ".", "--policy", "fifo"], "lru-interval"),
         (["serve", ".", "--threads", "0"], "--threads"),
+        (["serve", ".", "--kv-offloading-backend", "lmcache"], "--remote-cache"),
+        (["serve", ".", "--kv-offloading-size", "1", "--host-cache", "1G"], "either"),
+        (["serve", ".", "--disk-cache", "1G"], "--disk-dir"),
+        (["serve", ".", "--remote-cache", "http://a"], "mooncake://"),
+        (["serve", ".", "--port", "0", "--kv-events-config", '{"topik": ""}'], "topik"),
+        (["cache", "ls", "./no/such/folder"], "not a folder"),
         (["serve", "./no/such/folder", "--port", "0"], "no/such/folder"),
     ],
 )

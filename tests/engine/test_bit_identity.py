@@ -31,6 +31,27 @@ def test_random_trees_match_lone_cold_runs(family, kv_cache_dtype, make_rig, fol
     assert any(cached)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3", "granite", "all_three"])
+def test_random_trees_match_lone_cold_runs_through_lower_tiers(family, make_rig, tmp_path):
+    cold, loaded = make_rig(family, kernels="native", enable_prefix_caching=False), 0
+    for seed in range(6):
+        rng, least_bytes = random.Random(seed), cold.pool.geometry.request_bytes(trees.LONGEST)
+        options = trees.random_options(rng, cold.pool.geometry) | {"device_cache": least_bytes}
+        options |= {
+            "host_cache": 2 * least_bytes,
+            "disk_dir": tmp_path,
+            "disk_cache": 9 * least_bytes,
+        }
+        if family == "gemma3":
+            options["window_offload"] = ["auto", "store", "rebuild"][seed % 3]
+        rig = make_rig(family, kernels="native", **options)
+        trees.assert_same_as_cold(trees.grow_tree(rig, random.Random(seed // 2), 20), cold)
+        loaded += sum(tier.loaded_bytes.total() for tier in rig.lower.tiers)
+        assert not any(tier.faults["damaged"] for tier in rig.lower.tiers)
+        rig.close()
+    assert loaded
+
+
 @pytest.mark.parametrize("family", ["llama", "all_three", "granite"])
 def test_preemption_changes_nothing(family, make_rig):
     cold = make_rig(family, kernels="native", enable_prefix_caching=False)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from warmturn.cache.layout import Layout, StateClass
@@ -13,7 +15,11 @@ def copies():
 
 @pytest.fixture
 def pool(copies):
-    return Pool(Geometry(Layout(2), 32, 0), 20, lambda source, _: copies.append(source))
+    return Pool(
+        Geometry(Layout(2), 32, ()),
+        20,
+        SimpleNamespace(copy=lambda source, _: copies.append(source)),
+    )
 
 
 def cached_span(pool, length):

@@ -60,6 +60,7 @@ class Rig:
         self.turns = []  # it is the engine's observer
         self.engine = Engine(self.loaded, options, lambda: self.now_s, self, keeps_text=True)
         self.pool, self.counters = self.loaded.residency.pool, self.engine.scheduler.counters
+        self.lower = self.loaded.residency.lower
         self.steps = []  # for each, the position and length of its chunks
         self._poison_free_pages()
         self._record_steps()
@@ -86,19 +87,27 @@ class Rig:
         for _ in range(count):
             self.engine.step()
 
-    def drain(self):
+    def drain(self, settles=True):
         for _ in range(20_000):
             if self.engine.is_idle:
-                assert self.pool.pinned_bytes == 0
-                return
-            self.engine.step()
+                return self.settle() if settles else None
+            if not self.engine.step():
+                self.lower.context.mailbox.wait(0.01)
         raise AssertionError("the engine makes no progress")
+
+    def settle(self):
+        """Waits for pending stores."""
+        self.lower.flush()
+        assert (self.lower.pending, self.pool.pinned_bytes) == (0, 0)
+
+    def tier(self, name):
+        return next(tier for tier in self.lower.tiers if tier.name == name)
 
     def rest(self):
         """Does all the work that waits for idle time."""
         while len(self.engine.idle):
             self.engine.idle.step()
-        assert self.pool.pinned_bytes == 0
+        self.settle()
 
     def run(self, *arguments, **options):
         ticket = self.submit(*arguments, **options)
@@ -114,7 +123,7 @@ class Rig:
 
     def close(self):
         self.engine.idle.close()
-        self.loaded.runner.close()
+        self.loaded.close()
 
     def _poison_free_pages(self):
         memory, reclaim = self.loaded.memory.tensor.view(torch.uint8), self.pool.blocks._reclaim

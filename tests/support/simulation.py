@@ -6,9 +6,11 @@ the wrong page, position or conversation therefore differs from what is expected
 
 import random
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
+from tests.support.below import SLOT_BYTES, Below, SlotMemory
 from warmturn.cache.checkpoint import Rank
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.policies import POLICIES
@@ -20,7 +22,8 @@ from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.storage.pool import Geometry, Pool
 
-POISON, LONGEST = -1, 260
+POISON, JUNK, LONGEST, SLIDING_LAYERS = -1, -2, 260, 2
+BLOCK_BYTES = PAGE_TOKENS * SLOT_BYTES
 FULL, WINDOW, RECURRENT = StateClass
 _WEIGHTS = np.random.default_rng(0).integers(1, 1 << 40, LONGEST)
 
@@ -60,15 +63,20 @@ class Simulation:
     def __init__(self, seed):
         self.random = r = random.Random(seed)
         full, window, recurrent = r.choice(
-            [(2, 0, 0), (1, 2, 0), (1, 0, 3), (1, 1, 2), (1, 1, 2), (0, 1, 0), (0, 0, 1)]
+            [(2, 0, 0), (1, 2, 0), (1, 0, 3), (1, 1, 2), (1, 1, 2), (1, 2, 0), (0, 1, 0), (0, 0, 1)]
         )
-        self.layout = Layout(full, window, r.choice([2, 17, 33, 70]) if window else None, recurrent)
-        geometry = Geometry(self.layout, PAGE_TOKENS, recurrent)
-        blocks = int(geometry.request_bytes(LONGEST) // PAGE_TOKENS * r.choice([1, 1.5, 3, 8]))
+        size = SLOT_BYTES
+        width = r.choice([2, 17, 33, 70]) if window else None
+        self.layout = Layout(full * size, window * size, width, recurrent * size)
+        geometry = Geometry(self.layout, BLOCK_BYTES, (BLOCK_BYTES,) * recurrent)
+        blocks = int(geometry.request_bytes(LONGEST) // BLOCK_BYTES * r.choice([1, 1.5, 3, 8]))
         self.memory = np.full((blocks, PAGE_TOKENS), POISON)
-        self.pool = Pool(geometry, blocks, self._copy)
+        memory = SlotMemory(self.memory)
+        self.pool = Pool(geometry, blocks, memory)
         self._reclaim, self.pool.blocks._reclaim = self.pool.blocks._reclaim, self._poison
-        self.residency = Residency(self.pool, r.choice(list(POLICIES.values()))())
+        replay_tokens = SLIDING_LAYERS * (width - 1) if width and not recurrent else None
+        self.below = Below(r, self.pool, memory, replay_tokens, LONGEST)
+        self.residency = Residency(self.pool, r.choice(list(POLICIES.values()))(), self.below.lower)
         self.cache = self.residency.cache
         self.cache.tree._remembered_ids = r.choice([0, 1000, 1 << 20])
         options = Options(
@@ -77,7 +85,7 @@ class Simulation:
             prefill_decode_interval=r.choice([0, 2]),
         )
         self.scheduler = Scheduler(self.residency, options)
-        self.seen, self.reused = [], 0
+        self.seen, self.reused, self.causes = [], Counter(), Counter()
 
     def run(self, steps=150):
         r, scheduler = self.random, self.scheduler
@@ -87,6 +95,9 @@ class Simulation:
                 self._arrive()
             if live and r.random() < 0.04:
                 scheduler.remove(r.choice(live))
+            if self.below.lower.tiers and r.random() < 0.15:  # so that there is much to load
+                wanted_bytes = self.pool.capacity_bytes * r.choice([0.5, 0.9, 1])
+                self.cache.make_room(self.residency.device, partial(int, wanted_bytes))
             self._step()
             self._check()
         for _ in range(20_000):
@@ -94,10 +105,12 @@ class Simulation:
                 break
             self._step()
         assert not scheduler.running + scheduler.waiting, "requests are stuck"
+        self.below.settle()
         self._check()
         self.cache.clear()
         assert self.pool.free_bytes == self.pool.capacity_bytes
         assert not list(self.cache.tree)
+        self.below.check_at_rest()
 
     def _arrive(self):
         """A next turn, a regenerate, a fork or a new conversation, of ids that often collide."""
@@ -115,10 +128,18 @@ class Simulation:
         self.scheduler.add(self.seen[-1], 0.0)
 
     def _step(self):
+        self.below.work()
         batch = self.scheduler.schedule()
+        self.below.work()  # as while the kernels run
         assert sum(chunk.outputs for _, chunk in batch) <= self.scheduler._options.max_num_seqs
         for sequence, chunk in batch:
-            self._compute(hashes(sequence.running.lease.root, sequence.tokens), chunk)
+            expected = hashes(sequence.running.lease.root, sequence.tokens)
+            if chunk.replays:
+                self._replay(
+                    expected, chunk, sequence.running.resumed_at - sequence.running.replay_tokens
+                )
+            else:
+                self._compute(expected, chunk)
         self.scheduler.advance(batch)
         for sequence, _ in batch:
             if not sequence.remaining:
@@ -132,7 +153,8 @@ class Simulation:
                         == sequence.prompt_length
                     )
                     assert min(report.computed.values()) >= 0
-                    self.reused += report.cached_tokens
+                    self.reused.update(report.reused)
+                    self.causes.update(report.computed)
 
     def _compute(self, expected, chunk):
         start, end = chunk.position, chunk.position + len(chunk.tokens)
@@ -146,6 +168,19 @@ class Simulation:
             )
         for position, blocks in [*chunk.snapshots.items(), (end, chunk.recurrent)]:
             self.memory[blocks] = expected[position - 1]
+
+    def _replay(self, expected, chunk, began):
+        """The last sliding layer's KV is right only once those before it have had whole windows."""
+        start, end = chunk.position, chunk.position + len(chunk.tokens)
+        self._expect(chunk.full, 0, 0, end, expected)
+        seen = np.arange(self._window_start(start), start)[:, None]
+        assert (
+            self.memory[chunk.window[seen[:, 0] // PAGE_TOKENS], seen % PAGE_TOKENS] != POISON
+        ).all()
+        new = np.arange(start, end)[:, None]
+        is_right = new >= began + (SLIDING_LAYERS - 1) * (self.layout.window - 1)
+        values = np.where(is_right, expected[new], JUNK)
+        self.memory[chunk.window[new[:, 0] // PAGE_TOKENS], new % PAGE_TOKENS] = values
 
     def _window_start(self, position):
         """Worked out here, apart from the code under test."""
@@ -166,6 +201,8 @@ class Simulation:
     def _check_pages(self, states):
         """Bytes add up, and no block is both free and referred to, or in two pages."""
         pinned = [(kind, table.used) for state in states for kind, table in state.tables.items()]
+        for batch in self.below.pinning:
+            pinned += [(address.state_class, page[None]) for address, page in batch.pages.items()]
         held = self.residency.device.held.values()
         cached = [(span.state_class, span.table) for each in held for span in spans_of(each)]
         references = Counter(
@@ -178,9 +215,9 @@ class Simulation:
             assert not page or blocks._references[page[0]] == count
         for kind in StateClass:
             count = sum(len(page) for each, *page in references if each is kind)
-            assert self.pool.used_bytes(kind) == count * PAGE_TOKENS
+            assert self.pool.used_bytes(kind) == count * BLOCK_BYTES
         count = len({block for _, table in pinned for block in table.flat})
-        assert self.pool.pinned_bytes == count * PAGE_TOKENS
+        assert self.pool.pinned_bytes == count * BLOCK_BYTES
 
     def _check_resume_point(self, node):
         """What the node holds is right, and if a request could resume there, nothing is missing."""
@@ -199,9 +236,6 @@ class Simulation:
             needed = [each for each in path if each.end > self._window_start(node.end)]
             assert all(tier.held[each].window for each in needed), "the window is not whole"
             assert not self.layout.recurrent_bytes or holding.checkpoint.recurrent
-
-    def _copy(self, sources, targets):
-        self.memory[targets] = self.memory[sources]
 
     def _poison(self, table):
         self.memory[table] = POISON

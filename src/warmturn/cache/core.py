@@ -87,13 +87,21 @@ class Cache:
         tokens = position * self.layout.tokens_per_id
         return any(tier.policy.wants(tokens, rank) for tier in self.tiers)
 
-    def commit(self, lease: Lease, ids: Ids, checkpoints: Offers, source: object = None) -> None:
+    def commit(
+        self,
+        lease: Lease,
+        ids: Ids,
+        checkpoints: Offers,
+        source: object = None,
+        window_start: int = 0,
+    ) -> None:
         """Files the state for `ids`, which go on from the lease's position, and moves the lease.
 
         `source` must have the recurrent state at each checkpoint, and have window KV from the
-        tail of the lease's position on.
+        tail of the lease's position on, or else from `window_start`, which no tail may precede.
         """
         start = lease.position
+        self._advance(lease, ids, window_start, source, has_window=False)
         for position, rank in sorted(checkpoints.items()):
             self._advance(lease, ids, position, source)
             for tier in self.tiers:
@@ -150,12 +158,14 @@ class Cache:
             for tier in self.tiers:
                 tier.review(node)
 
-    def _advance(self, lease: Lease, ids: Ids, end: int, source: object) -> None:
+    def _advance(
+        self, lease: Lease, ids: Ids, end: int, source: object, has_window: bool = True
+    ) -> None:
         while lease.position < end:
             node = lease.node = self.tree.descend(lease.node, ids, end)
             self._pin(node, +1)
             for tier in self.tiers:
-                if self._hold(tier, node, source) and self.layout.window:
+                if self._hold(tier, node, source) and self.layout.window and has_window:
                     # Window KV outside a checkpoint's tail displaces nothing.
                     cost_bytes = tier.store.cost_bytes(StateClass.WINDOW, node.end - node.start)
                     if cost_bytes <= tier.store.free_bytes:

@@ -1,7 +1,8 @@
 """Where a prompt's tokens came from, and why the rest were computed."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
@@ -17,15 +18,24 @@ class Report:
     computed: dict[str, int]  # tokens by cause
     exact: bool = True
     diverged_at: Divergence | None = None
+    rebuilt_tokens: int = 0
+    moved_bytes: Mapping[str, int] = field(default_factory=dict)  # loaded, by class
+    load_ms: float = 0.0
 
     @property
     def cached_tokens(self) -> int:
         return sum(self.reused.values())
 
     def to_json(self) -> dict[str, Any]:
+        costs = {
+            "rebuilt_tokens": self.rebuilt_tokens,
+            "moved_bytes": dict(self.moved_bytes),
+            "load_ms": round(self.load_ms, 3),
+        }
         return {
             "reused": {tier: tokens for tier, tokens in self.reused.items() if tokens},
             "computed": {cause: tokens for cause, tokens in self.computed.items() if tokens},
+            **{key: cost for key, cost in costs.items() if cost},
             "diverged_at": self.diverged_at and asdict(self.diverged_at),
             "exact": self.exact,
         }
@@ -35,4 +45,15 @@ def total(reports: list[Report]) -> Report:
     reused = sum((Counter(report.reused) for report in reports), Counter[str]())
     computed = sum((Counter(report.computed) for report in reports), Counter[str]())
     diverged_at = next((report.diverged_at for report in reports if report.diverged_at), None)
-    return Report(reused, computed, all(report.exact for report in reports), diverged_at)
+    moved_bytes: Counter[str] = Counter()
+    for report in reports:
+        moved_bytes.update(report.moved_bytes)
+    return Report(
+        reused,
+        computed,
+        all(report.exact for report in reports),
+        diverged_at,
+        sum(report.rebuilt_tokens for report in reports),
+        moved_bytes,
+        max(report.load_ms for report in reports),
+    )

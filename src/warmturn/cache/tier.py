@@ -72,6 +72,16 @@ class Tier:
             spans += [checkpoint.recurrent] if checkpoint.recurrent else []
         return Resume(position, spans)
 
+    def full_kv(self, path: list[Node]) -> Resume:
+        return Resume(path[-1].end if path else 0, [self.held[node].full for node in path])
+
+    def checkpoint_state(self, node: Node) -> Resume:
+        """All but the full KV. Unlike resuming, this does not count as a use."""
+        checkpoint = self.held[node].checkpoint
+        spans = [self.held[each].window for each in self.tail(node)][::-1]
+        spans.append(checkpoint.recurrent if checkpoint else None)
+        return Resume(node.end, [span for span in spans if span])
+
     def keep_full(self, node: Node, source: object) -> None:
         """Takes the request's own copy even if one is held, so that the two share their memory."""
         span = self.store.keep(source, StateClass.FULL, node.start, node.end)

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from warmturn.cli import cache
 from warmturn.cli.bench import bench
 from warmturn.cli.explain import explain
 from warmturn.cli.serve import serve
@@ -16,6 +17,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(serve)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(bench)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(explain)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,10 +1,15 @@
 """`warmturn serve`"""
 
+import math
+import signal
 from typing import Annotated
 
 from typer import Argument, Option
 
 from warmturn.engine.options import Options
+from warmturn.errors import SetupError
+
+_EXIT_S = 5
 
 
 def serve(
@@ -34,6 +39,22 @@ def serve(
             envvar=["WARMTURN_DEVICE_CACHE", "WARMTURN_KV_CACHE_MEMORY_BYTES"],
             help="The pool for all state, such as 2GiB. By default, half the free memory.",
         ),
+    ] = None,
+    host_cache: Annotated[str | None, Option(help="The size of a tier in host memory.")] = None,
+    kv_offloading_size: Annotated[
+        float | None, Option(min=0, max=2**30, help="--host-cache in GiB, as in vLLM.")
+    ] = None,
+    kv_offloading_backend: Annotated[str, Option(help="Only native.")] = "native",
+    disk_dir: Annotated[str | None, Option(help="A folder for a tier on disk.")] = None,
+    disk_cache: Annotated[str | None, Option(help="Its size; 10GiB by default.")] = None,
+    remote_cache: Annotated[
+        str | None, Option(help="A shared tier: redis://, rediss:// or mooncake://.")
+    ] = None,
+    window_offload: Annotated[
+        str, Option(help="Whether windows are stored or rebuilt: auto, store or rebuild.")
+    ] = Options.window_offload,
+    kv_events_config: Annotated[
+        str | None, Option(help="JSON, as in vLLM, to publish cache events over ZMQ.")
     ] = None,
     policy: Annotated[str, Option(help="adaptive, lru or lru-interval.")] = Options.policy,
     enable_prefix_caching: Annotated[bool, Option("--enable-prefix-caching", hidden=True)] = True,
@@ -83,6 +104,11 @@ def serve(
         chat_template=chat_template,
         idle_prefill=not no_idle_prefill,
         audit=audit,
+        host_cache=_host_cache(host_cache, kv_offloading_size, kv_offloading_backend),
+        disk_dir=disk_dir,
+        disk_cache=disk_cache,
+        remote_cache=remote_cache,
+        window_offload=window_offload,
     )
     from warmturn.observe.monitor import Monitor
     from warmturn.server import listener
@@ -93,11 +119,27 @@ def serve(
     with listener.bind(host, port) as socket:
         from warmturn.engine.loop import EngineLoop
         from warmturn.server.app import create_app
+        from warmturn.server.publisher import open_publisher
 
+        publisher = open_publisher(kv_events_config)
         engine = EngineLoop(model, options, monitor, keeps_text=explain_text)
         try:
-            listener.run(
-                create_app(engine, monitor, access, max_num_seqs + max_queued_requests), socket
-            )
+            if publisher:
+                publisher.start(engine.loaded.feed, engine.loaded.limits.geometry.layout)
+            most_sequences = max_num_seqs + max_queued_requests
+            listener.run(create_app(engine, monitor, access, most_sequences), socket)
         finally:
             engine.close()
+            if remote_cache:  # Mooncake's own clean-up waits long for a master that hangs
+                signal.alarm(_EXIT_S)
+
+
+def _host_cache(size: str | None, gib: float | None, backend: str) -> int | str | None:
+    if backend != "native":
+        raise SetupError(
+            f"--kv-offloading-backend must be native, not {backend!r}; "
+            "for more than host memory, use --disk-dir or --remote-cache"
+        )
+    if gib is not None and (size is not None or math.isnan(gib)):
+        raise SetupError("give either --host-cache, or a number of GiB as --kv-offloading-size")
+    return int(gib * 2**30) if gib else size

@@ -38,11 +38,11 @@ class Auditor:
             self._counters["audits_skipped"] += 1
             return
         cold = Sequence.unasked(ids, uuid.uuid4().hex, {}, with_logits=True)
-        compare = partial(self._compare, request.id, hit.salt, cold, logits.copy())
-        self._idle.postpone(Chore(cold, "audit_tokens", compare))
+        compare = partial(self._compare, request.id, hit, cold, logits.copy())
+        self._idle.postpone(Chore(cold, "audit_tokens", compare, offloads=False))
 
     def _compare(
-        self, request_id: str, salt: str | None, cold: Sequence, served: Floats, rows: Floats | None
+        self, request_id: str, hit: Sequence, cold: Sequence, served: Floats, rows: Floats | None
     ) -> None:
         cache = self._residency.cache
         cache.drop(cold.tokens, cold.salt)
@@ -50,10 +50,13 @@ class Auditor:
             self._counters["audits_skipped"] += 1
             return
         self._counters["audits"] += 1
-        tolerance = 0 if self._residency.exact else TOLERANCE
+        tolerance = 0 if hit.report and hit.report.exact else TOLERANCE
         if not np.allclose(served, rows[-1], rtol=0, atol=tolerance, equal_nan=True):
             self._counters["audit_mismatches"] += 1
-            cache.drop(cold.tokens, salt)  # the fault may lie in any page, and all that follow it
+            cache.drop(
+                cold.tokens, hit.salt
+            )  # the fault may lie in any page, and all that follow it
+            self._residency.lower.clear()  # where it would have gone under a sound checksum
             log.error(
                 "Audit: request %s differed from a cold run; the state that it used was dropped",
                 request_id or "of the Python API",

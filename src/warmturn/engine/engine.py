@@ -41,7 +41,7 @@ class Engine:
         keeps_text: bool = False,
     ):
         self.loaded, self._options, self.clock, self._observer = loaded, options, clock, observer
-        residency = loaded.residency
+        residency, self._lower = loaded.residency, loaded.residency.lower
         self.scheduler = Scheduler(residency, options)
         counters = self.scheduler.counters
         counters.update(idle_prefill_tokens=0)
@@ -80,7 +80,8 @@ class Engine:
             if error:
                 job.listener(error)
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """False if all requests are waiting for lower tiers."""
         started_s = self.clock()
         for job in {self._live[sequence][0] for sequence in self.scheduler.overdue(started_s)}:
             if job.started_s is None:
@@ -90,11 +91,14 @@ class Engine:
                 )
         batch = self.scheduler.schedule()
         if not batch:
-            return
+            return False
         for sequence, _ in batch:
             if not sequence.furthest:
                 self._start(sequence, started_s)
-        logits, log_totals = self.loaded.runner.run([chunk for _, chunk in batch])
+        with self._lower.timing(
+            sum(len(chunk.tokens) for _, chunk in batch if chunk.outputs < len(chunk.tokens))
+        ):
+            logits, log_totals = self.loaded.runner.run([chunk for _, chunk in batch])
         self.scheduler.advance(batch)
         self._log_progress(batch, started_s)
         end = 0
@@ -102,6 +106,14 @@ class Engine:
             start, end = end, end + chunk.outputs
             if chunk.outputs and sequence in self._live:
                 self._deliver(sequence, logits[start:end], log_totals[start:end])
+        return True
+
+    def flush(self, error: RequestError) -> None:
+        """Ends all work, and gives its state some time to reach the lower tiers."""
+        self.idle.pause()
+        for job in self.jobs:
+            self.cancel(job, error)
+        self._lower.flush()
 
     def hint(self, salt: str | None, name: str, hint: Hint) -> bool:
         """Returns whether a conversation of that name is known."""
@@ -110,13 +122,16 @@ class Engine:
             self._apply(tip, hint)
         return bool(tips)
 
-    def reset_cache(self) -> bool:
+    def reset_cache(self, every_tier: bool = False) -> bool:
         """Does nothing while requests are running, whose state would come straight back."""
         if self.scheduler.running:
             return False
         self.idle.clear()
         self._history.clear()
         self.loaded.residency.cache.clear()
+        self._lower.context.announce("device", None, None)
+        if every_tier:
+            self._lower.clear()
         return True
 
     def status(self) -> dict[str, Any]:
@@ -129,8 +144,8 @@ class Engine:
             "moved_bytes_by_class": {each.value: pool.copied_bytes[each] for each in StateClass},
         }
         return {
-            "tiers": {"device": device},
-            "pending_stores": 0,  # the device tier shares a request's pages, and copies nothing
+            "tiers": {"device": device} | {tier.name: tier.status() for tier in self._lower.tiers},
+            "pending_stores": self._lower.pending,
             "pending_idle_work": len(self.idle),
             "running": len(self.scheduler.running),
             "waiting": len(self.scheduler.waiting),

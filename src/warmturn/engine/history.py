@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from warmturn.cache.checkpoint import Checkpoint, Rank
+from warmturn.cache.checkpoint import Rank
 from warmturn.cache.policies.hinted import Promise
 from warmturn.cache.tree import Ids, common_prefix
 from warmturn.chat.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ class History:
         if earlier and comparison.goes_on:  # what it has not come back with is of no more use
             self._policy.withdraw(earlier)
             for line in earlier.lines:
-                self._policy.retire(self._checkpoints(tip, line, common_prefix(line, ids)))
+                self._residency.retire(line, request.cache_salt, common_prefix(line, ids))
         if self._tokenizer and earlier and comparison.at and comparison.change:
             at = comparison.at.token
             around = slice(max(0, at - _EXCERPT_TOKENS), at + _EXCERPT_TOKENS)
@@ -70,19 +70,16 @@ class History:
         self._until_s.pop(tip, None)
         self._policy.withdraw(tip)
         for line in tip.lines:
-            self._policy.retire(self._checkpoints(tip, line, tip.conversation.shared_tokens or 0))
+            self._residency.retire(line, tip.conversation.salt, tip.conversation.shared_tokens or 0)
 
     def clear(self) -> None:
         self._conversations.clear()
         self._policy.expire(float("inf"))
 
     def _promise(self, tip: Tip) -> None:
-        after = tip.outline.settled - 1
-        found = [c for line in tip.lines for c in self._checkpoints(tip, line, after)]
+        salt, after = tip.conversation.salt, tip.outline.settled - 1
+        found = [c for line in tip.lines for c in self._residency.checkpoints(line, salt, after)]
         ends = list(dict.fromkeys(c for c in found if c.rank <= Rank.LAST_MESSAGE))
         if ends:
             size_bytes = self._residency.held_bytes(tip.lines, len(ends))
             self._policy.promise(tip, Promise(ends, self._until_s[tip], size_bytes))
-
-    def _checkpoints(self, tip: Tip, line: Ids, after: int) -> list[Checkpoint]:
-        return self._residency.checkpoints(line, tip.conversation.salt, after)

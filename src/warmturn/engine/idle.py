@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from warmturn.engine.planning import Plan
 from warmturn.engine.residency import Residency
 from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import Floats, Runner
@@ -22,6 +23,7 @@ class Chore:
     counter: str  # of its tokens
     # Hears the last logits, which may have no rows, or None if it was given up.
     done: Callable[[Floats | None], None]
+    offloads: bool = True  # whether lower tiers get its state
 
 
 @dataclass
@@ -70,10 +72,10 @@ class Idle:
         while self._later:
             self._later.pop().done(None)
 
-    def pause(self) -> None:
+    def pause(self, offloads: bool = False) -> None:
         """The cache keeps what has been done, and the chore goes on from there."""
         if self._current:
-            self._residency.release(self._current.sequence)
+            self._residency.release(self._current.sequence, offloads)
             self._current = None
 
     def step(self) -> bool:
@@ -96,7 +98,7 @@ class Idle:
             return False
         over, logits = self._advance(chores[0])
         if over:
-            self.pause()
+            self.pause(chores[0].offloads)
             chores.pop(0).done(logits)
         return True
 
@@ -108,7 +110,9 @@ class Idle:
         if self._current is not chore:
             self.pause()
             match = residency.lookup(sequence)
-            if match.resume == sequence.length or not residency.admit(sequence, match):
+            if match.resume == sequence.length or not residency.admit(
+                sequence, Plan(match, match.resume)
+            ):
                 return True, None
             self._current = chore
         count = min(self._step_tokens, sequence.remaining)

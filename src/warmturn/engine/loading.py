@@ -1,6 +1,7 @@
 """Start-up: from a model's name and the options to everything that the engine runs on."""
 
 import logging
+import time
 from bisect import bisect_right
 from dataclasses import dataclass
 
@@ -12,8 +13,10 @@ from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine import machine
 from warmturn.engine.admission import Limits, read_generation
+from warmturn.engine.lower import Lower
 from warmturn.engine.options import Options
 from warmturn.engine.residency import Residency
+from warmturn.engine.tiers import open_folder, open_tiers
 from warmturn.errors import SetupError
 from warmturn.kernels import reference
 from warmturn.kernels.library import Library, libraries
@@ -23,11 +26,17 @@ from warmturn.kernels.ops import Program
 from warmturn.kernels.step import Runner
 from warmturn.model.config import ModelConfig, read_config
 from warmturn.model.decoder import EMBEDDING, Recording, record
+from warmturn.model.fingerprint import fingerprint
 from warmturn.model.source import Source
 from warmturn.model.weights import Weights
+from warmturn.observe.feed import Feed
 from warmturn.sizes import format_size, parse_size
+from warmturn.storage.codec import Codec
 from warmturn.storage.device import DeviceMemory
+from warmturn.storage.folder import Folder
+from warmturn.storage.lower import Context
 from warmturn.storage.pool import Geometry, Pool
+from warmturn.storage.workers import Mailbox
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +54,27 @@ class Loaded:
     residency: Residency
     runner: Runner
     numerics_id: str
+    feed: Feed
+    folder: Folder | None
+
+    def close(self) -> None:
+        self.runner.close()
+        self.residency.lower.close()
+        if self.folder:
+            self.folder.unlock()
 
 
 def load(model: str, options: Options) -> Loaded:
+    folder = open_folder(options)
+    try:
+        return _load(model, options, folder)
+    except BaseException:
+        if folder:
+            folder.unlock()
+        raise
+
+
+def _load(model: str, options: Options, folder: Folder | None) -> Loaded:
     device, library = _choose_kernels(options)
     source = Source(model)
     config = read_config(source.folder)
@@ -68,14 +95,22 @@ def load(model: str, options: Options) -> Loaded:
     least = _geometry(record(config.decoder, outline, config.tied, kv_element_bytes=2))
     _size_pool(options, device, least, 2 * outline.parameters, max_model_len)
 
-    weights = Weights(source.weight_files())
+    weights = Weights(files := source.weight_files())
     kv_dtype = _kv_dtype(options, weights)
     recording = record(config.decoder, weights, config.tied, kv_dtype.itemsize)
     weights.check()
+    if (
+        options.window_offload == "rebuild"
+        and recording.layout.window
+        and not recording.replay_tokens
+    ):
+        raise SetupError(
+            "--window-offload rebuild is not possible for a model with recurrent layers"
+        )
     geometry = _geometry(recording)
     blocks = _size_pool(options, device, geometry, weights.size_bytes, max_model_len)
-    memory = DeviceMemory(blocks, geometry.block_bytes, kv_dtype, device)
-    pool = Pool(geometry, blocks, memory.copy)
+    memory = DeviceMemory(blocks, geometry, kv_dtype, device)
+    pool = Pool(geometry, blocks, memory)
     pool_tokens = bisect_right(range(1, 2**31), pool.capacity_bytes, key=geometry.request_bytes)
     vocab_size = config.decoder.vocab_size
     constraints = Constraints(tokenizer, template.syntax, vocab_size)
@@ -90,11 +125,17 @@ def load(model: str, options: Options) -> Loaded:
     )
 
     _describe(model, config, weights, limits, kv_dtype, options)
+    numerics_id, feed = library.numerics_id if library else reference.NUMERICS_ID, Feed()
+    dtype_name = str(kv_dtype).removeprefix("torch.")
+    identity = fingerprint(source.folder, files, dtype_name) if options.has_lower_tiers else b""
+    codec = Codec(geometry, memory, identity, numerics_id)
+    context = Context(Mailbox(), time.monotonic, feed.announce)
+    lower = Lower(pool, codec, context, recording.replay_tokens, options.window_offload)
+    open_tiers(lower, options, folder)
     runner = _start_runner(recording.program, memory, library, options)
-    policy = POLICIES[options.policy]()
-    residency = Residency(pool, policy, options.enable_prefix_caching, exact=library is not None)
-    numerics_id = library.numerics_id if library else reference.NUMERICS_ID
-    return Loaded(tokenizer, template, limits, memory, residency, runner, numerics_id)
+    policy, caching = POLICIES[options.policy](), options.enable_prefix_caching
+    residency = Residency(pool, policy, lower, caching, exact=library is not None)
+    return Loaded(tokenizer, template, limits, memory, residency, runner, numerics_id, feed, folder)
 
 
 def _choose_kernels(options: Options) -> tuple[torch.device, Library | None]:
@@ -123,7 +164,9 @@ def _kv_dtype(options: Options, weights: Weights) -> torch.dtype:
 
 
 def _geometry(recording: Recording) -> Geometry:
-    return Geometry(recording.layout, recording.block_bytes, recording.recurrent_blocks)
+    return Geometry(
+        recording.layout, recording.block_bytes, recording.recurrent_used, recording.head_dim
+    )
 
 
 def _size_pool(
@@ -132,6 +175,12 @@ def _size_pool(
     """The number of blocks."""
     cuda = device.type == "cuda"
     free_bytes = torch.cuda.mem_get_info(device)[0] if cuda else machine.free_memory_bytes()
+    host_bytes = parse_size(options.host_cache) if options.host_cache else 0
+    if host_bytes > (host_free_bytes := machine.free_memory_bytes()):
+        raise SetupError(
+            f"--host-cache is {format_size(host_bytes)}, but {format_size(host_free_bytes)} is free"
+        )
+    free_bytes -= 0 if cuda else host_bytes
     left_bytes = free_bytes - weight_bytes - _WORKING_BYTES
     least_bytes = geometry.request_bytes(_LEAST_TOKENS)
     if options.device_cache is None:

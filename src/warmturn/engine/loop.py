@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from warmturn.engine.choice import Accepted
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_WATCH_S = 0.1
+
 
 class EngineLoop:
     def __init__(
@@ -30,10 +32,11 @@ class EngineLoop:
     ):
         self.loaded = load(model, options)
         self._engine = Engine(self.loaded, options, observer=observer, keeps_text=keeps_text)
-        self._engine.idle.wake = lambda: self.call(lambda _: None)
         self._inbox: SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]] | None] = SimpleQueue()
         self._lock = threading.Lock()  # nothing enters the inbox after `error` is set
         self.error: RequestError | None = None  # why it has stopped
+        mailbox = self.loaded.residency.lower.context.mailbox
+        self._engine.idle.wake = mailbox.wake = lambda: self.call(lambda _: None)
         self._thread = threading.Thread(target=self._run, name="warmturn engine", daemon=True)
         self._thread.start()
 
@@ -70,14 +73,19 @@ class EngineLoop:
         error, future = RequestError("the engine has been closed", code="unavailable"), None
         try:
             while True:
-                if self._inbox.empty() and not self._engine.is_idle:
-                    self._engine.step()
-                elif self._inbox.empty() and self._engine.idle.step():
-                    pass
-                elif entry := self._inbox.get():
+                if self._inbox.empty() and self._work():
+                    continue
+                # A lower tier that hangs or is down sends no word, so its time must be watched.
+                is_watching = not self._engine.is_idle or self.loaded.residency.lower.is_down
+                try:
+                    entry = self._inbox.get(timeout=_WATCH_S if is_watching else None)
+                except Empty:
+                    continue
+                if entry:
                     function, future = entry
                     future.set_result(function(self._engine))
                 else:
+                    self._engine.flush(error)
                     break
         except Exception as cause:
             # Its state can no longer be trusted, and a wrong answer is worse than none.
@@ -93,4 +101,10 @@ class EngineLoop:
         for job in self._engine.jobs:
             job.listener(error)
         self._engine.idle.close()
-        self.loaded.runner.close()
+        self.loaded.close()
+
+    def _work(self) -> bool:
+        if not self._engine.is_idle:
+            return self._engine.step()
+        self._engine.scheduler.poll()
+        return self._engine.idle.step()

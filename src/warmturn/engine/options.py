@@ -1,6 +1,7 @@
 """How a model is served. `docs/serving.md` says what each option means."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 
 from warmturn.cache.policies import POLICIES
 from warmturn.errors import SetupError
@@ -10,7 +11,9 @@ _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "kernels": ("auto", "native", "reference"),
     "kv_cache_dtype": ("auto", "bfloat16", "float32"),
+    "window_offload": ("auto", "store", "rebuild"),
 }
+_SCHEMES = ("redis://", "rediss://", "mooncake://")
 _RANGES = {
     "threads": (1, 1024),
     "max_model_len": (2, 2**31 - 1),
@@ -37,6 +40,11 @@ class Options:
     chat_template: str | None = None
     idle_prefill: bool = True
     audit: float = 0.0
+    host_cache: int | str | None = None
+    disk_dir: str | os.PathLike[str] | None = None
+    disk_cache: int | str | None = None
+    remote_cache: str | None = field(default=None, repr=False)  # it may hold a password
+    window_offload: str = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in (_CHOICES | {"policy": tuple(POLICIES)}).items():
@@ -51,8 +59,18 @@ class Options:
             raise self._refusal("queue_timeout", "more than 0 seconds")
         if not (isinstance(self.audit, int | float) and 0 <= self.audit <= 1):
             raise self._refusal("audit", "a fraction from 0 to 1")
-        if self.device_cache is not None:
-            parse_size(self.device_cache)
+        for size in (self.device_cache, self.host_cache, self.disk_cache):
+            if size is not None:
+                parse_size(size)
+        if self.disk_dir == "" or (self.disk_cache is not None and self.disk_dir is None):
+            raise SetupError("--disk-dir must name a folder for the disk tier")
+        if self.remote_cache is not None and not self.remote_cache.startswith(_SCHEMES):
+            raise SetupError(f"--remote-cache must begin with one of {', '.join(_SCHEMES)}")
+
+    @property
+    def has_lower_tiers(self) -> bool:
+        given = (self.host_cache, self.disk_dir, self.remote_cache)
+        return self.enable_prefix_caching and any(each is not None for each in given)
 
     def _refusal(self, name: str, expected: str) -> SetupError:
         flag = "--" + name.replace("_", "-")

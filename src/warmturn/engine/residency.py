@@ -4,13 +4,19 @@ from dataclasses import replace
 from itertools import takewhile
 
 from warmturn.cache.checkpoint import SPACING_TOKENS, Checkpoint, Rank, add_offer
-from warmturn.cache.core import Cache, Match
+from warmturn.cache.core import Cache, Lease, Match
+from warmturn.cache.keys import KEY_TOKENS, Address, Line
+from warmturn.cache.labels import Labelled
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies import Policy
 from warmturn.cache.policies.hinted import Hinted
 from warmturn.cache.report import Report
 from warmturn.cache.tier import Resume, Tier
-from warmturn.cache.tree import Ids, ancestry, common_prefix
+from warmturn.cache.tree import Ids, ancestry, common_prefix, path_to
+from warmturn.engine.fetching import MOST_LOADS
+from warmturn.engine.lower import Lower
+from warmturn.engine.offloading import Offloader
+from warmturn.engine.planning import Plan
 from warmturn.engine.sequence import Running, Sequence
 from warmturn.kernels.step import PAGE_TOKENS, Chunk
 from warmturn.storage.pool import Pool, RequestState
@@ -19,34 +25,77 @@ PROMISED_SHARE = 0.5  # of the pool, at most, is kept for conversations that sai
 
 
 class Residency:
-    def __init__(self, pool: Pool, policy: Policy, caching: bool = True, exact: bool = True):
+    def __init__(
+        self, pool: Pool, policy: Policy, lower: Lower, caching: bool = True, exact: bool = True
+    ):
         """`exact` is whether the kernels make a hit bit-identical to a cold run."""
-        self.pool, self.caching, self.exact = pool, caching, exact
-        self._layout = pool.geometry.layout
+        self.pool, self.lower, self.caching, self.exact = pool, lower, caching, exact
+        self._layout, announce = pool.geometry.layout, lower.context.announce
         self.policy = Hinted(policy, int(pool.capacity_bytes * PROMISED_SHARE))
-        self.device = Tier("device", self._layout, pool, self.policy)
+        store = Labelled(
+            pool,
+            1,
+            _label,
+            added=lambda state, new: announce("device", new, state.line),
+            removed=lambda gone: announce("device", gone, None),
+        )
+        self.device = Tier("device", self._layout, store, self.policy)
         self.cache = Cache(self._layout, [self.device])
+        self._offloader = Offloader(lower, pool, self.cache.tree, self.device)
 
     def lookup(self, sequence: Sequence) -> Match:
         return self.cache.lookup(sequence.tokens, sequence.salt, limit=sequence.outputs_from)
 
-    def admit(self, sequence: Sequence, match: Match) -> bool:
+    def admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Resumes the sequence, if there is room for all its tokens beside those running."""
-        report, forks = self._report(sequence, match), match.forks()
-        lease, resume = (
-            self.cache.acquire(match, sequence.salt) if self.caching else (None, Resume())
-        )
-        state = self.pool.open(resume, sequence.max_length)
-        if not self._grow(state, sequence.length, resume.position + 1):
+        report, forks = self._report(sequence, plan), plan.match.forks()
+        lease, state = self._open(sequence, plan)
+        window_end = plan.position - plan.replay_tokens + 1
+        if not self._grow(state, sequence.length, window_end):
             self.pool.close(state)
             if lease:
                 self.cache.release(lease)
             return False
-        sequence.running, sequence.computed = Running(state, lease), resume.position
+        running = sequence.running = Running(state, lease, plan.position)
+        running.replay_tokens, sequence.computed = plan.replay_tokens, plan.match.resume
+        sequence.has_asked_remote = sequence.has_awaited_stores = False
         if not sequence.furthest:
             sequence.report = report
         for position in forks:
             add_offer(sequence.offers, position, Rank.FORK)
+        if plan.sources:
+            running.load, running.late_at_s = self.lower.fetcher.start(plan, state.page)
+        else:
+            self._begin(sequence)
+        return True
+
+    def land(self, sequence: Sequence) -> bool:
+        """Files a load that is complete. False if it has failed, or is late."""
+        running = sequence.running
+        assert running
+        assert running.load
+        load, lease, position = running.load, running.lease, running.resumed_at
+        if load.outstanding and self.lower.context.clock() < running.late_at_s:
+            return True
+        if load.outstanding or load.has_failed:
+            for tier in load.outstanding:
+                tier.give_up("a load")
+            sequence.failed_loads += MOST_LOADS if load.outstanding else 1
+            sequence.failed_until = max(sequence.failed_until, position)
+            return False
+        assert lease
+        running.load, running.state.position = None, position
+        running.state.is_foreign |= load.is_foreign
+        rank = sequence.offers.get(position, Rank.LAST_MESSAGE)
+        due = {} if running.replay_tokens else {position: min(rank, Rank.FORK)}
+        window_start = position if running.replay_tokens else self._layout.tail_start(position)
+        self.cache.commit(lease, sequence.tokens[:position], due, running.state, window_start)
+        if sequence.report and not sequence.furthest:
+            moved_bytes = {each.value: load.moved_bytes[each] for each in StateClass}
+            sequence.report = replace(
+                sequence.report, moved_bytes=moved_bytes, load_ms=1000 * load.took_s
+            )
+        self._begin(sequence)
         return True
 
     def can_share(self, leader: Sequence, position: int) -> bool:
@@ -76,7 +125,8 @@ class Residency:
         """The reserved tokens as input for the kernels, with the checkpoints that have room."""
         assert sequence.running
         state, start, end = sequence.running.state, sequence.computed, sequence.computed + count
-        if self.caching and (self._layout.window or self._layout.recurrent_bytes):
+        replays = bool(sequence.running.replay_tokens)
+        if self.caching and not replays and (self._layout.window or self._layout.recurrent_bytes):
             offers = {
                 at: sequence.offers.get(at, Rank.SPACING)
                 for at in range(start + 1, end + 1)
@@ -88,40 +138,67 @@ class Residency:
         full, window, recurrent = (table.rows for table in state.tables.values())
         outputs = max(0, end - max(start, sequence.outputs_from))
         tokens = sequence.tokens[start:end]
-        return Chunk(tokens, start, outputs, full, window, recurrent, state.snapshots)
+        return Chunk(tokens, start, outputs, full, window, recurrent, state.snapshots, replays)
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Call when a chunk has run."""
-        assert sequence.running
-        sequence.computed = sequence.running.state.position = sequence.computed + count
+        running = sequence.running
+        assert running
+        sequence.computed = running.state.position = sequence.computed + count
+        if running.replay_tokens and sequence.computed == running.resumed_at:
+            # Only the tail is right, and only a checkpoint there publishes any of it.
+            self.pool.end_replay(running.state)
+            running.replay_tokens, running.due[sequence.computed] = 0, Rank.LAST_MESSAGE
         # While decoding it is enough to do this when a window page is left behind, or when
         # a page fills.
         behind = (
             self._layout.tail_start(sequence.computed) if self._layout.window else sequence.computed
         )
-        if count > 1 or sequence.running.due or behind % PAGE_TOKENS == 0 < behind:
+        if count > 1 or running.due or behind % PAGE_TOKENS == 0 < behind:
             self.publish(sequence)
 
     def publish(self, sequence: Sequence) -> None:
         """Files what the sequence has computed, so that others can find it."""
         running = sequence.running
         assert running
-        if running.lease and (running.due or running.lease.position < sequence.computed):
+        if running.load:
+            return
+        if (
+            running.lease
+            and not running.replay_tokens
+            and (running.due or running.lease.position < sequence.computed)
+        ):
             tokens = sequence.tokens[: sequence.computed]
             self.cache.commit(running.lease, tokens, running.due, running.state)
             running.due.clear()
         self.pool.shed(running.state)
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence, offloads: bool = True) -> None:
         """Frees the sequence's pages, and leaves a checkpoint where it got to."""
-        running = sequence.running
+        running, end = sequence.running, sequence.computed
         assert running
-        running.due = {sequence.computed: Rank.END}
-        self.publish(sequence)
+        turn_start = min(sequence.turn_start, end)
+        if running.load:
+            running.load.abandon()
+        elif not running.replay_tokens:
+            running.due = {end: Rank.END}
+            self.publish(sequence)
+            if offloads and running.lease:
+                own = range(running.resumed_at + 1, end)
+                offers = {
+                    at: r for at, r in sequence.offers.items() if r <= Rank.FORK and at in own
+                }
+                self._offloader.store(sequence.line, offers | {end: Rank.END}, turn_start)
         self.pool.close(running.state)
         if running.lease:
-            self.cache.release(running.lease, min(sequence.turn_start, sequence.computed))
+            self.cache.release(running.lease, turn_start)
         sequence.running = None
+
+    def retire(self, ids: Ids, salt: str | None, after: int) -> None:
+        """Its checkpoints past a position are to go first, on every tier."""
+        if after < len(ids) - 1:
+            self._offloader.retire(Line(ids, salt), after)
+        self.policy.retire(self.checkpoints(ids, salt, after))
 
     def checkpoints(self, ids: Ids, salt: str | None, after: int) -> list[Checkpoint]:
         """Those along the ids and past a position, from the last back."""
@@ -141,12 +218,40 @@ class Residency:
             + self._layout.recurrent_bytes * checkpoints
         )
 
-    def _report(self, sequence: Sequence, match: Match) -> Report:
-        report = match.report(sequence.length)
-        if sequence.outputs_from < sequence.length - 1:  # no cache holds logits
-            report = Report(
-                {}, {"prompt_logprobs": match.held, "new": sequence.length - match.held}
+    def _open(self, sequence: Sequence, plan: Plan) -> tuple[Lease | None, RequestState]:
+        lease, resume, is_whole = None, Resume(), not (plan.sources or plan.replay_tokens)
+        if self.caching and is_whole:
+            lease, resume = self.cache.acquire(plan.match, sequence.salt)
+        elif self.caching:
+            lease, _ = self.cache.acquire(
+                replace(plan.match, tier=None, resume=plan.base), sequence.salt
             )
+            resume = self.device.full_kv(path_to(lease.node))
+        state = self.pool.open(resume, sequence.max_length)
+        state.line = sequence.line
+        if not is_whole:
+            start = (
+                plan.position - plan.replay_tokens
+                if plan.replay_tokens
+                else self._layout.tail_start(plan.position)
+            )
+            self.pool.start_window(state, start)
+        return lease, state
+
+    def _begin(self, sequence: Sequence) -> None:
+        """Call once all that it resumes from is in the pool."""
+        running = sequence.running
+        assert running
+        sequence.computed = running.resumed_at - running.replay_tokens
+        if running.replay_tokens:
+            self.pool.start_replay(running.state, sequence.computed)
+        if sequence.report and running.state.is_foreign and not sequence.furthest:
+            sequence.report = replace(sequence.report, exact=False)
+
+    def _report(self, sequence: Sequence, plan: Plan) -> Report:
+        report, held = plan.report(sequence.length, sequence.failed_until), plan.match.held
+        if sequence.outputs_from < sequence.length - 1:  # no cache holds logits
+            report = Report({}, {"prompt_logprobs": held, "new": sequence.length - held})
         return replace(report, exact=self.exact or not report.cached_tokens)
 
     def _grow(self, state: RequestState, full_end: int, window_end: int) -> bool:
@@ -171,3 +276,11 @@ class Residency:
         if size_bytes:
             self.pool.add_snapshot(state, position)
         return True
+
+
+def _label(state: RequestState, state_class: StateClass, start: int, end: int) -> list[Address]:
+    """The device tells only of whole pages, each in the span where it ends."""
+    assert state.line
+    if state_class is StateClass.RECURRENT:
+        return [state.line.address(state_class, end)]
+    return state.line.pages(state_class, start, end - end % KEY_TOKENS)

@@ -17,7 +17,9 @@ class Scheduler:
         self._residency, self._options = residency, options
         self.waiting: list[Sequence] = []  # both oldest first
         self.running: list[Sequence] = []
-        self.counters = Counter(prefill_tokens=0, preemptions=0, recomputed_after_preemption=0)
+        self.counters = Counter(
+            prefill_tokens=0, preemptions=0, recomputed_after_preemption=0, rebuilt_tokens=0
+        )
         self._decode_steps_due = 0
         self._blocked: Sequence | None = None  # found no room, and nothing has left since
 
@@ -48,7 +50,16 @@ class Scheduler:
                 late.append(sequence)
         return late
 
+    def poll(self) -> None:
+        """Takes in what the lower tiers have done."""
+        if self._residency.lower.poll():
+            self._blocked = None  # a store may have let go of its pages
+        for sequence in self.running[::-1]:
+            if sequence.running and sequence.running.load and not self._residency.land(sequence):
+                self._requeue(sequence)
+
     def schedule(self) -> Batch:
+        self.poll()
         self._admit()
         counts: dict[Sequence, int] = {}
         wanted = self._share_out()
@@ -64,28 +75,37 @@ class Scheduler:
             start, end = chunk.position, chunk.position + len(chunk.tokens)
             if not _is_decoding(sequence):
                 self._decode_steps_due = self._options.prefill_decode_interval
-                self.counters["prefill_tokens"] += end - start
-            if start < sequence.furthest:
+                self.counters["rebuilt_tokens" if chunk.replays else "prefill_tokens"] += (
+                    end - start
+                )
+            if start < sequence.furthest and not chunk.replays:
                 self.counters["recomputed_after_preemption"] += min(end, sequence.furthest) - start
             self._residency.advance(sequence, end - start)
             sequence.furthest = max(sequence.furthest, end)
             sequence.outputs_from = max(sequence.outputs_from, end)
 
     def _admit(self) -> None:
-        """In order of arrival, except for those that wait for a shared prefix."""
+        """In order of arrival, except for those that wait for a shared prefix or a tier."""
+        fetcher = self._residency.lower.fetcher
         for sequence in list(self.waiting):
             if len(self.running) == self._options.max_num_seqs or sequence is self._blocked:
                 return
-            if sequence.is_following:
+            if sequence.is_following or fetcher.is_waiting(sequence):
                 continue
             for other in self.running:
                 self._residency.publish(other)
-            match = self._residency.lookup(sequence)
-            sequence.leader = self._find_leader(sequence, match.resume)
+            plan = fetcher.plan(sequence, self._residency.lookup(sequence))
+            if plan is None:
+                continue
+            # To follow is better than to load or rebuild the same.
+            sequence.leader = self._find_leader(sequence, max(plan.match.resume, plan.position - 1))
             if sequence.leader:
                 continue
-            if not self._residency.admit(sequence, match):
-                assert self.running, "a request that was accepted does not fit an empty pool"
+            if not self._residency.admit(sequence, plan):
+                is_storing = self._residency.lower.hurry()
+                assert self.running or is_storing, (
+                    "a request that was accepted does not fit an empty pool"
+                )
                 self._blocked = sequence
                 return
             self.waiting.remove(sequence)
@@ -108,8 +128,9 @@ class Scheduler:
         """Decoding comes first, then the shortest prefills: a warm turn need not wait for a cold
         one. Half of what is left is kept for the oldest prefill, which therefore cannot starve."""
         budget, outputs = self._options.max_num_batched_tokens, self._options.max_num_seqs
-        counts = dict.fromkeys([s for s in self.running if _is_decoding(s)][:budget], 1)
-        prefills = [s for s in self.running if not _is_decoding(s)]
+        ready = [sequence for sequence in self.running if sequence.runnable]
+        counts = dict.fromkeys([s for s in ready if _is_decoding(s)][:budget], 1)
+        prefills = [s for s in ready if not _is_decoding(s)]
         if not prefills or (counts and self._decode_steps_due):
             return counts
         budget -= len(counts)
@@ -123,7 +144,7 @@ class Scheduler:
             if sequence is prefills[0]:
                 kept = 0
             silent = sequence.outputs_from - sequence.computed
-            count = min(sequence.remaining, budget - kept, silent + 1 + outputs)
+            count = min(sequence.runnable, budget - kept, silent + 1 + outputs)
             if count > 0:
                 counts[sequence] = count
                 budget -= count
@@ -137,12 +158,16 @@ class Scheduler:
                 return count
             if count > 1:
                 count //= 2
+            elif self._residency.lower.hurry():  # stores are about to let go of their pages
+                break
             else:
-                youngest = self.running[-1]
-                self.remove(youngest)
-                self.waiting.insert(0, youngest)
+                self._requeue(self.running[-1])
                 self.counters["preemptions"] += 1
         return 0
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.insert(0, sequence)
 
 
 def _is_decoding(sequence: Sequence) -> bool:

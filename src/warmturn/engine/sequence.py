@@ -1,5 +1,6 @@
 """One line of tokens, as the scheduler sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -7,9 +8,20 @@ import numpy as np
 
 from warmturn.cache.checkpoint import Offers, Rank, add_offer
 from warmturn.cache.core import Lease
+from warmturn.cache.keys import Line
 from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids
+from warmturn.storage.load import Load
 from warmturn.storage.pool import RequestState
+
+
+@dataclass(frozen=True)
+class Wait:
+    """For a lower tier."""
+
+    until_s: float
+    is_over: Callable[[], bool]
+    give_up: Callable[[], None] = lambda: None
 
 
 class Sequence:
@@ -43,6 +55,11 @@ class Sequence:
         self.may_end_here = False  # its last token may begin a stop string
         self.leader: tuple[Sequence, int] | None = None  # is computing its prefix, up to there
 
+        self.line = Line(self._tokens, salt)
+        self.wait: Wait | None = None
+        self.has_asked_remote = self.has_awaited_stores = False
+        self.failed_loads = self.failed_until = 0
+
     @classmethod
     def unasked(
         cls, ids: Ids, salt: str | None, boundaries: Offers, with_logits: bool = False
@@ -60,6 +77,15 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.length - self.computed
+
+    @property
+    def runnable(self) -> int:
+        """How many tokens a step may take: none during a load, and a replay only to its end."""
+        if self.running and self.running.load:
+            return 0
+        if self.running and self.running.replay_tokens:
+            return self.running.resumed_at - self.computed
+        return self.remaining
 
     @property
     def is_following(self) -> bool:
@@ -80,5 +106,9 @@ class Running:
 
     state: RequestState
     lease: Lease | None  # None when prefix caching is off
+    resumed_at: int
     due: dict[int, Rank] = field(default_factory=dict)  # checkpoints in the step in flight
+    load: Load | None = None  # until it has landed
+    late_at_s: float = 0.0
+    replay_tokens: int = 0  # until the replay is over
     writable: int = 0  # its pages are its own up to here

@@ -68,7 +68,7 @@ class NativeRunner:
         self._logits = self._buffers[program.logits.buffer][:, : program.logits.width]
         self._log_totals = self._buffers[program.log_total.buffer][:, 0]
 
-        self._chunks = np.zeros((max_rows, 6), np.int64)
+        self._chunks = np.zeros((max_rows, 7), np.int64)
         self._tokens = np.zeros(max_rows, np.int32)
         self._output_rows = np.zeros(max_outputs, np.int32)
         self._snapshots = np.zeros(max_rows, np.int64)
@@ -98,7 +98,7 @@ class NativeRunner:
         for index, chunk in enumerate(chunks):
             end = row + len(chunk.tokens)
             tables = (table.ctypes.data for table in (chunk.full, chunk.window, chunk.recurrent))
-            self._chunks[index] = (row, end - row, chunk.position, *tables)
+            self._chunks[index] = (row, end - row, chunk.position, *tables, chunk.replays)
             self._tokens[row:end] = chunk.tokens
             for position, blocks in chunk.snapshots.items():
                 self._snapshots[row + position - chunk.position - 1] = blocks.ctypes.data

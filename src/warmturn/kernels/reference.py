@@ -155,7 +155,8 @@ class ReferenceRunner:
             seen = self._range(first, chunk.position + count)
             table = self._index((chunk.window if op.window else chunk.full)[:, op.layer])
             blocks, slots = table[seen // PAGE_TOKENS], seen % PAGE_TOKENS
-            for stored, new in ((keys, op.k), (values, op.v)):
+            writes = op.window or not chunk.replays
+            for stored, new in ((keys, op.k), (values, op.v)) if writes else ():
                 added = self[new][rows].unflatten(1, (heads, dim)).to(stored.dtype)
                 stored[blocks[-count:], slots[-count:]] = added
             k, v = keys[blocks, slots].float(), values[blocks, slots].float()

@@ -23,6 +23,7 @@ class Chunk:
     window: Ints  # [page, layer]
     recurrent: Ints  # [1, block]
     snapshots: dict[int, Ints]  # blocks that get the recurrent state as it is at a position
+    replays: bool = False  # its full KV is in the pool already, and must be left as it is
 
 
 class Runner(Protocol):

@@ -50,7 +50,9 @@ class Recording:
     program: Program
     layout: Layout
     block_bytes: int  # one page of one attention layer
-    recurrent_blocks: int
+    recurrent_used: tuple[int, ...]  # bytes of each of its blocks
+    head_dim: int
+    replay_tokens: int | None  # that rebuild a window exactly, if any do
 
 
 def record(decoder: Decoder, weights: Weights, tied: bool, kv_element_bytes: int) -> Recording:
@@ -65,8 +67,10 @@ def record(decoder: Decoder, weights: Weights, tied: bool, kv_element_bytes: int
         window=max(windows, default=0) or None,
         recurrent_bytes=graph.recurrent_bytes,
     )
-    blocks = -(-graph.recurrent_end // graph.block_bytes)
-    return Recording(program, layout, graph.block_bytes, blocks)
+    # Each sliding layer widens what the tail depends on. Recurrent state cannot go back at all.
+    replay_tokens = 0 if layout.recurrent_bytes else sum(window - 1 for window in windows if window)
+    used, head_dim = tuple(graph.recurrent_used.values()), attention[0].head_dim if attention else 0
+    return Recording(program, layout, graph.block_bytes, used, head_dim, replay_tokens or None)
 
 
 def _record_ops(decoder: Decoder, graph: Graph, tied: bool) -> Program:

@@ -16,6 +16,7 @@ class Graph:
         self.block_bytes = block_bytes
         self.recurrent_bytes = 0  # the state itself
         self.recurrent_end = 0  # with the gaps at the ends of blocks
+        self.recurrent_used: Counter[int] = Counter()  # bytes, by block
         self._layers = Counter(windows)
         self._taken: Counter[int] = Counter()
 
@@ -43,6 +44,7 @@ class Graph:
             if -self.recurrent_end % self.block_bytes < tile_bytes:
                 self.recurrent_end += -self.recurrent_end % self.block_bytes
             offsets.append(self.recurrent_end)
+            self.recurrent_used[self.recurrent_end // self.block_bytes] += tile_bytes
             self.recurrent_end += tile_bytes
         self.recurrent_bytes += 4 * rows * width
         return Tiles(tuple(offsets), rows, columns)

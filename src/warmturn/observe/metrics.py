@@ -19,6 +19,7 @@ _BUCKETS_S = [step * 10**power / 1000 for power in range(6) for step in (1, 1.5,
 _COUNTERS = {
     "prefill_tokens": "Tokens prefilled for requests, those after a pre-emption included.",
     "recomputed_after_preemption": "Tokens computed again after a pre-emption.",
+    "rebuilt_tokens": "Tokens replayed to rebuild windows.",
     "idle_prefill_tokens": "Tokens prefilled in idle time, for turns yet to come.",
     "audit_tokens": "Tokens recomputed to check hits.",
     "audits": "Hits that were recomputed and compared.",
@@ -129,6 +130,16 @@ def _of_tiers(tiers: Mapping[str, Any]) -> Iterator[_Family]:
     yield _gauge("warmturn:used_bytes", "What a tier holds.", by_class("used_bytes"))
     yield _gauge("warmturn:pinned_bytes", "What running requests use.", by_tier("pinned_bytes"))
     yield _counter("warmturn:moved_bytes", "Bytes of state copied.", by_class("moved_bytes"))
+    yield _counter("warmturn:stored_bytes", "Bytes of state written.", by_class("stored_bytes"))
+    yield _counter("warmturn:loaded_bytes", "Bytes of state read.", by_class("loaded_bytes"))
+    yield _counter("warmturn:load_seconds", "Time that loads took.", by_tier("load_s"))
+    yield _gauge("warmturn:tier_up", "Whether a lower tier answers.", by_tier("up"))
+    faults = [
+        ({"tier": name, "kind": kind}, count)
+        for name, tier in tiers.items()
+        for kind, count in tier.get("faults", {}).items()
+    ]
+    yield _counter("warmturn:tier_faults", "Faults, none of which changes an answer.", faults)
     if device := tiers.get("device"):
         share = _one(device["pinned_bytes"] / device["capacity_bytes"])
         yield _gauge("vllm:kv_cache_usage_perc", "The pinned share of the pool, 0 to 1.", share)

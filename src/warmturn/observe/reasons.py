@@ -115,8 +115,21 @@ _REASONS = {
         "missed",
         "Evicted",
         "this history had been dropped from the cache",
-        'raise --device-cache, or send cache_hints: {"finished": true} with a last turn and '
-        '{"return_in_s": N} before a pause',
+        "add a --host-cache or a --disk-dir, raise the tiers' sizes, or send cache_hints",
+    ),
+    "load_failed": Reason(
+        "load_failed",
+        "missed",
+        "Load failed",
+        "this history was stored, but it came back damaged, late or not at all",
+        "look for the tier's fault in the server's log, and run warmturn cache verify",
+    ),
+    "cheaper_than_loading": Reason(
+        "cheaper_than_loading",
+        "missed",
+        "Cheaper than loading",
+        "this history was stored, but its tier has been slower than recomputing",
+        "add a --host-cache, or move the tier to a faster disk or link",
     ),
     "no_checkpoint": Reason(
         "no_checkpoint",

@@ -24,7 +24,7 @@ from warmturn.protocol.responses.body import Responses
 from warmturn.protocol.responses.reply import ResponsesReply
 from warmturn.protocol.responses.store import ResponseStore
 from warmturn.request import token_array
-from warmturn.server import inspection
+from warmturn.server import events, inspection
 from warmturn.server.access import Access
 from warmturn.server.generation import Generation
 
@@ -144,14 +144,18 @@ def _cache(engine: EngineLoop, monitor: Monitor, access: Access) -> APIRouter:
         return await asyncio.wrap_future(engine.call(Engine.status))
 
     routes = inspection.routes(monitor, status, access.viewer)
+    routes.include_router(events.routes(engine.loaded.feed))
 
     @routes.get("/cache")
     async def cache() -> Response:
         return JSONResponse(await status())
 
     @routes.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Response:
-        if not await asyncio.wrap_future(engine.call(Engine.reset_cache)):
+    async def reset_prefix_cache(request: Request) -> Response:
+        every_tier = request.query_params.get("reset_external", "").lower() in ("true", "1")
+        if not await asyncio.wrap_future(
+            engine.call(lambda engine: engine.reset_cache(every_tier))
+        ):
             raise RequestError(
                 "the cache was not reset: requests are running", code="requests_running"
             )

@@ -2,7 +2,9 @@
 
 import gc
 import logging
+import signal
 import socket
+import sys
 
 import uvicorn
 from fastapi import FastAPI
@@ -43,4 +45,6 @@ def run(app: FastAPI, listener: socket.socket) -> None:
     )
     gc.freeze()  # a full collection would stall a step to walk all of torch's objects
     log.info("Ready on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    # uvicorn raises the signal again once it has stopped, which must leave time to flush stores.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     uvicorn.Server(config).run([listener])

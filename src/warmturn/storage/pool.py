@@ -3,14 +3,19 @@
 A running request has a page table for each class, and the cache has spans of the same pages. A page
 is valid from its first token up to the end of any span that has it, so two spans that meet inside
 a page can both use the later one's. Recurrent state is a single page.
+
+The first page of a rebuilt window is the exception: its first tokens are wrong. Before it stands in
+for an earlier span's page, it is mended from that one.
 """
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 
+from warmturn.cache.keys import Address, Line
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.store import Span
 from warmturn.cache.tier import Resume
@@ -28,7 +33,12 @@ def _pages_up_to(position: int) -> int:
 class Geometry:
     layout: Layout
     block_bytes: int
-    recurrent_blocks: int
+    recurrent_used: tuple[int, ...]  # bytes of each block of the recurrent state
+    head_dim: int = 0
+
+    @property
+    def recurrent_blocks(self) -> int:
+        return len(self.recurrent_used)
 
     def width(self, state_class: StateClass) -> int:
         """Blocks in a page."""
@@ -75,13 +85,31 @@ class RequestState:
     tables: dict[StateClass, PageTable]
     position: int  # of the recurrent state
     snapshots: dict[int, Ints] = field(default_factory=dict)  # to be written by the next step
+    is_foreign: bool = False  # some of it was computed by other kernels
+    line: Line | None = None  # that it is the state of
+
+    def page(self, address: Address) -> Ints:
+        index = 0 if address.state_class is RECURRENT else address.start // PAGE_TOKENS
+        page: Ints = self.tables[address.state_class].rows[index]
+        return page
+
+
+class Memory(Protocol):
+    def copy(self, sources: Ints, targets: Ints) -> None: ...
+
+    def zero(self, page: Ints) -> None: ...
+
+    def copy_tokens(self, source: Ints, target: Ints, count: int) -> None: ...
 
 
 class Pool:
-    def __init__(self, geometry: Geometry, blocks: int, copy: Callable[[Ints, Ints], None]):
+    def __init__(self, geometry: Geometry, blocks: int, memory: Memory):
         self.geometry = geometry
         self.blocks = Blocks(blocks)
-        self._copy = copy
+        self._memory = memory
+        # Of each page, by its first block:
+        self._foreign = np.zeros(blocks, np.bool_)
+        self._wrong_tokens = np.zeros(blocks, np.int8)
         self._widths = {state_class: geometry.width(state_class) for state_class in StateClass}
         self._used: Counter[StateClass] = Counter()
         self.copied_bytes: Counter[StateClass] = Counter()
@@ -114,7 +142,23 @@ class Pool:
             ]
             if spans:
                 self._fill(table, spans, resume.position)
-        return RequestState(tables, resume.position)
+        is_foreign = any(self.is_foreign(table.used) for table in tables.values())
+        return RequestState(tables, resume.position, is_foreign=is_foreign)
+
+    def start_window(self, state: RequestState, position: int) -> None:
+        """For a request that was opened without one, and will load or rebuild it from there."""
+        table = state.tables[WINDOW]
+        table.first = table.end = position // PAGE_TOKENS
+
+    def start_replay(self, state: RequestState, position: int) -> None:
+        """What lies before the replay may be anything finite, so one page stands for all of it."""
+        table, state.position = state.tables[WINDOW], position
+        self._memory.zero(table.rows[table.first])
+        table.rows[: table.first] = table.rows[table.first]
+
+    def end_replay(self, state: RequestState) -> None:
+        page, wrong = divmod(self.geometry.layout.tail_start(state.position), PAGE_TOKENS)
+        self._wrong_tokens[state.tables[WINDOW].rows[page, 0]] = wrong
 
     def need_bytes(
         self, state: RequestState, full_end: int, window_end: int, copies: bool = True
@@ -133,7 +177,8 @@ class Pool:
             table = state.tables[state_class]
             if table.borrowed and self.blocks.is_shared(table.rows[table.end - 1]):
                 shared, own = table.used[-1:], self._allocate(state_class, 1)
-                self._copy(shared[0], own[0])
+                self._memory.copy(shared[0], own[0])
+                self._wrong_tokens[own[0, 0]] = self._wrong_tokens[shared[0, 0]]
                 self.copied_bytes[state_class] += own.size * self.geometry.block_bytes
                 self._release(state_class, shared, pin=True)
                 shared[:] = own
@@ -152,13 +197,27 @@ class Pool:
         table = state.tables[WINDOW]
         first = min(table.end, self.geometry.layout.tail_start(state.position) // PAGE_TOKENS)
         self._release(WINDOW, table.rows[table.first : first], pin=True)
-        table.first = first
+        table.first = max(first, table.first)
 
     def close(self, state: RequestState) -> None:
         self.shed(state)
         for state_class, table in state.tables.items():
             self._release(state_class, table.used, pin=True)
         state.tables.clear()
+
+    # For stores, with one page at a time.
+
+    def hold(self, page: Ints) -> None:
+        self.blocks.refer(page[None], pin=True)
+
+    def let_go(self, state_class: StateClass, page: Ints) -> None:
+        self._release(state_class, page[None], pin=True)
+
+    def is_foreign(self, pages: Ints) -> bool:
+        return bool(self._foreign[pages[..., :1]].any())
+
+    def is_whole(self, page: Ints) -> bool:
+        return not self._wrong_tokens[page[0]]
 
     # For the cache core, as a `Store`.
 
@@ -177,6 +236,8 @@ class Pool:
             assert end == source.position
             pages, table.borrowed = table.used, True
         self.blocks.refer(pages)
+        if source.is_foreign:
+            self._foreign[pages[:, :1]] = True
         return self._span(state_class, start, end, pages)
 
     def split(self, span: PageSpan, at: int) -> tuple[Span, Span]:
@@ -193,6 +254,7 @@ class Pool:
     def join(self, first: PageSpan, second: PageSpan) -> Span:
         self._spend(first)
         self._spend(second)
+        self._mend(first, second)
         whole = second.first_page - first.first_page
         self._release(first.state_class, first.table[whole:])
         pages = np.concatenate([first.table[:whole], second.table])
@@ -217,6 +279,9 @@ class Pool:
             np.concatenate([span.table for span in spans]),
             np.concatenate([span.generations for span in spans]),
         )
+        if state_class is WINDOW:
+            for earlier, later in pairwise(spans):
+                self._mend(earlier, later)
         for span in spans:
             table.rows[span.first_page : span.first_page + len(span.table)] = span.table
         self.blocks.refer(table.used, pin=True)
@@ -227,6 +292,14 @@ class Pool:
                 self.blocks.refer(page)
                 self._release(state_class, span.table[-1:])
                 span.table[-1:], span.generations[-1:] = page, self.blocks.generations(page)
+
+    def _mend(self, earlier: PageSpan, later: PageSpan) -> None:
+        if later.state_class is WINDOW and later.start % PAGE_TOKENS:
+            source, target = earlier.table[-1], later.table[0]
+            if (wrong := self._wrong_tokens[target[0]]) > self._wrong_tokens[source[0]]:
+                self._memory.copy_tokens(source, target, int(wrong))
+                self._wrong_tokens[target[0]] = self._wrong_tokens[source[0]]
+                self._foreign[target[0]] |= self._foreign[source[0]]
 
     def _span(self, state_class: StateClass, start: int, end: int, pages: Ints) -> PageSpan:
         return PageSpan(state_class, start, end, pages.copy(), self.blocks.generations(pages))
@@ -240,6 +313,7 @@ class Pool:
     def _allocate(self, state_class: StateClass, pages: int) -> Ints:
         table = self.blocks.allocate(pages, self._widths[state_class])
         self.blocks.refer(table, pin=True)
+        self._foreign[table[:, :1]] = self._wrong_tokens[table[:, :1]] = 0
         self._used[state_class] += table.size
         return table
 

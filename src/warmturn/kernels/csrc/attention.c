@@ -48,6 +48,7 @@ INLINE char *keys_at(const attention_job *job, const chunk *c, i64 head, i64 pag
 static void store_row(const void *context, const step *s, i64 row) {
   const attention_job *job = context;
   const chunk *c = chunk_of(s, row);
+  if (c->replays && !job->op->window) return;
   i64 position = c->position + row - c->first_row, n = job->op->head_dim;
   i64 slot = position % PAGE_TOKENS, values = (PAGE_TOKENS + slot) * n;
   for (i64 head = 0; head < job->kv_heads; head++) {

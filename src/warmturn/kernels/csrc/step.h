@@ -27,6 +27,7 @@ typedef struct {
   i64 first_row, rows, position;
   const int32_t *full, *window;  // [page][layer]
   const int32_t *recurrent;
+  i64 replays;  // its full KV is in the pool already, and must be left as it is
 } chunk;
 
 typedef struct {

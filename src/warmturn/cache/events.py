@@ -1,0 +1,68 @@
+"""What has come into each tier and gone from it, by class of state."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from warmturn.cache.keys import Address, Line
+from warmturn.cache.layout import StateClass
+
+Announce = Callable[[str, list[Address] | None, Line | None], None]
+"""Takes a tier, and addresses: with their line if they came, and without if they went. With no
+addresses, the tier has been cleared."""
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Literal["stored", "removed", "cleared"]
+    tier: str
+    addresses: list[Address]  # of one class; if they came, each follows the one before
+    token_ids: list[int] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        head = {"type": self.kind, "tier": self.tier}
+        if not self.addresses:
+            return head
+        first = self.addresses[0]
+        parent = (
+            {"parent": first.parent.hex() if first.start else None} if self.kind == "stored" else {}
+        )
+        return (
+            head
+            | parent
+            | {
+                "class": first.state_class.value,
+                "keys": [address.digest.hex() for address in self.addresses],
+                "positions": [address.end for address in self.addresses],
+            }
+        )
+
+
+def events_of(
+    tier: str, addresses: list[Address] | None, line: Line | None, with_tokens: bool
+) -> Iterator[Event]:
+    """A salted line's tokens are never told."""
+    if addresses is None:
+        yield Event("cleared", tier, [])
+        return
+    for state_class in StateClass:
+        own = [address for address in addresses if address.state_class is state_class]
+        if line is None:
+            yield from [Event("removed", tier, own)] if own else ()
+            continue
+        for run in _runs(own):
+            told = with_tokens and line.salt is None
+            yield Event(
+                "stored", tier, run, line.ids[run[0].start : run[-1].end].tolist() if told else None
+            )
+
+
+def _runs(addresses: list[Address]) -> list[list[Address]]:
+    """Whole pages of KV in a row are one run. Anything else is one by itself."""
+    runs: list[list[Address]] = []
+    for address in sorted(addresses, key=lambda each: (not each.is_whole_page, each.end)):
+        if runs and address.is_whole_page and address.parent == runs[-1][-1].digest:
+            runs[-1].append(address)
+        else:
+            runs.append([address])
+    return runs

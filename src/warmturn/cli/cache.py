@@ -1,0 +1,89 @@
+"""`warmturn cache`"""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from warmturn.errors import SetupError
+from warmturn.sizes import format_size, parse_size
+from warmturn.storage.folder import Folder
+
+app = Typer(help="Inspect and maintain a disk tier.")
+
+Dir = Annotated[Path, Argument(metavar="DIR", help="The server's --disk-dir.")]
+
+
+@app.command()
+def ls(folder: Dir, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
+    """Show what is stored for each model."""
+    from warmturn.storage.upkeep import summarise
+
+    with _opened(folder) as opened:
+        rows = summarise(opened)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    form = "{:<16} {:>9} {:>11} {:>11} {:>11}  {}"
+    print(form.format("Model", "Records", "Full", "Window", "Recurrent", "Last written"))
+    for row in rows:
+        sizes = map(format_size, row["bytes_by_class"].values())
+        written = time.strftime("%Y-%m-%d %H:%M", time.localtime(row["last_written"]))
+        print(form.format(row["model"], f"{row['records']:,}", *sizes, written))
+
+
+@app.command()
+def verify(folder: Dir) -> None:
+    """Check every record, and exit with 1 if any is damaged."""
+    from warmturn.storage import upkeep
+
+    checked = damaged = 0
+    with _opened(folder) as opened:
+        for entry, fault in upkeep.verify(opened):
+            checked, damaged = checked + 1, damaged + bool(fault)
+            if fault:
+                print(f"{entry.file}: {fault}")
+    print(f"{checked:,} records checked, {damaged:,} damaged")
+    if damaged:
+        raise Exit(1)
+
+
+@app.command()
+def prune(
+    folder: Dir,
+    max_size: Annotated[str | None, Option(help="Shrink it to this size; 0 empties it.")] = None,
+    model: Annotated[
+        str | None, Option(help="Delete this model's records, as ls names it.")
+    ] = None,
+) -> None:
+    """Delete what is damaged or unfinished. No server may be using the folder."""
+    from warmturn.storage import upkeep
+
+    size_bytes = None if max_size is None else parse_size(max_size)
+    with _opened(folder) as opened:
+        opened.lock()
+        if model and model not in [row["model"] for row in upkeep.summarise(opened)]:
+            raise SetupError(f"{folder} has no records of the model {model!r}")
+        deleted = upkeep.prune(opened, size_bytes, model)
+    print(
+        f"{len(deleted):,} files deleted, {format_size(sum(each.size_bytes for each in deleted))}"
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Folder]:
+    folder = Folder(path)
+    if not folder.path.parent.is_dir():
+        raise SetupError(f"{path} is not a folder")
+    try:
+        yield folder
+    except FileNotFoundError:
+        raise SetupError(f"{path} holds no disk tier") from None
+    except OSError as error:
+        raise SetupError(f"cannot use {path}: {error}") from error
+    finally:
+        folder.unlock()

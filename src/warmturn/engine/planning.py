@@ -1,0 +1,137 @@
+"""Chooses where a request resumes: by loading, rebuilding or recomputing, whichever costs least."""
+
+from collections import Counter
+from collections.abc import Sequence as Listed
+from dataclasses import dataclass, field, replace
+
+from warmturn.cache.core import Match
+from warmturn.cache.keys import Address, page_start
+from warmturn.cache.layout import Layout, StateClass
+from warmturn.cache.report import Report
+from warmturn.cache.survey import Question, Stock, survey
+from warmturn.engine.sequence import Sequence
+from warmturn.storage.codec import Codec
+from warmturn.storage.lower import LowerTier
+from warmturn.storage.speed import Speed
+
+# Moving bytes leaves the cores to other requests, so it wins unless it is slower by more than this.
+ALLOWANCE_S = 0.05
+UNMEASURED_S_PER_TOKEN = 0.01
+
+
+@dataclass(frozen=True)
+class Plan:
+    match: Match
+    position: int  # that it resumes at
+    sources: dict[LowerTier, list[Address]] = field(default_factory=dict)
+    replay_tokens: int = 0  # before `position`, to rebuild the window
+    held: int = 0  # some tier has full KV up to here
+    stored: int = 0  # and it could have resumed here, at a price
+
+    @property
+    def base(self) -> int:
+        """How much of the device's full KV it takes. A page is loaded whole, or not at all."""
+        return (
+            self.position if self.position <= self.match.held else page_start(self.match.held + 1)
+        )
+
+    def report(self, length: int, failed_until: int) -> Report:
+        """Each computed token takes the first cause that reaches it."""
+        on_device = min(self.match.held, self.position)
+        reused = Counter(device=on_device)
+        for tier, addresses in self.sources.items():
+            for each in addresses:
+                if each.state_class is StateClass.FULL:
+                    reused[tier.name] += min(each.end, self.position) - max(each.start, on_device)
+        held = max(self.held, self.match.held)
+        ends = {
+            "last_token": length if held == length == self.position + 1 else 0,
+            "load_failed": failed_until,
+            "cheaper_than_loading": self.stored,
+            "no_checkpoint": held,
+            "evicted": self.match.known,
+            "new": length,
+        }
+        computed, start = {}, self.position
+        for cause, end in ends.items():
+            computed[cause], start = max(0, end - start), max(start, end)
+        return Report(dict(reused), computed, rebuilt_tokens=self.replay_tokens)
+
+
+class Planner:
+    def __init__(self, layout: Layout, replay_tokens: int | None, codec: Codec):
+        """`replay_tokens` is None if windows cannot or may not be rebuilt."""
+        self._layout, self._replay_tokens, self._codec = layout, replay_tokens, codec
+        self.prefill = Speed(fresh_s=float("inf"))
+
+    def compute_s(self, tokens: int, now_s: float) -> float:
+        measured_s = self.prefill.seconds(tokens, now_s)
+        return tokens * UNMEASURED_S_PER_TOKEN if measured_s is None else measured_s
+
+    def load_s(self, sources: dict[LowerTier, list[Address]], now_s: float) -> float:
+        took_s = 0.0
+        for tier, addresses in sources.items():
+            size_bytes = sum(map(self._codec.record_bytes, addresses))
+            latency_s = tier.latency.seconds(1, now_s) or 0
+            took_s += max(latency_s, tier.read_speed.seconds(size_bytes, now_s) or 0)
+        return took_s
+
+    def prefers_storing(self, tier: LowerTier, window_bytes: int, now_s: float) -> bool:
+        """Whether to write a window's tail and read it back costs less than to rebuild it."""
+        speeds = (tier.write_speed, tier.read_speed)
+        moving_s = sum(speed.seconds(window_bytes, now_s) or 0 for speed in speeds)
+        return not self._replay_tokens or moving_s - ALLOWANCE_S <= self.compute_s(
+            self._replay_tokens, now_s
+        )
+
+    def plan(
+        self,
+        sequence: Sequence,
+        match: Match,
+        tiers: Listed[LowerTier],
+        pending: bool,
+        now_s: float,
+    ) -> Plan:
+        """With `pending`, stores that are under way count as done."""
+
+        def source(address: Address) -> LowerTier | None:
+            name = address.name
+            return next(
+                (t for t in tiers if name in t.present or (pending and name in t.pending)), None
+            )
+
+        def option(position: int, rest: list[Address], replay_tokens: int = 0) -> Plan:
+            full = [a for a in stock.full if a.start < position] if position > match.held else []
+            sources: dict[LowerTier, list[Address]] = {}
+            for address in full + rest:
+                tier = source(address)
+                assert tier
+                sources.setdefault(tier, []).append(address)
+            return Plan(match, position, sources, replay_tokens)
+
+        def cost_s(plan: Plan) -> float:
+            tokens = sequence.length - plan.position + plan.replay_tokens
+            return self.compute_s(tokens, now_s) + max(
+                0, self.load_s(plan.sources, now_s) - ALLOWANCE_S
+            )
+
+        stock = Stock(match.held)
+        if tiers:
+            stock = survey(
+                self._layout, question(sequence, match), lambda a: [bool(source(x)) for x in a]
+            )
+        options = [Plan(match, match.resume)]
+        if stock.resume > match.resume:
+            options.append(option(stock.resume, stock.rest))
+        for held in {match.held, stock.held}:
+            position = min(held, sequence.outputs_from)
+            if self._replay_tokens and position - self._replay_tokens > match.resume:
+                options.append(option(position, [], self._replay_tokens))
+        best = min(options, key=cost_s)
+        stored = max((each.position for each in options if each.sources), default=0)
+        return replace(best, held=stock.held, stored=stored)
+
+
+def question(sequence: Sequence, match: Match) -> Question:
+    limits = (sequence.length, sequence.outputs_from, match.resume, match.held)
+    return Question(sequence.line, *limits, tuple(sequence.offers))

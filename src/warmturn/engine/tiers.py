@@ -1,0 +1,129 @@
+"""Opens the lower tiers that the options ask for."""
+
+import errno
+import logging
+from dataclasses import replace
+from functools import partial
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from warmturn.cache.layout import StateClass
+from warmturn.cache.policies import POLICIES
+from warmturn.cache.shelf import Shelf
+from warmturn.engine.lower import Lower
+from warmturn.engine.options import Options
+from warmturn.errors import SetupError
+from warmturn.sizes import format_size, parse_size
+from warmturn.storage.backends import Backend, Local
+from warmturn.storage.backends.disk import Disk
+from warmturn.storage.backends.host import Host
+from warmturn.storage.codec import BATCH_BYTES, Codec
+from warmturn.storage.folder import Folder
+from warmturn.storage.lower import Context, LocalTier, LowerTier
+from warmturn.storage.record import HEADER_BYTES
+
+log = logging.getLogger(__name__)
+
+DEFAULT_DISK_CACHE = "10GiB"
+_FILE_BLOCK_BYTES = 4096
+_REMOTE_READERS = 8  # they mostly wait
+_UNWRITABLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM)
+
+
+def open_folder(options: Options) -> Folder | None:
+    """Done before the model loads, so that a folder in use is refused at once."""
+    if options.disk_dir is None or not options.has_lower_tiers:
+        return None
+    folder = Folder(options.disk_dir)
+    try:
+        folder.create()
+        folder.lock()
+    except OSError as error:
+        if error.errno not in _UNWRITABLE:
+            raise SetupError(f"cannot use --disk-dir {options.disk_dir}: {error}") from error
+        log.warning("Cannot use --disk-dir, so nothing will be stored there: %s", error)
+    return folder
+
+
+def open_tiers(lower: Lower, options: Options, folder: Folder | None) -> None:
+    codec, context = lower.codec, lower.context
+    if not options.has_lower_tiers:
+        return
+    if options.host_cache is not None:
+        add_local(lower, "host", Host(), parse_size(options.host_cache), options.policy)
+        log.info("Tier host: %s", format_size(parse_size(options.host_cache)))
+    if folder:
+        size_bytes = parse_size(options.disk_cache or DEFAULT_DISK_CACHE)
+        disk = Disk(folder, codec.fingerprint, size_bytes)
+        tier = add_local(lower, "disk", disk, size_bytes, options.policy, _FILE_BLOCK_BYTES)
+        where, found = folder.path.parent, len(tier.present)
+        log.info(f"Tier disk: {format_size(size_bytes)} in %s, with {found:,} records", where)
+        if others := disk.of_other_models:
+            cause = f"{others:,} records are of other weights or another KV dtype, and go unused"
+            tier.fault("other_model", cause, others)
+    if url := options.remote_cache:
+        backend = _remote(url, codec)
+        lower.tiers.append(
+            LowerTier(
+                "remote", backend, replace(context, secrets=_secrets(url), readers=_REMOTE_READERS)
+            )
+        )
+        log.info("Tier remote: %s", _without_secrets(url))
+        _reach(lower.tiers[-1], context)
+
+
+def add_local(
+    lower: Lower, name: str, backend: Local, size_bytes: int, policy: str, unit_bytes: int = 1
+) -> LocalTier:
+    geometry = lower.codec.geometry
+
+    def record_bytes(state_class: StateClass) -> int:
+        page_bytes = geometry.width(state_class) * geometry.block_bytes
+        is_stored = page_bytes and (lower.stores_windows or state_class is not StateClass.WINDOW)
+        if not (is_stored or state_class is StateClass.FULL):  # empty pages still make the chain
+            return 0
+        return -(-(HEADER_BYTES + page_bytes) // unit_bytes) * unit_bytes
+
+    make_shelf = partial(
+        Shelf, record_bytes, geometry.layout.window, size_bytes, POLICIES[policy]()
+    )
+    lower.tiers.append(tier := LocalTier(name, backend, lower.context, make_shelf))
+    return tier
+
+
+def _remote(url: str, codec: Codec) -> Backend:
+    prefix, scheme = f"warmturn:{codec.fingerprint[:8].hex()}-", url.partition(":")[0]
+    extra = "mooncake" if scheme == "mooncake" else "redis"
+    try:
+        if extra == "redis":
+            from warmturn.storage.backends.redis import Redis
+
+            return Redis(url, prefix)
+        from warmturn.storage.backends.mooncake import Mooncake
+
+        largest_bytes = max(map(codec.geometry.width, StateClass)) * codec.geometry.block_bytes
+        return Mooncake(url, prefix, max(BATCH_BYTES, HEADER_BYTES + largest_bytes))
+    except ImportError as error:
+        raise SetupError(f"{scheme}:// needs the extra [{extra}]: {error}") from error
+    except (ValueError, TypeError):  # its message may quote part of a password
+        raise SetupError("--remote-cache has a malformed address, or an unknown option") from None
+
+
+def _reach(remote: LowerTier, context: Context, patience_s: float = 10) -> None:
+    """The server starts without it, if need be, and keeps trying."""
+    remote.check()
+    until_s = context.clock() + patience_s
+    while remote.is_checking and context.clock() < until_s:
+        context.mailbox.wait(0.1)
+    remote.is_down |= remote.is_checking
+
+
+def _secrets(url: str) -> list[str]:
+    parts = urlsplit(url)
+    given = [parts.password or "", *parse_qs(parts.query).get("password", [])]
+    return [form for each in given if each for form in (each, unquote(each))]
+
+
+def _without_secrets(url: str) -> str:
+    """What follows the last @, in case a password has a character that should have been escaped."""
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"

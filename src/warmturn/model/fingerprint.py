@@ -1,0 +1,28 @@
+"""Tells models apart by all that decides their state. docs/records.md fixes how."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from warmturn.errors import SetupError
+from warmturn.model.source import read_json
+
+_IMMATERIAL = ("transformers_version", "_name_or_path")
+
+
+def fingerprint(folder: Path, weight_files: Sequence[Path], kv_dtype: str) -> bytes:
+    """Every byte of the weights is read: a fine-tune may differ in any of them."""
+    config = {k: v for k, v in read_json(folder / "config.json").items() if k not in _IMMATERIAL}
+    described = json.dumps([config, kv_dtype, list(map(_digest, weight_files))], sort_keys=True)
+    return hashlib.blake2b(described.encode(), digest_size=16).digest()
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, xxh3_128).hexdigest()
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error}") from error

@@ -1,0 +1,39 @@
+"""Where a lower tier's records are. Each back end maps names to bytes, and checks nothing."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+from warmturn.storage.record import Bytes
+
+
+class Backend(Protocol):
+    """Called from several threads. A fault is an `OSError`: a `ConnectionError` if nothing at all
+    is likely to work for now."""
+
+    def has(self, names: Sequence[str]) -> list[bool]: ...
+
+    def read(self, sizes: Mapping[str, int]) -> Iterator[Bytes | None]:
+        """Takes names, with the size that each should have. Each is valid until the next."""
+
+    def write(self, records: Mapping[str, Bytes]) -> None: ...
+
+    def delete(self, names: Sequence[str]) -> None: ...
+
+
+class Local(Backend, Protocol):
+    """One that this server has to itself."""
+
+    used_bytes: Counter[str]  # by the first letter of a name, which is its class
+
+    def names(self) -> list[str]:
+        """What it began with."""
+
+    def claim(self, names: Sequence[str]) -> None:
+        """These now stay until they are deleted. Others may go whenever room is needed."""
+
+    def take_stock(self) -> None:
+        """Done before any change."""
+
+    def pushed_out(self) -> list[str]:
+        """What has gone to make room since the last call."""

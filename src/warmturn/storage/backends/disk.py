@@ -1,0 +1,128 @@
+"""A file for each record. Files are not synced: one that a crash has spoilt fails its checksum."""
+
+import errno
+import os
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from warmturn.cache.keys import CLASSES
+from warmturn.storage.folder import UNFINISHED, Folder, least_useful_first
+from warmturn.storage.record import Bytes
+
+_KEPT_BUFFER_BYTES = 16 << 20
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+
+
+class Disk:
+    """Only one thread may change it."""
+
+    def __init__(self, folder: Folder, fingerprint: bytes, capacity_bytes: int):
+        self._folder, self._capacity_bytes = folder, capacity_bytes
+        self._prefix = f"{fingerprint[:8].hex()}-"
+        self._path = f"{folder.path}/{self._prefix}"
+        self._sizes: dict[str, int] = {}  # by file
+        self._unclaimed: OrderedDict[str, None] = OrderedDict()  # files of earlier runs
+        self._pushed_out: list[str] = []
+        self._buffers = threading.local()
+        self.used_bytes = Counter(dict.fromkeys(CLASSES, 0))
+        self.of_other_models = 0
+
+    def names(self) -> list[str]:
+        try:
+            files = [file for file in self._folder.files() if not file.endswith(UNFINISHED)]
+        except OSError:  # `take_stock` will say why
+            return []
+        ours = self._ours(files)
+        self.of_other_models = len(files) - len(ours)
+        return ours
+
+    def take_stock(self) -> None:
+        entries = least_useful_first(list(self._folder.entries()))
+        for entry in entries:
+            self._account(entry.file, entry.size_bytes)
+            self._unclaimed[entry.file] = None
+        for entry in entries:
+            if entry.is_unfinished:
+                self._delete(entry.file)
+        self._make_room(0)
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        return [self._prefix + name in self._sizes for name in names]
+
+    def read(self, sizes: Mapping[str, int]) -> Iterator[Bytes | None]:
+        for name, size_bytes in sizes.items():
+            buffer = self._buffer(size_bytes + 1)  # so that a file that is too long shows
+            try:
+                descriptor = os.open(self._path + name, os.O_RDONLY | os.O_NONBLOCK)
+            except FileNotFoundError:
+                yield None
+                continue
+            try:
+                count = 0
+                while count < size_bytes and (more := os.readv(descriptor, [buffer[count:].data])):
+                    count += more
+            finally:
+                os.close(descriptor)
+            yield buffer[:count]
+
+    def write(self, records: Mapping[str, Bytes]) -> None:
+        for name, record in records.items():
+            file, path = self._prefix + name, self._path + name
+            if not self._make_room(len(record) - self._sizes.get(file, 0)):
+                raise OSError(errno.ENOSPC, "--disk-cache is full")
+            try:
+                with os.fdopen(os.open(path + UNFINISHED, _CREATE, 0o600), "wb") as unfinished:
+                    unfinished.write(record.data)
+                os.replace(path + UNFINISHED, path)  # noqa: PTH105
+            except OSError:
+                with suppress(OSError):
+                    self._folder.delete(file + UNFINISHED)
+                raise
+            self._account(file, len(record))
+
+    def delete(self, names: Sequence[str]) -> None:
+        for name in names:
+            if self._prefix + name in self._sizes:
+                self._delete(self._prefix + name)
+
+    def claim(self, names: Sequence[str]) -> None:
+        for name in names:
+            self._unclaimed.pop(self._prefix + name, None)
+
+    def pushed_out(self) -> list[str]:
+        files, self._pushed_out = self._pushed_out, []
+        return self._ours(files)
+
+    def _ours(self, files: list[str]) -> list[str]:
+        return [file[len(self._prefix) :] for file in files if file.startswith(self._prefix)]
+
+    def _make_room(self, size_bytes: int) -> bool:
+        while self.used_bytes.total() + size_bytes > self._capacity_bytes:
+            if not self._unclaimed:
+                return False
+            self._delete(file := next(iter(self._unclaimed)))
+            self._pushed_out.append(file)
+        return True
+
+    def _delete(self, file: str) -> None:
+        self._folder.delete(file)
+        self._unclaimed.pop(file, None)
+        self._account(file, 0)
+        del self._sizes[file]
+
+    def _account(self, file: str, size_bytes: int) -> None:
+        self.used_bytes[file[len(self._prefix)]] += size_bytes - self._sizes.get(file, 0)
+        self._sizes[file] = size_bytes
+
+    def _buffer(self, size_bytes: int) -> Bytes:
+        """Each thread reads into one, which stays in the processor's cache for the checksum."""
+        if size_bytes > _KEPT_BUFFER_BYTES:
+            return np.empty(size_bytes, np.uint8)
+        if not hasattr(self._buffers, "kept"):
+            self._buffers.kept = np.empty(_KEPT_BUFFER_BYTES, np.uint8)
+        kept: Bytes = self._buffers.kept
+        return kept[:size_bytes]

@@ -1,0 +1,39 @@
+"""Records in this process's memory."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from warmturn.storage.record import Bytes
+
+
+class Host:
+    def __init__(self) -> None:
+        self._records: dict[str, Bytes] = {}
+        self.used_bytes: Counter[str] = Counter()
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        return [name in self._records for name in names]
+
+    def read(self, sizes: Mapping[str, int]) -> Iterator[Bytes | None]:
+        return map(self._records.get, sizes)
+
+    def write(self, records: Mapping[str, Bytes]) -> None:
+        for name, record in records.items():
+            self.used_bytes[name[0]] += len(record) - len(self._records.get(name, ()))
+            self._records[name] = record
+
+    def delete(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.used_bytes[name[0]] -= len(self._records.pop(name, ()))
+
+    def names(self) -> list[str]:
+        return []
+
+    def claim(self, names: Sequence[str]) -> None:
+        """It begins empty, so all that it has is claimed."""
+
+    def take_stock(self) -> None:
+        """Likewise."""
+
+    def pushed_out(self) -> list[str]:
+        return []

@@ -1,0 +1,66 @@
+"""Turns pages of the pool into records, and back."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from warmturn.cache.keys import Address
+from warmturn.cache.layout import StateClass
+from warmturn.kernels.step import PAGE_TOKENS, Ints
+from warmturn.storage import record
+from warmturn.storage.pool import Geometry
+from warmturn.storage.record import HEADER_BYTES, Bytes
+
+BATCH_BYTES = 8 << 20  # of records that move together, unless one alone is larger
+
+
+class Pages(Protocol):
+    def buffer(self, size_bytes: int) -> Bytes: ...
+
+    def read(self, page: Ints, address: Address, payload: Bytes) -> None: ...
+
+    def write(self, page: Ints, address: Address, payload: Bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class Codec:
+    geometry: Geometry
+    memory: Pages
+    fingerprint: bytes
+    numerics_id: str
+
+    def payload_bytes(self, address: Address) -> int:
+        page_bytes = self.geometry.width(address.state_class) * self.geometry.block_bytes
+        if address.state_class is StateClass.RECURRENT:
+            return page_bytes
+        return page_bytes // PAGE_TOKENS * (address.end - address.start)
+
+    def record_bytes(self, address: Address) -> int:
+        return HEADER_BYTES + self.payload_bytes(address)
+
+    def encode(self, address: Address, page: Ints, is_foreign: bool) -> Bytes:
+        encoded = self.memory.buffer(self.record_bytes(address))
+        self.memory.read(page, address, encoded[HEADER_BYTES:])
+        record.seal(
+            encoded, address, self.fingerprint, record.MIXED if is_foreign else self.numerics_id
+        )
+        return encoded
+
+    def is_foreign(self, address: Address, encoded: Bytes) -> bool:
+        """Raises `BadRecordError` unless it is the record of that address."""
+        header = record.check(encoded, address, self.fingerprint, self.payload_bytes(address))
+        return header.numerics_id != self.numerics_id
+
+    def decode(self, address: Address, encoded: Bytes, page: Ints) -> None:
+        self.memory.write(page, address, encoded[HEADER_BYTES:])
+
+    def batches(self, addresses: list[Address]) -> list[list[Address]]:
+        batches: list[list[Address]] = []
+        room_bytes = 0
+        for address in addresses:
+            size_bytes = self.record_bytes(address)
+            if size_bytes > room_bytes:
+                batches.append([])
+                room_bytes = BATCH_BYTES
+            batches[-1].append(address)
+            room_bytes -= size_bytes
+        return batches

@@ -1,0 +1,111 @@
+"""One request's load. Each record is checked in a buffer, and only then copied into the pool."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from warmturn.cache.keys import Address
+from warmturn.cache.layout import StateClass
+from warmturn.kernels.step import Ints
+from warmturn.storage.codec import Codec
+from warmturn.storage.lower import LowerTier
+from warmturn.storage.record import BadRecordError
+
+
+@dataclass
+class _Fetched:
+    good: list[Address] = field(default_factory=list)
+    missing: list[Address] = field(default_factory=list)
+    damaged: dict[Address, str] = field(default_factory=dict)
+    is_foreign: bool = False
+
+
+class Load:
+    def __init__(
+        self,
+        codec: Codec,
+        sources: dict[LowerTier, list[Address]],
+        page_of: Callable[[Address], Ints],
+        clock: Callable[[], float],
+    ):
+        self._codec, self._clock, self.started_s = codec, clock, clock()
+        self._is_abandoned = False
+        self._locks: list[threading.Lock] = []
+        self.outstanding: Counter[LowerTier] = Counter()  # batches
+        self.has_failed = self.is_foreign = False
+        self.moved_bytes: Counter[StateClass] = Counter()
+        self.took_s = 0.0
+        self._sizes = {tier: sum(map(codec.record_bytes, each)) for tier, each in sources.items()}
+        for tier, addresses in sources.items():
+            for batch in codec.batches(addresses):
+                self._locks.append(lock := threading.Lock())
+                self.outstanding[tier] += 1
+                pages = {address: page_of(address).copy() for address in batch}
+                tier.run(
+                    tier.readers,
+                    partial(self._fetch, tier, pages, lock),
+                    partial(self._fetched, tier, batch),
+                )
+
+    def abandon(self) -> None:
+        """Once this returns, it never touches the pool again. It waits for no store."""
+        self._is_abandoned = True
+        for lock in self._locks:
+            with lock:
+                pass
+
+    def _fetch(self, tier: LowerTier, pages: dict[Address, Ints], lock: threading.Lock) -> _Fetched:
+        """On one of the tier's threads."""
+        codec, fetched = self._codec, _Fetched()
+        if self._is_abandoned:
+            return fetched
+        if tier.is_down:
+            raise ConnectionError("it is down")
+        records = tier.backend.read(
+            {address.name: codec.record_bytes(address) for address in pages}
+        )
+        for (address, page), record in zip(pages.items(), records, strict=True):
+            if record is None:
+                fetched.missing.append(address)
+                continue
+            try:
+                fetched.is_foreign |= codec.is_foreign(address, record)
+            except BadRecordError as error:
+                fetched.damaged[address] = str(error)
+                continue
+            with lock:
+                if not self._is_abandoned:
+                    codec.decode(address, record, page)
+                    fetched.good.append(address)
+        return fetched
+
+    def _fetched(
+        self, tier: LowerTier, batch: list[Address], result: _Fetched | Exception, _: float
+    ) -> None:
+        now_s = self._clock()
+        self.outstanding -= Counter([tier])
+        self.took_s = now_s - self.started_s
+        if isinstance(result, Exception):
+            self.has_failed = True
+            tier.fault("read", result, len(batch))
+            if not tier.is_down:  # they are written again when they are next computed
+                tier.lost(batch)
+            return
+        self.is_foreign |= result.is_foreign
+        self.has_failed |= len(result.good) < len(batch)
+        for address in result.good:
+            self.moved_bytes[address.state_class] += self._codec.payload_bytes(address)
+            tier.loaded_bytes[address.state_class] += self._codec.payload_bytes(address)
+        # What was evicted while this was under way is no fault.
+        if gone := [address for address in result.missing if address.name in tier.present]:
+            tier.fault("read", f"record {gone[0].name} is gone", len(gone))
+            tier.lost(gone)
+        if result.damaged:
+            address, cause = next(iter(result.damaged.items()))
+            tier.fault("damaged", f"record {address.name}: {cause}", len(result.damaged))
+            tier.discard(list(result.damaged))
+        if not (self.outstanding[tier] or self._is_abandoned):
+            tier.load_s += self.took_s
+            tier.read_speed.note(self._sizes[tier], self.took_s, now_s)

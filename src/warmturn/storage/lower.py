@@ -1,0 +1,227 @@
+"""A tier below the device: what it is believed to hold, and whether it works.
+
+Its fields belong to the engine's thread. Only `backend` is used on others.
+"""
+
+import logging
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from warmturn.cache.events import Announce
+from warmturn.cache.keys import Address, Line
+from warmturn.cache.layout import StateClass
+from warmturn.cache.shelf import Shelf
+from warmturn.storage.backends import Backend, Local
+from warmturn.storage.speed import Speed
+from warmturn.storage.workers import Mailbox, Workers
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+FAULTS = ("damaged", "read", "write", "dropped", "late", "unreachable", "other_model")
+RETRY_S = 0.5  # between tries to reach one that is down
+REMEMBERED_NAMES = 1 << 20  # of a remote tier
+_QUIET_S = 10.0  # between two log lines about one kind of fault
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the tiers of one server share."""
+
+    mailbox: Mailbox
+    clock: Callable[[], float]
+    announce: Announce
+    make_workers: Callable[[str, int], Workers] = Workers
+    readers: int = 2  # of each tier
+    queue_bytes: int = 256 << 20  # of staged records that wait for one tier; one may exceed it
+    secrets: Sequence[str] = field(default=(), repr=False)  # that no log line may hold
+
+
+class LowerTier:
+    """By itself it is a remote one, which evicts as it sees fit, and which others write to."""
+
+    is_remote = True
+
+    def __init__(self, name: str, backend: Backend, context: Context):
+        self.name, self.backend, self._context = name, backend, context
+        self.writer = context.make_workers(f"{name} writer", 1)
+        self.readers = context.make_workers(f"{name} reader", context.readers)
+        self.present: OrderedDict[str, None] = OrderedDict()  # least recently seen first
+        self.pending: set[str] = set()  # of stores that have been scheduled
+        self.queued_bytes = 0  # of those that have been staged
+        self.changing = 0  # other tasks of its writer
+        self.latency, self.read_speed, self.write_speed = Speed(), Speed(), Speed()
+        self.stored_bytes: Counter[StateClass] = Counter()
+        self.loaded_bytes: Counter[StateClass] = Counter()
+        self.load_s = 0.0
+        self.faults = Counter(dict.fromkeys(FAULTS, 0))
+        self.is_down = False
+        self._retry_at_s: float | None = 0.0  # None while a try is under way
+        self._logged_s: dict[str, float] = {}
+
+    def run(
+        self,
+        workers: Workers,
+        task: Callable[[], T],
+        done: Callable[[T | Exception, float], object],
+    ) -> None:
+        """`done` hears, on the engine's thread, the result and how long it took."""
+        clock, mailbox = self._context.clock, self._context.mailbox
+
+        def attempt() -> None:
+            started_s = clock()
+            result: T | Exception
+            try:
+                result = task()
+            except Exception as error:  # a store's client can raise anything
+                result = error.with_traceback(None)
+            mailbox.post(partial(done, result, clock() - started_s))
+
+        workers.submit(attempt)
+
+    def wants(self, name: str) -> bool:
+        return not self.is_down
+
+    def saw(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.present[name] = None
+            self.present.move_to_end(name)
+        while self.is_remote and len(self.present) > REMEMBERED_NAMES:
+            self.present.popitem(last=False)
+
+    def stored(self, line: Line, addresses: list[Address]) -> None:
+        self.saw(address.name for address in addresses)
+        self._context.announce(self.name, addresses, line)
+
+    def lost(self, addresses: Iterable[Address]) -> None:
+        if gone := [each for each in addresses if self.present.pop(each.name, 0) is None]:
+            self._context.announce(self.name, gone, None)
+
+    def discard(self, addresses: list[Address]) -> None:
+        self.lost(addresses)
+        self._change(partial(self.backend.delete, [address.name for address in addresses]))
+
+    def clear(self) -> None:
+        """Of what this server has written or seen there."""
+        names, self.present = list(self.present), OrderedDict()
+        for start in range(0, len(names), 1000):
+            self._change(partial(self.backend.delete, names[start : start + 1000]))
+        self._context.announce(self.name, None, None)
+
+    def fault(self, kind: str, cause: object, count: int = 1) -> None:
+        if isinstance(cause, ConnectionError) and self.is_remote:
+            kind, self.is_down = "unreachable", True
+        self.faults[kind] += count
+        now_s, text = self._context.clock(), str(cause)
+        if now_s - self._logged_s.get(kind, -_QUIET_S) >= _QUIET_S:
+            self._logged_s[kind] = now_s
+            for secret in self._context.secrets:
+                text = text.replace(secret, "***")
+            log.warning("Tier %s, fault '%s': %s", self.name, kind, text)
+
+    def give_up(self, what: str) -> None:
+        self.fault("late", f"{what} took too long")
+        self.is_down |= self.is_remote
+
+    def check(self) -> None:
+        """Tries to reach it, if it is time to."""
+        if self._retry_at_s is not None and self._context.clock() >= self._retry_at_s:
+            self._retry_at_s = None
+            self.run(self.readers, partial(self.backend.has, ["probe"]), self._checked)
+
+    @property
+    def is_checking(self) -> bool:
+        return self._retry_at_s is None
+
+    def status(self) -> dict[str, Any]:
+        stored, loaded = self.stored_bytes, self.loaded_bytes
+        by_class = {"stored": stored, "loaded": loaded, "moved": stored + loaded}
+        return {
+            "pinned_bytes": 0,
+            **{
+                f"{key}_bytes_by_class": {c.value: sizes[c] for c in StateClass}
+                for key, sizes in by_class.items()
+            },
+            "load_s": self.load_s,
+            "queued_bytes": self.queued_bytes,
+            "up": not self.is_down,
+            "faults": dict(self.faults),
+        }
+
+    def close(self) -> None:
+        self.writer.close()
+        self.readers.close()
+
+    def _checked(self, result: object, took_s: float) -> None:
+        self._retry_at_s = self._context.clock() + RETRY_S
+        if isinstance(result, Exception):
+            self.fault("unreachable", result)
+            self.is_down = True
+        elif self.is_down:
+            self.is_down, self.latency, self.read_speed = False, Speed(), Speed()
+            log.info("Tier %s is back", self.name)
+
+    def _change(self, task: Callable[[], object]) -> None:
+        def done(result: object, took_s: float) -> None:
+            self.changing -= 1
+            if isinstance(result, Exception):
+                self.fault("write", result)
+
+        if not self.is_down:
+            self.changing += 1
+            self.run(self.writer, task, done)
+
+
+class LocalTier(LowerTier):
+    """This server's own, with a shelf to keep it within its size."""
+
+    is_remote = False
+
+    def __init__(
+        self, name: str, backend: Local, context: Context, make_shelf: Callable[..., Shelf]
+    ):
+        super().__init__(name, backend, context)
+        self._local = backend
+        self.shelf = make_shelf(added=self._claim, removed=self._let_go)
+        self.present = OrderedDict.fromkeys(backend.names())
+        self._change(backend.take_stock)
+        self.reconcile()
+
+    def wants(self, name: str) -> bool:
+        return self.shelf.owns(name)
+
+    def stored(self, line: Line, addresses: list[Address]) -> None:
+        super().stored(line, addresses)
+        if unwanted := [address for address in addresses if not self.wants(address.name)]:
+            self.discard(unwanted)
+
+    def clear(self) -> None:
+        self.shelf.clear()
+        super().clear()
+
+    def status(self) -> dict[str, Any]:
+        used = {each.value: self._local.used_bytes[each.value[0]] for each in StateClass}
+        sizes = {"capacity_bytes": self.shelf.capacity_bytes, "used_bytes": sum(used.values())}
+        return sizes | {"used_bytes_by_class": used} | super().status()
+
+    def _claim(self, addresses: list[Address]) -> None:
+        if found := [address.name for address in addresses if address.name in self.present]:
+            self._change(partial(self._local.claim, found))
+
+    def _let_go(self, addresses: list[Address]) -> None:
+        """Those that are being stored are seen to when that is done."""
+        self.discard([address for address in addresses if address.name not in self.pending])
+
+    def reconcile(self) -> None:
+        """Learns what the back end has deleted unasked, once its earlier tasks are done."""
+        self.changing += 1
+        self.run(self.writer, self._local.pushed_out, lambda names, _: self._pushed_out(names))
+
+    def _pushed_out(self, names: list[str] | Exception) -> None:
+        self.changing -= 1
+        if not isinstance(names, Exception):
+            self.lost(map(Address.named, names))

@@ -1,0 +1,131 @@
+"""Stores in the background. A page stays pinned until it has been staged as a record."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from warmturn.cache.keys import Address, Line
+from warmturn.kernels.step import Ints
+from warmturn.storage.codec import Codec
+from warmturn.storage.lower import Context, LocalTier, LowerTier
+from warmturn.storage.pool import Pool
+from warmturn.storage.record import Bytes
+
+
+@dataclass
+class _Batch:
+    line: Line
+    pages: dict[Address, Ints]
+    foreign: set[Address]
+    wanted: dict[LowerTier, list[Address]]
+
+
+class Stores:
+    def __init__(self, pool: Pool, codec: Codec, context: Context):
+        self._pool, self._codec, self._context = pool, codec, context
+        self._stager = context.make_workers("stager", 1)
+        self._unstaged: deque[_Batch] = deque()
+        self.pinning = 0  # batches that have pages pinned
+
+    def add(
+        self, line: Line, wanted: dict[LowerTier, list[Address]], page_of: Callable[[Address], Ints]
+    ) -> None:
+        sets = {tier: set(addresses) for tier, addresses in wanted.items()}
+        for tier, addresses in wanted.items():
+            tier.pending.update(address.name for address in addresses)
+        every = sorted(set[Address]().union(*sets.values()), key=lambda address: address.end)
+        for addresses in self._codec.batches(every):
+            pages = {address: page_of(address).copy() for address in addresses}
+            for page in pages.values():
+                self._pool.hold(page)
+            foreign = {address for address, page in pages.items() if self._pool.is_foreign(page)}
+            shares = {
+                tier: [each for each in addresses if each in own] for tier, own in sets.items()
+            }
+            self._unstaged.append(
+                _Batch(line, pages, foreign, {t: s for t, s in shares.items() if s})
+            )
+            self.pinning += 1
+        self.pump()
+
+    def pump(self, hurry: bool = False) -> None:
+        """Stages what has room. In a hurry, a tier that is behind loses its share."""
+        while self._unstaged:
+            batch = self._unstaged[0]
+            sizes = {tier: self._size_bytes(share) for tier, share in batch.wanted.items()}
+            full = [
+                t
+                for t, size in sizes.items()
+                if 0 < t.queued_bytes > self._context.queue_bytes - size
+            ]
+            if not hurry and any(not tier.is_down for tier in full):
+                return
+            for tier, size_bytes in sizes.items():
+                if tier in full or tier.is_down:
+                    share = batch.wanted.pop(tier)
+                    tier.pending.difference_update(address.name for address in share)
+                    tier.fault("dropped", "it is too far behind to take more", len(share))
+                else:
+                    tier.queued_bytes += size_bytes
+            self._stager.submit(partial(self._stage, self._unstaged.popleft()))
+
+    def close(self) -> None:
+        self._stager.close()
+
+    def _stage(self, batch: _Batch) -> None:
+        """On the stager's thread."""
+        records: dict[Address, Bytes] = {}
+        try:
+            for address in {address for share in batch.wanted.values() for address in share}:
+                page, is_foreign = batch.pages[address], address in batch.foreign
+                records[address] = self._codec.encode(address, page, is_foreign)
+        finally:  # if memory has run out, each write fails for the lack of its records
+            self._context.mailbox.post(partial(self._unpin, batch))
+            for tier, share in batch.wanted.items():
+                write = partial(self._write, tier, share, records)
+                tier.run(tier.writer, write, partial(self._written, tier, batch.line, share))
+
+    def _unpin(self, batch: _Batch) -> None:
+        for address, page in batch.pages.items():
+            self._pool.let_go(address.state_class, page)
+        self.pinning -= 1
+
+    def _write(
+        self, tier: LowerTier, share: list[Address], records: dict[Address, Bytes]
+    ) -> tuple[list[Address], list[Address]]:
+        """On the tier's thread. Returns what it now has, and what of that was written."""
+        kept = new = [address for address in share if tier.wants(address.name)]
+        if kept and tier.is_remote:  # another server may have stored them
+            found = tier.backend.has([address.name for address in kept])
+            new = [address for address, is_there in zip(kept, found, strict=True) if not is_there]
+        if new:
+            tier.backend.write({address.name: records[address] for address in new})
+        return kept, new
+
+    def _written(
+        self,
+        tier: LowerTier,
+        line: Line,
+        share: list[Address],
+        result: tuple[list[Address], list[Address]] | Exception,
+        took_s: float,
+    ) -> None:
+        tier.queued_bytes -= self._size_bytes(share)
+        tier.pending.difference_update(address.name for address in share)
+        if isinstance(result, Exception):
+            tier.fault("write", result, len(share))
+            if isinstance(tier, LocalTier):  # some may have been written
+                tier.discard(share)
+        else:
+            kept, new = result
+            tier.stored(line, kept)
+            for address in new:
+                tier.stored_bytes[address.state_class] += self._codec.payload_bytes(address)
+            if new:
+                tier.write_speed.note(self._size_bytes(new), took_s, self._context.clock())
+        if isinstance(tier, LocalTier):
+            tier.reconcile()
+
+    def _size_bytes(self, addresses: Sequence[Address]) -> int:
+        return sum(map(self._codec.record_bytes, addresses))

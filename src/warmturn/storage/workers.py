@@ -1,0 +1,55 @@
+"""Threads for what may block, and the way back to the engine's."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+Task = Callable[[], object]
+
+
+class Workers:
+    """They are daemons, so that a store that hangs cannot keep the process from ending. One alone
+    runs its tasks in order."""
+
+    def __init__(self, name: str, count: int):
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._count = count
+        for _ in range(count):
+            threading.Thread(target=self._run, name=f"warmturn {name}", daemon=True).start()
+
+    def submit(self, task: Task) -> None:
+        self._tasks.put(task)
+
+    def close(self) -> None:
+        for _ in range(self._count):
+            self._tasks.put(None)
+
+    def _run(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task  # it may hold records
+
+
+class Mailbox:
+    """All bookkeeping is done on the engine's thread, by what the workers post here."""
+
+    def __init__(self) -> None:
+        self._posted: SimpleQueue[Task] = SimpleQueue()
+        self.wake: Task = lambda: None
+
+    def post(self, task: Task) -> None:
+        self._posted.put(task)
+        self.wake()
+
+    def deliver(self) -> bool:
+        """Returns whether there was anything."""
+        count = self._posted.qsize()
+        for _ in range(count):
+            self._posted.get()()
+        return count > 0
+
+    def wait(self, timeout_s: float) -> None:
+        """Delivers the next, if it comes in time."""
+        with suppress(Empty):
+            self._posted.get(timeout=timeout_s)()

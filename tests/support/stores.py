@@ -1,0 +1,90 @@
+"""Real stores on loopback."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import wait_for
+
+PASSWORD = "opens/esame"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Store:
+    def __init__(self):
+        self.port, self.process = free_port(), None
+
+    def start(self):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.process = subprocess.Popen(self.command, **quiet)
+        wait_for(self._listens)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def freeze(self, frozen=True):
+        os.kill(self.process.pid, signal.SIGSTOP if frozen else signal.SIGCONT)
+
+    def _listens(self):
+        assert self.process.poll() is None
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+        return False
+
+
+class RedisStore(Store):
+    def __init__(self):
+        super().__init__()
+        program = shutil.which("valkey-server") or shutil.which("redis-server")
+        if not program:
+            pytest.skip("neither Valkey nor Redis is installed")
+        self.command = [program, "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        self.command += ["--requirepass", PASSWORD]
+        self.url = f"redis://:{PASSWORD.replace('/', '%2F')}@127.0.0.1:{self.port}"
+
+
+class MooncakeStore(Store):
+    def __init__(self):
+        super().__init__()
+        if [name for _, name in socket.if_nameindex()] != ["lo"]:
+            pytest.skip("Mooncake listens on every interface, so it needs a network namespace")
+        # The program itself: its console script would leave it running when killed.
+        program = Path(find_spec("mooncake").origin).with_name("mooncake_master")
+        program.chmod(0o755)
+        self.command = [program, "--rpc_address=127.0.0.1", f"--rpc_port={self.port}"]
+        self.command += ["--metrics_host=127.0.0.1", f"--metrics_port={free_port()}"]
+        self.url = f"mooncake://127.0.0.1:{self.port}?segment=64MiB"
+
+
+class Gate:
+    """Holds up one method of a back end until it is opened."""
+
+    def __init__(self, backend, method):
+        self.reached, self._opened, inner = (
+            threading.Event(),
+            threading.Event(),
+            getattr(backend, method),
+        )
+
+        def gated(*arguments):
+            self.reached.set()
+            self._opened.wait()
+            return inner(*arguments)
+
+        setattr(backend, method, gated)
+
+    def open(self):
+        self._opened.set()
