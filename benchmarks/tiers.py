@@ -1,0 +1,281 @@
+"""What the lower tiers save and cost, on SmolLM2. docs/benchmarks.md has the method."""
+
+import argparse
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import httpx
+import numpy as np
+import redis
+
+from benchmarks import models, servers
+from warmturn.storage.codec import BATCH_BYTES
+from warmturn.storage.folder import SUBFOLDER
+
+HISTORY_TOKENS, ROUNDS, READERS, RECORDS = 8000, 7, 2, 100_000
+rng = np.random.default_rng(0)
+
+
+def tokens(count):
+    return rng.integers(1000, 40000, count).tolist()
+
+
+@contextmanager
+def serving(work, *options):
+    command = servers.warmturn(models.prepare("smollm2", work), *options)
+    with (
+        servers.started(command, work / "server.log") as server,
+        httpx.Client(base_url=server.url, timeout=None) as client,
+    ):
+        client.ready_s = server.ready_s
+        yield client
+
+
+@contextmanager
+def redis_server():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        time.sleep(0.5)
+        try:
+            yield f"redis://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+def turn(client, prompt, max_tokens=1):
+    """The seconds that it took, and the response."""
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    start = time.perf_counter()
+    reply = client.post(
+        "/v1/completions", json=body | {"return_token_ids": True}
+    ).raise_for_status()
+    return time.perf_counter() - start, reply.json()
+
+
+def settle(client):
+    while client.get("/cache").json()["pending_stores"]:
+        time.sleep(0.01)
+
+
+def reload(client, prompt, tier):
+    """The seconds to the first token, and the bytes loaded in a second."""
+    settle(client)
+    client.post("/reset_prefix_cache").raise_for_status()
+    took_s, reply = turn(client, prompt)
+    report = reply["cache_report"]
+    if report["reused"] != {tier: len(prompt) - 1}:
+        sys.exit(f"it did not resume from {tier}: {report}")
+    return took_s, sum(report["moved_bytes"].values()) / report["load_ms"] * 1000
+
+
+def raw_speed(read, items, size_bytes):
+    """With as many threads as a load has, and batches of the same size."""
+    step = max(1, BATCH_BYTES * len(items) // size_bytes)
+    with ThreadPoolExecutor(READERS) as pool:
+        start = time.perf_counter()
+        list(pool.map(read, [items[at : at + step] for at in range(0, len(items), step)]))
+        return size_bytes / (time.perf_counter() - start)
+
+
+def leave_page_cache(files):
+    os.sync()
+    for file in files:
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def loads(work):
+    prompt, disk = tokens(HISTORY_TOKENS), ("--disk-dir", work / "loads")
+    with serving(work, *disk) as client:
+        cold_s = turn(client, prompt)[0]
+    files = sorted((work / "loads" / SUBFOLDER).glob("*"), key=lambda file: file.stat().st_mtime)
+    files = [file for file in files if f"-f{HISTORY_TOKENS - 1}-" not in file.name]
+    sizes = [file.stat().st_size for file in files]
+    places = np.split(np.ones(sum(sizes), np.uint8), np.cumsum(sizes)[:-1])
+
+    def read_files(batch):
+        for file, place in batch:
+            with file.open("rb", buffering=0) as opened:
+                opened.readinto(place)
+
+    def compare(label, client, tier, read, items, before=lambda: None):
+        pairs = []
+        for _ in range(ROUNDS):
+            before()
+            ours = reload(client, prompt, tier)
+            settle(client)
+            before()
+            pairs.append((*ours, raw_speed(read, items, sum(sizes))))
+        took_s, speed, raw = map(median, zip(*pairs, strict=True))
+        share = median(ours / theirs for _, ours, theirs in pairs)
+        print(
+            f"| {label} | {took_s * 1000:.0f} ms | {cold_s / took_s:.0f} "
+            f"| {speed / 1e9:.2f} | {raw / 1e9:.2f} | {share:.0%} |",
+            flush=True,
+        )
+
+    print(f"Recomputing {HISTORY_TOKENS:,} tokens takes {cold_s:.1f} s.\n")
+    print(
+        "| From | First token | Times faster | Load, GB/s | Raw read, GB/s | Share |\n"
+        + "|---" * 6
+        + "|"
+    )
+    on_disk = list(zip(files, places, strict=True))
+    with serving(work, *disk) as client:
+        compare("Disk", client, "disk", read_files, on_disk, lambda: leave_page_cache(files))
+        compare("Disk, in the page cache", client, "disk", read_files, on_disk)
+    with serving(work, "--host-cache", "1GiB") as client:
+        turn(client, prompt)
+        copies = [(place, place.copy()) for place in places]
+        compare("Host", client, "host", lambda batch: [np.copyto(*pair) for pair in batch], copies)
+    with redis_server() as url, serving(work, "--remote-cache", url) as client:
+        turn(client, prompt)
+        settle(client)
+        store = redis.Redis.from_url(url, socket_read_size=1 << 20)
+        keys = [key for key in store.scan_iter() if f"-f{HISTORY_TOKENS - 1}-" not in key.decode()]
+        compare("Redis", client, "remote", lambda batch: len(store.mget(batch)), keys)
+        slow_tier(client, store)
+
+
+def slow_tier(client, store):
+    """A reply's gaps between tokens, while other requests wait for a store that is paused."""
+
+    def gaps(is_paused):
+        body = {"prompt": tokens(16), "max_tokens": 200, "ignore_eos": True, "stream": True}
+        with (
+            ThreadPoolExecutor(1) as pool,
+            client.stream("POST", "/v1/completions", json=body) as reply,
+        ):
+            times = []
+            for _ in filter(None, reply.iter_lines()):
+                times.append(time.perf_counter())
+                if is_paused and len(times) % 70 == 1:
+                    store.client_pause(500)
+                    pool.submit(give_up_on, tokens(2000))
+        return [later - earlier for earlier, later in pairwise(times)]
+
+    def give_up_on(prompt):  # before it can begin to prefill, which would slow any step
+        client.post("/v1/completions", json={"prompt": prompt}, timeout=0.4)
+
+    runs = [[gap for _ in range(3) for gap in gaps(is_paused)] for is_paused in (False, True)]
+    usual, paused = (np.percentile(run, [50, 99]) for run in runs)
+    print(
+        f"\nWith Redis taking 500 ms, gaps between tokens are {paused[0] / usual[0]:.2f} times "
+        f"as long at the median, and {paused[1] / usual[1]:.2f} at p99."
+    )
+
+
+def storing(work):
+    def decode_s(client, seed):
+        def converse(lane):
+            own, history = np.random.default_rng([seed, lane]), []
+            for _ in range(4):
+                history += own.integers(1000, 40000, 8).tolist()
+                history += turn(client, history, 40 + 7 * lane)[1]["choices"][0]["token_ids"]
+
+        start = time.perf_counter()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(converse, range(4)))
+        settle(client)
+        return time.perf_counter() - start
+
+    tiers = ("--host-cache", "1GiB", "--disk-dir", work / "storing")
+    with serving(work) as plain, serving(work, *tiers) as stores:
+        ratios = [decode_s(stores, seed) / decode_s(plain, seed) for seed in range(ROUNDS + 2)]
+    print(
+        f"Storing to host and disk makes decoding {median(ratios):.3f} times as long "
+        f"({min(ratios):.3f} to {max(ratios):.3f})."
+    )
+
+
+def working_set(work):
+    def bench(*options):
+        with serving(work, *options) as client:
+            command = [sys.executable, "-m", "warmturn", "bench", work / "talks.jsonl", "--json"]
+            command += ["--url", client.base_url, "--concurrency", count, "--max-tokens", 4]
+            done = subprocess.run(
+                [*map(str, command), "--pause-scale", "0"], stdout=subprocess.PIPE, check=True
+            )
+            return json.loads(done.stdout)
+
+    def words(number):
+        return " ".join(
+            rng.choice(["add", "call", "case", "file", "find", "list", "read", "run"], number)
+        )
+
+    count, turns, first, later, token_bytes = 8, 8, 600, 25, 23_040
+    with (work / "talks.jsonl").open("w") as file:
+        for _ in range(count):
+            sizes = [first, *[5, later] * (turns - 1)]
+            messages = [
+                {"role": ["user", "assistant"][i % 2], "content": words(n)}
+                for i, n in enumerate(sizes)
+            ]
+            print(json.dumps(messages), file=file)
+    pool = ("--device-cache", count * (first + 30 + (turns - 1) * (later + 15)) * token_bytes // 4)
+    without, with_disk = bench(*pool), bench(*pool, "--disk-dir", work / "working-set")
+    rates = [f"{run['cross_turn_hit_rate']:.1%}" for run in (with_disk, without)]
+    print(
+        f"With a working set of four pools, the hit rate is {rates[0]} with a disk and "
+        f"{rates[1]} without, and it ends "
+        f"{without['duration_s'] / with_disk['duration_s']:.1f} times sooner."
+    )
+
+
+def start_up(work):
+    """The records are empty files with real names: starting up reads none."""
+    with serving(work, "--disk-dir", work / "many") as client:
+        turn(client, tokens(9))
+    folder = work / "many" / SUBFOLDER
+    model, digest = next(folder.iterdir()).name[:16], "0" * 32
+    for index in range(RECORDS):
+        parent, digest = digest, rng.bytes(16).hex()
+        (folder / f"{model}-f{32 * (index % 100 + 1)}-{parent[:16]}-{digest}").touch()
+
+    def ready_s(name):
+        start = time.perf_counter()
+        with serving(work, "--disk-dir", work / name) as client:
+            turn(client, [5])
+            settle(client)
+            return client.ready_s, time.perf_counter() - start
+
+    ready, stocked = np.median(
+        [np.subtract(ready_s("many"), ready_s("none")) for _ in range(3)], axis=0
+    )
+    print(
+        f"With {RECORDS:,} records it is ready {ready:.2f} s later than with none, "
+        f"and has taken stock of them {stocked:.2f} s later."
+    )
+
+
+def main():
+    parts = {each.__name__: each for each in (loads, storing, working_set, start_up)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--work", type=Path, default=Path("build/benchmarks"), help="on the disk to measure"
+    )
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    arguments = parser.parse_args()
+    if "loads" in arguments.parts and not shutil.which("redis-server"):
+        parser.error("loads needs redis-server")
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    for name in arguments.parts:
+        with tempfile.TemporaryDirectory(dir=arguments.work) as work:
+            parts[name](Path(work))
+
+
+if __name__ == "__main__":
+    main()
