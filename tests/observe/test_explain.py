@@ -42,7 +42,7 @@ def test_each_prompt_of_a_request_is_explained(site, explain):
     site.record(turn(0, {"new": 7}, request_id="r"), turn(0, {"evicted": 1}, request_id="r"))
     text = explain("r")
     assert "is new; 7 tokens computed\n" in text
-    assert "; 1 token recomputed; raise --device-cache" in text
+    assert "; 1 token recomputed; add a --host-cache" in text
 
 
 def test_queue_is_blamed_only_when_it_was_most_of_the_wait(site, explain):

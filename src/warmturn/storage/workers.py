@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 Task = Callable[[], object]
@@ -36,6 +35,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._posted: SimpleQueue[Task] = SimpleQueue()
+        self._has_delivered = False
         self.wake: Task = lambda: None
 
     def post(self, task: Task) -> None:
@@ -43,13 +43,17 @@ class Mailbox:
         self.wake()
 
     def deliver(self) -> bool:
-        """Returns whether there was anything."""
-        count = self._posted.qsize()
-        for _ in range(count):
-            self._posted.get()()
-        return count > 0
+        """Returns whether anything has been delivered since the last call."""
+        for _ in range(self._posted.qsize()):
+            self.wait(0)
+        has_delivered, self._has_delivered = self._has_delivered, False
+        return has_delivered
 
     def wait(self, timeout_s: float) -> None:
         """Delivers the next, if it comes in time."""
-        with suppress(Empty):
-            self._posted.get(timeout=timeout_s)()
+        try:
+            task = self._posted.get(timeout=timeout_s)
+        except Empty:
+            return
+        self._has_delivered = True
+        task()
