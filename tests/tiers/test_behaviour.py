@@ -160,6 +160,15 @@ def test_superseded_checkpoints_are_thinned(on_disk, rewritten):
     assert ask(rig, history, "").prefilled < 40
 
 
+def test_system_prompt_in_constant_use_outlasts_the_chats_that_use_it(on_disk):
+    def chat(rig, index):
+        return ask(rig, [system("Be brief. " * 35), user(f"{index} " * 9)], "Yes.").cached
+
+    rig = on_disk("all_three", device_cache="1MiB", disk_cache="1MiB")
+    assert min([chat(rig, index) for index in range(40)][1:]) > 350
+    assert chat(on_disk("all_three", disk_cache="1MiB"), 99) > 350
+
+
 def test_others_decode_while_a_load_waits(on_disk, assert_cold):
     first = on_disk("all_three").run(tokens(300))
     rig = on_disk("all_three")

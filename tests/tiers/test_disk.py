@@ -6,6 +6,8 @@ import resource
 import shutil
 import stat
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -68,6 +70,33 @@ def test_folder_emptied_under_a_running_server(on_disk, assert_cold):
     second = rig.run(first.history)
     assert second.report["computed"]["load_failed"] == 307
     assert_cold(rig, second)
+    third = rig.run(second.history)
+    assert on_disk("all_three").run(third.history).cached == len(third.history) - 1
+
+
+def test_file_system_smaller_than_the_tier(on_disk, monkeypatch):
+    def statvfs(path):
+        used_bytes = sum(file.stat().st_size for file in on_disk.folder.iterdir())
+        return SimpleNamespace(f_flag=0, f_frsize=1, f_bavail=500_000 - used_bytes)
+
+    monkeypatch.setattr(os, "statvfs", statvfs)
+    rig = on_disk("llama")
+    for seed in range(8):
+        last = rig.run(tokens(300, seed))
+        assert statvfs(None).f_bavail > 0
+    rig.run(tokens(2000))
+    assert (rig.tier("disk").faults["dropped"], rig.tier("disk").faults["write"]) == (1, 0)
+    assert on_disk("llama").run(last.history).cached == 307
+
+
+def test_unfinished_file_that_could_not_be_deleted_at_first(on_disk, monkeypatch):
+    on_disk("llama").run(tokens(300))
+    next(on_disk.folder.iterdir()).with_suffix(".part").write_text("cut off")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", Mock(side_effect=OSError(errno.EROFS, "read-only")))
+        rig = on_disk("llama", disk_cache="300KiB")
+    rig.run(tokens(400))
+    assert not list(on_disk.folder.glob("*.part"))
 
 
 def test_disk_that_hangs(on_disk, monkeypatch, assert_cold):
@@ -179,7 +208,7 @@ def test_earlier_runs_make_room_oldest_conversation_first(on_disk):
         tickets.append(rig.run(tokens(64) + tokens(250, seed)))
         for file in set(on_disk.folder.iterdir()) - before:
             os.utime(file, (seed, seed))
-    size_bytes = sum(file.stat().st_size for file in on_disk.folder.iterdir())
+    size_bytes = sum(-(-file.stat().st_size // 4096) * 4096 for file in on_disk.folder.iterdir())
     rig = on_disk("llama", disk_cache=size_bytes)
     rig.run(tokens(150))
     assert sum(file.stat().st_size for file in on_disk.folder.iterdir()) <= size_bytes

@@ -128,6 +128,21 @@ def test_what_the_remote_evicts_is_stored_again(only_redis, make_rig):
     assert make_rig("all_three", remote_cache=only_redis.url).run(second.history).cached == 315
 
 
+def test_reset_reaches_stores_under_way_and_a_remote_that_is_down(only_redis, make_rig):
+    rig = make_rig("llama", remote_cache=only_redis.url)
+    rig.run(tokens(300))
+    gate = Gate(rig.tier("remote").backend, "write")
+    rig.submit(tokens(200))
+    rig.drain(settles=False)
+    assert gate.reached.wait(60)
+    rig.tier("remote").is_down = True
+    rig.engine.reset_cache(every_tier=True)
+    gate.open()
+    wait_until_up(rig)
+    rig.settle()
+    assert only_redis.client.dbsize() == 0
+
+
 def test_remote_that_is_full(only_redis, make_rig, caplog):
     only_redis.client.config_set("maxmemory", 1)
     rig = make_rig("llama", remote_cache=only_redis.url)
@@ -138,7 +153,7 @@ def test_remote_that_is_full(only_redis, make_rig, caplog):
 
 @pytest.mark.parametrize(
     "form",
-    ["redis://:wrong-esame@{}", "redis://{}?password=wrong-esame", f"redis://:{PASSWORD}@{{}}"],
+    ["redis://:wrong-esame@{}", "redis://{}?password=wrong@esame", f"redis://:{PASSWORD}@{{}}"],
 )
 def test_password_reaches_no_log_and_no_error(only_redis, make_rig, caplog, form):
     caplog.set_level("INFO")

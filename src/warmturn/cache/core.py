@@ -1,6 +1,6 @@
 """The cache: find a prompt's resume point, file what a request computes, and make room."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -114,13 +114,19 @@ class Cache:
             self.tree.fuse(node)
             node = parent if node.parent is parent else node
 
-    def release(self, lease: Lease, turn_start: int = 0) -> None:
-        """Unpins the path. Checkpoints before `turn_start` belong to turns that are now past."""
+    def release(self, lease: Lease, turn_start: int = 0, spared: Container[int] = ()) -> None:
+        """Unpins the path. Checkpoints before `turn_start` belong to turns that are now past, but
+        for those at the spared positions."""
         path = path_to(lease.node)
         for tier in self.tiers:
             for holding in map(tier.held.get, path):
-                if holding and holding.checkpoint and holding.checkpoint.position < turn_start:
-                    tier.policy.supersede(holding.checkpoint)
+                checkpoint = holding.checkpoint if holding else None
+                if (
+                    checkpoint
+                    and checkpoint.position < turn_start
+                    and checkpoint.position not in spared
+                ):
+                    tier.policy.supersede(checkpoint)
         for node in (*reversed(path), lease.root):
             self._pin(node, -1)
         for node in path:

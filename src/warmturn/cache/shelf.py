@@ -38,7 +38,7 @@ class Shelf:
         per_token = (-(-size_bytes // KEY_TOKENS) for size_bytes in (full, in_window))
         self._layout = Layout(next(per_token), next(per_token), window, recurrent, KEY_TOKENS)
         self.capacity_bytes, self._policy = capacity_bytes, Hinted(policy, 0)
-        counting = CountingStore(self._layout, capacity_bytes)
+        counting = self._counting = CountingStore(self._layout, capacity_bytes)
         self._store = Labelled(counting, KEY_TOKENS, _label, lambda _, new: added(new), removed)
         self._tier = Tier("shelf", self._layout, self._store, self._policy)
         self._cache = Cache(self._layout, [self._tier], remembered_ids=0)
@@ -46,19 +46,16 @@ class Shelf:
     def owns(self, name: str) -> bool:
         return name in self._store.counts
 
-    def file(self, line: Line, offers: Offers, turn_start: int) -> None:
+    def file(self, line: Line, offers: Offers, is_past: Callable[[int], bool]) -> None:
         """Takes the checkpoints that its policy wants, with all that they need."""
         whole = _whole_ids(line, max(offers))
         for position, checkpoint in list(self._along(line, whole, max(offers))):
-            if position < turn_start:
+            if is_past(position):
                 self._policy.supersede(checkpoint)
         for position, rank in sorted(offers.items(), key=lambda offer: (-offer[1], offer[0])):
             pages, rest = divmod(position, KEY_TOKENS)
             ids = np.append(whole[:pages], np.array([_id(line, position)] * (rest > 0), np.int32))
-            if (
-                not self._policy.wants(position, rank)
-                or self._need_bytes(ids) > self.capacity_bytes
-            ):
+            if not (self._policy.wants(position, rank) and self.fits(position)):
                 continue
             match = self._cache.lookup(ids)
             lease, _ = self._cache.acquire(replace(match, tier=None, resume=match.held))
@@ -70,12 +67,20 @@ class Shelf:
         found = self._along(line, _whole_ids(line, len(line.ids)), len(line.ids))
         self._policy.retire([checkpoint for position, checkpoint in found if position > after])
 
+    def fits(self, position: int) -> bool:
+        pages = -(-position // KEY_TOKENS)
+        tail = pages - self._layout.tail_start(pages)
+        return (
+            sum(map(self._layout.size_bytes, StateClass, (pages, tail, 0))) <= self.capacity_bytes
+        )
+
+    def resize(self, capacity_bytes: int) -> None:
+        self._counting.free_bytes += capacity_bytes - self.capacity_bytes
+        self.capacity_bytes = capacity_bytes
+        self._cache.make_room(self._tier, lambda: 0)
+
     def clear(self) -> None:
         self._cache.clear()
-
-    def _need_bytes(self, ids: Ids) -> int:
-        tail = len(ids) - self._layout.tail_start(len(ids))
-        return sum(map(self._layout.size_bytes, StateClass, (len(ids), tail, 0)))
 
     def _along(self, line: Line, whole: Ids, length: int) -> Iterator[tuple[int, Checkpoint]]:
         """The checkpoints at prefixes of the line, with their positions in tokens."""

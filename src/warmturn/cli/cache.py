@@ -86,4 +86,4 @@ def _opened(path: Path) -> Iterator[Folder]:
     except OSError as error:
         raise SetupError(f"cannot use {path}: {error}") from error
     finally:
-        folder.unlock()
+        folder.close()

@@ -61,7 +61,7 @@ class Loaded:
         self.runner.close()
         self.residency.lower.close()
         if self.folder:
-            self.folder.unlock()
+            self.folder.close()
 
 
 def load(model: str, options: Options) -> Loaded:
@@ -70,7 +70,7 @@ def load(model: str, options: Options) -> Loaded:
         return _load(model, options, folder)
     except BaseException:
         if folder:
-            folder.unlock()
+            folder.close()
         raise
 
 

@@ -28,7 +28,9 @@ class Offloader:
             pool.geometry.layout,
         )
 
-    def store(self, line: Line, offers: Offers, turn_start: int, verify: bool = True) -> None:
+    def store(
+        self, line: Line, offers: Offers, is_past: Callable[[int], bool], verify: bool = True
+    ) -> None:
         """Of the offers, it takes those that the device's cache has the state for."""
         if not self._tiers:
             return
@@ -49,9 +51,13 @@ class Offloader:
             return states[owners[address]].page(address)
 
         wanted = {}
-        for tier in self._tiers:
+        for tier in [tier for tier in self._tiers if not tier.is_down]:
             if isinstance(tier, LocalTier):
-                tier.shelf.file(line, offers, turn_start)
+                tier.shelf.file(line, offers, is_past)
+                if not tier.shelf.fits(max(offers)):
+                    tier.fault(
+                        "dropped", f"a history of {max(offers):,} tokens is larger than it is"
+                    )
             kept = [address for address in owners if tier.wants(address.name)]
             if not self._takes_windows(tier):
                 kept = [address for address in kept if address.state_class is not WINDOW]
@@ -60,7 +66,9 @@ class Offloader:
             ]
             if tier.is_remote and verify:
                 believed = [address for address in kept if address.name in tier.present]
-                self._verify(tier, believed, partial(self.store, line, offers, 0, verify=False))
+                self._verify(
+                    tier, believed, partial(self.store, line, offers, lambda _: False, verify=False)
+                )
         self._lower.stores.add(line, wanted, page_of)
         for state in states.values():
             self._pool.close(state)

@@ -63,6 +63,9 @@ class Residency:
             sequence.report = report
         for position in forks:
             add_offer(sequence.offers, position, Rank.FORK)
+        for position in sequence.joints:  # one that a second prompt comes to is as good as an end
+            if plan.position <= position <= plan.match.known:
+                add_offer(sequence.offers, position, Rank.END)
         if plan.sources:
             running.load, running.late_at_s = self.lower.fetcher.start(plan, state.page)
         else:
@@ -184,14 +187,18 @@ class Residency:
             running.due = {end: Rank.END}
             self.publish(sequence)
             if offloads and running.lease:
-                own = range(running.resumed_at + 1, end)
+                own = range(running.resumed_at + (running.resumed_at not in sequence.joints), end)
                 offers = {
                     at: r for at, r in sequence.offers.items() if r <= Rank.FORK and at in own
                 }
-                self._offloader.store(sequence.line, offers | {end: Rank.END}, turn_start)
+                self._offloader.store(
+                    sequence.line,
+                    offers | {end: Rank.END},
+                    lambda at: at < turn_start and at not in sequence.joints,
+                )
         self.pool.close(running.state)
         if running.lease:
-            self.cache.release(running.lease, turn_start)
+            self.cache.release(running.lease, turn_start, sequence.joints)
         sequence.running = None
 
     def retire(self, ids: Ids, salt: str | None, after: int) -> None:
@@ -245,6 +252,9 @@ class Residency:
         sequence.computed = running.resumed_at - running.replay_tokens
         if running.replay_tokens:
             self.pool.start_replay(running.state, sequence.computed)
+        elif sequence.computed in sequence.joints:
+            running.due[sequence.computed] = sequence.offers[sequence.computed] = Rank.END
+            self.publish(sequence)
         if sequence.report and running.state.is_foreign and not sequence.furthest:
             sequence.report = replace(sequence.report, exact=False)
 

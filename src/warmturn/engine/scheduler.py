@@ -37,14 +37,15 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def overdue(self, now_s: float) -> list[Sequence]:
-        """Those that have waited too long. Waiting for a shared prefix counts as being served."""
+        """Those that have waited too long. To wait for a prefix or a tier is to be served."""
         timeout_s, late = self._options.queue_timeout, []
         if timeout_s is None:
             return []
         for sequence in self.waiting + self.running:
             if sequence.furthest:
                 continue
-            if sequence.leader and sequence.leader[0].furthest and sequence.is_following:
+            follows = sequence.leader and sequence.leader[0].furthest and sequence.is_following
+            if follows or sequence.wait or (sequence.running and sequence.running.load):
                 sequence.waiting_since_s = now_s
             elif now_s - sequence.waiting_since_s > timeout_s:
                 late.append(sequence)

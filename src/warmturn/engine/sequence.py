@@ -43,6 +43,8 @@ class Sequence:
         self.outputs_from = 0 if score_prompt else len(prompt) - 1
 
         self.offers = dict(boundaries or {})
+        # Where it is built to be shared, as at the end of its system prompt.
+        self.joints = {at for at, rank in self.offers.items() if rank == Rank.FORK}
         add_offer(self.offers, len(prompt) - 1, Rank.REGENERATE)
         add_offer(self.offers, len(prompt), Rank.MESSAGE)
         self.turn_start = min(at for at, rank in self.offers.items() if rank <= Rank.REGENERATE)

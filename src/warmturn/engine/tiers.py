@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 from dataclasses import replace
 from functools import partial
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -14,7 +15,7 @@ from warmturn.engine.options import Options
 from warmturn.errors import SetupError
 from warmturn.sizes import format_size, parse_size
 from warmturn.storage.backends import Backend, Local
-from warmturn.storage.backends.disk import Disk
+from warmturn.storage.backends.disk import BLOCK_BYTES, Disk
 from warmturn.storage.backends.host import Host
 from warmturn.storage.codec import BATCH_BYTES, Codec
 from warmturn.storage.folder import Folder
@@ -24,7 +25,6 @@ from warmturn.storage.record import HEADER_BYTES
 log = logging.getLogger(__name__)
 
 DEFAULT_DISK_CACHE = "10GiB"
-_FILE_BLOCK_BYTES = 4096
 _REMOTE_READERS = 8  # they mostly wait
 _UNWRITABLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM)
 
@@ -54,7 +54,7 @@ def open_tiers(lower: Lower, options: Options, folder: Folder | None) -> None:
     if folder:
         size_bytes = parse_size(options.disk_cache or DEFAULT_DISK_CACHE)
         disk = Disk(folder, codec.fingerprint, size_bytes)
-        tier = add_local(lower, "disk", disk, size_bytes, options.policy, _FILE_BLOCK_BYTES)
+        tier = add_local(lower, "disk", disk, size_bytes, options.policy, BLOCK_BYTES)
         where, found = folder.path.parent, len(tier.present)
         log.info(f"Tier disk: {format_size(size_bytes)} in %s, with {found:,} records", where)
         if others := disk.of_other_models:
@@ -124,6 +124,7 @@ def _secrets(url: str) -> list[str]:
 
 
 def _without_secrets(url: str) -> str:
-    """What follows the last @, in case a password has a character that should have been escaped."""
+    """An @ past the address means a password with characters that should have been escaped."""
     scheme, _, rest = url.partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
+    address = re.split("[/?#]", rest)[0]
+    return f"{scheme}://" + ("…" if "@" in rest[len(address) :] else address.rpartition("@")[2])

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse, Response
 from warmturn.errors import RequestError
 from warmturn.observe.feed import Feed
 
-MOST_EVENTS, LONGEST_WAIT_S = 1000, 30
+MOST_EVENTS, LONGEST_WAIT_S = 1000, 4  # which is less than a server that stops gives its requests
 _POLL_S = 0.02
 
 

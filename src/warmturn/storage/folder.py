@@ -34,6 +34,7 @@ class Folder:
     def __init__(self, parent: str | os.PathLike[str]):
         self.path = Path(parent).expanduser() / SUBFOLDER
         self._descriptor: int | None = None
+        self._is_closed = False
 
     def create(self) -> None:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -45,15 +46,31 @@ class Folder:
             self.path.chmod(found.st_mode & 0o700)
 
     def lock(self) -> None:
-        """Until `unlock`, or the end of the process, however it ends."""
+        """Until `close`, or the end of the process, however it ends."""
         self._descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            self.unlock()
+            self._unlock()
             raise SetupError(f"{self.path.parent} is in use by another warmturn") from None
 
-    def unlock(self) -> None:
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has been deleted, or could not be made."""
+        return self._descriptor is None or not os.fstat(self._descriptor).st_nlink
+
+    def recover(self) -> None:
+        if self._is_closed:
+            raise SetupError("it has been closed")
+        self._unlock()
+        self.create()
+        self.lock()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._unlock()
+
+    def _unlock(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None

@@ -52,9 +52,11 @@ class LowerTier:
         self.readers = context.make_workers(f"{name} reader", context.readers)
         self.present: OrderedDict[str, None] = OrderedDict()  # least recently seen first
         self.pending: set[str] = set()  # of stores that have been scheduled
+        self._cancelled: set[str] = set()  # of those
+        self._undeleted: list[str] = []
         self.queued_bytes = 0  # of those that have been staged
         self.changing = 0  # other tasks of its writer
-        self.latency, self.read_speed, self.write_speed = Speed(), Speed(), Speed()
+        self.latency, self.read_speed, self.write_speed = Speed(memory=0), Speed(), Speed()
         self.stored_bytes: Counter[StateClass] = Counter()
         self.loaded_bytes: Counter[StateClass] = Counter()
         self.load_s = 0.0
@@ -84,7 +86,7 @@ class LowerTier:
         workers.submit(attempt)
 
     def wants(self, name: str) -> bool:
-        return not self.is_down
+        return name not in self._cancelled
 
     def saw(self, names: Iterable[str]) -> None:
         for name in names:
@@ -94,8 +96,15 @@ class LowerTier:
             self.present.popitem(last=False)
 
     def stored(self, line: Line, addresses: list[Address]) -> None:
-        self.saw(address.name for address in addresses)
-        self._context.announce(self.name, addresses, line)
+        kept = [address for address in addresses if self.wants(address.name)]
+        self.saw(address.name for address in kept)
+        self._context.announce(self.name, kept, line)
+        self._delete([address.name for address in {*addresses} - {*kept}])
+
+    def end_stores(self, addresses: list[Address]) -> None:
+        for address in addresses:
+            self.pending.discard(address.name)
+            self._cancelled.discard(address.name)
 
     def lost(self, addresses: Iterable[Address]) -> None:
         if gone := [each for each in addresses if self.present.pop(each.name, 0) is None]:
@@ -103,13 +112,13 @@ class LowerTier:
 
     def discard(self, addresses: list[Address]) -> None:
         self.lost(addresses)
-        self._change(partial(self.backend.delete, [address.name for address in addresses]))
+        self._delete([address.name for address in addresses])
 
     def clear(self) -> None:
-        """Of what this server has written or seen there."""
+        """Of what this server has written or seen there, and what it is about to write."""
+        self._cancelled |= self.pending
         names, self.present = list(self.present), OrderedDict()
-        for start in range(0, len(names), 1000):
-            self._change(partial(self.backend.delete, names[start : start + 1000]))
+        self._delete(names)
         self._context.announce(self.name, None, None)
 
     def fault(self, kind: str, cause: object, count: int = 1) -> None:
@@ -162,16 +171,33 @@ class LowerTier:
             self.fault("unreachable", result)
             self.is_down = True
         elif self.is_down:
-            self.is_down, self.latency, self.read_speed = False, Speed(), Speed()
+            self.is_down, self.latency, self.read_speed = False, Speed(memory=0), Speed()
+            names, self._undeleted = self._undeleted, []
+            self._delete(names)
             log.info("Tier %s is back", self.name)
 
-    def _change(self, task: Callable[[], object]) -> None:
+    def _delete(self, names: list[str]) -> None:
+        """What a remote tier misses while it is down is done when it is back."""
+        for start in range(0, len(names), 1000):
+            some = names[start : start + 1000]
+            self._change(partial(self.backend.delete, some), partial(self._miss, some))
+
+    def _miss(self, names: list[str]) -> None:
+        self._undeleted += names
+
+    def _change(
+        self, task: Callable[[], object], missed: Callable[[], None] = lambda: None
+    ) -> None:
         def done(result: object, took_s: float) -> None:
             self.changing -= 1
             if isinstance(result, Exception):
                 self.fault("write", result)
+                if self.is_down:
+                    missed()
 
-        if not self.is_down:
+        if self.is_down:
+            missed()
+        else:
             self.changing += 1
             self.run(self.writer, task, done)
 
@@ -187,17 +213,13 @@ class LocalTier(LowerTier):
         super().__init__(name, backend, context)
         self._local = backend
         self.shelf = make_shelf(added=self._claim, removed=self._let_go)
+        self._size_bytes = self.shelf.capacity_bytes
         self.present = OrderedDict.fromkeys(backend.names())
         self._change(backend.take_stock)
         self.reconcile()
 
     def wants(self, name: str) -> bool:
-        return self.shelf.owns(name)
-
-    def stored(self, line: Line, addresses: list[Address]) -> None:
-        super().stored(line, addresses)
-        if unwanted := [address for address in addresses if not self.wants(address.name)]:
-            self.discard(unwanted)
+        return self.shelf.owns(name) and super().wants(name)
 
     def clear(self) -> None:
         self.shelf.clear()
@@ -217,11 +239,13 @@ class LocalTier(LowerTier):
         self.discard([address for address in addresses if address.name not in self.pending])
 
     def reconcile(self) -> None:
-        """Learns what the back end has deleted unasked, once its earlier tasks are done."""
-        self.changing += 1
-        self.run(self.writer, self._local.pushed_out, lambda names, _: self._pushed_out(names))
+        """Learns what the back end has deleted unasked, and what room it has, after its tasks."""
 
-    def _pushed_out(self, names: list[str] | Exception) -> None:
-        self.changing -= 1
-        if not isinstance(names, Exception):
-            self.lost(map(Address.named, names))
+        def done(found: tuple[list[str], float] | Exception, took_s: float) -> None:
+            self.changing -= 1
+            if not isinstance(found, Exception):
+                self.lost(map(Address.named, found[0]))
+                self.shelf.resize(int(min(self._size_bytes, found[1])))
+
+        self.changing += 1
+        self.run(self.writer, lambda: (self._local.pushed_out(), self._local.room_bytes()), done)

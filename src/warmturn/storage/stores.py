@@ -64,7 +64,7 @@ class Stores:
             for tier, size_bytes in sizes.items():
                 if tier in full or tier.is_down:
                     share = batch.wanted.pop(tier)
-                    tier.pending.difference_update(address.name for address in share)
+                    tier.end_stores(share)
                     tier.fault("dropped", "it is too far behind to take more", len(share))
                 else:
                     tier.queued_bytes += size_bytes
@@ -95,6 +95,8 @@ class Stores:
         self, tier: LowerTier, share: list[Address], records: dict[Address, Bytes]
     ) -> tuple[list[Address], list[Address]]:
         """On the tier's thread. Returns what it now has, and what of that was written."""
+        if tier.is_down:
+            raise ConnectionError("it is down")
         kept = new = [address for address in share if tier.wants(address.name)]
         if kept and tier.is_remote:  # another server may have stored them
             found = tier.backend.has([address.name for address in kept])
@@ -112,7 +114,6 @@ class Stores:
         took_s: float,
     ) -> None:
         tier.queued_bytes -= self._size_bytes(share)
-        tier.pending.difference_update(address.name for address in share)
         if isinstance(result, Exception):
             tier.fault("write", result, len(share))
             if isinstance(tier, LocalTier):  # some may have been written
@@ -124,6 +125,7 @@ class Stores:
                 tier.stored_bytes[address.state_class] += self._codec.payload_bytes(address)
             if new:
                 tier.write_speed.note(self._size_bytes(new), took_s, self._context.clock())
+        tier.end_stores(share)
         if isinstance(tier, LocalTier):
             tier.reconcile()
 

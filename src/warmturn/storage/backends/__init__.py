@@ -37,3 +37,6 @@ class Local(Backend, Protocol):
 
     def pushed_out(self) -> list[str]:
         """What has gone to make room since the last call."""
+
+    def room_bytes(self) -> float:
+        """The most that it can hold for now."""

@@ -13,6 +13,8 @@ from warmturn.cache.keys import CLASSES
 from warmturn.storage.folder import UNFINISHED, Folder, least_useful_first
 from warmturn.storage.record import Bytes
 
+BLOCK_BYTES = 4096  # in which files are counted
+_USABLE_SHARE = 0.95
 _KEPT_BUFFER_BYTES = 16 << 20
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 
@@ -21,7 +23,8 @@ class Disk:
     """Only one thread may change it."""
 
     def __init__(self, folder: Folder, fingerprint: bytes, capacity_bytes: int):
-        self._folder, self._capacity_bytes = folder, capacity_bytes
+        self._folder, self._size_bytes = folder, capacity_bytes
+        self._capacity_bytes = capacity_bytes
         self._prefix = f"{fingerprint[:8].hex()}-"
         self._path = f"{folder.path}/{self._prefix}"
         self._sizes: dict[str, int] = {}  # by file
@@ -70,9 +73,18 @@ class Disk:
             yield buffer[:count]
 
     def write(self, records: Mapping[str, Bytes]) -> None:
+        if self._folder.is_lost:
+            self._folder.recover()
+            self._pushed_out += self._sizes
+            self._sizes, self._unclaimed, self.used_bytes = (
+                {},
+                OrderedDict(),
+                Counter(dict.fromkeys(CLASSES, 0)),
+            )
+            self.take_stock()
         for name, record in records.items():
             file, path = self._prefix + name, self._path + name
-            if not self._make_room(len(record) - self._sizes.get(file, 0)):
+            if not self._make_room(_in_blocks(len(record)) - self._sizes.get(file, 0)):
                 raise OSError(errno.ENOSPC, "--disk-cache is full")
             try:
                 with os.fdopen(os.open(path + UNFINISHED, _CREATE, 0o600), "wb") as unfinished:
@@ -95,7 +107,16 @@ class Disk:
 
     def pushed_out(self) -> list[str]:
         files, self._pushed_out = self._pushed_out, []
-        return self._ours(files)
+        return self._ours([file for file in files if not file.endswith(UNFINISHED)])
+
+    def room_bytes(self) -> float:
+        """Its size, or less if the file system has less to give."""
+        with suppress(OSError):
+            found = os.statvfs(self._folder.path)
+            if not found.f_flag & os.ST_RDONLY:
+                usable_bytes = self.used_bytes.total() + found.f_bavail * found.f_frsize
+                self._capacity_bytes = min(self._size_bytes, int(usable_bytes * _USABLE_SHARE))
+        return self._capacity_bytes
 
     def _ours(self, files: list[str]) -> list[str]:
         return [file[len(self._prefix) :] for file in files if file.startswith(self._prefix)]
@@ -115,6 +136,7 @@ class Disk:
         del self._sizes[file]
 
     def _account(self, file: str, size_bytes: int) -> None:
+        size_bytes = _in_blocks(size_bytes)
         self.used_bytes[file[len(self._prefix)]] += size_bytes - self._sizes.get(file, 0)
         self._sizes[file] = size_bytes
 
@@ -126,3 +148,7 @@ class Disk:
             self._buffers.kept = np.empty(_KEPT_BUFFER_BYTES, np.uint8)
         kept: Bytes = self._buffers.kept
         return kept[:size_bytes]
+
+
+def _in_blocks(size_bytes: int) -> int:
+    return size_bytes + -size_bytes % BLOCK_BYTES

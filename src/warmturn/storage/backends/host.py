@@ -37,3 +37,6 @@ class Host:
 
     def pushed_out(self) -> list[str]:
         return []
+
+    def room_bytes(self) -> float:
+        return float("inf")
