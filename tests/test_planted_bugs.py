@@ -57,7 +57,7 @@ def let_a_cancelled_load_land(monkeypatch):
 
 
 def skip_the_checksum(monkeypatch):
-    monkeypatch.setattr("warmturn.storage.record.xxh3_128_digest", lambda data: bytes(16))
+    monkeypatch.setattr("warmturn.storage.record._checksum", lambda *_: bytes(16))
 
 
 @pytest.mark.parametrize("plant", [*BUGS, let_a_cancelled_load_land, skip_the_checksum])

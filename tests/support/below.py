@@ -34,6 +34,10 @@ class SlotMemory:
     def read(self, page, address, payload):
         payload[:] = self.slots[page, : _tokens(address)].ravel().view(np.uint8)
 
+    def in_place(self, page, address):
+        is_whole = _tokens(address) == PAGE_TOKENS and address.end % 64  # so both ways are taken
+        return [self.slots[block].view(np.uint8) for block in page] if is_whole else None
+
     def write(self, page, address, payload):
         count = _tokens(address)
         self.slots[page, :count] = payload.copy().view(np.int64).reshape(len(page), count)

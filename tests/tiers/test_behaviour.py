@@ -182,10 +182,11 @@ def test_others_decode_while_a_load_waits(on_disk, assert_cold):
     assert_cold(rig, second)
 
 
-def test_load_that_lands_after_a_cancel_touches_nothing(on_disk):
+@pytest.mark.parametrize("held_up_in", ["opened", "read"])
+def test_load_that_lands_after_a_cancel_touches_nothing(on_disk, held_up_in):
     first = on_disk("all_three").run(tokens(300))
     rig = on_disk("all_three")
-    gate, second = Gate(rig.tier("disk").backend, "read"), rig.submit(first.history)
+    gate, second = Gate(rig.tier("disk").backend, held_up_in), rig.submit(first.history)
     rig.step()
     assert gate.reached.wait(60)
     rig.engine.cancel(second.job)

@@ -20,6 +20,9 @@ class Pages(Protocol):
 
     def write(self, page: Ints, address: Address, payload: Bytes) -> None: ...
 
+    def in_place(self, page: Ints, address: Address) -> list[Bytes] | None:
+        """The page's own memory, if a payload can be read straight into it."""
+
 
 @dataclass(frozen=True)
 class Codec:
@@ -45,9 +48,11 @@ class Codec:
         )
         return encoded
 
-    def is_foreign(self, address: Address, encoded: Bytes) -> bool:
+    def is_foreign(self, address: Address, encoded: Bytes, *rest: Bytes) -> bool:
         """Raises `BadRecordError` unless it is the record of that address."""
-        header = record.check(encoded, address, self.fingerprint, self.payload_bytes(address))
+        header = record.check(
+            encoded, address, self.fingerprint, self.payload_bytes(address), *rest
+        )
         return header.numerics_id != self.numerics_id
 
     def decode(self, address: Address, encoded: Bytes, page: Ints) -> None:

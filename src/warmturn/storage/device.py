@@ -72,6 +72,17 @@ class DeviceMemory:
             payload = blocks
         self._scatter(page, payload.reshape(len(page), self._geometry.block_bytes))
 
+    def in_place(self, page: Ints, address: Address) -> list[Bytes] | None:
+        if not (self._is_host and len(page)) or self._is_partial(address):
+            return None
+        runs: list[list[int]] = []
+        for block in page.tolist():
+            if runs and runs[-1][1] == block:
+                runs[-1][1] += 1
+            else:
+                runs.append([block, block + 1])
+        return [self._blocks[start:end].reshape(-1) for start, end in runs]
+
     def _is_partial(self, address: Address) -> bool:
         return address.state_class is not StateClass.RECURRENT and address.end % PAGE_TOKENS > 0
 

@@ -1,17 +1,21 @@
-"""One request's load. Each record is checked in a buffer, and only then copied into the pool."""
+"""One request's load, into pages that nothing else sees until every record has been checked."""
 
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+
+import numpy as np
 
 from warmturn.cache.keys import Address
 from warmturn.cache.layout import StateClass
 from warmturn.kernels.step import Ints
+from warmturn.storage.backends import Local
 from warmturn.storage.codec import Codec
-from warmturn.storage.lower import LowerTier
-from warmturn.storage.record import BadRecordError
+from warmturn.storage.lower import LocalTier, LowerTier
+from warmturn.storage.record import HEADER_BYTES, BadRecordError
 
 
 @dataclass
@@ -63,6 +67,13 @@ class Load:
             return fetched
         if tier.is_down:
             raise ConnectionError("it is down")
+        if isinstance(tier, LocalTier):
+            backend = tier.local
+            pages = {
+                a: p
+                for a, p in pages.items()
+                if not self._fetch_in_place(backend, a, p, lock, fetched)
+            }
         records = tier.backend.read(
             {address.name: codec.record_bytes(address) for address in pages}
         )
@@ -80,6 +91,22 @@ class Load:
                     codec.decode(address, record, page)
                     fetched.good.append(address)
         return fetched
+
+    def _fetch_in_place(
+        self, backend: Local, address: Address, page: Ints, lock: threading.Lock, fetched: _Fetched
+    ) -> bool:
+        """Saves a copy. Whatever goes wrong is left for the usual way to find and report."""
+        header, pieces = (
+            np.empty(HEADER_BYTES, np.uint8),
+            self._codec.memory.in_place(page, address),
+        )
+        if pieces:
+            with suppress(OSError, BadRecordError), backend.opened(address.name) as fill, lock:
+                if not self._is_abandoned and fill([header, *pieces]):
+                    fetched.is_foreign |= self._codec.is_foreign(address, header, *pieces)
+                    fetched.good.append(address)
+                    return True
+        return False
 
     def _fetched(
         self, tier: LowerTier, batch: list[Address], result: _Fetched | Exception, _: float

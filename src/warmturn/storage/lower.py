@@ -211,7 +211,7 @@ class LocalTier(LowerTier):
         self, name: str, backend: Local, context: Context, make_shelf: Callable[..., Shelf]
     ):
         super().__init__(name, backend, context)
-        self._local = backend
+        self.local = backend
         self.shelf = make_shelf(added=self._claim, removed=self._let_go)
         self._size_bytes = self.shelf.capacity_bytes
         self.present = OrderedDict.fromkeys(backend.names())
@@ -226,13 +226,13 @@ class LocalTier(LowerTier):
         super().clear()
 
     def status(self) -> dict[str, Any]:
-        used = {each.value: self._local.used_bytes[each.value[0]] for each in StateClass}
+        used = {each.value: self.local.used_bytes[each.value[0]] for each in StateClass}
         sizes = {"capacity_bytes": self.shelf.capacity_bytes, "used_bytes": sum(used.values())}
         return sizes | {"used_bytes_by_class": used} | super().status()
 
     def _claim(self, addresses: list[Address]) -> None:
         if found := [address.name for address in addresses if address.name in self.present]:
-            self._change(partial(self._local.claim, found))
+            self._change(partial(self.local.claim, found))
 
     def _let_go(self, addresses: list[Address]) -> None:
         """Those that are being stored are seen to when that is done."""
@@ -248,4 +248,4 @@ class LocalTier(LowerTier):
                 self.shelf.resize(int(min(self._size_bytes, found[1])))
 
         self.changing += 1
-        self.run(self.writer, lambda: (self._local.pushed_out(), self._local.room_bytes()), done)
+        self.run(self.writer, lambda: (self.local.pushed_out(), self.local.room_bytes()), done)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128
 
 from warmturn.cache.keys import Address
 from warmturn.cache.layout import StateClass
@@ -39,11 +39,11 @@ def seal(record: Bytes, address: Address, fingerprint: bytes, numerics_id: str) 
     sizes = (address.end, len(record) - HEADER_BYTES)
     names = (address.state_class.encode(), numerics_id.encode())
     _FIELDS.pack_into(record.data, _SEAL.size, fingerprint, address.digest, *sizes, *names)
-    _SEAL.pack_into(record.data, 0, _MAGIC, VERSION, xxh3_128_digest(record[_SEAL.size :].data))
+    _SEAL.pack_into(record.data, 0, _MAGIC, VERSION, _checksum(record))
 
 
-def parse(record: Bytes) -> Header:
-    """Of a record that is whole."""
+def parse(record: Bytes, *rest: Bytes) -> Header:
+    """Of a record that is whole. It may go on in other pieces."""
     if len(record) < HEADER_BYTES:
         raise BadRecordError("it is truncated")
     magic, version, checksum = _SEAL.unpack_from(record.data)
@@ -52,9 +52,9 @@ def parse(record: Bytes) -> Header:
     if version != VERSION:
         raise BadRecordError(f"its format is version {version}, and this release reads {VERSION}")
     fingerprint, digest, end, size_bytes, *names = _FIELDS.unpack_from(record.data, _SEAL.size)
-    if size_bytes != len(record) - HEADER_BYTES:
+    if size_bytes != len(record) - HEADER_BYTES + sum(map(len, rest)):
         raise BadRecordError("it is truncated, or too long")
-    if checksum != xxh3_128_digest(record[_SEAL.size :].data):
+    if checksum != _checksum(record, *rest):
         raise BadRecordError("its checksum is wrong")
     try:
         state_class, numerics_id = (name.rstrip(b"\0").decode("ascii") for name in names)
@@ -63,11 +63,20 @@ def parse(record: Bytes) -> Header:
         raise BadRecordError("its header is malformed") from error
 
 
-def check(record: Bytes, address: Address, fingerprint: bytes, payload_bytes: int) -> Header:
-    header = parse(record)
+def check(
+    record: Bytes, address: Address, fingerprint: bytes, payload_bytes: int, *rest: Bytes
+) -> Header:
+    header = parse(record, *rest)
     if header.fingerprint != fingerprint:
         raise BadRecordError("it is of other weights")
     wanted = (address.digest, address.end, address.state_class, payload_bytes)
     if (header.digest, header.end, header.state_class, header.payload_bytes) != wanted:
         raise BadRecordError("it is another record")
     return header
+
+
+def _checksum(record: Bytes, *rest: Bytes) -> bytes:
+    state = xxh3_128()
+    for piece in (record[_SEAL.size :], *rest):
+        state.update(piece.data)
+    return state.digest()

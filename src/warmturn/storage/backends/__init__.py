@@ -1,7 +1,8 @@
 """Where a lower tier's records are. Each back end maps names to bytes, and checks nothing."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from warmturn.storage.record import Bytes
@@ -25,6 +26,9 @@ class Local(Backend, Protocol):
     """One that this server has to itself."""
 
     used_bytes: Counter[str]  # by the first letter of a name, which is its class
+
+    def opened(self, name: str) -> AbstractContextManager[Callable[[list[Bytes]], bool]]:
+        """Gives a read into pieces that never waits. It says whether the record filled them."""
 
     def names(self) -> list[str]:
         """What it began with."""

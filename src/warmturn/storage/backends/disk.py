@@ -4,8 +4,8 @@ import errno
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -71,6 +71,22 @@ class Disk:
             finally:
                 os.close(descriptor)
             yield buffer[:count]
+
+    @contextmanager
+    def opened(self, name: str) -> Iterator[Callable[[list[Bytes]], bool]]:
+        """The read fails unless the system has the file in memory, and can tell: Linux can."""
+
+        def fill(pieces: list[Bytes]) -> bool:
+            if not hasattr(os, "RWF_NOWAIT"):
+                return False
+            buffers = [*(piece.data for piece in pieces), memoryview(bytearray(1))]
+            return os.preadv(descriptor, buffers, 0, os.RWF_NOWAIT) == sum(map(len, pieces))
+
+        descriptor = os.open(self._path + name, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            yield fill
+        finally:
+            os.close(descriptor)
 
     def write(self, records: Mapping[str, Bytes]) -> None:
         if self._folder.is_lost:

@@ -1,7 +1,8 @@
 """Records in this process's memory."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from warmturn.storage.record import Bytes
 
@@ -16,6 +17,17 @@ class Host:
 
     def read(self, sizes: Mapping[str, int]) -> Iterator[Bytes | None]:
         return map(self._records.get, sizes)
+
+    def opened(self, name: str) -> AbstractContextManager[Callable[[list[Bytes]], bool]]:
+        def fill(pieces: list[Bytes]) -> bool:
+            record, end = self._records.get(name), 0
+            if record is None or len(record) != sum(map(len, pieces)):
+                return False
+            for piece in pieces:
+                piece[:], end = record[end : end + len(piece)], end + len(piece)
+            return True
+
+        return nullcontext(fill)
 
     def write(self, records: Mapping[str, Bytes]) -> None:
         for name, record in records.items():
