@@ -227,6 +227,7 @@ def working_set(work):
             print(json.dumps(messages), file=file)
     pool = ("--device-cache", count * (first + 30 + (turns - 1) * (later + 15)) * token_bytes // 4)
     without, with_disk = bench(*pool), bench(*pool, "--disk-dir", work / "working-set")
+    print("Computed with a disk:", with_disk["computed"], file=sys.stderr)
     rates = [f"{run['cross_turn_hit_rate']:.1%}" for run in (with_disk, without)]
     print(
         f"With a working set of four pools, the hit rate is {rates[0]} with a disk and "

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.rig import tokens
+from tests.support.server import wait_for
 from tests.support.stores import Gate
 from tests.support.talk import ask, returned, system, user
 from warmturn.cache.checkpoint import Rank
@@ -226,6 +227,18 @@ def test_slow_tier_is_passed_over(on_disk):
     push_out(rig)
     rig.tier("disk").read_speed.note(1, 100, rig.lower.context.clock())
     assert rig.run(first.history).report["computed"] == {"cheaper_than_loading": 307, "new": 1}
+
+
+def test_long_step_is_not_taken_for_a_slow_load(on_disk, monkeypatch):
+    first, now_s = on_disk("llama").run(tokens(300)), [0.0]
+    rig = on_disk("llama")
+    monkeypatch.setattr(rig.lower.fetcher, "_clock", lambda: now_s[0])
+    second = rig.submit(first.history)
+    rig.step()
+    wait_for(lambda: rig.lower.context.mailbox._posted.qsize())
+    now_s[0] = 100.0
+    rig.drain()
+    assert (second.cached, "load_ms" in second.report) == (307, False)
 
 
 def test_salts_and_resets(on_disk):

@@ -24,6 +24,7 @@ class _Fetched:
     missing: list[Address] = field(default_factory=list)
     damaged: dict[Address, str] = field(default_factory=dict)
     is_foreign: bool = False
+    ended_s: float = 0.0  # the engine hears of it only after its step
 
 
 class Load:
@@ -90,6 +91,7 @@ class Load:
                 if not self._is_abandoned:
                     codec.decode(address, record, page)
                     fetched.good.append(address)
+        fetched.ended_s = self._clock()
         return fetched
 
     def _fetch_in_place(
@@ -113,13 +115,13 @@ class Load:
     ) -> None:
         now_s = self._clock()
         self.outstanding -= Counter([tier])
-        self.took_s = now_s - self.started_s
         if isinstance(result, Exception):
             self.has_failed = True
             tier.fault("read", result, len(batch))
             if not tier.is_down:  # they are written again when they are next computed
                 tier.lost(batch)
             return
+        self.took_s = max(self.took_s, result.ended_s - self.started_s)
         self.is_foreign |= result.is_foreign
         self.has_failed |= len(result.good) < len(batch)
         for address in result.good:
