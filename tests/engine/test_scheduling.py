@@ -132,6 +132,7 @@ def test_min_tokens_that_no_token_could_meet_is_refused(make_rig):
 def test_long_prefill_logs_its_progress(make_rig, caplog):
     rig = make_rig("llama", max_num_batched_tokens=100)
     rig.submit(tokens(1000))
+    caplog.clear()
     with caplog.at_level(logging.INFO):
         rig.step()
         rig.now_s = 10

@@ -1,6 +1,13 @@
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A busy machine must not make a tiny model prefer recomputing."""
+    for module in ("planning", "fetching"):
+        monkeypatch.setattr(f"warmturn.engine.{module}.ALLOWANCE_S", 30.0)
+
+
 @pytest.fixture
 def on_disk(make_rig, tmp_path):
     """Starts a server on the test's folder, ending the one before."""
