@@ -124,7 +124,6 @@ class Offloader:
         """A remote tier evicts without a word, and one page gone would hide all after it."""
 
         def done(found: list[bool] | Exception, took_s: float) -> None:
-            remote.changing -= 1
             if isinstance(found, Exception):
                 remote.fault("read", found)
                 return
@@ -134,5 +133,4 @@ class Offloader:
                 store_again()
 
         if believed:
-            remote.changing += 1
-            remote.run(remote.writer, partial(remote.backend.has, [a.name for a in believed]), done)
+            remote.run_pending(partial(remote.backend.has, [a.name for a in believed]), done)

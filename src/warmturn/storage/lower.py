@@ -85,6 +85,18 @@ class LowerTier:
 
         workers.submit(attempt)
 
+    def run_pending(
+        self, task: Callable[[], T], done: Callable[[T | Exception, float], object]
+    ) -> None:
+        """Runs a task after the writer's others, and counts it until it is done."""
+
+        def counted(result: T | Exception, took_s: float) -> None:
+            self.changing -= 1
+            done(result, took_s)
+
+        self.changing += 1
+        self.run(self.writer, task, counted)
+
     def wants(self, name: str) -> bool:
         return name not in self._cancelled
 
@@ -189,7 +201,6 @@ class LowerTier:
         self, task: Callable[[], object], missed: Callable[[], None] = lambda: None
     ) -> None:
         def done(result: object, took_s: float) -> None:
-            self.changing -= 1
             if isinstance(result, Exception):
                 self.fault("write", result)
                 if self.is_down:
@@ -198,8 +209,7 @@ class LowerTier:
         if self.is_down:
             missed()
         else:
-            self.changing += 1
-            self.run(self.writer, task, done)
+            self.run_pending(task, done)
 
 
 class LocalTier(LowerTier):
@@ -242,10 +252,8 @@ class LocalTier(LowerTier):
         """Learns what the back end has deleted unasked, and what room it has, after its tasks."""
 
         def done(found: tuple[list[str], float] | Exception, took_s: float) -> None:
-            self.changing -= 1
             if not isinstance(found, Exception):
                 self.lost(map(Address.named, found[0]))
                 self.shelf.resize(int(min(self._size_bytes, found[1])))
 
-        self.changing += 1
-        self.run(self.writer, lambda: (self.local.pushed_out(), self.local.room_bytes()), done)
+        self.run_pending(lambda: (self.local.pushed_out(), self.local.room_bytes()), done)
