@@ -37,12 +37,10 @@ class Fetcher:
         tiers = self._tiers if usable and sequence.outputs_from > match.resume else []
         tiers = [tier for tier in tiers if not (tier.is_down and sequence.failed_loads)]
         plan = self._planner.plan(sequence, match, tiers, not sequence.has_awaited_stores, now_s)
+        # A failed load has corrected what is believed, and its damaged records may not be gone yet.
+        may_ask = not (sequence.has_asked_remote or sequence.failed_loads)
         remote = next((tier for tier in tiers if tier.is_remote and not tier.is_down), None)
-        if (
-            remote
-            and not sequence.has_asked_remote
-            and self._is_worth_asking(remote, sequence, plan)
-        ):
+        if remote and may_ask and self._is_worth_asking(remote, sequence, plan):
             sequence.has_asked_remote = True
             self._ask(remote, sequence, question(sequence, match))
             return None
