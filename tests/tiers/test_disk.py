@@ -166,9 +166,9 @@ def test_state_of_other_kernels_is_reused_and_marks_all_that_follows(on_disk, as
     second = rig.run(first.history + tokens(200))
     third = rig.run(second.history)
     assert [(t.cached, t.report["exact"]) for t in (second, third)] == [(107, False), (315, False)]
+    assert b"mixed" in next(on_disk.folder.glob("*-r315-*")).read_bytes()[:128]
     assert_cold(rig, third)
     assert rig.run(rig.run(tokens(50)).history).report["exact"]
-    assert b"mixed" in next(on_disk.folder.glob("*-r315-*")).read_bytes()[:128]
 
 
 def test_folder_is_private_and_others_files_are_left_alone(on_disk):
