@@ -1,0 +1,10 @@
+"""What is known of a turn once it is over, from which a policy can tell when the next will come."""
+
+from typing import Literal, NamedTuple
+
+Stop = Literal["tool", "stop", "length", "abort", "unknown"]
+
+
+class Ending(NamedTuple):
+    stop: Stop = "unknown"
+    has_text: bool = False  # beside its reasoning and its calls
