@@ -1,0 +1,1 @@
+"""The size of a model's state, from its `config.json` alone."""
