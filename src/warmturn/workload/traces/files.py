@@ -1,0 +1,68 @@
+"""Finds the JSON values in a file, a folder or an archive. Nothing is unpacked to disk."""
+
+import io
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from warmturn.workload import jsonfile
+from warmturn.workload.traces.reader import Record
+
+_HIDDEN = re.compile(r"\.[^.].*|__MACOSX")
+_PAPERWORK = re.compile(
+    r"(licen[cs]e|readme|notice|copying)(?!.*\.json).*|.*\.md|thumbs\.db|desktop\.ini", re.I
+)
+# zipfile raises RuntimeError for a password, and for a method that it lacks.
+_ARCHIVE_FAULTS = (tarfile.TarError, zipfile.BadZipFile, RuntimeError)
+
+
+def records(path: Path) -> Iterator[Record]:
+    """A tar's members come in its own order, since going back means decompressing it again."""
+    with jsonfile.reading(str(path)):
+        for each in _in_folder(path) if path.is_dir() else [path]:
+            with jsonfile.reading(str(each)), each.open("rb") as file:
+                yield from _in_file(file, str(each))
+
+
+def _in_folder(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if _is_data(path.name):
+            yield from _in_folder(path) if path.is_dir() else [path]
+
+
+def _in_file(file: Any, name: str) -> Iterator[Record]:
+    with jsonfile.reading(name, *_ARCHIVE_FAULTS):
+        content = jsonfile.decompressed(io.BufferedReader(file))
+        head = content.peek()
+        if head.startswith((b"PK\3\4", b"PK\5\6")):
+            members = _in_zip(content)
+        elif head.startswith((b"ustar\0", b"ustar  \0"), 257):
+            members = _in_tar(content)
+        else:
+            for line, value in jsonfile.values(content, name):
+                yield Record(name, f"line {line}", value)
+            return
+        for member, opened in members:
+            yield from _in_file(opened, f"{name}, member {member}")
+
+
+def _in_zip(file: io.BufferedReader) -> Iterator[tuple[str, Any]]:
+    with zipfile.ZipFile(file) as archive:
+        for name in sorted(archive.namelist()):
+            if _is_data(name) and not name.endswith("/"):
+                yield name, archive.open(name)
+
+
+def _in_tar(file: io.BufferedReader) -> Iterator[tuple[str, Any]]:
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        for member in archive:
+            if _is_data(member.name) and member.isfile():
+                yield member.name, archive.extractfile(member)
+
+
+def _is_data(name: str) -> bool:
+    path = PurePath(name)
+    return not (_PAPERWORK.fullmatch(path.name) or any(map(_HIDDEN.fullmatch, path.parts)))

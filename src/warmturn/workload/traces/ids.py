@@ -1,0 +1,56 @@
+"""Turns hash ids into the cache's int32, and keeps one copy of a prefix that requests repeat."""
+
+import re
+import struct
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from warmturn.cache.tree import Ids
+from warmturn.workload.trace import Entry
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
+_BRANCHES = 16  # of one conversation, that may be growing at a time
+
+
+class Numbering:
+    """An id from 0 to 2**31 - 1 is its own number. Others get negative ones as they are met."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int | str, int] = {}
+
+    def ids(self, hashes: Any, path: str = "hash_ids") -> Ids:
+        if not isinstance(hashes, list):
+            raise ValueError(f"{path}: expected a list")
+        with suppress(struct.error):
+            ids = np.frombuffer(struct.pack(f"{len(hashes)}i", *hashes), np.int32)
+            if ids.min(initial=0) >= 0:
+                return ids
+        return np.array([self._number(each, path) for each in hashes], np.int32)
+
+    def _number(self, given: Any, path: str) -> int:
+        if isinstance(given, str):
+            given = int(given) if _INTEGER.fullmatch(given) else given
+        elif isinstance(given, float) and given.is_integer() and abs(given) < 2**53:
+            given = int(given)
+        elif not isinstance(given, int):
+            raise ValueError(f"{path}: expected integers or strings, not {str(given)[:40]}")
+        if isinstance(given, int) and 0 <= given < 2**31:
+            return given
+        return self._numbers.setdefault(given, -1 - len(self._numbers))
+
+
+def share_prefixes(entries: Sequence[Entry]) -> None:
+    """Ids that a later entry of the conversation extends become a view of that entry's."""
+    branches: deque[Ids] = deque(maxlen=_BRANCHES)
+    for entry in reversed(entries):
+        own, size = entry.ids.tobytes(), len(entry.ids)
+        for index, later in enumerate(branches):
+            if later[:size].tobytes() == own:
+                entry.ids = later[:size]
+                del branches[index]
+                break
+        branches.appendleft(entry.ids)

@@ -1,0 +1,64 @@
+"""What the reader of a format is given, and the checks that readers share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from warmturn.errors import RequestError, SetupError
+
+_T = TypeVar("_T")
+
+Tokens = Annotated[int, Meta(ge=0, le=10**8)]
+BlockSize = Annotated[int, Meta(ge=1, le=10**6)]
+Seconds = Annotated[float, Meta(ge=0, le=10**10)]  # which allows Unix time
+Milliseconds = Annotated[float, Meta(ge=0, le=10**13)]
+
+
+@dataclass(frozen=True)
+class Options:
+    tokenizer: str | None
+    seed: int
+    progress: Callable[[int], None]  # hears how many more requests were read
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One JSON value of a trace, and where it was found."""
+
+    file: str
+    place: str
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.place}"
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """A ValueError raised in here is a fault of this record."""
+        try:
+            yield
+        except (ValueError, RequestError, RecursionError) as error:
+            raise SetupError(f"{self}: {error}") from error
+
+
+def shaped(value: Any, shape: type[_T], path: str = "$") -> _T:
+    """Passes over extra keys and takes numbers in quotes. `path` leads to the value."""
+    try:
+        return msgspec.convert(value, shape, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, within = str(error).partition(" - at `$")
+        where = f"{path}{within.rstrip('`')}".removeprefix("$").removeprefix(".")
+        raise ValueError(f"{where}: {problem}" if where else problem) from error
+
+
+def same_block_size(block_size: int, before: int | None) -> int:
+    if before not in (None, block_size):
+        raise ValueError(
+            f"its blocks are of {block_size} tokens, but those before it are of {before}; "
+            "one trace has one block size"
+        )
+    return block_size
