@@ -5,6 +5,7 @@ Tool results are user messages, which every chat template can render.
 
 from random import Random
 
+from warmturn.cache.ending import Ending
 from warmturn.workload.conversation import (
     TOOL_PAUSE_S,
     USER_PAUSE_S,
@@ -16,6 +17,7 @@ from warmturn.workload.conversation import (
 
 _WEIGHTS = {"tool": 12, "user": 3, "fork": 2, "edit": 1.5, "regenerate": 1.5}
 _SUB_AGENTS, _SUB_AGENT_TURNS = 2, 2
+_RESULT = "Tool result: "
 # Short and common, so that a word is about one token whatever the tokenizer.
 _VOCABULARY = """
     add call case check class code copy data date error field file find fix form group host index
@@ -32,6 +34,15 @@ def generate(conversations: int, turns: int, seed: int, system_words: int) -> li
     return [
         _conversation(Random(f"{seed} {index}"), system, turns) for index in range(conversations)
     ]
+
+
+def made_up_reply(rng: Random, following: Turn | None) -> tuple[Message, Ending]:
+    """In place of a server's. It stands for a call if a tool's result comes next."""
+    if following and any(each["content"].startswith(_RESULT) for each in following.added):
+        words, ending = rng.randint(10, 60), Ending("tool", has_text=rng.random() < 0.5)
+    else:
+        words, ending = rng.randint(30, 200), Ending("stop", has_text=True)
+    return {"role": "assistant", "content": _text(rng, words)}, ending
 
 
 def _conversation(rng: Random, system: Message, turns: int) -> Conversation:
@@ -68,7 +79,7 @@ def _request(rng: Random) -> Message:
 
 
 def _result(rng: Random) -> Message:
-    return {"role": "user", "content": f"Tool result: {_text(rng, rng.randint(20, 160))}"}
+    return {"role": "user", "content": f"{_RESULT}{_text(rng, rng.randint(20, 160))}"}
 
 
 def _text(rng: Random, words: int) -> str:

@@ -31,7 +31,7 @@ def read(path: Path, conversations: int | None, turns: int | None, seed: int) ->
     """The first turns of the first conversations. Files hold no times, so the seed draws pauses."""
     records = islice(_records(path), conversations)
     found = [
-        Conversation(_turns(messages, Random(f"{seed} {index}"))[:turns], tools)
+        Conversation(turns_of(messages, seed, index)[:turns], tools)
         for index, (messages, tools) in enumerate(records)
     ]
     if not found:
@@ -39,8 +39,9 @@ def read(path: Path, conversations: int | None, turns: int | None, seed: int) ->
     return found
 
 
-def _turns(messages: list[Message], rng: Random) -> tuple[Turn, ...]:
-    turns = []
+def turns_of(messages: list[Message], seed: int, index: int) -> tuple[Turn, ...]:
+    """`index` is the conversation's among those read."""
+    rng, turns = Random(f"{seed} {index}"), []
     for start, end in pairwise([0, *_request_ends(messages)]):
         by_tool = messages[end - 1]["role"] in ("tool", "function")
         pause_s = draw_pause(rng, TOOL_PAUSE_S if by_tool else USER_PAUSE_S)
@@ -65,7 +66,7 @@ def _records(path: Path) -> Iterator[_Record]:
         several = isinstance(value, list) and any(map(_is_conversation, value))
         for number, each in enumerate(value if several else [value], 1):
             try:
-                yield _record(each)
+                yield parse(each)
             except ValueError as error:
                 where = f"conversation {number}" if several else f"line {line}"
                 raise SetupError(f"{path}, {where}: {error}") from error
@@ -75,7 +76,8 @@ def _is_conversation(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, dict) and "messages" in value)
 
 
-def _record(value: Any) -> _Record:
+def parse(value: Any) -> _Record:
+    """Raises ValueError."""
     record = value if isinstance(value, dict) else {"messages": value}
     if not isinstance(record.get("messages"), list):
         raise ValueError('expected a list of messages, or an object with one under "messages"')

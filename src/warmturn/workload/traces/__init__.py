@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from warmturn.errors import SetupError
 from warmturn.workload.trace import Trace
-from warmturn.workload.traces import files, mooncake, weka
+from warmturn.workload.traces import files, messages, mooncake, weka
 from warmturn.workload.traces.reader import Options, Record
 from warmturn.workload.traces.timeline import lay_out
 
@@ -24,6 +24,7 @@ class _Format(NamedTuple):
 _FORMATS = (
     _Format("WEKA or AgentX", "requests", weka.read),
     _Format("Mooncake", "hash_ids", mooncake.read),
+    _Format("OpenAI messages", "messages", messages.read, messages.CONCURRENCY),
 )
 
 
@@ -39,9 +40,11 @@ def read_trace(
     if concurrency is not None and concurrency < 1:
         raise SetupError("--concurrency must be at least 1")
     options = Options(tokenizer, seed, progress)
+    default: int | None
     if path is None:
-        raise SetupError("give a trace")
-    trace, default = _read(path, options)
+        trace, default = messages.built_in(options), messages.CONCURRENCY
+    else:
+        trace, default = _read(path, options)
     lanes = concurrency or default
     return lay_out(trace, lanes) if lanes else trace
 

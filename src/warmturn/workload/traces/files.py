@@ -15,8 +15,8 @@ _HIDDEN = re.compile(r"\.[^.].*|__MACOSX")
 _PAPERWORK = re.compile(
     r"(licen[cs]e|readme|notice|copying)(?!.*\.json).*|.*\.md|thumbs\.db|desktop\.ini", re.I
 )
-# zipfile raises RuntimeError for a password, and for a method that it lacks.
-_ARCHIVE_FAULTS = (tarfile.TarError, zipfile.BadZipFile, RuntimeError)
+# RuntimeError is for a password or an unknown method, and KeyError for a link to nothing.
+_ARCHIVE_FAULTS = (tarfile.TarError, zipfile.BadZipFile, RuntimeError, KeyError)
 
 
 def records(path: Path) -> Iterator[Record]:
@@ -59,7 +59,7 @@ def _in_zip(file: io.BufferedReader) -> Iterator[tuple[str, Any]]:
 def _in_tar(file: io.BufferedReader) -> Iterator[tuple[str, Any]]:
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
-            if _is_data(member.name) and member.isfile():
+            if _is_data(member.name) and (member.isfile() or member.islnk()):
                 yield member.name, archive.extractfile(member)
 
 

@@ -56,14 +56,16 @@ class _Request(Struct):
 
 
 @dataclass
-class _Agent:
-    start_s: float
-    requests: list[tuple[Entry, float | None]]  # each with its think time
-    sub_agents: list["_Agent"]
+class _Step:
+    time_s: float
+    entry: Entry
+    think_s: float | None
 
-    def first_s(self) -> float:
-        times = [entry.time_s for entry, _ in self.requests]
-        return min(times + [each.start_s for each in self.sub_agents], default=self.start_s)
+
+@dataclass
+class _Agent:
+    time_s: float  # of its start
+    steps: list["_Step | _Agent"]
 
 
 def read(records: Iterable[Record], options: Options) -> Trace:
@@ -77,7 +79,7 @@ def read(records: Iterable[Record], options: Options) -> Trace:
             numbering = Numbering() if local else everywhere
             root = _agent(_Spawn(0.0, given.requests), numbering, block_size, "requests")
             if _is_relative(root):
-                _make_absolute(root, 0.0)
+                _make_absolute(root)
             entries = by_time(_linked(root, ()))
         if entries:
             share_prefixes(entries)
@@ -93,12 +95,12 @@ def read(records: Iterable[Record], options: Options) -> Trace:
 
 
 def _agent(spawn: _Spawn, numbering: Numbering, block_size: int, path: str) -> _Agent:
-    agent = _Agent(spawn.t, [], [])
+    agent = _Agent(spawn.t, [])
     for index, item in enumerate(spawn.requests):
         where = f"{path}[{index}]"
         if isinstance(item, dict) and item.get("type") == "subagent":
             inner = shaped(item, _Spawn, where)
-            agent.sub_agents.append(_agent(inner, numbering, block_size, f"{where}.requests"))
+            agent.steps.append(_agent(inner, numbering, block_size, f"{where}.requests"))
             continue
         request = shaped(item, _Request, where)
         # Some traces count `in` with one tokenizer and cut the blocks with another.
@@ -114,56 +116,57 @@ def _agent(spawn: _Spawn, numbering: Numbering, block_size: int, path: str) -> _
             ending=Ending(stop, "text" in (request.output_types or ())),
             duration_s=request.api_time,
         )
-        agent.requests.append((entry, request.think_time))
+        agent.steps.append(_Step(request.t, entry, request.think_time))
     return agent
 
 
 def _is_relative(agent: _Agent) -> bool:
     """On the conversation's clock no sub-agent would act before its start. WEKA's act at 0."""
+    earliest_s = max(agent.time_s - _ROUNDING_S, agent.time_s / 2)
     return any(
-        each.start_s - each.first_s() > min(_ROUNDING_S, each.start_s / 2) or _is_relative(each)
-        for each in agent.sub_agents
+        step.time_s < earliest_s or (isinstance(step, _Agent) and _is_relative(step))
+        for step in agent.steps
     )
 
 
-def _make_absolute(agent: _Agent, parent_start_s: float) -> None:
-    agent.start_s += parent_start_s
-    for entry, _ in agent.requests:
-        entry.time_s += agent.start_s
-    for each in agent.sub_agents:
-        _make_absolute(each, agent.start_s)
+def _make_absolute(agent: _Agent) -> None:
+    for step in agent.steps:
+        step.time_s += agent.time_s
+        if isinstance(step, _Agent):
+            _make_absolute(step)
 
 
 def _linked(agent: _Agent, spawner: tuple[Entry, ...]) -> Iterator[Entry]:
     """The entries of an agent and its sub-agents, each after all that it waits for."""
     previous = spawner
     running: list[tuple[Entry, ...]] = []  # the last entries of each sub-agent not yet waited for
-    for step in sorted([*agent.requests, *agent.sub_agents], key=_order):
+    for step in sorted(agent.steps, key=_order):
         if isinstance(step, _Agent):
             entries = list(_linked(step, previous))
             running.append(last_entries(entries))
             yield from entries
             continue
-        entry, think_s = step
+        entry = step.entry
+        entry.time_s = step.time_s
         ended = [last for last in running if _ended_before(last, entry)]
         running = [last for last in running if last not in ended]
         entry.after = previous + tuple(each for last in ended for each in last)
         # A think time runs from the agent's own last reply, and so includes any sub-agents.
-        if think_s is not None and previous is not spawner and entry.after == previous:
-            entry.pause_s = think_s
+        if step.think_s is not None and previous is not spawner and entry.after == previous:
+            entry.pause_s = step.think_s
         elif entry.after:
             entry.pause_s = max(0.0, entry.time_s - max(map(end_s, entry.after)))
         previous = (entry,)
         yield entry
 
 
-def _order(step: tuple[Entry, float | None] | _Agent) -> tuple[float, bool, list[tuple[Any, ...]]]:
+def _order(step: _Step | _Agent) -> tuple[Any, ...]:
     """By time, and then by content, so that the order in the file makes no difference."""
     if isinstance(step, _Agent):
-        inner = sorted(map(_order, [*step.requests, *step.sub_agents]))
-        return min(step.start_s, *(each[0] for each in inner), step.first_s()), True, [*inner]
-    entry = step[0]
-    return entry.time_s, False, [(entry.prompt_tokens, entry.output_tokens, *entry.ids[-1:])]
+        inner = sorted(map(_order, step.steps))
+        return min([step.time_s, *(each[0] for each in inner)]), 1, inner
+    entry = step.entry
+    return step.time_s, 0, entry.prompt_tokens, entry.output_tokens, entry.ids[-1:].tolist()
 
 
 def _ended_before(entries: Iterable[Entry], later: Entry) -> bool:

@@ -1,0 +1,149 @@
+"""Turns messages into token ids: a model's own, or an estimate that needs no tokenizer."""
+
+import json
+from contextlib import suppress
+from os.path import commonprefix
+from typing import Any, Protocol
+
+import numpy as np
+
+from warmturn.cache.checkpoint import Offers, Rank
+from warmturn.cache.tree import Ids
+from warmturn.dialogue import SYSTEM_ROLES, Call, Dialogue, Json, Message, Tool
+from warmturn.errors import SetupError
+
+_TOKEN_BYTES = 4
+_OPEN, _CLOSE = b"\xff<<<", b"\xff>>>"  # no UTF-8 text has that byte
+
+
+class Encoder(Protocol):
+    notes: tuple[str, ...]
+
+    def prompt(self, dialogue: Dialogue) -> tuple[Ids, Offers]: ...
+
+    def reply(self, message: Message) -> Ids:
+        """What the model would generate, with the token that ends its turn."""
+
+
+def encoder_for(tokenizer: str | None) -> Encoder:
+    return _Estimate() if tokenizer is None else _Exact(tokenizer)
+
+
+class _Estimate:
+    """Each four bytes of a message are an id, in markup of the usual three tokens."""
+
+    notes: tuple[str, ...] = (
+        f"Tokens are estimated at {_TOKEN_BYTES} bytes each; --tokenizer counts them exactly.",
+    )
+
+    def prompt(self, dialogue: Dialogue) -> tuple[Ids, Offers]:
+        messages = dialogue.messages
+        if dialogue.tools:
+            messages = (Message("system", _json(dialogue.listed_tools)), *messages)
+        after_system = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), 0)
+        data, offers = bytearray(), {}
+        for index, message in enumerate(messages):
+            start = len(data) // _TOKEN_BYTES
+            if index:
+                offers[start + 1] = Rank.MESSAGE
+            offers[start + 2] = Rank.FORK if index == after_system > 0 else Rank.MESSAGE
+            data += _header(message.role) + _body(message)
+        start = len(data) // _TOKEN_BYTES
+        offers |= {start: Rank.LAST_MESSAGE, start + 1: Rank.MESSAGE}
+        return np.frombuffer(data + _header("assistant"), np.int32), offers
+
+    def reply(self, message: Message) -> Ids:
+        return np.frombuffer(_body(message), np.int32)
+
+
+def _header(role: str) -> bytes:
+    return _OPEN + role[:_TOKEN_BYTES].encode()
+
+
+def _body(message: Message) -> bytes:
+    text = message.reasoning + message.content
+    for call in message.calls:
+        text += _json({"name": call.name, "arguments": call.arguments})
+    data = text.encode(errors="surrogatepass")
+    return data + bytes(-len(data) % _TOKEN_BYTES) + _CLOSE
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+class _Exact:
+    """Renders as the server does."""
+
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, name: str):
+        # These import transformers, which takes seconds.
+        from warmturn.chat.template import ChatTemplate
+        from warmturn.chat.tokenizer import Tokenizer
+        from warmturn.model.source import Source
+
+        self._tokenizer = Tokenizer(Source(name).folder)
+        if not self._tokenizer.pretrained.chat_template:
+            raise SetupError(f"--tokenizer {name} has no chat template")
+        self._template = ChatTemplate(self._tokenizer)
+        self._question = Message("user", "?")
+        self._asked = list(self._template.render(Dialogue((self._question,))).token_ids)
+
+    def prompt(self, dialogue: Dialogue) -> tuple[Ids, Offers]:
+        prompt = self._template.render(dialogue)
+        return np.array(prompt.token_ids, np.int32), prompt.boundaries
+
+    def reply(self, message: Message) -> Ids:
+        answered = Dialogue((self._question, message), add_generation_prompt=False)
+        ids = list(self._template.render(answered).token_ids)
+        ids = ids[len(commonprefix([self._asked, ids])) :]
+        # The template may go on after the turn's last token, but the model would not.
+        ends = [at for at, each in enumerate(ids, 1) if each in self._tokenizer.special_ids]
+        return np.array(ids[: max(ends, default=None)], np.int32)
+
+
+def read_message(given: Json, index: int) -> Message:
+    """Of one that `recorded` has checked. Parts that are not text are left out."""
+    content = given["content"] or ""
+    if isinstance(content, list):
+        texts = (part.get("text") if isinstance(part, dict) else part for part in content)
+        content = "\n".join(text for text in texts if isinstance(text, str))
+    calls = given.get("tool_calls") or []
+    if "function_call" in given:
+        calls = [given["function_call"]]
+    if not isinstance(calls, list):
+        raise ValueError(f'message {index} needs its "tool_calls" in a list')
+    reasoning = given.get("reasoning_content") or given.get("reasoning")
+    return Message(
+        "tool" if given["role"] == "function" else given["role"],
+        content,
+        reasoning if isinstance(reasoning, str) else "",
+        tuple(_call(each, f"a call in message {index}") for each in calls),
+        str(given.get("tool_call_id", "")),
+        index,
+    )
+
+
+def read_tool(given: Json) -> Tool:
+    inner = _named(given, 'each of "tools"')
+    return Tool(inner["name"], inner.get("description"), inner.get("parameters"))
+
+
+def _call(given: Any, what: str) -> Call:
+    inner = _named(given, what)
+    arguments = parsed = inner.get("arguments") or inner.get("input") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            parsed = json.loads(arguments)
+    parsed = parsed if isinstance(parsed, dict) else {"input": arguments}
+    return Call(str(given.get("id") or ""), inner["name"], parsed)
+
+
+def _named(given: Any, what: str) -> Json:
+    """The part of a tool or a call that has its name, nested or not."""
+    nested = [given.get("function"), given.get("custom")] if isinstance(given, dict) else []
+    for each in [*nested, given]:
+        if isinstance(each, dict) and isinstance(each.get("name"), str):
+            return each
+    raise ValueError(f'{what} needs a "name"')
