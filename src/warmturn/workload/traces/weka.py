@@ -1,6 +1,8 @@
 """WEKA and AgentX: each value is a conversation, whose requests may nest sub-agents."""
 
+import gc
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -68,6 +70,19 @@ class _Agent:
     steps: list["_Step | _Agent"]
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The collector would walk millions of parsed ids again and again, and find no cycle."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
 def read(records: Iterable[Record], options: Options) -> Trace:
     everywhere, block_size = Numbering(), None
     found: list[tuple[tuple[float, str, str], bool, list[Entry]]] = []
@@ -107,13 +122,14 @@ def _agent(spawn: _Spawn, numbering: Numbering, block_size: int, path: str) -> _
         blocks = -(-request.prompt_tokens // block_size)
         ids = numbering.ids(request.hash_ids, f"{where}.hash_ids")[:blocks]
         stop = _STOPS.get((request.stop or "").strip().lower(), "unknown")
+        has_text = any(kind.strip().lower() == "text" for kind in request.output_types or ())
         entry = Entry(
             request.t,
             ids,
             len(ids),
             request.prompt_tokens,
             request.output_tokens,
-            ending=Ending(stop, "text" in (request.output_types or ())),
+            ending=Ending(stop, has_text),
             duration_s=request.api_time,
         )
         agent.steps.append(_Step(request.t, entry, request.think_time))
