@@ -12,8 +12,9 @@ import numpy as np
 from benchmarks import models, servers
 from warmturn.cache.checkpoint import SPACING_TOKENS, Rank
 from warmturn.cache.core import Cache
+from warmturn.cache.ending import Ending
 from warmturn.cache.layout import Layout
-from warmturn.cache.policies import POLICIES
+from warmturn.cache.policies.named import POLICIES
 from warmturn.cache.store import CountingStore
 from warmturn.cache.tier import Tier
 from warmturn.engine.engine import Engine
@@ -81,9 +82,11 @@ def lookup_s(layout, tokens=200_000, turn_tokens=400):
         offers = {at: Rank.SPACING for at in range(start + 1, end) if at % SPACING_TOKENS == 0}
         offers |= dict.fromkeys((start + 3, start + 5, prompt - 3, prompt), Rank.MESSAGE)
         offers |= {prompt - 4: Rank.LAST_MESSAGE, prompt - 1: Rank.REGENERATE, end: Rank.END}
-        lease, _ = cache.acquire(cache.lookup(ids[:prompt]))
+        turn = cache.begin(ids[:prompt], None, prompt - 4, start)
+        lease, _ = cache.acquire(cache.lookup(ids[:prompt]), None, turn)
         cache.commit(lease, ids[:end], offers)
-        cache.release(lease, prompt - 4)
+        cache.release(lease)
+        cache.end(turn, ids[:end], None, Ending("stop"), start)
     times = []
     for _ in range(100):
         start = time.perf_counter()

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import models
 from tests.support.rig import tokens
-from warmturn.cache.policies import POLICIES
+from warmturn.cache.policies.named import POLICIES
 from warmturn.cache.tree import common_prefix
 from warmturn.protocol.completions.bodies import Conversation
 

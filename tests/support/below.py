@@ -3,7 +3,7 @@
 import numpy as np
 
 from warmturn.cache.layout import StateClass
-from warmturn.cache.policies import POLICIES
+from warmturn.cache.policies.named import POLICIES
 from warmturn.engine.lower import Lower
 from warmturn.engine.tiers import add_local
 from warmturn.kernels.step import PAGE_TOKENS

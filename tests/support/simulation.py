@@ -12,8 +12,9 @@ import numpy as np
 
 from tests.support.below import SLOT_BYTES, Below, SlotMemory
 from warmturn.cache.checkpoint import Rank
+from warmturn.cache.ending import Ending
 from warmturn.cache.layout import Layout, StateClass
-from warmturn.cache.policies import POLICIES
+from warmturn.cache.policies.named import POLICIES
 from warmturn.cache.tree import path_to
 from warmturn.engine.options import Options
 from warmturn.engine.residency import Residency
@@ -94,7 +95,7 @@ class Simulation:
             if r.random() < (0.3 if len(live) < 6 else 0):
                 self._arrive()
             if live and r.random() < 0.04:
-                scheduler.remove(r.choice(live))
+                scheduler.remove(r.choice(live), Ending("abort"), self.below.now_s)
             if self.below.lower.tiers and r.random() < 0.15:  # so that there is much to load
                 wanted_bytes = self.pool.capacity_bytes * r.choice([0.5, 0.9, 1])
                 self.cache.make_room(self.residency.device, partial(int, wanted_bytes))
@@ -125,7 +126,7 @@ class Simulation:
         length = min(LONGEST, len(prompt) + r.choice([1, 2, 12, 70]))
         salt = r.choice([None, None, None, "a"])
         self.seen.append(Sequence(prompt, length, salt, boundaries, score_prompt=r.random() < 0.05))
-        self.scheduler.add(self.seen[-1], 0.0)
+        self.scheduler.add(self.seen[-1], self.below.now_s)
 
     def _step(self):
         self.below.work()
@@ -146,7 +147,7 @@ class Simulation:
                 sequence.append(self.random.choice([0, 0, 0, 1]))
                 sequence.may_end_here = self.random.random() < 0.05
                 if sequence.length == sequence.max_length:
-                    self.scheduler.remove(sequence)
+                    self.scheduler.remove(sequence, Ending("stop"), self.below.now_s)
                     report = sequence.report
                     assert (
                         report.cached_tokens + sum(report.computed.values())

@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from warmturn.cache.store import Span
 from warmturn.cache.tree import Node
+from warmturn.cache.turn import Turn
 
 SPACING_TOKENS = 512
 
@@ -29,6 +30,23 @@ def add_offer(offers: dict[int, Rank], position: int, rank: Rank) -> None:
     offers[position] = min(rank, offers.get(position, rank))
 
 
+def prompt_offers(length: int, boundaries: Offers) -> dict[int, Rank]:
+    offers = dict(boundaries)
+    add_offer(offers, length - 1, Rank.REGENERATE)
+    add_offer(offers, length, Rank.MESSAGE)
+    return offers
+
+
+def turn_start(offers: Offers) -> int:
+    """From where on the next prompt may well write a prompt otherwise."""
+    return min(at for at, rank in offers.items() if rank <= Rank.REGENERATE)
+
+
+def is_key(position: int, rank: Rank, turn_start: int) -> bool:
+    """Whether it is worth a place in a lower tier, or a mark where no state is needed."""
+    return rank <= Rank.FORK or position == turn_start
+
+
 @dataclass(eq=False, slots=True)
 class Checkpoint:
     """The recurrent state and the window tail at the end of a node.
@@ -44,3 +62,8 @@ class Checkpoint:
     @property
     def position(self) -> int:
         return self.node.end
+
+    @property
+    def turn(self) -> Turn:
+        assert self.node.turn
+        return self.node.turn

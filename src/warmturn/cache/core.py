@@ -1,15 +1,20 @@
 """The cache: find a prompt's resume point, file what a request computes, and make room."""
 
-from collections.abc import Callable, Container, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from warmturn.cache.checkpoint import Offers, Rank
+from warmturn.cache.checkpoint import Checkpoint, Offers, Rank
+from warmturn.cache.ending import Ending
+from warmturn.cache.forecast import Forecast, latest_s
 from warmturn.cache.layout import Layout, StateClass
-from warmturn.cache.report import Report
 from warmturn.cache.tier import Resume, Tier
-from warmturn.cache.tree import REMEMBERED_IDS, Ids, Node, Tree, add_shortcuts, ancestry, path_to
+from warmturn.cache.tree import Ids, Node, Tree, add_shortcuts, ancestry, path_to
+from warmturn.cache.turn import Habit, Turn
+
+_REMEMBERED_IDS = 1 << 22  # at least, of what no tier holds
 
 
 @dataclass(frozen=True)
@@ -23,22 +28,12 @@ class Match:
     known: int  # it was computed before, up to here
 
     def forks(self) -> list[int]:
-        """Places past the resume point where prompts have been seen to part, this one included."""
-        nodes = takewhile(lambda node: node.end > self.resume, ancestry(self.last))
+        """Where prompts, this one too, have been seen to part, from the resume point on."""
+        nodes = takewhile(lambda node: node.end >= self.resume, ancestry(self.last))
         ends = [node.end for node in nodes if len(node.children) > 1]
         if self.last and (self.known < self.last.end or self.last.children):
             ends.append(self.known)
-        return [end for end in ends if self.resume < end <= self.known]
-
-    def report(self, length: int, tokens_per_id: int = 1) -> Report:
-        whole = self.held == length == self.resume + 1
-        computed = {
-            "last_token" if whole else "no_checkpoint": self.held - self.resume,
-            "evicted": self.known - self.held,
-            "new": length - self.known,
-        }
-        reused = {self.tier.name: self.resume * tokens_per_id} if self.tier else {}
-        return Report(reused, {cause: ids * tokens_per_id for cause, ids in computed.items()})
+        return [end for end in ends if 0 < end >= self.resume and end <= self.known]
 
 
 @dataclass(slots=True)
@@ -47,6 +42,7 @@ class Lease:
 
     node: Node
     root: Node
+    turn: Turn
 
     @property
     def position(self) -> int:
@@ -56,9 +52,50 @@ class Lease:
 class Cache:
     """Tiers are listed nearest first. What a request computes is filed in all that have room."""
 
-    def __init__(self, layout: Layout, tiers: Sequence[Tier], remembered_ids: int = REMEMBERED_IDS):
+    def __init__(self, layout: Layout, tiers: Sequence[Tier], remembered_ids: int | None = None):
+        if remembered_ids is None:
+            held_ids = max(tier.capacity_bytes for tier in tiers) // max(
+                1, layout.size_bytes(StateClass.FULL, 1)
+            )
+            remembered_ids = min(max(4 * held_ids, _REMEMBERED_IDS), 4 * _REMEMBERED_IDS)
         self.layout, self.tiers = layout, tiers
-        self.tree = Tree(tiers, remembered_ids)
+        self.tree, self.forecast = Tree(tiers, remembered_ids), Forecast()
+        self.pinned_ids = 0
+        for tier in tiers:
+            tier.policy.attach(tier, self.forecast)
+
+    def begin(
+        self, prompt: Ids, salt: str | None, start: int, now_s: float, is_asked: bool = True
+    ) -> Turn:
+        """Call when a request arrives, and `end` when it is over, whether or not it ever ran."""
+        self.forecast.now_s = now_s
+        turn = Turn(
+            start, len(prompt), len(prompt), Habit(), self.forecast.rewinds.shares(), is_asked
+        )
+        if node := self._find(prompt, salt):
+            if earlier := self.forecast.begin(turn, node):
+                self._revise(earlier)
+            path = path_to(node)
+            turn.forks = {each.end: each.fork for each in path[:-1] if each.fork}
+            self._take(turn, path)
+        return turn
+
+    def end(self, turn: Turn, ids: Ids, salt: str | None, ending: Ending, now_s: float) -> None:
+        """`ids` are those that it computed."""
+        self.forecast.now_s, node = now_s, self._find(ids, salt)
+        turn.end = node.end if node else 0
+        turn.start, turn.ending = min(turn.start, turn.end), ending
+        self.forecast.end(turn)
+        turn.forks.clear()
+        self._take(turn, [each for each in path_to(node) if each.turn is not turn])
+        self._revise(turn)
+
+    def expect(self, ids: Ids, salt: str | None, return_in_s: float, now_s: float) -> None:
+        """The client of the turn that ended with these ids has said when it will be back."""
+        last, known = self.tree.match(ids, salt)
+        if last and last.turn and last.turn.end == known:
+            last.turn.due_s = now_s + return_in_s, now_s + latest_s(return_in_s)
+            self._revise(last.turn)
 
     def lookup(self, ids: Ids, salt: str | None = None, limit: int | None = None) -> Match:
         """The longest prefix, of at most `limit` ids, that every class of state can serve."""
@@ -71,21 +108,32 @@ class Cache:
                 best, resume = tier, position
         return Match(last, best, resume, held, known)
 
-    def acquire(self, match: Match, salt: str | None = None) -> tuple[Lease, Resume]:
+    def acquire(self, match: Match, salt: str | None, turn: Turn) -> tuple[Lease, Resume]:
         """Pins the match up to its resume point, and returns the state to go on from."""
         root = self.tree.root(salt)
         path = [node for node in path_to(match.last) if node.start < match.resume]
         if path:
             path[-1] = self.tree.cut(path[-1], match.resume)
-        for node in (root, *path):
-            self._pin(node, +1)
-        lease = Lease(path[-1] if path else root, root)
+        self._pin([root, *path], +1)
+        if turn.is_asked and match.resume < match.known and self.layout.has_checkpoints:
+            self.forecast.fall_back(
+                takewhile(lambda n: n.end >= match.resume, ancestry(match.last)), match.known
+            )
+        lease = Lease(path[-1] if path else root, root, turn)
         return lease, match.tier.resume(path) if match.tier else Resume()
 
-    def wants(self, position: int, rank: Rank) -> bool:
+    def checkpoints(
+        self, tier: Tier, ids: Ids, salt: str | None, after: int = 0
+    ) -> list[Checkpoint]:
+        """Those along the ids and past a position, from the last back."""
+        last, known = self.tree.match(ids, salt)
+        nodes = takewhile(lambda node: node.end > after, ancestry(last))
+        holdings = (tier.held.get(node) for node in nodes if node.end <= known)
+        return [holding.checkpoint for holding in holdings if holding and holding.checkpoint]
+
+    def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
         """Whether any policy would have a checkpoint there."""
-        tokens = position * self.layout.tokens_per_id
-        return any(tier.policy.wants(tokens, rank) for tier in self.tiers)
+        return any(tier.policy.wants(turn, position, rank) for tier in self.tiers)
 
     def commit(
         self,
@@ -97,48 +145,42 @@ class Cache:
     ) -> None:
         """Files the state for `ids`, which go on from the lease's position, and moves the lease.
 
-        `source` must have the recurrent state at each checkpoint, and have window KV from the
-        tail of the lease's position on, or else from `window_start`, which no tail may precede.
+        `source` must have each checkpoint's recurrent state and window tail, and all window KV
+        from `window_start` or the lease's position on, whichever is later.
         """
         start = lease.position
-        self._advance(lease, ids, window_start, source, has_window=False)
         for position, rank in sorted(checkpoints.items()):
-            self._advance(lease, ids, position, source)
-            for tier in self.tiers:
-                if position and tier.policy.wants(position * self.layout.tokens_per_id, rank):
-                    self._checkpoint(tier, lease.node, rank, source)
-        self._advance(lease, ids, len(ids), source)
+            if not position:
+                continue
+            tiers = [tier for tier in self.tiers if tier.policy.wants(lease.turn, position, rank)]
+            if not tiers:
+                continue
+            self._advance(lease, ids, position, source, window_start)
+            for tier in tiers:
+                self._checkpoint(tier, lease.node, rank, source)
+            if rank == Rank.FORK and not lease.node.fork:
+                self.forecast.part(lease.node)
+        self._advance(lease, ids, len(ids), source, window_start)
         node = lease.node
         while node.parent and node.start >= start:
             parent = node.parent
             self.tree.fuse(node)
             node = parent if node.parent is parent else node
 
-    def release(self, lease: Lease, turn_start: int = 0, spared: Container[int] = ()) -> None:
-        """Unpins the path. Checkpoints before `turn_start` belong to turns that are now past, but
-        for those at the spared positions."""
+    def release(self, lease: Lease) -> None:
+        """Unpins the path."""
         path = path_to(lease.node)
-        for tier in self.tiers:
-            for holding in map(tier.held.get, path):
-                checkpoint = holding.checkpoint if holding else None
-                if (
-                    checkpoint
-                    and checkpoint.position < turn_start
-                    and checkpoint.position not in spared
-                ):
-                    tier.policy.supersede(checkpoint)
-        for node in (*reversed(path), lease.root):
-            self._pin(node, -1)
+        self._pin([*reversed(path), lease.root], -1)
         for node in path:
             self.tree.fuse(node)
-        add_shortcuts(path_to(lease.node))
+        add_shortcuts([node for node in path if node.parent])
         self.tree.prune()
 
-    def make_room(self, tier: Tier, need_bytes: Callable[[], int], rank: Rank = Rank.END) -> bool:
+    def make_room(self, tier: Tier, need_bytes: Callable[[], int], below: float = math.inf) -> bool:
         """Evicts until the need, which evicting may change, is free. False if what is left is
-        pinned, or is worth more than state of that rank."""
+        pinned, or is worth more than `below`."""
         while (short := need_bytes() - tier.store.free_bytes) > 0:
-            if not tier.evict(self.tree, short, rank):
+            if not tier.evict(self.tree, short, below):
                 return False
             self.tree.prune()
         return True
@@ -153,23 +195,46 @@ class Cache:
     def clear(self) -> None:
         """Drops and forgets everything. No lease may be open."""
         for tier in self.tiers:
-            while tier.evict(self.tree, 1 << 62, Rank.END):
+            while tier.evict(self.tree, 1 << 62):
                 pass
         self.tree.prune(everything=True)
 
-    def _pin(self, node: Node, change: int) -> None:
-        node.pins += change
-        if node.pins == (change > 0):  # its first pin came, or its last one went
-            self.tree.review(node)
-            for tier in self.tiers:
-                tier.review(node)
+    def _find(self, ids: Ids, salt: str | None) -> Node | None:
+        """The node that ends where the ids depart from all that is known."""
+        last, known = self.tree.match(ids, salt)
+        return self.tree.cut(last, known) if last and known else None
 
-    def _advance(
-        self, lease: Lease, ids: Ids, end: int, source: object, has_window: bool = True
-    ) -> None:
+    def _take(self, turn: Turn, nodes: list[Node]) -> None:
+        for node in nodes:
+            node.turn = turn
+        for tier in self.tiers:
+            holdings = filter(None, map(tier.held.get, nodes))
+            if taken := [each.checkpoint for each in holdings if each.checkpoint]:
+                tier.policy.revise(turn, taken)
+
+    def _revise(self, turn: Turn) -> None:
+        for tier in self.tiers:
+            tier.policy.revise(turn, [])
+
+    def _pin(self, nodes: list[Node], change: int) -> None:
+        for node in nodes:
+            node.pins += change
+            if node.pins == (change > 0):  # its first pin came, or its last one went
+                self.pinned_ids += change * (node.end - node.start)
+                for tier in self.tiers:
+                    holding = tier.held.get(node)
+                    if not (holding and holding.children):  # or else the pin changes nothing
+                        self.tree.review(node)
+                        tier.review(node)
+
+    def _advance(self, lease: Lease, ids: Ids, end: int, source: object, window_start: int) -> None:
         while lease.position < end:
-            node = lease.node = self.tree.descend(lease.node, ids, end)
-            self._pin(node, +1)
+            has_window = lease.position >= window_start
+            limit = end if has_window else min(end, window_start)
+            node = lease.node = self.tree.descend(lease.node, ids, limit)
+            self._pin([node], +1)
+            if node.turn is not lease.turn:
+                self._take(lease.turn, [node])
             for tier in self.tiers:
                 if self._hold(tier, node, source) and self.layout.window and has_window:
                     # Window KV outside a checkpoint's tail displaces nothing.
@@ -179,11 +244,14 @@ class Cache:
 
     def _hold(self, tier: Tier, node: Node, source: object) -> bool:
         """Files the node's full KV, and that of any ancestors which the tier lacks."""
-        lacking = takewhile(lambda each: not tier.holds(each), ancestry(node.parent))
-        for each in reversed([node, *lacking]):
-            ids = 0 if tier.holds(each) else each.end - each.start
-            cost_bytes = partial(tier.store.cost_bytes, StateClass.FULL, ids)
-            if not self.make_room(tier, cost_bytes):
+        if tier.holds(node):
+            tier.keep_full(node, source)
+            return True
+        for each in reversed(list(takewhile(lambda each: not tier.holds(each), ancestry(node)))):
+            cost_bytes = tier.store.cost_bytes(StateClass.FULL, each.end - each.start)
+            if cost_bytes > tier.store.free_bytes and not self.make_room(
+                tier, partial(int, cost_bytes)
+            ):
                 return False
             tier.keep_full(each, source)
         return True
@@ -202,7 +270,7 @@ class Cache:
             recurrent = 0 if holding.checkpoint else tier.store.cost_bytes(StateClass.RECURRENT, 0)
             return recurrent + tier.store.cost_bytes(StateClass.WINDOW, ids)
 
-        if not self.make_room(tier, cost_bytes, rank):
+        if not self.make_room(tier, cost_bytes):
             return
         for each in tail:
             if not tier.held[each].window:

@@ -8,3 +8,4 @@ Stop = Literal["tool", "stop", "length", "abort", "unknown"]
 class Ending(NamedTuple):
     stop: Stop = "unknown"
     has_text: bool = False  # beside its reasoning and its calls
+    reply_tokens: int = 0

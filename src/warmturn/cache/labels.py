@@ -14,13 +14,12 @@ class Labelled:
     def __init__(
         self,
         store: Store,
-        tokens_per_id: int,
         label: Callable[[Any, StateClass, int, int], list[Address]],
         added: Callable[[Any, list[Address]], None],
         removed: Callable[[list[Address]], None],
     ):
         """`label` takes what `keep` does, and `added` its source."""
-        self._store, self._tokens_per_id = store, tokens_per_id
+        self._store = store
         self._label, self._added, self._removed = label, added, removed
         self.cost_bytes = store.cost_bytes
         self._labels: dict[Span, list[Address]] = {}
@@ -41,7 +40,7 @@ class Labelled:
 
     def split(self, span: Span, at: int) -> tuple[Span, Span]:
         labels, (upper, lower) = self._labels.pop(span), self._store.split(span, at)
-        cut = bisect_right(labels, at * self._tokens_per_id, key=lambda address: address.end)
+        cut = bisect_right(labels, at, key=lambda address: address.end)
         self._labels[upper], self._labels[lower] = labels[:cut], labels[cut:]
         return upper, lower
 
@@ -50,6 +49,11 @@ class Labelled:
         span = self._store.join(first, second)
         self._labels[span] = labels
         return span
+
+    def renew(self, span: Span, source: Any) -> Span:
+        labels, new = self._labels.pop(span), self._store.renew(span, source)
+        self._labels[new] = labels
+        return new
 
     def drop(self, span: Span) -> None:
         self._store.drop(span)

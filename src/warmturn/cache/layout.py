@@ -20,6 +20,15 @@ class Layout:
     recurrent_bytes: int = 0
     tokens_per_id: int = 1
 
+    @property
+    def has_checkpoints(self) -> bool:
+        """Whether a request needs more than full KV to resume."""
+        return bool(self.window or self.recurrent_bytes)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.recurrent_bytes + self.window_bytes_per_token * (self.window or 0)
+
     def tail_start(self, position: int) -> int:
         """The first id whose window KV is needed to resume at `position`."""
         return max(0, position + (1 - (self.window or 1)) // self.tokens_per_id)

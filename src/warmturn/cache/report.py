@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+# Moving bytes leaves the cores to other requests, so it wins unless it is slower by more than this.
+ALLOWANCE_S = 0.05
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -39,6 +42,24 @@ class Report:
             "diverged_at": self.diverged_at and asdict(self.diverged_at),
             "exact": self.exact,
         }
+
+
+def causes(
+    position: int, length: int, failed: int, stored: int, held: int, known: int
+) -> dict[str, int]:
+    """Each token past the resume point takes the first cause that reaches it."""
+    ends = {
+        "last_token": length if held == length == position + 1 else 0,
+        "load_failed": failed,
+        "cheaper_than_loading": stored,
+        "no_checkpoint": held,
+        "evicted": known,
+        "new": length,
+    }
+    computed = {}
+    for cause, end in ends.items():
+        computed[cause], position = max(0, end - position), max(position, end)
+    return computed
 
 
 def total(reports: list[Report]) -> Report:

@@ -1,5 +1,6 @@
 """What the core asks of whatever holds a tier's bytes."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,7 +20,7 @@ class Span:
 
 
 class Store(Protocol):
-    """Spans passed to `split`, `join` and `drop` are spent, and must not be used again."""
+    """Spans passed to `split`, `join`, `renew` and `drop` are spent, and must not be used again."""
 
     @property
     def free_bytes(self) -> int: ...
@@ -36,16 +37,14 @@ class Store(Protocol):
 
     def drop(self, span: Any) -> None: ...
 
+    def renew(self, span: Any, source: Any) -> Span:
+        """Trades it for the request's own copy, so that the two share their memory."""
 
-class CountingStore:
-    """Counts bytes and holds none, for callers that keep the state elsewhere or only plan."""
 
-    def __init__(self, layout: Layout, capacity_bytes: int):
-        self.cost_bytes = layout.size_bytes
-        self.free_bytes = capacity_bytes
+class EmptyStore:
+    """Its spans hold nothing."""
 
     def keep(self, source: object, state_class: StateClass, start: int, end: int) -> Span:
-        self.free_bytes -= self.cost_bytes(state_class, end - start)
         return Span(state_class, start, end)
 
     def split(self, span: Span, at: int) -> tuple[Span, Span]:
@@ -53,6 +52,27 @@ class CountingStore:
 
     def join(self, first: Span, second: Span) -> Span:
         return Span(first.state_class, first.start, second.end)
+
+    def renew(self, span: Span, source: object) -> Span:
+        return span
+
+    def drop(self, span: Span) -> None:
+        pass
+
+
+class CountingStore(EmptyStore):
+    """Counts bytes, for callers that keep the state elsewhere or only plan."""
+
+    def __init__(self, layout: Layout, capacity_bytes: int):
+        self.cost_bytes = layout.size_bytes
+        self.free_bytes = capacity_bytes
+        self.kept_bytes = Counter[StateClass]()  # ever
+
+    def keep(self, source: object, state_class: StateClass, start: int, end: int) -> Span:
+        size_bytes = self.cost_bytes(state_class, end - start)
+        self.free_bytes -= size_bytes
+        self.kept_bytes[state_class] += size_bytes
+        return Span(state_class, start, end)
 
     def drop(self, span: Span) -> None:
         self.free_bytes += self.cost_bytes(span.state_class, span.end - span.start)

@@ -1,5 +1,6 @@
 """What one tier holds of the tree, and the order in which it lets go."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from itertools import takewhile
 
 from warmturn.cache.checkpoint import Checkpoint, Rank
 from warmturn.cache.layout import Layout, StateClass
-from warmturn.cache.policies import Policy
+from warmturn.cache.policy import Policy
 from warmturn.cache.store import Span, Store
 from warmturn.cache.tree import Node, Tree, ancestry, walk
 
@@ -34,6 +35,9 @@ class Resume:
 class Tier:
     def __init__(self, name: str, layout: Layout, store: Store, policy: Policy):
         self.name, self.layout, self.store, self.policy = name, layout, store, policy
+        self.capacity_bytes = store.free_bytes
+        # Stale KV serves no hit by itself, so it need not go a page at a time.
+        self._least_trim_bytes = layout.has_checkpoints * self.capacity_bytes // 128
         self.held: dict[Node, Holding] = {}
         # What goes before any checkpoint, oldest first:
         self._loose: OrderedDict[Node, None] = OrderedDict()  # windows that no checkpoint keeps
@@ -83,22 +87,19 @@ class Tier:
         return Resume(node.end, [span for span in spans if span])
 
     def keep_full(self, node: Node, source: object) -> None:
-        """Takes the request's own copy even if one is held, so that the two share their memory."""
-        span = self.store.keep(source, StateClass.FULL, node.start, node.end)
         if holding := self.held.get(node):
-            self.store.drop(holding.full)
-            holding.full = span
+            holding.full = self.store.renew(holding.full, source)
             return
-        self.held[node] = Holding(span)
+        self.held[node] = Holding(self.store.keep(source, StateClass.FULL, node.start, node.end))
         if node.parent in self.held:
             self.held[node.parent].children += 1
 
     def keep_window(self, node: Node, source: object) -> None:
         holding = self.held[node]
-        before = holding.window
-        holding.window = self.store.keep(source, StateClass.WINDOW, node.start, node.end)
-        if before:
-            self.store.drop(before)
+        if holding.window:
+            holding.window = self.store.renew(holding.window, source)
+        else:
+            holding.window = self.store.keep(source, StateClass.WINDOW, node.start, node.end)
         self.review(node)
 
     def tail(self, node: Node) -> Iterator[Node]:
@@ -119,14 +120,36 @@ class Tier:
         self.policy.add(holding.checkpoint)
         self._keep_tail(node, +1)
 
-    def evict(self, tree: Tree, size_bytes: int, rank: Rank) -> bool:
-        """Lets go of one thing for the sake of state of that rank, if anything is worth less."""
+    def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, int, bool]:
+        """The checkpoint before it, the bytes that it alone keeps, and whether KV is among them."""
+        node, layout, held = checkpoint.node, self.layout, self.held
+        holding, tail_start = held[node], layout.tail_start(node.end)
+        is_last = frees_kv = not (holding.children or node.pins)
+        full_ids = window_ids = 0
+        above = None
+        while node.parent and (not above or node.end > tail_start):
+            if holding.checkpoint is not checkpoint:
+                above = above or holding.checkpoint
+                frees_kv = frees_kv and not (above or node.pins) and holding.children == 1
+            full_ids += frees_kv * (node.end - node.start)
+            if holding.keepers == 1 and node.end > tail_start:
+                window_ids += node.end - node.start
+            node = node.parent
+            holding = held.get(node, holding)
+        size_bytes = layout.recurrent_bytes + layout.tokens_per_id * (
+            full_ids * layout.full_bytes_per_token + window_ids * layout.window_bytes_per_token
+        )
+        return above, size_bytes, is_last
+
+    def evict(self, tree: Tree, size_bytes: int, below: float = math.inf) -> bool:
+        """Lets go of one thing, if anything is worth less than `below`."""
         if self._loose:
             self._drop_window(next(iter(self._loose)))
         elif self._stale:
-            self._trim(tree, next(iter(self._stale)), size_bytes)
-        elif victim := self.policy.victim(rank):
-            self._drop_checkpoint(victim)
+            self._trim(tree, next(iter(self._stale)), max(size_bytes, self._least_trim_bytes))
+        elif victim := self.policy.victim(below):
+            if not self._shorten(tree, victim, size_bytes):
+                self._drop_checkpoint(victim)
         else:
             return False
         return True
@@ -194,6 +217,26 @@ class Tier:
             self.store.drop(checkpoint.recurrent)
         self.held[checkpoint.node].checkpoint = None
         self._keep_tail(checkpoint.node, -1)
+
+    def _shorten(self, tree: Tree, mark: Checkpoint, size_bytes: int) -> bool:
+        """Where full KV alone will do, the rest of a leaf is worth as much as it was."""
+        node, holding = mark.node, self.held[mark.node]
+        if self.layout.has_checkpoints or holding.children or node.pins:
+            return False
+        at = node.end + size_bytes // -self.layout.size_bytes(StateClass.FULL, 1)
+        upper = tree.cut(node, at) if at > node.start else node.parent
+        above = self.held.get(upper) if upper else None
+        if (
+            not (upper and above)
+            or above.checkpoint
+            or above.children > 1
+            or upper.turn is not node.turn
+        ):
+            return False
+        mark.node, above.checkpoint, holding.checkpoint = upper, mark, None
+        self._trim(tree, node, 1 << 62)
+        self.policy.revise(mark.turn, [])
+        return True
 
     def _drop_window(self, node: Node) -> None:
         holding = self.held[node]

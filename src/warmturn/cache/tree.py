@@ -13,12 +13,13 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from warmturn.cache.turn import Habit, Turn
+
 Ids = NDArray[np.int32]
 
 _ID_BYTES = 4
 _NODE_COST_IDS = 128  # a node's own memory, counted in ids
 _SHORTCUT_NODES = 64
-REMEMBERED_IDS = 1 << 22
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +31,8 @@ class Node:
     key: bytes  # in its parent's children
     children: dict[bytes, "Node"] = field(default_factory=dict)
     pins: int = 0  # running requests whose path holds this node
+    turn: Turn | None = None  # the last that ran through it
+    fork: Habit | None = None  # if prompts part at its end
     # A node far below, and the ids from this one's end to its end. Void once it has no parent.
     shortcut: "tuple[Node, bytes] | None" = None
 
@@ -60,7 +63,11 @@ def ancestry(node: Node | None) -> Iterator[Node]:
 
 
 def path_to(node: Node | None) -> list[Node]:
-    return list(ancestry(node))[::-1]
+    path = []
+    while node and node.parent:
+        path.append(node)
+        node = node.parent
+    return path[::-1]
 
 
 def add_shortcuts(path: list[Node]) -> None:
@@ -74,7 +81,7 @@ def add_shortcuts(path: list[Node]) -> None:
 
 
 class Tree:
-    def __init__(self, holders: Sequence[Holder], remembered_ids: int = REMEMBERED_IDS):
+    def __init__(self, holders: Sequence[Holder], remembered_ids: int = 0):
         self._holders = holders
         self._roots: dict[bytes, Node] = {}
         self._dropped: OrderedDict[Node, int] = OrderedDict()  # costs of unheld nodes, oldest first
@@ -109,7 +116,10 @@ class Tree:
         if child is None:
             node.children[key] = Node(ids[node.end : limit].tobytes(), node.end, limit, node, key)
             return node.children[key]
-        return self.cut(child, child.start + _shared(child, ids[:limit]))
+        end = min(limit, child.end)
+        if not child.ids.startswith(ids[child.start : end].tobytes()):
+            end = child.start + _shared(child, ids[:limit])
+        return self.cut(child, end)
 
     def cut(self, node: Node, at: int) -> Node:
         """The node that ends at `at`. If that takes a split, `node` becomes the lower part."""
@@ -117,7 +127,8 @@ class Tree:
             return node
         assert node.parent
         offset = (at - node.start) * _ID_BYTES
-        upper = Node(node.ids[:offset], node.start, at, node.parent, node.key, pins=node.pins)
+        upper = Node(node.ids[:offset], node.start, at, node.parent, node.key)
+        upper.pins, upper.turn = node.pins, node.turn
         node.parent.children[node.key] = upper
         node.ids, node.start, node.parent = node.ids[offset:], at, upper
         node.key = node.ids[:_ID_BYTES]
@@ -132,10 +143,13 @@ class Tree:
     def fuse(self, node: Node) -> None:
         """Takes the node's parent into it, if nothing tells them apart."""
         upper = node.parent
-        if not (upper and upper.parent and len(upper.children) == 1 and upper.pins == node.pins):
+        if not (upper and upper.parent and len(upper.children) == 1):
             return
-        if not all(holder.can_fuse(upper, node) for holder in self._holders):
+        if upper.pins != node.pins or upper.turn is not node.turn:
             return
+        for holder in self._holders:
+            if not holder.can_fuse(upper, node):
+                return
         for holder in self._holders:
             holder.fuse(upper, node)
         node.ids, node.start, node.key = upper.ids + node.ids, upper.start, upper.key
@@ -153,9 +167,12 @@ class Tree:
         if node.parent is None:
             if not node.children:
                 del self._roots[node.key]
-        elif not any(holder.holds(node) for holder in self._holders):
-            self._dropped[node] = node.end - node.start + _NODE_COST_IDS
-            self._dropped_ids += self._dropped[node]
+            return
+        for holder in self._holders:
+            if holder.holds(node):
+                return
+        self._dropped[node] = node.end - node.start + _NODE_COST_IDS
+        self._dropped_ids += self._dropped[node]
 
     def prune(self, everything: bool = False) -> None:
         """Forgets the oldest of what was dropped, down to the bound."""

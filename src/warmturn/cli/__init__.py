@@ -10,6 +10,7 @@ import typer
 from warmturn.cli import cache
 from warmturn.cli.bench import bench
 from warmturn.cli.explain import explain
+from warmturn.cli.plan import plan
 from warmturn.cli.serve import serve
 from warmturn.errors import SetupError
 
@@ -17,6 +18,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(serve)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(bench)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(explain)
+app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(plan)
 app.add_typer(cache.app, name="cache")
 
 

@@ -56,7 +56,12 @@ def serve(
     kv_events_config: Annotated[
         str | None, Option(help="JSON, as in vLLM, to publish cache events over ZMQ.")
     ] = None,
-    policy: Annotated[str, Option(help="adaptive, lru or lru-interval.")] = Options.policy,
+    policy: Annotated[
+        str, Option(help="adaptive, lru, lru-interval or FILE.py:Class.")
+    ] = Options.policy,
+    trace_log: Annotated[
+        str | None, Option(help="A file to add hashes, lengths and times to, for warmturn plan.")
+    ] = None,
     enable_prefix_caching: Annotated[bool, Option("--enable-prefix-caching", hidden=True)] = True,
     no_enable_prefix_caching: Annotated[
         bool, Option("--no-enable-prefix-caching", help="Compute every prompt from its start.")
@@ -109,6 +114,7 @@ def serve(
         disk_cache=disk_cache,
         remote_cache=remote_cache,
         window_offload=window_offload,
+        trace_log=trace_log,
     )
     from warmturn.observe.monitor import Monitor
     from warmturn.server import listener

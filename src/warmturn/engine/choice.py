@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from warmturn.cache.ending import Ending, Stop
 from warmturn.cache.tree import Ids
 from warmturn.chat.constraint import Constraint
 from warmturn.chat.formats import Syntax
@@ -48,6 +49,12 @@ class Choice:
             request.prompt.boundaries,
             request.score_prompt,
         )
+
+    @property
+    def ending(self) -> Ending:
+        reply = self.reply
+        stop: Stop = "tool" if reply.calls else reply.finish_reason or "abort"
+        return Ending(stop, bool(reply.text), len(reply.token_ids))
 
     def accept(self, logits: Floats, log_totals: Floats) -> Output | None:
         """Takes the logits of the last tokens that its sequence has computed."""

@@ -45,7 +45,7 @@ class Engine:
         self.scheduler = Scheduler(residency, options)
         counters = self.scheduler.counters
         counters.update(idle_prefill_tokens=0)
-        self.idle = Idle(residency, loaded.runner, counters, options.max_num_batched_tokens)
+        self.idle = Idle(residency, loaded.runner, counters, options.max_num_batched_tokens, clock)
         self._auditor = Auditor(residency, self.idle, counters, options.audit)
         self._history = History(residency, loaded.tokenizer if keeps_text else None)
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
@@ -67,6 +67,7 @@ class Engine:
             self.idle.cancel(job.visit.earlier)
         for index in range(accepted.request.sampling.n):
             choice = Choice(accepted, index, self.loaded.tokenizer, self.loaded.template.syntax)
+            choice.sequence.conversation = job.visit.tip.conversation.number
             job.choices.append(choice)
             self._live[choice.sequence] = job, choice
             self.scheduler.add(choice.sequence, now_s)
@@ -208,7 +209,7 @@ class Engine:
         self._history.hint(tip, hint, self.clock())
 
     def _remove(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
+        self.scheduler.remove(sequence, self._live[sequence][1].ending, self.clock())
         self._progress.pop(sequence, None)
         del self._live[sequence]
 

@@ -5,8 +5,9 @@ from functools import partial
 
 from warmturn.cache.core import Match
 from warmturn.cache.keys import Address
+from warmturn.cache.report import ALLOWANCE_S
 from warmturn.cache.survey import Question, survey
-from warmturn.engine.planning import ALLOWANCE_S, Plan, Planner, question
+from warmturn.engine.planning import Plan, Planner, question
 from warmturn.engine.sequence import Sequence, Wait
 from warmturn.kernels.step import Ints
 from warmturn.storage.codec import Codec

@@ -1,9 +1,12 @@
 """Tells the cache what is known of each conversation: which state has served, and which will."""
 
+import math
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from warmturn.cache.checkpoint import Rank
+from warmturn.cache.forecast import latest_s
+from warmturn.cache.keys import Line
 from warmturn.cache.policies.hinted import Promise
 from warmturn.cache.tree import Ids, common_prefix
 from warmturn.chat.tokenizer import Tokenizer
@@ -13,7 +16,6 @@ from warmturn.observe.conversations import Conversations, Tip
 from warmturn.request import Hint, Output, Request
 
 LONGEST_PAUSE_S = 600
-_GRACE_S, _GRACE_SHARE = 5, 0.5  # "about": how late a conversation may be
 _EXCERPT_TOKENS = 12  # on each side
 
 
@@ -37,7 +39,9 @@ class History:
         if earlier and comparison.goes_on:  # what it has not come back with is of no more use
             self._policy.withdraw(earlier)
             for line in earlier.lines:
-                self._residency.retire(line, request.cache_salt, common_prefix(line, ids))
+                self._residency.retire(
+                    Line(line, request.cache_salt), common_prefix(line, ids), now_s
+                )
         if self._tokenizer and earlier and comparison.at and comparison.change:
             at = comparison.at.token
             around = slice(max(0, at - _EXCERPT_TOKENS), at + _EXCERPT_TOKENS)
@@ -63,14 +67,18 @@ class History:
         return self._conversations.named(salt, name)
 
     def hint(self, tip: Tip, hint: Hint, now_s: float) -> None:
+        lines = [Line(ids, tip.conversation.salt) for ids in tip.lines]
+        for line in lines:
+            self._residency.expect(line, hint.return_in_s, now_s)
         if hint.return_in_s <= LONGEST_PAUSE_S:
-            self._until_s[tip] = now_s + hint.return_in_s * (1 + _GRACE_SHARE) + _GRACE_S
+            self._until_s[tip] = now_s + latest_s(hint.return_in_s)
             self._promise(tip)
             return
         self._until_s.pop(tip, None)
         self._policy.withdraw(tip)
-        for line in tip.lines:
-            self._residency.retire(line, tip.conversation.salt, tip.conversation.shared_tokens or 0)
+        after, is_finished = tip.conversation.shared_tokens or 0, hint.return_in_s == math.inf
+        for line in lines:
+            self._residency.retire(line, after, now_s, everywhere=is_finished)
 
     def clear(self) -> None:
         self._conversations.clear()
@@ -78,7 +86,8 @@ class History:
 
     def _promise(self, tip: Tip) -> None:
         salt, after = tip.conversation.salt, tip.outline.settled - 1
-        found = [c for line in tip.lines for c in self._residency.checkpoints(line, salt, after)]
+        cache, device = self._residency.cache, self._residency.device
+        found = [c for line in tip.lines for c in cache.checkpoints(device, line, salt, after)]
         ends = list(dict.fromkeys(c for c in found if c.rank <= Rank.LAST_MESSAGE))
         if ends:
             size_bytes = self._residency.held_bytes(tip.lines, len(ends))

@@ -36,10 +36,15 @@ class _Plan:
 
 class Idle:
     def __init__(
-        self, residency: Residency, runner: Runner, counters: Counter[str], step_tokens: int
+        self,
+        residency: Residency,
+        runner: Runner,
+        counters: Counter[str],
+        step_tokens: int,
+        clock: Callable[[], float],
     ):
         self._residency, self._runner, self._counters = residency, runner, counters
-        self._step_tokens = min(STEP_TOKENS, step_tokens)
+        self._clock, self._step_tokens = clock, min(STEP_TOKENS, step_tokens)
         self._plans: dict[Hashable, _Plan] = {}  # oldest first; they come before `_later`
         self._later: list[Chore] = []
         self._current: Chore | None = None
@@ -75,7 +80,7 @@ class Idle:
     def pause(self, offloads: bool = False) -> None:
         """The cache keeps what has been done, and the chore goes on from there."""
         if self._current:
-            self._residency.release(self._current.sequence, offloads)
+            self._residency.end(self._current.sequence, None, self._clock(), offloads)
             self._current = None
 
     def step(self) -> bool:
@@ -109,12 +114,12 @@ class Idle:
         residency, sequence = self._residency, chore.sequence
         if self._current is not chore:
             self.pause()
-            match = residency.lookup(sequence)
-            if match.resume == sequence.length or not residency.admit(
-                sequence, Plan(match, match.resume)
-            ):
+            if residency.lookup(sequence).resume == sequence.length:
                 return True, None
-            self._current = chore
+            residency.begin(sequence, self._clock())
+            self._current, match = chore, residency.lookup(sequence)
+            if not residency.admit(sequence, Plan(match, match.resume)):
+                return True, None
         count = min(self._step_tokens, sequence.remaining)
         while not residency.reserve(sequence, count):
             if not (count := count // 2):

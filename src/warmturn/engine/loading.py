@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from warmturn.cache.policies import POLICIES
+from warmturn.cache.policies.named import make_policy
 from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
@@ -17,6 +17,7 @@ from warmturn.engine.lower import Lower
 from warmturn.engine.options import Options
 from warmturn.engine.residency import Residency
 from warmturn.engine.tiers import open_folder, open_tiers
+from warmturn.engine.tracing import Tracer, check_writable
 from warmturn.errors import SetupError
 from warmturn.kernels import reference
 from warmturn.kernels.library import Library, libraries
@@ -37,6 +38,7 @@ from warmturn.storage.folder import Folder
 from warmturn.storage.lower import Context
 from warmturn.storage.pool import Geometry, Pool
 from warmturn.storage.workers import Mailbox
+from warmturn.workload.trace import Server
 
 log = logging.getLogger(__name__)
 
@@ -60,11 +62,15 @@ class Loaded:
     def close(self) -> None:
         self.runner.close()
         self.residency.lower.close()
+        if self.residency.tracer:
+            self.residency.tracer.close()
         if self.folder:
             self.folder.close()
 
 
 def load(model: str, options: Options) -> Loaded:
+    if options.trace_log is not None:
+        check_writable(options.trace_log)
     folder = open_folder(options)
     try:
         return _load(model, options, folder)
@@ -133,8 +139,10 @@ def _load(model: str, options: Options, folder: Folder | None) -> Loaded:
     lower = Lower(pool, codec, context, recording.replay_tokens, options.window_offload)
     open_tiers(lower, options, folder)
     runner = _start_runner(recording.program, memory, library, options)
-    policy, caching = POLICIES[options.policy](), options.enable_prefix_caching
+    policy, caching = make_policy(options.policy), options.enable_prefix_caching
     residency = Residency(pool, policy, lower, caching, exact=library is not None)
+    if options.trace_log is not None:
+        residency.tracer = Tracer(options.trace_log, _server(geometry, kv_dtype, options))
     return Loaded(tokenizer, template, limits, memory, residency, runner, numerics_id, feed, folder)
 
 
@@ -166,6 +174,20 @@ def _kv_dtype(options: Options, weights: Weights) -> torch.dtype:
 def _geometry(recording: Recording) -> Geometry:
     return Geometry(
         recording.layout, recording.block_bytes, recording.recurrent_used, recording.head_dim
+    )
+
+
+def _server(geometry: Geometry, kv_dtype: torch.dtype, options: Options) -> Server:
+    layout = geometry.layout
+    return Server(
+        layout.full_bytes_per_token,
+        layout.window_bytes_per_token,
+        layout.window,
+        layout.recurrent_bytes,
+        geometry.recurrent_blocks,
+        geometry.block_bytes,
+        "float32" if kv_dtype == torch.float32 else "bfloat16",
+        options.max_num_batched_tokens,
     )
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from warmturn.cache.checkpoint import Offers, Rank
 from warmturn.cache.keys import Address, Line
 from warmturn.cache.layout import StateClass
+from warmturn.cache.shelf import Shelf, Stay
 from warmturn.cache.tier import Tier
 from warmturn.cache.tree import Node, Tree, path_to
 from warmturn.engine.lower import Lower
@@ -28,9 +29,7 @@ class Offloader:
             pool.geometry.layout,
         )
 
-    def store(
-        self, line: Line, offers: Offers, is_past: Callable[[int], bool], verify: bool = True
-    ) -> None:
+    def store(self, line: Line, offers: Offers, stay: Stay, verify: bool = True) -> None:
         """Of the offers, it takes those that the device's cache has the state for."""
         if not self._tiers:
             return
@@ -52,8 +51,8 @@ class Offloader:
 
         wanted = {}
         for tier in [tier for tier in self._tiers if not tier.is_down]:
-            if isinstance(tier, LocalTier):
-                tier.shelf.file(line, offers, is_past)
+            if isinstance(tier, LocalTier) and verify:  # or else this is the remote's second try
+                tier.shelf.file(line, offers, stay)
                 if not tier.shelf.fits(max(offers)):
                     tier.fault(
                         "dropped", f"a history of {max(offers):,} tokens is larger than it is"
@@ -66,17 +65,14 @@ class Offloader:
             ]
             if tier.is_remote and verify:
                 believed = [address for address in kept if address.name in tier.present]
-                self._verify(
-                    tier, believed, partial(self.store, line, offers, lambda _: False, verify=False)
-                )
+                self._verify(tier, believed, partial(self.store, line, offers, stay, verify=False))
         self._lower.stores.add(line, wanted, page_of)
         for state in states.values():
             self._pool.close(state)
 
-    def retire(self, line: Line, after: int) -> None:
-        for tier in self._tiers:
-            if isinstance(tier, LocalTier):
-                tier.shelf.retire(line, after)
+    @property
+    def shelves(self) -> list[Shelf]:
+        return [tier.shelf for tier in self._tiers if isinstance(tier, LocalTier)]
 
     def _spread(self, offers: Offers, checkpoints: dict[int, Node]) -> dict[int, Rank]:
         """Of recurrent checkpoints close together the first serves all. The turn's end stays."""

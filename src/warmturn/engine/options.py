@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
-from warmturn.cache.policies import POLICIES
+from warmturn.cache.policies.named import make_policy
 from warmturn.errors import SetupError
 from warmturn.sizes import parse_size
 
@@ -45,11 +45,13 @@ class Options:
     disk_cache: int | str | None = None
     remote_cache: str | None = field(default=None, repr=False)  # it may hold a password
     window_offload: str = "auto"
+    trace_log: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (_CHOICES | {"policy": tuple(POLICIES)}).items():
+        for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise self._refusal(name, f"one of {', '.join(choices)}")
+        make_policy(self.policy)
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             unset = value is None and getattr(Options, name) is None

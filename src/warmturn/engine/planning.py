@@ -7,15 +7,13 @@ from dataclasses import dataclass, field, replace
 from warmturn.cache.core import Match
 from warmturn.cache.keys import Address, page_start
 from warmturn.cache.layout import Layout, StateClass
-from warmturn.cache.report import Report
+from warmturn.cache.report import ALLOWANCE_S, Report, causes
 from warmturn.cache.survey import Question, Stock, survey
 from warmturn.engine.sequence import Sequence
 from warmturn.storage.codec import Codec
 from warmturn.storage.lower import LowerTier
 from warmturn.storage.speed import Speed
 
-# Moving bytes leaves the cores to other requests, so it wins unless it is slower by more than this.
-ALLOWANCE_S = 0.05
 UNMEASURED_S_PER_TOKEN = 0.01
 
 
@@ -36,7 +34,6 @@ class Plan:
         )
 
     def report(self, length: int, failed_until: int) -> Report:
-        """Each computed token takes the first cause that reaches it."""
         on_device = min(self.match.held, self.position)
         reused = Counter(device=on_device)
         for tier, addresses in self.sources.items():
@@ -44,17 +41,7 @@ class Plan:
                 if each.state_class is StateClass.FULL:
                     reused[tier.name] += min(each.end, self.position) - max(each.start, on_device)
         held = max(self.held, self.match.held)
-        ends = {
-            "last_token": length if held == length == self.position + 1 else 0,
-            "load_failed": failed_until,
-            "cheaper_than_loading": self.stored,
-            "no_checkpoint": held,
-            "evicted": self.match.known,
-            "new": length,
-        }
-        computed, start = {}, self.position
-        for cause, end in ends.items():
-            computed[cause], start = max(0, end - start), max(start, end)
+        computed = causes(self.position, length, failed_until, self.stored, held, self.match.known)
         return Report(dict(reused), computed, rebuilt_tokens=self.replay_tokens)
 
 

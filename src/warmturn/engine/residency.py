@@ -1,23 +1,26 @@
 """Moves sequences' state between the cache and the pool."""
 
+import math
 from dataclasses import replace
-from itertools import takewhile
 
-from warmturn.cache.checkpoint import SPACING_TOKENS, Checkpoint, Rank, add_offer
+from warmturn.cache.checkpoint import SPACING_TOKENS, Rank, add_offer, is_key
 from warmturn.cache.core import Cache, Lease, Match
+from warmturn.cache.ending import Ending
 from warmturn.cache.keys import KEY_TOKENS, Address, Line
 from warmturn.cache.labels import Labelled
 from warmturn.cache.layout import StateClass
-from warmturn.cache.policies import Policy
 from warmturn.cache.policies.hinted import Hinted
+from warmturn.cache.policy import Policy
 from warmturn.cache.report import Report
+from warmturn.cache.shelf import Stay
 from warmturn.cache.tier import Resume, Tier
-from warmturn.cache.tree import Ids, ancestry, common_prefix, path_to
+from warmturn.cache.tree import Ids, common_prefix, path_to
 from warmturn.engine.fetching import MOST_LOADS
 from warmturn.engine.lower import Lower
 from warmturn.engine.offloading import Offloader
 from warmturn.engine.planning import Plan
 from warmturn.engine.sequence import Running, Sequence
+from warmturn.engine.tracing import Tracer
 from warmturn.kernels.step import PAGE_TOKENS, Chunk
 from warmturn.storage.pool import Pool, RequestState
 
@@ -34,7 +37,6 @@ class Residency:
         self.policy = Hinted(policy, int(pool.capacity_bytes * PROMISED_SHARE))
         store = Labelled(
             pool,
-            1,
             _label,
             added=lambda state, new: announce("device", new, state.line),
             removed=lambda gone: announce("device", gone, None),
@@ -42,6 +44,25 @@ class Residency:
         self.device = Tier("device", self._layout, store, self.policy)
         self.cache = Cache(self._layout, [self.device])
         self._offloader = Offloader(lower, pool, self.cache.tree, self.device)
+        self.tracer: Tracer | None = None
+
+    def begin(self, sequence: Sequence, now_s: float) -> None:
+        """It has arrived. `end` must follow, whether or not it is ever admitted."""
+        prompt, start = sequence.tokens[: sequence.prompt_length], sequence.turn_start
+        sequence.turn = self.cache.begin(prompt, sequence.salt, start, now_s, sequence.is_asked)
+        sequence.arrived_s = now_s
+
+    def end(
+        self, sequence: Sequence, ending: Ending | None, now_s: float, offloads: bool = True
+    ) -> None:
+        """The ending is None if no client asked for it."""
+        if sequence.running:
+            has_run = not sequence.running.load
+            self.release(sequence, offloads, ending, now_s)
+            if self.tracer and has_run:
+                self.tracer.ended(sequence, ending, now_s)
+        ids, turn = sequence.tokens[: max(sequence.computed, sequence.prompt_length)], sequence.turn
+        self.cache.end(turn, ids, sequence.salt, ending or turn.ending, now_s)
 
     def lookup(self, sequence: Sequence) -> Match:
         return self.cache.lookup(sequence.tokens, sequence.salt, limit=sequence.outputs_from)
@@ -105,7 +126,7 @@ class Residency:
         """Whether a request could resume at a position that the leader is about to pass."""
         rank = min(Rank.FORK, leader.offers.get(position, Rank.FORK))
         return self.caching and (
-            not self._layout.recurrent_bytes or self.cache.wants(position, rank)
+            not self._layout.recurrent_bytes or self.cache.wants(leader.turn, position, rank)
         )
 
     def reserve(self, sequence: Sequence, count: int) -> bool:
@@ -129,14 +150,21 @@ class Residency:
         assert sequence.running
         state, start, end = sequence.running.state, sequence.computed, sequence.computed + count
         replays = bool(sequence.running.replay_tokens)
-        if self.caching and not replays and (self._layout.window or self._layout.recurrent_bytes):
+        if self.caching and not replays:
             offers = {
                 at: sequence.offers.get(at, Rank.SPACING)
                 for at in range(start + 1, end + 1)
                 if at in sequence.offers or at % SPACING_TOKENS == 0
             }
             for position, rank in sorted(offers.items(), key=lambda offer: offer[1]):
-                if self.cache.wants(position, rank) and self._snapshot(state, position, rank):
+                is_useful = self._layout.has_checkpoints or is_key(
+                    position, rank, sequence.turn_start
+                )
+                if (
+                    is_useful
+                    and self.cache.wants(sequence.turn, position, rank)
+                    and self._snapshot(state, position)
+                ):
                     sequence.running.due[position] = rank
         full, window, recurrent = (table.rows for table in state.tables.values())
         outputs = max(0, end - max(start, sequence.outputs_from))
@@ -176,11 +204,16 @@ class Residency:
             running.due.clear()
         self.pool.shed(running.state)
 
-    def release(self, sequence: Sequence, offloads: bool = True) -> None:
+    def release(
+        self,
+        sequence: Sequence,
+        offloads: bool = True,
+        ending: Ending | None = None,
+        now_s: float | None = None,
+    ) -> None:
         """Frees the sequence's pages, and leaves a checkpoint where it got to."""
         running, end = sequence.running, sequence.computed
         assert running
-        turn_start = min(sequence.turn_start, end)
         if running.load:
             running.load.abandon()
         elif not running.replay_tokens:
@@ -191,28 +224,33 @@ class Residency:
                 offers = {
                     at: r for at, r in sequence.offers.items() if r <= Rank.FORK and at in own
                 }
-                self._offloader.store(
-                    sequence.line,
-                    offers | {end: Rank.END},
-                    lambda at: at < turn_start and at not in sequence.joints,
-                )
+                times_s = sequence.arrived_s, self.cache.forecast.now_s if now_s is None else now_s
+                stay = Stay(sequence.prompt_length, sequence.turn_start, *times_s, ending)
+                self._offloader.store(sequence.line, offers | {end: Rank.END}, stay)
         self.pool.close(running.state)
         if running.lease:
-            self.cache.release(running.lease, turn_start, sequence.joints)
+            self.cache.release(running.lease)
         sequence.running = None
 
-    def retire(self, ids: Ids, salt: str | None, after: int) -> None:
-        """Its checkpoints past a position are to go first, on every tier."""
-        if after < len(ids) - 1:
-            self._offloader.retire(Line(ids, salt), after)
-        self.policy.retire(self.checkpoints(ids, salt, after))
+    def retire(self, line: Line, after: int, now_s: float, everywhere: bool = True) -> None:
+        """Its checkpoints past a position are to go first, on the device or on every tier."""
+        if after >= len(line.ids) - 1:
+            return
+        for shelf in self._offloader.shelves if everywhere else ():
+            shelf.retire(line, after)
+        self.policy.retire(self.cache.checkpoints(self.device, line.ids, line.salt, after))
+        if self.tracer:
+            self.tracer.told(line, now_s, retired_after=after)
 
-    def checkpoints(self, ids: Ids, salt: str | None, after: int) -> list[Checkpoint]:
-        """Those along the ids and past a position, from the last back."""
-        last, known = self.cache.tree.match(ids, salt)
-        nodes = takewhile(lambda node: node.end > after, ancestry(last))
-        holdings = (self.device.held.get(node) for node in nodes if node.end <= known)
-        return [holding.checkpoint for holding in holdings if holding and holding.checkpoint]
+    def expect(self, line: Line, return_in_s: float, now_s: float) -> None:
+        """The client whose turn ended with the line has said when it will be back, if ever."""
+        self.cache.expect(line.ids, line.salt, return_in_s, now_s)
+        for shelf in self._offloader.shelves:
+            shelf.expect(line, return_in_s, now_s)
+        if self.tracer:
+            self.tracer.told(
+                line, now_s, return_in_s=None if return_in_s == math.inf else return_in_s
+            )
 
     def held_bytes(self, lines: list[Ids], checkpoints: int) -> int:
         """At most what that many checkpoints keep, on lines that branch from the first."""
@@ -228,10 +266,10 @@ class Residency:
     def _open(self, sequence: Sequence, plan: Plan) -> tuple[Lease | None, RequestState]:
         lease, resume, is_whole = None, Resume(), not (plan.sources or plan.replay_tokens)
         if self.caching and is_whole:
-            lease, resume = self.cache.acquire(plan.match, sequence.salt)
+            lease, resume = self.cache.acquire(plan.match, sequence.salt, sequence.turn)
         elif self.caching:
             lease, _ = self.cache.acquire(
-                replace(plan.match, tier=None, resume=plan.base), sequence.salt
+                replace(plan.match, tier=None, resume=plan.base), sequence.salt, sequence.turn
             )
             resume = self.device.full_kv(path_to(lease.node))
         state = self.pool.open(resume, sequence.max_length)
@@ -252,8 +290,8 @@ class Residency:
         sequence.computed = running.resumed_at - running.replay_tokens
         if running.replay_tokens:
             self.pool.start_replay(running.state, sequence.computed)
-        elif sequence.computed in sequence.joints:
-            running.due[sequence.computed] = sequence.offers[sequence.computed] = Rank.END
+        elif (rank := sequence.offers.get(sequence.computed)) in (Rank.END, Rank.FORK):
+            running.due[sequence.computed] = rank
             self.publish(sequence)
         if sequence.report and running.state.is_foreign and not sequence.furthest:
             sequence.report = replace(sequence.report, exact=False)
@@ -277,11 +315,11 @@ class Residency:
         self.pool.grow(state, full_end, window_end)
         return True
 
-    def _snapshot(self, state: RequestState, position: int, rank: Rank) -> bool:
+    def _snapshot(self, state: RequestState, position: int) -> bool:
         size_bytes = self.pool.geometry.width(StateClass.RECURRENT) * self.pool.geometry.block_bytes
         if size_bytes > self.pool.capacity_bytes - self.pool.pinned_bytes:
             return False
-        if not self.cache.make_room(self.device, lambda: size_bytes, rank):
+        if not self.cache.make_room(self.device, lambda: size_bytes):
             return False
         if size_bytes:
             self.pool.add_snapshot(state, position)

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from warmturn.cache.checkpoint import Rank, add_offer
+from warmturn.cache.ending import Ending
 from warmturn.cache.tree import common_prefix
 from warmturn.engine.options import Options
 from warmturn.engine.residency import Residency
@@ -25,16 +26,15 @@ class Scheduler:
 
     def add(self, sequence: Sequence, now_s: float) -> None:
         sequence.waiting_since_s = now_s
+        self._residency.begin(sequence, now_s)
         self.waiting.append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, ending: Ending | None, now_s: float) -> None:
         """It has finished or been cancelled. The cache keeps the work that it did."""
         if sequence.running:
-            self.running.remove(sequence)
-            self._residency.release(sequence)
             self._blocked = None
-        else:
-            self.waiting.remove(sequence)
+        (self.running if sequence.running else self.waiting).remove(sequence)
+        self._residency.end(sequence, ending, now_s)
 
     def overdue(self, now_s: float) -> list[Sequence]:
         """Those that have waited too long. To wait for a prefix or a tier is to be served."""
@@ -167,7 +167,9 @@ class Scheduler:
         return 0
 
     def _requeue(self, sequence: Sequence) -> None:
-        self.remove(sequence)
+        self.running.remove(sequence)
+        self._residency.release(sequence)
+        self._blocked = None
         self.waiting.insert(0, sequence)
 
 

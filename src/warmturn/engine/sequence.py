@@ -6,11 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from warmturn.cache.checkpoint import Offers, Rank, add_offer
+from warmturn.cache.checkpoint import Offers, Rank, prompt_offers, turn_start
 from warmturn.cache.core import Lease
 from warmturn.cache.keys import Line
 from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids
+from warmturn.cache.turn import Turn
 from warmturn.storage.load import Load
 from warmturn.storage.pool import RequestState
 
@@ -42,12 +43,14 @@ class Sequence:
         # Logits are wanted for the tokens from here on.
         self.outputs_from = 0 if score_prompt else len(prompt) - 1
 
-        self.offers = dict(boundaries or {})
+        self.boundaries = boundaries or {}
+        self.offers = prompt_offers(len(prompt), self.boundaries)
         # Where it is built to be shared, as at the end of its system prompt.
-        self.joints = {at for at, rank in self.offers.items() if rank == Rank.FORK}
-        add_offer(self.offers, len(prompt) - 1, Rank.REGENERATE)
-        add_offer(self.offers, len(prompt), Rank.MESSAGE)
-        self.turn_start = min(at for at, rank in self.offers.items() if rank <= Rank.REGENERATE)
+        self.joints = {at for at, rank in self.boundaries.items() if rank == Rank.FORK}
+        self.turn_start, self.is_asked = turn_start(self.offers), True
+        self.turn: Turn  # from when the cache is told of it
+        self.arrived_s = 0.0
+        self.conversation: int | None = None
 
         self.computed = 0
         self.furthest = 0  # that `computed` has been, before any pre-emption
@@ -66,9 +69,9 @@ class Sequence:
     def unasked(
         cls, ids: Ids, salt: str | None, boundaries: Offers, with_logits: bool = False
     ) -> Self:
-        """One that is no turn: it has no reply to regenerate, and supersedes no checkpoint."""
-        sequence = cls(ids, len(ids), salt)
-        sequence.offers, sequence.turn_start = dict(boundaries), 0
+        """One that is no client's: it has no reply to regenerate, and is not a return."""
+        sequence = cls(ids, len(ids), salt, boundaries)
+        sequence.offers, sequence.joints, sequence.is_asked = dict(boundaries), set(), False
         sequence.outputs_from = len(ids) - with_logits
         return sequence
 

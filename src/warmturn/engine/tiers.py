@@ -8,7 +8,7 @@ from functools import partial
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from warmturn.cache.layout import StateClass
-from warmturn.cache.policies import POLICIES
+from warmturn.cache.policies.named import make_policy
 from warmturn.cache.shelf import Shelf
 from warmturn.engine.lower import Lower
 from warmturn.engine.options import Options
@@ -84,7 +84,7 @@ def add_local(
         return -(-(HEADER_BYTES + page_bytes) // unit_bytes) * unit_bytes
 
     make_shelf = partial(
-        Shelf, record_bytes, geometry.layout.window, size_bytes, POLICIES[policy]()
+        Shelf, record_bytes, geometry.layout.window, size_bytes, make_policy(policy)
     )
     lower.tiers.append(tier := LocalTier(name, backend, lower.context, make_shelf))
     return tier

@@ -260,6 +260,11 @@ class Pool:
         pages = np.concatenate([first.table[:whole], second.table])
         return self._span(first.state_class, first.start, second.end, pages)
 
+    def renew(self, span: PageSpan, source: RequestState) -> Span:
+        own = self.keep(source, span.state_class, span.start, span.end)
+        self.drop(span)
+        return own
+
     def drop(self, span: PageSpan) -> None:
         self._spend(span)
         self._release(span.state_class, span.table)

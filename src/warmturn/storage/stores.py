@@ -1,5 +1,6 @@
 """Stores in the background. A page stays pinned until it has been staged as a record."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from warmturn.storage.codec import Codec
 from warmturn.storage.lower import Context, LocalTier, LowerTier
 from warmturn.storage.pool import Pool
 from warmturn.storage.record import Bytes
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -80,11 +83,12 @@ class Stores:
             for address in {address for share in batch.wanted.values() for address in share}:
                 page, is_foreign = batch.pages[address], address in batch.foreign
                 records[address] = self._codec.encode(address, page, is_foreign)
-        finally:  # if memory has run out, each write fails for the lack of its records
-            self._context.mailbox.post(partial(self._unpin, batch))
-            for tier, share in batch.wanted.items():
-                write = partial(self._write, tier, share, records)
-                tier.run(tier.writer, write, partial(self._written, tier, batch.line, share))
+        except Exception:  # memory has run out, and each write fails for the lack of its records
+            log.exception("A store could not be staged")
+        self._context.mailbox.post(partial(self._unpin, batch))
+        for tier, share in batch.wanted.items():
+            write = partial(self._write, tier, share, records)
+            tier.run(tier.writer, write, partial(self._written, tier, batch.line, share))
 
     def _unpin(self, batch: _Batch) -> None:
         for address, page in batch.pages.items():

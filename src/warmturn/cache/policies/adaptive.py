@@ -1,31 +1,149 @@
-"""The default: take every checkpoint while there is room, and give up the lower ranks first."""
+"""The default: keep what is expected to save the most tokens for each byte and second.
 
-from collections import OrderedDict
+Checkpoints are grouped in lines, by the last turn that ran through them. A line is in the queue at
+the worth of its weakest checkpoint, and is weighed again only when it changes or grows older.
+"""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from operator import attrgetter
 
 from warmturn.cache.checkpoint import Checkpoint, Rank
+from warmturn.cache.forecast import Forecast
+from warmturn.cache.layout import StateClass
+from warmturn.cache.policies.queue import Queue
+from warmturn.cache.policy import Policy, View
+from warmturn.cache.rewinds import keeps
+from warmturn.cache.turn import Turn
+
+_LEAST_TOKENS = 32  # of KV: what a checkpoint of no size is taken to cost
+_MARGIN = 3  # how much more than KV an optional checkpoint must save, once room is short
+_RUNNING, _QUEUED = 1.0, 1e6  # returns a second, of a request that is here
+
+_position = attrgetter("checkpoint.node.end")
 
 
-class Adaptive:
+@dataclass(eq=False, slots=True)
+class _Item:
+    """What is None has to be worked out again."""
+
+    checkpoint: Checkpoint
+    turn: Turn
+    kept: float | None = None  # the chance that the turn's successor has all up to here
+    gain: float | None = None  # the ids that a hit saves, for each byte that it alone keeps
+    is_last: bool = False
+
+
+class Adaptive(Policy):
     def __init__(self) -> None:
-        # The lowest rank first, and in each the least recently used.
-        self._queues = {rank: OrderedDict[Checkpoint, None]() for rank in reversed(Rank)}
+        self._items: dict[Checkpoint, _Item] = {}
+        self._lines: dict[Turn, list[_Item]] = {}  # in order
+        self._changed: dict[Turn, None] = {}
+        self._by_worth, self._by_expiry = Queue[Turn](), Queue[Turn]()
+        self._weakest: dict[Turn, _Item] = {}
+        self._price: float | None = None  # the worth of the histories lately given up
 
-    def wants(self, position_tokens: int, rank: Rank) -> bool:
-        return True
+    def attach(self, view: View, forecast: Forecast) -> None:
+        super().attach(view, forecast)
+        layout = view.layout
+        self._id_bytes = layout.size_bytes(StateClass.FULL, 1)
+        self._least_bytes = max(1, layout.full_bytes_per_token * _LEAST_TOKENS)
+        # Eviction stops in the middle of one line, and what is left of that needs a checkpoint.
+        self._cut_chance = layout.has_checkpoints * self._id_bytes / max(1, view.capacity_bytes)
+
+    def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
+        fork = turn.forks.get(position) if rank >= Rank.FORK else None
+        if self._price is None or position >= turn.start or (rank <= Rank.FORK and not fork):
+            return True
+        line = self._lines.get(turn, [])
+        index = bisect_left(line, position, key=_position)
+        saved = position - (_position(line[index - 1]) if index else 0)
+        size_bytes = max(self.view.layout.checkpoint_bytes, self._least_bytes)
+        if fork and fork.wait:
+            rate = self.forecast.returns.rate(fork.wait, self.forecast.now_s)[0]
+            if rate * saved >= self._price * size_bytes:
+                return True
+        after = min(turn.start, position + saved)  # where the next is likely to go
+        chance = keeps(turn, position) - keeps(turn, after) + (after - position) * self._cut_chance
+        return chance * saved * self._id_bytes >= _MARGIN * size_bytes
 
     def add(self, checkpoint: Checkpoint) -> None:
-        self._queues[checkpoint.rank][checkpoint] = None
+        item = self._items[checkpoint] = _Item(checkpoint, checkpoint.turn)
+        line = self._lines.setdefault(item.turn, [])
+        line.insert(index := bisect_left(line, checkpoint.position, key=_position), item)
+        self._change(item.turn, line, index)
 
     def remove(self, checkpoint: Checkpoint) -> None:
-        del self._queues[checkpoint.rank][checkpoint]
+        item = self._items.pop(checkpoint)
+        line = self._lines[item.turn]
+        del line[index := bisect_left(line, checkpoint.position, key=_position)]
+        self._change(item.turn, line, index)
+        if not index and (above := self._items.get(self.view.weigh(checkpoint)[0] or checkpoint)):
+            above.gain, self._changed[above.turn] = None, None  # it may now be the last
 
-    def supersede(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.rank < Rank.FORK:
-            self.remove(checkpoint)
-            # If it was a sub-agent that resumed there, its parent will too.
-            checkpoint.rank = Rank.FORK if checkpoint.resumes else Rank.MESSAGE
-            self.add(checkpoint)
+    def revise(self, turn: Turn, taken: list[Checkpoint]) -> None:
+        moved = [item for item in map(self._items.__getitem__, taken) if item.turn is not turn]
+        losers, line = dict.fromkeys(item.turn for item in moved), self._lines.get(turn, [])
+        line = sorted(line + moved, key=_position) if line else moved
+        for item in line:
+            item.turn, item.kept = turn, None
+        for loser in losers:
+            self._change(loser, [item for item in self._lines[loser] if item.turn is loser], 0)
+        self._change(turn, line, len(line))
 
-    def victim(self, rank: Rank) -> Checkpoint | None:
-        queues = (queue for each, queue in self._queues.items() if each >= rank)
-        return next((checkpoint for queue in queues for checkpoint in queue), None)
+    def victim(self, below: float = math.inf) -> Checkpoint | None:
+        while self._by_expiry and self._by_expiry.first()[0] <= self.forecast.now_s:
+            self._changed[self._by_expiry.pop()] = None
+        while self._changed:
+            self._weigh(self._changed.popitem()[0])
+        if not self._by_worth:
+            return None
+        worth, turn = self._by_worth.first()
+        if worth * self.view.layout.tokens_per_id >= below:
+            return None
+        weakest, self._price = self._weakest[turn], self._price or 0.0
+        if weakest.is_last and turn.habit.wait:
+            self._price += (worth - self._price) / 32
+        return weakest.checkpoint
+
+    def _change(self, turn: Turn, line: list[_Item], index: int) -> None:
+        """Those beside the index may now save more or less, and keep more or less."""
+        for item in line[max(0, index - 1) : index + 2]:
+            item.gain = None
+        if line:
+            self._lines[turn], self._changed[turn] = line, None
+        elif turn in self._lines:
+            del self._lines[turn]
+            self._changed.pop(turn, None)
+            self._weakest.pop(turn, None)
+            self._by_worth.discard(turn)
+            self._by_expiry.discard(turn)
+
+    def _weigh(self, turn: Turn) -> None:
+        forecast = self.forecast
+        rate, until_s = forecast.rate(turn) if turn.habit.wait else (_RUNNING, math.inf)
+        # A line is cut only when it is worth about the price, whatever it is worth now.
+        cut_rate = self._cut_chance * min(rate, 2 * (self._price or 0) * self._id_bytes)
+        least, kept_after, end_after = math.inf, 0.0, 0
+        for item in reversed(self._lines[turn]):
+            node = item.checkpoint.node
+            if item.gain is None:
+                above, size_bytes, item.is_last = self.view.weigh(item.checkpoint)
+                saved = node.end - above.node.end if above else node.end
+                item.gain = saved / max(size_bytes, self._least_bytes)
+            if item.kept is None:
+                item.kept = keeps(turn, node.end)
+            hits = rate * (item.kept - kept_after)
+            if end_after:
+                hits += cut_rate * (end_after - node.end)
+            if item.is_last and not turn.habit.wait:
+                hits = _QUEUED
+            if node.fork and node.fork.wait:
+                fork_rate, fork_until_s = forecast.returns.rate(node.fork.wait, forecast.now_s)
+                hits, until_s = hits + fork_rate, min(until_s, fork_until_s)
+            if (worth := hits * item.gain) < least:
+                least, self._weakest[turn] = worth, item
+            kept_after, end_after = item.kept, node.end
+        self._by_worth.put(turn, least)
+        self._by_expiry.put(turn, max(until_s, math.nextafter(forecast.now_s, math.inf)))

@@ -1,11 +1,14 @@
 """Any policy, with what is known of conversations' futures put before its own order."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from warmturn.cache.checkpoint import Checkpoint, Rank
-from warmturn.cache.policies import Policy
+from warmturn.cache.forecast import Forecast
+from warmturn.cache.policy import Policy, View
+from warmturn.cache.turn import Turn
 
 
 @dataclass(frozen=True)
@@ -15,16 +18,21 @@ class Promise:
     size_bytes: int  # of all that they hold
 
 
-class Hinted:
+class Hinted(Policy):
     """Retired checkpoints go first, and promised ones last. Running requests can displace both."""
 
     def __init__(self, policy: Policy, promised_limit_bytes: int):
         self._policy, self._room_bytes = policy, promised_limit_bytes
-        self.wants = policy.wants
         self._retired: OrderedDict[Checkpoint, None] = OrderedDict()
         self._promises: dict[Hashable, Promise] = {}
         self._promised: dict[Checkpoint, Promise] = {}  # some may have been given up since
         self._kept: set[Checkpoint] = set()  # those of them that have not
+
+    def attach(self, view: View, forecast: Forecast) -> None:
+        self._policy.attach(view, forecast)
+
+    def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
+        return self._policy.wants(turn, position, rank)
 
     def add(self, checkpoint: Checkpoint) -> None:
         if checkpoint in self._promised:
@@ -40,13 +48,13 @@ class Hinted:
         else:
             self._policy.remove(checkpoint)
 
-    def supersede(self, checkpoint: Checkpoint) -> None:
-        if checkpoint not in self._kept and checkpoint not in self._retired:
-            self._policy.supersede(checkpoint)
+    def revise(self, turn: Turn, taken: list[Checkpoint]) -> None:
+        own = [each for each in taken if each not in self._kept and each not in self._retired]
+        self._policy.revise(turn, own)
 
-    def victim(self, rank: Rank) -> Checkpoint | None:
-        victim = next(iter(self._retired), None) or self._policy.victim(rank)
-        if victim or rank > Rank.END:
+    def victim(self, below: float = math.inf) -> Checkpoint | None:
+        victim = next(iter(self._retired), None) or self._policy.victim(below)
+        if victim or below < math.inf:
             return victim
         return max(
             self._kept, key=lambda each: (self._promised[each].until_s, each.rank), default=None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from warmturn.errors import SetupError
 from warmturn.workload.trace import Trace
-from warmturn.workload.traces import files, messages, mooncake, weka
+from warmturn.workload.traces import files, log, messages, mooncake, weka
 from warmturn.workload.traces.reader import Options, Record
 from warmturn.workload.traces.timeline import lay_out
 
@@ -22,6 +22,7 @@ class _Format(NamedTuple):
 
 
 _FORMATS = (
+    _Format("a warmturn log", "warmturn_trace", log.read),
     _Format("WEKA or AgentX", "requests", weka.read),
     _Format("Mooncake", "hash_ids", mooncake.read),
     _Format("OpenAI messages", "messages", messages.read, messages.CONCURRENCY),

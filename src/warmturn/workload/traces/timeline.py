@@ -55,7 +55,7 @@ def lay_out(trace: Trace, concurrency: int) -> Trace:
     ]
     if shortened:
         notes.append(f"Idle times over {MAX_IDLE_S:.0f} s are cut to that: {shortened} of them.")
-    return replace(trace, entries=entries, notes=(*trace.notes, *notes))
+    return replace(trace, entries=entries, notes=(*trace.notes, *notes), asides={})
 
 
 def _conversations(trace: Trace) -> list[list[Entry]]:

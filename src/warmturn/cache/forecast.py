@@ -1,0 +1,92 @@
+"""Which turn each request follows, and from that, when and where the next will come.
+
+It needs no names: a request follows the last turn that ran through the place where it departs.
+Where prompts have parted before, it is the fork that has had a return instead.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from warmturn.cache.pauses import Pauses
+from warmturn.cache.returns import Returns, Traits
+from warmturn.cache.rewinds import Rewinds, depth
+from warmturn.cache.tree import Node
+from warmturn.cache.turn import Habit, Turn
+
+_GRACE_S, _GRACE_SHARE = 5, 0.5  # "about": how late a conversation may be
+
+
+def latest_s(return_in_s: float) -> float:
+    return return_in_s * (1 + _GRACE_SHARE) + _GRACE_S
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self.returns, self.rewinds, self._pauses = Returns(), Rewinds(), Pauses()
+        self.now_s = 0.0  # of the last thing that it was told
+
+    def begin(self, turn: Turn, node: Node) -> Turn | None:
+        """The turn's prompt departs at the end of the node. Returns the turn that it follows."""
+        earlier, was_fork = node.turn, node.fork
+        if turn.is_asked and (was_fork or node.children):
+            self.part(node)
+        if not (earlier and (wait := earlier.habit.wait)):
+            return None
+        pause_s = max(0.0, self.now_s - wait.since_s)
+        is_passed = node.end >= earlier.end
+        if was_fork and not is_passed and node.end < earlier.start:
+            return None
+        self.returns.close(wait, self.now_s, has_returned=turn.is_asked)
+        if not turn.is_asked:
+            turn.habit = replace(earlier.habit, wait=None)
+            turn.ending, turn.due_s = earlier.ending, earlier.due_s
+        else:
+            self.rewinds.note(earlier, node.end)
+            if 2 * node.end >= earlier.start:
+                late = self._pauses.note(earlier, pause_s) if wait.traits[0] == "turn" else 0
+                turn.habit = earlier.habit.after(pause_s, earlier.ending.reply_tokens, late)
+        if not is_passed:
+            kind = ("left", depth(earlier, node.end) // 4) if turn.is_asked else "ahead"
+            self._wait(kind, earlier)
+        return earlier
+
+    def end(self, turn: Turn) -> None:
+        self._wait("turn" if turn.is_asked else "ahead", turn)
+
+    def part(self, node: Node) -> None:
+        """Prompts part at the end of the node, or are built to."""
+        fork = node.fork or Habit()
+        if fork.wait:
+            self.returns.close(fork.wait, self.now_s, has_returned=True)
+            fork = fork.after(max(0.0, self.now_s - fork.wait.since_s))
+        often = ("fork", min(4, fork.returns.bit_length()), bool(node.children))
+        pace = ("fork", math.floor(fork.pace)) if fork.returns else None
+        fork.wait = self.returns.open(("fork", often, pace, None, None), self.now_s)
+        node.fork = fork
+
+    def fall_back(self, passed: Iterable[Node], known: int) -> None:
+        """A request's own checkpoint is gone, so any well-used fork on its way could serve it."""
+        for node in passed:
+            if node.fork and node.fork.returns and node.end < known:
+                self.part(node)
+
+    def rate(self, turn: Turn) -> tuple[float, float]:
+        """Of its returns, for each second that it is waited for; and until when that holds."""
+        assert turn.habit.wait
+        if turn.due_s and self.now_s < turn.due_s[1]:
+            left_s = max(turn.due_s[0] - self.now_s, _GRACE_S)
+            return 1 / left_s, min(turn.due_s[1], self.now_s + left_s / 4)
+        return self.returns.rate(turn.habit.wait, self.now_s)
+
+    def _wait(self, kind: object, turn: Turn) -> None:
+        habit, (stop, _, reply_tokens) = turn.habit, turn.ending
+        traits: Traits = (kind, (kind, stop, bool(habit.returns)), None, None, None)
+        if kind == "turn":
+            measures = (
+                3 * self._pauses.guess(turn),
+                2 * math.log2(1 + reply_tokens),
+                3 * habit.lateness,
+            )
+            traits = (*traits[:2], *map(math.floor, measures))
+        turn.habit.wait = self.returns.open(traits, self.now_s)

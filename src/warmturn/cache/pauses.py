@@ -1,0 +1,52 @@
+"""Guesses the pause after a turn, by least squares on the pauses seen so far.
+
+The guess only sorts turns into groups. How each group really returns is counted apart.
+"""
+
+import math
+
+import numpy as np
+
+from warmturn.cache.turn import Turn, log_pause
+
+_TERMS = 11
+_KEPT = 1 - 1 / 8192  # of the past, at each return
+_RETURNS_PER_FIT = 32
+
+
+class Pauses:
+    def __init__(self) -> None:
+        self._moments = np.zeros((_TERMS, _TERMS + 1))  # of the terms with them and the pause
+        self._weights = [0.0] * _TERMS
+        self._returns = 0
+
+    def note(self, turn: Turn, pause_s: float) -> float:
+        """Returns by how much the log of the pause is above the guess."""
+        late = log_pause(pause_s) - self.guess(turn)
+        row = np.array([*_terms(turn), log_pause(pause_s)])
+        self._moments = _KEPT * self._moments + row[:-1, None] * row
+        self._returns += 1
+        if self._returns % _RETURNS_PER_FIT == 0:
+            squares, products = self._moments[:, :-1], self._moments[:, -1]
+            self._weights = np.linalg.solve(squares + np.eye(_TERMS), products).tolist()
+        return late
+
+    def guess(self, turn: Turn) -> float:
+        """Its log."""
+        return sum(a * b for a, b in zip(self._weights, _terms(turn), strict=True))
+
+
+def _terms(turn: Turn) -> tuple[float, ...]:
+    habit, (stop, has_text, reply_tokens) = turn.habit, turn.ending
+    reply = math.log2(1 + reply_tokens)
+    kinds = (not habit.returns, stop == "stop", stop == "tool", has_text)
+    return (
+        1,
+        habit.pace,
+        habit.usual_pace,
+        habit.last_pace,
+        habit.usual_reply,
+        reply,
+        reply * reply / 8,
+        *kinds,
+    )

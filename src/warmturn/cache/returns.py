@@ -1,0 +1,127 @@
+"""Learns, from the past alone, how soon what has been idle for so long will be wanted again.
+
+Idle time is cut into geometric bins, and the hazard of a bin is the share of the waits that came
+to it which ended there. A wait that is still open counts in the bins that it has passed. Each of a
+wait's traits in turn multiplies the hazard by the returns seen with that trait, over those that the
+traits before it would explain. So a rare trait changes little.
+"""
+
+from bisect import bisect_right
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Traits = tuple[Hashable, ...]
+
+_EDGES_S = [0.0, *(2 ** (step / 4) for step in range(-24, 72))]  # from 16 ms to over two days
+_BINS = len(_EDGES_S)
+_WIDTHS_S = np.diff([*_EDGES_S, 2 * _EDGES_S[-1]])
+_NEARNESS = np.exp(-0.5 * (np.subtract.outer(range(_BINS), range(_BINS)) / 2) ** 2)
+_AHEAD = np.triu(np.ones((_BINS, _BINS), bool))
+
+_PRIOR_HAZARD = 0.05  # the same in every bin, which orders by least recent use
+_PRIOR_RETURNS = 4.0  # what a trait must be seen to do before it is half believed
+_FIRST_RETURNS = 0.5  # the same for the first, which has only the prior hazard to go by
+_MOST_OPEN = 1 << 14
+_HALF_LIFE = 1 << 15  # in waits
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    since_s: float
+    traits: Traits
+
+
+class Returns:
+    def __init__(self) -> None:
+        self._open: dict[Wait, int] = {}  # oldest first, with their rows
+        self._rows: dict[Traits, int] = {}
+        self._closed = np.zeros((2, 16, _BINS))  # by row and last bin: given up, and returned
+        self._factors: list[dict[Hashable, Floats]] = []  # for each trait, by its value
+        self._rates: dict[Traits, list[float]] = {}
+        self._waits = self._fitted_waits = 0
+
+    def open(self, traits: Traits, now_s: float) -> Wait:
+        """Traits go from the most general on. Every wait has as many."""
+        row = self._rows.setdefault(traits, len(self._rows))
+        if row == self._closed.shape[1]:
+            self._closed = np.concatenate([self._closed, np.zeros_like(self._closed)], axis=1)
+        self._open[wait := Wait(now_s, traits)] = row
+        if len(self._open) > _MOST_OPEN:
+            self.close(next(iter(self._open)), now_s, has_returned=False)
+        self._waits += 1
+        if self._waits - self._fitted_waits >= min(512, max(8, self._waits // 16)):
+            self._fit(now_s)
+        return wait
+
+    def close(self, wait: Wait, now_s: float, has_returned: bool) -> None:
+        if (row := self._open.pop(wait, None)) is not None:
+            self._closed[int(has_returned), row, _bin(now_s - wait.since_s)] += 1
+
+    def rate(self, wait: Wait, now_s: float) -> tuple[float, float]:
+        """The best ratio, over all horizons, of the chance of a return to the seconds waited for
+        it; and the time until which that holds."""
+        if (rates := self._rates.get(wait.traits)) is None:
+            rates = self._rates[wait.traits] = _best_rates(self._hazards(wait.traits))
+        index = _bin(now_s - wait.since_s)
+        return rates[index], wait.since_s + _EDGES_S[index] + float(_WIDTHS_S[index])
+
+    def due_s(self, wait: Wait, chance: float) -> float | None:
+        """When it will have returned with that chance, if it ever will. Priors do not count."""
+        gone = 1 - np.cumprod(1 - self._hazards(wait.traits))
+        index = int(np.searchsorted(gone, chance))
+        return wait.since_s + _EDGES_S[index] if index < _BINS else None
+
+    def _hazards(self, traits: Traits) -> Floats:
+        hazards: Floats = np.full(_BINS, _PRIOR_HAZARD)
+        for factors, value in zip(self._factors, traits, strict=False):
+            hazards = hazards * factors.get(value, 1.0)
+        return hazards.clip(max=0.95)
+
+    def _fit(self, now_s: float) -> None:
+        self._closed *= 0.5 ** ((self._waits - self._fitted_waits) / _HALF_LIFE)
+        self._fitted_waits, self._factors, self._rates = self._waits, [], {}
+        given_up, returned = self._closed[:, : len(self._rows)].copy()
+        ages_s = now_s - np.array([wait.since_s for wait in self._open])
+        bins = np.maximum(0, np.searchsorted(_EDGES_S, ages_s, "right") - 1)
+        np.add.at(given_up, (list(self._open.values()), bins), 1)
+        came = np.cumsum((given_up + returned)[:, ::-1], axis=1)[:, ::-1] - given_up
+        expected = came * _PRIOR_HAZARD
+        for level, values in enumerate(zip(*self._rows, strict=True)):
+            groups: dict[Hashable, int] = {}
+            of_row = np.array([groups.setdefault(value, len(groups)) for value in values])
+            prior = _PRIOR_RETURNS if level else _FIRST_RETURNS
+            factors = _factors(of_row, returned, expected, _NEARNESS, prior)
+            if not level:  # the most general trait has the returns to tell one bin from the next
+                factors *= _factors(
+                    of_row, returned, expected * factors[of_row], np.eye(_BINS), _PRIOR_RETURNS
+                )
+            expected *= factors[of_row]
+            self._factors.append(dict(zip(groups, factors, strict=True)))
+
+
+def _bin(age_s: float) -> int:
+    return bisect_right(_EDGES_S, age_s, 1) - 1
+
+
+def _factors(
+    of_row: NDArray[np.int_], seen: Floats, expected: Floats, near: Floats, prior: float
+) -> Floats:
+    cells = (of_row[:, None] * _BINS + np.arange(_BINS)).ravel()
+    sums = [np.bincount(cells, each.ravel()).reshape(-1, _BINS) for each in (seen, expected)]
+    # Not a matrix product, which would wake the BLAS threads beside the kernels'.
+    smooth: Floats = np.einsum("sgb,bc->sgc", sums, near) + prior
+    ratios: Floats = smooth[0] / smooth[1]
+    return ratios
+
+
+def _best_rates(hazards: Floats) -> list[float]:
+    alive = np.concatenate([[1.0], np.cumprod(1 - hazards)])
+    spent_s = (alive[:-1] + alive[1:]) / 2 * _WIDTHS_S
+    held_s = np.cumsum(_AHEAD * spent_s, axis=1)  # from each bin to the end of each later one
+    gained = _AHEAD * np.subtract.outer(alive[:-1], alive[1:])
+    rates: list[float] = (gained / (held_s + 1e-300)).max(axis=1).tolist()
+    return rates

@@ -1,0 +1,43 @@
+"""Learns where, in the turn before it, a prompt departs."""
+
+import math
+from itertools import accumulate
+
+from warmturn.cache.turn import Turn
+
+# A depth of 0 is the turn's end, 1 its prompt's last id, and 2 its start. Beyond that it is the
+# log of what is dropped over what is kept, which resolves both ends of a history.
+_OWN = 3
+_OCTAVES = 10
+_DEPTHS = _OWN + 2 * _OCTAVES
+_PRIOR = [1.0, 0.05, 0.05] + [0.05 / (_DEPTHS - _OWN)] * (_DEPTHS - _OWN)
+_HALF_LIFE = 4096  # in returns
+
+
+def depth(turn: Turn, position: int) -> float:
+    if position >= turn.start:
+        return 0 if position >= turn.end else 1 if position >= turn.prompt - 1 else 2
+    octaves = math.log2((turn.start - position) / position) + _OCTAVES
+    return _OWN - 1 + (0.01 if octaves < 0.01 else min(octaves, 2 * _OCTAVES))
+
+
+def keeps(turn: Turn, position: int) -> float:
+    """The chance that a prompt which follows the turn has all up to the position."""
+    at = depth(turn, position)
+    low = turn.rewinds[index := int(at)]
+    return low + (at - index) * (turn.rewinds[index + 1] - low)
+
+
+class Rewinds:
+    def __init__(self) -> None:
+        self._counts = _PRIOR.copy()
+
+    def note(self, turn: Turn, position: int) -> None:
+        self._counts[math.ceil(depth(turn, position))] += 1
+        if sum(self._counts) > 2 * _HALF_LIFE:
+            self._counts = [(a + b) / 2 for a, b in zip(self._counts, _PRIOR, strict=True)]
+
+    def shares(self) -> list[float]:
+        """Of the returns that went no deeper than each depth."""
+        total = sum(self._counts)
+        return [count / total for count in accumulate([*self._counts, 0])]

@@ -1,0 +1,213 @@
+"""`warmturn plan`"""
+
+import gc
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from warmturn.cache.policies.named import POLICIES, make_policy
+from warmturn.errors import SetupError
+from warmturn.plan.setup import CLAIRVOYANT, TIERS, Setup, Speeds
+from warmturn.sizes import parse_size
+
+_SPEEDS = Speeds()
+_MOST_BYTES = 2**59
+_OBJECTS_PER_COLLECTION = 100_000  # a replay makes many, and little garbage
+
+
+def plan(
+    model: Annotated[str, Option(help="A config.json, its folder, or a Hugging Face id.")],
+    file: Annotated[
+        Path | None,
+        Argument(
+            metavar="TRACE",
+            help="A file, a folder or an archive. By default, a built-in workload.",
+            envvar="WARMTURN_TRACE",
+        ),
+    ] = None,
+    device_cache: Annotated[
+        str | None,
+        Option(help="Sizes over all ranks, such as 24GiB,48GiB. By default, from the trace."),
+    ] = None,
+    host_cache: Annotated[str | None, Option(help="Sizes of a host tier; 0 is none.")] = None,
+    disk_cache: Annotated[str | None, Option(help="Sizes of a disk tier; 0 is none.")] = None,
+    policy: Annotated[
+        str, Option(help="A list of adaptive, lru, lru-interval, clairvoyant or FILE.py:Class.")
+    ] = "adaptive,lru",
+    target_hit_rate: Annotated[
+        str | None, Option(help="Find the smallest size that reaches it, such as 0.9 or 90%.")
+    ] = None,
+    target_tier: Annotated[
+        Literal["device", "host", "disk"], Option(help="The tier that is sized for the target.")
+    ] = "device",
+    warmup: Annotated[float, Option(help="The first fraction of requests is not counted.")] = 0.0,
+    replay: Annotated[
+        Literal["recorded", "closed-loop"],
+        Option(help="In a closed loop requests take time, and wait for one another."),
+    ] = "recorded",
+    concurrency: Annotated[
+        int | None, Option(min=1, help="Lay conversations out so many at a time.")
+    ] = None,
+    seed: Annotated[int, Option(help="Draws the built-in workload, and missing pauses.")] = 0,
+    tokenizer: Annotated[
+        str | None, Option(help="Counts the tokens of messages, which are otherwise estimated.")
+    ] = None,
+    window_offload: Annotated[
+        Literal["auto", "store", "rebuild"], Option(help="Whether windows are stored or rebuilt.")
+    ] = "auto",
+    kv_cache_dtype: Annotated[str, Option(help="auto, bfloat16, float32 or fp8.")] = "auto",
+    tensor_parallel_size: Annotated[
+        int, Option(min=1, help="Ranks. Every size is a total over all of them.")
+    ] = 1,
+    block_size: Annotated[
+        str, Option(help="State is kept at multiples of so many tokens; vllm takes vLLM's.")
+    ] = "1",
+    prefill_speed: Annotated[
+        float, Option(help="Tokens a second, of the whole deployment.")
+    ] = _SPEEDS.prefill_tokens_per_s,
+    decode_speed: Annotated[
+        float, Option(help="Tokens a second, of each request in a closed loop.")
+    ] = _SPEEDS.decode_tokens_per_s,
+    host_speed: Annotated[
+        str, Option(help="The size that moves in a second, to or from the host tier.")
+    ] = f"{_SPEEDS.bytes_per_s['host'] / 1e9:g}GB",
+    disk_speed: Annotated[
+        str, Option(help="The same for the disk tier.")
+    ] = f"{_SPEEDS.bytes_per_s['disk'] / 1e9:g}GB",
+    jobs: Annotated[
+        int | None, Option(min=1, help="Replays at once. By default, the usable cores.")
+    ] = None,
+    as_json: Annotated[
+        bool, Option("--json", envvar="WARMTURN_JSON", help="Print JSON in place of the tables.")
+    ] = False,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write a report with curves.")
+    ] = None,
+) -> None:
+    """Size the tiers and compare policies on a trace, without weights."""
+    from warmturn.engine.machine import usable_cores
+    from warmturn.plan import page, terminal
+    from warmturn.plan.replay import Replayer
+    from warmturn.plan.summary import Inputs, summarise
+    from warmturn.plan.sweep import Question, sweep
+    from warmturn.sizing import read_sizing
+    from warmturn.workload.traces import read_trace
+
+    if not 0 <= warmup < 1:
+        raise SetupError("--warmup must be a fraction from 0 to below 1, such as 0.2")
+    sizes = dict(zip(TIERS, (device_cache, host_cache, disk_cache), strict=True))
+    if target_tier != "device" and (device_cache is None or target_hit_rate is None):
+        raise SetupError(f"--target-tier {target_tier} needs --target-hit-rate and --device-cache")
+    question = Question(
+        policies=_items("--policy", policy),
+        sizes={tier: _sizes(tier, text) for tier, text in sizes.items() if text is not None},
+        hit_rate=None if target_hit_rate is None else _hit_rate(target_hit_rate),
+        tier=target_tier,
+        needs_bound=html is not None,
+    )
+    speeds = Speeds(
+        _token_speed("--prefill-speed", prefill_speed),
+        _token_speed("--decode-speed", decode_speed),
+        {"host": _byte_speed("host", host_speed), "disk": _byte_speed("disk", disk_speed)},
+    )
+    if html:
+        page.check_path(html)
+
+    # Whatever a user's policy prints must stay out of the JSON.
+    with redirect_stdout(sys.stderr):
+        for name in question.policies:
+            _check_policy(name)
+        sizing = read_sizing(model, kv_cache_dtype, tensor_parallel_size)
+        block_tokens = sizing.vllm_block_tokens if block_size == "vllm" else _block(block_size)
+        if window_offload == "rebuild" and sizing.layout.window and not sizing.replay_tokens:
+            raise SetupError(
+                "--window-offload rebuild is not possible for a model with recurrent state"
+            )
+        with terminal.progress("Reading the trace", None) as advance:
+            trace = read_trace(
+                file, tokenizer=tokenizer, concurrency=concurrency, seed=seed, progress=advance
+            )
+        setup = Setup(
+            layout=replace(sizing.layout, tokens_per_id=trace.tokens_per_id),
+            replay_tokens=sizing.replay_tokens,
+            window_offload=window_offload,
+            block_tokens=block_tokens,
+            is_closed_loop=replay == "closed-loop",
+            warmup=warmup,
+            speeds=speeds,
+        )
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        found = sweep(Replayer(trace, setup), question, jobs or usable_cores(), terminal.progress)
+
+    inputs = Inputs(model, sizing, kv_cache_dtype, tensor_parallel_size, file, trace, setup)
+    summary = summarise(inputs, found)
+    if as_json:
+        print(json.dumps(asdict(summary), indent=2))
+    else:
+        terminal.show(summary)
+    if html:
+        page.write(summary, html)
+
+
+def _items(option: str, text: str) -> list[str]:
+    items = [item.strip() for item in text.split(",")]
+    if not all(items):
+        raise SetupError(f"{option} needs one value, or several with commas between, not {text!r}")
+    return list(dict.fromkeys(items))
+
+
+def _check_policy(name: str) -> None:
+    if ".py" in name or name in POLICIES:
+        make_policy(name, is_strict=True)
+    elif name != CLAIRVOYANT:
+        known = ", ".join([*POLICIES, CLAIRVOYANT])
+        raise SetupError(f"--policy must be among {known} and FILE.py:Class, not {name!r}")
+
+
+def _sizes(tier: str, text: str) -> list[int]:
+    option = f"--{tier}-cache"
+    return [_size(option, item, least=int(tier == "device")) for item in _items(option, text)]
+
+
+def _size(option: str, text: str, least: int) -> int:
+    try:
+        size_bytes = parse_size(text)
+    except (SetupError, ValueError) as error:  # the latter for thousands of digits
+        raise SetupError(f"{option}: {error}") from None
+    if not least <= size_bytes <= _MOST_BYTES:
+        raise SetupError(f"{option}: {text} is too {'small' if size_bytes < least else 'large'}")
+    return size_bytes
+
+
+def _byte_speed(tier: str, text: str) -> int:
+    return _size(f"--{tier}-speed", text.removesuffix("/s"), least=1)
+
+
+def _token_speed(option: str, speed: float) -> float:
+    if not 0.001 <= speed <= 1e12:
+        raise SetupError(f"{option} must be from 0.001 to 1e12 tokens a second")
+    return speed
+
+
+def _hit_rate(text: str) -> float:
+    try:
+        rate = float(text.strip().replace("%", "e-2"))  # which, unlike a division, rounds once
+    except ValueError:
+        rate = 0
+    if not 0 < rate <= 1:
+        raise SetupError(
+            f"--target-hit-rate must be above 0 and at most 1, such as 0.9 or 90%, not {text!r}"
+        )
+    return rate
+
+
+def _block(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise SetupError(f"--block-size must be a number of tokens or vllm, not {text!r}")
+    return int(text)

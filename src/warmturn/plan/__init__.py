@@ -1,0 +1,1 @@
+"""The planner: it replays a trace through the server's cache core, with no tensors."""

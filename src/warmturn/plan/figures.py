@@ -1,0 +1,153 @@
+"""A summary in words and tables, as both the terminal and the page show it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from warmturn.plan.setup import TIERS
+from warmturn.plan.summary import Model, Result, Summary, Target
+from warmturn.plan.units import count_text, size_text, time_text
+
+Columns = dict[str, list[str]]  # under each heading, a cell for each run
+
+_UNKNOWN = "-"
+_WAITS = {"p50": "Median", "p95": "p95", "max": "Worst"}
+CAUSES = {
+    "new": "New",
+    "evicted": "Evicted",
+    "no_checkpoint": "No checkpoint",
+    "cheaper_than_loading": "Cheaper than loading",
+    "last_token": "Last token",
+    "rebuilt": "Window rebuilt",
+    "idle": "In idle time",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    keys: Columns  # that tell the runs apart. The policy is the last
+    values: Columns
+
+
+def facts(summary: Summary) -> dict[str, str]:
+    model, trace, settings, speeds = summary.model, summary.trace, summary.settings, summary.speeds
+    is_closed_loop, first = settings.replay == "closed-loop", summary.runs[0]
+    parts: dict[str, list[str | int | float | None]] = {
+        "Model": [
+            f"{printable(model.name)} ({model.model_type})",
+            model.kv_cache_dtype != "auto" and f"KV in {model.kv_cache_dtype}",
+            model.tensor_parallel_size > 1 and f"over {model.tensor_parallel_size} ranks",
+        ],
+        "State": [*_state(model)],
+        "Trace": [
+            f"{printable(trace.path)} ({trace.format})" if trace.path else trace.format,
+            _counted(trace.requests, "request"),
+            trace.conversations and _counted(trace.conversations, "conversation"),
+            time_text(trace.span_s),
+        ],
+        "Replay": [
+            "in a closed loop" if is_closed_loop else "at the trace's times",
+            f"{count_text(first.prompt_tokens)} prompt tokens counted",
+            settings.warmup and f"after a warm-up of {_percent(settings.warmup)}",
+            settings.block_tokens > 1 and f"in blocks of {settings.block_tokens:,} tokens",
+            model.window and f"window offload {settings.window_offload}",
+        ],
+        "Stated speeds": [
+            f"prefill {speeds.prefill_tokens_per_s:,.12g} tokens/s",
+            is_closed_loop and f"decode {speeds.decode_tokens_per_s:,.12g} tokens/s",
+            *(f"{tier} {speeds.bytes_per_s[tier] / 1e9:.3g} GB/s" for tier in _lower(summary.runs)),
+        ],
+    }
+    return {name: ", ".join(str(part) for part in each if part) for name, each in parts.items()}
+
+
+def _state(model: Model) -> Iterator[str]:
+    if model.full_bytes_per_token:
+        yield f"full {size_text(model.full_bytes_per_token)} a token"
+    if model.window:
+        yield f"window {size_text(model.window_bytes_per_token)} a token for {model.window:,}"
+    if model.recurrent_bytes:
+        yield f"recurrent {size_text(model.recurrent_bytes)} a checkpoint"
+
+
+def question(target: Target) -> str:
+    return f"The smallest {target.tier} cache for a hit rate of {_percent(target.target_hit_rate)}"
+
+
+def answer(target: Target) -> str:
+    beside = f", beside {sizes_text(target.beside)}" if target.beside else ""
+    if target.size_bytes is None:
+        return f"out of reach: an infinite {target.tier} cache gives {target.hit_rate:.2%}{beside}"
+    if not target.size_bytes:
+        return (
+            f"{sizes_text(target.beside)} gives {target.hit_rate:.2%} with no {target.tier} cache"
+        )
+    return f"{sizes_text({target.tier: target.size_bytes})} gives {target.hit_rate:.2%}{beside}"
+
+
+def tables(summary: Summary) -> Iterator[Table]:
+    runs, lower = summary.runs, _lower(summary.runs)
+    keys = {t.title(): [tier_size_text(run.sizes[t]) for run in runs] for t in ("device", *lower)}
+    keys["Policy"] = [printable(run.policy) for run in runs]
+    work = {"Hit rate": [f"{run.hit_rate:.1%}" for run in runs]}
+    for cause in causes(runs):
+        work[CAUSES[cause]] = [count_text(by_cause(run)[cause]) for run in runs]
+    work["Prefill time"] = [time_text(run.prefill_s) for run in runs]
+    yield Table("Hit rate, and recomputed tokens by cause", keys, work)
+    if lower:
+        yield Table("Traffic of the lower tiers", keys, _traffic(runs))
+    if summary.settings.replay == "closed-loop":
+        pace = {"Turns/s": [count_text(r.turns_per_s) if r.turns_per_s else _UNKNOWN for r in runs]}
+        for name, heading in _WAITS.items():
+            pace[heading] = [time_text(r.ttft_s[name]) if r.ttft_s else _UNKNOWN for r in runs]
+        yield Table("Throughput, and time to first token", keys, pace)
+
+
+def _traffic(runs: list[Result]) -> Columns:
+    columns = {}
+    for tier in _lower(runs):
+        loaded = [run.loaded_bytes.get(tier, {}) for run in runs]
+        stored = [run.stored_bytes.get(tier, {}) for run in runs]
+        for way, moved in (("From", loaded), ("To", stored)):
+            columns[f"{way} {tier}"] = [_moved_text(sum(each.values())) for each in moved]
+    if "disk" in _lower(runs):
+        columns["To disk a day"] = [_moved_text(run.disk_write_bytes_per_day) for run in runs]
+    return columns | {"Transfer time": [time_text(run.transfer_s) for run in runs]}
+
+
+def by_cause(run: Result) -> dict[str, int]:
+    tokens = run.computed | {"rebuilt": run.rebuilt_tokens, "idle": run.idle_tokens}
+    return {cause: tokens.get(cause, 0) for cause in CAUSES}
+
+
+def causes(runs: list[Result]) -> list[str]:
+    return [cause for cause in CAUSES if any(by_cause(run)[cause] for run in runs)]
+
+
+def sizes_text(sizes: Mapping[str, int]) -> str:
+    return " + ".join(f"{size_text(size)} {tier}" for tier, size in sizes.items() if size)
+
+
+def tier_size_text(size_bytes: int) -> str:
+    return size_text(size_bytes) if size_bytes else "none"
+
+
+def _percent(fraction: float) -> str:
+    return f"{100 * fraction:g}%"
+
+
+def printable(text: str) -> str:
+    """A file's name can hold control codes, and bytes that are not UTF-8."""
+    return "".join(each if each.isprintable() else "?" for each in text)
+
+
+def _lower(runs: list[Result]) -> list[str]:
+    return [tier for tier in TIERS[1:] if any(run.sizes[tier] for run in runs)]
+
+
+def _moved_text(size_bytes: int | None) -> str:
+    return _UNKNOWN if size_bytes is None else size_text(size_bytes, 3) if size_bytes else "0"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

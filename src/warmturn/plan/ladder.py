@@ -1,0 +1,46 @@
+"""Chooses sizes to try, around the trace's working set."""
+
+import math
+from collections import Counter
+from itertools import accumulate
+
+from warmturn.cache.layout import Layout, StateClass
+from warmturn.cache.tree import Node, Tree
+from warmturn.workload.trace import Entry
+
+_RUNGS = 5
+
+
+def ladder(entries: list[Entry], layout: Layout) -> list[int]:
+    """Powers of two. The last is twice the working set or more, as LRU wastes some of its room."""
+    top = math.ceil(math.log2(max(2**_RUNGS, 2 * working_set_bytes(entries, layout))))
+    return [2 ** (top - rung) for rung in reversed(range(_RUNGS))]
+
+
+def working_set_bytes(entries: list[Entry], layout: Layout) -> int:
+    """The most state at one time that is in use or will be again, with a checkpoint on each tip."""
+    tree = Tree([])
+    users: dict[Node, list[int]] = {}  # indices of requests, its first and last among them
+    for index, entry in enumerate(entries):
+        users.setdefault(_insert(tree, entry), []).append(index)
+    changes = Counter[int]()
+    for node in reversed(list(tree)):  # children first
+        if not node.parent:
+            continue
+        first, last = min(users[node]), max(users[node])
+        users.setdefault(node.parent, []).extend((first, last))
+        # Its checkpoint is needed until a child comes that will itself be used again.
+        below = (users[child] for child in node.children.values())
+        passed = min((min(each) for each in below if min(each) < max(each)), default=last + 1)
+        full_bytes = layout.size_bytes(StateClass.FULL, node.end - node.start)
+        changes[first] += full_bytes + layout.checkpoint_bytes
+        changes[last + 1] -= full_bytes
+        changes[passed] -= layout.checkpoint_bytes
+    return max(accumulate(changes[index] for index in range(len(entries))))
+
+
+def _insert(tree: Tree, entry: Entry) -> Node:
+    ids = entry.ids
+    last, known = tree.match(ids, entry.salt)
+    node = tree.cut(last, known) if last else tree.root(entry.salt)
+    return tree.descend(node, ids, len(ids)) if known < len(ids) else node

@@ -1,0 +1,63 @@
+"""Writes a plan as one HTML file, which has no script and fetches nothing."""
+
+import os
+from importlib.resources import files
+from pathlib import Path
+
+from warmturn.errors import SetupError
+from warmturn.plan import figures
+from warmturn.plan.chart import charts
+from warmturn.plan.setup import CLAIRVOYANT
+from warmturn.plan.summary import Summary
+from warmturn.plan.units import count_text
+
+_COLOURS = 6  # that the page has for policies
+_MEANINGS = {
+    "new": "not seen before",
+    "evicted": "computed before, and now in no tier",
+    "no_checkpoint": "its full KV is there, but no window or recurrent state",
+    "cheaper_than_loading": "stored, but faster to compute",
+    "last_token": "run for its logits",
+    "rebuilt": "replayed to rebuild a window",
+    "idle": "computed between requests",
+}
+
+
+def check_path(path: Path) -> None:
+    """Before the work. In `--html trace.json` the report's name was most likely forgotten."""
+    try:
+        if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+            raise SetupError(f"--html would overwrite {path}, which is not named .html")
+        existed = os.path.lexists(path)
+        path.open("a").close()
+        if not existed:
+            path.unlink()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def write(summary: Summary, path: Path) -> None:
+    import jinja2  # which is slow to import
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"tokens": count_text, "printable": figures.printable}
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    policies = dict.fromkeys(run.policy for run in summary.runs if run.policy != CLAIRVOYANT)
+    styles = {name: f"policy{index % _COLOURS}" for index, name in enumerate(policies)}
+    text = template.render(
+        summary=summary,
+        figures=figures,
+        charts=list(charts(summary)),
+        styles=styles | {CLAIRVOYANT: "bound"},
+        meanings=_MEANINGS,
+    )
+    try:
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: Path, error: OSError) -> SetupError:
+    return SetupError(f"--html cannot write {path}: {error.strerror}")

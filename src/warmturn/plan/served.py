@@ -1,0 +1,91 @@
+"""Replays a server's own log through that server's scheduler and pool, to the page."""
+
+from warmturn.cache.keys import Line
+from warmturn.cache.policies.named import make_policy
+from warmturn.cache.report import Report, causes
+from warmturn.engine.idle import STEP_TOKENS
+from warmturn.engine.lower import Lower
+from warmturn.engine.options import Options
+from warmturn.engine.residency import Residency
+from warmturn.engine.scheduler import Scheduler
+from warmturn.engine.sequence import Sequence
+from warmturn.plan.setup import CLAIRVOYANT, Case, Setup
+from warmturn.storage.codec import Codec
+from warmturn.storage.lower import Context
+from warmturn.storage.pool import Geometry, Pool
+from warmturn.storage.workers import Mailbox
+from warmturn.workload.trace import Aside, Entry
+
+_MOST_BLOCKS = 1 << 24  # beyond these a page makes no difference, and their counts take memory
+
+
+def can_serve(setup: Setup, case: Case) -> bool:
+    is_plain = not (setup.is_closed_loop or any(case.sizes[1:]) or case.policy == CLAIRVOYANT)
+    return bool(
+        setup.server and is_plain and case.sizes[0] // setup.server.block_bytes <= _MOST_BLOCKS
+    )
+
+
+class _NoMemory:
+    def copy(self, *pages: object) -> None:
+        pass
+
+    zero = copy_tokens = copy
+
+
+class Served:
+    """One request runs at a time."""
+
+    def __init__(self, setup: Setup, case: Case):
+        server = setup.server
+        assert server
+        used = (server.block_bytes,) * server.recurrent_blocks
+        geometry = Geometry(setup.layout, server.block_bytes, used)
+        self._pool = Pool(geometry, case.sizes[0] // server.block_bytes, _NoMemory())
+        codec = Codec(geometry, _NoMemory(), b"", "")  # type: ignore[arg-type]
+        context = Context(Mailbox(), lambda: 0.0, lambda *_: None)
+        lower = Lower(self._pool, codec, context, setup.replay_tokens, setup.window_offload)
+        self._residency = Residency(self._pool, make_policy(case.policy, is_strict=True), lower)
+        steps = server.step_tokens, min(STEP_TOKENS, server.step_tokens)
+        self._requests, self._chores = (
+            Scheduler(self._residency, Options(max_num_batched_tokens=tokens)) for tokens in steps
+        )
+
+    def serve(self, entry: Entry) -> Report:
+        ids, length = entry.line, entry.prompt_tokens
+        sequence = Sequence(ids[:length], len(ids) + 1, entry.salt, entry.boundaries)
+        self._run(self._requests, sequence, entry)
+        if not sequence.report:  # the pool is too small for it
+            known = self._residency.lookup(sequence).known
+            return Report({}, causes(0, length, 0, 0, 0, known))
+        return sequence.report
+
+    def heed(self, aside: Aside) -> int:
+        """Returns how many tokens that took."""
+        entry, residency = aside.entry, self._residency
+        line = Line(entry.line, entry.salt)
+        if aside.kind == "retire":
+            residency.retire(line, aside.after, entry.time_s)
+        elif aside.kind == "hint":
+            residency.expect(line, aside.return_in_s, entry.time_s)
+        else:
+            sequence = Sequence.unasked(line.ids, entry.salt, entry.boundaries)
+            if residency.lookup(sequence).resume < sequence.length - entry.undone_ids:
+                return self._run(self._chores, sequence, entry)
+        return 0
+
+    def _run(self, scheduler: Scheduler, sequence: Sequence, entry: Entry) -> int:
+        ids, tokens = entry.line, 0
+        if self._pool.geometry.request_bytes(len(ids)) > self._pool.capacity_bytes:
+            return 0
+        scheduler.add(sequence, entry.time_s)
+        while True:
+            scheduler.advance(batch := scheduler.schedule())
+            tokens += sum(len(chunk.tokens) for _, chunk in batch)
+            if sequence.computed >= len(ids) - entry.undone_ids:
+                break
+            if not sequence.remaining:
+                sequence.append(int(ids[sequence.length]))
+        ending = entry.ending if sequence.is_asked else None
+        scheduler.remove(sequence, ending, entry.time_s + entry.served_s)
+        return tokens

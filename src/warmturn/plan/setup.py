@@ -1,0 +1,43 @@
+"""What a replay is run with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from warmturn.cache.layout import Layout
+from warmturn.workload.trace import Server
+
+CLAIRVOYANT = "clairvoyant"
+TIERS = ("device", "host", "disk")
+
+
+@dataclass(frozen=True)
+class Speeds:
+    prefill_tokens_per_s: float = 10_000  # of the whole deployment
+    decode_tokens_per_s: float = 50  # of each request
+    bytes_per_s: Mapping[str, float] = field(default_factory=lambda: {"host": 25e9, "disk": 3e9})
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that the runs of one sweep share."""
+
+    layout: Layout  # in the trace's ids
+    replay_tokens: int | None = None  # that rebuild a window, if that is possible
+    window_offload: str = "auto"
+    block_tokens: int = 1  # state is kept, and found, only at multiples of this
+    is_closed_loop: bool = False
+    warmup: float = 0.0
+    speeds: Speeds = Speeds()
+    server: Server | None = (
+        None  # if the trace is its log, and the model is counted as it was there
+    )
+
+    def aligned(self, position: int) -> int:
+        tokens = position * self.layout.tokens_per_id
+        return (tokens - tokens % self.block_tokens) // self.layout.tokens_per_id
+
+
+@dataclass(frozen=True)
+class Case:
+    policy: str
+    sizes: tuple[int, int, int]  # in bytes, of each of the tiers

@@ -1,0 +1,233 @@
+"""What a plan found. `--json` prints it as it is, and the tables and the page are made from it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmturn.cache.layout import StateClass
+from warmturn.plan.setup import TIERS, Setup, Speeds
+from warmturn.plan.sweep import Findings
+from warmturn.plan.tally import Run
+from warmturn.plan.target import INFINITE_BYTES, Search, hit_rate
+from warmturn.plan.units import size_text
+from warmturn.sizing import Sizing
+from warmturn.workload.trace import Trace
+
+_DAY_S = 86400
+_PERCENTILES = {"p50": 50, "p95": 95, "max": 100}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: str
+    sizing: Sizing
+    kv_cache_dtype: str
+    tensor_parallel_size: int
+    path: Path | None
+    trace: Trace
+    setup: Setup
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    model_type: str
+    full_bytes_per_token: int
+    window_bytes_per_token: int
+    window: int | None
+    recurrent_bytes: int
+    kv_cache_dtype: str
+    tensor_parallel_size: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    path: str | None
+    format: str
+    requests: int
+    conversations: int | None
+    prompt_tokens: int
+    span_s: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    replay: str
+    warmup: float
+    window_offload: str
+    block_tokens: int
+
+
+@dataclass(frozen=True)
+class Result:
+    policy: str
+    device_cache_bytes: int
+    host_cache_bytes: int
+    disk_cache_bytes: int
+    requests: int
+    oversized_requests: int
+    prompt_tokens: int
+    hit_rate: float
+    reused: dict[str, int]
+    computed: dict[str, int]
+    rebuilt_tokens: int
+    idle_tokens: int
+    moved_bytes: dict[str, int]
+    loaded_bytes: dict[str, dict[str, int]]
+    stored_bytes: dict[str, dict[str, int]]
+    prefill_s: float
+    transfer_s: float
+    span_s: float
+    disk_write_bytes_per_day: int | None
+    turns_per_s: float | None
+    ttft_s: dict[str, float] | None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        sizes = self.device_cache_bytes, self.host_cache_bytes, self.disk_cache_bytes
+        return dict(zip(TIERS, sizes, strict=True))
+
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(self.computed.values()) + self.rebuilt_tokens + self.idle_tokens
+
+
+@dataclass(frozen=True)
+class Target:
+    policy: str
+    target_hit_rate: float
+    tier: str
+    size_bytes: int | None  # None if no size reaches it
+    hit_rate: float  # at that size, or else with no limit
+    beside: dict[str, int]  # the sizes of the other tiers that there are
+
+
+@dataclass(frozen=True)
+class Summary:
+    model: Model
+    trace: Workload
+    settings: Settings
+    speeds: Speeds
+    runs: list[Result]
+    targets: list[Target]
+    notes: list[str]
+
+
+def summarise(inputs: Inputs, found: Findings) -> Summary:
+    setup, layout, entries = inputs.setup, inputs.setup.layout, inputs.trace.entries
+    return Summary(
+        Model(
+            inputs.model,
+            inputs.sizing.model_type,
+            layout.full_bytes_per_token,
+            layout.window_bytes_per_token,
+            layout.window,
+            layout.recurrent_bytes,
+            inputs.kv_cache_dtype,
+            inputs.tensor_parallel_size,
+        ),
+        Workload(
+            str(inputs.path) if inputs.path else None,
+            inputs.trace.format,
+            len(entries),
+            len({entry.conversation for entry in entries} - {None}) or None,
+            sum(entry.prompt_tokens for entry in entries),
+            round(entries[-1].time_s - entries[0].time_s, 6),
+        ),
+        Settings(
+            "closed-loop" if setup.is_closed_loop else "recorded",
+            setup.warmup,
+            setup.window_offload,
+            setup.block_tokens,
+        ),
+        setup.speeds,
+        [_result(run, setup) for run in found.runs],
+        [_target(search, run) for search, run in found.answers.items()],
+        list(_notes(inputs, found.runs)),
+    )
+
+
+def _result(run: Run, setup: Setup) -> Result:
+    speeds, sizes = setup.speeds, dict(zip(TIERS, run.case.sizes, strict=True))
+    lower = [tier for tier in TIERS[1:] if sizes[tier]]
+    loaded = {tier: _by_class(run.loaded_bytes, tier) for tier in lower}
+    stored = {tier: _by_class(run.stored_bytes, tier) for tier in lower}
+    transfer_s = math.fsum(
+        sum(way[tier].values()) / speeds.bytes_per_s[tier]
+        for way in (loaded, stored)
+        for tier in lower
+    )
+    prefill_tokens = run.computed.total() + run.rebuilt_tokens + run.idle_tokens
+    written_bytes, waits_s = sum(stored.get("disk", {}).values()), sorted(run.first_token_s)
+    return Result(
+        run.case.policy,
+        *run.case.sizes,
+        requests=run.requests,
+        oversized_requests=run.oversized_requests,
+        prompt_tokens=run.prompt_tokens,
+        hit_rate=hit_rate(run),
+        reused={tier: run.reused[tier] for tier in ("device", *lower)},
+        computed=dict(run.computed),
+        rebuilt_tokens=run.rebuilt_tokens,
+        idle_tokens=run.idle_tokens,
+        moved_bytes=_by_class(run.loaded_bytes, *lower),
+        loaded_bytes=loaded,
+        stored_bytes=stored,
+        prefill_s=round(prefill_tokens / speeds.prefill_tokens_per_s, 6),
+        transfer_s=round(transfer_s, 6),
+        span_s=(span_s := round(run.span_s, 6)),
+        disk_write_bytes_per_day=round(written_bytes * _DAY_S / span_s) if span_s else None,
+        turns_per_s=round(run.requests / span_s, 6) if waits_s and span_s else None,
+        ttft_s=_percentiles(waits_s) if waits_s else None,
+    )
+
+
+def _by_class(counts: Counter[tuple[str, StateClass]], *tiers: str) -> dict[str, int]:
+    totals = {each.value: sum(counts[tier, each] for tier in tiers) for each in StateClass}
+    return {name: size_bytes for name, size_bytes in totals.items() if size_bytes}
+
+
+def _percentiles(ordered: list[float]) -> dict[str, float]:
+    ranks = {name: math.ceil(len(ordered) * share / 100) for name, share in _PERCENTILES.items()}
+    return {name: round(ordered[rank - 1], 6) for name, rank in ranks.items()}
+
+
+def _target(search: Search, run: Run) -> Target:
+    sizes = dict(zip(TIERS, run.case.sizes, strict=True))
+    size_bytes = sizes.pop(search.tier)
+    return Target(
+        run.case.policy,
+        search.hit_rate,
+        search.tier,
+        None if size_bytes == INFINITE_BYTES else size_bytes,
+        hit_rate(run),
+        {tier: size for tier, size in sizes.items() if size},
+    )
+
+
+def _notes(inputs: Inputs, runs: list[Run]) -> Iterator[str]:
+    yield "Every figure is simulated. Times follow from the stated speeds, which are not measured."
+    yield from inputs.sizing.notes
+    yield from inputs.trace.notes
+    if (ranks := inputs.tensor_parallel_size) > 1:
+        yield f"Sizes and speeds are totals over all {ranks} ranks."
+    block, per_id = inputs.setup.block_tokens, inputs.trace.tokens_per_id
+    if block % per_id and per_id % block:
+        yield (
+            f"Blocks of {block:,} tokens do not line up with the trace's, of {per_id:,}, so each "
+            "resume point is rounded down to one of those."
+        )
+    context = inputs.sizing.max_positions or math.inf
+    if too_long := sum(entry.prompt_tokens > context for entry in inputs.trace.entries):
+        yield (
+            f"Prompts longer than the model's context of {context:,} tokens are replayed all the "
+            f"same: {too_long:,} of them."
+        )
+    oversized = {run.case.sizes[0]: run.oversized_requests for run in runs}
+    if counts := [f"{count:,} at {size_text(size)}" for size, count in oversized.items() if count]:
+        yield (
+            "A server would refuse the requests that are larger than its device cache, but here "
+            f"they run: {', '.join(counts)}."
+        )

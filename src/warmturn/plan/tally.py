@@ -1,0 +1,91 @@
+"""Adds up a replay, past its warm-up."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from warmturn.cache.layout import StateClass
+from warmturn.cache.report import Report
+from warmturn.plan.level import Level
+from warmturn.plan.setup import Case, Setup
+from warmturn.workload.trace import Entry
+
+_REQUESTS_PER_PROGRESS = 128
+
+
+@dataclass
+class Run:
+    case: Case
+    requests: int = 0
+    oversized_requests: int = 0  # whose state is larger than the device's cache
+    prompt_tokens: int = 0
+    reused: Counter[str] = field(default_factory=Counter)  # tokens by tier
+    computed: Counter[str] = field(default_factory=Counter)  # tokens by cause
+    rebuilt_tokens: int = 0
+    idle_tokens: int = 0  # that a server's log has it compute between requests
+    # Of the lower tiers, by tier and class:
+    loaded_bytes: Counter[tuple[str, StateClass]] = field(default_factory=Counter)
+    stored_bytes: Counter[tuple[str, StateClass]] = field(default_factory=Counter)
+    span_s: float = 0.0  # from the first request that counts to the last
+    first_token_s: list[float] = field(default_factory=list)  # of each, in a closed loop
+
+
+class Tally:
+    def __init__(
+        self,
+        setup: Setup,
+        case: Case,
+        levels: Sequence[Level],  # the lower ones
+        requests: int,
+        progress: Callable[[int], object],
+    ):
+        self._levels, self._progress, self._layout = levels, progress, setup.layout
+        self._run, self._seen, self._warmup = Run(case), 0, int(requests * setup.warmup)
+        self._stored_before: Counter[tuple[str, StateClass]] = Counter()
+        self._started_s = self.ended_s = 0.0
+
+    def add(
+        self,
+        entry: Entry,
+        report: Report,
+        loaded: Mapping[tuple[str, StateClass], int],
+        now_s: float,
+        first_token_s: float | None = None,
+    ) -> None:
+        run, layout, self.ended_s = self._run, self._layout, now_s
+        if self._seen == self._warmup:
+            self._stored_before, self._started_s = self._stored(), now_s
+        self._seen += 1
+        if self._seen % _REQUESTS_PER_PROGRESS == 0:
+            self._progress(_REQUESTS_PER_PROGRESS)
+        if self._seen <= self._warmup:
+            return
+        run.requests += 1
+        tail_bytes = layout.window_bytes_per_token * min(entry.prompt_tokens, layout.window or 0)
+        size_bytes = entry.prompt_tokens * layout.full_bytes_per_token + layout.recurrent_bytes
+        run.oversized_requests += size_bytes + tail_bytes > run.case.sizes[0]
+        run.prompt_tokens += entry.prompt_tokens
+        run.reused.update(report.reused)
+        run.computed.update(report.computed)
+        run.rebuilt_tokens += report.rebuilt_tokens
+        run.loaded_bytes.update(loaded)
+        if first_token_s is not None:
+            run.first_token_s.append(first_token_s)
+
+    def add_idle(self, tokens: int) -> None:
+        self._run.idle_tokens += tokens * (self._seen >= self._warmup)
+
+    def result(self) -> Run:
+        self._progress(self._seen % _REQUESTS_PER_PROGRESS)
+        self._run.stored_bytes = self._stored() - self._stored_before
+        self._run.span_s = self.ended_s - self._started_s
+        return self._run
+
+    def _stored(self) -> Counter[tuple[str, StateClass]]:
+        return Counter(
+            {
+                (level.name, state_class): size_bytes
+                for level in self._levels
+                for state_class, size_bytes in level.written_bytes.items()
+            }
+        )

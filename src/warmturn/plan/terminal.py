@@ -1,0 +1,107 @@
+"""A plan as a person sees it: progress on standard error, and tables at the end."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from warmturn.plan import figures
+from warmturn.plan.figures import Columns
+from warmturn.plan.summary import Summary
+from warmturn.plan.workers import Advance
+
+_REFRESH_S = 0.1
+_GAP = 2
+_POLICY_WIDTH = 24
+
+
+@contextmanager
+def progress(doing: str, total: int | None) -> Iterator[Advance]:
+    """A bar, on a terminal only. No thread draws it, since that would make a fork unsafe."""
+    console = Console(stderr=True)
+    if not console.file.isatty():
+        yield lambda requests: None
+        return
+    columns = (doing, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    bar = Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task, drawn_s = bar.add_task(doing, total=total), 0.0
+
+    def advance(requests: int) -> None:
+        nonlocal drawn_s
+        bar.advance(task, requests)
+        if time.monotonic() > drawn_s + _REFRESH_S:
+            bar.refresh()
+            drawn_s = time.monotonic()
+
+    with bar:
+        yield advance
+
+
+def show(summary: Summary) -> None:
+    """All that a user wrote is printed as Text, since it is not markup."""
+    console = Console(highlight=False)
+    console.print(_pairs(figures.facts(summary).items()))
+    for table in figures.tables(summary):
+        console.print(Text(f"\n{table.title}", "bold"))
+        for index, values in enumerate(_fitted(table, console.width)):
+            console.line(int(index > 0))
+            console.print(_table(table.keys, values))
+    if targets := summary.targets:
+        console.print(Text(f"\n{figures.question(targets[0])}", "bold"))
+        console.print(_pairs((figures.printable(t.policy), figures.answer(t)) for t in targets))
+    console.line()
+    console.print(_pairs(("Note", note) for note in summary.notes))
+
+
+def _pairs(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(style="bold", overflow="fold", max_width=_POLICY_WIDTH)
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table
+
+
+def _fitted(table: figures.Table, width: int) -> Iterator[Columns]:
+    """Columns that do not fit go on in a table below, so that no figure is cut short."""
+    values: Columns = {}
+    for heading, cells in table.values.items():
+        columns = table.keys | values | {heading: cells}
+        if values and sum(_width(*each) + _GAP for each in columns.items()) - _GAP > width:
+            yield values
+            values = {}
+        values[heading] = cells
+    yield values
+
+
+def _width(heading: str, cells: list[str]) -> int:
+    return min(_POLICY_WIDTH, max(map(cell_len, [*heading.split(), *cells])))
+
+
+def _table(keys: Columns, values: Columns) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading, cells in (keys | values).items():
+        table.add_column(
+            heading,
+            justify="left" if heading == "Policy" else "right",
+            overflow="fold",
+            width=_width(heading, cells),
+        )
+    above: list[str] = []
+    for row in zip(*keys.values(), *values.values(), strict=True):
+        sizes, rest = list(row[: len(keys) - 1]), row[len(keys) - 1 :]
+        table.add_row(*map(Text, [""] * len(sizes) if sizes == above else sizes), *map(Text, rest))
+        above = sizes
+    return table

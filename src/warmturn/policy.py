@@ -1,0 +1,6 @@
+"""For a policy of your own, which `--policy FILE.py:Class` runs. See `docs/policies.md`."""
+
+from warmturn.cache.checkpoint import Rank
+from warmturn.cache.policies.custom import Candidate, Policy
+
+__all__ = ["Candidate", "Policy", "Rank"]

@@ -1,0 +1,145 @@
+"""The server's own log, which is exact to the token and has the replies."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from warmturn.cache.checkpoint import Rank
+from warmturn.cache.ending import Ending, Stop
+from warmturn.cache.keys import KEY_TOKENS
+from warmturn.cache.tree import Ids
+from warmturn.workload.trace import Aside, Entry, Server, Trace
+from warmturn.workload.traces.reader import Options, Record, Seconds, Tokens, shaped
+
+_VERSION = 1
+
+
+class _Line(Struct):
+    warmturn_trace: int
+    kind: Literal["request", "idle", "retire", "hint"]
+    t: Seconds
+    n: int
+    salt: str
+    tokens: Annotated[int, Meta(ge=1, le=10**8)]
+    hash_ids: list[str]
+    token_hashes: dict[str, str]
+    conversation: int | None = None
+    served_s: Seconds = 0.0
+    prompt_tokens: Tokens = 0
+    computed_tokens: Tokens = 0
+    boundaries: list[tuple[Tokens, Rank]] = []
+    stop: Stop = "unknown"
+    has_text: bool = False
+    reply_tokens: Tokens = 0
+    retired_after: Tokens = 0
+    return_in_s: Annotated[float, Meta(ge=0)] | None = None
+    server: Server | None = None
+
+
+class _Pages:
+    """Numbers them, and keeps an id for each of their tokens."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._known: dict[int, Ids] = {}
+        self.table: Ids
+
+    def add(self, line: _Line) -> Ids:
+        if len(line.hash_ids) != -(-line.tokens // KEY_TOKENS):
+            raise ValueError(f"{len(line.hash_ids)} hash_ids do not make {line.tokens} tokens")
+        for name, hashes in line.token_hashes.items():
+            ids = np.frombuffer(bytes.fromhex(hashes)[: 2 * KEY_TOKENS], "<u2")
+            self._known[self._number(name)] = ids.astype(np.int32)
+        return np.array([self._number(name) for name in line.hash_ids], np.int32)
+
+    def close(self) -> int:
+        """Returns how many were never spelled out. Those match whole or not at all."""
+        count = len(self._numbers)
+        self.table = np.repeat(~np.arange(count, dtype=np.int32)[:, None], KEY_TOKENS, axis=1)
+        for number, ids in self._known.items():
+            self.table[number, : len(ids)] = ids
+        return count - len(self._known)
+
+    def _number(self, name: str) -> int:
+        return self._numbers.setdefault(name, len(self._numbers))
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Logged(Entry):
+    """Its `ids` are pages. Spelled out, long histories would not fit in memory."""
+
+    pages: _Pages
+    tokens: int
+
+    @property
+    def line(self) -> Ids:
+        return self.pages.table[self.ids].ravel()[: self.tokens]
+
+
+def read(records: Iterable[Record], options: Options) -> Trace:
+    pages, found = _Pages(), []
+    for record in records:
+        with record.blamed():
+            line = _checked(record)
+            found.append((line, _entry(line, pages)))
+            line.hash_ids, line.token_hashes = [], {}
+        options.progress(line.kind == "request")
+    notes = []
+    if unknown := pages.close():
+        notes.append(f"{unknown:,} pages were first logged elsewhere, and match only whole.")
+    found.sort(key=lambda each: (each[0].t, each[0].n))
+    entries: list[Entry] = []
+    asides: dict[Entry, list[Aside]] = {}
+    waiting: list[Aside] = []
+    latest: dict[tuple[str, int | None], Entry] = {}  # of each conversation
+    for line, entry in found:
+        if line.kind != "request":
+            return_in_s = float("inf") if line.return_in_s is None else line.return_in_s
+            waiting.append(Aside(line.kind, entry, line.retired_after, return_in_s))
+            continue
+        earlier = latest.get(key := (line.salt, line.conversation))
+        entry.conversation, latest[key] = earlier.conversation if earlier else len(latest), entry
+        if earlier and (pause_s := entry.time_s - earlier.time_s - earlier.served_s) >= 0:
+            entry.after, entry.pause_s = (earlier,), pause_s
+        entries.append(entry)
+        if waiting:
+            asides[entry], waiting = waiting, []
+    servers = {line.server for line, _ in found if line.server}
+    server = servers.pop() if len(servers) == 1 else None
+    return Trace("warmturn log", 1, entries, tuple(notes), asides, server)
+
+
+def _checked(record: Record) -> _Line:
+    version = record.value.get("warmturn_trace") if isinstance(record.value, dict) else None
+    if version is not None and str(version) != str(_VERSION):
+        raise ValueError(f"this release reads version {_VERSION} of the log, not {version!r}")
+    line = shaped(record.value, _Line)
+    is_run = line.kind in ("request", "idle")
+    if is_run and (
+        max(line.prompt_tokens, line.computed_tokens) != line.tokens or not line.prompt_tokens
+    ):
+        raise ValueError("tokens must be the larger of prompt_tokens and computed_tokens")
+    if any(at > line.prompt_tokens for at, _ in line.boundaries):
+        raise ValueError("a boundary lies beyond the prompt")
+    return line
+
+
+def _entry(line: _Line, pages: _Pages) -> Entry:
+    return _Logged(
+        line.t,
+        pages.add(line),
+        line.prompt_tokens,
+        line.prompt_tokens,
+        line.reply_tokens,
+        line.salt,
+        ending=Ending(line.stop, line.has_text, line.reply_tokens),
+        boundaries=dict(line.boundaries),
+        duration_s=line.served_s,
+        served_s=line.served_s,
+        undone_ids=line.tokens - line.computed_tokens,
+        pages=pages,
+        tokens=line.tokens,
+    )

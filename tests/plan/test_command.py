@@ -1,0 +1,358 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.planning import KIB, output_of, run_plan, write_inputs, write_model
+from tests.support.server import COMMAND
+from tests.support.traces import conversation, lines, request
+from warmturn.cache.layout import Layout
+from warmturn.plan.ladder import working_set_bytes
+from warmturn.plan.setup import Case
+from warmturn.plan.tally import Run
+from warmturn.plan.target import INFINITE_BYTES, Search
+from warmturn.plan.units import count_text, size_text, time_text
+from warmturn.sizes import parse_size
+from warmturn.workload.traces import read_trace
+
+PROMPT_TOKENS = 4 * 261
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_inputs(tmp_path)
+    return tmp_path
+
+
+def planned(folder, options, **others):
+    return json.loads(output_of(folder, f"{options} --json", **others))
+
+
+def nonzero(counts):
+    return {key: count for key, count in counts.items() if count}
+
+
+def refusal(done):
+    assert (done.returncode, done.stdout) == (2, "")
+    (line,) = done.stderr.splitlines()
+    return line
+
+
+def write_policy(folder, body, name="own.py"):
+    head = "import os, time\nfrom warmturn.policy import Policy\nclass Own(Policy):\n"
+    (folder / name).write_text(f"{head}    def priority(self, candidate):\n        {body}\n")
+
+
+def test_json_has_a_run_for_each_size_and_policy(folder):
+    plan = planned(folder, "--device-cache 512KiB,256KiB --policy lru,clairvoyant")
+    assert plan["model"].items() >= {
+        ("full_bytes_per_token", KIB),
+        ("window_bytes_per_token", 0),
+        ("window", None),
+        ("recurrent_bytes", 0),
+    }
+    assert plan["trace"] == {
+        "path": "trace.jsonl",
+        "format": "WEKA",
+        "requests": 4,
+        "conversations": 2,
+        "prompt_tokens": PROMPT_TOKENS,
+        "span_s": 30,
+    }
+    assert [(run["device_cache_bytes"] // KIB, run["policy"]) for run in plan["runs"]] == [
+        (256, "lru"),
+        (256, "clairvoyant"),
+        (512, "lru"),
+        (512, "clairvoyant"),
+    ]
+    small, _, large, _ = plan["runs"]
+    assert (small["reused"], small["hit_rate"]) == ({"device": 0}, 0)
+    assert nonzero(small["computed"]) == {"new": 532, "evicted": 512}
+    assert (large["reused"], large["hit_rate"]) == ({"device": 512}, 512 / PROMPT_TOKENS)
+    assert nonzero(large["computed"]) == {"new": 532}
+    assert (large["prompt_tokens"], large["prefill_s"]) == (PROMPT_TOKENS, 0.0532)
+    assert (large["rebuilt_tokens"], large["moved_bytes"], large["ttft_s"]) == (0, {}, None)
+    assert (small["oversized_requests"], large["oversized_requests"]) == (4, 0)
+    assert plan["notes"][-1].endswith("they run: 4 at 256 KiB.")
+
+
+def test_warmup_is_left_out(folder):
+    (run,) = planned(folder, "--device-cache 1MiB --policy lru --warmup 0.5")["runs"]
+    assert (run["requests"], run["prompt_tokens"], run["reused"]) == (2, 522, {"device": 512})
+
+
+def test_lower_tiers_report_their_traffic(folder):
+    sizes = "--device-cache 256KiB --host-cache 0,1MiB --disk-cache 1MiB"
+    speeds = "--host-speed 16MiB/s --disk-speed 8MiB --prefill-speed 100"
+    disk, both = planned(folder, f"{sizes} {speeds} --policy lru")["runs"]
+    half = {"full": 512 * KIB}
+    assert disk["reused"] == {"device": 0, "disk": 512}
+    assert disk["loaded_bytes"] == disk["stored_bytes"] == {"disk": half}
+    assert (disk["transfer_s"], disk["prefill_s"]) == (1 / 8, 5.32)
+    assert disk["disk_write_bytes_per_day"] == 512 * KIB * 86400 // 30
+    assert both["reused"] == {"device": 0, "host": 512, "disk": 0}
+    assert (both["moved_bytes"], both["loaded_bytes"]) == (half, {"host": half, "disk": {}})
+    assert both["stored_bytes"] == {"host": half, "disk": half}
+    assert both["transfer_s"] == 1 / 16 + 0.5 / 8
+
+
+def test_trace_of_one_moment_has_no_daily_rate(folder):
+    (folder / "trace.jsonl").write_bytes(lines(conversation(request(0, 4))))
+    (run,) = planned(folder, "--device-cache 1MiB --disk-cache 1MiB --policy lru")["runs"]
+    assert run["stored_bytes"] == {"disk": {"full": 256 * KIB}}
+    assert run["disk_write_bytes_per_day"] is None
+
+
+def test_closed_loop_gives_throughput_and_waits(folder):
+    """Each takes 52.2 s to prefill and 1 s to decode, and the three arrive together."""
+    together = (conversation(request(0, 4), id=name) for name in "abc")
+    (folder / "trace.jsonl").write_bytes(lines(*together))
+    options = "--device-cache 1MiB --policy lru --replay closed-loop"
+    (run,) = planned(folder, f"{options} --prefill-speed 5 --decode-speed 9")["runs"]
+    assert run["ttft_s"] == {"p50": 104.4, "p95": 156.6, "max": 156.6}
+    assert run["turns_per_s"] == round(3 / 157.6, 6)
+
+
+def test_rebuilt_tokens_are_prefill_work(folder):
+    kinds = ["sliding_attention", "full_attention"]
+    write_model(folder, "gpt_oss", 2, sliding_window=33, layer_types=kinds)
+    options = "--device-cache 320KiB --host-cache 1MiB --policy lru --window-offload"
+    (rebuilt,) = planned(folder, f"{options} rebuild")["runs"]
+    assert (rebuilt["rebuilt_tokens"], rebuilt["prefill_s"]) == (2 * 32, (532 + 64) / 10_000)
+    (stored,) = planned(folder, f"{options} store")["runs"]
+    assert (stored["rebuilt_tokens"], stored["moved_bytes"]["window"]) == (0, 2 * 64 * KIB)
+
+
+def test_window_beside_recurrent_state_cannot_be_rebuilt(folder):
+    write_model(folder, "deepseek_v4", 4)
+    assert "rebuild is not possible" in refusal(run_plan(folder, "--window-offload rebuild"))
+
+
+def test_model_without_full_kv_is_planned(folder):
+    write_model(folder, "mistral", sliding_window=64)
+    plan = planned(folder, "--policy lru --window-offload store")
+    assert plan["model"]["full_bytes_per_token"] == 0
+    assert plan["runs"][-1]["reused"] == {"device": 512}
+
+
+def test_dtype_and_ranks_change_the_sizes(folder):
+    write_model(folder, num_attention_heads=4)  # its one KV head is copied to each rank
+    plan = planned(folder, "--device-cache 1MiB --kv-cache-dtype fp8 --tensor-parallel-size 4")
+    assert plan["model"]["full_bytes_per_token"] == 4 * KIB // 2
+    assert "Sizes and speeds are totals over all 4 ranks." in plan["notes"]
+
+
+@pytest.mark.parametrize(("given", "block_tokens", "reused"), [(192, 192, 384), ("vllm", 64, 512)])
+def test_state_is_kept_in_whole_blocks(folder, given, block_tokens, reused):
+    plan = planned(folder, f"--device-cache 1MiB --policy lru --block-size {given}")
+    assert plan["settings"]["block_tokens"] == block_tokens
+    assert plan["runs"][0]["reused"] == {"device": reused}
+
+
+def test_default_sizes_surround_the_working_set(folder):
+    runs = planned(folder, "")["runs"]
+    assert [run["policy"] for run in runs] == ["adaptive", "lru"] * 5
+    assert [run["device_cache_bytes"] // KIB for run in runs[::2]] == [64, 128, 256, 512, 1024]
+
+
+def test_working_set_is_what_is_needed_at_one_time(folder):
+    """At 20 s: a's first 3 blocks, which it will use again, and b's 2. a's fourth is dead."""
+    first = conversation(request(0, 3), request(10, 4), request(30, [1, 2, 3, 9]))
+    second = conversation(request(20, 2), id="b")
+    (folder / "trace.jsonl").write_bytes(lines(first, second))
+    entries = read_trace(folder / "trace.jsonl").entries
+    assert working_set_bytes(entries, Layout(1)) == 5
+    assert working_set_bytes(entries, Layout(1, recurrent_bytes=100)) == 205
+
+
+@pytest.mark.parametrize("sizes", ["", "--device-cache 3KiB", "--device-cache 1GiB"])
+def test_target_is_the_smallest_size_that_reaches_it(folder, sizes):
+    plan = planned(folder, f"{sizes} --policy lru --target-hit-rate 49%")
+    (target,) = plan["targets"]
+    assert 512 * KIB <= target["size_bytes"] <= 512 * KIB * 1.02
+    assert (target["target_hit_rate"], target["hit_rate"]) == (0.49, 512 / PROMPT_TOKENS)
+    assert target["size_bytes"] in [run["device_cache_bytes"] for run in plan["runs"]]
+
+
+def test_target_out_of_reach_gives_the_ceiling(folder):
+    options = "--device-cache 64KiB --policy lru --target-hit-rate 0.5"
+    plan = planned(folder, options)
+    assert [(t["size_bytes"], t["hit_rate"]) for t in plan["targets"]] == [(None, 512 / 1044)]
+    assert [run["device_cache_bytes"] for run in plan["runs"]] == [64 * KIB]
+    assert "out of reach: an infinite device cache gives 49.04%" in output_of(folder, options)
+
+
+def test_target_sizes_a_lower_tier_behind_each_device(folder):
+    options = "--device-cache 128KiB,1MiB --policy lru --target-hit-rate 0.49 --target-tier host"
+    small, large = planned(folder, options)["targets"]
+    assert (small["beside"], small["size_bytes"]) == ({"device": 128 * KIB}, 512 * KIB)
+    assert (large["beside"], large["size_bytes"]) == ({"device": 1024 * KIB}, 0)
+
+
+@pytest.mark.parametrize("needed", [2**33 + 1, 12_345_678_901, 2**34 - 1, 5 * 2**33])
+def test_search_takes_few_replays_and_answers_with_a_size_that_prints_exactly(needed):
+    def run(case):
+        result = Run(case, prompt_tokens=1)
+        result.reused["device"] = int(case.sizes[0] >= needed)
+        return result
+
+    search = Search(Case("lru", (INFINITE_BYTES, 0, 0)), 0.9)
+    runs = [run(Case("lru", (size, 0, 0))) for size in (2**33, 2**34)]
+    while case := search.next_case(runs):
+        runs.append(run(case))
+    found = search.answer(runs).case.sizes[0]
+    assert needed <= found <= needed * 1.02
+    assert parse_size(size_text(found)) == found
+    assert len(runs) - 2 <= (6 if needed < 2**34 else 9)
+
+
+def test_output_does_not_depend_on_jobs_or_on_hashing(folder):
+    options = "--host-cache 0,1MiB --target-hit-rate 0.4 --replay closed-loop --json --jobs"
+    alone = output_of(folder, f"{options} 1", PYTHONHASHSEED="1")
+    assert alone == output_of(folder, f"{options} 3", PYTHONHASHSEED="2")
+
+
+def test_options_are_environment_variables(folder):
+    variables = {"DEVICE_CACHE": "1MiB", "POLICY": "lru", "JSON": "1", "TARGET_HIT_RATE": "1"}
+    plan = json.loads(output_of(folder, "", **{f"WARMTURN_{k}": v for k, v in variables.items()}))
+    assert [(run["policy"], run["device_cache_bytes"]) for run in plan["runs"]] == [("lru", 2**20)]
+    assert plan["targets"][0]["target_hit_rate"] == 1
+
+
+def test_sweep_opens_the_trace_as_often_as_one_run_and_never_imports_torch(folder):
+    """The hook is inherited by the workers."""
+    script = """if True:
+        import os, sys
+        def hook(event, arguments):
+            if event in ("open", "import") and str(arguments[0]) in ("trace.jsonl", "torch"):
+                os.write(2, f"{arguments[0]} ".encode())
+        sys.addaudithook(hook)
+        from warmturn.cli import main
+        try:
+            main()
+        finally:
+            assert "torch" not in sys.modules
+    """
+    for options in ("--device-cache 1MiB --policy lru", "--target-hit-rate 0.4 --html plan.html"):
+        done = run_plan(folder, options, command=[sys.executable, "-c", script])
+        assert (done.returncode, done.stderr) == (0, "trace.jsonl ")
+
+
+def test_what_a_policy_prints_stays_out_of_the_json(folder):
+    write_policy(folder, "return print('thinking') or 0")
+    done = run_plan(folder, "--device-cache 1MiB --policy own.py:Own --json")
+    assert json.loads(done.stdout)["runs"][0]["reused"] == {"device": 512}
+    assert "thinking" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("body", "named"), [("1 / 0", "line 5: ZeroDivisionError"), ("os._exit(1)", "ended early")]
+)
+def test_fault_in_a_worker_is_one_line(folder, body, named):
+    write_policy(folder, body)
+    assert named in refusal(run_plan(folder, "--policy lru,own.py:Own --html plan.html"))
+    assert not (folder / "plan.html").exists()
+
+
+def test_interrupt_ends_the_workers_quietly(folder):
+    write_policy(folder, "os.write(2, b'%d\\n' % os.getpid()), time.sleep(600)")
+    arguments = ["plan", "trace.jsonl", "--model", ".", "--policy", "own.py:Own", "--jobs", "1"]
+    with subprocess.Popen(
+        [*COMMAND, *arguments],
+        cwd=folder,
+        stderr=subprocess.PIPE,
+        process_group=0,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        worker = int(process.stderr.readline())
+        os.killpg(process.pid, signal.SIGINT)
+        assert (process.wait(), process.stderr.read()) == (130, b"")
+    assert not psutil.pid_exists(worker)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ("--device-cache lots", "--device-cache: 'lots'"),
+        ("--device-cache 1GiB,0", "too small"),
+        ("--device-cache=", "--device-cache needs"),
+        ("--host-cache 1G,,2G", "--host-cache needs"),
+        ("--disk-cache " + "9" * 400, "too large"),
+        ("--policy ,", "--policy needs"),
+        ("--policy lru,fifo", "clairvoyant"),
+        ("--policy absent.py:Own", "no file absent.py"),
+        ("--warmup 1", "--warmup"),
+        ("--warmup nan", "--warmup"),
+        ("--target-hit-rate 90", "90%"),
+        ("--target-hit-rate nan", "--target-hit-rate"),
+        ("--target-hit-rate 0.9 --target-tier disk", "--device-cache"),
+        ("--prefill-speed nan", "--prefill-speed"),
+        ("--decode-speed 0", "--decode-speed"),
+        ("--disk-speed 0", "--disk-speed"),
+        ("--block-size 0", "--block-size"),
+        ("--replay fast", "closed-loop"),
+        ("--kv-cache-dtype int3", "fp8"),
+        ("--html absent/plan.html", "cannot write absent/plan.html"),
+        ("--html .", "cannot write ."),
+        ("--html trace.jsonl", "would overwrite"),
+        ("", "absent.jsonl"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_usage_error_is_one_line_and_comes_before_the_trace_is_read(folder, options, named):
+    assert named in refusal(run_plan(folder, options, trace="absent.jsonl"))
+
+
+def test_table_shows_traffic_only_with_lower_tiers(folder):
+    alone = output_of(folder, "--device-cache 256KiB --policy lru")
+    assert re.search(r"rate +New +Evicted +time *\n256 KiB +lru +0.0% +532 +512 +104 ms", alone)
+    assert "Traffic" not in alone
+    tiered = output_of(folder, "--device-cache 256KiB --host-cache 1MiB --policy lru")
+    assert re.search(r"\n256 KiB +1 MiB +lru +512 KiB +512 KiB +0 ms", tiered)
+
+
+@pytest.mark.parametrize(("width", "parts"), [(80, 2), (120, 1)])
+def test_wide_table_goes_on_below_with_every_figure_whole(folder, width, parts):
+    sizes = "--device-cache 256KiB --host-cache 1MiB --disk-cache 1MiB"
+    text = output_of(folder, f"{sizes} --policy lru-interval", COLUMNS=str(width))
+    rows = re.findall(r"256 KiB +1 MiB +1 MiB +lru-interval(.*)", text.partition("Traffic")[2])
+    assert len(rows) == parts
+    assert " ".join("".join(rows).split()) == "512 KiB 512 KiB 0 512 KiB 1.41 GiB 0 ms"
+
+
+def test_names_are_not_markup(folder):
+    write_policy(folder, "return 0", name="[red]:x:.py")
+    (folder / "trace.jsonl").rename(folder / (trace := "[bold]\x1b\udcff.jsonl"))
+    options = "--device-cache 1MiB --policy [red]:x:.py:Own --target-hit-rate 1"
+    text = output_of(folder, options, trace=trace)
+    assert "[bold]??.jsonl" in text
+    assert text.count("[red]:x:.py:Own") == 2
+
+
+def test_terminal_gets_a_bar_on_standard_error(folder):
+    ours, theirs = pty.openpty()
+    arguments = [*COMMAND, "plan", "trace.jsonl", "--model", ".", "--json"]
+    env, shown = os.environ | {"TERM": "xterm"}, b""
+    with subprocess.Popen(
+        arguments, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=theirs
+    ) as process:
+        os.close(theirs)
+        with suppress(OSError):  # which is how Linux says that it has ended
+            while data := os.read(ours, 4096):
+                shown += data
+        os.close(ours)
+        assert len(json.load(process.stdout)["runs"]) == 10
+    assert re.search(rb"Replaying.*100%", shown)
+
+
+def test_short_forms_round_into_the_next_unit():
+    counts = [0, 999, 1049, 999_600, 1_406_685_398]
+    assert [count_text(each) for each in counts] == ["0", "999", "1.05k", "1M", "1.41B"]
+    assert [time_text(s) for s in (0.0416, 90, 150, 9000)] == ["42 ms", "90 s", "2.5 min", "2.5 h"]
