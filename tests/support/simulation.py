@@ -130,7 +130,7 @@ class Simulation:
 
     def _step(self):
         self.below.work()
-        batch = self.scheduler.schedule()
+        batch = self.scheduler.schedule(self.below.now_s)
         self.below.work()  # as while the kernels run
         assert sum(chunk.outputs for _, chunk in batch) <= self.scheduler._options.max_num_seqs
         for sequence, chunk in batch:

@@ -34,7 +34,7 @@ def only_redis():
 
 
 def wait_until_up(rig):
-    wait_for(lambda: rig.engine.scheduler.poll() or not rig.lower.is_down)
+    wait_for(lambda: rig.engine.scheduler.poll(rig.now_s) or not rig.lower.is_down)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "all_three"])

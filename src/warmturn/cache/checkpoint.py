@@ -42,11 +42,6 @@ def turn_start(offers: Offers) -> int:
     return min(at for at, rank in offers.items() if rank <= Rank.REGENERATE)
 
 
-def is_key(position: int, rank: Rank, turn_start: int) -> bool:
-    """Whether it is worth a place in a lower tier, or a mark where no state is needed."""
-    return rank <= Rank.FORK or position == turn_start
-
-
 @dataclass(eq=False, slots=True)
 class Checkpoint:
     """The recurrent state and the window tail at the end of a node.

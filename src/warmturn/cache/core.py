@@ -131,6 +131,12 @@ class Cache:
         holdings = (tier.held.get(node) for node in nodes if node.end <= known)
         return [holding.checkpoint for holding in holdings if holding and holding.checkpoint]
 
+    def mark(self, tier: Tier, ids: Ids, salt: str | None) -> None:
+        """Where that takes no state, puts a checkpoint at their end if there is none."""
+        node = None if self.layout.has_checkpoints else self._find(ids, salt)
+        if node and tier.holds(node) and not tier.held[node].checkpoint:
+            tier.add_checkpoint(node, Rank.END, None)
+
     def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
         """Whether any policy would have a checkpoint there."""
         return any(tier.policy.wants(turn, position, rank) for tier in self.tiers)

@@ -4,36 +4,38 @@ The guess only sorts turns into groups. How each group really returns is counted
 """
 
 import math
+from operator import mul
 
 import numpy as np
 
 from warmturn.cache.turn import Turn, log_pause
 
 _TERMS = 11
-_KEPT = 1 - 1 / 8192  # of the past, at each return
 _RETURNS_PER_FIT = 32
+_KEPT = 1 - 1 / 256  # of the past, at each fit
 
 
 class Pauses:
     def __init__(self) -> None:
-        self._moments = np.zeros((_TERMS, _TERMS + 1))  # of the terms with them and the pause
+        self._moments = np.zeros((_TERMS, _TERMS + 1))  # of the terms, with them and the pause
         self._weights = [0.0] * _TERMS
-        self._returns = 0
+        self._rows: list[tuple[float, ...]] = []
 
     def note(self, turn: Turn, pause_s: float) -> float:
         """Returns by how much the log of the pause is above the guess."""
-        late = log_pause(pause_s) - self.guess(turn)
-        row = np.array([*_terms(turn), log_pause(pause_s)])
-        self._moments = _KEPT * self._moments + row[:-1, None] * row
-        self._returns += 1
-        if self._returns % _RETURNS_PER_FIT == 0:
+        self._rows.append(row := (*_terms(turn), log_pause(pause_s)))
+        late = row[-1] - sum(map(mul, self._weights, row))
+        if len(self._rows) == _RETURNS_PER_FIT:
+            rows, self._rows = np.array(self._rows), []
+            self._moments = _KEPT * self._moments + np.einsum("ra,rb->ab", rows[:, :-1], rows)
             squares, products = self._moments[:, :-1], self._moments[:, -1]
             self._weights = np.linalg.solve(squares + np.eye(_TERMS), products).tolist()
         return late
 
     def guess(self, turn: Turn) -> float:
         """Its log."""
-        return sum(a * b for a, b in zip(self._weights, _terms(turn), strict=True))
+        guess: float = sum(map(mul, self._weights, _terms(turn)))
+        return guess
 
 
 def _terms(turn: Turn) -> tuple[float, ...]:

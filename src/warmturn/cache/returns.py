@@ -6,6 +6,7 @@ wait's traits in turn multiplies the hazard by the returns seen with that trait,
 traits before it would explain. So a rare trait changes little.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ Traits = tuple[Hashable, ...]
 
 _EDGES_S = [0.0, *(2 ** (step / 4) for step in range(-24, 72))]  # from 16 ms to over two days
 _BINS = len(_EDGES_S)
-_WIDTHS_S = np.diff([*_EDGES_S, 2 * _EDGES_S[-1]])
+_ENDS_S = [*_EDGES_S[1:], 2 * _EDGES_S[-1]]
+_WIDTHS_S = np.subtract(_ENDS_S, _EDGES_S)
 _NEARNESS = np.exp(-0.5 * (np.subtract.outer(range(_BINS), range(_BINS)) / 2) ** 2)
-_AHEAD = np.triu(np.ones((_BINS, _BINS), bool))
 
 _PRIOR_HAZARD = 0.05  # the same in every bin, which orders by least recent use
 _PRIOR_RETURNS = 4.0  # what a trait must be seen to do before it is half believed
@@ -41,7 +42,7 @@ class Returns:
         self._rows: dict[Traits, int] = {}
         self._closed = np.zeros((2, 16, _BINS))  # by row and last bin: given up, and returned
         self._factors: list[dict[Hashable, Floats]] = []  # for each trait, by its value
-        self._rates: dict[Traits, list[float]] = {}
+        self._curves: dict[Traits, tuple[Floats, dict[int, float]]] = {}  # hazards, and rates
         self._waits = self._fitted_waits = 0
 
     def open(self, traits: Traits, now_s: float) -> Wait:
@@ -64,26 +65,28 @@ class Returns:
     def rate(self, wait: Wait, now_s: float) -> tuple[float, float]:
         """The best ratio, over all horizons, of the chance of a return to the seconds waited for
         it; and the time until which that holds."""
-        if (rates := self._rates.get(wait.traits)) is None:
-            rates = self._rates[wait.traits] = _best_rates(self._hazards(wait.traits))
-        index = _bin(now_s - wait.since_s)
-        return rates[index], wait.since_s + _EDGES_S[index] + float(_WIDTHS_S[index])
+        index, (hazards, rates) = _bin(now_s - wait.since_s), self._curve(wait.traits)
+        if (rate := rates.get(index)) is None:
+            rate = rates[index] = _best_rate(hazards[index:], _WIDTHS_S[index:])
+        return rate, wait.since_s + _ENDS_S[index] if index < _BINS - 1 else math.inf
 
     def due_s(self, wait: Wait, chance: float) -> float | None:
-        """When it will have returned with that chance, if it ever will. Priors do not count."""
-        gone = 1 - np.cumprod(1 - self._hazards(wait.traits))
+        """When it will have returned with that chance, if it ever will."""
+        gone = 1 - np.cumprod(1 - self._curve(wait.traits)[0])
         index = int(np.searchsorted(gone, chance))
         return wait.since_s + _EDGES_S[index] if index < _BINS else None
 
-    def _hazards(self, traits: Traits) -> Floats:
-        hazards: Floats = np.full(_BINS, _PRIOR_HAZARD)
-        for factors, value in zip(self._factors, traits, strict=False):
-            hazards = hazards * factors.get(value, 1.0)
-        return hazards.clip(max=0.95)
+    def _curve(self, traits: Traits) -> tuple[Floats, dict[int, float]]:
+        if (curve := self._curves.get(traits)) is None:
+            hazards = np.full(_BINS, _PRIOR_HAZARD)
+            for factors, value in zip(self._factors, traits, strict=False):
+                hazards *= factors.get(value, 1.0)
+            curve = self._curves[traits] = np.minimum(hazards, 0.95), {}
+        return curve
 
     def _fit(self, now_s: float) -> None:
         self._closed *= 0.5 ** ((self._waits - self._fitted_waits) / _HALF_LIFE)
-        self._fitted_waits, self._factors, self._rates = self._waits, [], {}
+        self._fitted_waits, self._factors, self._curves = self._waits, [], {}
         given_up, returned = self._closed[:, : len(self._rows)].copy()
         ages_s = now_s - np.array([wait.since_s for wait in self._open])
         bins = np.maximum(0, np.searchsorted(_EDGES_S, ages_s, "right") - 1)
@@ -118,10 +121,7 @@ def _factors(
     return ratios
 
 
-def _best_rates(hazards: Floats) -> list[float]:
-    alive = np.concatenate([[1.0], np.cumprod(1 - hazards)])
-    spent_s = (alive[:-1] + alive[1:]) / 2 * _WIDTHS_S
-    held_s = np.cumsum(_AHEAD * spent_s, axis=1)  # from each bin to the end of each later one
-    gained = _AHEAD * np.subtract.outer(alive[:-1], alive[1:])
-    rates: list[float] = (gained / (held_s + 1e-300)).max(axis=1).tolist()
-    return rates
+def _best_rate(hazards: Floats, widths_s: Floats) -> float:
+    left = (1 - hazards).cumprod()
+    held_s = (left * (1 + 0.5 * hazards / (1 - hazards)) * widths_s).cumsum()
+    return float(((1 - left) / held_s).max())

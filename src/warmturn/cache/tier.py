@@ -224,6 +224,8 @@ class Tier:
         if self.layout.has_checkpoints or holding.children or node.pins:
             return False
         at = node.end + size_bytes // -self.layout.size_bytes(StateClass.FULL, 1)
+        if at < mark.turn.start < node.end:  # what comes before is more likely to be used
+            at = mark.turn.start
         upper = tree.cut(node, at) if at > node.start else node.parent
         above = self.held.get(upper) if upper else None
         if (

@@ -8,6 +8,7 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -203,6 +204,7 @@ def _shared(node: Node, ids: Ids) -> int:
     return common_prefix(np.frombuffer(node.ids, np.int32), ids[node.start :])
 
 
+@lru_cache(maxsize=256)
 def _salt_key(salt: str | None) -> bytes:
     if salt is None:
         return b""

@@ -93,6 +93,7 @@ def plan(
     from warmturn.engine.machine import usable_cores
     from warmturn.plan import page, terminal
     from warmturn.plan.replay import Replayer
+    from warmturn.plan.served import as_served
     from warmturn.plan.summary import Inputs, summarise
     from warmturn.plan.sweep import Question, sweep
     from warmturn.sizing import read_sizing
@@ -141,6 +142,9 @@ def plan(
             warmup=warmup,
             speeds=speeds,
         )
+        is_own_dtype = trace.server and kv_cache_dtype in ("auto", trace.server.kv_cache_dtype)
+        if is_own_dtype and tensor_parallel_size == block_tokens == 1:
+            setup, trace = as_served(setup, trace, model)
         gc.freeze()
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         found = sweep(Replayer(trace, setup), question, jobs or usable_cores(), terminal.progress)

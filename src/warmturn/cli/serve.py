@@ -79,6 +79,10 @@ def serve(
     queue_timeout: Annotated[
         float | None, Option(help="Abort a request that has not started in this many seconds.")
     ] = None,
+    max_hold_back: Annotated[
+        float | None,
+        Option(help="Seconds that a cold request may be held back while the pool thrashes."),
+    ] = None,
     max_queued_requests: Annotated[
         int, Option(min=0, help="The most sequences beyond --max-num-seqs; then it answers 429.")
     ] = 4096,
@@ -114,6 +118,7 @@ def serve(
         disk_cache=disk_cache,
         remote_cache=remote_cache,
         window_offload=window_offload,
+        max_hold_back=max_hold_back,
         trace_log=trace_log,
     )
     from warmturn.observe.monitor import Monitor

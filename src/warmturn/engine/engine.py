@@ -4,6 +4,7 @@ It is not thread-safe; `loop.py` runs it on a thread of its own.
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +30,7 @@ from warmturn.request import Hint
 log = logging.getLogger(__name__)
 
 PROGRESS_INTERVAL_S = 5.0
+_WATCH_S = 0.1
 
 
 class Engine:
@@ -43,7 +45,7 @@ class Engine:
         self.loaded, self._options, self.clock, self._observer = loaded, options, clock, observer
         residency, self._lower = loaded.residency, loaded.residency.lower
         self.scheduler = Scheduler(residency, options)
-        counters = self.scheduler.counters
+        counters, self.prefetcher = self.scheduler.counters, self.scheduler.prefetcher
         counters.update(idle_prefill_tokens=0)
         self.idle = Idle(residency, loaded.runner, counters, options.max_num_batched_tokens, clock)
         self._auditor = Auditor(residency, self.idle, counters, options.audit)
@@ -59,12 +61,21 @@ class Engine:
     def is_idle(self) -> bool:
         return not self._live
 
+    @property
+    def patience_s(self) -> float | None:
+        """How long it can be left alone. A lower tier that hangs or is down sends no word."""
+        if self._live or self._lower.is_down or self.prefetcher.is_busy:
+            return _WATCH_S
+        next_s = self.prefetcher.next_s
+        return None if next_s is None else min(max(0.0, next_s - self.clock()), 3600)
+
     def add(self, job: Job) -> None:
         accepted, now_s = job.accepted, self.clock()
         self.idle.pause()
         job.visit = self._history.begin(accepted.request, accepted.prompt, now_s)
         if job.visit.comparison.goes_on:
             self.idle.cancel(job.visit.earlier)
+            self.prefetcher.forget(job.visit.earlier)
         for index in range(accepted.request.sampling.n):
             choice = Choice(accepted, index, self.loaded.tokenizer, self.loaded.template.syntax)
             choice.sequence.conversation = job.visit.tip.conversation.number
@@ -90,7 +101,7 @@ class Engine:
                 self.cancel(
                     job, RequestError(f"the request waited more than {limit}", code="queue_timeout")
                 )
-        batch = self.scheduler.schedule()
+        batch = self.scheduler.schedule(started_s)
         if not batch:
             return False
         for sequence, _ in batch:
@@ -109,11 +120,17 @@ class Engine:
                 self._deliver(sequence, logits[start:end], log_totals[start:end])
         return True
 
+    def rest(self) -> bool:
+        """Call instead of `step` while it is idle. False if there is nothing to do for now."""
+        self.scheduler.poll(self.clock())
+        return not self.prefetcher.is_busy and self.idle.step()
+
     def flush(self, error: RequestError) -> None:
         """Ends all work, and gives its state some time to reach the lower tiers."""
         self.idle.pause()
         for job in self.jobs:
             self.cancel(job, error)
+        self.prefetcher.clear()
         self._lower.flush()
 
     def hint(self, salt: str | None, name: str, hint: Hint) -> bool:
@@ -128,6 +145,7 @@ class Engine:
         if self.scheduler.running:
             return False
         self.idle.clear()
+        self.prefetcher.clear()
         self._history.clear()
         self.loaded.residency.cache.clear()
         self._lower.context.announce("device", None, None)
@@ -198,6 +216,7 @@ class Engine:
             self.idle.plan(
                 tip, partial(warming_chores, self.loaded, request, first.reply, line, done)
             )
+        self.prefetcher.watch(tip, first.sequence, self.clock())
         if request.hint:
             self._apply(tip, request.hint)
         if self._observer:
@@ -207,6 +226,9 @@ class Engine:
         if hint.return_in_s > LONGEST_PAUSE_S:
             self.idle.cancel(tip)
         self._history.hint(tip, hint, self.clock())
+        self.prefetcher.revise(tip, self.clock())
+        if hint.return_in_s == math.inf:
+            self.prefetcher.forget(tip)
 
     def _remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence, self._live[sequence][1].ending, self.clock())

@@ -68,7 +68,8 @@ class History:
 
     def hint(self, tip: Tip, hint: Hint, now_s: float) -> None:
         lines = [Line(ids, tip.conversation.salt) for ids in tip.lines]
-        for line in lines:
+        is_finished = hint.return_in_s == math.inf
+        for line in [] if is_finished else lines:
             self._residency.expect(line, hint.return_in_s, now_s)
         if hint.return_in_s <= LONGEST_PAUSE_S:
             self._until_s[tip] = now_s + latest_s(hint.return_in_s)
@@ -76,7 +77,7 @@ class History:
             return
         self._until_s.pop(tip, None)
         self._policy.withdraw(tip)
-        after, is_finished = tip.conversation.shared_tokens or 0, hint.return_in_s == math.inf
+        after = tip.conversation.shared_tokens or 0
         for line in lines:
             self._residency.retire(line, after, now_s, everywhere=is_finished)
 

@@ -19,8 +19,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_WATCH_S = 0.1
-
 
 class EngineLoop:
     def __init__(
@@ -75,10 +73,8 @@ class EngineLoop:
             while True:
                 if self._inbox.empty() and self._work():
                     continue
-                # A lower tier that hangs or is down sends no word, so its time must be watched.
-                is_watching = not self._engine.is_idle or self.loaded.residency.lower.is_down
                 try:
-                    entry = self._inbox.get(timeout=_WATCH_S if is_watching else None)
+                    entry = self._inbox.get(timeout=self._engine.patience_s)
                 except Empty:
                     continue
                 if entry:
@@ -104,7 +100,4 @@ class EngineLoop:
         self.loaded.close()
 
     def _work(self) -> bool:
-        if not self._engine.is_idle:
-            return self._engine.step()
-        self._engine.scheduler.poll()
-        return self._engine.idle.step()
+        return self._engine.rest() if self._engine.is_idle else self._engine.step()

@@ -1,5 +1,6 @@
 """How a model is served. `docs/serving.md` says what each option means."""
 
+import math
 import os
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ from warmturn.cache.policies.named import make_policy
 from warmturn.errors import SetupError
 from warmturn.sizes import parse_size
 
+DEFAULT_HOLD_S = 30
 _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "kernels": ("auto", "native", "reference"),
@@ -45,6 +47,7 @@ class Options:
     disk_cache: int | str | None = None
     remote_cache: str | None = field(default=None, repr=False)  # it may hold a password
     window_offload: str = "auto"
+    max_hold_back: float | None = None
     trace_log: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
@@ -59,6 +62,9 @@ class Options:
                 raise self._refusal(name, f"a whole number from {low} to {high:,}")
         if self.queue_timeout is not None and not self.queue_timeout > 0:
             raise self._refusal("queue_timeout", "more than 0 seconds")
+        hold_s = self.max_hold_back
+        if not (hold_s is None or (isinstance(hold_s, int | float) and 0 <= hold_s <= 3600)):
+            raise self._refusal("max_hold_back", "from 0 to 3,600 seconds")
         if not (isinstance(self.audit, int | float) and 0 <= self.audit <= 1):
             raise self._refusal("audit", "a fraction from 0 to 1")
         for size in (self.device_cache, self.host_cache, self.disk_cache):
@@ -73,6 +79,13 @@ class Options:
     def has_lower_tiers(self) -> bool:
         given = (self.host_cache, self.disk_dir, self.remote_cache)
         return self.enable_prefix_caching and any(each is not None for each in given)
+
+    @property
+    def longest_hold_s(self) -> float:
+        """No request is to time out for having been held back."""
+        default_s = DEFAULT_HOLD_S if self.policy == "adaptive" else 0
+        hold_s = default_s if self.max_hold_back is None else self.max_hold_back
+        return min(hold_s, (self.queue_timeout or math.inf) / 2)
 
     def _refusal(self, name: str, expected: str) -> SetupError:
         flag = "--" + name.replace("_", "-")

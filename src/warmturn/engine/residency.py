@@ -1,9 +1,8 @@
 """Moves sequences' state between the cache and the pool."""
 
-import math
 from dataclasses import replace
 
-from warmturn.cache.checkpoint import SPACING_TOKENS, Rank, add_offer, is_key
+from warmturn.cache.checkpoint import SPACING_TOKENS, Rank, add_offer
 from warmturn.cache.core import Cache, Lease, Match
 from warmturn.cache.ending import Ending
 from warmturn.cache.keys import KEY_TOKENS, Address, Line
@@ -157,14 +156,9 @@ class Residency:
                 if at in sequence.offers or at % SPACING_TOKENS == 0
             }
             for position, rank in sorted(offers.items(), key=lambda offer: offer[1]):
-                is_useful = self._layout.has_checkpoints or is_key(
-                    position, rank, sequence.turn_start
-                )
-                if (
-                    is_useful
-                    and self.cache.wants(sequence.turn, position, rank)
-                    and self._snapshot(state, position)
-                ):
+                is_useful = self._layout.has_checkpoints or rank <= Rank.FORK
+                is_wanted = is_useful and self.cache.wants(sequence.turn, position, rank)
+                if is_wanted and self._snapshot(state, position):
                     sequence.running.due[position] = rank
         full, window, recurrent = (table.rows for table in state.tables.values())
         outputs = max(0, end - max(start, sequence.outputs_from))
@@ -238,19 +232,18 @@ class Residency:
             return
         for shelf in self._offloader.shelves if everywhere else ():
             shelf.retire(line, after)
+        self.cache.mark(self.device, line.ids[:after], line.salt)  # so that the rest stays
         self.policy.retire(self.cache.checkpoints(self.device, line.ids, line.salt, after))
         if self.tracer:
             self.tracer.told(line, now_s, retired_after=after)
 
     def expect(self, line: Line, return_in_s: float, now_s: float) -> None:
-        """The client whose turn ended with the line has said when it will be back, if ever."""
+        """The client whose turn ended with the line has said when it will be back."""
         self.cache.expect(line.ids, line.salt, return_in_s, now_s)
         for shelf in self._offloader.shelves:
             shelf.expect(line, return_in_s, now_s)
         if self.tracer:
-            self.tracer.told(
-                line, now_s, return_in_s=None if return_in_s == math.inf else return_in_s
-            )
+            self.tracer.told(line, now_s, return_in_s=return_in_s)
 
     def held_bytes(self, lines: list[Ids], checkpoints: int) -> int:
         """At most what that many checkpoints keep, on lines that branch from the first."""

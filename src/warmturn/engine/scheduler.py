@@ -5,7 +5,9 @@ from collections import Counter
 from warmturn.cache.checkpoint import Rank, add_offer
 from warmturn.cache.ending import Ending
 from warmturn.cache.tree import common_prefix
+from warmturn.engine.holding import Holding, is_cold
 from warmturn.engine.options import Options
+from warmturn.engine.prefetching import Prefetcher
 from warmturn.engine.residency import Residency
 from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import Chunk
@@ -21,6 +23,9 @@ class Scheduler:
         self.counters = Counter(
             prefill_tokens=0, preemptions=0, recomputed_after_preemption=0, rebuilt_tokens=0
         )
+        self.counters.update(held_back_requests=0)
+        self.prefetcher = Prefetcher(residency, self.counters)
+        self._holding = Holding(options.longest_hold_s)
         self._decode_steps_due = 0
         self._blocked: Sequence | None = None  # found no room, and nothing has left since
 
@@ -51,17 +56,18 @@ class Scheduler:
                 late.append(sequence)
         return late
 
-    def poll(self) -> None:
+    def poll(self, now_s: float) -> None:
         """Takes in what the lower tiers have done."""
         if self._residency.lower.poll():
             self._blocked = None  # a store may have let go of its pages
         for sequence in self.running[::-1]:
             if sequence.running and sequence.running.load and not self._residency.land(sequence):
                 self._requeue(sequence)
+        self.prefetcher.step(now_s)
 
-    def schedule(self) -> Batch:
-        self.poll()
-        self._admit()
+    def schedule(self, now_s: float) -> Batch:
+        self.poll(now_s)
+        self._admit(now_s)
         counts: dict[Sequence, int] = {}
         wanted = self._share_out()
         for sequence in list(self.running):
@@ -85,12 +91,18 @@ class Scheduler:
             sequence.furthest = max(sequence.furthest, end)
             sequence.outputs_from = max(sequence.outputs_from, end)
 
-    def _admit(self) -> None:
-        """In order of arrival, except for those that wait for a shared prefix or a tier."""
-        fetcher = self._residency.lower.fetcher
-        for sequence in list(self.waiting):
+    def _admit(self, now_s: float) -> None:
+        """In order of arrival, except for those that wait for a shared prefix or a tier. While the
+        pool thrashes, a cold one waits until nothing else is running."""
+        fetcher, holding = self._residency.lower.fetcher, self._holding
+        for sequence in sorted(
+            self.waiting, key=lambda s: s.is_held and holding.may_hold(s, now_s)
+        ):
             if len(self.running) == self._options.max_num_seqs or sequence is self._blocked:
-                return
+                return None
+            may_hold = self.running and holding.may_hold(sequence, now_s)
+            if may_hold and sequence.is_held:
+                return None
             if sequence.is_following or fetcher.is_waiting(sequence):
                 continue
             for other in self.running:
@@ -102,15 +114,24 @@ class Scheduler:
             sequence.leader = self._find_leader(sequence, max(plan.match.resume, plan.position - 1))
             if sequence.leader:
                 continue
+            if may_hold and is_cold(sequence, plan):
+                sequence.is_held = True
+                self.counters["held_back_requests"] += 1
+                continue
             if not self._residency.admit(sequence, plan):
+                if self.prefetcher.give_way():
+                    self._admit(now_s)
+                    return
                 is_storing = self._residency.lower.hurry()
                 assert self.running or is_storing, (
                     "a request that was accepted does not fit an empty pool"
                 )
                 self._blocked = sequence
-                return
+                return None
             self.waiting.remove(sequence)
             self.running.append(sequence)
+            if sequence.report and not sequence.furthest:
+                holding.note(sequence.report)
 
     def _find_leader(self, sequence: Sequence, resume: int) -> tuple[Sequence, int] | None:
         """The running sequence that is about to compute the most of this one's prefix."""
@@ -157,6 +178,8 @@ class Scheduler:
         while sequence.running:
             if self._residency.reserve(sequence, count):
                 return count
+            if self.prefetcher.give_way():
+                continue
             if count > 1:
                 count //= 2
             elif self._residency.lower.hurry():  # stores are about to let go of their pages

@@ -67,7 +67,7 @@ class Tracer:
         length = max(sequence.prompt_length, sequence.computed)
         self._submit(sequence.line, length, sequence.arrived_s, fields)
 
-    def told(self, line: Line, now_s: float, **fields: float | None) -> None:
+    def told(self, line: Line, now_s: float, **fields: float) -> None:
         kind = "hint" if "return_in_s" in fields else "retire"
         self._submit(line, len(line.ids), now_s, {"kind": kind, **fields})
 

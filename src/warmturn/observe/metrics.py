@@ -21,6 +21,8 @@ _COUNTERS = {
     "recomputed_after_preemption": "Tokens computed again after a pre-emption.",
     "rebuilt_tokens": "Tokens replayed to rebuild windows.",
     "idle_prefill_tokens": "Tokens prefilled in idle time, for turns yet to come.",
+    "prefetched_tokens": "Tokens loaded from lower tiers, for turns yet to come.",
+    "held_back_requests": "Cold requests that waited while the pool thrashed.",
     "audit_tokens": "Tokens recomputed to check hits.",
     "audits": "Hits that were recomputed and compared.",
     "audit_mismatches": "Audits that found wrong state.",

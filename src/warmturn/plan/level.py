@@ -72,7 +72,8 @@ class Level:
             working_bytes = -_PLENTY_BYTES
         else:
             lacking_bytes = self.layout.size_bytes(StateClass.FULL, len(job.ids) - match.held)
-            self.cache.make_room(self._tier, lambda: max(0, lacking_bytes) + working_bytes)
+            need_bytes = max(0, lacking_bytes) + working_bytes
+            self.cache.make_room(self._tier, lambda: need_bytes)
             working_bytes = min(working_bytes, self._store.free_bytes)
         window_start = 0 if match.tier else self.layout.tail_start(position)
         if self._store.free_bytes < sum(

@@ -7,7 +7,6 @@ from warmturn.cache.checkpoint import (
     SPACING_TOKENS,
     Rank,
     add_offer,
-    is_key,
     prompt_offers,
     turn_start,
 )
@@ -98,7 +97,7 @@ class Machine:
             offers = {
                 at: rank
                 for at, rank in job.offers.items()
-                if at >= first and is_key(at, rank, job.start)
+                if at >= first and (rank <= Rank.FORK or at == job.start)
             }
             level.store(job, offers, now_s)
 
@@ -171,7 +170,7 @@ class Machine:
         end, per_id = len(job.ids), self._layout.tokens_per_id
         found = [*((at, Rank.FORK) for at in match.forks()), *job.offers.items()]
         if not self._layout.has_checkpoints:
-            found = [each for each in found if each[0] >= position and is_key(*each, job.start)]
+            found = [(at, rank) for at, rank in found if at >= position and rank <= Rank.FORK]
         else:
             step = SPACING_TOKENS if per_id == 1 else max(1, INTERVAL_TOKENS // per_id)
             found += [(at, Rank.SPACING) for at in range(position // step * step + step, end, step)]

@@ -1,6 +1,9 @@
 """Replays a server's own log through that server's scheduler and pool, to the page."""
 
+from dataclasses import replace
+
 from warmturn.cache.keys import Line
+from warmturn.cache.layout import Layout
 from warmturn.cache.policies.named import make_policy
 from warmturn.cache.report import Report, causes
 from warmturn.engine.idle import STEP_TOKENS
@@ -10,13 +13,33 @@ from warmturn.engine.residency import Residency
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.sequence import Sequence
 from warmturn.plan.setup import CLAIRVOYANT, Case, Setup
+from warmturn.sizing import read_sizing
 from warmturn.storage.codec import Codec
 from warmturn.storage.lower import Context
 from warmturn.storage.pool import Geometry, Pool
 from warmturn.storage.workers import Mailbox
-from warmturn.workload.trace import Aside, Entry
+from warmturn.workload.trace import Aside, Entry, Trace
 
 _MOST_BLOCKS = 1 << 24  # beyond these a page makes no difference, and their counts take memory
+
+
+def as_served(setup: Setup, trace: Trace, model: str) -> tuple[Setup, Trace]:
+    """If the trace is the log of a server of that model, counts bytes as that server did."""
+    if not (server := trace.server):
+        return setup, trace
+    layout = read_sizing(model, server.kv_cache_dtype).layout
+    logged = Layout(
+        server.full_bytes_per_token,
+        server.window_bytes_per_token,
+        server.window,
+        server.recurrent_bytes,
+    )
+    # The server keeps conv state in float32, so its recurrent state is up to twice as large.
+    is_alike = layout.recurrent_bytes <= logged.recurrent_bytes <= 2 * layout.recurrent_bytes
+    if not (is_alike and replace(layout, recurrent_bytes=logged.recurrent_bytes) == logged):
+        return setup, trace
+    note = f"State is counted as the log's server kept it, with {server.kv_cache_dtype} KV."
+    return replace(setup, layout=logged, server=server), replace(trace, notes=(*trace.notes, note))
 
 
 def can_serve(setup: Setup, case: Case) -> bool:
@@ -80,7 +103,7 @@ class Served:
             return 0
         scheduler.add(sequence, entry.time_s)
         while True:
-            scheduler.advance(batch := scheduler.schedule())
+            scheduler.advance(batch := scheduler.schedule(entry.time_s))
             tokens += sum(len(chunk.tokens) for _, chunk in batch)
             if sequence.computed >= len(ids) - entry.undone_ids:
                 break

@@ -17,8 +17,8 @@ from warmturn.cache.policy import Policy, View
 from warmturn.cache.rewinds import keeps
 from warmturn.cache.turn import Turn
 
-_LEAST_TOKENS = 32  # of KV: what a checkpoint of no size is taken to cost
-_MARGIN = 3  # how much more than KV an optional checkpoint must save, once room is short
+_MARK_TOKENS = 128  # of KV: what a checkpoint of no size is taken to cost
+_MARGIN = 4  # how many times its price an optional checkpoint must be worth, once room is short
 _RUNNING, _QUEUED = 1.0, 1e6  # returns a second, of a request that is here
 
 _position = attrgetter("checkpoint.node.end")
@@ -48,25 +48,28 @@ class Adaptive(Policy):
         super().attach(view, forecast)
         layout = view.layout
         self._id_bytes = layout.size_bytes(StateClass.FULL, 1)
-        self._least_bytes = max(1, layout.full_bytes_per_token * _LEAST_TOKENS)
+        self._least_bytes = (
+            layout.checkpoint_bytes // 16 or layout.full_bytes_per_token * _MARK_TOKENS
+        )
         # Eviction stops in the middle of one line, and what is left of that needs a checkpoint.
         self._cut_chance = layout.has_checkpoints * self._id_bytes / max(1, view.capacity_bytes)
 
     def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
         fork = turn.forks.get(position) if rank >= Rank.FORK else None
-        if self._price is None or position >= turn.start or (rank <= Rank.FORK and not fork):
+        if self._price is None or position >= turn.prompt or (rank <= Rank.FORK and not fork):
             return True
         line = self._lines.get(turn, [])
         index = bisect_left(line, position, key=_position)
         saved = position - (_position(line[index - 1]) if index else 0)
         size_bytes = max(self.view.layout.checkpoint_bytes, self._least_bytes)
+        # Where the next is likely to go:
+        after = min(turn.start if position < turn.start else turn.end, position + saved)
+        rate = 2**-turn.habit.usual_pace if turn.habit.returns else self._price * self._id_bytes
+        hits = (keeps(turn, position) - keeps(turn, after)) * rate / _MARGIN
         if fork and fork.wait:
-            rate = self.forecast.returns.rate(fork.wait, self.forecast.now_s)[0]
-            if rate * saved >= self._price * size_bytes:
-                return True
-        after = min(turn.start, position + saved)  # where the next is likely to go
-        chance = keeps(turn, position) - keeps(turn, after) + (after - position) * self._cut_chance
-        return chance * saved * self._id_bytes >= _MARGIN * size_bytes
+            hits += self.forecast.returns.rate(fork.wait, self.forecast.now_s)[0]
+        cut_bytes = (after - position) * self._cut_chance * saved * self._id_bytes
+        return hits * saved > self._price * size_bytes or cut_bytes > _MARGIN * size_bytes
 
     def add(self, checkpoint: Checkpoint) -> None:
         item = self._items[checkpoint] = _Item(checkpoint, checkpoint.turn)
@@ -126,12 +129,14 @@ class Adaptive(Policy):
         # A line is cut only when it is worth about the price, whatever it is worth now.
         cut_rate = self._cut_chance * min(rate, 2 * (self._price or 0) * self._id_bytes)
         least, kept_after, end_after = math.inf, 0.0, 0
+        if not turn.habit.wait:  # it is yet to leave a checkpoint at its end
+            kept_after = keeps(turn, turn.end)
         for item in reversed(self._lines[turn]):
             node = item.checkpoint.node
             if item.gain is None:
                 above, size_bytes, item.is_last = self.view.weigh(item.checkpoint)
                 saved = node.end - above.node.end if above else node.end
-                item.gain = saved / max(size_bytes, self._least_bytes)
+                item.gain = saved / max(size_bytes, 1 if item.is_last else self._least_bytes)
             if item.kept is None:
                 item.kept = keeps(turn, node.end)
             hits = rate * (item.kept - kept_after)

@@ -35,7 +35,7 @@ class _Line(Struct):
     has_text: bool = False
     reply_tokens: Tokens = 0
     retired_after: Tokens = 0
-    return_in_s: Annotated[float, Meta(ge=0)] | None = None
+    return_in_s: Annotated[float, Meta(ge=0)] = 0.0
     server: Server | None = None
 
 
@@ -97,8 +97,7 @@ def read(records: Iterable[Record], options: Options) -> Trace:
     latest: dict[tuple[str, int | None], Entry] = {}  # of each conversation
     for line, entry in found:
         if line.kind != "request":
-            return_in_s = float("inf") if line.return_in_s is None else line.return_in_s
-            waiting.append(Aside(line.kind, entry, line.retired_after, return_in_s))
+            waiting.append(Aside(line.kind, entry, line.retired_after, line.return_in_s))
             continue
         earlier = latest.get(key := (line.salt, line.conversation))
         entry.conversation, latest[key] = earlier.conversation if earlier else len(latest), entry
