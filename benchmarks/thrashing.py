@@ -14,13 +14,12 @@ from benchmarks import models, servers
 from warmturn.sizing import read_sizing
 
 AT_ONCE, REPLY_TOKENS, GOAL = 12, 4, 2
-WORDS = "add call case check class code copy data date error field file find fix form group".split()
+_VOCABULARY = "add call case check class code copy data date error field file find fix form group"
+WORDS = _VOCABULARY.split()
 SETTINGS = {
     "lru": ("--policy", "lru"),
     "adaptive, no holding": ("--max-hold-back", 0),
     "adaptive": (),
-    "adaptive, 10 s": ("--max-hold-back", 10),
-    "adaptive, 60 s": ("--max-hold-back", 60),
 }
 
 
@@ -69,7 +68,9 @@ def main():
     folder, file = models.prepare(arguments.model, arguments.work), arguments.work / "tasks.jsonl"
     layout, tokens = read_sizing(str(folder)).layout, write_conversations(file, arguments)
     pool_bytes = AT_ONCE * (tokens * layout.full_bytes_per_token + layout.recurrent_bytes) // 2
-    print("| Server | Turns/s | Over the first | Prefill tokens | First token p50, p90, worst (s) |")
+    print(
+        "| Server | Turns/s | Over the first | Prefill tokens | First token p50, p90, worst (s) |"
+    )
     print("|---|---|---|---|---|")
     first = None
     for label in arguments.settings:

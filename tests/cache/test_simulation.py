@@ -13,5 +13,5 @@ def test_invariants_hold_after_every_step(first_seed):
         simulation = Simulation(seed)
         simulation.run()
         seen += simulation.reused + simulation.causes + simulation.scheduler.counters
-    assert all(seen[each] for each in ("device", "preemptions"))
+    assert all(seen[each] for each in ("device", "preemptions", "prefetched_tokens"))
     assert seen["host"] + seen["remote"]

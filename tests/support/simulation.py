@@ -17,6 +17,7 @@ from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.policies.named import POLICIES
 from warmturn.cache.tree import path_to
 from warmturn.engine.options import Options
+from warmturn.engine.prefetching import LEAD_S
 from warmturn.engine.residency import Residency
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.sequence import Sequence
@@ -106,6 +107,7 @@ class Simulation:
                 break
             self._step()
         assert not scheduler.running + scheduler.waiting, "requests are stuck"
+        scheduler.prefetcher.clear()
         self.below.settle()
         self._check()
         self.cache.clear()
@@ -148,6 +150,9 @@ class Simulation:
                 sequence.may_end_here = self.random.random() < 0.05
                 if sequence.length == sequence.max_length:
                     self.scheduler.remove(sequence, Ending("stop"), self.below.now_s)
+                    due_s = self.below.now_s + LEAD_S + self.random.uniform(0.05, 1)
+                    sequence.turn.due_s = due_s, due_s + 5
+                    self.scheduler.prefetcher.watch(sequence, sequence, self.below.now_s)
                     report = sequence.report
                     assert (
                         report.cached_tokens + sum(report.computed.values())
@@ -193,7 +198,9 @@ class Simulation:
         assert (found == expected[at]).all(), "wrong KV"
 
     def _check(self):
-        running = [sequence.running for sequence in self.scheduler.running]
+        prefetched = self.scheduler.prefetcher._current
+        sequences = [*self.scheduler.running, *(prefetched[1:] if prefetched else ())]
+        running = [sequence.running for sequence in sequences if sequence.running]
         check_index(self.cache, [each.lease for each in running])
         self._check_pages([each.state for each in running])
         for node in self.residency.device.held:

@@ -263,3 +263,14 @@ def test_audit_clears_what_a_corrupt_page_has_left_on_disk(on_disk, assert_cold)
     again = rig.run(wrong.prompt)
     assert (rig.counters["audit_mismatches"], again.cached) == (1, 0)
     assert_cold(rig, again)
+
+
+def test_store_that_cannot_be_staged_costs_only_itself(on_disk, monkeypatch):
+    rig = on_disk("llama")
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.loaded.memory, "buffer", lambda size_bytes: bytearray(1 << 60))
+        rig.run(tokens(100))
+    assert rig.tier("disk").faults["write"]
+    first = rig.run(tokens(200))
+    push_out(rig)
+    assert rig.run(first.history).report["reused"] == {"disk": 207}

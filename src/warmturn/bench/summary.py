@@ -94,7 +94,8 @@ def _hits(exchanges: Sequence[Exchange], ideal: Ideal, first: bool) -> list[tupl
 
 def _ttft(exchanges: Sequence[Exchange]) -> Percentiles | None:
     waits = [each.reply.first_token_at - each.reply.sent_at for each in exchanges]
-    return {f"p{p}": float(np.percentile(waits, p)) for p in (50, 90, 99)} if waits else None
+    names = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+    return {name: float(np.percentile(waits, p)) for name, p in names.items()} if waits else None
 
 
 def _total(counts: Iterable[int | None]) -> int | None:

@@ -97,6 +97,10 @@ class Cache:
             last.turn.due_s = now_s + return_in_s, now_s + latest_s(return_in_s)
             self._revise(last.turn)
 
+    def hold_back(self, turn: Turn, longest_s: float) -> None:
+        turn.held_s = longest_s
+        self._revise(turn)
+
     def lookup(self, ids: Ids, salt: str | None = None, limit: int | None = None) -> Match:
         """The longest prefix, of at most `limit` ids, that every class of state can serve."""
         last, known = self.tree.match(ids, salt)

@@ -68,7 +68,10 @@ class Returns:
         index, (hazards, rates) = _bin(now_s - wait.since_s), self._curve(wait.traits)
         if (rate := rates.get(index)) is None:
             rate = rates[index] = _best_rate(hazards[index:], _WIDTHS_S[index:])
-        return rate, wait.since_s + _ENDS_S[index] if index < _BINS - 1 else math.inf
+        # Bins can pass so fast that little could change in one, and the last has no end.
+        age_s = max(0.0, now_s - wait.since_s)
+        soon_s = min(0.1 / rate if rate else math.inf, age_s + 1)
+        return rate, wait.since_s + max(_ENDS_S[index], age_s + soon_s)
 
     def due_s(self, wait: Wait, chance: float) -> float | None:
         """When it will have returned with that chance, if it ever will."""

@@ -52,4 +52,5 @@ class Turn:
     is_asked: bool = True  # by a client, and not work done ahead of one
     ending: Ending = field(default_factory=Ending)
     forks: dict[int, Habit] = field(default_factory=dict)  # in its prompt, until it is over
+    held_s: float = 0.0  # how long its request may be kept waiting
     due_s: tuple[float, float] | None = None  # its client said it would be back by, and at worst

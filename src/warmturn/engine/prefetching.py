@@ -106,19 +106,10 @@ class Prefetcher:
             return True
         if (plan := fetcher.plan(sequence, residency.lookup(sequence))) is None:
             return True
-        # Making room may take the first part of this very history, so it is made for the whole.
-        pool, cache = residency.pool, residency.cache
-        size_bytes = pool.geometry.request_bytes(sequence.length)
-        if (
-            not plan.sources
-            or plan.replay_tokens
-            or size_bytes > pool.capacity_bytes - pool.pinned_bytes
-        ):
+        if not plan.sources or plan.replay_tokens:
             return False
-        self._tokens = plan.position - plan.match.resume
-        if size_bytes <= pool.free_bytes:
-            return residency.admit(sequence, plan)
-        cache.forecast.now_s = now_s
-        worth = cache.forecast.rate(sequence.turn)[0] * self._tokens / size_bytes
-        has_room = cache.make_room(residency.device, lambda: size_bytes, worth)
-        return has_room and self._is_under_way(sequence, now_s)
+        self._tokens, forecast = plan.position - plan.match.resume, residency.cache.forecast
+        layout, forecast.now_s = residency.cache.layout, now_s
+        size_bytes = (plan.position - plan.base) * layout.full_bytes_per_token
+        saved = forecast.rate(sequence.turn)[0] * self._tokens
+        return residency.admit(sequence, plan, saved / max(1, size_bytes + layout.checkpoint_bytes))

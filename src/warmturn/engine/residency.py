@@ -1,5 +1,6 @@
 """Moves sequences' state between the cache and the pool."""
 
+import math
 from dataclasses import replace
 
 from warmturn.cache.checkpoint import SPACING_TOKENS, Rank, add_offer
@@ -66,12 +67,13 @@ class Residency:
     def lookup(self, sequence: Sequence) -> Match:
         return self.cache.lookup(sequence.tokens, sequence.salt, limit=sequence.outputs_from)
 
-    def admit(self, sequence: Sequence, plan: Plan) -> bool:
-        """Resumes the sequence, if there is room for all its tokens beside those running."""
+    def admit(self, sequence: Sequence, plan: Plan, worth: float = math.inf) -> bool:
+        """Resumes the sequence, if there is room for all its tokens beside those running, and
+        beside what is worth as much."""
         report, forks = self._report(sequence, plan), plan.match.forks()
         lease, state = self._open(sequence, plan)
         window_end = plan.position - plan.replay_tokens + 1
-        if not self._grow(state, sequence.length, window_end):
+        if not self._grow(state, sequence.length, window_end, worth):
             self.pool.close(state)
             if lease:
                 self.cache.release(lease)
@@ -295,7 +297,9 @@ class Residency:
             report = Report({}, {"prompt_logprobs": held, "new": sequence.length - held})
         return replace(report, exact=self.exact or not report.cached_tokens)
 
-    def _grow(self, state: RequestState, full_end: int, window_end: int) -> bool:
+    def _grow(
+        self, state: RequestState, full_end: int, window_end: int, worth: float = math.inf
+    ) -> bool:
         def need_bytes() -> int:
             return self.pool.need_bytes(state, full_end, window_end)
 
@@ -303,7 +307,7 @@ class Residency:
         least_bytes = self.pool.need_bytes(state, full_end, window_end, copies=False)
         if least_bytes > self.pool.capacity_bytes - self.pool.pinned_bytes:
             return False
-        if not self.cache.make_room(self.device, need_bytes):
+        if not self.cache.make_room(self.device, need_bytes, worth):
             return False
         self.pool.grow(state, full_end, window_end)
         return True

@@ -96,13 +96,13 @@ class Scheduler:
         pool thrashes, a cold one waits until nothing else is running."""
         fetcher, holding = self._residency.lower.fetcher, self._holding
         for sequence in sorted(
-            self.waiting, key=lambda s: s.is_held and holding.may_hold(s, now_s)
+            self.waiting, key=lambda s: s.turn.held_s > 0 and holding.may_hold(s, now_s)
         ):
             if len(self.running) == self._options.max_num_seqs or sequence is self._blocked:
-                return None
+                return
             may_hold = self.running and holding.may_hold(sequence, now_s)
-            if may_hold and sequence.is_held:
-                return None
+            if may_hold and sequence.turn.held_s:
+                return
             if sequence.is_following or fetcher.is_waiting(sequence):
                 continue
             for other in self.running:
@@ -115,7 +115,7 @@ class Scheduler:
             if sequence.leader:
                 continue
             if may_hold and is_cold(sequence, plan):
-                sequence.is_held = True
+                self._residency.cache.hold_back(sequence.turn, self._options.longest_hold_s)
                 self.counters["held_back_requests"] += 1
                 continue
             if not self._residency.admit(sequence, plan):
@@ -127,7 +127,7 @@ class Scheduler:
                     "a request that was accepted does not fit an empty pool"
                 )
                 self._blocked = sequence
-                return None
+                return
             self.waiting.remove(sequence)
             self.running.append(sequence)
             if sequence.report and not sequence.furthest:

@@ -57,7 +57,6 @@ class Sequence:
         self.running: Running | None = None
         self.report: Report | None = None
         self.waiting_since_s = 0.0
-        self.is_held = False  # back, for being cold
         self.may_end_here = False  # its last token may begin a stop string
         self.leader: tuple[Sequence, int] | None = None  # is computing its prefix, up to there
 

@@ -169,6 +169,9 @@ class Machine:
             return dict.fromkeys(job.uses, Rank.END)
         end, per_id = len(job.ids), self._layout.tokens_per_id
         found = [*((at, Rank.FORK) for at in match.forks()), *job.offers.items()]
+        # As in the server, a joint that a second prompt comes to is as good as an end.
+        joints = [at for at, rank in job.entry.boundaries.items() if rank == Rank.FORK]
+        found += [(at, Rank.END) for at in joints if position <= at <= match.known]
         if not self._layout.has_checkpoints:
             found = [(at, rank) for at, rank in found if at >= position and rank <= Rank.FORK]
         else:

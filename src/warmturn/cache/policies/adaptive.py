@@ -143,7 +143,7 @@ class Adaptive(Policy):
             if end_after:
                 hits += cut_rate * (end_after - node.end)
             if item.is_last and not turn.habit.wait:
-                hits = _QUEUED
+                hits = 1 / turn.held_s if turn.held_s else _QUEUED
             if node.fork and node.fork.wait:
                 fork_rate, fork_until_s = forecast.returns.rate(node.fork.wait, forecast.now_s)
                 hits, until_s = hits + fork_rate, min(until_s, fork_until_s)

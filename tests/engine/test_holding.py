@@ -1,0 +1,59 @@
+import pytest
+
+from tests.support.rig import tokens
+
+
+@pytest.fixture
+def make_busy(make_rig):
+    """A rig whose pool may have thrashed, and which has a long reply under way."""
+
+    def make_busy(thrashes=True, **options):
+        size_bytes = make_rig("llama").pool.geometry.request_bytes(1500)
+        rig = make_rig("llama", device_cache=size_bytes, **options)
+        for turn in range(24 * thrashes):
+            rig.now_s += 1
+            rig.run(tokens(500, turn % 8), max_tokens=1)
+        rig.warm = rig.run(tokens(200), max_tokens=1).history
+        rig.long = rig.submit(tokens(20), max_tokens=300)
+        rig.step()
+        return rig
+
+    return make_busy
+
+
+def test_warm_turn_goes_before_a_cold_one_whose_wait_is_bounded(make_busy):
+    rig = make_busy(max_hold_back=10)
+    cold, warm = rig.submit(tokens(400)), rig.submit(rig.warm + tokens(150))
+    rig.step(20)
+    assert (len(warm.reply), cold.reply, rig.counters["held_back_requests"]) == (8, [], 1)
+    rig.now_s += 10
+    rig.step(10)
+    assert len(cold.reply) == 8
+    assert not rig.long.output.finish_reason
+
+
+def test_cold_one_does_not_wait_for_an_idle_server(make_busy):
+    rig = make_busy()
+    cold = rig.submit(tokens(400))
+    rig.step(5)
+    assert not cold.reply
+    rig.engine.cancel(rig.long.job)
+    rig.step(10)
+    assert len(cold.reply) == 8
+
+
+def test_holding_causes_no_timeout(make_busy):
+    rig = make_busy(queue_timeout=4)
+    cold = rig.submit(tokens(400))
+    for _ in range(20):
+        rig.step()
+        rig.now_s += 1
+    assert (cold.error, len(cold.reply), rig.counters["held_back_requests"]) == (None, 8, 1)
+
+
+@pytest.mark.parametrize("options", [{"thrashes": False}, {"policy": "lru"}, {"max_hold_back": 0}])
+def test_otherwise_nobody_is_held(make_busy, options):
+    rig = make_busy(**options)
+    cold = rig.submit(tokens(400))
+    rig.step(10)
+    assert len(cold.reply) == 8

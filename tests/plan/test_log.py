@@ -1,0 +1,125 @@
+"""The server's own trace log, and the plan of it."""
+
+import json
+import subprocess
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from tests.support.rig import tokens
+from tests.support.server import COMMAND, serving
+from tests.support.talk import ask, system, user
+from warmturn.cache.tree import common_prefix
+from warmturn.errors import SetupError
+from warmturn.workload.traces import read_trace
+
+POOL = "1000KiB"
+
+
+def plan(log, model, *options):
+    command = [*COMMAND, "plan", log, "--model", model, "--json", *options]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def converse(client, turns):
+    """Six conversations take turns unevenly, and now and then edit or regenerate."""
+    rng, served = Random(0), []
+
+    def text(words):
+        return " ".join(rng.choices(["red", "green", "blue", "tall", "small"], k=words))
+
+    shared, histories = system(text(20)), {}
+    for _ in range(turns):
+        index = min(rng.randrange(6), rng.randrange(6))
+        history = histories.get(index, [])
+        if len(history) > 12 or not history:
+            history = [shared, user(text(40))]
+        elif (draw := rng.random()) < 0.1:
+            history = history[:-1]
+        else:
+            history = [*history[: -2 if draw < 0.2 else None], user(text(rng.randint(2, 12)))]
+        reply = client.chat.completions.create(model="m", messages=history, max_tokens=12, seed=0)
+        histories[index] = [
+            *history,
+            {"role": "assistant", "content": reply.choices[0].message.content},
+        ]
+        served.append(reply.cache_report)
+    return served
+
+
+@pytest.mark.parametrize("policy", ["adaptive", "lru"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_plan_predicts_a_live_server_under_pressure(family, policy, folder_of, tmp_path):
+    log, options = tmp_path / "log.jsonl", ("--device-cache", POOL, "--policy", policy)
+    with serving(folder_of(family), "--device", "cpu", "--trace-log", log, *options) as server:
+        reports = converse(server.client(), turns=150)
+    reused = sum(sum(report["reused"].values()) for report in reports)
+    evicted = sum(report["computed"].get("evicted", 0) for report in reports)
+    assert evicted > 0.05 * reused > 0
+    (run,) = plan(log, folder_of(family), *options)["runs"]
+    assert run["requests"] == len(reports)
+    assert run["reused"]["device"] == pytest.approx(reused, rel=0.01)
+    # The ordinary replay, which a lower tier calls for, agrees that a larger cache loses nothing.
+    (large,) = plan(log, folder_of(family), *options, "--host-cache", "1GiB")["runs"]
+    assert sum(large["reused"].values()) > reused + 0.8 * evicted
+
+
+def logged(make_rig, path, *prompts):
+    rig = make_rig("llama", trace_log=path)
+    lines = [rig.run(prompt, salt=salt).history[:-1] for prompt, salt in prompts]
+    rig.close()
+    return lines
+
+
+def test_log_is_exact_to_the_token_and_keeps_salts_apart(make_rig, tmp_path):
+    prompts = (tokens(100), None), (tokens(100)[:45] + tokens(30), None), (tokens(100), "other")
+    lines = logged(make_rig, tmp_path / "log", *prompts)
+    first, second, third = read_trace(tmp_path / "log").entries
+    assert [len(each.line) for each in (first, second, third)] == list(map(len, lines))
+    assert common_prefix(first.line, second.line) == 45
+    assert first.salt == second.salt != third.salt
+
+
+def test_log_holds_no_text_and_no_hash_that_can_be_recomputed(make_rig, tmp_path):
+    for _ in range(2):
+        rig = make_rig("llama", trace_log=tmp_path / "log")
+        ask(rig, [user("swordfish")], "swordfish", name="swordfish", salt="swordfish")
+        rig.close()
+    text = (tmp_path / "log").read_text()
+    first, second = map(json.loads, text.splitlines())
+    assert "swordfish" not in text
+    assert first["tokens"] == second["tokens"]
+    assert not {*first["hash_ids"], first["salt"]} & {*second["hash_ids"], second["salt"]}
+    assert not {*first["token_hashes"].values()} & {*second["token_hashes"].values()}
+
+
+def test_log_without_its_first_lines_matches_whole_pages(make_rig, tmp_path):
+    logged(make_rig, tmp_path / "log", *((tokens(100) + tokens(40, n), None) for n in range(3)))
+    (tmp_path / "tail").write_text("".join((tmp_path / "log").read_text().splitlines(True)[:0:-1]))
+    trace = read_trace(tmp_path / "tail")
+    assert common_prefix(*(each.line for each in trace.entries)) == 100
+    assert "3 pages" in trace.notes[0]
+
+
+def test_version_1_still_opens():
+    first, second = read_trace(Path(__file__).with_name("log-1.jsonl")).entries
+    assert (first.prompt_tokens, len(first.line), second.prompt_tokens) == (40, 47, 53)
+    assert common_prefix(first.line, second.line) == 47
+
+
+def test_later_version_is_refused_by_line(tmp_path):
+    (tmp_path / "log").write_text('\n{"warmturn_trace": 2}')
+    with pytest.raises(SetupError, match="line 2: this release reads version 1"):
+        read_trace(tmp_path / "log")
+
+
+def test_log_that_cannot_be_written(make_rig, tmp_path, caplog):
+    with pytest.raises(SetupError, match="cannot write to --trace-log"):
+        make_rig("llama", trace_log=tmp_path / "missing/log")
+    rig = make_rig("llama", trace_log=tmp_path / "log")
+    (tmp_path / "log").unlink()
+    (tmp_path / "log").mkdir()
+    assert rig.run(rig.run(tokens(50)).history).cached == 57
+    rig.close()
+    assert caplog.text.count("are being lost") == 1
