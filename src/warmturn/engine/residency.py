@@ -72,7 +72,7 @@ class Residency:
         beside what is worth as much."""
         report, forks = self._report(sequence, plan), plan.match.forks()
         lease, state = self._open(sequence, plan)
-        window_end = plan.position - plan.replay_tokens + 1
+        window_end = min(plan.position - plan.replay_tokens + 1, sequence.length)
         if not self._grow(state, sequence.length, window_end, worth):
             self.pool.close(state)
             if lease:

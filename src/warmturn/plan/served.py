@@ -1,17 +1,23 @@
 """Replays a server's own log through that server's scheduler and pool, to the page."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain, repeat
+
+import numpy as np
 
 from warmturn.cache.keys import Line
 from warmturn.cache.layout import Layout
 from warmturn.cache.policies.named import make_policy
 from warmturn.cache.report import Report, causes
-from warmturn.engine.idle import STEP_TOKENS
+from warmturn.engine.idle import Chore, Idle
 from warmturn.engine.lower import Lower
 from warmturn.engine.options import Options
 from warmturn.engine.residency import Residency
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.sequence import Sequence
+from warmturn.kernels.step import Chunk, Floats
 from warmturn.plan.setup import CLAIRVOYANT, Case, Setup
 from warmturn.sizing import read_sizing
 from warmturn.storage.codec import Codec
@@ -56,6 +62,14 @@ class _NoMemory:
     zero = copy_tokens = copy
 
 
+class _NoKernels:
+    def run(self, chunks: Iterable[Chunk]) -> tuple[Floats, Floats]:
+        return np.empty(0, np.float32), np.empty(0, np.float32)
+
+    def close(self) -> None:
+        pass
+
+
 class Served:
     """One request runs at a time."""
 
@@ -69,46 +83,47 @@ class Served:
         context = Context(Mailbox(), lambda: 0.0, lambda *_: None)
         lower = Lower(self._pool, codec, context, setup.replay_tokens, setup.window_offload)
         self._residency = Residency(self._pool, make_policy(case.policy, is_strict=True), lower)
-        steps = server.step_tokens, min(STEP_TOKENS, server.step_tokens)
-        self._requests, self._chores = (
-            Scheduler(self._residency, Options(max_num_batched_tokens=tokens)) for tokens in steps
+        self._scheduler = Scheduler(
+            self._residency, Options(max_num_batched_tokens=server.step_tokens)
         )
+        self._step_tokens = server.step_tokens
 
     def serve(self, entry: Entry) -> Report:
-        ids, length = entry.line, entry.prompt_tokens
+        ids, length, scheduler = entry.line, entry.prompt_tokens, self._scheduler
         sequence = Sequence(ids[:length], len(ids) + 1, entry.salt, entry.boundaries)
-        self._run(self._requests, sequence, entry)
-        if not sequence.report:  # the pool is too small for it
-            known = self._residency.lookup(sequence).known
-            return Report({}, causes(0, length, 0, 0, 0, known))
+        if self._pool.geometry.request_bytes(len(ids)) > self._pool.capacity_bytes:
+            return Report({}, causes(0, length, 0, 0, 0, self._residency.lookup(sequence).known))
+        scheduler.add(sequence, entry.time_s)
+        scheduler.advance(scheduler.schedule(entry.time_s))
+        while sequence.computed < len(ids) - entry.undone_ids:
+            if not sequence.remaining:
+                sequence.append(int(ids[sequence.length]))
+            scheduler.advance(scheduler.schedule(entry.time_s))
+        scheduler.remove(sequence, entry.ending, entry.time_s + entry.served_s)
+        assert sequence.report
         return sequence.report
 
     def heed(self, aside: Aside) -> int:
         """Returns how many tokens that took."""
-        entry, residency = aside.entry, self._residency
-        line = Line(entry.line, entry.salt)
+        entry, line = aside.entry, Line(aside.entry.line, aside.entry.salt)
+        if aside.kind == "idle":
+            return self._work_ahead(entry)
         if aside.kind == "retire":
-            residency.retire(line, aside.after, entry.time_s)
-        elif aside.kind == "hint":
-            residency.expect(line, aside.return_in_s, entry.time_s)
+            self._residency.retire(line, aside.after, entry.time_s)
         else:
-            sequence = Sequence.unasked(line.ids, entry.salt, entry.boundaries)
-            if residency.lookup(sequence).resume < sequence.length - entry.undone_ids:
-                return self._run(self._chores, sequence, entry)
+            self._residency.expect(line, aside.return_in_s, entry.time_s)
         return 0
 
-    def _run(self, scheduler: Scheduler, sequence: Sequence, entry: Entry) -> int:
-        ids, tokens = entry.line, 0
-        if self._pool.geometry.request_bytes(len(ids)) > self._pool.capacity_bytes:
-            return 0
-        scheduler.add(sequence, entry.time_s)
-        while True:
-            scheduler.advance(batch := scheduler.schedule(entry.time_s))
-            tokens += sum(len(chunk.tokens) for _, chunk in batch)
-            if sequence.computed >= len(ids) - entry.undone_ids:
-                break
-            if not sequence.remaining:
-                sequence.append(int(ids[sequence.length]))
-        ending = entry.ending if sequence.is_asked else None
-        scheduler.remove(sequence, ending, entry.time_s + entry.served_s)
-        return tokens
+    def _work_ahead(self, entry: Entry) -> int:
+        """It gets as far as it did on the server."""
+        sequence, counters = (
+            Sequence.unasked(entry.line, entry.salt, entry.boundaries),
+            Counter[str](),
+        )
+        times_s = chain([entry.time_s], repeat(entry.time_s + entry.served_s))
+        idle = Idle(self._residency, _NoKernels(), counters, self._step_tokens, times_s.__next__)
+        idle.postpone(Chore(sequence, "tokens", lambda logits: None))
+        while idle.step() and sequence.computed < sequence.length - entry.undone_ids:
+            pass
+        idle.pause()
+        return counters["tokens"]
