@@ -42,7 +42,7 @@ class Returns:
         self._rows: dict[Traits, int] = {}
         self._closed = np.zeros((2, 16, _BINS))  # by row and last bin: given up, and returned
         self._factors: list[dict[Hashable, Floats]] = []  # for each trait, by its value
-        self._curves: dict[Traits, tuple[Floats, dict[int, float]]] = {}  # hazards, and rates
+        self._rates: dict[Traits, list[float]] = {}
         self._waits = self._fitted_waits = 0
 
     def open(self, traits: Traits, now_s: float) -> Wait:
@@ -54,7 +54,7 @@ class Returns:
         if len(self._open) > _MOST_OPEN:
             self.close(next(iter(self._open)), now_s, has_returned=False)
         self._waits += 1
-        if self._waits - self._fitted_waits >= min(512, max(8, self._waits // 16)):
+        if self._waits - self._fitted_waits >= min(2048, max(8, self._waits // 8)):
             self._fit(now_s)
         return wait
 
@@ -65,9 +65,9 @@ class Returns:
     def rate(self, wait: Wait, now_s: float) -> tuple[float, float]:
         """The best ratio, over all horizons, of the chance of a return to the seconds waited for
         it; and the time until which that holds."""
-        index, (hazards, rates) = _bin(now_s - wait.since_s), self._curve(wait.traits)
-        if (rate := rates.get(index)) is None:
-            rate = rates[index] = _best_rate(hazards[index:], _WIDTHS_S[index:])
+        if (rates := self._rates.get(wait.traits)) is None:
+            rates = self._rates[wait.traits] = _best_rates(self._hazards(wait.traits))
+        rate = rates[index := _bin(now_s - wait.since_s)]
         # Bins can pass so fast that little could change in one, and the last has no end.
         age_s = max(0.0, now_s - wait.since_s)
         soon_s = min(0.1 / rate if rate else math.inf, age_s + 1)
@@ -75,21 +75,19 @@ class Returns:
 
     def due_s(self, wait: Wait, chance: float) -> float | None:
         """When it will have returned with that chance, if it ever will."""
-        gone = 1 - np.cumprod(1 - self._curve(wait.traits)[0])
+        gone = 1 - np.cumprod(1 - self._hazards(wait.traits))
         index = int(np.searchsorted(gone, chance))
         return wait.since_s + _EDGES_S[index] if index < _BINS else None
 
-    def _curve(self, traits: Traits) -> tuple[Floats, dict[int, float]]:
-        if (curve := self._curves.get(traits)) is None:
-            hazards = np.full(_BINS, _PRIOR_HAZARD)
-            for factors, value in zip(self._factors, traits, strict=False):
-                hazards *= factors.get(value, 1.0)
-            curve = self._curves[traits] = np.minimum(hazards, 0.95), {}
-        return curve
+    def _hazards(self, traits: Traits) -> Floats:
+        hazards: Floats = np.full(_BINS, _PRIOR_HAZARD)
+        for factors, value in zip(self._factors, traits, strict=False):
+            hazards *= factors.get(value, 1.0)
+        return hazards.clip(max=0.95)
 
     def _fit(self, now_s: float) -> None:
         self._closed *= 0.5 ** ((self._waits - self._fitted_waits) / _HALF_LIFE)
-        self._fitted_waits, self._factors, self._curves = self._waits, [], {}
+        self._fitted_waits, self._factors, self._rates = self._waits, [], {}
         given_up, returned = self._closed[:, : len(self._rows)].copy()
         ages_s = now_s - np.array([wait.since_s for wait in self._open])
         bins = np.maximum(0, np.searchsorted(_EDGES_S, ages_s, "right") - 1)
@@ -124,7 +122,18 @@ def _factors(
     return ratios
 
 
-def _best_rate(hazards: Floats, widths_s: Floats) -> float:
+def _best_rates(hazards: Floats) -> list[float]:
+    """From each bin. A later run of bins is worth waiting for if it raises the ratio."""
     left = (1 - hazards).cumprod()
-    held_s = (left * (1 + 0.5 * hazards / (1 - hazards)) * widths_s).cumsum()
-    return float(((1 - left) / held_s).max())
+    gains = left / (1 - hazards) * hazards
+    runs: list[tuple[float, float]] = []  # the nearest last
+    rates = []
+    for gain, held_s in zip(
+        gains[::-1].tolist(), ((left + gains / 2) * _WIDTHS_S)[::-1].tolist(), strict=True
+    ):
+        while runs and runs[-1][0] * held_s > gain * runs[-1][1]:
+            later_gain, later_s = runs.pop()
+            gain, held_s = gain + later_gain, held_s + later_s
+        runs.append((gain, held_s))
+        rates.append(gain / held_s)
+    return rates[::-1]
