@@ -57,3 +57,25 @@ def test_otherwise_nobody_is_held(make_busy, options):
     cold = rig.submit(tokens(400))
     rig.step(10)
     assert len(cold.reply) == 8
+
+
+def test_choices_of_one_request_go_in_together(make_busy):
+    rig = make_busy()
+    cold = rig.submit(tokens(400), n=4)
+    rig.step(3)
+    rig.engine.cancel(rig.long.job)
+    rig.step(12)
+    assert [len(each.token_ids) for each in cold.outputs.values()] == [8] * 4
+
+
+@pytest.mark.parametrize("relief", ["time", "room"])
+def test_nobody_is_held_once_the_pressure_is_over(make_busy, relief):
+    rig = make_busy()
+    if relief == "time":
+        rig.now_s += 3600
+    else:
+        residency = rig.loaded.residency
+        residency.cache.make_room(residency.device, lambda: rig.pool.capacity_bytes // 2)
+    cold = rig.submit(tokens(400))
+    rig.step(10)
+    assert len(cold.reply) == 8

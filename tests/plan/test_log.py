@@ -123,3 +123,18 @@ def test_log_that_cannot_be_written(make_rig, tmp_path, caplog):
     assert rig.run(rig.run(tokens(50)).history).cached == 57
     rig.close()
     assert caplog.text.count("are being lost") == 1
+
+
+def test_scored_prompts_resets_and_stop_strings_are_replayed(make_rig, folder_of, tmp_path):
+    rig = make_rig("qwen3_5", trace_log=tmp_path / "log", device_cache=POOL)
+    first = ask(rig, [user("Hello.")], "One STOP two", stop="STOP")
+    tickets = [first, rig.run(first.history[:-3] + tokens(9))]
+    assert tickets[1].cached > len(first.prompt)
+    tickets.append(rig.run(first.prompt, score_prompt=True))
+    rig.engine.reset_cache()
+    tickets.append(rig.run(first.history))
+    rig.close()
+    (run,) = plan(
+        tmp_path / "log", folder_of("qwen3_5"), "--device-cache", POOL, "--policy", "adaptive"
+    )["runs"]
+    assert run["reused"]["device"] == sum(ticket.cached for ticket in tickets)

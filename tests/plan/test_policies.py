@@ -7,12 +7,15 @@ import pytest
 
 from tests.support.agents import BLOCK, FULL, RECURRENT, WINDOW, agents, entry, lost, replay
 from tests.support.rig import tokens
+from warmturn.cache.layout import Layout
 from warmturn.cache.policies.adaptive import Adaptive
 from warmturn.errors import SetupError
 from warmturn.plan.clairvoyant import read_future
 from warmturn.plan.machine import Machine
+from warmturn.plan.replay import Replayer
 from warmturn.plan.setup import Case, Setup
 from warmturn.workload.trace import Aside
+from warmturn.workload.traces import read_trace
 
 LAYOUTS = pytest.mark.parametrize("layout", [FULL, WINDOW, RECURRENT])
 
@@ -168,3 +171,19 @@ def test_policy_that_cannot_be_loaded(source, cause, tmp_path):
         (tmp_path / "own.py").write_text(source)
     with pytest.raises(SetupError, match=cause):
         replay([], FULL, f"{tmp_path}/own.py:Own", 10)
+
+
+def test_branches_do_not_keep_a_dead_trunk_for_one_another():
+    entries = []
+    for index in range(60):  # each forks twice and ends, while one that is alive returns slowly
+        trunk = list(range(1000 * index, 1000 * index + 100))
+        entries += [entry(20 * index + step, [*trunk, -step], str(index)) for step in (1, 2, 3)]
+        entries.append(entry(20 * index + 10, range(50 + index), "alive"))
+    assert lost(replay(entries, FULL, "adaptive", 500, warmup=0.3)) == 0
+
+
+@pytest.mark.parametrize(("layout", "size"), [(Layout(8), 800_000), (Layout(2, 2, 128), 500_000)])
+def test_adaptive_is_close_to_lru_where_all_that_is_alive_just_fits(layout, size):
+    replayer = Replayer(read_trace(None), Setup(layout))
+    lru, adaptive = (replayer.run(Case(each, (size, 0, 0))) for each in ("lru", "adaptive"))
+    assert adaptive.computed.total() < 1.02 * lru.computed.total()

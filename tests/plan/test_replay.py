@@ -77,3 +77,11 @@ def test_every_token_is_accounted_for(policy, layout, is_closed_loop):
     assert run.reused.total() + run.computed.total() == run.prompt_tokens
     assert min(run.computed.values()) >= 0
     assert all(run.reused[tier] for tier in ("device", "host", "disk"))
+
+
+@pytest.mark.parametrize("layout", [FULL, WINDOW, RECURRENT])
+@pytest.mark.parametrize(("block_tokens", "blocks"), [(512, 16), (1100, 17), (4096, 0)])
+def test_state_is_found_only_at_blocks(layout, block_tokens, blocks):
+    entries = [entry(0, range(20)), entry(1, range(22))]
+    run = replay(entries, layout, "lru", 99, block_tokens=block_tokens)
+    assert run.reused.total() == blocks * BLOCK

@@ -20,7 +20,9 @@ def rest_until(rig, now_s):
 
 
 def empty_the_pool(rig):
-    rig.loaded.residency.cache.clear()
+    """Unlike a reset, this leaves the memory of who was there."""
+    residency = rig.loaded.residency
+    assert residency.cache.make_room(residency.device, lambda: rig.pool.capacity_bytes)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "all_three"])
@@ -50,7 +52,7 @@ def test_pause_is_learned_without_hints(on_disk):
             if 0 < second % 30 < 15:
                 empty_the_pool(rig)  # so that only a well-timed one counts
     assert reused[1].keys() == {"disk"}
-    assert all(each.keys() == {"device"} for each in reused[-5:])
+    assert [list(each) for each in reused[-5:]] == [["device"]] * 5
 
 
 @pytest.mark.parametrize(("hint", "is_fetched"), [(Hint(math.inf), True), (Hint(9), False)])

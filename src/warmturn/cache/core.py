@@ -54,9 +54,8 @@ class Cache:
 
     def __init__(self, layout: Layout, tiers: Sequence[Tier], remembered_ids: int | None = None):
         if remembered_ids is None:
-            held_ids = max(tier.capacity_bytes for tier in tiers) // max(
-                1, layout.size_bytes(StateClass.FULL, 1)
-            )
+            id_bytes = max(1, layout.size_bytes(StateClass.FULL, 1))
+            held_ids = max(tier.capacity_bytes for tier in tiers) // id_bytes
             remembered_ids = min(max(4 * held_ids, _REMEMBERED_IDS), 4 * _REMEMBERED_IDS)
         self.layout, self.tiers = layout, tiers
         self.tree, self.forecast = Tree(tiers, remembered_ids), Forecast()
@@ -69,9 +68,8 @@ class Cache:
     ) -> Turn:
         """Call when a request arrives, and `end` when it is over, whether or not it ever ran."""
         self.forecast.now_s = now_s
-        turn = Turn(
-            start, len(prompt), len(prompt), Habit(), self.forecast.rewinds.shares(), is_asked
-        )
+        rewinds = self.forecast.rewinds.shares()
+        turn = Turn(start, len(prompt), len(prompt), Habit(), rewinds, is_asked)
         if node := self._find(prompt, salt):
             if earlier := self.forecast.begin(turn, node):
                 self._revise(earlier)
@@ -120,9 +118,8 @@ class Cache:
             path[-1] = self.tree.cut(path[-1], match.resume)
         self._pin([root, *path], +1)
         if turn.is_asked and match.resume < match.known and self.layout.has_checkpoints:
-            self.forecast.fall_back(
-                takewhile(lambda n: n.end >= match.resume, ancestry(match.last)), match.known
-            )
+            passed = takewhile(lambda node: node.end >= match.resume, ancestry(match.last))
+            self.forecast.fall_back(passed, match.known)
         lease = Lease(path[-1] if path else root, root, turn)
         return lease, match.tier.resume(path) if match.tier else Resume()
 
@@ -259,9 +256,7 @@ class Cache:
             return True
         for each in reversed(list(takewhile(lambda each: not tier.holds(each), ancestry(node)))):
             cost_bytes = tier.store.cost_bytes(StateClass.FULL, each.end - each.start)
-            if cost_bytes > tier.store.free_bytes and not self.make_room(
-                tier, partial(int, cost_bytes)
-            ):
+            if not self.make_room(tier, partial(int, cost_bytes)):
                 return False
             tier.keep_full(each, source)
         return True

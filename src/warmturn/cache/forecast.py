@@ -11,14 +11,21 @@ from dataclasses import replace
 from warmturn.cache.pauses import Pauses
 from warmturn.cache.returns import Returns, Traits
 from warmturn.cache.rewinds import Rewinds, depth
-from warmturn.cache.tree import Node
+from warmturn.cache.tree import Node, ancestry
 from warmturn.cache.turn import Habit, Turn
 
 _GRACE_S, _GRACE_SHARE = 5, 0.5  # "about": how late a conversation may be
+_CHANCE_SHARE = 1 / 32
 
 
 def latest_s(return_in_s: float) -> float:
     return return_in_s * (1 + _GRACE_SHARE) + _GRACE_S
+
+
+def _is_chance(earlier: Turn, node: Node) -> bool:
+    """Whether it shares hardly more with that turn than others do, as when two begin alike."""
+    common = next((each.end for each in ancestry(node.parent) if each.fork), 0)
+    return _CHANCE_SHARE * (earlier.start - common) > node.end - common
 
 
 class Forecast:
@@ -35,14 +42,15 @@ class Forecast:
             return None
         pause_s = max(0.0, self.now_s - wait.since_s)
         is_passed = node.end >= earlier.end
-        if was_fork and not is_passed and node.end < earlier.start:
+        if not is_passed and node.end < earlier.start and (was_fork or _is_chance(earlier, node)):
             return None
         self.returns.close(wait, self.now_s, has_returned=turn.is_asked)
         if not turn.is_asked:
             turn.habit = replace(earlier.habit, wait=None)
             turn.ending, turn.due_s = earlier.ending, earlier.due_s
         else:
-            self.rewinds.note(earlier, node.end)
+            # A prompt that is all known still runs its last id.
+            self.rewinds.note(earlier, max(1, min(node.end, turn.prompt - 1)))
             if 2 * node.end >= earlier.start:
                 late = self._pauses.note(earlier, pause_s) if wait.traits[0] == "turn" else 0
                 turn.habit = earlier.habit.after(pause_s, earlier.ending.reply_tokens, late)

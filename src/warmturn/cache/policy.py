@@ -13,7 +13,7 @@ class View(Protocol):
     layout: Layout
     capacity_bytes: int
 
-    def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, int, bool]: ...
+    def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, float, bool]: ...
 
 
 class Policy:

@@ -97,12 +97,14 @@ class Returns:
         for level, values in enumerate(zip(*self._rows, strict=True)):
             groups: dict[Hashable, int] = {}
             of_row = np.array([groups.setdefault(value, len(groups)) for value in values])
-            prior = _PRIOR_RETURNS if level else _FIRST_RETURNS
-            factors = _factors(of_row, returned, expected, _NEARNESS, prior)
-            if not level:  # the most general trait has the returns to tell one bin from the next
-                factors *= _factors(
-                    of_row, returned, expected * factors[of_row], np.eye(_BINS), _PRIOR_RETURNS
-                )
+            seen, due = _sums(of_row, returned), _sums(of_row, expected)
+            # Not a matrix product, which would wake the BLAS threads beside the kernels'.
+            near_seen, near_due = np.einsum("sgb,bc->sgc", [seen, due], _NEARNESS)
+            if level:
+                factors = (near_seen + _PRIOR_RETURNS) / (near_due + _PRIOR_RETURNS)
+            else:  # the most general trait has the returns to tell one bin from the next
+                factors = _carried(near_seen, near_due)
+                factors *= (seen + _PRIOR_RETURNS) / (due * factors + _PRIOR_RETURNS)
             expected *= factors[of_row]
             self._factors.append(dict(zip(groups, factors, strict=True)))
 
@@ -111,15 +113,21 @@ def _bin(age_s: float) -> int:
     return bisect_right(_EDGES_S, age_s, 1) - 1
 
 
-def _factors(
-    of_row: NDArray[np.int_], seen: Floats, expected: Floats, near: Floats, prior: float
-) -> Floats:
+def _sums(of_row: NDArray[np.int_], rows: Floats) -> Floats:
     cells = (of_row[:, None] * _BINS + np.arange(_BINS)).ravel()
-    sums = [np.bincount(cells, each.ravel()).reshape(-1, _BINS) for each in (seen, expected)]
-    # Not a matrix product, which would wake the BLAS threads beside the kernels'.
-    smooth: Floats = np.einsum("sgb,bc->sgc", sums, near) + prior
-    ratios: Floats = smooth[0] / smooth[1]
-    return ratios
+    return np.bincount(cells, rows.ravel()).reshape(-1, _BINS).astype(np.float64)
+
+
+def _carried(seen: Floats, due: Floats) -> Floats:
+    """A bin that few waits have come to is taken to be like the one before it."""
+    factors, before = np.empty_like(seen), np.ones(len(seen))
+    for index, (returns, expected) in enumerate(zip(seen.T, due.T, strict=True)):
+        # The first rises fast when returns begin, and the second falls slowly when they end.
+        factors[:, index] = before = np.maximum(
+            (returns + _FIRST_RETURNS * before) / (expected + _FIRST_RETURNS),
+            (returns + _FIRST_RETURNS) / (expected + _FIRST_RETURNS / before),
+        )
+    return factors
 
 
 def _best_rates(hazards: Floats) -> list[float]:

@@ -5,18 +5,22 @@ from itertools import accumulate
 
 from warmturn.cache.turn import Turn
 
-# A depth of 0 is the turn's end, 1 its prompt's last id, and 2 its start. Beyond that it is the
-# log of what is dropped over what is kept, which resolves both ends of a history.
-_OWN = 3
+# A depth of 0 is the turn's end, 1 its prompt's end, 2 one id before that, and 3 its start. Beyond
+# those it is the log of what is dropped over what is kept, which resolves both ends of a history.
+_OWN = 4
 _OCTAVES = 10
 _DEPTHS = _OWN + 2 * _OCTAVES
-_PRIOR = [1.0, 0.05, 0.05] + [0.05 / (_DEPTHS - _OWN)] * (_DEPTHS - _OWN)
+_PRIOR = [1.0, 0.03, 0.03, 0.03] + [0.02 / (_DEPTHS - _OWN)] * (_DEPTHS - _OWN)
 _HALF_LIFE = 4096  # in returns
 
 
 def depth(turn: Turn, position: int) -> float:
+    if position >= turn.end:
+        return 0
+    if position >= turn.prompt:
+        return (turn.end - position) / (turn.end - turn.prompt)
     if position >= turn.start:
-        return 0 if position >= turn.end else 1 if position >= turn.prompt - 1 else 2
+        return 2 + (turn.prompt - 1 - position) / max(1, turn.prompt - 1 - turn.start)
     octaves = math.log2((turn.start - position) / position) + _OCTAVES
     return _OWN - 1 + (0.01 if octaves < 0.01 else min(octaves, 2 * _OCTAVES))
 

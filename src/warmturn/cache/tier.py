@@ -120,18 +120,21 @@ class Tier:
         self.policy.add(holding.checkpoint)
         self._keep_tail(node, +1)
 
-    def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, int, bool]:
-        """The checkpoint before it, the bytes that it alone keeps, and whether KV is among them."""
+    def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, float, bool]:
+        """The checkpoint before it, the bytes that it keeps, and whether KV is among them.
+
+        Branches share the cost of their trunk, or each would look cheap for the other's sake.
+        """
         node, layout, held = checkpoint.node, self.layout, self.held
         holding, tail_start = held[node], layout.tail_start(node.end)
-        is_last = frees_kv = not (holding.children or node.pins)
-        full_ids = window_ids = 0
+        is_last = not (holding.children or node.pins)
+        share, full_ids, window_ids = float(is_last), 0.0, 0
         above = None
         while node.parent and (not above or node.end > tail_start):
             if holding.checkpoint is not checkpoint:
                 above = above or holding.checkpoint
-                frees_kv = frees_kv and not (above or node.pins) and holding.children == 1
-            full_ids += frees_kv * (node.end - node.start)
+                share = 0 if above or node.pins else share / holding.children
+            full_ids += share * (node.end - node.start)
             if holding.keepers == 1 and node.end > tail_start:
                 window_ids += node.end - node.start
             node = node.parent

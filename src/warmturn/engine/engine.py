@@ -148,6 +148,8 @@ class Engine:
         self.prefetcher.clear()
         self._history.clear()
         self.loaded.residency.cache.clear()
+        if tracer := self.loaded.residency.tracer:
+            tracer.reset(self.clock())
         self._lower.context.announce("device", None, None)
         if every_tier:
             self._lower.clear()

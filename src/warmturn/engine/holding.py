@@ -1,11 +1,14 @@
 """Decides which requests wait while the pool thrashes, so that those who are warm stay warm."""
 
+import math
+
 from warmturn.cache.report import Report
 from warmturn.engine.planning import Plan
 from warmturn.engine.sequence import Sequence
 
-_THRASHING_SHARE = 0.25  # of the tokens lately computed, that had been computed before
+_THRASHING_SHARE = 0.25  # of the tokens lately computed, that had been evicted
 _KEPT = 1 - 1 / 64  # of the past, at each request
+_HALF_LIFE_S = 120
 _LEAST_TOKENS = 2048  # of those, before anything is concluded
 _CHEAP_TOKENS = 128
 
@@ -13,20 +16,24 @@ _CHEAP_TOKENS = 128
 class Holding:
     def __init__(self, longest_s: float):
         self._longest_s = longest_s
-        self._lost_tokens = self._computed_tokens = 0.0
+        self._lost_tokens = self._computed_tokens = self._noted_s = 0.0
 
-    def note(self, report: Report) -> None:
+    def note(self, report: Report, now_s: float) -> None:
         """Takes that of each request that is admitted."""
-        lost = report.computed.get("evicted", 0) + report.computed.get("no_checkpoint", 0)
-        self._lost_tokens = _KEPT * self._lost_tokens + lost
-        self._computed_tokens = _KEPT * self._computed_tokens + sum(report.computed.values())
+        kept, self._noted_s = _KEPT * self._fading(now_s), now_s
+        self._lost_tokens = kept * self._lost_tokens + report.computed.get("evicted", 0)
+        self._computed_tokens = kept * self._computed_tokens + sum(report.computed.values())
 
     def may_hold(self, sequence: Sequence, now_s: float) -> bool:
-        least = max(_LEAST_TOKENS, _THRASHING_SHARE * self._computed_tokens)
-        is_thrashing = self._lost_tokens > least
         return (
-            is_thrashing and not sequence.furthest and now_s < sequence.arrived_s + self._longest_s
+            not sequence.furthest
+            and now_s < sequence.arrived_s + self._longest_s
+            and self._lost_tokens > _THRASHING_SHARE * self._computed_tokens
+            and self._lost_tokens * self._fading(now_s) > _LEAST_TOKENS
         )
+
+    def _fading(self, now_s: float) -> float:
+        return math.exp2(min(0.0, self._noted_s - now_s) / _HALF_LIFE_S)
 
 
 def is_cold(sequence: Sequence, plan: Plan) -> bool:

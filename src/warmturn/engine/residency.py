@@ -67,6 +67,10 @@ class Residency:
     def lookup(self, sequence: Sequence) -> Match:
         return self.cache.lookup(sequence.tokens, sequence.salt, limit=sequence.outputs_from)
 
+    def is_roomy(self, sequence: Sequence) -> bool:
+        """Whether it would evict nothing."""
+        return self.pool.geometry.request_bytes(sequence.length) <= self.pool.free_bytes
+
     def admit(self, sequence: Sequence, plan: Plan, worth: float = math.inf) -> bool:
         """Resumes the sequence, if there is room for all its tokens beside those running, and
         beside what is worth as much."""
@@ -137,6 +141,7 @@ class Residency:
         if sequence.may_end_here and self._layout.recurrent_bytes:
             # The client never sees a stop string, so its next turn would depart here.
             sequence.running.due[sequence.computed] = Rank.MESSAGE
+            sequence.stop_points.append(sequence.computed)
             self.publish(sequence)
             sequence.running.writable, sequence.may_end_here = 0, False
         if end <= sequence.running.writable:

@@ -114,7 +114,7 @@ class Scheduler:
             sequence.leader = self._find_leader(sequence, max(plan.match.resume, plan.position - 1))
             if sequence.leader:
                 continue
-            if may_hold and is_cold(sequence, plan):
+            if may_hold and is_cold(sequence, plan) and not self._residency.is_roomy(sequence):
                 self._residency.cache.hold_back(sequence.turn, self._options.longest_hold_s)
                 self.counters["held_back_requests"] += 1
                 continue
@@ -131,7 +131,15 @@ class Scheduler:
             self.waiting.remove(sequence)
             self.running.append(sequence)
             if sequence.report and not sequence.furthest:
-                holding.note(sequence.report)
+                holding.note(sequence.report, now_s)
+            if sequence.turn.held_s:
+                self._free_followers(sequence)
+
+    def _free_followers(self, leader: Sequence) -> None:
+        """Those held back that share most of its prompt are cold no more."""
+        for other in self.waiting:
+            if other.turn.held_s and 2 * common_prefix(other.tokens, leader.tokens) > other.length:
+                self._residency.cache.hold_back(other.turn, 0.0)
 
     def _find_leader(self, sequence: Sequence, resume: int) -> tuple[Sequence, int] | None:
         """The running sequence that is about to compute the most of this one's prefix."""

@@ -41,6 +41,7 @@ class Sequence:
         self.prompt_length = self.length = len(prompt)
         self.max_length, self.salt = max_length, salt
         # Logits are wanted for the tokens from here on.
+        self.is_scored = score_prompt
         self.outputs_from = 0 if score_prompt else len(prompt) - 1
 
         self.boundaries = boundaries or {}
@@ -58,6 +59,7 @@ class Sequence:
         self.report: Report | None = None
         self.waiting_since_s = 0.0
         self.may_end_here = False  # its last token may begin a stop string
+        self.stop_points: list[int] = []  # where that has been so
         self.leader: tuple[Sequence, int] | None = None  # is computing its prefix, up to there
 
         self.line = Line(self._tokens, salt)

@@ -15,6 +15,7 @@ from threading import Semaphore
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from warmturn.cache.ending import Ending
 from warmturn.cache.keys import KEY_TOKENS, Line
@@ -61,6 +62,8 @@ class Tracer:
             "prompt_tokens": sequence.prompt_length,
             "computed_tokens": sequence.computed,
             "boundaries": sorted(sequence.boundaries.items()),
+            "is_scored": sequence.is_scored,
+            "stop_points": sequence.stop_points,
             **(ending._asdict() if ending else {}),
             "server": self._server,
         }
@@ -70,6 +73,9 @@ class Tracer:
     def told(self, line: Line, now_s: float, **fields: float) -> None:
         kind = "hint" if "return_in_s" in fields else "retire"
         self._submit(line, len(line.ids), now_s, {"kind": kind, **fields})
+
+    def reset(self, now_s: float) -> None:
+        self._submit(Line(np.empty(0, np.int32), None), 0, now_s, {"kind": "reset"})
 
     def close(self) -> None:
         self._writer.shutdown()

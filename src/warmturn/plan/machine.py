@@ -104,6 +104,8 @@ class Machine:
     def heed(self, aside: Aside) -> int:
         """Returns how many tokens that took. The clairvoyant has no use for any of it."""
         entry = aside.entry
+        if aside.kind == "reset":
+            self.levels[0].cache.clear()
         if aside.kind == "hint":
             for level in self.levels:
                 level.cache.expect(entry.line, entry.salt, aside.return_in_s, entry.time_s)
@@ -121,7 +123,9 @@ class Machine:
     def _lookup(self, level: Level, job: Job) -> Match:
         entry, aligned = job.entry, self._setup.aligned
         match = level.cache.lookup(job.prompt, entry.salt, entry.limit)
-        if self._layout.tokens_per_id == 1 and match.resume > aligned(match.resume):
+        # A block may end inside an id, and a checkpoint for it then lies at that id's start.
+        per_id, block = self._layout.tokens_per_id, self._setup.block_tokens
+        if -(match.resume * per_id) % block >= per_id:
             return level.cache.lookup(job.prompt, entry.salt, aligned(match.resume))
         return match
 
@@ -130,7 +134,7 @@ class Machine:
         for level, match in zip(self.levels, matches, strict=True):
             if level.layout == self._layout and (not starts or match.resume > matches[0].resume):
                 starts.append(self._start_at(match.resume, matches, level.name if starts else ""))
-            position = min(match.held, entry.limit)
+            position = self._setup.aligned(min(match.held, entry.limit))
             gain_tokens = (position - matches[0].resume) * self._layout.tokens_per_id
             if self._replay_tokens and gain_tokens > self._replay_tokens:
                 start = self._start_at(position, matches, "")

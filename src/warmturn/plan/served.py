@@ -90,7 +90,9 @@ class Served:
 
     def serve(self, entry: Entry) -> Report:
         ids, length, scheduler = entry.line, entry.prompt_tokens, self._scheduler
-        sequence = Sequence(ids[:length], len(ids) + 1, entry.salt, entry.boundaries)
+        sequence = Sequence(
+            ids[:length], len(ids) + 1, entry.salt, entry.boundaries, entry.is_scored
+        )
         if self._pool.geometry.request_bytes(len(ids)) > self._pool.capacity_bytes:
             return Report({}, causes(0, length, 0, 0, 0, self._residency.lookup(sequence).known))
         scheduler.add(sequence, entry.time_s)
@@ -98,6 +100,7 @@ class Served:
         while sequence.computed < len(ids) - entry.undone_ids:
             if not sequence.remaining:
                 sequence.append(int(ids[sequence.length]))
+                sequence.may_end_here = sequence.computed in entry.stop_points
             scheduler.advance(scheduler.schedule(entry.time_s))
         scheduler.remove(sequence, entry.ending, entry.time_s + entry.served_s)
         assert sequence.report
@@ -108,7 +111,9 @@ class Served:
         entry, line = aside.entry, Line(aside.entry.line, aside.entry.salt)
         if aside.kind == "idle":
             return self._work_ahead(entry)
-        if aside.kind == "retire":
+        if aside.kind == "reset":
+            self._residency.cache.clear()
+        elif aside.kind == "retire":
             self._residency.retire(line, aside.after, entry.time_s)
         else:
             self._residency.expect(line, aside.return_in_s, entry.time_s)

@@ -30,6 +30,8 @@ class Entry:
     duration_s: float | None = None  # as recorded
     served_s: float = 0.0  # that a server took, if this is its log
     undone_ids: int = 0  # at its end, which that server was stopped short of
+    is_scored: bool = False  # it asked for its prompt's log-probabilities, which no cache holds
+    stop_points: tuple[int, ...] = ()  # in its reply, where a stop string might have begun
 
     @property
     def line(self) -> Ids:
@@ -38,14 +40,16 @@ class Entry:
     @property
     def limit(self) -> int:
         """Of a resume point. Where ids are tokens, the last is run for its logits."""
-        return self.prompt_ids - (0 < self.prompt_ids == self.prompt_tokens)
+        return (
+            0 if self.is_scored else self.prompt_ids - (0 < self.prompt_ids == self.prompt_tokens)
+        )
 
 
 @dataclass(frozen=True)
 class Aside:
     """What a server did, or was told, between two requests."""
 
-    kind: Literal["idle", "retire", "hint"]
+    kind: Literal["idle", "retire", "hint", "reset"]
     entry: Entry  # has the line that it is about
     after: int  # the position past which the line was retired
     return_in_s: float  # of a hint

@@ -137,6 +137,8 @@ class Adaptive(Policy):
                 above, size_bytes, item.is_last = self.view.weigh(item.checkpoint)
                 saved = node.end - above.node.end if above else node.end
                 item.gain = saved / max(size_bytes, 1 if item.is_last else self._least_bytes)
+                if item.is_last and not self.view.layout.has_checkpoints:  # it saves what it keeps
+                    item.gain = 1 / self._id_bytes
             if item.kept is None:
                 item.kept = keeps(turn, node.end)
             hits = rate * (item.kept - kept_after)

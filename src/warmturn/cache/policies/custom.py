@@ -53,7 +53,7 @@ class Custom(policy.Policy):
         self._turns: dict[Checkpoint, Turn] = {}
 
     def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
-        return self._ask("wants", bool, position * self.view.layout.tokens_per_id, rank) > 0
+        return self._ask("wants", _truth, position * self.view.layout.tokens_per_id, rank) > 0
 
     def add(self, checkpoint: Checkpoint) -> None:
         self._enter(checkpoint)
@@ -102,6 +102,12 @@ class Custom(policy.Policy):
             self._on_fault(_fault(self._name, f"failed in {method}()", error))
             self._own = Policy()
             return self._ask(method, convert, *arguments)
+
+
+def _truth(value: Any) -> bool:
+    if value is None:
+        raise ValueError("it returned None")
+    return bool(value)
 
 
 def _number(value: Any) -> float:

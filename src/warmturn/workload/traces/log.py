@@ -19,11 +19,11 @@ _VERSION = 1
 
 class _Line(Struct):
     warmturn_trace: int
-    kind: Literal["request", "idle", "retire", "hint"]
+    kind: Literal["request", "idle", "retire", "hint", "reset"]
     t: Seconds
     n: int
     salt: str
-    tokens: Annotated[int, Meta(ge=1, le=10**8)]
+    tokens: Tokens
     hash_ids: list[str]
     token_hashes: dict[str, str]
     conversation: int | None = None
@@ -31,6 +31,8 @@ class _Line(Struct):
     prompt_tokens: Tokens = 0
     computed_tokens: Tokens = 0
     boundaries: list[tuple[Tokens, Rank]] = []
+    is_scored: bool = False
+    stop_points: list[Tokens] = []
     stop: Stop = "unknown"
     has_text: bool = False
     reply_tokens: Tokens = 0
@@ -139,6 +141,8 @@ def _entry(line: _Line, pages: _Pages) -> Entry:
         duration_s=line.served_s,
         served_s=line.served_s,
         undone_ids=line.tokens - line.computed_tokens,
+        is_scored=line.is_scored,
+        stop_points=tuple(line.stop_points),
         pages=pages,
         tokens=line.tokens,
     )
