@@ -188,6 +188,7 @@ def test_evicted_history_is_reported_only_to_its_own_salt(family, make_rig):
     rig = make_rig(family, device_cache=make_rig(family).pool.geometry.request_bytes(300))
     rig.run(tokens(100), max_tokens=1)
     for seed in range(3):
+        rig.now_s += 10  # so that the first is the oldest
         rig.run(tokens(290, seed))
     assert rig.run(tokens(100), salt="other").report["computed"] == {"new": 100}
     assert rig.run(tokens(100) + tokens(7)).report["computed"] == {"evicted": 100, "new": 7}

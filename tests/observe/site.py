@@ -56,7 +56,7 @@ class Site:
             "moved_bytes_by_class": {"full": 0, "window": 0, "recurrent": 7 * MIB},
         }
         counters = {"prefill_tokens": 52, "preemptions": 4, "idle_prefill_tokens": 9}
-        counters["rebuilt_tokens"] = 0
+        counters |= {"rebuilt_tokens": 0, "prefetched_tokens": 0, "held_back_requests": 0}
         self.status = {
             "tiers": {"device": device},
             "running": 2,
