@@ -149,3 +149,11 @@ def test_logits_that_are_not_finite_fail_only_their_request(make_rig):
     rig.drain()
     assert "not finite" in str(broken.error)
     assert len(healthy.reply) == 8
+
+
+def test_request_is_offered_a_step_before_it_can_time_out(make_rig):
+    rig = make_rig("llama", queue_timeout=1)
+    ticket = rig.submit(tokens(10))
+    rig.now_s += 5
+    rig.drain()
+    assert (ticket.error, len(ticket.reply)) == (None, 8)

@@ -51,6 +51,7 @@ class Engine:
         self._auditor = Auditor(residency, self.idle, counters, options.audit)
         self._history = History(residency, loaded.tokenizer if keeps_text else None)
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
+        self._passed_over: set[Sequence] = set()  # those that the last step could have run
         self._progress: dict[Sequence, tuple[float, int]] = {}  # when and where it was last logged
 
     @property
@@ -95,7 +96,10 @@ class Engine:
     def step(self) -> bool:
         """False if all requests are waiting for lower tiers."""
         started_s = self.clock()
-        for job in {self._live[sequence][0] for sequence in self.scheduler.overdue(started_s)}:
+        # Time that no step has had, such as a pause of the collector, turns nobody away.
+        overdue = [each for each in self.scheduler.overdue(started_s) if each in self._passed_over]
+        self._passed_over = set(self._live)
+        for job in {self._live[sequence][0] for sequence in overdue}:
             if job.started_s is None:
                 limit = f"--queue-timeout, {self._options.queue_timeout} s"
                 self.cancel(
@@ -235,6 +239,7 @@ class Engine:
     def _remove(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence, self._live[sequence][1].ending, self.clock())
         self._progress.pop(sequence, None)
+        self._passed_over.discard(sequence)
         del self._live[sequence]
 
     def _log_progress(self, batch: Batch, started_s: float) -> None:
