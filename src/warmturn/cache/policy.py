@@ -1,6 +1,7 @@
 """What a tier asks of its policy, and what the policy may ask of the tier."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Protocol
 
 from warmturn.cache.checkpoint import Checkpoint, Rank
@@ -16,7 +17,7 @@ class View(Protocol):
     def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, float, bool]: ...
 
 
-class Policy:
+class Policy(ABC):
     """Told of every checkpoint in one tier, it names the one to give up."""
 
     view: View
@@ -29,17 +30,17 @@ class Policy:
         """Whether to take a checkpoint that is on offer, room allowing."""
         return True
 
+    @abstractmethod
     def add(self, checkpoint: Checkpoint) -> None:
         """It is new, or has just been used."""
-        raise NotImplementedError
 
-    def remove(self, checkpoint: Checkpoint) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def remove(self, checkpoint: Checkpoint) -> None: ...
 
-    def revise(self, turn: Turn, taken: list[Checkpoint]) -> None:
+    def revise(self, turn: Turn, taken: list[Checkpoint]) -> None:  # noqa: B027
         """There is news of the turn, whose line now has those checkpoints too."""
 
+    @abstractmethod
     def victim(self, below: float = math.inf) -> Checkpoint | None:
         """What to give up, if anything is known to save fewer tokens than that for each byte and
         second. Running requests set no bound, and must be able to displace every checkpoint."""
-        raise NotImplementedError

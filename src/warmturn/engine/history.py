@@ -69,8 +69,9 @@ class History:
     def hint(self, tip: Tip, hint: Hint, now_s: float) -> None:
         lines = [Line(ids, tip.conversation.salt) for ids in tip.lines]
         is_finished = hint.return_in_s == math.inf
-        for line in [] if is_finished else lines:
-            self._residency.expect(line, hint.return_in_s, now_s)
+        if not is_finished:
+            for line in lines:
+                self._residency.expect(line, hint.return_in_s, now_s)
         if hint.return_in_s <= LONGEST_PAUSE_S:
             self._until_s[tip] = now_s + latest_s(hint.return_in_s)
             self._promise(tip)

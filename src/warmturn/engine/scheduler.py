@@ -21,9 +21,12 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # both oldest first
         self.running: list[Sequence] = []
         self.counters = Counter(
-            prefill_tokens=0, preemptions=0, recomputed_after_preemption=0, rebuilt_tokens=0
+            prefill_tokens=0,
+            preemptions=0,
+            recomputed_after_preemption=0,
+            rebuilt_tokens=0,
+            held_back_requests=0,
         )
-        self.counters.update(held_back_requests=0)
         self.prefetcher = Prefetcher(residency, self.counters)
         self._holding = Holding(options.longest_hold_s)
         self._decode_steps_due = 0
