@@ -4,13 +4,13 @@ import numpy as np
 
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.named import POLICIES
-from warmturn.engine.lower import Lower
-from warmturn.engine.tiers import add_local
 from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.storage.backends.host import Host
 from warmturn.storage.codec import Codec
 from warmturn.storage.lower import Context, LowerTier
 from warmturn.storage.workers import Mailbox
+from warmturn.tiers.lower import Lower
+from warmturn.tiers.opening import add_local
 
 SLOT_BYTES = 8
 

@@ -15,11 +15,11 @@ import openai
 COMMAND = [sys.executable, "-m", "warmturn"]
 
 
-def wait_for(condition, timeout_s=120):
+def wait_for(condition, timeout_s=120, pause_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause_s)
     return result
 
 

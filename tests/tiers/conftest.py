@@ -5,7 +5,7 @@ import pytest
 def patient(monkeypatch):
     """A busy machine must not make a tiny model prefer recomputing."""
     for module in ("planning", "fetching"):
-        monkeypatch.setattr(f"warmturn.engine.{module}.ALLOWANCE_S", 30.0)
+        monkeypatch.setattr(f"warmturn.tiers.{module}.ALLOWANCE_S", 30.0)
 
 
 @pytest.fixture

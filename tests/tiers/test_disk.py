@@ -16,7 +16,7 @@ from tests.support import models
 from tests.support.rig import tokens
 from tests.support.stores import Gate
 from warmturn import SetupError
-from warmturn.engine import fetching
+from warmturn.tiers import fetching
 
 FIXTURE = Path(__file__).with_name("format-1")
 

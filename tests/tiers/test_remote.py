@@ -13,7 +13,7 @@ from tests.support.server import wait_for
 from tests.support.stores import PASSWORD, Gate, MooncakeStore, RedisStore
 from warmturn import SetupError
 from warmturn.cache.layout import StateClass
-from warmturn.engine import fetching
+from warmturn.tiers import fetching
 
 
 @pytest.fixture(params=[RedisStore, pytest.param(MooncakeStore, marks=pytest.mark.opt_in)])

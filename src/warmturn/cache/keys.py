@@ -3,11 +3,27 @@
 from hashlib import blake2b
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from warmturn.cache.layout import StateClass
 from warmturn.cache.tree import Ids
 
-KEY_TOKENS = 32  # in a whole page. docs/records.md fixes this, and all else here
+KEY_TOKENS = 32  # in a link of the chain of digests. docs/records.md fixes this, and all else here
 CLASSES = {state_class.value[0]: state_class for state_class in StateClass}  # by their letters
+
+
+class Paging(NamedTuple):
+    """How a line's state is cut into records. The defaults are the server's."""
+
+    full: int = KEY_TOKENS  # in a whole page
+    window: int = KEY_TOKENS
+    grain: int = 1  # state is stored only at multiples of this
+
+    def tokens(self, state_class: StateClass) -> int:
+        return self.window if state_class is StateClass.WINDOW else self.full
+
+
+PAGING = Paging()
 
 
 class Address(NamedTuple):
@@ -18,36 +34,47 @@ class Address(NamedTuple):
     end: int
     digest: bytes  # of the salt and all tokens up to `end`
     parent: bytes  # the same, up to `start`
+    page_tokens: int = KEY_TOKENS
 
     @classmethod
     def named(cls, name: str) -> Self:
-        """A name has only half of the parent's digest."""
+        """A name has only half of the parent's digest, and not the size of a page."""
         head, parent, digest = name.split("-")
         digests = bytes.fromhex(digest), bytes.fromhex(parent)
         return cls(name, CLASSES[head[0]], int(head[1:]), *digests)
 
     @property
     def start(self) -> int:
-        return page_start(self.end)
+        return page_start(self.end, self.page_tokens)
 
     @property
     def is_whole_page(self) -> bool:
-        return self.state_class is not StateClass.RECURRENT and self.end % KEY_TOKENS == 0
+        return self.state_class is not StateClass.RECURRENT and self.end % self.page_tokens == 0
 
 
-def page_start(end: int) -> int:
+def page_start(end: int, page_tokens: int = KEY_TOKENS) -> int:
     """Of the page that holds the token before `end`."""
-    return (end - 1) // KEY_TOKENS * KEY_TOKENS
+    return (end - 1) // page_tokens * page_tokens
 
 
 class Line:
     """Hashes each whole page once. The ids may still be growing past what is asked about."""
 
-    def __init__(self, ids: Ids, salt: str | None):
-        self.ids, self.salt = ids, salt
+    def __init__(
+        self,
+        ids: Ids,
+        salt: str | None,
+        paging: Paging = PAGING,
+        inputs: dict[int, bytes] | None = None,
+    ):
+        """`inputs` are digests of what its ids only stand for, such as images, by their starts."""
+        self.ids, self.salt, self.paging, self.inputs = ids, salt, paging, inputs or {}
         seed = b"" if salt is None else b"s" + salt.encode(errors="surrogatepass")
         self._digests = [blake2b(seed, digest_size=16, person=b"warmturn salt").digest()]
         self._whole: dict[tuple[StateClass, int], Address] = {}
+
+    def extend(self, ids: Ids) -> None:
+        self.ids = np.concatenate([self.ids, ids])
 
     def digest(self, end: int) -> bytes:
         pages, rest = divmod(end, KEY_TOKENS)
@@ -59,10 +86,11 @@ class Line:
     def address(self, state_class: StateClass, end: int) -> Address:
         if address := self._whole.get((state_class, end)):
             return address
-        digest, parent = self.digest(end), self._digests[(end - 1) // KEY_TOKENS]
+        size = self.paging.tokens(state_class)
+        digest, parent = self.digest(end), self.digest(page_start(end, size))
         name = f"{state_class[0]}{end}-{parent[:8].hex()}-{digest.hex()}"
-        address = Address(name, state_class, end, digest, parent)
-        if end % KEY_TOKENS == 0:
+        address = Address(name, state_class, end, digest, parent, size)
+        if end % size == 0:
             self._whole[state_class, end] = address
         return address
 
@@ -70,9 +98,16 @@ class Line:
         """Those that hold the tokens from `start` to `end`."""
         if start >= end:
             return []
-        ends = range(page_start(start + 1) + KEY_TOKENS, end, KEY_TOKENS)
+        size = self.paging.tokens(state_class)
+        ends = range(page_start(start + 1, size) + size, end, size)
         return [self.address(state_class, each) for each in (*ends, end)]
 
+    def whole_pages(self, state_class: StateClass, start: int, end: int) -> list[Address]:
+        return self.pages(state_class, start, end - end % self.paging.tokens(state_class))
+
     def _hash(self, page: int, end: int) -> bytes:
-        ids = self.ids[page * KEY_TOKENS : end].astype("<i4", copy=False)
-        return blake2b(self._digests[page] + ids.tobytes(), digest_size=16).digest()
+        start = page * KEY_TOKENS
+        text = self._digests[page] + self.ids[start:end].astype("<i4", copy=False).tobytes()
+        if self.inputs:
+            text += b"".join(self.inputs.get(at, b"") for at in range(start, end))
+        return blake2b(text, digest_size=16).digest()

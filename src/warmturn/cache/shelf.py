@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from warmturn.cache.checkpoint import Offers
 from warmturn.cache.core import Cache
 from warmturn.cache.ending import Ending
-from warmturn.cache.keys import KEY_TOKENS, Address, Line
+from warmturn.cache.keys import Address, Line, Paging
 from warmturn.cache.labels import Labelled
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.policies.hinted import Hinted
 from warmturn.cache.policy import Policy
 from warmturn.cache.store import EmptyStore
 from warmturn.cache.tier import Tier
+from warmturn.cache.turn import Turn
 
 FULL, WINDOW, RECURRENT = StateClass
 
@@ -36,6 +37,7 @@ class Shelf:
     def __init__(
         self,
         record_bytes: Callable[[StateClass], int],
+        paging: Paging,
         window: int | None,
         capacity_bytes: int,
         policy: Policy,
@@ -44,10 +46,10 @@ class Shelf:
     ):
         """`record_bytes` is the most that one takes, or 0 for a class that is not stored."""
         self._sizes = sizes = {each: record_bytes(each) for each in StateClass}
-        full, in_window = (-(-sizes[each] // KEY_TOKENS) for each in (FULL, WINDOW))
+        full, in_window = (-(-sizes[each] // paging.tokens(each)) for each in (FULL, WINDOW))
         self._layout = Layout(full, in_window, window if in_window else None, sum(sizes.values()))
         self.capacity_bytes, self._policy = capacity_bytes, Hinted(policy, 0)
-        self._records = records = _Records(sizes, capacity_bytes)
+        self._records = records = _Records(sizes, paging, capacity_bytes)
 
         def count(addresses: list[Address], change: int) -> None:
             records.free_bytes -= change * sum(sizes[each.state_class] for each in addresses)
@@ -57,31 +59,39 @@ class Shelf:
             records, self._label, lambda _, new: count(new, +1), lambda gone: count(gone, -1)
         )
         self._tier = Tier("shelf", self._layout, self._store, self._policy)
-        self._cache = Cache(self._layout, [self._tier])
+        self.cache = Cache(self._layout, [self._tier])
 
     def owns(self, name: str) -> bool:
         return name in self._store.counts
 
     def file(self, line: Line, offers: Offers, stay: Stay) -> None:
-        """Takes the checkpoints that its policy wants, with all that they need."""
-        if not (offers := {at: rank for at, rank in offers.items() if self.fits(at)}):
+        """The whole turn of a request that it hears of only once."""
+        if not (offers := self._fitting(offers)):
             return
-        cache, ids, salt = self._cache, line.ids[: max(offers)], line.salt
-        prompt, is_asked = ids[: stay.prompt_length], stay.ending is not None
-        turn = cache.begin(prompt, salt, stay.turn_start, stay.arrived_s, is_asked)
+        ids, is_asked = line.ids[: max(offers)], stay.ending is not None
+        prompt = ids[: stay.prompt_length]
+        turn = self.cache.begin(prompt, line.salt, stay.turn_start, stay.arrived_s, is_asked)
+        self.keep(turn, line, offers)
+        self.cache.end(turn, ids, line.salt, stay.ending or turn.ending, stay.ended_s)
+
+    def keep(self, turn: Turn, line: Line, offers: Offers) -> None:
+        """Takes the checkpoints that its policy wants, with all that they need. The turn is one
+        that its `cache` has begun."""
+        if not (offers := self._fitting(offers)):
+            return
+        cache, ids, salt = self.cache, line.ids[: max(offers)], line.salt
         match = cache.lookup(ids, salt)
         match = replace(match, tier=None, resume=min(match.held, *offers))
         lease, _ = cache.acquire(match, salt, turn)
         end = max((at for at, rank in offers.items() if cache.wants(turn, at, rank)), default=0)
         cache.commit(lease, ids[:end], offers, line, window_start=end)
         cache.release(lease)
-        cache.end(turn, ids, salt, stay.ending or turn.ending, stay.ended_s)
 
     def retire(self, line: Line, after: int) -> None:
-        self._policy.retire(self._cache.checkpoints(self._tier, line.ids, line.salt, after))
+        self._policy.retire(self.cache.checkpoints(self._tier, line.ids, line.salt, after))
 
     def expect(self, line: Line, return_in_s: float, now_s: float) -> None:
-        self._cache.expect(line.ids, line.salt, return_in_s, now_s)
+        self.cache.expect(line.ids, line.salt, return_in_s, now_s)
 
     def fits(self, position: int) -> bool:
         tail = position - self._layout.tail_start(position)
@@ -91,25 +101,28 @@ class Shelf:
     def resize(self, capacity_bytes: int) -> None:
         self._records.free_bytes += capacity_bytes - self.capacity_bytes
         self.capacity_bytes = capacity_bytes
-        self._cache.make_room(self._tier, lambda: 0)
+        self.cache.make_room(self._tier, lambda: 0)
 
     def clear(self) -> None:
-        self._cache.clear()
+        self.cache.clear()
+
+    def _fitting(self, offers: Offers) -> Offers:
+        return {at: rank for at, rank in offers.items() if self.fits(at)}
 
     def _label(self, line: Line, state_class: StateClass, start: int, end: int) -> list[Address]:
         if state_class is not RECURRENT:
-            return line.pages(state_class, start, end - end % KEY_TOKENS)
-        own = StateClass if end % KEY_TOKENS else [RECURRENT]
+            return line.whole_pages(state_class, start, end)
+        own = StateClass if end % line.paging.full else [RECURRENT]
         return [line.address(each, end) for each in own if self._sizes[each]]
 
 
 class _Records(EmptyStore):
     """It only says what a span may cost. What one does cost is counted as its records come."""
 
-    def __init__(self, sizes: dict[StateClass, int], free_bytes: int):
-        self._sizes, self.free_bytes = sizes, free_bytes
+    def __init__(self, sizes: dict[StateClass, int], paging: Paging, free_bytes: int):
+        self._sizes, self._paging, self.free_bytes = sizes, paging, free_bytes
 
     def cost_bytes(self, state_class: StateClass, ids: int) -> int:
         if state_class is RECURRENT:
             return sum(self._sizes.values())
-        return self._sizes[state_class] * -(-ids // KEY_TOKENS)
+        return self._sizes[state_class] * -(-ids // self._paging.tokens(state_class))

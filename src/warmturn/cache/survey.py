@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress, islice, takewhile
 
-from warmturn.cache.keys import KEY_TOKENS, Address, Line, page_start
+from warmturn.cache.keys import Address, Line, page_start
 from warmturn.cache.layout import Layout, StateClass
 
 FULL, WINDOW, RECURRENT = StateClass
 
 Has = Callable[[list[Address]], list[bool]]  # each call may be a round trip
 
-NEAR_TOKENS, FAR_TOKENS = 64, 4096  # back from the end of full KV, at each of which it looks
+NEAR, FAR = 64, 4096  # grains back from the end of full KV, at each of which it looks
 _MOST_TAILS = 8  # that are tried
 
 
@@ -51,11 +51,11 @@ def survey(layout: Layout, asked: Question, has: Has) -> Stock:
 
 def _chain(asked: Question, has: Has) -> list[Address]:
     """The longest run of whole pages, then the longest partial one."""
-    line, start = asked.line, page_start(asked.held + 1)
-    pages = line.pages(FULL, start, asked.length - asked.length % KEY_TOKENS)
+    line, (size, _, grain) = asked.line, asked.line.paging
+    pages = line.whole_pages(FULL, start := page_start(asked.held + 1, size), asked.length)
     chain = pages[: sum(takewhile(bool, has(pages)))]
-    start += KEY_TOKENS * len(chain)
-    ends = range(max(start, asked.held) + 1, min(start + KEY_TOKENS - 1, asked.length) + 1)
+    start += size * len(chain)
+    ends = range(max(start, asked.held) + grain, min(start + size - 1, asked.length) + 1, grain)
     partial = [line.address(FULL, end) for end in ends]
     return chain + list(compress(partial, has(partial)))[-1:]
 
@@ -66,8 +66,9 @@ def _anchors(layout: Layout, asked: Question, held: int, has: Has) -> Iterator[A
     top = min(held, asked.limit) if layout.recurrent_bytes else held
     if min(top, asked.limit) <= asked.resume:
         return
-    near, far = (max(asked.resume, top - back) for back in (NEAR_TOKENS, FAR_TOKENS))
+    grain = asked.line.paging.grain
+    near, far = (max(asked.resume, top - back * grain) for back in (NEAR, FAR))
     likely = sorted((at for at in asked.boundaries if asked.resume < at <= far), reverse=True)
-    for ends in (range(top, near, -1), [*range(near, far, -1), *likely]):
+    for ends in (range(top, near, -grain), [*range(near, far, -grain), *likely]):
         addresses = [asked.line.address(kind, end) for end in ends]
         yield from compress(addresses, has(addresses))

@@ -3,8 +3,8 @@
 import math
 
 from warmturn.cache.report import Report
-from warmturn.engine.planning import Plan
 from warmturn.engine.sequence import Sequence
+from warmturn.tiers.planning import Plan
 
 _THRASHING_SHARE = 0.25  # of the tokens lately computed, that had been evicted
 _KEPT = 1 - 1 / 64  # of the past, at each request

@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from warmturn.engine.planning import Plan
 from warmturn.engine.residency import Residency
 from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import Floats, Runner
+from warmturn.tiers.planning import Plan
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,8 @@ from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine import machine
 from warmturn.engine.admission import Limits, read_generation
-from warmturn.engine.lower import Lower
 from warmturn.engine.options import Options
 from warmturn.engine.residency import Residency
-from warmturn.engine.tiers import open_folder, open_tiers
-from warmturn.engine.tracing import Tracer, check_writable
 from warmturn.errors import SetupError
 from warmturn.kernels import reference
 from warmturn.kernels.library import Library, libraries
@@ -38,7 +35,10 @@ from warmturn.storage.folder import Folder
 from warmturn.storage.lower import Context
 from warmturn.storage.pool import Geometry, Pool
 from warmturn.storage.workers import Mailbox
+from warmturn.tiers.lower import Lower
+from warmturn.tiers.opening import open_folder, open_tiers
 from warmturn.workload.trace import Server
+from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from warmturn.cache.policies.named import make_policy
 from warmturn.errors import SetupError
 from warmturn.sizes import parse_size
+from warmturn.tiers.options import TierOptions
 
 DEFAULT_HOLD_S = 30
 _CHOICES = {
@@ -15,7 +15,6 @@ _CHOICES = {
     "kv_cache_dtype": ("auto", "bfloat16", "float32"),
     "window_offload": ("auto", "store", "rebuild"),
 }
-_SCHEMES = ("redis://", "rediss://", "mooncake://")
 _RANGES = {
     "threads": (1, 1024),
     "max_model_len": (2, 2**31 - 1),
@@ -26,13 +25,12 @@ _RANGES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(TierOptions):
     device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
     kv_cache_dtype: str = "auto"
     device_cache: int | str | None = None
-    policy: str = "adaptive"
     enable_prefix_caching: bool = True
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -42,10 +40,6 @@ class Options:
     chat_template: str | None = None
     idle_prefill: bool = True
     audit: float = 0.0
-    host_cache: int | str | None = None
-    disk_dir: str | os.PathLike[str] | None = None
-    disk_cache: int | str | None = None
-    remote_cache: str | None = field(default=None, repr=False)  # it may hold a password
     window_offload: str = "auto"
     max_hold_back: float | None = None
     trace_log: str | os.PathLike[str] | None = None
@@ -54,7 +48,7 @@ class Options:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise self._refusal(name, f"one of {', '.join(choices)}")
-        make_policy(self.policy)
+        super().__post_init__()
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
             unset = value is None and getattr(Options, name) is None
@@ -67,18 +61,12 @@ class Options:
             raise self._refusal("max_hold_back", "from 0 to 3,600 seconds")
         if not (isinstance(self.audit, int | float) and 0 <= self.audit <= 1):
             raise self._refusal("audit", "a fraction from 0 to 1")
-        for size in (self.device_cache, self.host_cache, self.disk_cache):
-            if size is not None:
-                parse_size(size)
-        if self.disk_dir == "" or (self.disk_cache is not None and self.disk_dir is None):
-            raise SetupError("--disk-dir must name a folder for the disk tier")
-        if self.remote_cache is not None and not self.remote_cache.startswith(_SCHEMES):
-            raise SetupError(f"--remote-cache must begin with one of {', '.join(_SCHEMES)}")
+        if self.device_cache is not None:
+            parse_size(self.device_cache)
 
     @property
     def has_lower_tiers(self) -> bool:
-        given = (self.host_cache, self.disk_dir, self.remote_cache)
-        return self.enable_prefix_caching and any(each is not None for each in given)
+        return self.enable_prefix_caching and super().has_lower_tiers
 
     @property
     def longest_hold_s(self) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from warmturn.cache.checkpoint import SPACING_TOKENS, Rank, add_offer
 from warmturn.cache.core import Cache, Lease, Match
 from warmturn.cache.ending import Ending
-from warmturn.cache.keys import KEY_TOKENS, Address, Line
+from warmturn.cache.keys import Address, Line
 from warmturn.cache.labels import Labelled
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.hinted import Hinted
@@ -15,14 +15,14 @@ from warmturn.cache.report import Report
 from warmturn.cache.shelf import Stay
 from warmturn.cache.tier import Resume, Tier
 from warmturn.cache.tree import Ids, common_prefix, path_to
-from warmturn.engine.fetching import MOST_LOADS
-from warmturn.engine.lower import Lower
 from warmturn.engine.offloading import Offloader
-from warmturn.engine.planning import Plan
 from warmturn.engine.sequence import Running, Sequence
-from warmturn.engine.tracing import Tracer
 from warmturn.kernels.step import PAGE_TOKENS, Chunk
 from warmturn.storage.pool import Pool, RequestState
+from warmturn.tiers.fetching import MOST_LOADS
+from warmturn.tiers.lower import Lower
+from warmturn.tiers.planning import Plan
+from warmturn.workload.tracing import Tracer
 
 PROMISED_SHARE = 0.5  # of the pool, at most, is kept for conversations that said they will be back
 
@@ -60,7 +60,7 @@ class Residency:
             has_run = not sequence.running.load
             self.release(sequence, offloads, ending, now_s)
             if self.tracer and has_run:
-                self.tracer.ended(sequence, ending, now_s)
+                self.tracer.ended(sequence.line, sequence.served(ending, now_s))
         ids, turn = sequence.tokens[: max(sequence.computed, sequence.prompt_length)], sequence.turn
         self.cache.end(turn, ids, sequence.salt, ending or turn.ending, now_s)
 
@@ -237,7 +237,7 @@ class Residency:
         """Its checkpoints past a position are to go first, on the device or on every tier."""
         if after >= len(line.ids) - 1:
             return
-        for shelf in self._offloader.shelves if everywhere else ():
+        for shelf in self.lower.shelves if everywhere else ():
             shelf.retire(line, after)
         self.cache.mark(self.device, line.ids[:after], line.salt)  # so that the rest stays
         self.policy.retire(self.cache.checkpoints(self.device, line.ids, line.salt, after))
@@ -247,7 +247,7 @@ class Residency:
     def expect(self, line: Line, return_in_s: float, now_s: float) -> None:
         """The client whose turn ended with the line has said when it will be back."""
         self.cache.expect(line.ids, line.salt, return_in_s, now_s)
-        for shelf in self._offloader.shelves:
+        for shelf in self.lower.shelves:
             shelf.expect(line, return_in_s, now_s)
         if self.tracer:
             self.tracer.told(line, now_s, return_in_s=return_in_s)
@@ -318,7 +318,7 @@ class Residency:
         return True
 
     def _snapshot(self, state: RequestState, position: int) -> bool:
-        size_bytes = self.pool.geometry.width(StateClass.RECURRENT) * self.pool.geometry.block_bytes
+        size_bytes = self.pool.geometry.page_bytes(StateClass.RECURRENT)
         if size_bytes > self.pool.capacity_bytes - self.pool.pinned_bytes:
             return False
         if not self.cache.make_room(self.device, lambda: size_bytes):
@@ -333,4 +333,4 @@ def _label(state: RequestState, state_class: StateClass, start: int, end: int) -
     assert state.line
     if state_class is StateClass.RECURRENT:
         return [state.line.address(state_class, end)]
-    return state.line.pages(state_class, start, end - end % KEY_TOKENS)
+    return state.line.whole_pages(state_class, start, end)

@@ -1,6 +1,5 @@
 """One line of tokens, as the scheduler sees it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -8,24 +7,18 @@ import numpy as np
 
 from warmturn.cache.checkpoint import Offers, Rank, prompt_offers, turn_start
 from warmturn.cache.core import Lease
+from warmturn.cache.ending import Ending
 from warmturn.cache.keys import Line
 from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids
 from warmturn.cache.turn import Turn
 from warmturn.storage.load import Load
 from warmturn.storage.pool import RequestState
+from warmturn.tiers.seeker import Seeker
+from warmturn.workload.tracing import Served
 
 
-@dataclass(frozen=True)
-class Wait:
-    """For a lower tier."""
-
-    until_s: float
-    is_over: Callable[[], bool]
-    give_up: Callable[[], None] = lambda: None
-
-
-class Sequence:
+class Sequence(Seeker):
     """There are no phases: the computed tokens catch up with the known ones."""
 
     def __init__(
@@ -38,14 +31,11 @@ class Sequence:
     ):
         self._tokens = np.empty(max_length, np.int32)
         self._tokens[: len(prompt)] = prompt
-        self.prompt_length = self.length = len(prompt)
-        self.max_length, self.salt = max_length, salt
-        # Logits are wanted for the tokens from here on.
-        self.is_scored = score_prompt
-        self.outputs_from = 0 if score_prompt else len(prompt) - 1
-
-        self.boundaries = boundaries or {}
-        self.offers = prompt_offers(len(prompt), self.boundaries)
+        self.prompt_length, self.max_length, self.salt = len(prompt), max_length, salt
+        self.is_scored, self.boundaries = score_prompt, boundaries or {}
+        logits_from = 0 if score_prompt else len(prompt) - 1
+        offers = prompt_offers(len(prompt), self.boundaries)
+        super().__init__(Line(self._tokens, salt), len(prompt), logits_from, offers)
         # Where it is built to be shared, as at the end of its system prompt.
         self.joints = {at for at, rank in self.boundaries.items() if rank == Rank.FORK}
         self.turn_start, self.is_asked = turn_start(self.offers), True
@@ -61,11 +51,7 @@ class Sequence:
         self.may_end_here = False  # its last token may begin a stop string
         self.stop_points: list[int] = []  # where that has been so
         self.leader: tuple[Sequence, int] | None = None  # is computing its prefix, up to there
-
-        self.line = Line(self._tokens, salt)
-        self.wait: Wait | None = None
-        self.has_asked_remote = self.has_awaited_stores = False
-        self.failed_loads = self.failed_until = 0
+        self.failed_until = 0
 
     @classmethod
     def unasked(
@@ -101,6 +87,19 @@ class Sequence:
             return False
         leader, position = self.leader
         return bool(leader.running) and leader.computed < position
+
+    def served(self, ending: Ending | None, now_s: float) -> Served:
+        return Served(
+            self.arrived_s,
+            now_s,
+            self.prompt_length,
+            self.computed,
+            ending,
+            self.conversation,
+            self.boundaries,
+            self.is_scored,
+            self.stop_points,
+        )
 
     def append(self, token_id: int) -> None:
         self._tokens[self.length] = token_id

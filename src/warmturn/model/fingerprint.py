@@ -10,17 +10,17 @@ from xxhash import xxh3_128
 from warmturn.errors import SetupError
 from warmturn.model.source import read_json
 
-_IMMATERIAL = ("transformers_version", "_name_or_path")
+IMMATERIAL = ("transformers_version", "_name_or_path")
 
 
 def fingerprint(folder: Path, weight_files: Sequence[Path], kv_dtype: str) -> bytes:
     """Every byte of the weights is read: a fine-tune may differ in any of them."""
-    config = {k: v for k, v in read_json(folder / "config.json").items() if k not in _IMMATERIAL}
-    described = json.dumps([config, kv_dtype, list(map(_digest, weight_files))], sort_keys=True)
+    config = {k: v for k, v in read_json(folder / "config.json").items() if k not in IMMATERIAL}
+    described = json.dumps([config, kv_dtype, list(map(file_digest, weight_files))], sort_keys=True)
     return hashlib.blake2b(described.encode(), digest_size=16).digest()
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, xxh3_128).hexdigest()

@@ -33,7 +33,7 @@ Samples = Iterable[tuple[dict[str, str], float]]
 
 
 @dataclass(frozen=True)
-class _Family:
+class Family:
     kind: Literal["counter", "gauge"]
     name: str
     meaning: str
@@ -45,7 +45,7 @@ class _Scrape:
     """A collector of figures that were read just now."""
 
     model_name: str
-    families: list[_Family]
+    families: list[Family]
 
     def collect(self) -> Iterator[Metric]:
         for family in self.families:
@@ -84,8 +84,9 @@ class Metrics:
             tally, outcomes = copy.deepcopy(self._tally), self._outcomes.copy()
         families = [
             _counter("vllm:request_success", "Requests ended.", _by("finished_reason", outcomes)),
-            *_of_tokens(tally, status["tiers"]),
-            *_of_tiers(status["tiers"]),
+            *of_reuse(tally, status["tiers"]),
+            *_of_tokens(tally),
+            *of_tiers(status["tiers"]),
             *_of_engine(status),
         ]
         return generate_latest(_Scrape(self._model_name, families)) + generate_latest(
@@ -98,17 +99,21 @@ class Metrics:
         return histogram.labels(self._model_name)
 
 
-def _of_tokens(tally: Tally, tiers: Iterable[str]) -> Iterator[_Family]:
+def of_reuse(tally: Tally, tiers: Iterable[str]) -> Iterator[Family]:
     # A series starts at 0, since `rate` misses a rise that comes with the first sample.
     by_tier = _by("tier", dict.fromkeys(tiers, 0) | tally.reused)
     by_cause = _by("cause", dict.fromkeys(CAUSES, 0) | tally.computed)
     rate = [] if tally.hit_rate is None else _one(tally.hit_rate)
-    prompt, device = _one(tally.prompt_tokens), _one(tally.reused["device"])
-    reusable, rewritten = _one(tally.reusable_tokens), _one(tally.rewritten_tokens)
+    reusable = _one(tally.reusable_tokens)
     yield _gauge("warmturn:cross_turn_hit_rate", "Reused over reusable tokens, so far.", rate)
     yield _counter("warmturn:reused_tokens", "Prompt tokens reused.", by_tier)
     yield _counter("warmturn:reusable_tokens", "What an infinite cache would reuse.", reusable)
     yield _counter("warmturn:computed_tokens", "Prompt tokens computed.", by_cause)
+
+
+def _of_tokens(tally: Tally) -> Iterator[Family]:
+    prompt, device = _one(tally.prompt_tokens), _one(tally.reused["device"])
+    rewritten = _one(tally.rewritten_tokens)
     yield _counter("warmturn:rewritten_tokens", "New tokens that repeat a reply.", rewritten)
     yield _counter("vllm:prompt_tokens", "Prompt tokens, reused or computed.", prompt)
     yield _counter("vllm:prompt_tokens_cached", "Reused from any tier.", _one(tally.reused.total()))
@@ -117,7 +122,7 @@ def _of_tokens(tally: Tally, tiers: Iterable[str]) -> Iterator[_Family]:
     yield _counter("vllm:generation_tokens", "Tokens in replies.", _one(tally.output_tokens))
 
 
-def _of_tiers(tiers: Mapping[str, Any]) -> Iterator[_Family]:
+def of_tiers(tiers: Mapping[str, Any]) -> Iterator[Family]:
     def by_tier(key: str) -> Samples:
         return _by("tier", {name: tier[key] for name, tier in tiers.items() if key in tier})
 
@@ -147,7 +152,7 @@ def _of_tiers(tiers: Mapping[str, Any]) -> Iterator[_Family]:
         yield _gauge("vllm:kv_cache_usage_perc", "The pinned share of the pool, 0 to 1.", share)
 
 
-def _of_engine(status: Mapping[str, Any]) -> Iterator[_Family]:
+def _of_engine(status: Mapping[str, Any]) -> Iterator[Family]:
     yield _gauge("vllm:num_requests_running", "Sequences in the batch.", _one(status["running"]))
     yield _gauge("vllm:num_requests_waiting", "Sequences in the queue.", _one(status["waiting"]))
     for name, count in status["counters"].items():
@@ -158,12 +163,12 @@ def _of_engine(status: Mapping[str, Any]) -> Iterator[_Family]:
             yield _counter(f"warmturn:{name}", meaning, _one(count))
 
 
-def _counter(name: str, meaning: str, samples: Samples) -> _Family:
-    return _Family("counter", name, meaning, samples)
+def _counter(name: str, meaning: str, samples: Samples) -> Family:
+    return Family("counter", name, meaning, samples)
 
 
-def _gauge(name: str, meaning: str, samples: Samples) -> _Family:
-    return _Family("gauge", name, meaning, samples)
+def _gauge(name: str, meaning: str, samples: Samples) -> Family:
+    return Family("gauge", name, meaning, samples)
 
 
 def _one(value: float) -> Samples:

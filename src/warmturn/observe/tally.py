@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from warmturn.cache.report import Report
 from warmturn.observe.turn import Turn
 
-UNAVOIDABLE = ("new", "diverged", "last_token", "prompt_logprobs")
+UNAVOIDABLE = ("new", "diverged", "last_token", "prompt_logprobs", "partial_block")
 """The causes that an infinite cache would have too. Any other is a miss."""
 
 
@@ -31,10 +32,11 @@ class Tally:
         self.output_tokens += turn.output_tokens
         self.rewritten_tokens += turn.rewritten_tokens
         if turn.report:
-            for tier, tokens in turn.report.reused.items():
-                self.reused[tier] += tokens
-            for cause, tokens in turn.report.computed.items():
-                self.computed[cause] += tokens
+            self.add_report(turn.report)
+
+    def add_report(self, report: Report) -> None:
+        self.reused.update(report.reused)
+        self.computed.update(report.computed)
 
     @property
     def prompt_tokens(self) -> int:

@@ -12,7 +12,6 @@ from warmturn.cache.layout import Layout
 from warmturn.cache.policies.named import make_policy
 from warmturn.cache.report import Report, causes
 from warmturn.engine.idle import Chore, Idle
-from warmturn.engine.lower import Lower
 from warmturn.engine.options import Options
 from warmturn.engine.residency import Residency
 from warmturn.engine.scheduler import Scheduler
@@ -24,6 +23,7 @@ from warmturn.storage.codec import Codec
 from warmturn.storage.lower import Context
 from warmturn.storage.pool import Geometry, Pool
 from warmturn.storage.workers import Mailbox
+from warmturn.tiers.lower import Lower
 from warmturn.workload.trace import Aside, Entry, Trace
 
 _MOST_BLOCKS = 1 << 24  # beyond these a page makes no difference, and their counts take memory

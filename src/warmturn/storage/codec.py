@@ -1,16 +1,23 @@
-"""Turns pages of the pool into records, and back."""
+"""Turns pages of a device into records, and back."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
-from warmturn.cache.keys import Address
-from warmturn.cache.layout import StateClass
-from warmturn.kernels.step import PAGE_TOKENS, Ints
+from warmturn.cache.keys import PAGING, Address, Paging
+from warmturn.cache.layout import Layout, StateClass
+from warmturn.kernels.step import Ints
 from warmturn.storage import record
-from warmturn.storage.pool import Geometry
 from warmturn.storage.record import HEADER_BYTES, Bytes
 
 BATCH_BYTES = 8 << 20  # of records that move together, unless one alone is larger
+
+
+class Shape(Protocol):
+    @property
+    def layout(self) -> Layout: ...
+
+    def page_bytes(self, state_class: StateClass) -> int:
+        """Of a whole one."""
 
 
 class Pages(Protocol):
@@ -26,16 +33,17 @@ class Pages(Protocol):
 
 @dataclass(frozen=True)
 class Codec:
-    geometry: Geometry
+    geometry: Shape
     memory: Pages
     fingerprint: bytes
     numerics_id: str
+    paging: Paging = PAGING
 
     def payload_bytes(self, address: Address) -> int:
-        page_bytes = self.geometry.width(address.state_class) * self.geometry.block_bytes
+        page_bytes = self.geometry.page_bytes(address.state_class)
         if address.state_class is StateClass.RECURRENT:
             return page_bytes
-        return page_bytes // PAGE_TOKENS * (address.end - address.start)
+        return page_bytes * (address.end - address.start) // address.page_tokens
 
     def record_bytes(self, address: Address) -> int:
         return HEADER_BYTES + self.payload_bytes(address)

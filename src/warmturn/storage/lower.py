@@ -231,6 +231,10 @@ class LocalTier(LowerTier):
     def wants(self, name: str) -> bool:
         return self.shelf.owns(name) and super().wants(name)
 
+    def check_fit(self, position: int) -> None:
+        if not self.shelf.fits(position):
+            self.fault("dropped", f"a history of {position:,} tokens is larger than it is")
+
     def clear(self) -> None:
         self.shelf.clear()
         super().clear()

@@ -46,6 +46,9 @@ class Geometry:
             return self.recurrent_blocks
         return self.layout.size_bytes(state_class, PAGE_TOKENS) // self.block_bytes
 
+    def page_bytes(self, state_class: StateClass) -> int:
+        return self.width(state_class) * self.block_bytes
+
     def request_bytes(self, tokens: int) -> int:
         """The smallest pool in which a request can reach this length."""
         pages = _pages_up_to(tokens)

@@ -1,19 +1,28 @@
 """Stores in the background. A page stays pinned until it has been staged as a record."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from warmturn.cache.keys import Address, Line
+from warmturn.cache.layout import StateClass
 from warmturn.kernels.step import Ints
 from warmturn.storage.codec import Codec
 from warmturn.storage.lower import Context, LocalTier, LowerTier
-from warmturn.storage.pool import Pool
 from warmturn.storage.record import Bytes
 
 log = logging.getLogger(__name__)
+
+
+class Pins(Protocol):
+    def hold(self, page: Ints) -> None: ...
+
+    def let_go(self, state_class: StateClass, page: Ints) -> None: ...
+
+    def is_foreign(self, pages: Ints) -> bool: ...
 
 
 @dataclass
@@ -25,10 +34,11 @@ class _Batch:
 
 
 class Stores:
-    def __init__(self, pool: Pool, codec: Codec, context: Context):
+    def __init__(self, pool: Pins, codec: Codec, context: Context):
         self._pool, self._codec, self._context = pool, codec, context
         self._stager = context.make_workers("stager", 1)
         self._unstaged: deque[_Batch] = deque()
+        self._staging_bytes: Counter[LowerTier] = Counter()  # of those queued for each
         self.pinning = 0  # batches that have pages pinned
 
     def add(
@@ -62,7 +72,7 @@ class Stores:
                 for t, size in sizes.items()
                 if 0 < t.queued_bytes > self._context.queue_bytes - size
             ]
-            if not hurry and any(not tier.is_down for tier in full):
+            if any(not (tier.is_down or (hurry and self._is_behind(tier))) for tier in full):
                 return
             for tier, size_bytes in sizes.items():
                 if tier in full or tier.is_down:
@@ -71,10 +81,15 @@ class Stores:
                     tier.fault("dropped", "it is too far behind to take more", len(share))
                 else:
                     tier.queued_bytes += size_bytes
+                    self._staging_bytes[tier] += size_bytes
             self._stager.submit(partial(self._stage, self._unstaged.popleft()))
 
     def close(self) -> None:
         self._stager.close()
+
+    def _is_behind(self, tier: LowerTier) -> bool:
+        """Whether its queue is of records that it has yet to write, and not of copies to come."""
+        return 2 * self._staging_bytes[tier] < tier.queued_bytes
 
     def _stage(self, batch: _Batch) -> None:
         """On the stager's thread."""
@@ -93,6 +108,8 @@ class Stores:
     def _unpin(self, batch: _Batch) -> None:
         for address, page in batch.pages.items():
             self._pool.let_go(address.state_class, page)
+        for tier, share in batch.wanted.items():
+            self._staging_bytes[tier] -= self._size_bytes(share)
         self.pinning -= 1
 
     def _write(

@@ -8,18 +8,19 @@ import os
 import secrets
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
 from pathlib import Path
 from threading import Semaphore
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from warmturn.cache.checkpoint import Offers
 from warmturn.cache.ending import Ending
 from warmturn.cache.keys import KEY_TOKENS, Line
-from warmturn.engine.sequence import Sequence
 from warmturn.errors import SetupError
 from warmturn.workload.trace import Server
 
@@ -28,6 +29,18 @@ log = logging.getLogger(__name__)
 VERSION = 1
 _REMEMBERED_PAGES = 1 << 18
 _MOST_PENDING = 4096
+
+
+class Served(NamedTuple):
+    arrived_s: float
+    ended_s: float
+    prompt_tokens: int
+    computed_tokens: int
+    ending: Ending | None  # None if no client asked for it
+    conversation: int | None
+    boundaries: Offers
+    is_scored: bool
+    stop_points: Sequence[int] = ()
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -44,7 +57,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 class Tracer:
     """Hashes and writes on a thread of its own. A fault costs lines, and nothing else."""
 
-    def __init__(self, path: str | os.PathLike[str], server: Server):
+    def __init__(self, path: str | os.PathLike[str], server: Server | None):
         self._path, self._server = Path(path).expanduser().absolute(), server
         self._key = secrets.token_bytes(16)
         self._written: OrderedDict[bytes, None] = OrderedDict()  # pages, with their tokens' hashes
@@ -54,21 +67,21 @@ class Tracer:
         )
         self._count, self._epoch_s, self._is_failing = 0, time.time() - time.monotonic(), False
 
-    def ended(self, sequence: Sequence, ending: Ending | None, now_s: float) -> None:
+    def ended(self, line: Line, served: Served) -> None:
         fields = {
-            "kind": "request" if ending else "idle",
-            "conversation": sequence.conversation,
-            "served_s": now_s - sequence.arrived_s,
-            "prompt_tokens": sequence.prompt_length,
-            "computed_tokens": sequence.computed,
-            "boundaries": sorted(sequence.boundaries.items()),
-            "is_scored": sequence.is_scored,
-            "stop_points": sequence.stop_points,
-            **(ending._asdict() if ending else {}),
+            "kind": "request" if served.ending else "idle",
+            "conversation": served.conversation,
+            "served_s": served.ended_s - served.arrived_s,
+            "prompt_tokens": served.prompt_tokens,
+            "computed_tokens": served.computed_tokens,
+            "boundaries": sorted(served.boundaries.items()),
+            "is_scored": served.is_scored,
+            "stop_points": served.stop_points,
+            **(served.ending._asdict() if served.ending else {}),
             "server": self._server,
         }
-        length = max(sequence.prompt_length, sequence.computed)
-        self._submit(sequence.line, length, sequence.arrived_s, fields)
+        length = max(served.prompt_tokens, served.computed_tokens)
+        self._submit(line, length, served.arrived_s, fields)
 
     def told(self, line: Line, now_s: float, **fields: float) -> None:
         kind = "hint" if "return_in_s" in fields else "retire"

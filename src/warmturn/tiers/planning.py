@@ -1,7 +1,7 @@
 """Chooses where a request resumes: by loading, rebuilding or recomputing, whichever costs least."""
 
 from collections import Counter
-from collections.abc import Sequence as Listed
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from warmturn.cache.core import Match
@@ -9,10 +9,10 @@ from warmturn.cache.keys import Address, page_start
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.report import ALLOWANCE_S, Report, causes
 from warmturn.cache.survey import Question, Stock, survey
-from warmturn.engine.sequence import Sequence
 from warmturn.storage.codec import Codec
 from warmturn.storage.lower import LowerTier
 from warmturn.storage.speed import Speed
+from warmturn.tiers.seeker import Seeker
 
 UNMEASURED_S_PER_TOKEN = 0.01
 
@@ -33,16 +33,20 @@ class Plan:
             self.position if self.position <= self.match.held else page_start(self.match.held + 1)
         )
 
-    def report(self, length: int, failed_until: int) -> Report:
+    def reused(self) -> dict[str, int]:
+        """Tokens, by the tier that their full KV is from."""
         on_device = min(self.match.held, self.position)
         reused = Counter(device=on_device)
         for tier, addresses in self.sources.items():
             for each in addresses:
-                if each.state_class is StateClass.FULL:
+                if each.state_class is StateClass.FULL and each.end > on_device:
                     reused[tier.name] += min(each.end, self.position) - max(each.start, on_device)
+        return dict(reused)
+
+    def report(self, length: int, failed_until: int) -> Report:
         held = max(self.held, self.match.held)
         computed = causes(self.position, length, failed_until, self.stored, held, self.match.known)
-        return Report(dict(reused), computed, rebuilt_tokens=self.replay_tokens)
+        return Report(self.reused(), computed, rebuilt_tokens=self.replay_tokens)
 
 
 class Planner:
@@ -73,45 +77,37 @@ class Planner:
 
     def plan(
         self,
-        sequence: Sequence,
+        seeker: Seeker,
         match: Match,
-        tiers: Listed[LowerTier],
+        tiers: Sequence[LowerTier],
         pending: bool,
         now_s: float,
     ) -> Plan:
         """With `pending`, stores that are under way count as done."""
 
-        def source(address: Address) -> LowerTier | None:
-            name = address.name
-            return next(
-                (t for t in tiers if name in t.present or (pending and name in t.pending)), None
-            )
-
         def option(position: int, rest: list[Address], replay_tokens: int = 0) -> Plan:
             full = [a for a in stock.full if a.start < position] if position > match.held else []
-            sources: dict[LowerTier, list[Address]] = {}
-            for address in full + rest:
-                tier = source(address)
-                assert tier
-                sources.setdefault(tier, []).append(address)
+            sources = nearest(full + rest, tiers, pending)
+            assert sources is not None
             return Plan(match, position, sources, replay_tokens)
 
+        def has(addresses: list[Address]) -> list[bool]:
+            return [bool(_source(address, tiers, pending)) for address in addresses]
+
         def cost_s(plan: Plan) -> float:
-            tokens = sequence.length - plan.position + plan.replay_tokens
+            tokens = seeker.length - plan.position + plan.replay_tokens
             return self.compute_s(tokens, now_s) + max(
                 0, self.load_s(plan.sources, now_s) - ALLOWANCE_S
             )
 
         stock = Stock(match.held)
         if tiers:
-            stock = survey(
-                self._layout, question(sequence, match), lambda a: [bool(source(x)) for x in a]
-            )
+            stock = survey(self._layout, question(seeker, match), has)
         options = [Plan(match, match.resume)]
         if stock.resume > match.resume:
             options.append(option(stock.resume, stock.rest))
         for held in {match.held, stock.held}:
-            position = min(held, sequence.outputs_from)
+            position = min(held, seeker.outputs_from)
             if self._replay_tokens and position - self._replay_tokens > match.resume:
                 options.append(option(position, [], self._replay_tokens))
         best = min(options, key=cost_s)
@@ -119,6 +115,23 @@ class Planner:
         return replace(best, held=stock.held, stored=stored)
 
 
-def question(sequence: Sequence, match: Match) -> Question:
-    limits = (sequence.length, sequence.outputs_from, match.resume, match.held)
-    return Question(sequence.line, *limits, tuple(sequence.offers))
+def nearest(
+    addresses: list[Address], tiers: Sequence[LowerTier], pending: bool = False
+) -> dict[LowerTier, list[Address]] | None:
+    """Where to load each from. None if any is nowhere."""
+    sources: dict[LowerTier, list[Address]] = {}
+    for address in addresses:
+        if not (tier := _source(address, tiers, pending)):
+            return None
+        sources.setdefault(tier, []).append(address)
+    return sources
+
+
+def _source(address: Address, tiers: Sequence[LowerTier], pending: bool) -> LowerTier | None:
+    name = address.name
+    return next((t for t in tiers if name in t.present or (pending and name in t.pending)), None)
+
+
+def question(seeker: Seeker, match: Match) -> Question:
+    limits = (seeker.length, seeker.outputs_from, match.resume, match.held)
+    return Question(seeker.line, *limits, tuple(seeker.offers))

@@ -1,18 +1,19 @@
 """Finds and loads a request's state in the lower tiers. The request may wait; no step does."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from warmturn.cache.core import Match
 from warmturn.cache.keys import Address
 from warmturn.cache.report import ALLOWANCE_S
 from warmturn.cache.survey import Question, survey
-from warmturn.engine.planning import Plan, Planner, question
-from warmturn.engine.sequence import Sequence, Wait
 from warmturn.kernels.step import Ints
-from warmturn.storage.codec import Codec
+from warmturn.storage.codec import Codec, Pages
 from warmturn.storage.load import Load
 from warmturn.storage.lower import LowerTier
+from warmturn.tiers.planning import Plan, Planner, question
+from warmturn.tiers.seeker import Seeker, Wait
 
 PATIENCE_S = 2.0  # for a lookup, a pending store, or a load beyond what recomputing would take
 MOST_LOADS = 3  # that may fail for one request
@@ -24,55 +25,56 @@ class Fetcher:
     ):
         self._tiers, self._planner, self._codec, self._clock = tiers, planner, codec, clock
 
-    def is_waiting(self, sequence: Sequence) -> bool:
-        if (wait := sequence.wait) and not wait.is_over():
+    def is_waiting(self, seeker: Seeker) -> bool:
+        if (wait := seeker.wait) and not wait.is_over():
             if self._clock() < wait.until_s:
                 return True
             wait.give_up()
-        sequence.wait = None
+        seeker.wait = None
         return False
 
-    def plan(self, sequence: Sequence, match: Match) -> Plan | None:
+    def plan(self, seeker: Seeker, match: Match) -> Plan | None:
         """None if it must wait first."""
-        now_s, usable = self._clock(), sequence.failed_loads < MOST_LOADS
-        tiers = self._tiers if usable and sequence.outputs_from > match.resume else []
-        tiers = [tier for tier in tiers if not (tier.is_down and sequence.failed_loads)]
-        plan = self._planner.plan(sequence, match, tiers, not sequence.has_awaited_stores, now_s)
+        now_s, usable = self._clock(), seeker.failed_loads < MOST_LOADS
+        tiers = self._tiers if usable and seeker.outputs_from > match.resume else []
+        tiers = [tier for tier in tiers if not (tier.is_down and seeker.failed_loads)]
+        plan = self._planner.plan(seeker, match, tiers, not seeker.has_awaited_stores, now_s)
         # A failed load has corrected what is believed, and its damaged records may not be gone yet.
-        may_ask = not (sequence.has_asked_remote or sequence.failed_loads)
+        may_ask = not (seeker.has_asked_remote or seeker.failed_loads)
         remote = next((tier for tier in tiers if tier.is_remote and not tier.is_down), None)
-        if remote and may_ask and self._is_worth_asking(remote, sequence, plan):
-            sequence.has_asked_remote = True
-            self._ask(remote, sequence, question(sequence, match))
+        if remote and may_ask and self._is_worth_asking(remote, seeker, plan):
+            seeker.has_asked_remote = True
+            self._ask(remote, seeker, question(seeker, match))
             return None
         pending = [
             (t, a.name) for t, each in plan.sources.items() for a in each if a.name in t.pending
         ]
-        if pending and not sequence.has_awaited_stores:
-            sequence.has_awaited_stores = True
-            sequence.wait = Wait(
+        if pending and not seeker.has_awaited_stores:
+            seeker.has_awaited_stores = True
+            seeker.wait = Wait(
                 now_s + PATIENCE_S, lambda: not any(n in t.pending for t, n in pending)
             )
             return None
         return plan
 
-    def start(self, plan: Plan, page_of: Callable[[Address], Ints]) -> tuple[Load, float]:
-        """The load, and when it will be late."""
+    def start(
+        self, plan: Plan, page_of: Callable[[Address], Ints], into: Pages | None = None
+    ) -> tuple[Load, float]:
+        """The load, and when it will be late. It goes to the device, unless `into` stands in."""
         now_s, saved = self._clock(), plan.position - plan.replay_tokens - plan.match.resume
         expected_s = max(
             self._planner.compute_s(saved, now_s), 2 * self._planner.load_s(plan.sources, now_s)
         )
-        return Load(
-            self._codec, plan.sources, page_of, self._clock
-        ), now_s + PATIENCE_S + expected_s
+        codec = replace(self._codec, memory=into) if into else self._codec
+        return Load(codec, plan.sources, page_of, self._clock), now_s + PATIENCE_S + expected_s
 
-    def _is_worth_asking(self, remote: LowerTier, sequence: Sequence, plan: Plan) -> bool:
+    def _is_worth_asking(self, remote: LowerTier, seeker: Seeker, plan: Plan) -> bool:
         now_s = self._clock()
-        at_stake_s = self._planner.compute_s(sequence.outputs_from - plan.position, now_s)
+        at_stake_s = self._planner.compute_s(seeker.outputs_from - plan.position, now_s)
         trips_s = 2 * (remote.latency.seconds(1, now_s) or 0)  # to look, and to load
         return remote in plan.sources or (at_stake_s > 0 and trips_s - ALLOWANCE_S < at_stake_s)
 
-    def _ask(self, remote: LowerTier, sequence: Sequence, asked: Question) -> None:
+    def _ask(self, remote: LowerTier, seeker: Seeker, asked: Question) -> None:
         """The answers correct what the remote tier is believed to hold."""
         answers: dict[Address, bool] = {}
         layout, trips, is_over = self._codec.geometry.layout, 0, False
@@ -100,6 +102,4 @@ class Fetcher:
 
         remote.run(remote.readers, partial(survey, layout, asked, has), done)
         late = partial(remote.give_up, "a lookup")
-        sequence.wait = Wait(
-            self._clock() + 3 * PATIENCE_S, lambda: is_over or remote.is_down, late
-        )
+        seeker.wait = Wait(self._clock() + 3 * PATIENCE_S, lambda: is_over or remote.is_down, late)

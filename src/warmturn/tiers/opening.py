@@ -10,8 +10,6 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.named import make_policy
 from warmturn.cache.shelf import Shelf
-from warmturn.engine.lower import Lower
-from warmturn.engine.options import Options
 from warmturn.errors import SetupError
 from warmturn.sizes import format_size, parse_size
 from warmturn.storage.backends import Backend, Local
@@ -21,15 +19,16 @@ from warmturn.storage.codec import BATCH_BYTES, Codec
 from warmturn.storage.folder import Folder
 from warmturn.storage.lower import Context, LocalTier, LowerTier
 from warmturn.storage.record import HEADER_BYTES
+from warmturn.tiers.lower import Lower
+from warmturn.tiers.options import TierOptions
 
 log = logging.getLogger(__name__)
 
-DEFAULT_DISK_CACHE = "10GiB"
 _REMOTE_READERS = 8  # they mostly wait
 _UNWRITABLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM)
 
 
-def open_folder(options: Options) -> Folder | None:
+def open_folder(options: TierOptions) -> Folder | None:
     """Done before the model loads, so that a folder in use is refused at once."""
     if options.disk_dir is None or not options.has_lower_tiers:
         return None
@@ -44,7 +43,7 @@ def open_folder(options: Options) -> Folder | None:
     return folder
 
 
-def open_tiers(lower: Lower, options: Options, folder: Folder | None) -> None:
+def open_tiers(lower: Lower, options: TierOptions, folder: Folder | None) -> None:
     codec, context = lower.codec, lower.context
     if not options.has_lower_tiers:
         return
@@ -52,7 +51,7 @@ def open_tiers(lower: Lower, options: Options, folder: Folder | None) -> None:
         add_local(lower, "host", Host(), parse_size(options.host_cache), options.policy)
         log.info("Tier host: %s", format_size(parse_size(options.host_cache)))
     if folder:
-        size_bytes = parse_size(options.disk_cache or DEFAULT_DISK_CACHE)
+        size_bytes = options.disk_bytes
         disk = Disk(folder, codec.fingerprint, size_bytes)
         tier = add_local(lower, "disk", disk, size_bytes, options.policy, BLOCK_BYTES)
         where, found = folder.path.parent, len(tier.present)
@@ -77,15 +76,14 @@ def add_local(
     geometry = lower.codec.geometry
 
     def record_bytes(state_class: StateClass) -> int:
-        page_bytes = geometry.width(state_class) * geometry.block_bytes
+        page_bytes = geometry.page_bytes(state_class)
         is_stored = page_bytes and (lower.stores_windows or state_class is not StateClass.WINDOW)
         if not (is_stored or state_class is StateClass.FULL):  # empty pages still make the chain
             return 0
         return -(-(HEADER_BYTES + page_bytes) // unit_bytes) * unit_bytes
 
-    make_shelf = partial(
-        Shelf, record_bytes, geometry.layout.window, size_bytes, make_policy(policy)
-    )
+    paging, window = lower.codec.paging, geometry.layout.window
+    make_shelf = partial(Shelf, record_bytes, paging, window, size_bytes, make_policy(policy))
     lower.tiers.append(tier := LocalTier(name, backend, lower.context, make_shelf))
     return tier
 
@@ -100,7 +98,7 @@ def _remote(url: str, codec: Codec) -> Backend:
             return Redis(url, prefix)
         from warmturn.storage.backends.mooncake import Mooncake
 
-        largest_bytes = max(map(codec.geometry.width, StateClass)) * codec.geometry.block_bytes
+        largest_bytes = max(map(codec.geometry.page_bytes, StateClass))
         return Mooncake(url, prefix, max(BATCH_BYTES, HEADER_BYTES + largest_bytes))
     except ImportError as error:
         raise SetupError(f"{scheme}:// needs the extra [{extra}]: {error}") from error

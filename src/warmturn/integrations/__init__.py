@@ -1,0 +1,1 @@
+"""warmturn inside other engines."""

@@ -1,0 +1,76 @@
+"""Finds a request's state among vLLM's blocks, and pins it there while it is copied."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from warmturn.cache.checkpoint import Rank, add_offer
+from warmturn.cache.layout import StateClass
+from warmturn.integrations.vllm.groups import NO_BLOCK, Group, Groups, Tables
+
+FULL, WINDOW, RECURRENT = StateClass
+
+
+class Blocks:
+    """It takes the blocks that vLLM's own prefix cache would serve, so it needs to know nothing of
+    when a recurrent layer's block holds which position."""
+
+    def __init__(self, pool: Any, groups: Groups):
+        self._pool, self._groups = pool, groups
+
+    def find(
+        self, request: Any, wishes: dict[int, Rank], own: Sequence[Sequence[int]] | None = None
+    ) -> tuple[dict[int, Rank], Tables]:
+        """For each wish, the furthest resume point up to it. vLLM may leave a window out of its
+        cache, so that is also looked for in the request's `own` tables."""
+        groups, top = self._groups, self._groups.floor(max(wishes))
+        tables = [np.full(top // group.block_tokens, NO_BLOCK, np.int32) for group in groups.all]
+
+        def gather(group: Group, span: range) -> int:
+            """Returns how many in a row it found."""
+            table = own[group.number] if own and group.state_class is WINDOW else ()
+            found = []
+            for index in span:
+                block = table[index] if index < len(table) else NO_BLOCK
+                if (block := block or self._cached(request, group, index)) == NO_BLOCK:
+                    break
+                found.append(block)
+            tables[group.number][span.start : span.start + len(found)] = found
+            return len(found)
+
+        def can_resume(position: int) -> bool:
+            start = groups.outline.tail_start(position)
+            spans = ((g, g.span(start, position)) for g in groups.of[RECURRENT] + groups.of[WINDOW])
+            return all(gather(group, span) == len(span) for group, span in spans)
+
+        for group in groups.of[FULL]:
+            top = min(top, gather(group, group.span(0, top)) * group.block_tokens)
+        offers: dict[int, Rank] = {}
+        for wish, rank in wishes.items():
+            positions = range(groups.floor(min(wish, top)), 0, -groups.paging.grain)
+            if position := next(filter(can_resume, positions), 0):
+                add_offer(offers, position, rank)
+        return offers, tables
+
+    def pin(self, tables: Tables) -> list[Any]:
+        """Returns them in the order in which vLLM is to evict them: from the end."""
+        ends = {
+            block: (index + 1) * group.block_tokens
+            for group, table in zip(self._groups.all, tables, strict=True)
+            for index, block in enumerate(table.tolist())
+            if block != NO_BLOCK
+        }
+        pinned = [self._pool.blocks[block] for block in sorted(ends, key=ends.__getitem__)[::-1]]
+        self._pool.touch(pinned)
+        return pinned
+
+    def unpin(self, pinned: list[Any]) -> None:
+        self._pool.free_blocks(pinned)
+
+    def _cached(self, request: Any, group: Group, index: int) -> int:
+        hashes = (index + 1) * group.block_tokens // self._pool.hash_block_size
+        if hashes > len(request.block_hashes):
+            return NO_BLOCK
+        found = self._pool.get_cached_block(request.block_hashes[hashes - 1], [group.number])
+        return int(found[0].block_id) if found else NO_BLOCK

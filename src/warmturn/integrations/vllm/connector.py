@@ -1,0 +1,226 @@
+"""The class that vLLM loads. It only passes each call to the half that it is in."""
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any, Self
+
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
+
+from warmturn.integrations.vllm import identity
+from warmturn.integrations.vllm.groups import Groups
+from warmturn.integrations.vllm.memory import open_memory
+from warmturn.integrations.vllm.messages import Fetched, Order, Reply
+from warmturn.integrations.vllm.prometheus import Metrics, Stats
+from warmturn.integrations.vllm.scheduler import Scheduler
+from warmturn.integrations.vllm.settings import (
+    Settings,
+    check_config,
+    check_version,
+    starting,
+    why_verify_first,
+)
+from warmturn.integrations.vllm.worker import Worker
+from warmturn.storage.codec import Codec
+from warmturn.storage.lower import Context
+from warmturn.storage.workers import Mailbox
+from warmturn.tiers.opening import open_folder
+from warmturn.workload.tracing import Tracer, check_writable
+
+log = logging.getLogger(__name__)
+
+NUMERICS_ID = "vllm"
+# Before 0.30 a failed load is told by its blocks, which vLLM can make sense of only in one group.
+_TAKES_FAILED_REQUESTS = hasattr(base, "KVConnectorTransferResults")
+
+
+@dataclass
+class _Orders(base.KVConnectorMetadata):
+    orders: list[Order]
+
+
+@dataclass
+class _Replies(base.KVConnectorWorkerMetadata):
+    replies: list[tuple[int, Reply]]  # each with its rank
+
+    def aggregate(self, other: Self) -> "_Replies":
+        return _Replies(self.replies + other.replies)
+
+
+class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any):
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_as_vllm_does()
+        transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
+        self._ranks, self._replica = parallel.tensor_parallel_size, parallel.data_parallel_index
+        with starting():
+            check_version(vllm.__version__)
+            self._settings = Settings.read(transfer.kv_connector_extra_config)
+            check_config(vllm_config, self._settings)
+            self._groups = Groups(kv_cache_config)
+        self._why_verify = why_verify_first(
+            transfer.kv_load_failure_policy, len(self._groups.all), _TAKES_FAILED_REQUESTS
+        )
+        self._scheduler: Scheduler
+        self._worker: Worker
+        self._half: Scheduler | Worker | None = None
+        self._replies: list[Reply] = []
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        half, self._half = self._half, None
+        if half:
+            half.close()
+
+    # In the scheduler.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        tracer, groups = None, self._groups
+        if path := self._settings.trace_log:
+            path += f".{self._replica}" if self._replica else ""
+            with starting():
+                check_writable(path)
+            tracer = Tracer(path, None)
+        kinds = ", ".join(group.state_class for group in groups.all)
+        log.info("warmturn: groups of %s state; hits every %d tokens", kinds, groups.paging.grain)
+        if self._why_verify:
+            log.warning("warmturn reads records before it claims a hit: %s", self._why_verify)
+        self._half = self._scheduler = Scheduler(
+            groups, gpu_block_pool, self._ranks, bool(self._why_verify), tracer
+        )
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        """Loads are always asynchronous: vLLM reads recurrent state before a synchronous one."""
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks.get_block_ids, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> _Orders:
+        has_preempted = bool(scheduler_output.preempted_req_ids)
+        return _Orders(self._scheduler.step(scheduler_output.num_scheduled_tokens, has_preempted))
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if heard := connector_output.kv_connector_worker_meta:
+            self._scheduler.hear(heard.replies)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+        """A request that came with parameters is another connector's to answer."""
+        report = self._scheduler.finish(request, block_ids)
+        if not report or request.kv_transfer_params:
+            return False, None
+        return False, {"cache_report": report.to_json()}
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.needs_blocks()
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.has_work
+
+    def reset_cache(self) -> bool:
+        self._scheduler.clear()
+        return True
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        changes = isinstance(self._half, Scheduler) and self._half.ledger.changes()
+        return Stats({"changes": changes}) if changes else None
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        config, groups = self._vllm_config, self._groups
+        self._rank = get_tensor_model_parallel_rank()
+        settings = self._settings.of_rank(self._rank, self._ranks, self._replica)
+        with starting():
+            folder = open_folder(settings)
+            self._memory = open_memory(groups, kv_caches, self._kv_cache_config.num_blocks)
+            fingerprint = b""
+            if settings.is_lasting:
+                backends = [each.full_cls_name() for each in get_current_attn_backends(config)]
+                model = identity.describe_model(config, settings.weights_id)
+                pages = identity.describe_pages(config, groups, kv_caches, backends)
+                fingerprint = identity.fingerprint(
+                    vllm.__version__, model, pages, self._rank, self._ranks
+                )
+            codec = Codec(self._memory, self._memory, fingerprint, NUMERICS_ID, groups.paging)
+            context = Context(Mailbox(), time.monotonic, lambda *_: None)
+            self._half = self._worker = Worker(
+                groups, codec, context, settings, folder, bool(self._why_verify)
+            )
+        self._worker.start()
+
+    def bind_connector_metadata(self, connector_metadata: _Orders) -> None:
+        """The orders touch nothing that this step does, so they run beside it."""
+        super().bind_connector_metadata(connector_metadata)
+        if connector_metadata.orders:
+            self._memory.fence()
+            self._worker.tell(connector_metadata.orders)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """They have been started."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once all of it is loaded."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
+        """vLLM calls this for no recurrent layer, so stores go by whole steps."""
+
+    def wait_for_save(self) -> None:
+        """A store's blocks are pinned."""
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        """vLLM calls this first of those that follow a step."""
+        self._replies = self._worker.replies()
+        return None, {each.request_id for each in self._replies if isinstance(each, Fetched)}
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        results = super().get_transfer_results(finished_req_ids)
+        results.failed_recving |= {each.request_id for each in self._failures()}
+        return results
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        if _TAKES_FAILED_REQUESTS:
+            return set()
+        return {block for each in self._failures() for block in each.failed_blocks}
+
+    def build_connector_worker_meta(self) -> _Replies | None:
+        return _Replies([(self._rank, each) for each in self._replies]) if self._replies else None
+
+    def _failures(self) -> list[Fetched]:
+        return [each for each in self._replies if isinstance(each, Fetched) and each.failed_blocks]
+
+    # In an API server.
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **options: Any) -> Metrics:
+        return Metrics(*arguments, **options)
+
+
+def _log_as_vllm_does() -> None:
+    ours, theirs = logging.getLogger("warmturn"), logging.getLogger("vllm")
+    if not ours.handlers and theirs.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.setLevel(theirs.getEffectiveLevel())

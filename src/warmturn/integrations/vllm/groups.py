@@ -1,0 +1,118 @@
+"""vLLM's cache groups, as classes of state."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warmturn.cache.keys import Address, Line, Paging
+from warmturn.cache.layout import Layout, StateClass
+from warmturn.errors import SetupError
+from warmturn.kernels.step import Ints
+
+FULL, WINDOW, RECURRENT = StateClass
+
+Tables = list[Ints]
+"""For each group, a request's blocks in order, as in vLLM."""
+NO_BLOCK = 0  # vLLM's null block
+
+# A subclass may keep its state otherwise, so these are exact names. Up to 0.34 a group's kind is
+# that of its spec, and from 0.35 that of its manager too.
+_KINDS = {
+    "FullAttentionSpec": FULL,
+    "MLAAttentionSpec": FULL,
+    "SlidingWindowSpec": WINDOW,
+    "MambaSpec": RECURRENT,
+    "AttentionSpec in FullAttentionManager": FULL,
+    "MLAAttentionSpec in FullAttentionManager": FULL,
+    "AttentionSpec in SlidingWindowManager": WINDOW,
+    "MambaSpec in MambaManager": RECURRENT,
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    number: int
+    state_class: StateClass
+    block_tokens: int
+    window: int | None
+    specs: dict[str, Any]  # by layer
+
+    def span(self, start: int, end: int) -> range:
+        """The places in a table of the blocks that hold those tokens."""
+        first, last = start // self.block_tokens, end // self.block_tokens
+        return range(last - 1 if self.state_class is RECURRENT else first, last)
+
+
+class Groups:
+    """A record holds all the groups of one class."""
+
+    def __init__(self, cache_config: Any):
+        self.all = [_read(*each) for each in enumerate(cache_config.kv_cache_groups)]
+        if not self.all:
+            raise SetupError("this model keeps no state, so there is nothing to cache")
+        self.of = {c: [each for each in self.all if each.state_class is c] for c in StateClass}
+        windows = {(group.window, group.block_tokens) for group in self.of[WINDOW]}
+        if len(windows) > 1:
+            raise SetupError(
+                f"sliding windows must agree in their size and their block's, not {sorted(windows)}"
+            )
+        grain = math.lcm(*(group.block_tokens for group in self.all))
+        window, window_page = windows.pop() if windows else (None, grain)
+        self.paging = Paging(grain, window_page, grain)
+        # Which classes there are. Only a worker knows their sizes.
+        self.outline = Layout(1, 0, window, len(self.of[RECURRENT]))
+
+    def floor(self, position: int) -> int:
+        return position - position % self.paging.grain
+
+    def checkpoint(self, line: Line, position: int) -> list[Address]:
+        """What is needed beside full KV to resume at a position."""
+        tail = line.pages(WINDOW, self.outline.tail_start(position), position)
+        return [*tail, line.address(RECURRENT, position)] if self.of[RECURRENT] else tail
+
+    def page(self, tables: Tables, address: Address) -> Ints:
+        spans = [(g, g.span(address.start, address.end)) for g in self.of[address.state_class]]
+        page = _joined([tables[group.number][span.start : span.stop] for group, span in spans])
+        if len(page) != sum(len(span) for _, span in spans) or NO_BLOCK in page:
+            raise RuntimeError(f"vLLM has no block for record {address.name}")
+        return page
+
+    def columns(self, state_class: StateClass) -> list[Group]:
+        """The group of each block of a page."""
+        tokens = self.paging.tokens(state_class)
+        return [group for group in self.of[state_class] for _ in group.span(0, tokens)]
+
+
+def _joined(parts: Sequence[Ints]) -> Ints:
+    return np.concatenate(parts) if parts else np.empty(0, np.int32)
+
+
+def _read(number: int, group: Any) -> Group:
+    if manager := getattr(group, "manager_config", None):
+        specs, rules, owner = group.kv_cache_specs, manager.params, group
+        kinds = {f"{type(s).__name__} in {manager.manager_cls.__name__}" for s in specs.values()}
+    else:
+        spec = group.kv_cache_spec
+        specs = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
+        rules = owner = next(iter(specs.values()), spec)
+        kinds = {type(each).__name__ for each in (rules, *specs.values())}
+    name = f"cache group {number} ({', '.join(sorted(kinds))})"
+    classes = {_KINDS.get(kind) for kind in kinds}
+    state_class = classes.pop() if len(classes) == 1 else None
+    if not state_class:
+        raise SetupError(f"{name} is of a kind that warmturn does not know")
+    is_plain = (
+        getattr(owner, "prefix_cacheable", True)
+        and getattr(group, "enable_kv_transfer", True)
+        and not getattr(group, "host_resident", False)
+        and not getattr(rules, "non_causal", False)
+    )
+    if not is_plain:
+        raise SetupError(f"{name} holds state that cannot be reused from a prefix")
+    window = None
+    if state_class is WINDOW:
+        window = rules.sliding_window + getattr(rules, "extra_retained_tokens", 0)
+    return Group(number, state_class, owner.block_size, window, specs)

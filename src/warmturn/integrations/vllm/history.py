@@ -1,0 +1,81 @@
+"""What has been computed before, as a cache that is too large to miss. It explains the misses of
+the real ones, and knows where prompts part."""
+
+from collections import OrderedDict
+from dataclasses import replace
+from itertools import count
+
+from warmturn.cache.checkpoint import Offers, Rank
+from warmturn.cache.core import Cache, Match
+from warmturn.cache.ending import Ending
+from warmturn.cache.keys import Line
+from warmturn.cache.layout import Layout
+from warmturn.cache.policies.lru import Lru
+from warmturn.cache.report import causes
+from warmturn.cache.store import CountingStore
+from warmturn.cache.tier import Tier
+from warmturn.cache.turn import Turn
+from warmturn.integrations.vllm.groups import Groups
+from warmturn.integrations.vllm.messages import Found
+
+_REMEMBERED_TOKENS = 1 << 24
+_CHECKPOINT_TOKENS = 64  # that one is taken to weigh
+_REMEMBERED_TURNS = 1 << 14
+
+
+class History:
+    def __init__(self, groups: Groups):
+        self._groups = groups
+        layout = Layout(1, recurrent_bytes=_CHECKPOINT_TOKENS * groups.outline.has_checkpoints)
+        store = CountingStore(layout, _REMEMBERED_TOKENS)
+        self._cache = Cache(layout, [Tier("ideal", layout, store, Lru())], _REMEMBERED_TOKENS // 4)
+        self._conversations: OrderedDict[Turn, int] = OrderedDict()
+        self._numbers = count(1)
+
+    def begin(self, line: Line, now_s: float) -> tuple[Turn, int]:
+        """Its turn, and the number of the conversation that it seems to go on with."""
+        last = self._match(line, len(line.ids)).last
+        number = self._conversations.get(last.turn) if last and last.turn else None
+        turn = self._cache.begin(line.ids, line.salt, len(line.ids) - 1, now_s)
+        number = self._conversations[turn] = (turn.habit.returns and number) or next(self._numbers)
+        if len(self._conversations) > _REMEMBERED_TURNS:
+            self._conversations.popitem(last=False)
+        return turn, number
+
+    def add(self, turn: Turn, line: Line, computed: int, offers: Offers) -> None:
+        match = self._match(line, computed)
+        match = replace(match, tier=None, resume=min([match.held, *offers]))
+        lease, _ = self._cache.acquire(match, line.salt, turn)
+        self._cache.commit(lease, line.ids[:computed], dict.fromkeys(offers, Rank.END))
+        self._cache.release(lease)
+
+    def end(self, turn: Turn, line: Line, computed: int, ending: Ending, now_s: float) -> None:
+        self._cache.end(turn, line.ids[:computed], line.salt, ending, now_s)
+
+    def fork(self, line: Line, length: int) -> int:
+        """The last place where a checkpoint would serve both this prompt and an earlier one."""
+        return self._groups.floor(min(self._match(line, length).known, length - 1))
+
+    def causes(
+        self, line: Line, length: int, position: int, found: list[Found], failed_until: int
+    ) -> dict[str, int]:
+        """Of the tokens past the position that a prompt resumed at."""
+        match, floor = self._match(line, length), self._groups.floor
+        stored = min((each.stored for each in found), default=0)
+        held = min((each.held for each in found), default=0)
+        failed_until = max([failed_until, *(each.failed_until for each in found)])
+        evicted = floor(match.resume)
+        computed = causes(position, length, failed_until, stored, held, evicted)
+        position = length - computed["new"]
+        # No cache could have had these: vLLM takes state only at the ends of some blocks.
+        ends = {"no_checkpoint": floor(min(match.known, length - 1)), "partial_block": match.known}
+        for cause, end in ends.items():
+            tokens = max(0, end - position)
+            computed[cause], position = computed.get(cause, 0) + tokens, position + tokens
+        return computed | {"new": length - position}
+
+    def clear(self) -> None:
+        self._cache.clear()
+
+    def _match(self, line: Line, length: int) -> Match:
+        return self._cache.lookup(line.ids[:length], line.salt, limit=length - 1)

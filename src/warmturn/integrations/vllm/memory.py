@@ -1,0 +1,156 @@
+"""One rank's part of vLLM's cache, as opaque bytes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+
+from warmturn.cache.keys import Address
+from warmturn.cache.layout import Layout, StateClass
+from warmturn.errors import SetupError
+from warmturn.integrations.vllm.groups import Group, Groups
+from warmturn.kernels.step import Ints
+from warmturn.storage.record import Bytes
+
+FULL, WINDOW, RECURRENT = StateClass
+
+
+class Memory:
+    """A payload is, for each block of its page and each of that group's layers, the bytes as they
+    lie. This copies with numpy, so that torch's threads never wake beside vLLM's."""
+
+    def __init__(self, groups: Groups, tensors: Mapping[str, torch.Tensor], blocks: int):
+        views = {group.number: _views(group, tensors, blocks) for group in groups.all}
+        rows = {number: list(map(self._rows, each)) for number, each in views.items()}
+        self._columns = {c: [rows[g.number] for g in groups.columns(c)] for c in StateClass}
+        self._sizes = {
+            state_class: [view.shape[1] for column in columns for view in column]
+            for state_class, columns in self._columns.items()
+        }
+        full, window = (self.page_bytes(c) // groups.paging.tokens(c) for c in (FULL, WINDOW))
+        self.layout = Layout(full, window, groups.outline.window, self.page_bytes(RECURRENT))
+
+    def page_bytes(self, state_class: StateClass) -> int:
+        return sum(self._sizes[state_class])
+
+    def fence(self) -> None:
+        """On vLLM's thread. Later copies come after all that it has launched so far."""
+
+    def buffer(self, size_bytes: int) -> Bytes:
+        return np.empty(size_bytes, np.uint8)
+
+    def read(self, page: Ints, address: Address, payload: Bytes) -> None:
+        if len(page):
+            np.concatenate(self._pieces(page, address), out=payload)
+
+    def write(self, page: Ints, address: Address, payload: Bytes) -> None:
+        end = 0
+        for piece in self._pieces(page, address):
+            piece[:], end = payload[end : end + len(piece)], end + len(piece)
+
+    def in_place(self, page: Ints, address: Address) -> list[Bytes] | None:
+        return self._pieces(page, address)
+
+    def _rows(self, view: torch.Tensor) -> Any:
+        return view.numpy()
+
+    def _pieces(self, page: Ints, address: Address) -> list[Any]:
+        columns = zip(page.tolist(), self._columns[address.state_class], strict=True)
+        return [view[block] for block, column in columns for view in column]
+
+
+class AcceleratorMemory(Memory):
+    """A page is gathered on the device and crosses in one copy, on a stream of its own, to or from
+    pinned memory. It has never run on a GPU."""
+
+    def __init__(self, groups: Groups, tensors: Mapping[str, torch.Tensor], blocks: int):
+        super().__init__(groups, tensors, blocks)
+        self._device = next(iter(tensors.values())).device
+        self._module = torch.get_device_module(self._device)
+        self.fence()
+
+    def fence(self) -> None:
+        event = self._module.Event()
+        event.record(self._module.current_stream(self._device))
+        self._fence = event
+
+    def buffer(self, size_bytes: int) -> Bytes:
+        self._module.set_device(self._device)  # or this thread would open a context on the first
+        pins = self._device.type != "cpu"
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pins).numpy()
+
+    def read(self, page: Ints, address: Address, payload: Bytes) -> None:
+        if len(page):
+            with self._side_stream():
+                torch.from_numpy(payload).copy_(torch.cat(self._pieces(page, address)))
+
+    def write(self, page: Ints, address: Address, payload: Bytes) -> None:
+        if len(page):
+            with self._side_stream():
+                source = torch.from_numpy(np.require(payload, requirements="W"))
+                if not source.is_pinned():
+                    source = torch.from_numpy(self.buffer(len(payload))).copy_(source)
+                sizes, pieces = self._sizes[address.state_class], self._pieces(page, address)
+                whole = source.to(self._device, non_blocking=True)
+                torch.split_with_sizes_copy(whole, sizes, out=pieces)
+
+    def in_place(self, page: Ints, address: Address) -> None:
+        return None
+
+    def _rows(self, view: torch.Tensor) -> torch.Tensor:
+        return view
+
+    @contextmanager
+    def _side_stream(self) -> Iterator[None]:
+        self._module.set_device(self._device)
+        stream, done = self._module.Stream(), self._module.Event()
+        stream.wait_event(self._fence)
+        with self._module.stream(stream), torch.inference_mode():
+            yield
+            done.record(stream)
+        done.synchronize()
+
+
+def open_memory(groups: Groups, tensors: Mapping[str, torch.Tensor], blocks: int) -> Memory:
+    is_host = all(tensor.device.type == "cpu" for tensor in tensors.values())
+    return (Memory if is_host else AcceleratorMemory)(groups, tensors, blocks)
+
+
+def _views(group: Group, tensors: Mapping[str, torch.Tensor], blocks: int) -> list[torch.Tensor]:
+    """Each is [block, byte], and its rows are dense."""
+    views = []
+    for layer, spec in group.specs.items():
+        tensor = tensors.get(layer)
+        if not isinstance(tensor, torch.Tensor) or len(tensor) % blocks:
+            raise SetupError(f"the cache of {layer} is not a tensor that begins with its blocks")
+        runs = _runs(tensor.unflatten(0, (blocks, -1)))
+        if group.state_class is RECURRENT:  # what pads it is left over from other requests
+            parts = zip(spec.shapes, spec.dtypes, strict=True)
+            size_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
+            runs = [run[:, :size_bytes] for run in runs]
+        else:
+            size_bytes = spec.unpadded_page_size_bytes
+        if sum(run.shape[1] for run in runs) < size_bytes:
+            raise SetupError(f"the cache of {layer} keeps part of its page outside its tensor")
+        views += runs
+    return views
+
+
+def _runs(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The pieces that each block's elements lie in, whatever the order of the dimensions."""
+    unit = tensor.element_size()
+    steps = [(s * unit, n) for s, n in zip(tensor.stride()[1:], tensor.shape[1:], strict=True)]
+    run_bytes, gaps = unit, []
+    for stride, count in sorted(step for step in steps if step[1] > 1):
+        if stride == run_bytes:
+            run_bytes *= count
+        else:
+            gaps.append(range(0, stride * count, stride))
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    shape, strides = (len(tensor), run_bytes), (tensor.stride(0) * unit, 1)
+    first = int(tensor.storage_offset()) * unit
+    return [raw.as_strided(shape, strides, first + sum(each)) for each in product(*gaps)]

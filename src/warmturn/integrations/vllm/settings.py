@@ -1,0 +1,107 @@
+"""The connector's options, and what it needs of vLLM's."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+from warmturn.errors import SetupError
+from warmturn.sizes import parse_size
+from warmturn.tiers.options import TierOptions
+
+log = logging.getLogger(__name__)
+
+OLDEST, NEWEST = (0, 28), (0, 35)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(TierOptions):
+    trace_log: str | None = None
+    weights_id: str | None = None
+
+    @classmethod
+    def read(cls, given: dict[str, Any]) -> Self:
+        known = [each.name for each in fields(cls)]
+        for name, value in given.items():
+            if name not in known:
+                raise SetupError(f"there is no option {name!r}, only {', '.join(known)}")
+            is_size = name in ("host_cache", "disk_cache") and type(value) is int
+            if not (is_size or value is None or (isinstance(value, str) and value)):
+                raise SetupError(f"{name} must be a string that is not empty")
+        settings = cls(**{name: value for name, value in given.items() if value is not None})
+        if not settings.has_lower_tiers:
+            raise SetupError("it needs a tier: give host_cache, disk_dir or remote_cache")
+        return settings
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether a record can meet another process than the one that wrote it."""
+        return self.disk_dir is not None or self.remote_cache is not None
+
+    def of_rank(self, rank: int, ranks: int, replica: int) -> Self:
+        """Its share of the sizes, and a folder of its own."""
+        own = self
+        if self.host_cache is not None:
+            own = replace(own, host_cache=parse_size(self.host_cache) // ranks)
+        if self.disk_dir is not None:
+            part = f"rank-{replica * ranks + rank}" if replica or ranks > 1 else ""
+            folder = Path(self.disk_dir) / part
+            own = replace(own, disk_dir=folder, disk_cache=self.disk_bytes // ranks)
+        return own
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """Names the connector in a refusal, and spells options as its configuration does."""
+    try:
+        yield
+    except SetupError as error:
+        message = str(error)
+        for each in fields(Settings):
+            message = message.replace("--" + each.name.replace("_", "-"), each.name)
+        raise SetupError(f"WarmturnConnector: {message}") from error.__cause__
+
+
+def check_version(version: str) -> None:
+    """Before 0.28, vLLM takes it that a connector loads recurrent state on every hit of its own."""
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    supported = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
+    if release and release < OLDEST:
+        raise SetupError(f"it needs vLLM {supported}, and this is {version}")
+    if not release or release > NEWEST:
+        log.warning("WarmturnConnector was written for vLLM %s, and this is %s", supported, version)
+
+
+def check_config(config: Any, settings: Settings) -> None:
+    parallel, cache = config.parallel_config, config.cache_config
+    split = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    refusals = {
+        # Only then does vLLM keep a load off blocks that a step in flight still writes.
+        'kv_role must be "kv_both"': config.kv_transfer_config.kv_role != "kv_both",
+        "it needs --enable-prefix-caching": not cache.enable_prefix_caching,
+        "pipeline parallelism is not supported": parallel.pipeline_parallel_size > 1,
+        "context parallelism is not supported": split > 1,
+        # It takes a block's reference count for the number of requests that share the block.
+        "it needs --disable-cascade-attn": (
+            not getattr(config.model_config, "disable_cascade_attn", True)
+        ),
+        "--use-replayssm is not supported": getattr(cache, "use_replayssm", False),
+        "with --weight-transfer-config the weights change, so it can have only host_cache": (
+            settings.is_lasting and getattr(config, "weight_transfer_config", None)
+        ),
+    }
+    for refusal, applies in refusals.items():
+        if applies:
+            raise SetupError(refusal)
+
+
+def why_verify_first(policy: str, groups: int, takes_failed_requests: bool) -> str | None:
+    """What keeps vLLM from recomputing after a load that has failed, if anything does."""
+    if groups > 1 and not takes_failed_requests:
+        return "this release of vLLM ends when a hybrid model's load fails"
+    if policy != "recompute":
+        return f'kv_load_failure_policy is "{policy}" and not "recompute"'
+    return None

@@ -1,0 +1,188 @@
+"""The half in each of vLLM's workers. It has the rank's tiers, and a thread of its own for them."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+
+from warmturn.cache.keys import Address, Line
+from warmturn.cache.layout import StateClass
+from warmturn.cache.shelf import Shelf
+from warmturn.cache.turn import Turn
+from warmturn.integrations.vllm import messages as m
+from warmturn.integrations.vllm.groups import Groups
+from warmturn.integrations.vllm.loads import Loads
+from warmturn.kernels.step import Ints
+from warmturn.storage.codec import Codec
+from warmturn.storage.folder import Folder
+from warmturn.storage.lower import RETRY_S, Context
+from warmturn.tiers.lower import FLUSH_S, TIMED_TOKENS, Lower
+from warmturn.tiers.opening import open_tiers
+from warmturn.tiers.options import TierOptions
+
+
+class _Pins:
+    """The scheduler has pinned a store's blocks. This tells when they have all been copied."""
+
+    def __init__(self) -> None:
+        self.store = 0  # that is being added
+        self.pages: Counter[int] = Counter()  # yet to copy, by store
+        self._stores: dict[int, int] = {}  # by the identity of a page
+
+    def hold(self, page: Ints) -> None:
+        self._stores[id(page)] = self.store
+        self.pages[self.store] += 1
+
+    def let_go(self, state_class: StateClass, page: Ints) -> None:
+        self.pages[self._stores.pop(id(page))] -= 1
+
+    def is_foreign(self, pages: Ints) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class _Visit:
+    line: Line
+    turns: dict[Shelf, Turn]
+    loads: Loads
+
+
+class Worker:
+    def __init__(
+        self,
+        groups: Groups,
+        codec: Codec,
+        context: Context,
+        options: TierOptions,
+        folder: Folder | None,
+        verifies_first: bool,
+    ):
+        self._groups, self._mailbox, self._folder = groups, context.mailbox, folder
+        self._pins = _Pins()
+        self.lower = Lower(self._pins, codec, context, None, "store")
+        open_tiers(self.lower, options, folder)
+        self._copier = context.make_workers("copier", 1) if verifies_first else None
+        self._visits: dict[str, _Visit] = {}
+        self._busy: dict[Loads, None] = {}
+        self._replies: SimpleQueue[m.Reply] = SimpleQueue()
+        self._orders, self._is_hurried, self._is_closing = 0, False, False
+        self._status: m.Status | None = None
+        self._fault: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="warmturn tiers", daemon=True)
+
+    # On vLLM's thread.
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def tell(self, orders: list[m.Order]) -> None:
+        self._mailbox.post(partial(self._obey_all, orders))
+
+    def replies(self) -> list[m.Reply]:
+        if self._fault:
+            raise RuntimeError("warmturn's tiers have stopped") from self._fault
+        replies = [self._replies.get() for _ in range(self._replies.qsize())]
+        statuses = [each for each in replies if isinstance(each, m.Status)]
+        return [each for each in replies if not isinstance(each, m.Status)] + statuses[-1:]
+
+    def close(self) -> None:
+        self._mailbox.post(partial(setattr, self, "_is_closing", True))
+        if self._thread.is_alive():
+            self._thread.join(2 * FLUSH_S)
+        self.lower.close()
+        if self._copier:
+            self._copier.close()
+        if self._folder:
+            self._folder.close()
+
+    # On its own.
+
+    def work(self) -> None:
+        """Does all that can be done without waiting."""
+        self.lower.poll()
+        self._is_hurried = self._is_hurried and self.lower.hurry()
+        for loads in list(self._busy):
+            loads.advance()
+            if not loads.is_busy:
+                del self._busy[loads]
+        for number in [number for number, pages in self._pins.pages.items() if not pages]:
+            del self._pins.pages[number]
+            self._replies.put(m.Copied(number))
+        tiers = {tier.name: tier.status() for tier in self.lower.tiers}
+        if (status := m.Status(self._orders, self.lower.pending, tiers)) != self._status:
+            self._status = status
+            self._replies.put(status)
+
+    def _run(self) -> None:
+        try:
+            while not self._is_closing:
+                self.work()
+                if not self._is_closing:
+                    self._mailbox.wait(RETRY_S)
+            for visit in self._visits.values():
+                visit.loads.drop()
+            self.lower.flush()
+        except Exception as error:  # vLLM would wait for ever, or go on with blocks half written
+            self._fault = error
+
+    def _obey_all(self, orders: list[m.Order]) -> None:
+        for order in orders:
+            self._obey(order)
+        self._orders += len(orders)
+
+    def _obey(self, order: m.Order) -> None:
+        match order:
+            case m.Arrive():
+                self._arrive(order)
+            case m.Extend():
+                self._visits[order.request_id].line.extend(order.ids)
+            case m.Look():
+                self._engage(order.request_id).look(order)
+            case m.Fetch():
+                self._engage(order.request_id).fetch(order)
+            case m.Store():
+                self._store(self._visits[order.request_id], order)
+            case m.Leave():
+                visit = self._visits.pop(order.request_id)
+                visit.loads.drop()
+                ids, salt = visit.line.ids[: order.computed], visit.line.salt
+                for shelf, turn in visit.turns.items():
+                    shelf.cache.end(turn, ids, salt, order.ending, order.at_s)
+            case m.Prefilled(tokens, took_s):
+                if tokens >= TIMED_TOKENS:
+                    self.lower.planner.prefill.note(tokens, took_s, self.lower.context.clock())
+            case m.Hurry():
+                self._is_hurried = True
+            case m.Clear():
+                self.lower.clear()
+
+    def _arrive(self, order: m.Arrive) -> None:
+        line = Line(order.prompt, order.salt, self._groups.paging, order.inputs)
+        start = self._groups.floor(len(line.ids) - 1)
+        turns = {
+            shelf: shelf.cache.begin(line.ids, line.salt, start, order.at_s)
+            for shelf in self.lower.shelves
+        }
+        loads = Loads(line, self.lower, self._groups, self._copier, self._replies.put)
+        self._visits[order.request_id] = _Visit(line, turns, loads)
+
+    def _engage(self, request_id: str) -> Loads:
+        loads = self._visits[request_id].loads
+        self._busy[loads] = None
+        return loads
+
+    def _store(self, visit: _Visit, order: m.Store) -> None:
+        line, end = visit.line, max(order.offers)
+        visit.loads.drop()  # what it has staged, if vLLM has done without
+        for tier in self.lower.local:
+            tier.shelf.keep(visit.turns[tier.shelf], line, order.offers)
+            tier.check_fit(end)
+        addresses = dict.fromkeys(line.pages(StateClass.FULL, 0, end))
+        for position in order.offers:
+            addresses |= dict.fromkeys(self._groups.checkpoint(line, position))
+        page_of: Callable[[Address], Ints] = partial(self._groups.page, order.tables)
+        self._pins.store, self._pins.pages[order.number] = order.number, 0
+        # What a remote tier turns out to have lost goes with the conversation's next store.
+        self.lower.store(line, addresses, page_of, if_gone=lambda: None)

@@ -1,0 +1,1 @@
+"""The tiers below a device, whoever owns it: opening them, storing, and choosing what to load."""
