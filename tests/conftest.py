@@ -13,6 +13,7 @@ torch.set_num_threads(1)  # the models are tiny, and the kernels under test need
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the parity and cache tests run")
     parser.addoption("--llama-cpp", help="a source tree of llama.cpp, for Granite's chat template")
+    parser.addoption("--vllm", help="the Python of an environment that has vLLM")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,352 @@
+"""Against a real vLLM: `make test-vllm`. The models have random weights.
+
+A cold run is the same request under a salt that has never been used.
+"""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support import models, vllm
+from tests.support.stores import RedisStore
+from warmturn.cache.keys import Address
+from warmturn.storage import record
+from warmturn.storage.folder import SUBFOLDER
+
+pytestmark = pytest.mark.opt_in
+
+PROMPT_TOKENS, REPLY_TOKENS = 530, 40
+
+
+@dataclass(frozen=True)
+class Case:
+    classes: str  # their letters
+    block: int
+    config: dict
+    options: tuple = ()
+    dtype: str = "float32"
+    tolerance: float = 1e-4  # vLLM's sums depend on how a prompt is cut into steps
+    cache_mib: int = 3  # a few conversations' worth
+
+
+# Its kernels for a CPU take only some shapes, and the delta rule only in bfloat16.
+DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128}
+DELTA |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+CASES = {
+    "llama": Case("f", 32, {"head_dim": 32}),
+    "gemma3": Case("fw", 32, {"sliding_window": 64}, cache_mib=2),
+    "granite": Case("fr", 64, {"hidden_size": 128}, ("--max-num-batched-tokens", 64), cache_mib=2),
+    "qwen3_5": Case("fr", 160, DELTA, dtype="bfloat16", tolerance=0.05, cache_mib=5),
+}
+
+
+def text(length, seed=None):
+    return random.Random(seed).choices(range(3, models.VOCAB), k=length)
+
+
+def cold(server, prompt, tokens=8, **fields):
+    answer = server.ask(prompt, tokens, cache_salt=uuid.uuid4().hex, **fields)
+    assert answer.cached == 0
+    return answer
+
+
+def check_same(answer, expected, tolerance):
+    """Two tokens that are as likely as each other, within the tolerance, may change places."""
+    pairs = zip(answer.tokens, expected.tokens, strict=True)
+    same = next((at for at, (one, other) in enumerate(pairs) if one != other), len(answer.tokens))
+    assert answer.logprobs[: same + 1] == pytest.approx(
+        expected.logprobs[: same + 1], abs=tolerance
+    )
+    assert same == len(answer.tokens) or tolerance > 0.01
+
+
+def check_hit(server, case, prompt, expected, least, tier="disk"):
+    server.reset()
+    answer = server.ask(prompt, len(expected.tokens))
+    assert answer.cached >= least // case.block * case.block > 0
+    assert answer.report["reused"] == {tier: answer.cached}
+    assert answer.cached + sum(answer.report["computed"].values()) == len(prompt)
+    check_same(answer, expected, case.tolerance)
+    return answer
+
+
+@pytest.fixture(scope="module")
+def start(request, tmp_path_factory):
+    """Takes a family, vLLM's options and the connector's."""
+    python, home = request.config.getoption("--vllm"), tmp_path_factory.mktemp("vllm")
+    if not python:
+        pytest.skip("give --vllm, the Python of an environment that has it")
+
+    def start(family, *options, **settings):
+        case, folder = CASES[family], home / family
+        if not folder.exists():
+            model = models.make_model(family, **case.config)
+            models.save(model.to(getattr(torch, case.dtype)), folder)
+        sizes = ("--block-size", case.block, "--kv-cache-memory-bytes", case.cache_mib << 20)
+        options = (*sizes, "--max-model-len", 1024, "--dtype", case.dtype, *case.options, *options)
+        command = vllm.command(python, folder, *options, *vllm.connector(**settings))
+        return vllm.serving(command, home / f"{family}-{uuid.uuid4().hex[:6]}.log")
+
+    return start
+
+
+@dataclass
+class Rig:
+    case: Case
+    server: vllm.Vllm
+    folder: Path
+    prompt: list  # of a turn before the restart
+    reply: vllm.Answer
+
+
+def after_a_turn(server, folder):
+    """A new conversation's second prompt, its cold answer, and the first turn's files."""
+    server.reset(external=True)
+    prompt = text(PROMPT_TOKENS)
+    second = prompt + server.ask(prompt, REPLY_TOKENS).tokens + text(50)
+    server.reset()
+    files = list((folder / SUBFOLDER).iterdir())
+    return second, cold(server, second), files
+
+
+@pytest.fixture(scope="module", params=CASES)
+def rig(request, start, tmp_path_factory):
+    """A server that has been restarted."""
+    family, folder = request.param, tmp_path_factory.mktemp("disk")
+    settings = {"disk_dir": folder, "trace_log": folder / "trace.jsonl"}
+    with start(family, **settings) as server:
+        reply = server.ask(prompt := text(PROMPT_TOKENS, seed=0), REPLY_TOKENS)
+        assert reply.report["computed"] == {"new": PROMPT_TOKENS}
+    with start(family, **settings) as server:
+        yield Rig(CASES[family], server, folder, prompt, reply)
+
+
+def test_turns_hit_after_a_restart(rig):
+    again = check_hit(rig.server, rig.case, rig.prompt, rig.reply, PROMPT_TOKENS - 1)
+    assert again.tokens == rig.reply.tokens
+    assert {name[0] for name in again.report["moved_bytes"]} == set(rig.case.classes)
+    second = rig.prompt + rig.reply.tokens + text(50, seed=1)
+    check_hit(rig.server, rig.case, second, cold(rig.server, second), PROMPT_TOKENS - 1)
+
+
+def test_next_turn_hits_after_a_reset(rig):
+    second, expected, _ = after_a_turn(rig.server, rig.folder)
+    before = rig.server.metric("warmturn:reused_tokens_total", tier="disk")
+    # vLLM keeps no recurrent state of a reply, unless it is told to.
+    least = PROMPT_TOKENS - 1 + REPLY_TOKENS * ("r" not in rig.case.classes)
+    answer = check_hit(rig.server, rig.case, second, expected, least)
+    rig.server.reset()
+    after = rig.server.metric("warmturn:reused_tokens_total", tier="disk")
+    assert after - before == answer.cached
+
+
+@pytest.mark.parametrize("letter", "fwr")
+def test_zeroing_a_class_under_a_sound_checksum_shows(rig, letter):
+    if letter not in rig.case.classes:
+        pytest.skip("the model has none")
+    second, expected, files = after_a_turn(rig.server, rig.folder)
+    for file in [file for file in files if file.name.split("-")[1][0] == letter]:
+        header = record.parse(encoded := np.fromfile(file, np.uint8))
+        encoded[record.HEADER_BYTES :] = 0
+        address = Address.named(file.name.partition("-")[2])
+        record.seal(encoded, address, header.fingerprint, header.numerics_id)
+        encoded.tofile(file)
+    rig.server.reset()
+    answer = rig.server.ask(second)
+    assert answer.cached
+    with pytest.raises(AssertionError):
+        check_same(answer, expected, rig.case.tolerance)
+
+
+def damage(files, letter):
+    for file in [file for file in files if file.name.split("-")[1][0] == letter]:
+        encoded = bytearray(file.read_bytes())
+        encoded[-1] ^= 1
+        file.write_bytes(encoded)
+
+
+def check_recomputed(server, case, second, expected):
+    server.reset()
+    faults = server.metric("warmturn:tier_faults_total", kind="damaged")
+    answer = server.ask(second)
+    assert (answer.cached, answer.report["reused"]) == (0, {})
+    assert answer.report["computed"]["load_failed"] >= PROMPT_TOKENS // case.block * case.block
+    check_same(answer, expected, case.tolerance)
+    server.reset()
+    assert server.metric("warmturn:tier_faults_total", kind="damaged") > faults
+    check_hit(server, case, second, expected, len(second) - 1)  # it has been stored again
+
+
+def test_damaged_record_gives_a_recompute(rig):
+    second, expected, files = after_a_turn(rig.server, rig.folder)
+    damage(files, rig.case.classes[-1])
+    check_recomputed(rig.server, rig.case, second, expected)
+
+
+def test_salts_share_nothing(rig):
+    prompt = text(PROMPT_TOKENS)
+    for salt, hits in (("a", False), ("b", False), (None, False), ("a", True)):
+        rig.server.reset()
+        assert bool(rig.server.ask(prompt, 1, cache_salt=salt).cached) == hits
+
+
+def test_second_conversation_leaves_a_checkpoint_where_the_system_prompt_ends(rig):
+    system = text(330)
+    for _ in range(2):
+        rig.server.reset()
+        rig.server.ask(system + text(400), 1)
+    third = system + text(400)
+    check_hit(rig.server, rig.case, third, cold(rig.server, third), len(system))
+
+
+def cancel(server, prompt, rng):
+    """Hangs up at some point from its lookup to its reply."""
+    body = server.body(prompt, 100, stream=True)
+    timeout = httpx.Timeout(60, read=rng.choice([0.002, 0.01, 0.05, 0.3]))
+    url = f"{server.url}/v1/completions"
+    with (
+        suppress(httpx.ReadTimeout),
+        httpx.stream("POST", url, json=body, timeout=timeout) as reply,
+    ):
+        next(sent.iter_lines())
+
+
+def check_conversations(server, case):
+    system = text(200)
+
+    def talk(seed):
+        rng, history, turns = random.Random(seed), system + text(200), []
+        for _ in range(4):
+            history = history + text(rng.randrange(1, 90))
+            if rng.random() < 0.6:
+                cancel(server, history, rng)
+            turns.append((history, answer := server.ask(history, rng.randrange(1, 30))))
+            history = history + answer.tokens
+        return turns
+
+    with ThreadPoolExecutor(8) as threads:
+        turns = [turn for each in threads.map(talk, range(8)) for turn in each]
+    server.reset()
+    loaded = [answer for _, answer in turns if answer.report["reused"].keys() - {"device"}]
+    assert len(loaded) >= 4
+    for prompt, answer in turns:
+        assert sum(answer.report["reused"].values()) == answer.cached
+        check_same(answer, cold(server, prompt, len(answer.tokens)), case.tolerance)
+
+
+def test_eight_conversations_with_cancels_stay_right(rig):
+    check_conversations(rig.server, rig.case)
+
+
+def test_trace_log_can_be_planned(rig, tmp_path):
+    rig.server.ask(rig.prompt, 1)
+    rig.server.ask(rig.prompt, 1)
+    shutil.copy(rig.folder / "trace.jsonl", tmp_path)
+    model = httpx.get(f"{rig.server.url}/v1/models").json()["data"][0]["id"]
+    plan = [sys.executable, "-m", "warmturn", "plan", tmp_path / "trace.jsonl", "--model", model]
+    plan += ["--device-cache", "1GiB", "--policy", "adaptive", "--warmup", "0", "--json"]
+    (run,) = json.loads(subprocess.check_output(plan))["runs"]
+    assert run["reused"]["device"] >= PROMPT_TOKENS - 1
+
+
+def test_by_default_records_are_verified_before_a_hit_is_claimed(start, tmp_path):
+    """vLLM's own policy is to fail a request whose load has."""
+    case = CASES["granite"]
+    with start("granite", failure_policy=None, disk_dir=tmp_path) as server:
+        assert "reads records before it claims a hit" in server.log.read_text()
+        second, expected, files = after_a_turn(server, tmp_path)
+        damage(files, "r")
+        check_recomputed(server, case, second, expected)
+        check_conversations(server, case)
+
+
+def test_hit_needs_both_tensor_parallel_ranks(start, tmp_path):
+    case, settings = CASES["gemma3"], {"disk_dir": tmp_path, "disk_cache": "64MiB"}
+    with start("gemma3", "--tensor-parallel-size", 2, **settings) as server:
+        second, expected, files = after_a_turn(server, tmp_path / "rank-1")
+        assert server.metric("warmturn:capacity_bytes") == 64 << 20
+        others = {file.name for file in (tmp_path / "rank-0" / SUBFOLDER).iterdir()}
+        assert files
+        assert not others & {file.name for file in files}
+        damage(files, "w")
+        check_recomputed(server, case, second, expected)
+        check_conversations(server, case)
+
+
+def test_second_server_resumes_from_redis_and_then_from_its_host(start):
+    store, case = RedisStore(), CASES["granite"]
+    store.start()
+    try:
+        with start("granite", remote_cache=store.url) as server:
+            first = server.ask(prompt := text(PROMPT_TOKENS))
+            server.reset()
+        with start("granite", remote_cache=store.url, host_cache="64MiB") as server:
+            check_hit(server, case, prompt, first, PROMPT_TOKENS, "remote")
+            check_hit(server, case, prompt, first, PROMPT_TOKENS, "host")
+            store.stop()
+            check_conversations(server, case)
+    finally:
+        store.stop()
+
+
+def save_adapter(folder, seed):
+    generator, stem = torch.Generator().manual_seed(seed), "base_model.model.model.layers.0"
+    shapes = {"lora_A": (8, 64), "lora_B": (64, 8)}
+    weights = {
+        f"{stem}.self_attn.v_proj.{name}.weight": torch.randn(shape, generator=generator) / 4
+        for name, shape in shapes.items()
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def test_adapter_is_known_by_its_weights(start, tmp_path):
+    prompt, hits = text(PROMPT_TOKENS), []
+    modules = [f"{name}={tmp_path / name}" for name in ("kept", "retrained")]
+    options = ("--dtype", "bfloat16", "--enable-lora", "--lora-modules", *modules)
+    save_adapter(tmp_path / "kept", 0)
+    for seed in (1, 2):
+        save_adapter(tmp_path / "retrained", seed)
+        with start("llama", *options, disk_dir=tmp_path) as server:
+            for fields in ({"model": "kept"}, {"model": "retrained"}, {}):
+                server.reset()
+                hits.append(bool(server.ask(prompt, 1, **fields).cached))
+            server.reset()
+    assert hits == [False, False, False, True, False, True]
+
+
+def test_speculation_leaves_no_draft_in_a_record(start):
+    drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2})
+    with start("gemma3", "--speculative-config", drafts, host_cache="64MiB") as server:
+        check_conversations(server, CASES["gemma3"])
+        assert server.metric("vllm:spec_decode_num_draft_tokens_total")
+
+
+def test_unknown_kind_of_group_is_refused_by_name(request, tmp_path):
+    """Llama 4 attends in chunks."""
+    config = {"model_type": "llama4_text", "head_dim": 32, "attention_chunk_size": 64}
+    config |= {"no_rope_layers": [1, 0, 1], "moe_layers": [], "intermediate_size_mlp": 88}
+    config |= {"architectures": ["Llama4ForCausalLM"], "num_local_experts": 2}
+    models.make_config("llama", **config).save_pretrained(tmp_path)
+    models.save_tokenizer(tmp_path)
+    options = ("--load-format", "dummy", "--kv-cache-memory-bytes", 16 << 20)
+    options += ("--no-disable-hybrid-kv-cache-manager", *vllm.connector(host_cache="1MiB"))
+    command = vllm.command(request.config.getoption("--vllm"), tmp_path, *options)
+    with pytest.raises(AssertionError), vllm.serving(command, log := tmp_path / "log"):
+        pass
+    assert "ChunkedLocalAttention" in log.read_text().rpartition("WarmturnConnector: ")[2][:200]
