@@ -4,11 +4,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 AGENTS ?= .venv/agents
+VLLM_VERSION ?= 0.32.0
+VLLM ?= $(HOME)/.cache/warmturn/vllm-$(VLLM_VERSION)
 KERNELS := src/warmturn/kernels
 BASELINE := $(KERNELS)/_baseline.abi3.so
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
 
-.PHONY: serve test lint test-arm64 test-agents bench
+.PHONY: serve test lint test-arm64 test-agents test-vllm vllm bench
 
 serve: .venv/installed
 	$(BIN)/warmturn serve $(MODEL) --disk-dir $(DISK_DIR) $(ARGS)
@@ -33,6 +35,13 @@ test-agents: .venv/installed-dev
 	HF_HUB_OFFLINE=1 PATH="$(abspath $(AGENTS))/node_modules/.bin:$$PATH" \
 		unshare -rn sh -c 'ip link set lo up && $(BIN)/pytest -m opt_in tests/agents $(ARGS)'
 
+# Needs unshare and ip. vLLM runs where there is no network but loopback.
+test-vllm: .venv/installed-dev vllm
+	unshare -rn sh -c 'ip link set lo up && \
+		$(BIN)/pytest -m opt_in tests/connector --vllm $(VLLM)/bin/python $(ARGS)'
+
+vllm: $(VLLM)/installed
+
 # LLAMA_CPP is a built source tree: see docs/benchmarks.md.
 bench: .venv/installed-dev
 	$(PIP) sentencepiece
@@ -42,6 +51,10 @@ bench: .venv/installed-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+$(VLLM)/installed: pyproject.toml tests/connector/install-vllm
+	PYTHON=$(PYTHON) tests/connector/install-vllm $(VLLM) $(VLLM_VERSION)
+	touch $@
 
 .venv/installed: $(PACKAGE) | $(BIN)/python
 	@echo "Installing warmturn and building its kernels"

@@ -221,7 +221,7 @@ def cancel(server, prompt, rng):
         suppress(httpx.ReadTimeout),
         httpx.stream("POST", url, json=body, timeout=timeout) as reply,
     ):
-        next(sent.iter_lines())
+        next(reply.iter_lines())
 
 
 def check_conversations(server, case):

@@ -29,6 +29,7 @@ VARIABLES = {
     "OMP_NUM_THREADS": "2",
     "OMP_WAIT_POLICY": "PASSIVE",
     "HF_HUB_OFFLINE": "1",
+    "PYTHONPATH": str(Path(__file__).parents[2] / "src"),  # not what was installed there
     "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
 }
 
