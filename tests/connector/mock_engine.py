@@ -82,7 +82,9 @@ class Request:
         return self.reason
 
     def rehash(self):
-        for end in range(HASH_TOKENS * (len(self.block_hashes) + 1), self.num_tokens + 1, HASH_TOKENS):
+        for end in range(
+            HASH_TOKENS * (len(self.block_hashes) + 1), self.num_tokens + 1, HASH_TOKENS
+        ):
             media = [each.identifier for each in self.mm_features if each.mm_position.offset < end]
             adapter = self.lora_request and self.lora_request.lora_name
             text = repr([self.cache_salt, adapter, media, self.all_token_ids[:end]])
@@ -123,7 +125,7 @@ class Engine:
         return request
 
     def step_until(self, condition):
-        deadline_s = time.monotonic() + 120
+        deadline_s = time.monotonic() + 30
         while not condition():
             assert time.monotonic() < deadline_s, "it never happened"
             self.step()
@@ -190,7 +192,10 @@ class Engine:
                 results = worker.get_transfer_results(set())
                 finished, failed = results.finished_recving, results.failed_recving
             else:
-                finished, bad = worker.get_finished(set())[1], worker.get_block_ids_with_load_errors()
+                finished, bad = (
+                    worker.get_finished(set())[1],
+                    worker.get_block_ids_with_load_errors(),
+                )
                 assert not bad or len(self.groups) == 1, "the engine has ended"
                 failed = {name for name in finished if bad & {*_ids(self.loading[name].request)[0]}}
             for name in finished:
@@ -262,7 +267,9 @@ class Engine:
         return places
 
     def _hash(self, request, group, index):
-        return request.block_hashes[(index + 1) * self.groups[group][1].block_size // HASH_TOKENS - 1]
+        return request.block_hashes[
+            (index + 1) * self.groups[group][1].block_size // HASH_TOKENS - 1
+        ]
 
     def _cached(self, request, position):
         places = self._needed(position)

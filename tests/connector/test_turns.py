@@ -350,13 +350,20 @@ def test_planted_bug_store_beside_the_step_that_computes_it(start, monkeypatch):
 
 
 def test_metrics_reach_prometheus_as_rises(start):
-    engine, registry = start("full", host_cache="1MiB", ranks=2), prometheus_client.CollectorRegistry()
-    makers = [partial(c, registry=registry) for c in (prometheus_client.Gauge, prometheus_client.Counter)]
+    engine, registry = (
+        start("full", host_cache="1MiB", ranks=2),
+        prometheus_client.CollectorRegistry(),
+    )
+    makers = [
+        partial(c, registry=registry) for c in (prometheus_client.Gauge, prometheus_client.Counter)
+    ]
     metrics = engine.scheduler.build_prom_metrics(None, makers, ["engine"], {0: ["0"]})
     for _ in range(3):
         engine.ask(text(100))
         engine.reset()
-    stats = engine.scheduler.build_kv_connector_stats(json.loads(json.dumps({"changes": engine.changes})))
+    stats = engine.scheduler.build_kv_connector_stats(
+        json.loads(json.dumps({"changes": engine.changes}))
+    )
     metrics.observe(stats.data)
 
     def value(name, **labels):
@@ -367,7 +374,11 @@ def test_metrics_reach_prometheus_as_rises(start):
     assert value("stored_bytes_total", tier="host", **{"class": "full"}) == 2 * 96 * 8
     assert value("capacity_bytes", tier="host") == 1 << 20
     assert value("cross_turn_hit_rate") == 1
-    assert stats.aggregate(stats).reduce() == {"new": 200, "partial_block": 16, "tokens_from_host": 384}
+    assert stats.aggregate(stats).reduce() == {
+        "new": 200,
+        "partial_block": 16,
+        "tokens_from_host": 384,
+    }
 
 
 def test_trace_log_has_conversations_and_no_tokens(start, tmp_path):

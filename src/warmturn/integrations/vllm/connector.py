@@ -153,7 +153,7 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         with starting():
             folder = open_folder(settings)
             self._memory = open_memory(groups, kv_caches, self._kv_cache_config.num_blocks)
-            fingerprint = b""
+            fingerprint = bytes(16)
             if settings.is_lasting:
                 backends = [each.full_cls_name() for each in get_current_attn_backends(config)]
                 model = identity.describe_model(config, settings.weights_id)

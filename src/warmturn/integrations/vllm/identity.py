@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import secrets
+from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import psutil
 import torch
 from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 
 from warmturn.cache.keys import Line, Paging
 from warmturn.errors import SetupError
@@ -110,7 +112,8 @@ def _weights(config: Any) -> list[str]:
             try_to_load_from_cache(model.model, name, loading.download_dir, model.revision)
             for name in _LANDMARKS
         )
-        place = next((Path(each).parent for each in cached if isinstance(each, str)), place)
+        with suppress(HFValidationError):  # it is no model's id
+            place = next((Path(each).parent for each in cached if isinstance(each, str)), place)
     if place.exists():
         files = [place] if place.is_file() else _files(place, "processor")
     if loading.load_format == "dummy" or not any(file.suffix in _WEIGHTS for file in files):
