@@ -1,18 +1,13 @@
 """Recorded agent conversations, beside llama-server and vLLM. docs/benchmarks.md has the method."""
 
 import argparse
-import ctypes.util
 import importlib.metadata
 import json
-import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import models, servers
+from benchmarks import models, servers, talks, vllm_server
 from warmturn.engine.machine import usable_cores
-from warmturn.model.config import read_config
-from warmturn.model.decoder import record
-from warmturn.model.weights import Weights
 
 AT_ONCE, REPLY_TOKENS, MIB = 16, 16, 1 << 20
 PREFILL_GOAL, FIRST_TOKEN_GOAL = 1.02, 1.5
@@ -49,8 +44,7 @@ def warmturn(folder, arguments):
 def llama_server(folder, arguments):
     """Slots share no state, so neither many nor few is best at everything."""
     tree, threads = arguments.llama_cpp, arguments.threads
-    config = read_config(folder)
-    layout = record(config.decoder, Weights(), config.tied, kv_element_bytes=2).layout
+    layout = models.layout(folder)
     token_bytes = layout.full_bytes_per_token + layout.window_bytes_per_token
     slot_bytes = arguments.context * token_bytes + layout.recurrent_bytes
     gguf = models.gguf(tree, folder.name, folder, arguments.work, "f16")
@@ -66,38 +60,22 @@ def llama_server(folder, arguments):
 
 
 def vllm(folder, arguments):
-    command = [
-        *(arguments.vllm, "-m", "vllm.entrypoints.openai.api_server", "--model", folder),
-        *("--chat-template", template(), "--enforce-eager", "--enable-prompt-tokens-details"),
-        *("--enable-prefix-caching", "--prefix-cache-retention-interval", "None"),
+    options = [
+        *("--chat-template", template(), "--prefix-cache-retention-interval", "None"),
         *("--kv-cache-memory-bytes", arguments.cache_mib * MIB),
         *("--max-model-len", arguments.context, *VLLM_OPTIONS[folder.name]),
     ]
-    variables = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": str(arguments.threads),
-        "OMP_WAIT_POLICY": "PASSIVE",
-        "LD_PRELOAD": ctypes.util.find_library("tcmalloc_minimal") or "",
-    }
-    yield "vLLM", command, variables
+    command = vllm_server.command(arguments.vllm, folder, *options)
+    yield "vLLM", command, vllm_server.variables(arguments.threads)
 
 
 def measure(server, arguments):
-    command = [
-        *(sys.executable, "-m", "warmturn", "bench", arguments.file, "--url", server.url, "--json"),
+    options = [
         *("--concurrency", AT_ONCE, "--conversations", arguments.conversations),
         *("--turns", arguments.turns, "--max-tokens", REPLY_TOKENS),
         *("--extra-body", json.dumps({"ignore_eos": True})),
     ]
-    done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True)
-    if done.returncode:
-        sys.exit(f"the run failed\n{done.stdout}")
-    return json.loads(done.stdout)
+    return talks.play(arguments.file, server.url, *options)
 
 
 def compare(folder, arguments):

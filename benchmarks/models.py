@@ -8,6 +8,10 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from warmturn.model.config import read_config
+from warmturn.model.decoder import record
+from warmturn.model.weights import Weights
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = ("smollm2", "bench-delta")
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
@@ -23,6 +27,12 @@ def prepare(name, work):
         for file in _TOKENIZER:
             shutil.copyfile(smollm2 / file, folder / file)
     return folder
+
+
+def layout(folder):
+    """With 16-bit KV."""
+    config = read_config(folder)
+    return record(config.decoder, Weights(), config.tied, kv_element_bytes=2).layout
 
 
 def gguf(tree, name, folder, work, kind):

@@ -59,7 +59,7 @@ def isolate():
         unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
         if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
             sys.exit("vLLM is run only in a network namespace, and none can be made here")
-        os.environ[_ISOLATED] = "1"
+        os.environ |= {_ISOLATED: "1", "HF_HUB_OFFLINE": "1"}
         os.execvp("unshare", [*unshare, sys.executable, *sys.orig_argv[1:]])
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("the network namespace has interfaces other than loopback")

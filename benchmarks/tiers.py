@@ -1,7 +1,6 @@
 """What the lower tiers save and cost, on SmolLM2. docs/benchmarks.md has the method."""
 
 import argparse
-import json
 import os
 import shutil
 import socket
@@ -19,7 +18,7 @@ import httpx
 import numpy as np
 import redis
 
-from benchmarks import models, servers
+from benchmarks import models, servers, talks
 from warmturn.storage.codec import BATCH_BYTES
 from warmturn.storage.folder import SUBFOLDER
 
@@ -204,28 +203,11 @@ def storing(work):
 def working_set(work):
     def bench(*options):
         with serving(work, *options) as client:
-            command = [sys.executable, "-m", "warmturn", "bench", work / "talks.jsonl", "--json"]
-            command += ["--url", client.base_url, "--concurrency", count, "--max-tokens", 4]
-            done = subprocess.run(
-                [*map(str, command), "--pause-scale", "0"], stdout=subprocess.PIPE, check=True
-            )
-            return json.loads(done.stdout)
+            pace = ("--concurrency", talks.COUNT, "--max-tokens", 4, "--pause-scale", 0)
+            return talks.play(file, client.base_url, *pace)
 
-    def words(number):
-        return " ".join(
-            rng.choice(["add", "call", "case", "file", "find", "list", "read", "run"], number)
-        )
-
-    count, turns, first, later, token_bytes = 8, 8, 600, 25, 23_040
-    with (work / "talks.jsonl").open("w") as file:
-        for _ in range(count):
-            sizes = [first, *[5, later] * (turns - 1)]
-            messages = [
-                {"role": ["user", "assistant"][i % 2], "content": words(n)}
-                for i, n in enumerate(sizes)
-            ]
-            print(json.dumps(messages), file=file)
-    pool = ("--device-cache", count * (first + 30 + (turns - 1) * (later + 15)) * token_bytes // 4)
+    file, token_bytes = talks.write(work / "talks.jsonl", rng), 23_040
+    pool = ("--device-cache", talks.COUNT * talks.TOKENS * token_bytes // 4)
     without, with_disk = bench(*pool), bench(*pool, "--disk-dir", work / "working-set")
     print("Computed with a disk:", with_disk["computed"], file=sys.stderr)
     rates = [f"{run['cross_turn_hit_rate']:.1%}" for run in (with_disk, without)]

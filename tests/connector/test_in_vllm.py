@@ -20,6 +20,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from benchmarks import vllm_server
 from tests.support import models, vllm
 from tests.support.stores import RedisStore
 from warmturn.cache.keys import Address
@@ -97,7 +98,7 @@ def start(request, tmp_path_factory):
             models.save(model.to(getattr(torch, case.dtype)), folder)
         sizes = ("--block-size", case.block, "--kv-cache-memory-bytes", case.cache_mib << 20)
         options = (*sizes, "--max-model-len", 1024, "--dtype", case.dtype, *case.options, *options)
-        command = vllm.command(python, folder, *options, *vllm.connector(**settings))
+        command = vllm_server.command(python, folder, *options, *vllm_server.connector(**settings))
         return vllm.serving(command, home / f"{family}-{uuid.uuid4().hex[:6]}.log")
 
     return start
@@ -345,8 +346,8 @@ def test_unknown_kind_of_group_is_refused_by_name(request, tmp_path):
     models.make_config("llama", **config).save_pretrained(tmp_path)
     models.save_tokenizer(tmp_path)
     options = ("--load-format", "dummy", "--kv-cache-memory-bytes", 16 << 20)
-    options += ("--no-disable-hybrid-kv-cache-manager", *vllm.connector(host_cache="1MiB"))
-    command = vllm.command(request.config.getoption("--vllm"), tmp_path, *options)
+    options += ("--no-disable-hybrid-kv-cache-manager", *vllm_server.connector(host_cache="1MiB"))
+    command = vllm_server.command(request.config.getoption("--vllm"), tmp_path, *options)
     with pytest.raises(AssertionError), vllm.serving(command, log := tmp_path / "log"):
         pass
     assert "ChunkedLocalAttention" in log.read_text().rpartition("WarmturnConnector: ")[2][:200]

@@ -1,6 +1,5 @@
 """A real vLLM on loopback, with the connector. Its Python is named by `--vllm`."""
 
-import json
 import os
 import re
 import signal
@@ -16,39 +15,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks import vllm_server
 from tests.support.server import wait_for
 from tests.support.stores import free_port
 
-VARIABLES = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "2",
-    "OMP_WAIT_POLICY": "PASSIVE",
-    "HF_HUB_OFFLINE": "1",
-    "PYTHONPATH": str(Path(__file__).parents[2] / "src"),  # not what was installed there
-    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
-}
-
-
-def connector(failure_policy="recompute", **settings):
-    config = {
-        "kv_connector": "WarmturnConnector",
-        "kv_connector_module_path": "warmturn.integrations.vllm",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": settings,
-    }
-    config |= {"kv_load_failure_policy": failure_policy} if failure_policy else {}
-    return "--kv-transfer-config", json.dumps(config, default=str)
-
-
-def command(python, model, *options):
-    serve = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
-    always = ["--enforce-eager", "--enable-prefix-caching", "--enable-prompt-tokens-details"]
-    return [str(part) for part in (*serve, *always, *options)]
+VARIABLES = vllm_server.variables(threads=2) | {"VLLM_SERVER_DEV_MODE": "1"}  # for resets
 
 
 @dataclass

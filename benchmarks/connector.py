@@ -1,0 +1,88 @@
+"""vLLM with the connector and without. docs/benchmarks.md has the method."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks import agents, models, servers, talks, vllm_server
+from warmturn.cache.layout import StateClass
+from warmturn.engine.machine import usable_cores
+
+CONTEXT, REPLY_TOKENS, ROUNDS = 1024, 16, 15
+BLOCKS = {"smollm2": 32, "bench-window": 32, "bench-delta": 320}  # the smallest that each can have
+HEADER = """\
+| Model | Recomputed tokens: without, with | Times fewer (goal: 3) | Ideal | Ends sooner, times \
+| Time with nothing reused (goal: under 1.05) |
+|---|---|---|---|---|---|"""
+rng = np.random.default_rng(0)
+
+
+def play(server, file, *options):
+    options += ("--concurrency", talks.COUNT, "--pause-scale", 0, "--max-tokens", REPLY_TOKENS)
+    return talks.play(file, server.url, *options, "--extra-body", json.dumps({"ignore_eos": True}))
+
+
+def slowdowns(plain, connected, work):
+    """The two take turns at going first. The first round warms them up."""
+    ratios = []
+    for number in range(1 + ROUNDS):
+        file, order = talks.write(work / "first.jsonl", rng), -1 if number % 2 else 1
+        runs = {server: play(server, file, "--turns", 1) for server in [plain, connected][::order]}
+        if any(run["prefill_tokens"] < run["prompt_tokens"] for run in runs.values()):
+            sys.exit("something was reused")
+        ratios.append(runs[connected]["duration_s"] / runs[plain]["duration_s"])
+    return ratios[1:]
+
+
+def compare(name, folder, arguments, work):
+    layout = models.layout(folder)
+    kept = {StateClass.FULL: talks.TOKENS, StateClass.WINDOW: layout.window or 0}
+    talk_bytes = layout.recurrent_bytes + sum(layout.size_bytes(*each) for each in kept.items())
+    options = ["--chat-template", agents.template(), "--dtype", "bfloat16"]
+    options += ["--block-size", BLOCKS[name], "--prefix-cache-retention-interval", "None"]
+    options += ["--max-model-len", CONTEXT, "--max-num-batched-tokens", 512]
+    options += ["--kv-cache-memory-bytes", talks.COUNT * talk_bytes // 4]
+    tiers = vllm_server.connector(host_cache="1GiB", disk_dir=work / "disk")
+
+    def started(label, *more):
+        command = vllm_server.command(arguments.vllm, folder, *options, *more)
+        log = arguments.work / f"{name}-{label}.log"
+        return servers.started(command, log, vllm_server.variables(usable_cores()))
+
+    with started("plain") as plain, started("connected", *tiers) as connected:
+        ratios, file = slowdowns(plain, connected, work), talks.write(work / "talks.jsonl", rng)
+        without, with_it = play(plain, file), play(connected, file)
+    agents.check_equal_work({"without": without, "with": with_it})
+    before, after = without["prefill_tokens"], with_it["prefill_tokens"]
+    low, high = np.percentile(ratios, [25, 75])
+    print(
+        f"| {name} | {before:,}, {after:,} | {before / after:.1f} "
+        f"| {with_it['ideal_prefill_tokens']:,} "
+        f"| {without['duration_s'] / with_it['duration_s']:.1f} "
+        f"| {median(ratios):.3f} ({low:.3f} to {high:.3f}) |",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("vllm", type=Path, help="the Python of an environment that has it")
+    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--models", nargs="+", choices=BLOCKS, default=list(BLOCKS))
+    arguments = parser.parse_args()
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    folders = {name: models.prepare(name, arguments.work) for name in arguments.models}
+    servers.isolate()
+    print(HEADER)
+    for name, folder in folders.items():
+        with tempfile.TemporaryDirectory(dir=arguments.work) as work:
+            compare(name, folder, arguments, Path(work))
+
+
+if __name__ == "__main__":
+    main()
