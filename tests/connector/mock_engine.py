@@ -62,7 +62,7 @@ class Pool:
 
 class Request:
     prompt_embeds = kv_transfer_params = cache_salt = lora_request = report = None
-    resumable = skip_reading_prefix_cache = False
+    resumable = skip_reading_prefix_cache = resumes = False
     mm_features = ()
     _numbers = itertools.count()
 
@@ -244,12 +244,10 @@ class Engine:
             request.is_loading = True
             self.loading[request.request_id] = Bag(request=request, ranks=0, has_failed=False)
             return True
-        for group, index in self._needed(request.num_computed_tokens):
-            for actual, expected in self._contents(request, group, index):
-                assert (actual == expected).all(), "wrong state"
         if not (count := self._grow(request)):
             return False
         self.scheduler.update_state_after_alloc(request, blocks, 0)
+        request.resumes = True
         self.waiting.remove(request)
         self.running.append(request)
         scheduled[request] = count
@@ -302,6 +300,10 @@ class Engine:
 
     def _compute(self, request, count):
         start = request.num_computed_tokens
+        for group, index in self._needed(start) if request.resumes else ():
+            for actual, expected in self._contents(request, group, index):
+                assert (actual == expected).all(), "wrong state"
+        request.resumes = False
         end = request.num_computed_tokens = start + count
         for group, index in self._whole(self._needed(end, start), end):
             if (index + 1) * self.groups[group][1].block_size > start:

@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace as Bag
 
@@ -15,7 +16,7 @@ from tests.support.stores import Gate, RedisStore
 from warmturn.integrations.vllm.blocks import Blocks
 from warmturn.integrations.vllm.scheduler import Scheduler
 from warmturn.storage.folder import SUBFOLDER
-from warmturn.workload.traces import Options, read_trace
+from warmturn.workload.traces import read_trace
 
 # Each way in which a failed load comes to no harm.
 WAYS = {
@@ -97,6 +98,18 @@ def test_blocks_are_held_until_their_copy_is_done(start):
     assert engine.ask(text(100)).report["reused"] == {"host": 96}
 
 
+def test_store_that_waits_only_for_its_copies_survives_a_shortage_of_blocks(start, monkeypatch):
+    monkeypatch.setattr("warmturn.storage.codec.BATCH_BYTES", 1000)
+    engine = start("full", blocks=90, host_cache="1MiB")
+    worker, gate = engine.workers[0]._worker, Gate(engine.workers[0]._memory, "read")
+    worker.lower.stores._context = replace(worker.lower.context, queue_bytes=2000)
+    for seed in range(2):
+        engine.add(text(900, seed))
+    engine.step_until(lambda: gate.reached.is_set() and worker._is_hurried)
+    assert not tier(engine, "host").faults["dropped"]
+    gate.open()
+
+
 @each_way
 @pytest.mark.parametrize(("model", "letter"), [("full", "f"), *(("all_three", c) for c in "fwr")])
 def test_damaged_record_gives_a_recompute(start, tmp_path, model, letter, way):
@@ -147,7 +160,8 @@ def test_slow_load_holds_up_no_step_and_is_given_up(start, tmp_path, monkeypatch
     engine = start("window", disk_dir=tmp_path, **way)
     engine.ask(text(200), 2)
     engine.reset()
-    gate = Gate(tier(engine, "disk").backend, "opened")
+    is_staged = engine.workers[0]._why_verify
+    gate = Gate(tier(engine, "disk").backend, "read" if is_staged else "opened")
     slow = engine.add(text(200))
     engine.step_until(gate.reached.is_set)
     other = engine.add(text(100, 1), 5)
@@ -326,9 +340,15 @@ def test_conversations_under_pressure_stay_right(start, tmp_path, model, way):
 
 def test_planted_bug_blocks_that_are_not_pinned(start, monkeypatch):
     monkeypatch.setattr(Blocks, "pin", lambda self, tables: [])
-    engine = start("recurrent", blocks=70, host_cache="1MiB")
+    engine = start("recurrent", blocks=90, host_cache="1MiB")
+    gate = Gate(engine.workers[0]._memory, "read")
+    for prompt in (text(100), text(900, 1), text(900, 2)):
+        request = engine.add(prompt)
+        engine.step_until(partial(getattr, request, "reason"))
+    gate.open()
+    engine.reset()
     with pytest.raises(AssertionError, match="wrong state"):
-        converse(engine, random.Random(0), 1000)
+        engine.ask(text(100))
 
 
 def test_planted_bug_store_beside_the_step_that_computes_it(start, monkeypatch):
@@ -387,8 +407,17 @@ def test_trace_log_has_conversations_and_no_tokens(start, tmp_path):
     for turn in range(3):
         histories = [engine.ask(each + text(9, turn), 20).all_token_ids for each in histories]
     engine.close()
-    entries = read_trace(tmp_path / "log", Options()).entries
+    entries = read_trace(tmp_path / "log").entries
     assert [each.conversation for each in entries] == [0, 1] * 3
     assert [each.prompt_tokens for each in entries[::2]] == [209, 238, 267]
     assert entries[0].line.tolist() == entries[2].line[:228].tolist()
     assert entries[0].line[:100].tolist() != text(100)
+
+
+def test_trace_log_tells_images_apart(start, tmp_path):
+    engine = start("full", host_cache="1MiB", trace_log=tmp_path / "log")
+    for name in ("cat", "dog"):
+        engine.ask(text(100), **image(name, 47))
+    engine.close()
+    cat, dog = (each.line for each in read_trace(tmp_path / "log").entries)
+    assert (cat == dog).argmin() == 47

@@ -122,7 +122,7 @@ class Tracer:
             if digest not in self._written:
                 hasher, hashes = blake2b(line.digest(start), key=self._key, digest_size=2), []
                 for token in line.ids[start:end].tolist():
-                    hasher.update(token.to_bytes(4, "little"))
+                    hasher.update(token.to_bytes(4, "little", signed=True))
                     hashes.append(hasher.hexdigest())
                 tokens[name] = "".join(hashes)
             self._written[digest] = None
