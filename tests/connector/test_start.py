@@ -79,6 +79,12 @@ def test_records_are_verified_first_where_vllm_would_not_recompute(
     assert why.startswith(reason) if reason else why is None
 
 
+def test_remote_tier_can_be_named_in_the_environment(monkeypatch):
+    monkeypatch.setenv("WARMTURN_REMOTE_CACHE", "redis://:secret@one")
+    assert Settings.read({}).remote_cache == "redis://:secret@one"
+    assert Settings.read({"remote_cache": "redis://two"}).remote_cache == "redis://two"
+
+
 def test_ranks_share_the_sizes_and_no_folder(tmp_path):
     settings = Settings.read({"host_cache": "8GiB", "disk_dir": str(tmp_path)})
     shares = [settings.of_rank(rank, 4, replica) for replica in range(2) for rank in range(4)]

@@ -1,6 +1,7 @@
 """The connector's options, and what it needs of vLLM's."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ class Settings(TierOptions):
     @classmethod
     def read(cls, given: dict[str, Any]) -> Self:
         known = [each.name for each in fields(cls)]
+        # vLLM logs its configuration, so a URL with a password is better kept out of it.
+        given = {"remote_cache": os.environ.get("WARMTURN_REMOTE_CACHE") or None} | given
         for name, value in given.items():
             if name not in known:
                 raise SetupError(f"there is no option {name!r}, only {', '.join(known)}")
