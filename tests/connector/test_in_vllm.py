@@ -128,7 +128,7 @@ def rig(request, start, tmp_path_factory):
     """A server that has been restarted."""
     family, folder = request.param, tmp_path_factory.mktemp("disk")
     settings = {"disk_dir": folder, "trace_log": folder / "trace.jsonl"}
-    with start(family, **settings) as server:
+    with start(family, "--shutdown-timeout", 30, **settings) as server:
         reply = server.ask(prompt := text(PROMPT_TOKENS, seed=0), REPLY_TOKENS)
         assert reply.report["computed"] == {"new": PROMPT_TOKENS}
     with start(family, **settings) as server:
