@@ -4,6 +4,7 @@ A cold run is the same request under a salt that has never been used.
 """
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -30,6 +31,7 @@ from warmturn.storage.folder import SUBFOLDER
 pytestmark = pytest.mark.opt_in
 
 PROMPT_TOKENS, REPLY_TOKENS = 530, 40
+TOLERANCE = 1e-4  # vLLM's sums depend on how a prompt is cut into steps
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,19 @@ class Case:
     config: dict
     options: tuple = ()
     dtype: str = "float32"
-    tolerance: float = 1e-4  # vLLM's sums depend on how a prompt is cut into steps
     cache_mib: int = 3  # a few conversations' worth
 
 
 # Its kernels for a CPU take only some shapes, and the delta rule only in bfloat16.
 DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128}
 DELTA |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+# There, sums in another order move log-probabilities as much as wrong state might.
+SAME_STEPS = ("--max-num-batched-tokens", 160, "--max-num-seqs", 1)
 CASES = {
     "llama": Case("f", 32, {"head_dim": 32}),
     "gemma3": Case("fw", 32, {"sliding_window": 64}, cache_mib=2),
     "granite": Case("fr", 64, {"hidden_size": 128}, ("--max-num-batched-tokens", 64), cache_mib=2),
-    "qwen3_5": Case("fr", 160, DELTA, dtype="bfloat16", tolerance=0.05, cache_mib=5),
+    "qwen3_5": Case("fr", 160, DELTA, SAME_STEPS, dtype="bfloat16", cache_mib=5),
 }
 
 
@@ -64,14 +67,9 @@ def cold(server, prompt, tokens=8, **fields):
     return answer
 
 
-def check_same(answer, expected, tolerance):
-    """Two tokens that are as likely as each other, within the tolerance, may change places."""
-    pairs = zip(answer.tokens, expected.tokens, strict=True)
-    same = next((at for at, (one, other) in enumerate(pairs) if one != other), len(answer.tokens))
-    assert answer.logprobs[: same + 1] == pytest.approx(
-        expected.logprobs[: same + 1], abs=tolerance
-    )
-    assert same == len(answer.tokens) or tolerance > 0.01
+def check_same(answer, expected):
+    assert answer.logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
+    assert answer.tokens == expected.tokens
 
 
 def check_hit(server, case, prompt, expected, least, tier="disk"):
@@ -80,7 +78,7 @@ def check_hit(server, case, prompt, expected, least, tier="disk"):
     assert answer.cached >= least // case.block * case.block > 0
     assert answer.report["reused"] == {tier: answer.cached}
     assert answer.cached + sum(answer.report["computed"].values()) == len(prompt)
-    check_same(answer, expected, case.tolerance)
+    check_same(answer, expected)
     return answer
 
 
@@ -91,7 +89,7 @@ def start(request, tmp_path_factory):
     if not python:
         pytest.skip("give --vllm, the Python of an environment that has it")
 
-    def start(family, *options, **settings):
+    def start(family, *options, variables=None, **settings):
         case, folder = CASES[family], home / family
         if not folder.exists():
             model = models.make_model(family, **case.config)
@@ -99,7 +97,9 @@ def start(request, tmp_path_factory):
         sizes = ("--block-size", case.block, "--kv-cache-memory-bytes", case.cache_mib << 20)
         options = (*sizes, "--max-model-len", 1024, "--dtype", case.dtype, *case.options, *options)
         command = vllm_server.command(python, folder, *options, *vllm_server.connector(**settings))
-        return vllm.serving(command, home / f"{family}-{uuid.uuid4().hex[:6]}.log")
+        return vllm.serving(
+            command, home / f"{family}-{uuid.uuid4().hex[:6]}.log", **(variables or {})
+        )
 
     return start
 
@@ -169,7 +169,7 @@ def test_zeroing_a_class_under_a_sound_checksum_shows(rig, letter):
     answer = rig.server.ask(second)
     assert answer.cached
     with pytest.raises(AssertionError):
-        check_same(answer, expected, rig.case.tolerance)
+        check_same(answer, expected)
 
 
 def damage(files, letter):
@@ -185,7 +185,7 @@ def check_recomputed(server, case, second, expected):
     answer = server.ask(second)
     assert (answer.cached, answer.report["reused"]) == (0, {})
     assert answer.report["computed"]["load_failed"] >= PROMPT_TOKENS // case.block * case.block
-    check_same(answer, expected, case.tolerance)
+    check_same(answer, expected)
     server.reset()
     assert server.metric("warmturn:tier_faults_total", kind="damaged") > faults
     check_hit(server, case, second, expected, len(second) - 1)  # it has been stored again
@@ -245,7 +245,7 @@ def check_conversations(server, case):
     assert len(loaded) >= 4
     for prompt, answer in turns:
         assert sum(answer.report["reused"].values()) == answer.cached
-        check_same(answer, cold(server, prompt, len(answer.tokens)), case.tolerance)
+        check_same(answer, cold(server, prompt, len(answer.tokens)))
 
 
 def test_eight_conversations_with_cancels_stay_right(rig):
@@ -316,19 +316,31 @@ def save_adapter(folder, seed):
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
-def test_adapter_is_known_by_its_weights(start, tmp_path):
-    prompt, hits = text(PROMPT_TOKENS), []
-    modules = [f"{name}={tmp_path / name}" for name in ("kept", "retrained")]
+def test_adapters_share_nothing_with_each_other_or_with_an_earlier_run(start, tmp_path):
+    prompt, modules = text(PROMPT_TOKENS), [f"{name}={tmp_path / name}" for name in "ab"]
     options = ("--dtype", "bfloat16", "--enable-lora", "--lora-modules", *modules)
-    save_adapter(tmp_path / "kept", 0)
-    for seed in (1, 2):
-        save_adapter(tmp_path / "retrained", seed)
+    for run in range(2):
+        for seed, name in enumerate("ab"):
+            save_adapter(tmp_path / name, 2 * run + seed)
         with start("llama", *options, disk_dir=tmp_path) as server:
-            for fields in ({"model": "kept"}, {"model": "retrained"}, {}):
-                server.reset()
+            hits = []
+            for fields in ({"model": "a"}, {"model": "b"}, {}, {"model": "a"}):
                 hits.append(bool(server.ask(prompt, 1, **fields).cached))
-            server.reset()
-    assert hits == [False, False, False, True, False, True]
+                server.reset()
+        assert hits == [False, False, run == 1, True]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "granite"])
+def test_steps_that_are_scheduled_ahead_stay_right(start, family):
+    path = os.pathsep.join(
+        [str(Path(__file__).with_name("asynchronous")), vllm.VARIABLES["PYTHONPATH"]]
+    )
+    with start(
+        family, "--async-scheduling", variables={"PYTHONPATH": path}, host_cache="64MiB"
+    ) as server:
+        config = httpx.get(f"{server.url}/server_info?config_format=json", timeout=300).json()
+        assert config["vllm_config"]["scheduler_config"]["async_scheduling"]
+        check_conversations(server, CASES[family])
 
 
 def test_speculation_leaves_no_draft_in_a_record(start):

@@ -225,8 +225,8 @@ def image(identifier, offset):
     return {"mm_features": [Bag(identifier=identifier, mm_position=Bag(offset=offset, length=1))]}
 
 
-def adapter(name, path):
-    return {"lora_request": Bag(lora_name=name, lora_int_id=1, lora_path=str(path))}
+def adapter(name, path, **more):
+    return {"lora_request": Bag(lora_name=name, lora_int_id=1, lora_path=path, **more)}
 
 
 def test_salts_adapters_and_media_are_part_of_the_key(start, tmp_path):
@@ -247,23 +247,19 @@ def test_salts_adapters_and_media_are_part_of_the_key(start, tmp_path):
             assert reused == (shared if is_first else 96)
 
 
-def test_adapter_outlasts_a_restart_only_if_its_files_are_sure_to_be_what_was_loaded(
-    start, tmp_path
-):
-    (tmp_path / "adapter_model.safetensors").write_bytes(b"one")
-
-    def hits(is_older_than_the_process):
-        engine = start("full", disk_dir=tmp_path / "disk")
-        engine.scheduler._scheduler._lines._started_s = 1e12 * is_older_than_the_process
-        return bool(engine.ask(text(100), **adapter("a", tmp_path)).report["reused"])
-
-    assert [hits(each) for each in (False, False, True, True)] == [False, False, False, True]
-    (tmp_path / "adapter_model.safetensors").write_bytes(b"two")
-    assert not hits(True)
+def test_adapter_is_not_trusted_to_be_the_same_after_a_restart(start, tmp_path):
+    for _ in range(2):
+        assert (
+            not start("full", disk_dir=tmp_path)
+            .ask(text(100), **adapter("a", "a"))
+            .report["reused"]
+        )
 
 
 @pytest.mark.parametrize(
-    "fields", [{"prompt_embeds": object()}, {"resumable": True}], ids=["embeddings", "streamed"]
+    "fields",
+    [{"prompt_embeds": object()}, {"resumable": True}, adapter("a", "a", load_inplace=True)],
+    ids=["embeddings", "streamed", "reloaded"],
 )
 def test_request_that_its_ids_do_not_describe_is_left_alone(start, fields):
     engine = start("full", host_cache="1MiB")
@@ -286,6 +282,34 @@ def test_external_reset_empties_the_tiers(start, tmp_path):
     engine.reset()
     assert not records(tmp_path, "")
     assert engine.ask(text(100)).report["computed"] == {"new": 100}
+
+
+def test_state_crosses_no_external_reset_since_the_weights_may_have_changed(start):
+    (store := RedisStore()).start()
+    try:
+        start("full", remote_cache=store.url).ask(text(100))
+        engine = start("full", remote_cache=store.url)
+        waiting = [engine.add(text(100, seed)) for seed in (0, 1)]
+        assert engine.scheduler.reset_cache()
+        engine.reset()
+        for request in (*waiting, engine.ask(text(100)), engine.ask(text(100, 2))):
+            assert not request.report["reused"]
+        engine = start("full", remote_cache=store.url)
+        hits = [bool(engine.ask(text(100, seed)).report["reused"]) for seed in range(3)]
+        assert hits == [True, False, False]
+    finally:
+        store.stop()
+
+
+def test_short_prompts_do_not_starve_a_long_one_of_room_to_verify(start):
+    engine, later = start("full", host_cache="1MiB", failure_policy="fail"), []
+    engine.add(text(40))
+    long = engine.add(text(900, 1))
+    while not long.num_computed_tokens:
+        later.append(engine.add(text(40, 2 + len(later))))
+        engine.step()
+        assert not any(each.reason for each in later)
+    engine.settle()
 
 
 @each_way

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
@@ -73,9 +72,11 @@ class Lines:
     """Makes a request's line, whose keys cover its salt, its adapter and its media."""
 
     def __init__(self, paging: Paging):
-        self._paging, self._run = paging, secrets.token_hex(16)
-        self._started_s = psutil.Process().create_time()
-        self._adapters: dict[str, list[str]] = {}
+        self._paging, self._run, self._is_apart = paging, secrets.token_hex(16), False
+
+    def part_ways(self) -> None:
+        """The weights may no longer be the fingerprint's, so no key is to be as any other was."""
+        self._run, self._is_apart = secrets.token_hex(16), True
 
     def of(self, request: Any) -> Line:
         ids, inputs = np.array(request.prompt_token_ids, np.int32), {}
@@ -84,24 +85,14 @@ class Lines:
             digest = inputs[place.offset] = _digest([feature.identifier, place.length])
             # For those who compare ids. No token is negative.
             ids[place.offset] = ~(int.from_bytes(digest[:4]) >> 1)
-        salt = [request.cache_salt or None, request.lora_request and self._adapter(request)]
-        return Line(ids, json.dumps(salt) if any(salt) else None, self._paging, inputs)
-
-    def _adapter(self, request: Any) -> list[Any]:
-        """By its contents, if those on disk are sure to be the ones that vLLM has loaded. If not,
-        its state is of use in this run only."""
+        # Which weights vLLM has for an adapter cannot be told from files that may have changed.
         lora = request.lora_request
-        try:
-            folder = Path(lora.lora_path).expanduser()
-            files = _files(folder, "adapter_config")
-            changed_s = [max(f.stat().st_ctime, f.lstat().st_ctime) for f in (folder, *files)]
-            if files and max(changed_s) < self._started_s:
-                if (place := str(folder.resolve())) not in self._adapters:
-                    self._adapters[place] = list(map(file_digest, files))
-                return self._adapters[place]
-        except (OSError, SetupError):
-            changed_s = []
-        return [self._run, lora.lora_name, lora.lora_int_id, lora.lora_path, changed_s]
+        adapter = lora and [lora.lora_name, lora.lora_int_id, lora.lora_path]
+        salt = [
+            request.cache_salt or None,
+            [self._run, adapter] if lora or self._is_apart else None,
+        ]
+        return Line(ids, json.dumps(salt) if any(salt) else None, self._paging, inputs)
 
 
 def _weights(config: Any) -> list[str]:
@@ -115,7 +106,7 @@ def _weights(config: Any) -> list[str]:
         with suppress(HFValidationError):  # it is no model's id
             place = next((Path(each).parent for each in cached if isinstance(each, str)), place)
     if place.exists():
-        files = [place] if place.is_file() else _files(place, "processor")
+        files = [place] if place.is_file() else _files(place)
     if loading.load_format == "dummy" or not any(file.suffix in _WEIGHTS for file in files):
         raise SetupError(
             f"the weights of {model.model} are not in files that it can read. Give weights_id, "
@@ -124,12 +115,12 @@ def _weights(config: Any) -> list[str]:
     return list(map(file_digest, files))
 
 
-def _files(folder: Path, settings: str) -> list[Path]:
-    """Weights, and the JSON files that have a word in their names."""
+def _files(folder: Path) -> list[Path]:
+    """Weights, and the settings of its processors of media."""
     return sorted(
         file
         for file in folder.iterdir()
-        if file.suffix in _WEIGHTS or (file.suffix == ".json" and settings in file.name)
+        if file.suffix in _WEIGHTS or (file.suffix == ".json" and "processor" in file.name)
     )
 
 

@@ -71,7 +71,7 @@ class Hurry:
 
 @dataclass(frozen=True)
 class Clear:
-    """Of all that the tiers hold."""
+    """Of all that host and disk hold."""
 
 
 Order = Arrive | Extend | Look | Fetch | Store | Leave | Prefilled | Hurry | Clear

@@ -43,6 +43,7 @@ class _Track:
     report: Report | None = None
     started_s: float = 0.0
     stored: int | None = None  # how far, once its prompt has been
+    is_stale: bool = False  # its keys are from before a reset
 
 
 class Scheduler:
@@ -63,6 +64,7 @@ class Scheduler:
         self._most_staged = STAGED_SHARE * tokens if verifies_first else None
         self._tracks: dict[str, _Track] = {}
         self._looking: set[_Track] = set()
+        self._queue: dict[_Track, None] = {}  # for room to look, in order
         self._prefilling: dict[_Track, None] = {}
         self._pinned: dict[int, list[Any]] = {}  # by store
         self._copied: Counter[int] = Counter()  # ranks, by store
@@ -76,7 +78,8 @@ class Scheduler:
 
     def add(self, request: Any) -> None:
         """One whose ids do not say all that it holds, or may yet change, is left to vLLM."""
-        if request.prompt_embeds is not None or request.resumable or not request.prompt_token_ids:
+        may_change = request.resumable or getattr(request.lora_request, "load_inplace", False)
+        if request.prompt_embeds is not None or may_change or not request.prompt_token_ids:
             return
         line, now_s = self._lines.of(request), self._clock()
         turn, conversation = self._history.begin(line, now_s)
@@ -88,7 +91,7 @@ class Scheduler:
         if not (track := self._tracks.get(request.request_id)):
             return 0
         track.is_running, track.local = False, local
-        if _reads_no_cache(request):
+        if _reads_no_cache(request) or track.is_stale:
             return 0
         limit = self._groups.floor(request.num_tokens - 1)
         position = self._position(track, limit) if local < limit else local
@@ -108,8 +111,8 @@ class Scheduler:
         self._is_short = False
         if not (track := self._tracks.get(request.request_id)):
             return
-        track.look, track.is_running = None, not tokens
-        self._looking.discard(track)
+        track.is_running = not tokens
+        self._stop_looking(track)
         if tokens:
             track.fetching, track.fetched = track.local + tokens, []
             blocks = [np.array(table, np.int32) for table in tables()]
@@ -154,7 +157,7 @@ class Scheduler:
     def finish(self, request: Any, tables: Sequence[Sequence[int]]) -> Report | None:
         if not (track := self._tracks.pop(request.request_id, None)):
             return None
-        self._looking.discard(track)
+        self._stop_looking(track)
         self._prefilling.pop(track, None)
         # Drafts, and steps in flight, count as computed before their tokens are known.
         known = max(request.num_tokens - 1, request.num_prompt_tokens)
@@ -174,11 +177,13 @@ class Scheduler:
         return track.report
 
     def clear(self) -> None:
+        """vLLM asks for this when its weights may have changed."""
         self._orders.append(m.Clear())
         self._history.clear()
-        for track in self._looking:
-            track.look, track.found = None, {}
-        self._looking.clear()
+        self._lines.part_ways()
+        for track in self._tracks.values():
+            track.is_stale, track.found = True, {}
+            self._stop_looking(track)
 
     def close(self) -> None:
         if self._tracer:
@@ -195,15 +200,25 @@ class Scheduler:
             self._ask(track, look.since, min(positions))
         elif look:  # vLLM has evicted some of its own meanwhile, and may evict more
             self._ask(track, 0, limit)
-        elif self._has_room(limit - track.local):
+        elif self._has_room(track, limit - track.local):
             self._ask(track, track.local, limit)
         return None
 
-    def _has_room(self, tokens: int) -> bool:
-        if self._most_staged is None or not self._looking:
+    def _has_room(self, track: _Track, tokens: int) -> bool:
+        """In order, or short prompts would keep a long one out for ever."""
+        if self._most_staged is None:
             return True
+        self._queue[track] = None
         staged = sum(each.look.limit - each.look.since for each in self._looking if each.look)
-        return staged + tokens <= self._most_staged
+        if next(iter(self._queue)) is not track or 0 < staged > self._most_staged - tokens:
+            return False
+        del self._queue[track]
+        return True
+
+    def _stop_looking(self, track: _Track) -> None:
+        track.look = None
+        self._looking.discard(track)
+        self._queue.pop(track, None)
 
     def _ask(self, track: _Track, since: int, limit: int) -> None:
         self._extend(track, limit)
@@ -258,6 +273,9 @@ class Scheduler:
         own: Sequence[Sequence[int]] | None = None,
     ) -> None:
         self._extend(track, computed)
+        if track.is_stale:
+            track.stored = computed
+            return
         offers: dict[int, Rank] = {}
         if self._groups.floor(max(wishes)) > (stored := track.stored or 0):
             offers, tables = self._blocks.find(track.request, wishes, own)

@@ -155,8 +155,9 @@ class Worker:
                     self.lower.planner.prefill.note(tokens, took_s, self.lower.context.clock())
             case m.Hurry():
                 self._is_hurried = True
-            case m.Clear():
-                self.lower.clear()
+            case m.Clear():  # a remote tier's records are other servers' too
+                for tier in self.lower.local:
+                    tier.clear()
 
     def _arrive(self, order: m.Arrive) -> None:
         line = Line(order.prompt, order.salt, self._groups.paging, order.inputs)
