@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -10,11 +11,10 @@ from statistics import median
 import numpy as np
 
 from benchmarks import agents, models, servers, talks, vllm_server
-from warmturn.cache.layout import StateClass
 from warmturn.engine.machine import usable_cores
 
-CONTEXT, REPLY_TOKENS, ROUNDS = 1024, 16, 15
-BLOCKS = {"smollm2": 32, "bench-window": 32, "bench-delta": 320}  # the smallest that each can have
+CONTEXT, REPLY_TOKENS, ROUNDS = 1024, 16, 9
+BLOCKS = {"smollm2": 32, "bench-window": 32, "bench-delta": 640}  # the smallest that each can have
 HEADER = """\
 | Model | Recomputed tokens: without, with | Times fewer (goal: 3) | Ideal | Ends sooner, times \
 | Time with nothing reused (goal: under 1.05) |
@@ -31,7 +31,7 @@ def slowdowns(plain, connected, work):
     """The two take turns at going first. The first round warms them up."""
     ratios = []
     for number in range(1 + ROUNDS):
-        file, order = talks.write(work / "first.jsonl", rng), -1 if number % 2 else 1
+        file, order = talks.write(work / "first.jsonl", rng, True), -1 if number % 2 else 1
         runs = {server: play(server, file, "--turns", 1) for server in [plain, connected][::order]}
         if any(run["prefill_tokens"] < run["prompt_tokens"] for run in runs.values()):
             sys.exit("something was reused")
@@ -39,14 +39,19 @@ def slowdowns(plain, connected, work):
     return ratios[1:]
 
 
-def compare(name, folder, arguments, work):
+def talk_bytes(folder, block):
+    """Of one conversation's state at its end, in vLLM's whole blocks."""
     layout = models.layout(folder)
-    kept = {StateClass.FULL: talks.TOKENS, StateClass.WINDOW: layout.window or 0}
-    talk_bytes = layout.recurrent_bytes + sum(layout.size_bytes(*each) for each in kept.items())
+    block_bytes = layout.full_bytes_per_token * block
+    blocks = math.ceil(talks.TOKENS / block) + math.ceil(layout.recurrent_bytes / block_bytes)
+    return blocks * block_bytes + layout.window_bytes_per_token * (layout.window or 0)
+
+
+def compare(name, folder, arguments, work):
     options = ["--chat-template", agents.template(), "--dtype", "bfloat16"]
     options += ["--block-size", BLOCKS[name], "--prefix-cache-retention-interval", "None"]
     options += ["--max-model-len", CONTEXT, "--max-num-batched-tokens", 512]
-    options += ["--kv-cache-memory-bytes", talks.COUNT * talk_bytes // 4]
+    options += ["--kv-cache-memory-bytes", talks.COUNT * talk_bytes(folder, BLOCKS[name]) // 4]
     tiers = vllm_server.connector(host_cache="1GiB", disk_dir=work / "disk")
 
     def started(label, *more):
@@ -55,7 +60,10 @@ def compare(name, folder, arguments, work):
         return servers.started(command, log, vllm_server.variables(usable_cores()))
 
     with started("plain") as plain, started("connected", *tiers) as connected:
-        ratios, file = slowdowns(plain, connected, work), talks.write(work / "talks.jsonl", rng)
+        ratios, file = (
+            slowdowns(plain, connected, work),
+            talks.write(work / "talks.jsonl", rng, True),
+        )
         without, with_it = play(plain, file), play(connected, file)
     agents.check_equal_work({"without": without, "with": with_it})
     before, after = without["prefill_tokens"], with_it["prefill_tokens"]

@@ -9,7 +9,8 @@ TOKENS = FIRST_WORDS + 30 + (TURNS - 1) * (LATER_WORDS + 15)  # in one at its en
 _WORDS = ["add", "call", "case", "file", "find", "list", "read", "run"]
 
 
-def write(path, rng):
+def write(path, rng, own_system=False):
+    """Without a system prompt of its own, each may be given the same one by a chat template."""
     sizes = [FIRST_WORDS, *[5, LATER_WORDS] * (TURNS - 1)]
     with path.open("w") as file:
         for _ in range(COUNT):
@@ -17,7 +18,8 @@ def write(path, rng):
                 {"role": ["user", "assistant"][i % 2], "content": " ".join(rng.choice(_WORDS, n))}
                 for i, n in enumerate(sizes)
             ]
-            print(json.dumps(messages), file=file)
+            system = [{"role": "system", "content": rng.bytes(8).hex()}] if own_system else []
+            print(json.dumps(system + messages), file=file)
     return path
 
 

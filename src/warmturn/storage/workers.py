@@ -1,10 +1,14 @@
 """Threads for what may block, and the way back to the engine's."""
 
+import os
+import sys
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 Task = Callable[[], object]
+
+_NICENESS = 10
 
 
 class Workers:
@@ -19,6 +23,11 @@ class Workers:
 
     def submit(self, task: Task) -> None:
         self._tasks.put(task)
+
+    def give_way(self) -> None:
+        """One alone then runs in the gaps that other threads leave, if there are any."""
+        if sys.platform == "linux":  # elsewhere the whole process would
+            self.submit(lambda: os.nice(_NICENESS))
 
     def close(self) -> None:
         for _ in range(self._count):

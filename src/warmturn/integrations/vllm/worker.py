@@ -63,6 +63,8 @@ class Worker:
         self._pins = _Pins()
         self.lower = Lower(self._pins, codec, context, None, "store")
         open_tiers(self.lower, options, folder)
+        for tier in self.lower.tiers:  # a thread of vLLM's that is held up holds up its others
+            tier.writer.give_way()
         self._copier = context.make_workers("copier", 1) if verifies_first else None
         self._visits: dict[str, _Visit] = {}
         self._busy: dict[Loads, None] = {}
