@@ -49,6 +49,7 @@ DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 1
 DELTA |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 # There, sums in another order move log-probabilities as much as wrong state might.
 SAME_STEPS = ("--max-num-batched-tokens", 160, "--max-num-seqs", 1)
+SAME_STEPS += ("--mamba-ssm-cache-dtype", "float32")  # which 0.28 needs and does not choose
 CASES = {
     "llama": Case("f", 32, {"head_dim": 32}),
     "gemma3": Case("fw", 32, {"sliding_window": 64}, cache_mib=2),
@@ -276,7 +277,8 @@ def test_by_default_records_are_verified_before_a_hit_is_claimed(start, tmp_path
 
 def test_hit_needs_both_tensor_parallel_ranks(start, tmp_path):
     case, settings = CASES["gemma3"], {"disk_dir": tmp_path, "disk_cache": "64MiB"}
-    with start("gemma3", "--tensor-parallel-size", 2, **settings) as server:
+    halves = ("--tensor-parallel-size", 2, "--kv-cache-memory-bytes", case.cache_mib << 19)
+    with start("gemma3", *halves, **settings) as server:
         second, expected, files = after_a_turn(server, tmp_path / "rank-1")
         assert server.metric("warmturn:capacity_bytes") == 64 << 20
         others = {file.name for file in (tmp_path / "rank-0" / SUBFOLDER).iterdir()}
