@@ -356,3 +356,24 @@ def test_short_forms_round_into_the_next_unit():
     counts = [0, 999, 1049, 999_600, 1_406_685_398]
     assert [count_text(each) for each in counts] == ["0", "999", "1.05k", "1M", "1.41B"]
     assert [time_text(s) for s in (0.0416, 90, 150, 9000)] == ["42 ms", "90 s", "2.5 min", "2.5 h"]
+
+
+def test_replicas_behind_the_routers_policy_beat_round_robin(folder):
+    def run(options):
+        plan = planned(folder, f"--device-cache 64MiB --policy lru {options}", trace="")
+        return plan["runs"][0]
+
+    for replay in ("recorded", "closed-loop"):
+        options = f"--replay {replay} --prefill-speed 1e6 --replicas"
+        one, ours = run(f"{options} 1"), run(f"{options} 4")
+        spread = run(f"{options} 4 --routing round-robin")
+        assert ours["hit_rate"] > max(one["hit_rate"], spread["hit_rate"])
+        assert 1 < ours["busiest_over_mean"] < 1.3
+        assert spread["computed"]["other_replica"] > 5 * ours["computed"].get("other_replica", 0)
+        assert sum(ours["computed"].values()) + ours["reused"]["device"] == one["prompt_tokens"]
+
+
+def test_replicas_have_a_report_but_no_clairvoyant(folder):
+    assert "2 replicas" in output_of(folder, "--replicas 2 --html plan.html")
+    assert "clairvoyant" not in (folder / "plan.html").read_text()
+    assert "--replicas 1" in refusal(run_plan(folder, "--replicas 2 --policy clairvoyant"))

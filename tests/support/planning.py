@@ -26,7 +26,14 @@ def write_inputs(folder):
 
 
 def run_plan(folder, options, trace="trace.jsonl", command=COMMAND, **variables):
-    arguments = [*command, "plan", trace, "--model", "config.json", *options.split()]
+    arguments = [
+        *command,
+        "plan",
+        *filter(None, [trace]),
+        "--model",
+        "config.json",
+        *options.split(),
+    ]
     env = os.environ | variables
     return subprocess.run(arguments, cwd=folder, env=env, capture_output=True, text=True)
 

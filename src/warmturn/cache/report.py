@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 # Moving bytes leaves the cores to other requests, so it wins unless it is slower by more than this.
@@ -24,6 +24,7 @@ class Report:
     rebuilt_tokens: int = 0
     moved_bytes: Mapping[str, int] = field(default_factory=dict)  # loaded, by class
     load_ms: float = 0.0
+    is_inferred: bool = False  # by a router, from how many tokens a server says were cached
 
     @property
     def cached_tokens(self) -> int:
@@ -40,7 +41,7 @@ class Report:
             "computed": {cause: tokens for cause, tokens in self.computed.items() if tokens},
             **{key: cost for key, cost in costs.items() if cost},
             "diverged_at": self.diverged_at and asdict(self.diverged_at),
-            "exact": self.exact,
+            **({"inferred": True} if self.is_inferred else {"exact": self.exact}),
         }
 
 
@@ -60,6 +61,18 @@ def causes(
     for cause, end in ends.items():
         computed[cause], position = max(0, end - position), max(position, end)
     return computed
+
+
+def in_fleet(report: Report, held: int, known: int) -> Report:
+    """Of tokens that were new to its replica: another could have resumed at `held`, and some
+    replica had been sent `known` of them."""
+    computed = Counter(report.computed)
+    position = report.cached_tokens + computed.total() - computed["new"]
+    for cause, end in (("other_replica", held), ("evicted", known)):
+        if (tokens := min(computed["new"], end - position)) > 0:
+            computed.update({cause: tokens, "new": -tokens})
+            position += tokens
+    return replace(report, computed=dict(computed))
 
 
 def total(reports: list[Report]) -> Report:

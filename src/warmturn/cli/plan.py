@@ -50,6 +50,12 @@ def plan(
         Literal["recorded", "closed-loop"],
         Option(help="In a closed loop requests take time, and wait for one another."),
     ] = "recorded",
+    replicas: Annotated[
+        int, Option(min=1, max=4096, help="Sizes and speeds are those of each.")
+    ] = 1,
+    routing: Annotated[
+        Literal["affinity", "round-robin"], Option(help="How a request's replica is chosen.")
+    ] = "affinity",
     concurrency: Annotated[
         int | None, Option(min=1, help="Lay conversations out so many at a time.")
     ] = None,
@@ -68,7 +74,7 @@ def plan(
         str, Option(help="State is kept at multiples of so many tokens; vllm takes vLLM's.")
     ] = "1",
     prefill_speed: Annotated[
-        float, Option(help="Tokens a second, of the whole deployment.")
+        float, Option(help="Tokens a second, of one replica over all its ranks.")
     ] = _SPEEDS.prefill_tokens_per_s,
     decode_speed: Annotated[
         float, Option(help="Tokens a second, of each request in a closed loop.")
@@ -109,8 +115,10 @@ def plan(
         sizes={tier: _sizes(tier, text) for tier, text in sizes.items() if text is not None},
         hit_rate=None if target_hit_rate is None else _hit_rate(target_hit_rate),
         tier=target_tier,
-        needs_bound=html is not None,
+        needs_bound=html is not None and replicas == 1,
     )
+    if replicas > 1 and CLAIRVOYANT in question.policies:
+        raise SetupError("clairvoyant needs --replicas 1: it cannot foresee where requests go")
     speeds = Speeds(
         _token_speed("--prefill-speed", prefill_speed),
         _token_speed("--decode-speed", decode_speed),
@@ -141,6 +149,8 @@ def plan(
             is_closed_loop=replay == "closed-loop",
             warmup=warmup,
             speeds=speeds,
+            replicas=replicas,
+            routing=routing,
         )
         is_own_dtype = trace.server and kv_cache_dtype in ("auto", trace.server.kv_cache_dtype)
         if is_own_dtype and tensor_parallel_size == block_tokens == 1:

@@ -14,6 +14,7 @@ _WAITS = {"p50": "Median", "p95": "p95", "max": "Worst"}
 CAUSES = {
     "new": "New",
     "evicted": "Evicted",
+    "other_replica": "Other replica",
     "no_checkpoint": "No checkpoint",
     "cheaper_than_loading": "Cheaper than loading",
     "last_token": "Last token",
@@ -50,6 +51,7 @@ def facts(summary: Summary) -> dict[str, str]:
             f"{count_text(first.prompt_tokens)} prompt tokens counted",
             settings.warmup and f"after a warm-up of {_percent(settings.warmup)}",
             settings.block_tokens > 1 and f"in blocks of {settings.block_tokens:,} tokens",
+            settings.routing and f"on {settings.replicas:,} replicas, routed by {settings.routing}",
             model.window and f"window offload {settings.window_offload}",
         ],
         "Stated speeds": [
@@ -93,6 +95,8 @@ def tables(summary: Summary) -> Iterator[Table]:
     for cause in causes(runs):
         work[CAUSES[cause]] = [count_text(by_cause(run)[cause]) for run in runs]
     work["Prefill time"] = [time_text(run.prefill_s) for run in runs]
+    if summary.settings.replicas > 1:
+        work["Busiest over mean"] = [f"{run.busiest_over_mean:.2f}" for run in runs]
     yield Table("Hit rate, and recomputed tokens by cause", keys, work)
     if lower:
         yield Table("Traffic of the lower tiers", keys, _traffic(runs))

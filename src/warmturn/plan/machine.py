@@ -1,4 +1,4 @@
-"""The tiers of one deployment: where a request resumes, and what it leaves in each."""
+"""The tiers of one server: where a request resumes, and what it leaves in each."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ from warmturn.cache.policies.lru import INTERVAL_TOKENS
 from warmturn.cache.policies.named import make_policy
 from warmturn.cache.policy import Policy
 from warmturn.cache.report import ALLOWANCE_S, Report, causes
+from warmturn.cache.tree import Ids
 from warmturn.plan.clairvoyant import Clairvoyant, Future
 from warmturn.plan.level import Job, Level
 from warmturn.plan.setup import TIERS, Case, Setup
@@ -74,10 +75,15 @@ class Machine:
             level.arrive(job, now_s)
         return job
 
+    def offer(self, entry: Entry, prompt: Ids) -> tuple[Start, int]:
+        """How it would resume, and how many of its ids have been here."""
+        matches = [self._lookup(level, entry, prompt) for level in self.levels]
+        return min(self._starts(entry, matches), key=self._cost_s), max(m.known for m in matches)
+
     def start(self, job: Job) -> tuple[Report, Start] | None:
         """None if the device has no room for it yet."""
         entry, device = job.entry, self.levels[0]
-        matches = [self._lookup(level, job) for level in self.levels]
+        matches = [self._lookup(level, entry, job.prompt) for level in self.levels]
         working_bytes = self._working_bytes(job) if self._setup.is_closed_loop else None
         if working_bytes is not None and not device.has_room(job, matches[0], working_bytes):
             return None
@@ -120,13 +126,12 @@ class Machine:
         speeds = self._setup.speeds.bytes_per_s
         return sum(size_bytes / speeds[tier] for (tier, _), size_bytes in start.loaded.items())
 
-    def _lookup(self, level: Level, job: Job) -> Match:
-        entry, aligned = job.entry, self._setup.aligned
-        match = level.cache.lookup(job.prompt, entry.salt, entry.limit)
+    def _lookup(self, level: Level, entry: Entry, prompt: Ids) -> Match:
+        match = level.cache.lookup(prompt, entry.salt, entry.limit)
         # A block may end inside an id, and a checkpoint for it then lies at that id's start.
         per_id, block = self._layout.tokens_per_id, self._setup.block_tokens
         if -(match.resume * per_id) % block >= per_id:
-            return level.cache.lookup(job.prompt, entry.salt, aligned(match.resume))
+            return level.cache.lookup(prompt, entry.salt, self._setup.aligned(match.resume))
         return match
 
     def _starts(self, entry: Entry, matches: list[Match]) -> list[Start]:

@@ -15,6 +15,7 @@ _COLOURS = 6  # that the page has for policies
 _MEANINGS = {
     "new": "not seen before",
     "evicted": "computed before, and now in no tier",
+    "other_replica": "another replica had it, but was busier",
     "no_checkpoint": "its full KV is there, but no window or recurrent state",
     "cheaper_than_loading": "stored, but faster to compute",
     "last_token": "run for its logits",

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import count
 
 from warmturn.plan.clairvoyant import Future, read_future
+from warmturn.plan.fleet import Fleet
 from warmturn.plan.level import Job
 from warmturn.plan.machine import Machine
 from warmturn.plan.served import Served, can_serve
@@ -27,9 +28,10 @@ class Replayer:
             self._as_served(Served(self.setup, case), tally)
             return tally.result()
         future = self._future if case.policy == CLAIRVOYANT else None
-        machine = Machine(self.setup, case, entries, future)
-        tally = Tally(self.setup, case, machine.levels[1:], len(entries), progress)
-        (self._closed_loop if self.setup.is_closed_loop else self._open_loop)(machine, tally)
+        fleet = Fleet(self.setup, case, entries, future)
+        lower = [level for machine in fleet.machines for level in machine.levels[1:]]
+        tally = Tally(self.setup, case, lower, len(entries), progress)
+        (self._closed_loop if self.setup.is_closed_loop else self._open_loop)(fleet, tally)
         return tally.result()
 
     @cached_property
@@ -41,44 +43,49 @@ class Replayer:
             tally.add_idle(sum(map(served.heed, self.trace.asides.get(entry, ()))))
             tally.add(entry, served.serve(entry), {}, entry.time_s)
 
-    def _open_loop(self, machine: Machine, tally: Tally) -> None:
+    def _open_loop(self, fleet: Fleet, tally: Tally) -> None:
         for entry in self.trace.entries:
-            tally.add_idle(sum(map(machine.heed, self.trace.asides.get(entry, ()))))
-            job = machine.arrive(entry, entry.time_s)
+            tally.add_idle(sum(map(fleet.heed, self.trace.asides.get(entry, ()))))
+            machine, job = fleet.arrive(entry, entry.time_s)
             started = machine.start(job)
             assert started
-            tally.add(entry, started[0], started[1].loaded, entry.time_s)
+            tally.add(
+                entry, fleet.explain(job, started[0]), started[1].loaded, entry.time_s, machine
+            )
             machine.finish(job, entry.time_s + entry.served_s)
 
-    def _closed_loop(self, machine: Machine, tally: Tally) -> None:
-        """Requests are admitted in order. They share the prefill, and decode side by side."""
+    def _closed_loop(self, fleet: Fleet, tally: Tally) -> None:
+        """A replica admits requests in order. They share its prefill, and decode side by side."""
         speeds, serials = self.setup.speeds, count()
         awaited = Counter({entry: len(entry.after) for entry in self.trace.entries})
         waiters: dict[Entry, list[Entry]] = {}
-        events: list[tuple[float, int, Entry | Job]] = []  # an entry arrives, and a job ends
+        events: list[tuple[float, int, Entry | tuple[Machine, Job]]] = []  # arrivals and ends
         for entry in self.trace.entries:
             for earlier in entry.after:
                 waiters.setdefault(earlier, []).append(entry)
             if not entry.after:
                 heapq.heappush(events, (entry.time_s, next(serials), entry))
-        queue: deque[tuple[Job, float]] = deque()
-        prefilled_s = 0.0
+        queues = {machine: deque[tuple[Job, float]]() for machine in fleet.machines}
+        prefilled_s = dict.fromkeys(fleet.machines, 0.0)
         while events:
             now_s, _, event = heapq.heappop(events)
             if isinstance(event, Entry):
-                queue.append((machine.arrive(event, now_s), now_s))
+                machine, job = fleet.arrive(event, now_s)
+                queues[machine].append((job, now_s))
             else:
-                machine.finish(event, now_s)
+                machine, job = event
+                machine.finish(job, now_s)
                 tally.ended_s = now_s
-                for entry in waiters.get(event.entry, ()):
+                for entry in waiters.get(job.entry, ()):
                     awaited[entry] -= 1
                     if not awaited[entry]:
                         heapq.heappush(events, (now_s + entry.pause_s, next(serials), entry))
-            while queue and (started := machine.start(queue[0][0])):
+            while (queue := queues[machine]) and (started := machine.start(queue[0][0])):
                 (job, arrived_s), (report, start) = queue.popleft(), started
                 tokens = sum(report.computed.values()) + report.rebuilt_tokens
-                loaded_s = now_s + machine.load_s(start)
-                prefilled_s = max(prefilled_s, loaded_s) + tokens / speeds.prefill_tokens_per_s
-                tally.add(job.entry, report, start.loaded, now_s, prefilled_s - arrived_s)
-                end_s = prefilled_s + job.entry.output_tokens / speeds.decode_tokens_per_s
-                heapq.heappush(events, (end_s, next(serials), job))
+                begun_s = max(prefilled_s[machine], now_s + machine.load_s(start))
+                first_s = prefilled_s[machine] = begun_s + tokens / speeds.prefill_tokens_per_s
+                report = fleet.explain(job, report)
+                tally.add(job.entry, report, start.loaded, now_s, machine, first_s - arrived_s)
+                end_s = first_s + job.entry.output_tokens / speeds.decode_tokens_per_s
+                heapq.heappush(events, (end_s, next(serials), (machine, job)))

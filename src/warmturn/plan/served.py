@@ -50,6 +50,7 @@ def as_served(setup: Setup, trace: Trace, model: str) -> tuple[Setup, Trace]:
 
 def can_serve(setup: Setup, case: Case) -> bool:
     is_plain = not (setup.is_closed_loop or any(case.sizes[1:]) or case.policy == CLAIRVOYANT)
+    is_plain &= setup.replicas == 1
     return bool(
         setup.server and is_plain and case.sizes[0] // setup.server.block_bytes <= _MOST_BLOCKS
     )

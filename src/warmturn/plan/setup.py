@@ -12,7 +12,7 @@ TIERS = ("device", "host", "disk")
 
 @dataclass(frozen=True)
 class Speeds:
-    prefill_tokens_per_s: float = 10_000  # of the whole deployment
+    prefill_tokens_per_s: float = 10_000  # of one replica, over all its ranks
     decode_tokens_per_s: float = 50  # of each request
     bytes_per_s: Mapping[str, float] = field(default_factory=lambda: {"host": 25e9, "disk": 3e9})
 
@@ -28,6 +28,8 @@ class Setup:
     is_closed_loop: bool = False
     warmup: float = 0.0
     speeds: Speeds = Speeds()
+    replicas: int = 1
+    routing: str = "affinity"
     server: Server | None = (
         None  # if the trace is its log, and the model is counted as it was there
     )

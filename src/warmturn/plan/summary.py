@@ -58,6 +58,8 @@ class Settings:
     warmup: float
     window_offload: str
     block_tokens: int
+    replicas: int
+    routing: str | None
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Result:
     disk_write_bytes_per_day: int | None
     turns_per_s: float | None
     ttft_s: dict[str, float] | None
+    busiest_over_mean: float  # of the replicas' prompt tokens
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -141,6 +144,8 @@ def summarise(inputs: Inputs, found: Findings) -> Summary:
             setup.warmup,
             setup.window_offload,
             setup.block_tokens,
+            setup.replicas,
+            setup.routing if setup.replicas > 1 else None,
         ),
         setup.speeds,
         [_result(run, setup) for run in found.runs],
@@ -181,6 +186,7 @@ def _result(run: Run, setup: Setup) -> Result:
         disk_write_bytes_per_day=round(written_bytes * _DAY_S / span_s) if span_s else None,
         turns_per_s=round(run.requests / span_s, 6) if waits_s and span_s else None,
         ttft_s=_percentiles(waits_s) if waits_s else None,
+        busiest_over_mean=round(run.busiest_tokens * setup.replicas / max(1, run.prompt_tokens), 6),
     )
 
 
@@ -213,6 +219,8 @@ def _notes(inputs: Inputs, runs: list[Run]) -> Iterator[str]:
     yield from inputs.trace.notes
     if (ranks := inputs.tensor_parallel_size) > 1:
         yield f"Sizes and speeds are totals over all {ranks} ranks."
+    if (replicas := inputs.setup.replicas) > 1:
+        yield f"Sizes and speeds are those of each of the {replicas:,} replicas."
     block, per_id = inputs.setup.block_tokens, inputs.trace.tokens_per_id
     if block % per_id and per_id % block:
         yield (

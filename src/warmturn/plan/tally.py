@@ -19,6 +19,7 @@ class Run:
     requests: int = 0
     oversized_requests: int = 0  # whose state is larger than the device's cache
     prompt_tokens: int = 0
+    busiest_tokens: int = 0  # of those, that went to one replica
     reused: Counter[str] = field(default_factory=Counter)  # tokens by tier
     computed: Counter[str] = field(default_factory=Counter)  # tokens by cause
     rebuilt_tokens: int = 0
@@ -43,6 +44,7 @@ class Tally:
         self._run, self._seen, self._warmup = Run(case), 0, int(requests * setup.warmup)
         self._stored_before: Counter[tuple[str, StateClass]] = Counter()
         self._started_s = self.ended_s = 0.0
+        self._loads: Counter[object] = Counter()
 
     def add(
         self,
@@ -50,6 +52,7 @@ class Tally:
         report: Report,
         loaded: Mapping[tuple[str, StateClass], int],
         now_s: float,
+        replica: object = None,
         first_token_s: float | None = None,
     ) -> None:
         run, layout, self.ended_s = self._run, self._layout, now_s
@@ -65,6 +68,7 @@ class Tally:
         size_bytes = entry.prompt_tokens * layout.full_bytes_per_token + layout.recurrent_bytes
         run.oversized_requests += size_bytes + tail_bytes > run.case.sizes[0]
         run.prompt_tokens += entry.prompt_tokens
+        self._loads[replica] += entry.prompt_tokens
         run.reused.update(report.reused)
         run.computed.update(report.computed)
         run.rebuilt_tokens += report.rebuilt_tokens
@@ -79,13 +83,11 @@ class Tally:
         self._progress(self._seen % _REQUESTS_PER_PROGRESS)
         self._run.stored_bytes = self._stored() - self._stored_before
         self._run.span_s = self.ended_s - self._started_s
+        self._run.busiest_tokens = max(self._loads.values(), default=0)
         return self._run
 
     def _stored(self) -> Counter[tuple[str, StateClass]]:
-        return Counter(
-            {
-                (level.name, state_class): size_bytes
-                for level in self._levels
-                for state_class, size_bytes in level.written_bytes.items()
-            }
-        )
+        stored: Counter[tuple[str, StateClass]] = Counter()
+        for level in self._levels:
+            stored.update({(level.name, c): size for c, size in level.written_bytes.items()})
+        return stored

@@ -1,0 +1,56 @@
+"""Replicas, behind the router's own policy."""
+
+from warmturn.cache.checkpoint import prompt_offers, turn_start
+from warmturn.cache.report import Report, in_fleet
+from warmturn.plan.clairvoyant import Future
+from warmturn.plan.level import Job
+from warmturn.plan.machine import Machine
+from warmturn.plan.setup import Case, Setup
+from warmturn.routing import Ask, Bid, Routing, make_routing
+from warmturn.workload.trace import Aside, Entry
+
+
+class Fleet:
+    def __init__(self, setup: Setup, case: Case, entries: list[Entry], future: Future | None):
+        self.machines = [Machine(setup, case, entries, future) for _ in range(setup.replicas)]
+        self._routing: Routing[Machine] = make_routing(setup.routing)
+        self._per_id = setup.layout.tokens_per_id
+        self._token_s = 1 / setup.speeds.prefill_tokens_per_s
+        self._free_s = dict.fromkeys(self.machines, 0.0)  # when each will be through its prefills
+        self._known: dict[Job, tuple[int, int]] = {}  # that any could resume at, and had seen
+
+    def arrive(self, entry: Entry, now_s: float) -> tuple[Machine, Job]:
+        if len(self.machines) == 1:
+            return self.machines[0], self.machines[0].arrive(entry, now_s)
+        ask, bids, known = self._ask(entry, now_s)
+        bid = self._routing.choose(ask, bids)
+        self._free_s[bid.replica] = now_s + bid.wait_s + bid.own_s(ask.length)
+        job = bid.replica.arrive(entry, now_s)
+        self._known[job] = min(known, max(each.resume for each in bids)), known
+        return bid.replica, job
+
+    def explain(self, job: Job, report: Report) -> Report:
+        return in_fleet(report, *self._known.pop(job)) if job in self._known else report
+
+    def heed(self, aside: Aside) -> int:
+        """Work in idle time is done where its history is."""
+        machines = self.machines
+        if aside.kind == "idle" and len(machines) > 1:
+            machines = [max(self._ask(aside.entry, 0)[1], key=lambda bid: bid.resume).replica]
+        return sum(machine.heed(aside) for machine in machines)
+
+    def _ask(self, entry: Entry, now_s: float) -> tuple[Ask, list[Bid[Machine]], int]:
+        prompt, length, per_id = entry.line[: entry.prompt_ids], entry.prompt_tokens, self._per_id
+        bids, known = [], 0
+        for machine, free_s in self._free_s.items():
+            start, seen = machine.offer(entry, prompt)
+            load_s = machine.load_s(start) + start.replay_tokens * self._token_s
+            resume = min(start.position * per_id, length)
+            bids.append(Bid(machine, self._token_s, max(0.0, free_s - now_s), resume, load_s))
+            known = max(known, min(seen * per_id, length - 1))
+
+        def key(tokens: int) -> int:
+            return hash((entry.salt, prompt[: tokens // per_id].tobytes()))
+
+        settled = turn_start(prompt_offers(len(prompt), entry.boundaries)) if len(prompt) else 0
+        return Ask(length, settled * per_id, key), bids, known

@@ -1,0 +1,116 @@
+"""Chooses a request's replica. The router, the Ray application and the planner all run this."""
+
+import math
+import random
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+R = TypeVar("R", bound=Hashable)
+
+SLACK_TOKENS = 512  # a queue is known only to about a step
+_HALF_LIFE = 20  # of a replica's load, in requests for each replica
+_STARTS = 16  # of conversations, for each replica, over which a prefix's share is taken
+_REMEMBERED_PREFIXES = 1 << 16
+
+
+class Ask(NamedTuple):
+    length: int
+    settled: int  # its conversation's next prompt will begin with that many of its tokens
+    key: Callable[[int], Hashable]  # of that many
+
+
+@dataclass(frozen=True, slots=True)
+class Bid(Generic[R]):
+    replica: R
+    token_s: float  # of prefill
+    wait_s: float = 0.0  # behind the work that it has
+    resume: int = 0
+    load_s: float = 0.0  # to have all its state there on the device
+
+    @property
+    def saved(self) -> float:
+        """In tokens."""
+        return self.resume - self.load_s / self.token_s
+
+    def own_s(self, length: int) -> float:
+        return (length - self.saved) * self.token_s
+
+
+class Routing(Protocol[R]):
+    def choose(self, ask: Ask, bids: Sequence[Bid[R]]) -> Bid[R]: ...
+
+
+class RoundRobin(Generic[R]):
+    def __init__(self) -> None:
+        self._turns = count()
+
+    def choose(self, ask: Ask, bids: Sequence[Bid[R]]) -> Bid[R]:
+        return bids[next(self._turns) % len(bids)]
+
+
+class Affinity(Generic[R]):
+    def __init__(self) -> None:
+        self._random, self._turns = random.Random(0), count()
+        self._loads: dict[R, float] = {}  # recent prompt tokens
+        self._starts: deque[Hashable] = deque()  # the prefix that each began from
+        self._latest: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # by prefix
+
+    def choose(self, ask: Ask, bids: Sequence[Bid[R]]) -> Bid[R]:
+        best = max(bids, key=lambda bid: bid.saved)
+        holders = sum(bid.resume >= best.resume for bid in bids)
+        if not best.resume:
+            self._start(None, len(bids))
+            chosen = self._lightest(self._two(bids))
+        elif holders < self._replicas_due(ask, best.resume, len(bids)):
+            chosen = self._lightest(bids)
+        else:
+            home = self._lightest([bid for bid in bids if bid.saved == best.saved])
+            chosen = min(bids, key=lambda bid: _cost_s(ask, bid, home))
+        kept = 0.5 ** (1 / (_HALF_LIFE * len(bids)))
+        self._loads = {bid.replica: kept * self._loads.get(bid.replica, 0) for bid in bids}
+        self._loads[chosen.replica] += ask.length
+        return chosen
+
+    def _two(self, bids: Sequence[Bid[R]]) -> list[Bid[R]]:
+        """The lightest of all would draw every cold request until its load began to show."""
+        first = next(self._turns)
+        second = first + self._random.randrange(1, max(2, len(bids)))
+        return [bids[first % len(bids)], bids[second % len(bids)]]
+
+    def _lightest(self, bids: Sequence[Bid[R]]) -> Bid[R]:
+        least_s = min(bid.wait_s for bid in bids)
+        ready = [bid for bid in bids if bid.wait_s <= least_s + SLACK_TOKENS * bid.token_s]
+        return min(ready, key=lambda bid: self._loads.get(bid.replica, 0))
+
+    def _replicas_due(self, ask: Ask, resume: int, replicas: int) -> int:
+        """A prefix that conversations branch from is due its share of the replicas, as long as at
+        most every second branch pays for a copy."""
+        prefix = ask.key(resume)
+        earlier = self._latest.pop(prefix, None)
+        self._latest[prefix] = ask.settled, ask.key(ask.settled)
+        if len(self._latest) > _REMEMBERED_PREFIXES:
+            self._latest.popitem(last=False)
+        if not earlier or (earlier[0] <= ask.length and ask.key(earlier[0]) == earlier[1]):
+            return 1
+        self._start(prefix, replicas)
+        branches = self._starts.count(prefix) + 1
+        return min(math.ceil(replicas * branches / (len(self._starts) + 1)), 1 + branches // 2)
+
+    def _start(self, prefix: Hashable, replicas: int) -> None:
+        self._starts.append(prefix)
+        while len(self._starts) > _STARTS * replicas:
+            self._starts.popleft()
+
+
+def _cost_s(ask: Ask, bid: Bid[R], home: Bid[R]) -> float:
+    """The time to its first token. What a move would recompute counts twice, since it also holds
+    up whoever comes next."""
+    moving = 0 if bid is home else home.saved - bid.saved + SLACK_TOKENS
+    return bid.wait_s + bid.own_s(ask.length) + moving * bid.token_s
+
+
+def make_routing(name: str) -> Routing[R]:
+    return RoundRobin() if name == "round-robin" else Affinity()
