@@ -73,6 +73,18 @@ class Line:
         self._digests = [blake2b(seed, digest_size=16, person=b"warmturn salt").digest()]
         self._whole: dict[tuple[StateClass, int], Address] = {}
 
+    @classmethod
+    def after(cls, digest: bytes, ids: Ids) -> Self:
+        """The rest of a line, whose positions count from the end of the page with that digest."""
+        line = cls(ids, None)
+        line._digests = [digest]
+        return line
+
+    def chain(self) -> list[bytes]:
+        """The digests of all its whole pages."""
+        self.digest(len(self.ids) - len(self.ids) % KEY_TOKENS)
+        return self._digests[1:]
+
     def extend(self, ids: Ids) -> None:
         self.ids = np.concatenate([self.ids, ids])
 

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from os.path import commonprefix
@@ -25,12 +25,12 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, override: str | None = None):
         """`override` is a template, or the path of one."""
         self._tokenizer = tokenizer
-        self._template = None if override is None else _read(os.fspath(override))
-        self._source = str(self._template or tokenizer.pretrained.chat_template or "")
+        self.override = None if override is None else _read(os.fspath(override))
+        self._source = str(self.override or tokenizer.pretrained.chat_template or "")
         self._reserved = set(inspect.signature(tokenizer.pretrained.apply_chat_template).parameters)
         self._reserved.add("messages")
         plain = Dialogue(())
-        if self._template is not None:
+        if self.override is not None:
             try:
                 self._apply(plain, [Message("user", "?")], [])
             except RequestError as error:
@@ -39,13 +39,17 @@ class ChatTemplate:
         self._traits = probe(self._source, lambda *given: self._apply(plain, *given))
         self.syntax = self._traits.syntax
 
-    def render(self, dialogue: Dialogue) -> Prompt:
-        if clash := self._reserved & dialogue.variables.keys():
-            message = f"chat_template_kwargs cannot set {min(clash)}"
-            raise RequestError(message, param="chat_template_kwargs")
-        messages, tools = fit(dialogue, self._traits)
+    def text(self, dialogue: Dialogue) -> str:
+        return self._apply(dialogue, *self._fit(dialogue))
+
+    def render(
+        self, dialogue: Dialogue, encode: Callable[[str], tuple[list[int], list[int]]] | None = None
+    ) -> Prompt:
+        """`encode` stands in for the tokenizer's `encode_with_ends`."""
+        messages, tools = self._fit(dialogue)
         text = self._apply(dialogue, messages, tools)
-        prompt = Rendered(messages, text, *self._tokenizer.encode_with_ends(text, False))
+        encoded = encode(text) if encode else self._tokenizer.encode_with_ends(text, False)
+        prompt = Rendered(messages, text, *encoded)
 
         def render(probed: Sequence[Message], opens: bool, listed: Sequence[Json] = ()) -> str:
             options = replace(dialogue, add_generation_prompt=opens, continue_final_message=False)
@@ -72,6 +76,12 @@ class ChatTemplate:
             self._thinking(dialogue, text),
             dialogue,
         )
+
+    def _fit(self, dialogue: Dialogue) -> tuple[list[Message], list[Json]]:
+        if clash := self._reserved & dialogue.variables.keys():
+            message = f"chat_template_kwargs cannot set {min(clash)}"
+            raise RequestError(message, param="chat_template_kwargs")
+        return fit(dialogue, self._traits)
 
     def _thinking(self, dialogue: Dialogue, text: str) -> bool | None:
         thought, ending = self.syntax.thought, text[-64:].rstrip()
@@ -108,7 +118,7 @@ class ChatTemplate:
             text = self._tokenizer.pretrained.apply_chat_template(
                 [for_template(message) for message in messages],
                 tools=list(tools) or None,
-                chat_template=self._template,
+                chat_template=self.override,
                 add_generation_prompt=options.add_generation_prompt,
                 continue_final_message=options.continue_final_message,
                 tokenize=False,

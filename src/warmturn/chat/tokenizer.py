@@ -11,6 +11,10 @@ from transformers import PreTrainedTokenizerFast
 
 from warmturn.errors import ContextFullError, RequestError, SetupError
 
+FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "config.json"),
+)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _LONG_CHARACTERS = 1 << 19  # tokenising takes some 300 bytes of memory for each
 _PIECES = 8  # of that length, in which a longer text is counted
@@ -26,7 +30,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 class Tokenizer:
     def __init__(self, folder: Path, max_tokens: float = math.inf):
         """A very long text of more than `max_tokens` is refused, and never tokenised whole."""
-        self._max_tokens = max_tokens
+        self._folder, self._max_tokens = folder, max_tokens
         if not (folder / "tokenizer.json").is_file():
             raise SetupError(f"{folder} has no tokenizer.json")
         try:
@@ -46,6 +50,11 @@ class Tokenizer:
         decoder = self._backend.decoder
         kinds = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
         self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in kinds else None
+
+    def files(self) -> dict[str, str]:
+        """All that it takes to make another like it."""
+        paths = (self._folder / name for name in FILES)
+        return {path.name: path.read_text("utf-8") for path in paths if path.is_file()}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(self._encoding(text, add_special_tokens).ids)

@@ -1,7 +1,9 @@
 """`warmturn serve`"""
 
+import json
 import math
 import signal
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Argument, Option
@@ -55,6 +57,12 @@ def serve(
     ] = Options.window_offload,
     kv_events_config: Annotated[
         str | None, Option(help="JSON, as in vLLM, to publish cache events over ZMQ.")
+    ] = None,
+    role: Annotated[
+        str, Option(help="both, or one side of a hand-over: prefill or decode.")
+    ] = Options.role,
+    transfer_config: Annotated[
+        str | None, Option(help="JSON with the host, protocol and devices of a hand-over.")
     ] = None,
     policy: Annotated[
         str, Option(help="adaptive, lru, lru-interval or FILE.py:Class.")
@@ -120,6 +128,8 @@ def serve(
         window_offload=window_offload,
         max_hold_back=max_hold_back,
         trace_log=trace_log,
+        role=role,
+        transfer_config=_with_host(transfer_config, host),
     )
     from warmturn.observe.monitor import Monitor
     from warmturn.server import listener
@@ -141,8 +151,18 @@ def serve(
             listener.run(create_app(engine, monitor, access, most_sequences), socket)
         finally:
             engine.close()
-            if remote_cache:  # Mooncake's own clean-up waits long for a master that hangs
+            if (
+                remote_cache or role != "both"
+            ):  # Mooncake's own clean-up waits long for a master that hangs
                 signal.alarm(_EXIT_S)
+
+
+def _with_host(config: str | None, host: str) -> str | None:
+    """Peers reach it where clients do, unless that is every address."""
+    with suppress(ValueError, TypeError):  # which the engine reports
+        if host not in ("0.0.0.0", "::", ""):
+            return json.dumps({"host": host} | json.loads(config or "{}"))
+    return config
 
 
 def _host_cache(size: str | None, gib: float | None, backend: str) -> int | str | None:

@@ -27,6 +27,7 @@ class Accepted:
     max_tokens: int
     stop_ids: frozenset[int]
     constraint: Constraint | None = None  # that each choice forks
+    failed_until: int = 0  # a prefill worker was to have computed that much
 
 
 class Choice:
@@ -49,6 +50,7 @@ class Choice:
             request.prompt.boundaries,
             request.score_prompt,
         )
+        self.sequence.failed_until = accepted.failed_until
 
     @property
     def ending(self) -> Ending:

@@ -6,8 +6,9 @@ It is not thread-safe; `loop.py` runs it on a thread of its own.
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Reversible
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from warmturn.cache.layout import StateClass
@@ -174,9 +175,18 @@ class Engine:
             "pending_idle_work": len(self.idle),
             "running": len(self.scheduler.running),
             "waiting": len(self.scheduler.waiting),
+            "max_num_seqs": self._options.max_num_seqs,
+            "queued_tokens": self.scheduler.queued_tokens(),
+            "prefill_s_per_token": self._lower.planner.prefill.seconds(1, self.clock()),
             "counters": dict(self.scheduler.counters),
             "numerics_id": self.loaded.numerics_id,
         }
+
+    def holdings(self, most: int | None) -> dict[str, list[str]]:
+        """The names of what each tier has told of, or the latest of them."""
+        tiers: dict[str, Reversible[str]] = {"device": self.loaded.residency.labels.counts}
+        tiers |= {t.name: t.present for t in self._lower.tiers if t is not self.loaded.peer}
+        return {tier: list(islice(reversed(names), most)) for tier, names in tiers.items()}
 
     def _start(self, sequence: Sequence, now_s: float) -> None:
         job = self._live[sequence][0]
@@ -217,7 +227,7 @@ class Engine:
         line, dialogue = first.sequence.tokens.copy(), request.prompt.dialogue
         self._history.end(tip, request, line, first.reply)
         replied = outcome in ("stop", "length") and dialogue and dialogue.add_generation_prompt
-        if replied and self._options.idle_prefill and self._options.enable_prefix_caching:
+        if replied and self._options.prefills_when_idle:
             done = partial(self._history.foresee, tip)
             self.idle.plan(
                 tip, partial(warming_chores, self.loaded, request, first.reply, line, done)

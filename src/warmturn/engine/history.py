@@ -1,7 +1,7 @@
 """Tells the cache what is known of each conversation: which state has served, and which will."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from warmturn.cache.checkpoint import Rank
@@ -16,7 +16,6 @@ from warmturn.observe.conversations import Conversations, Tip
 from warmturn.request import Hint, Output, Request
 
 LONGEST_PAUSE_S = 600
-_EXCERPT_TOKENS = 12  # on each side
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,10 @@ class History:
                 self._residency.retire(
                     Line(line, request.cache_salt), common_prefix(line, ids), now_s
                 )
-        if self._tokenizer and earlier and comparison.at and comparison.change:
-            at = comparison.at.token
-            around = slice(max(0, at - _EXCERPT_TOKENS), at + _EXCERPT_TOKENS)
-            was, now = (self._tokenizer.decode(i[around].tolist()) for i in (earlier.lines[0], ids))
-            comparison = replace(comparison, change=replace(comparison.change, excerpts=(was, now)))
+        if (tokenizer := self._tokenizer) and earlier:
+            comparison = comparison.with_excerpts(
+                earlier.lines[0], ids, lambda each: tokenizer.decode(each.tolist())
+            )
         return Visit(tip, earlier, comparison)
 
     def end(self, tip: Tip, request: Request, line: Ids, reply: Output) -> None:

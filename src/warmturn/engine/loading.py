@@ -34,9 +34,11 @@ from warmturn.storage.device import DeviceMemory
 from warmturn.storage.folder import Folder
 from warmturn.storage.lower import Context
 from warmturn.storage.pool import Geometry, Pool
+from warmturn.storage.transfer import Transfers, read_transfer_config
 from warmturn.storage.workers import Mailbox
 from warmturn.tiers.lower import Lower
 from warmturn.tiers.opening import open_folder, open_tiers
+from warmturn.tiers.peer import Peer
 from warmturn.workload.trace import Server
 from warmturn.workload.tracing import Tracer, check_writable
 
@@ -58,6 +60,8 @@ class Loaded:
     numerics_id: str
     feed: Feed
     folder: Folder | None
+    peer: Peer | None
+    transfers: Transfers | None
 
     def close(self) -> None:
         self.runner.close()
@@ -82,6 +86,7 @@ def load(model: str, options: Options) -> Loaded:
 
 def _load(model: str, options: Options, folder: Folder | None) -> Loaded:
     device, library = _choose_kernels(options)
+    transfer_config = read_transfer_config(options.transfer_config)
     source = Source(model)
     config = read_config(source.folder)
     max_model_len = options.max_model_len or config.max_positions
@@ -133,17 +138,35 @@ def _load(model: str, options: Options, folder: Folder | None) -> Loaded:
     _describe(model, config, weights, limits, kv_dtype, options)
     numerics_id, feed = library.numerics_id if library else reference.NUMERICS_ID, Feed()
     dtype_name = str(kv_dtype).removeprefix("torch.")
-    identity = fingerprint(source.folder, files, dtype_name) if options.has_lower_tiers else b""
+    has_records = options.has_lower_tiers or options.role != "both"
+    identity = fingerprint(source.folder, files, dtype_name) if has_records else b""
     codec = Codec(geometry, memory, identity, numerics_id)
     context = Context(Mailbox(), time.monotonic, feed.announce)
     lower = Lower(pool, codec, context, recording.replay_tokens, options.window_offload)
     open_tiers(lower, options, folder)
+    peer, transfers = None, None
+    if options.role != "both":
+        lower.tiers.append(peer := Peer(context))
+        transfers = Transfers(transfer_config, codec.largest_batch_bytes)
+        log.info("Role: %s, with transfers at %s", options.role, transfers.name)
     runner = _start_runner(recording.program, memory, library, options)
     policy, caching = make_policy(options.policy), options.enable_prefix_caching
     residency = Residency(pool, policy, lower, caching, exact=library is not None)
     if options.trace_log is not None:
         residency.tracer = Tracer(options.trace_log, _server(geometry, kv_dtype, options))
-    return Loaded(tokenizer, template, limits, memory, residency, runner, numerics_id, feed, folder)
+    return Loaded(
+        tokenizer,
+        template,
+        limits,
+        memory,
+        residency,
+        runner,
+        numerics_id,
+        feed,
+        folder,
+        peer,
+        transfers,
+    )
 
 
 def _choose_kernels(options: Options) -> tuple[torch.device, Library | None]:

@@ -1,5 +1,6 @@
 """Runs the engine on its own thread, and takes calls from any other."""
 
+import asyncio
 import logging
 import threading
 from collections.abc import Callable
@@ -28,7 +29,7 @@ class EngineLoop:
         observer: Observer | None = None,
         keeps_text: bool = False,
     ):
-        self.loaded = load(model, options)
+        self.loaded, self.options = load(model, options), options
         self._engine = Engine(self.loaded, options, observer=observer, keeps_text=keeps_text)
         self._inbox: SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]] | None] = SimpleQueue()
         self._lock = threading.Lock()  # nothing enters the inbox after `error` is set
@@ -38,9 +39,9 @@ class EngineLoop:
         self._thread = threading.Thread(target=self._run, name="warmturn engine", daemon=True)
         self._thread.start()
 
-    def submit(self, accepted: Accepted, listener: Listener) -> Job:
+    def submit(self, accepted: Accepted, listener: Listener, arrived_s: float | None = None) -> Job:
         """The listener is called on the engine's thread."""
-        job = Job(accepted, listener, self._engine.clock())
+        job = Job(accepted, listener, arrived_s or self._engine.clock())
 
         def pass_on_failure(added: Future[None]) -> None:
             if isinstance(error := added.exception(), RequestError):
@@ -62,6 +63,9 @@ class EngineLoop:
             else:
                 self._inbox.put((function, future))
         return future
+
+    async def ask(self, function: Callable[[Engine], T]) -> T:
+        return await asyncio.wrap_future(self.call(function))
 
     def close(self) -> None:
         self._inbox.put(None)

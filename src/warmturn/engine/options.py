@@ -10,6 +10,7 @@ from warmturn.tiers.options import TierOptions
 
 DEFAULT_HOLD_S = 30
 _CHOICES = {
+    "role": ("both", "prefill", "decode"),
     "device": ("auto", "cpu", "cuda"),
     "kernels": ("auto", "native", "reference"),
     "kv_cache_dtype": ("auto", "bfloat16", "float32"),
@@ -43,6 +44,8 @@ class Options(TierOptions):
     window_offload: str = "auto"
     max_hold_back: float | None = None
     trace_log: str | os.PathLike[str] | None = None
+    role: str = "both"
+    transfer_config: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -63,6 +66,12 @@ class Options(TierOptions):
             raise self._refusal("audit", "a fraction from 0 to 1")
         if self.device_cache is not None:
             parse_size(self.device_cache)
+        if self.role != "both" and not self.enable_prefix_caching:
+            raise SetupError(f"--role {self.role} needs prefix caching")
+
+    @property
+    def prefills_when_idle(self) -> bool:
+        return self.idle_prefill and self.enable_prefix_caching and self.role != "decode"
 
     @property
     def has_lower_tiers(self) -> bool:

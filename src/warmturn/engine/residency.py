@@ -35,13 +35,13 @@ class Residency:
         self.pool, self.lower, self.caching, self.exact = pool, lower, caching, exact
         self._layout, announce = pool.geometry.layout, lower.context.announce
         self.policy = Hinted(policy, int(pool.capacity_bytes * PROMISED_SHARE))
-        store = Labelled(
+        self.labels = Labelled(
             pool,
             _label,
             added=lambda state, new: announce("device", new, state.line),
             removed=lambda gone: announce("device", gone, None),
         )
-        self.device = Tier("device", self._layout, store, self.policy)
+        self.device = Tier("device", self._layout, self.labels, self.policy)
         self.cache = Cache(self._layout, [self.device])
         self._offloader = Offloader(lower, pool, self.cache.tree, self.device)
         self.tracer: Tracer | None = None

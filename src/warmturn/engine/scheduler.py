@@ -14,6 +14,8 @@ from warmturn.kernels.step import Chunk
 
 Batch = list[tuple[Sequence, Chunk]]
 
+_LOOKED_AT = 32
+
 
 class Scheduler:
     def __init__(self, residency: Residency, options: Options):
@@ -43,6 +45,12 @@ class Scheduler:
             self._blocked = None
         (self.running if sequence.running else self.waiting).remove(sequence)
         self._residency.end(sequence, ending, now_s)
+
+    def queued_tokens(self) -> int:
+        """Of prefill. Those far back in the queue are taken to be cold."""
+        found = sum(self._residency.lookup(each).resume for each in self.waiting[:_LOOKED_AT])
+        running = sum(each.remaining for each in self.running if not _is_decoding(each))
+        return running + sum(each.length for each in self.waiting) - found
 
     def overdue(self, now_s: float) -> list[Sequence]:
         """Those that have waited too long. To wait for a prefix or a tier is to be served."""

@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Self
@@ -12,6 +13,8 @@ from warmturn.cache.tree import Ids, common_prefix
 from warmturn.dialogue import SYSTEM_ROLES, Dialogue, Message
 from warmturn.observe.turn import Change
 from warmturn.request import Output, Prompt
+
+_EXCERPT_TOKENS = 12  # on each side
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,13 @@ class Comparison:
             return report
         causes = {"diverged": tokens, "new": report.computed["new"] - tokens}
         return replace(report, computed=report.computed | causes, diverged_at=self.at)
+
+    def with_excerpts(self, was: Ids, now: Ids, decode: Callable[[Ids], str]) -> Self:
+        if not (self.at and self.change):
+            return self
+        around = slice(max(0, self.at.token - _EXCERPT_TOKENS), self.at.token + _EXCERPT_TOKENS)
+        excerpts = decode(was[around]), decode(now[around])
+        return replace(self, change=replace(self.change, excerpts=excerpts))
 
     def repeated(self, report: Report, length: int) -> int:
         new = report.computed.get("new", 0)

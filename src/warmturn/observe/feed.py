@@ -9,6 +9,7 @@ from warmturn.cache.events import Event, events_of
 from warmturn.cache.keys import Address, Line
 
 KEPT_KEYS = 100_000
+PAGE_EVENTS = 1000  # the most in one answer
 
 
 class Feed:
@@ -16,14 +17,14 @@ class Feed:
         self.epoch = uuid.uuid4().hex  # numbers begin again with each
         self.with_tokens = False
         self._events: deque[Event] = deque()
-        self._next, self._room = 0, kept_keys
+        self.next, self._room = 0, kept_keys
         self._changed = threading.Condition()
 
     def announce(self, tier: str, addresses: list[Address] | None, line: Line | None) -> None:
         with self._changed:
             for event in events_of(tier, addresses, line, self.with_tokens):
                 self._events.append(event)
-                self._next, self._room = self._next + 1, self._room - len(event.addresses) - 1
+                self.next, self._room = self.next + 1, self._room - len(event.addresses) - 1
             while self._room < 0 and len(self._events) > 1:
                 self._room += len(self._events.popleft().addresses) + 1
             self._changed.notify_all()
@@ -31,7 +32,7 @@ class Feed:
     def read(self, start: int, most: int, wait_s: float | None = 0) -> tuple[int, list[Event]]:
         """The events from a number on, after the number of the first: later, if some have gone."""
         with self._changed:
-            self._changed.wait_for(lambda: self._next != start, wait_s)
-            oldest = self._next - len(self._events)
-            start = start if oldest <= start <= self._next else oldest
+            self._changed.wait_for(lambda: self.next != start, wait_s)
+            oldest = self.next - len(self._events)
+            start = start if oldest <= start <= self.next else oldest
             return start, list(islice(self._events, start - oldest, start - oldest + most))

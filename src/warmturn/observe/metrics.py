@@ -27,6 +27,8 @@ _COUNTERS = {
     "audits": "Hits that were recomputed and compared.",
     "audit_mismatches": "Audits that found wrong state.",
     "audits_skipped": "Hits that were drawn for an audit and never compared.",
+    "retries": "Requests that the router sent again, before their first byte.",
+    "unexplained_turns": "Turns that the router was too busy to record.",
 }
 
 Samples = Iterable[tuple[dict[str, str], float]]
@@ -88,6 +90,7 @@ class Metrics:
             *_of_tokens(tally),
             *of_tiers(status["tiers"]),
             *_of_engine(status),
+            *(_of_replicas(status["replicas"]) if "replicas" in status else ()),
         ]
         return generate_latest(_Scrape(self._model_name, families)) + generate_latest(
             self._registry
@@ -161,6 +164,19 @@ def _of_engine(status: Mapping[str, Any]) -> Iterator[Family]:
         else:
             meaning = _COUNTERS.get(name, "A counter of GET /cache.")
             yield _counter(f"warmturn:{name}", meaning, _one(count))
+
+
+def _of_replicas(replicas: list[Mapping[str, Any]]) -> Iterator[Family]:
+    def by_replica(key: str) -> Samples:
+        return _by("replica", {each["url"]: each[key] for each in replicas})
+
+    up = _by("replica", {each["url"]: each["state"] == "up" for each in replicas})
+    yield _gauge("warmturn:replica_up", "Whether a replica takes requests.", up)
+    yield _gauge("warmturn:replica_in_flight", "Requests there now.", by_replica("in_flight"))
+    yield _gauge("warmturn:replica_index_keys", "Keys known of it.", by_replica("index_keys"))
+    yield _counter("warmturn:replica_requests", "Prompts sent there.", by_replica("requests"))
+    yield _counter("warmturn:replica_prompt_tokens", "Their tokens.", by_replica("prompt_tokens"))
+    yield _counter("warmturn:replica_resyncs", "Gaps in its events.", by_replica("resyncs"))
 
 
 def _counter(name: str, meaning: str, samples: Samples) -> Family:

@@ -143,6 +143,26 @@ _REASONS = {
 
 CAUSES = tuple(dict.fromkeys(reason.cause for reason in _REASONS.values()))
 
+_REASONS |= {  # that no server of warmturn's gives by itself
+    "other_replica": Reason(
+        "other_replica",
+        "missed",
+        "Other replica",
+        "another replica had this history, but was busier, or the prefix was being spread",
+        "give the replicas a shared --remote-cache",
+    ),
+    "partial_block": Reason(
+        "partial_block", "needed", "Partial block", "the server caches only whole blocks"
+    ),
+    "unreported": Reason(
+        "unreported",
+        "missed",
+        "Not reported",
+        "this history had been sent before, but the server did not say how much it reused",
+        "start vLLM with --enable-prompt-tokens-details, and ask streams to include_usage",
+    ),
+}
+
 
 def reason(name: str) -> Reason:
     """A cause that has no words of its own goes by its name."""

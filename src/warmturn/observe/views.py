@@ -69,11 +69,13 @@ def _explanation(turn: Turn) -> Json:
 def _finding(name: str, tokens: int, turn: Turn) -> Json:
     why = reason(name)
     excerpts = turn.change.excerpts if turn.change and why.cause == "diverged" else None
+    is_inferred = bool(turn.report and turn.report.is_inferred) and why.group != "needed"
     return {
         "reason": name,
+        **({"inferred": True} if is_inferred else {}),
         "cause": why.cause,
         "group": why.group,
-        "title": why.title,
+        "title": why.title + " (inferred)" * is_inferred,
         "tokens": tokens,
         "what": what_happened(name, turn),
         "remedy": why.remedy if tokens >= why.least_tokens else None,

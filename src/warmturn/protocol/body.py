@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
+from warmturn.dialogue import Json
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
 from warmturn.request import Hint, Request, Sampling
@@ -66,12 +67,17 @@ class Body(Shape):
     model: str | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def load(cls, data: bytes) -> Json:
+        """Checks only the limits."""
         given = limits.load(data)
         for name, (limit, what) in _LONGEST.items():
             if isinstance(given.get(name), list):
                 limits.check(len(given[name]), limit, what, name)
-        body, unsupported = cls.of(given), _UNSUPPORTED | cls.UNSUPPORTED
+        return given
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        body, unsupported = cls.of(cls.load(data)), _UNSUPPORTED | cls.UNSUPPORTED
         for name, value in (body.model_extra or {}).items():
             if name in unsupported and value is not None and value not in unsupported[name]:
                 raise unsupported_error(name)

@@ -6,8 +6,6 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from warmturn.engine.engine import Engine
 from warmturn.engine.loop import EngineLoop
@@ -19,14 +17,15 @@ from warmturn.protocol.completions.replies import ChatReply, CompletionReply
 from warmturn.protocol.messages.body import Messages
 from warmturn.protocol.messages.reply import MessagesReply
 from warmturn.protocol.naming import conversation_name
-from warmturn.protocol.reply import Reply, status_of
 from warmturn.protocol.responses.body import Responses
 from warmturn.protocol.responses.reply import ResponsesReply
 from warmturn.protocol.responses.store import ResponseStore
 from warmturn.request import token_array
 from warmturn.server import events, inspection
 from warmturn.server.access import Access
+from warmturn.server.errors import handle_errors
 from warmturn.server.generation import Generation
+from warmturn.server.prefilling import Prefiller
 
 
 def create_app(
@@ -43,8 +42,11 @@ def create_app(
     app.include_router(
         _cache(engine, monitor, access), dependencies=[Depends(access.check_operator)]
     )
-    for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
+    if engine.options.role == "prefill":
+        app.include_router(
+            Prefiller(engine).routes(), dependencies=[Depends(access.check_operator)]
+        )
+    handle_errors(app)
 
     @app.get("/health")
     async def health() -> Response:
@@ -76,8 +78,8 @@ def _inference(engine: EngineLoop, generation: Generation) -> APIRouter:
         name = conversation_name(body, request.headers)
         if not (name and body.cache_hints and (hint := body.cache_hints.hint)):
             raise RequestError("give cache_hints, and session_id or another name of a conversation")
-        known = engine.call(lambda engine: engine.hint(body.cache_salt, name, hint))
-        return JSONResponse({"known": await asyncio.wrap_future(known)})
+        known = await engine.ask(lambda engine: engine.hint(body.cache_salt, name, hint))
+        return JSONResponse({"known": known})
 
     return routes
 
@@ -141,10 +143,10 @@ def _model(engine: EngineLoop, generation: Generation, model_name: str) -> APIRo
 
 def _cache(engine: EngineLoop, monitor: Monitor, access: Access) -> APIRouter:
     async def status() -> dict[str, Any]:
-        return await asyncio.wrap_future(engine.call(Engine.status))
+        return await engine.ask(Engine.status)
 
     routes = inspection.routes(monitor, status, access.viewer)
-    routes.include_router(events.routes(engine.loaded.feed))
+    routes.include_router(events.routes(engine, access.tenant_header))
 
     @routes.get("/cache")
     async def cache() -> Response:
@@ -153,28 +155,10 @@ def _cache(engine: EngineLoop, monitor: Monitor, access: Access) -> APIRouter:
     @routes.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
         every_tier = request.query_params.get("reset_external", "").lower() in ("true", "1")
-        if not await asyncio.wrap_future(
-            engine.call(lambda engine: engine.reset_cache(every_tier))
-        ):
+        if not await engine.ask(lambda engine: engine.reset_cache(every_tier)):
             raise RequestError(
                 "the cache was not reset: requests are running", code="requests_running"
             )
         return JSONResponse({"success": True})
 
     return routes
-
-
-async def _error_response(request: Request, error: Exception) -> Response:
-    headers: dict[str, str] = {}
-    if isinstance(error, HTTPException):
-        headers |= error.headers or {}
-        code = "not_found" if error.status_code == 404 else "method_not_allowed"
-        error = RequestError(error.detail, code=code)
-    elif not isinstance(error, RequestError):
-        error = RequestError(f"internal error: {type(error).__name__}", code="internal_error")
-    if error.code == "queue_full":
-        headers["retry-after"] = "1"
-    if error.code == "invalid_api_key" and request.url.path.startswith("/dashboard"):
-        headers["www-authenticate"] = 'Basic realm="warmturn", charset="UTF-8"'
-    api = MessagesReply if request.url.path.startswith("/v1/messages") else Reply
-    return JSONResponse(api.error_body(error), status_of(error), headers)

@@ -11,17 +11,16 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from warmturn.engine.choice import Accepted
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
-from warmturn.protocol import limits
 from warmturn.protocol.body import Addressed, Body, Generate
 from warmturn.protocol.naming import conversation_name
 from warmturn.protocol.reply import Reply, Served
 from warmturn.server.access import Access
+from warmturn.server.decoding import Decoder
 from warmturn.server.exchange import Exchange
+from warmturn.server.reading import bytes_of, off_the_loop
 
 B = TypeVar("B", bound=Body)
 G = TypeVar("G", bound=Generate)
-
-_SMALL_BYTES = 16 << 10  # parsing these takes less than handing them to a thread
 
 
 class Generation:
@@ -30,6 +29,7 @@ class Generation:
         self._engine, self._access, self._most_sequences = engine, access, most_sequences
         self._served = Served(model_name, engine.loaded.numerics_id, engine.loaded.tokenizer)
         self._exchanges: set[Exchange] = set()
+        self._decoder = Decoder(engine, access) if engine.options.role == "decode" else None
 
     def check_model(self, name: str | None) -> None:
         if name and name != self._served.model:
@@ -37,9 +37,7 @@ class Generation:
             raise RequestError(message, code="model_not_found", param="model")
 
     async def read(self, request: Request, kind: type[B]) -> B:
-        data = await _bytes_of(request)
-        small = len(data) <= _SMALL_BYTES
-        body = kind.parse(data) if small else await asyncio.to_thread(kind.parse, data)
+        body = await off_the_loop(kind.parse, await bytes_of(request))
         self.check_model(body.model)
         if isinstance(body, Addressed):
             body.cache_salt = self._access.salt(request, body.cache_salt)
@@ -49,7 +47,8 @@ class Generation:
         self._check_queue()
         reply, accepted = await asyncio.to_thread(self._prepare, request, body, kind)
         self._check_queue()
-        exchange = Exchange(self._engine, accepted, request.receive, bool(body.stream))
+        preparation = self._decoder.preparation(request) if self._decoder else None
+        exchange = Exchange(self._engine, accepted, request.receive, bool(body.stream), preparation)
         self._exchanges.add(exchange)
         exchange.ended.add_done_callback(lambda _: self._exchanges.remove(exchange))
         headers = {"x-request-id": reply.id, "request-id": reply.id}
@@ -76,19 +75,6 @@ class Generation:
     def _check_queue(self) -> None:
         if sum(exchange.sequences for exchange in self._exchanges) >= self._most_sequences:
             raise RequestError("the queue is full (--max-queued-requests)", code="queue_full")
-
-
-async def _bytes_of(request: Request) -> bytes:
-    data, declared = bytearray(), int(request.headers.get("content-length", 0))
-    if declared <= limits.BODY_BYTES:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > limits.BODY_BYTES:
-                break
-        else:
-            return bytes(data)
-    message = f"the body is too large; the limit is {limits.BODY_BYTES:,} bytes"
-    raise RequestError(message, code="request_too_large")
 
 
 async def _stream(reply: Reply[Any], exchange: Exchange) -> AsyncIterator[str]:

@@ -31,7 +31,7 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(app: FastAPI, listener: socket.socket) -> None:
+def run(app: FastAPI, listener: socket.socket, grace_s: int = _SHUTDOWN_GRACE_S) -> None:
     host, port = listener.getsockname()[:2]
     try:
         listener.listen()
@@ -41,7 +41,7 @@ def run(app: FastAPI, listener: socket.socket) -> None:
         app,
         log_level="warning",
         timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
+        timeout_graceful_shutdown=grace_s,
     )
     gc.freeze()  # a full collection would stall a step to walk all of torch's objects
     log.info("Ready on http://%s:%d", f"[{host}]" if ":" in host else host, port)

@@ -48,6 +48,10 @@ class Codec:
     def record_bytes(self, address: Address) -> int:
         return HEADER_BYTES + self.payload_bytes(address)
 
+    @property
+    def largest_batch_bytes(self) -> int:
+        return max(BATCH_BYTES, HEADER_BYTES + max(map(self.geometry.page_bytes, StateClass)))
+
     def encode(self, address: Address, page: Ints, is_foreign: bool) -> Bytes:
         encoded = self.memory.buffer(self.record_bytes(address))
         self.memory.read(page, address, encoded[HEADER_BYTES:])

@@ -45,6 +45,7 @@ class LowerTier:
     """By itself it is a remote one, which evicts as it sees fit, and which others write to."""
 
     is_remote = True
+    needs_windows = False  # even those that would be cheaper to rebuild
 
     def __init__(self, name: str, backend: Backend, context: Context):
         self.name, self.backend, self._context = name, backend, context
@@ -168,6 +169,7 @@ class LowerTier:
                 for key, sizes in by_class.items()
             },
             "load_s": self.load_s,
+            "load_s_per_byte": self.read_speed.seconds(1, self._context.clock()),
             "queued_bytes": self.queued_bytes,
             "up": not self.is_down,
             "faults": dict(self.faults),

@@ -70,7 +70,7 @@ class Lower:
         wanted = {}
         for tier in [tier for tier in self.tiers if not tier.is_down]:
             kept = [address for address in addresses if tier.wants(address.name)]
-            if not self._takes_windows(tier):
+            if not (tier.needs_windows or self._takes_windows(tier)):
                 kept = [each for each in kept if each.state_class is not StateClass.WINDOW]
             wanted[tier] = [
                 a for a in kept if a.name not in tier.present and a.name not in tier.pending

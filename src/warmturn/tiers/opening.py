@@ -15,7 +15,7 @@ from warmturn.sizes import format_size, parse_size
 from warmturn.storage.backends import Backend, Local
 from warmturn.storage.backends.disk import BLOCK_BYTES, Disk
 from warmturn.storage.backends.host import Host
-from warmturn.storage.codec import BATCH_BYTES, Codec
+from warmturn.storage.codec import Codec
 from warmturn.storage.folder import Folder
 from warmturn.storage.lower import Context, LocalTier, LowerTier
 from warmturn.storage.record import HEADER_BYTES
@@ -98,8 +98,7 @@ def _remote(url: str, codec: Codec) -> Backend:
             return Redis(url, prefix)
         from warmturn.storage.backends.mooncake import Mooncake
 
-        largest_bytes = max(map(codec.geometry.page_bytes, StateClass))
-        return Mooncake(url, prefix, max(BATCH_BYTES, HEADER_BYTES + largest_bytes))
+        return Mooncake(url, prefix, codec.largest_batch_bytes)
     except ImportError as error:
         raise SetupError(f"{scheme}:// needs the extra [{extra}]: {error}") from error
     except (ValueError, TypeError):  # its message may quote part of a password

@@ -52,7 +52,7 @@ class Plan:
 class Planner:
     def __init__(self, layout: Layout, replay_tokens: int | None, codec: Codec):
         """`replay_tokens` is None if windows cannot or may not be rebuilt."""
-        self._layout, self._replay_tokens, self._codec = layout, replay_tokens, codec
+        self._layout, self.replay_tokens, self._codec = layout, replay_tokens, codec
         self.prefill = Speed(fresh_s=float("inf"))
 
     def compute_s(self, tokens: int, now_s: float) -> float:
@@ -71,8 +71,8 @@ class Planner:
         """Whether to write a window's tail and read it back costs less than to rebuild it."""
         speeds = (tier.write_speed, tier.read_speed)
         moving_s = sum(speed.seconds(window_bytes, now_s) or 0 for speed in speeds)
-        return not self._replay_tokens or moving_s - ALLOWANCE_S <= self.compute_s(
-            self._replay_tokens, now_s
+        return not self.replay_tokens or moving_s - ALLOWANCE_S <= self.compute_s(
+            self.replay_tokens, now_s
         )
 
     def plan(
@@ -108,8 +108,8 @@ class Planner:
             options.append(option(stock.resume, stock.rest))
         for held in {match.held, stock.held}:
             position = min(held, seeker.outputs_from)
-            if self._replay_tokens and position - self._replay_tokens > match.resume:
-                options.append(option(position, [], self._replay_tokens))
+            if self.replay_tokens and position - self.replay_tokens > match.resume:
+                options.append(option(position, [], self.replay_tokens))
         best = min(options, key=cost_s)
         stored = max((each.position for each in options if each.sources), default=0)
         return replace(best, held=stock.held, stored=stored)

@@ -54,4 +54,4 @@ class Ledger:
 def _total(values: Sequence[Any]) -> Any:
     if isinstance(values[0], dict):
         return {key: _total([each[key] for each in values]) for key in values[0]}
-    return all(values) if isinstance(values[0], bool) else sum(values)
+    return all(values) if isinstance(values[0], bool) else sum(filter(None, values))

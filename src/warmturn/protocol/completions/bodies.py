@@ -138,11 +138,15 @@ class Completion(Choices):
     echo: bool | None = None
     add_special_tokens: bool = True
 
-    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+    @property
+    def prompts(self) -> list[str | list[int]]:
         given: Any = self.prompt
-        prompts = (
+        return (
             [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         )
+
+    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+        prompts = self.prompts
         sampling, scored = self._sampling(), bool(self.echo) and self.logprobs is not None
         if len(prompts) * sampling.n > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", param="prompt")

@@ -67,7 +67,7 @@ class Responses(Generate):
             past = extend(self._past, [Item.of(item) for item in response["output"]])
             self._store.put(self.cache_salt, Stored(response, past))
 
-    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+    def dialogue(self) -> Dialogue:
         messages = self._past.messages
         if self.instructions:  # they count as message 0
             later = (replace(each, origin=each.origin + 1) for each in messages)
@@ -78,9 +78,12 @@ class Responses(Generate):
         )
         limits.check(len(tools), limits.TOOLS, "tools", "tools")
         variables = effort_variables(self.reasoning.effort if self.reasoning else None)
-        dialogue = Dialogue(messages, tools, variables | (self.chat_template_kwargs or {}))
+        return Dialogue(messages, tools, variables | (self.chat_template_kwargs or {}))
+
+    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+        dialogue = self.dialogue()
         schema = read_schema(self.text.format if self.text else None, "text.format")
-        form = openai_form(tools, self.tool_choice, self.parallel_tool_calls, schema)
+        form = openai_form(dialogue.tools, self.tool_choice, self.parallel_tool_calls, schema)
         limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
         sampling = self._sampling(max_tokens=limit)
         return [Request(template.render(dialogue), sampling, form=form)]

@@ -7,13 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from warmturn.cache.checkpoint import Offers, Rank
+from warmturn.cache.checkpoint import Offers
 from warmturn.cache.tree import Ids
-from warmturn.dialogue import SYSTEM_ROLES, Call, Dialogue, Json, Message, Tool
+from warmturn.dialogue import Call, Dialogue, Json, Message, Tool
 from warmturn.errors import SetupError
-
-_TOKEN_BYTES = 4
-_OPEN, _CLOSE = b"\xff<<<", b"\xff>>>"  # no UTF-8 text has that byte
+from warmturn.workload import estimate
 
 
 class Encoder(Protocol):
@@ -30,46 +28,17 @@ def encoder_for(tokenizer: str | None) -> Encoder:
 
 
 class _Estimate:
-    """Each four bytes of a message are an id, in markup of the usual three tokens."""
-
     notes: tuple[str, ...] = (
-        f"Tokens are estimated at {_TOKEN_BYTES} bytes each; --tokenizer counts them exactly.",
+        f"Tokens are estimated at {estimate.TOKEN_BYTES} bytes each; "
+        "--tokenizer counts them exactly.",
     )
 
     def prompt(self, dialogue: Dialogue) -> tuple[Ids, Offers]:
-        messages = dialogue.messages
-        if dialogue.tools:
-            messages = (Message("system", _json(dialogue.listed_tools)), *messages)
-        after_system = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), 0)
-        data, offers = bytearray(), {}
-        for index, message in enumerate(messages):
-            start = len(data) // _TOKEN_BYTES
-            if index:
-                offers[start + 1] = Rank.MESSAGE
-            offers[start + 2] = Rank.FORK if index == after_system > 0 else Rank.MESSAGE
-            data += _header(message.role) + _body(message)
-        start = len(data) // _TOKEN_BYTES
-        offers |= {start: Rank.LAST_MESSAGE, start + 1: Rank.MESSAGE}
-        return np.frombuffer(data + _header("assistant"), np.int32), offers
+        prompt = estimate.prompt(dialogue)
+        return np.asarray(prompt.token_ids, np.int32), prompt.boundaries
 
     def reply(self, message: Message) -> Ids:
-        return np.frombuffer(_body(message), np.int32)
-
-
-def _header(role: str) -> bytes:
-    return _OPEN + role[:_TOKEN_BYTES].encode()
-
-
-def _body(message: Message) -> bytes:
-    text = message.reasoning + message.content
-    for call in message.calls:
-        text += _json({"name": call.name, "arguments": call.arguments})
-    data = text.encode(errors="surrogatepass")
-    return data + bytes(-len(data) % _TOKEN_BYTES) + _CLOSE
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+        return estimate.reply(message)
 
 
 class _Exact:

@@ -1,0 +1,28 @@
+"""What the router, a decoder and a prefill worker say to each other."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from warmturn.cache.checkpoint import Rank
+
+PREFILL_HEADER, KEY_HEADER = "x-warmturn-prefill", "x-warmturn-key"
+TICK_S, PATIENCE_S = 1.0, 5.0  # between a worker's signs of life, and for the lack of one
+
+_Count = Annotated[int, Meta(ge=0)]
+
+
+class Order(Struct):
+    """The answer is a line with the names of the records, which are held while it stays open."""
+
+    fingerprint: str
+    prompt: list[int]  # all that is to be computed
+    salt: str | None
+    boundaries: dict[int, Rank]
+    held: _Count  # of full KV, that the decoder has
+
+
+class Push(Struct):
+    names: list[str]
+    peer: str
+    address: _Count

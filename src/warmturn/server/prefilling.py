@@ -1,0 +1,135 @@
+"""The routes of `--role prefill`."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from warmturn import request as internal
+from warmturn.cache.keys import Line
+from warmturn.engine.choice import Accepted
+from warmturn.engine.loop import EngineLoop
+from warmturn.errors import RequestError
+from warmturn.server.exchange import Exchange
+from warmturn.server.handover import TICK_S, Order, Push
+from warmturn.server.reading import bytes_of, off_the_loop
+from warmturn.storage.record import Bytes
+from warmturn.tiers.peer import lacking
+
+T = TypeVar("T")
+
+_POLL_S = 0.002
+
+
+class _Stream(Response):
+    """Its body's clean-up runs as soon as the client hangs up."""
+
+    def __init__(self, body: Callable[[Receive], AsyncIterator[bytes]]):
+        super().__init__()
+        self._body = body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        with suppress(RequestError):
+            async for chunk in self._body(receive):
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+class Prefiller:
+    def __init__(self, engine: EngineLoop):
+        loaded = engine.loaded
+        assert loaded.peer
+        assert loaded.transfers
+        self._engine, self._peer, self._transfers = engine, loaded.peer, loaded.transfers
+        self._held: list[dict[str, Bytes]] = []
+
+    def routes(self) -> APIRouter:
+        routes, loaded = APIRouter(), self._engine.loaded
+
+        @routes.post("/handover")
+        async def prefill(request: Request) -> Response:
+            order = await _read(request, Order)
+            if order.fingerprint != loaded.residency.lower.codec.fingerprint.hex():
+                raise RequestError("the prefill worker has other weights, or another KV dtype")
+            offers = {at: r for at, r in order.boundaries.items() if 0 < at <= len(order.prompt)}
+            prompt, sampling = (
+                internal.Prompt(order.prompt, offers),
+                internal.Sampling(max_tokens=0),
+            )
+            accepted = loaded.limits.accept(internal.Request(prompt, sampling, order.salt))
+            return _Stream(lambda receive: self._serve(order, accepted, receive))
+
+        @routes.post("/handover/push")
+        async def push(request: Request) -> Response:
+            order = await _read(request, Push)
+            held = (each for each in self._held if all(name in each for name in order.names))
+            if not (order.names and (records := next(held, None))):
+                raise RequestError("those records are not held here", code="not_found")
+            given = [records[name] for name in order.names], order.peer, order.address
+            try:
+                await asyncio.to_thread(self._transfers.send, *given)
+            except OSError as error:
+                raise RequestError(str(error), code="unavailable") from error
+            return Response()
+
+        return routes
+
+    async def _serve(
+        self, order: Order, accepted: Accepted, receive: Receive
+    ) -> AsyncIterator[bytes]:
+        engine, peer, limits = self._engine, self._peer, self._engine.loaded.limits
+        line, gone = Line(accepted.prompt, order.salt), asyncio.create_task(_hang_up(receive))
+        names = await asyncio.to_thread(
+            lacking, limits.geometry.layout, line, order.held, len(line.ids)
+        )
+
+        async def until(task: asyncio.Future[T]) -> AsyncIterator[bytes]:
+            while not task.done():
+                await asyncio.wait((task, gone), timeout=TICK_S, return_when="FIRST_COMPLETED")
+                if gone.done():
+                    raise RequestError("the decoder hung up", code="cancelled")
+                yield b"\n"
+
+        async def stage() -> dict[str, Bytes]:
+            # Decoders that are slow to take theirs must not fill this server's memory.
+            while sum(len(r) for each in self._held for r in each.values()) > limits.pool_bytes:
+                await asyncio.sleep(TICK_S / 10)
+            async for _ in Exchange(
+                engine, [accepted], lambda: asyncio.shield(gone), False
+            ).outputs():
+                pass
+            while (found := await engine.ask(lambda _: peer.staged(names))) is None:
+                await asyncio.sleep(_POLL_S)
+            return found
+
+        engine.call(lambda _: peer.want(names))
+        staging, records = asyncio.create_task(stage()), None
+        try:
+            async for tick in until(staging):
+                yield tick
+            self._held.append(records := staging.result())
+            yield json.dumps(list(records)).encode() + b"\n"
+            await gone
+        finally:
+            staging.cancel()
+            self._held = [each for each in self._held if each is not records]
+            engine.call(lambda _: peer.unwant(names))
+
+
+async def _hang_up(receive: Receive) -> dict[str, str]:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return {"type": "http.disconnect"}
+
+
+async def _read(request: Request, kind: type[T]) -> T:
+    try:
+        return await off_the_loop(msgspec.json.Decoder(kind).decode, await bytes_of(request))
+    except msgspec.DecodeError as error:
+        raise RequestError(str(error)) from error

@@ -1,0 +1,31 @@
+"""A request's body, within its limit."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from fastapi import Request
+
+from warmturn.errors import RequestError
+from warmturn.protocol import limits
+
+T = TypeVar("T")
+
+_SMALL_BYTES = 16 << 10  # parsing these takes less than handing them to a thread
+
+
+async def off_the_loop(parse: Callable[[bytes], T], data: bytes) -> T:
+    return parse(data) if len(data) <= _SMALL_BYTES else await asyncio.to_thread(parse, data)
+
+
+async def bytes_of(request: Request) -> bytes:
+    data, declared = bytearray(), int(request.headers.get("content-length", 0))
+    if declared <= limits.BODY_BYTES:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > limits.BODY_BYTES:
+                break
+        else:
+            return bytes(data)
+    message = f"the body is too large; the limit is {limits.BODY_BYTES:,} bytes"
+    raise RequestError(message, code="request_too_large")
