@@ -38,7 +38,8 @@ test-agents: .venv/installed-dev
 # Needs unshare and ip. vLLM runs where there is no network but loopback.
 test-vllm: .venv/installed-dev vllm
 	unshare -rn sh -c 'ip link set lo up && \
-		$(BIN)/pytest -m opt_in tests/connector --vllm $(VLLM)/bin/python $(ARGS)'
+		$(BIN)/pytest -m opt_in tests/connector tests/fleet/test_in_vllm.py \
+		--vllm $(VLLM)/bin/python $(ARGS)'
 
 vllm: $(VLLM)/installed
 

@@ -1,4 +1,4 @@
-"""A real `warmturn serve` process on loopback."""
+"""A real `warmturn` process on loopback."""
 
 import re
 import subprocess
@@ -39,12 +39,20 @@ class Server:
         return httpx.get(f"{self.url}/cache", timeout=120).json()
 
 
-@contextmanager
 def serving(model, *options, command=COMMAND, **popen):
-    command = [*command, "serve", str(model), "--port", "0", "--served-model-name", "m", *options]
+    command = [*command, "serve", model, "--port", "0", "--served-model-name", "m", *options]
+    return running(command, **popen)
+
+
+def routing(*options, **popen):
+    return running([*COMMAND, "route", "--port", "0", *options], is_healthy=False, **popen)
+
+
+@contextmanager
+def running(command, is_healthy=True, **popen):
     with (
         tempfile.NamedTemporaryFile() as file,
-        subprocess.Popen(command, stdout=file, stderr=file, **popen) as process,
+        subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **popen) as process,
     ):
         log = Path(file.name)
 
@@ -54,7 +62,8 @@ def serving(model, *options, command=COMMAND, **popen):
 
         try:
             server = Server(wait_for(ready, timeout_s=600)[1], log, process)
-            assert httpx.get(f"{server.url}/health", timeout=120).status_code == 200
+            status = httpx.get(f"{server.url}/health", timeout=120).status_code
+            assert status == 200 or not is_healthy
             yield server
         finally:
             process.terminate()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.namespace import require_isolation
 from tests.support.server import wait_for
 
 PASSWORD = "opens/esame"
@@ -59,8 +60,7 @@ class RedisStore(Store):
 class MooncakeStore(Store):
     def __init__(self):
         super().__init__()
-        if [name for _, name in socket.if_nameindex()] != ["lo"]:
-            pytest.skip("Mooncake listens on every interface, so it needs a network namespace")
+        require_isolation("Mooncake")
         # The program itself: its console script would leave it running when killed.
         program = Path(find_spec("mooncake").origin).with_name("mooncake_master")
         program.chmod(0o755)

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -12,10 +11,10 @@ from pathlib import Path
 
 import httpx
 import psutil
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import vllm_server
+from tests.support.namespace import require_isolation
 from tests.support.server import wait_for
 from tests.support.stores import free_port
 
@@ -74,8 +73,7 @@ class Vllm:
 
 @contextmanager
 def serving(command, log, **variables):
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        pytest.skip("vLLM listens on every interface, so it needs a network namespace")
+    require_isolation("vLLM")
     port = free_port()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     environment = os.environ | VARIABLES | variables

@@ -1,13 +1,9 @@
 """Against real stores. Mooncake's cases run in a network namespace, by way of the last test."""
 
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
-
 import pytest
 import redis
 
+from tests.support.namespace import rerun_isolated
 from tests.support.rig import tokens
 from tests.support.server import wait_for
 from tests.support.stores import PASSWORD, Gate, MooncakeStore, RedisStore
@@ -168,13 +164,4 @@ def test_password_reaches_no_log_and_no_error(only_redis, make_rig, caplog, form
 
 
 def test_mooncake_in_a_network_namespace():
-    unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c"]
-    if (
-        not find_spec("mooncake")
-        or subprocess.run([*unshare, "ip link"], capture_output=True).returncode
-    ):
-        pytest.skip("Mooncake is not installed, or no network namespace can be made")
-    command = f"ip link set lo up && {sys.executable} -m pytest -q -rs -m opt_in {__file__}"
-    done = subprocess.run([*unshare, command], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout[-5000:]
-    assert "skipped" not in done.stdout
+    rerun_isolated(__file__, "mooncake")

@@ -9,8 +9,10 @@ import typer
 
 from warmturn.cli import cache
 from warmturn.cli.bench import bench
+from warmturn.cli.cluster import cluster
 from warmturn.cli.explain import explain
 from warmturn.cli.plan import plan
+from warmturn.cli.route import route
 from warmturn.cli.serve import serve
 from warmturn.errors import SetupError
 
@@ -19,6 +21,8 @@ app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(serve)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(bench)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(explain)
 app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(plan)
+app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(route)
+app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(cluster)
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,0 +1,105 @@
+"""`warmturn cluster`"""
+
+import logging
+import os
+import secrets
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from warmturn.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_OWN = ("--host", "--port", "--api-key", "--admin-key", "--tenant-header", "--disk-dir", "--role")
+
+
+def cluster(
+    model: Annotated[str, Argument(help="A Hugging Face id or a folder.", envvar="WARMTURN_MODEL")],
+    serve_options: Annotated[
+        list[str] | None, Argument(help="After --, options of warmturn serve for each replica.")
+    ] = None,
+    replicas: Annotated[int, Option(min=1, help="How many, or the least.")] = 2,
+    max_replicas: Annotated[int | None, Option(min=1, help="Ray scales up to so many.")] = None,
+    target_requests: Annotated[
+        int, Option(min=1, help="On each replica, above which Ray adds one.")
+    ] = 16,
+    cpus: Annotated[
+        int | None, Option(min=1, help="And threads, of each. By default, a share of the cores.")
+    ] = None,
+    gpus: Annotated[float, Option(min=0, help="Of each replica.")] = 0,
+    address: Annotated[
+        str | None, Option(help="Of a Ray cluster, or auto. By default, it starts one here.")
+    ] = None,
+    name: Annotated[str, Option(help="Of the application, in Ray Serve.")] = "warmturn",
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535)] = 8000,
+    api_key: Annotated[str | None, Option(help="Needed on every route but /health.")] = None,
+    admin_key: Annotated[
+        str | None, Option(help="Needed instead on the routes that inspect or change it.")
+    ] = None,
+    tenant_header: Annotated[
+        str | None, Option(help="A header, set by your gateway, that keeps tenants' state apart.")
+    ] = None,
+    disk_dir: Annotated[str | None, Option(help="Each replica has a folder in it.")] = None,
+) -> None:
+    """Run replicas and their router on Ray Serve."""
+    from warmturn.engine.machine import usable_cores
+    from warmturn.server import listener
+    from warmturn.server.access import Access
+
+    access, given = (
+        Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header),
+        serve_options or [],
+    )
+    if clash := [each for each in given if each.partition("=")[0] in _OWN]:
+        raise SetupError(f"{clash[0].partition('=')[0]} cannot be given to a cluster's replicas")
+    if (most := max_replicas or replicas) < replicas:
+        raise SetupError("--max-replicas must be at least --replicas")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+        from ray import serve
+
+        from warmturn.fleet.cluster import Spec, application
+    except ImportError as error:
+        raise SetupError(f"warmturn cluster needs the extra [ray]: {error}") from error
+    from warmturn.fleet.options import RouterOptions
+
+    is_local, key = address is None, secrets.token_urlsafe()
+    cpus = cpus or (max(1, usable_cores() // most) if is_local else 1)
+    model = str(Path(model).resolve()) if is_local and Path(model).is_dir() else model
+    variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
+    variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
+    arguments = [model, "--threads", str(cpus), *given]
+    spec = Spec(
+        arguments, replicas, most, target_requests, cpus, gpus, disk_dir, is_local, variables
+    )
+    try:
+        if is_local:
+            listener.bind(host, port).close()
+            ray.init(
+                "local", num_cpus=cpus * most, include_dashboard=False, _node_ip_address="127.0.0.1"
+            )
+        else:
+            ray.init(address)
+    except (ConnectionError, ValueError) as error:
+        raise SetupError(f"cannot reach Ray at {address}: {error}") from error
+    stopped = threading.Event()
+    try:
+        serve.start(http_options={"host": host, "port": port})
+        serve.run(application(spec, RouterOptions(access=access, replica_key=key)), name=name)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: stopped.set())
+        log.info("Ready on http://%s:%d", host, port)
+        stopped.wait()
+    except RuntimeError as error:
+        raise SetupError(
+            f"the cluster did not start: {str(error).strip().splitlines()[-1]}"
+        ) from error
+    finally:
+        serve.delete(name)
+        ray.shutdown()

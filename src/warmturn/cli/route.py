@@ -1,0 +1,84 @@
+"""`warmturn route`"""
+
+import ipaddress
+from typing import Annotated, Literal
+
+from typer import Option
+
+from warmturn.errors import SetupError
+from warmturn.sizes import parse_size
+
+_GRACE_S = 30
+
+
+def route(
+    replica: Annotated[
+        list[str] | None,
+        Option(help="A server's URL, once for each. dns+http://NAME:PORT is all of a name's."),
+    ] = None,
+    prefill: Annotated[list[str] | None, Option(help="One with --role prefill.")] = None,
+    decode: Annotated[list[str] | None, Option(help="One with --role decode.")] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    model: Annotated[
+        str | None, Option(help="For its tokenizer. By default, that of a warmturn replica.")
+    ] = None,
+    chat_template: Annotated[str | None, Option(help="The replicas' own, or its file.")] = None,
+    routing: Annotated[
+        Literal["affinity", "round-robin"], Option(help="How a request's replica is chosen.")
+    ] = "affinity",
+    api_key: Annotated[str | None, Option(help="Needed on every route but /health.")] = None,
+    admin_key: Annotated[
+        str | None, Option(help="Needed instead on the routes that inspect or change it.")
+    ] = None,
+    replica_key: Annotated[
+        str | None, Option(help="Sent to replicas. By default, they get the client's.")
+    ] = None,
+    tenant_header: Annotated[str | None, Option(help="The same as the replicas'.")] = None,
+    max_queued_requests: Annotated[
+        int, Option(min=1, help="The most requests in flight; then it answers 429.")
+    ] = 4096,
+    index_size: Annotated[
+        str, Option(help="The memory for what it knows of prompts and replicas.")
+    ] = "1GiB",
+    trace_log: Annotated[
+        str | None, Option(help="A file to add hashes, lengths and times to, for warmturn plan.")
+    ] = None,
+    explain_text: Annotated[
+        bool, Option("--explain-text", help="Keep the text around changes, for warmturn explain.")
+    ] = False,
+) -> None:
+    """Send each turn to the replica that has its history, or explain one server's misses."""
+    from warmturn.fleet.address import Address
+    from warmturn.fleet.app import create_app
+    from warmturn.fleet.options import RouterOptions
+    from warmturn.fleet.router import Router
+    from warmturn.server import listener
+    from warmturn.server.access import Access
+
+    given = {"both": replica, "prefill": prefill, "decode": decode}
+    addresses = [Address.parse(url, role) for role, urls in given.items() for url in urls or ()]
+    if prefill and not (decode or replica):
+        raise SetupError("--prefill needs a --decode")
+    if model is None and any(each.events for each in addresses):
+        raise SetupError("vLLM's events need --model, for its tokenizer")
+    if replica_key == "":
+        raise SetupError("--replica-key is empty")
+    with listener.bind(host, port) as socket:
+        options = RouterOptions(
+            access=Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header),
+            replica_key=replica_key,
+            model=model,
+            chat_template=chat_template,
+            routing=routing,
+            index_bytes=parse_size(index_size),
+            max_queued_requests=max_queued_requests,
+            trace_log=trace_log,
+            explain_text=explain_text,
+            is_open=ipaddress.ip_address(socket.getsockname()[0]).is_loopback and not api_key,
+        )
+        if not (addresses or options.is_open or admin_key):
+            raise SetupError("give a --replica, or an --admin-key with which to add one")
+        router = Router(options)
+        app = create_app(router, lambda: list(map(router.replicas.add, addresses)))
+        listener.run(app, socket, _GRACE_S)

@@ -1,0 +1,24 @@
+"""The router's options. `docs/routing.md` says what each means."""
+
+from dataclasses import dataclass, field
+
+from warmturn.server.access import Access
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterOptions:
+    access: Access = field(default_factory=Access, repr=False)
+    replica_key: str | None = field(default=None, repr=False)
+    model: str | None = None
+    chat_template: str | None = None
+    routing: str = "affinity"
+    index_bytes: int = 1 << 30
+    max_queued_requests: int = 4096
+    trace_log: str | None = None
+    explain_text: bool = False
+    is_open: bool = False  # whether replicas can be added and removed without the admin key
+
+    @property
+    def operator_key(self) -> str | None:
+        """That replicas are taken to want for their events."""
+        return self.replica_key or self.access.admin_key or self.access.api_key

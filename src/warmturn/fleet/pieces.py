@@ -1,0 +1,81 @@
+"""Tokenises a long text in pieces that it remembers, so that a history is tokenised only once."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from warmturn.cache.tree import Ids
+
+Encode = Callable[[str], tuple[list[int], list[int]]]  # gives ids, and where each ends
+
+_CHARACTERS, _MARGIN = 1024, 64
+_MOST_MERGED = 16  # beyond these, the rest of the text is one piece
+_OWN_BYTES = 1000  # of a piece, beside its tokens
+
+
+class _Piece(NamedTuple):
+    ids: Ids
+    ends: Ids  # from its start
+    head: bytes  # the tokens on both sides of its start
+    tail: bytes
+
+
+class Pieces:
+    """Each piece is tokenised with a margin of its neighbours' text. Two that disagree on the
+    tokens around their seam become one."""
+
+    def __init__(self, encode: Encode, size_bytes: int):
+        self._encode, self._room_bytes, self._lock = encode, size_bytes, threading.Lock()
+        self._known: OrderedDict[int, _Piece] = OrderedDict()
+
+    def ids(self, text: str, salt: str | None) -> Ids:
+        return np.concatenate([piece.ids for _, piece in self._cut(text, salt)])
+
+    def with_ends(self, text: str, salt: str | None) -> tuple[list[int], list[int]]:
+        pieces = self._cut(text, salt)
+        ends = np.concatenate([start + piece.ends for start, piece in pieces])
+        return np.concatenate([piece.ids for _, piece in pieces]).tolist(), ends.tolist()
+
+    def _cut(self, text: str, salt: str | None) -> list[tuple[int, _Piece]]:
+        """Salts share none, or the time taken would tell of another's prompts."""
+        pieces: list[tuple[int, _Piece]] = []
+        start, end = 0, _CHARACTERS
+        while start < len(text) or not pieces:
+            lead = min(start, _MARGIN)
+            piece = self._piece(text[start - lead : end + _MARGIN], lead, end - start, salt)
+            if pieces and not (piece.head and piece.head == pieces[-1][1].tail):
+                start = pieces.pop()[0]
+                end = end if end - start <= _MOST_MERGED * _CHARACTERS else len(text)
+            else:
+                pieces.append((start, piece))
+                start, end = end, end + _CHARACTERS
+        return pieces
+
+    def _piece(self, text: str, lead: int, length: int, salt: str | None) -> _Piece:
+        key = hash((text, lead, length, salt))
+        with self._lock:
+            if key in self._known:
+                self._known.move_to_end(key)
+                return self._known[key]
+        ids, ends = (np.array(each, np.int32) for each in self._encode(text))
+        ends -= lead
+
+        def around(at: int) -> bytes:
+            near = abs(ends - at) <= _MARGIN // 2
+            return bytes(ids[near].tobytes() + (ends[near] - at).tobytes())
+
+        own = (ends > (0 if lead else -1)) & (ends <= length)
+        piece = _Piece(ids[own], ends[own], around(0), around(length))
+        with self._lock:
+            if self._known.setdefault(key, piece) is piece:
+                self._room_bytes -= _size_bytes(piece)
+            while self._room_bytes < 0 and self._known:
+                self._room_bytes += _size_bytes(self._known.popitem(last=False)[1])
+        return piece
+
+
+def _size_bytes(piece: _Piece) -> int:
+    return _OWN_BYTES + piece.ids.nbytes + piece.ends.nbytes

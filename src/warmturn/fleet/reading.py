@@ -1,0 +1,117 @@
+"""Reads a body for its prompt. The replica gets the bytes as they came, come what may."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from fastapi import Request
+
+from warmturn.cache.keys import Line
+from warmturn.cache.tree import Ids
+from warmturn.dialogue import Dialogue, Json
+from warmturn.errors import RequestError
+from warmturn.fleet.rendering import Estimated, Exact
+from warmturn.model.source import Source
+from warmturn.protocol.body import Generate
+from warmturn.protocol.completions.bodies import Chat, Completion
+from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.naming import conversation_name
+from warmturn.protocol.responses.body import Responses
+from warmturn.protocol.responses.store import ResponseStore
+from warmturn.request import token_array
+from warmturn.routing import Ask
+from warmturn.server.access import Access
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "redacted_thinking")
+
+
+@dataclass
+class Reading:
+    """Its line is empty if nothing could be made of it."""
+
+    line: Line = field(default_factory=lambda: Line(np.empty(0, np.int32), None))
+    settled: int = 0
+    is_stream: bool = False
+    response_id: str | None = None  # that only one replica has
+    name: str | None = None
+    body: Generate | None = None
+    dialogue: Dialogue | None = None
+    renderer: Estimated | Exact = field(default_factory=Estimated)
+
+    @property
+    def ask(self) -> Ask:
+        return Ask(len(self.line.ids), self.settled, self.line.digest)
+
+
+class Reader:
+    def __init__(self, access: Access, model: str | None, template: str | None, size_bytes: int):
+        self._access, self._template, self._size_bytes = access, template, size_bytes
+        self._renderer: Estimated | Exact = Estimated()
+        if model is not None:
+            self._renderer = Exact(Source(model).folder, template, size_bytes)
+        self._learning, self.responses = asyncio.Lock(), ResponseStore(size_bytes)
+
+    @property
+    def is_exact(self) -> bool:
+        return isinstance(self._renderer, Exact)
+
+    async def learn(self, fetch: Callable[[], Awaitable[Json]]) -> None:
+        """Takes a replica's tokenizer, if it has none."""
+        async with self._learning:
+            if not self.is_exact:
+                given = await fetch(), self._template, self._size_bytes
+                self._renderer = await asyncio.to_thread(Exact.of_replica, *given)
+
+    def read(self, kind: type[Generate], data: bytes, request: Request) -> Reading:
+        """It refuses only what is beyond the limits, or is no tenant's."""
+        given = kind.load(data)
+        own, earlier = given.get("cache_salt"), given.get("previous_response_id")
+        salt = self._access.salt(request, own if isinstance(own, str) else None)
+        reading = Reading(is_stream=given.get("stream") is True, renderer=self._renderer)
+        if kind is Responses and isinstance(earlier, str):
+            reading.response_id = earlier
+        for prepare in (dict, _without_media):
+            with suppress(RequestError):
+                body = kind.of(prepare(given))
+                body.cache_salt = salt
+                ids, opening = self._ids(body, reading)
+                reading.line, reading.settled = Line(ids, salt), max(0, len(ids) - opening)
+                reading.body, reading.name = body, conversation_name(body, request.headers)
+                reading.line.chain()
+                break
+        return reading
+
+    def _ids(self, body: Generate, reading: Reading) -> tuple[Ids, int]:
+        if isinstance(body, Completion):
+            prompt = body.prompts[0]
+            if isinstance(prompt, str):
+                return reading.renderer.text(prompt, body.add_special_tokens, body.cache_salt), 1
+            return token_array(prompt, 2**31, "prompt"), 0
+        if isinstance(body, Responses):
+            body.recall(self.responses)
+        assert isinstance(body, Chat | Messages | Responses)
+        reading.dialogue = body.dialogue()
+        return reading.renderer.chat(reading.dialogue, body.cache_salt)
+
+
+def _without_media(given: Json) -> Json:
+    """Each part that is not text becomes a word that stands for it."""
+
+    def part(each: Any) -> Any:
+        kind = each.get("type") if isinstance(each, dict) else "text"
+        if kind in _TEXT_PARTS or "tool" in str(kind):
+            return each
+        digest = hashlib.sha256(json.dumps(each).encode()).hexdigest()[:16]
+        return {"type": "text", "text": f"[{digest}]"}
+
+    def message(each: Any) -> Any:
+        has_parts = isinstance(each, dict) and isinstance(each.get("content"), list)
+        return each | {"content": list(map(part, each["content"]))} if has_parts else each
+
+    lists = [name for name in ("messages", "input") if isinstance(given.get(name), list)]
+    return given | {name: list(map(message, given[name])) for name in lists}

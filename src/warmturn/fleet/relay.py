@@ -1,0 +1,202 @@
+"""Carries one request to a replica, and its response back as that comes."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+
+import aiohttp
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+from warmturn.errors import RequestError
+from warmturn.fleet.reading import Reading
+from warmturn.fleet.recording import Ended
+from warmturn.fleet.replica import Flight, Replica
+from warmturn.fleet.router import Router
+from warmturn.fleet.tap import Tap
+from warmturn.protocol.responses.body import Responses
+from warmturn.server.errors import api_of
+from warmturn.server.handover import KEY_HEADER, PREFILL_HEADER
+
+REPLICA_HEADER = "x-warmturn-replica"
+MOST_TRIES = 3  # so that a request which kills its replica cannot kill them all
+_BUSY = (429, 502, 503)
+_PER_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"}
+_PER_HOP |= {"host", "content-length", "accept-encoding", "proxy-authorization", "date", "server"}
+_BROKEN = (aiohttp.ClientError, TimeoutError, OSError)
+
+
+class _RetryError(Exception):
+    """Nothing has reached the client."""
+
+
+class Relay(Response):
+    def __init__(self, router: Router, request: Request, data: bytes, reading: Reading):
+        super().__init__()
+        self._router, self._request, self._data, self._reading = router, request, data, reading
+        self._arrived_s, self._first_token_s = time.monotonic(), 0.0
+        self._excluded: set[Replica] = set()
+        self._breaks: Counter[Replica] = Counter()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A hang-up closes the connection to the replica."""
+
+        async def hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        self._router.in_flight += 1
+        work, watch = asyncio.create_task(self._run(send)), asyncio.create_task(hang_up())
+        try:
+            await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._router.in_flight -= 1
+            watch.cancel()
+            work.cancel()
+        with suppress(asyncio.CancelledError):
+            await work
+
+    async def _run(self, send: Send) -> None:
+        router, reading = self._router, self._reading
+        while True:
+            legs, tap = router.place(reading, self._excluded), Tap()
+            try:
+                await self._try(legs, tap, send)
+            except _RetryError:
+                router.counters["retries"] += 1
+                legs, tried = [], legs
+                for replica, flight in tried:
+                    replica.end(flight, False, None, time.monotonic())
+            else:
+                return
+            finally:
+                self._end(legs, tap)
+
+    async def _try(self, legs: list[tuple[Replica, Flight]], tap: Tap, send: Send) -> None:
+        (replica, flight), request, router = legs[0], self._request, self._router
+        headers = forwarded(router, request)
+        if len(legs) > 1:
+            headers.append((PREFILL_HEADER, legs[1][0].url))
+            headers += [(KEY_HEADER, key)] if (key := router.options.operator_key) else []
+        others, upstream = router.candidates({replica, *self._excluded}), None
+        try:
+            try:
+                async with asyncio.timeout(None) as deadline:
+                    flight.deadline = deadline if others else None
+                    upstream = await router.client.request(
+                        request.method,
+                        target(replica, request),
+                        data=self._data or None,
+                        headers=headers,
+                        allow_redirects=False,
+                    )
+                    is_stream = upstream.content_type == "text/event-stream"
+                    first = await (upstream.content.readany() if is_stream else upstream.read())
+            except _BROKEN as error:
+                tap.has_failed = True
+                raise self._broken(replica, error) from error
+            finally:
+                flight.deadline = None
+            is_elsewhere = upstream.status == 404 and self._reading.response_id
+            if others and (upstream.status in _BUSY or is_elsewhere):
+                self._excluded.add(replica)
+                raise _RetryError
+            tap.has_failed, flight.has_begun = upstream.status >= 400, True
+            head = [*_kept(upstream.raw_headers), (REPLICA_HEADER.encode(), replica.url.encode())]
+            head += [] if is_stream else [(b"content-length", b"%d" % len(first))]
+            await send({"type": "http.response.start", "status": upstream.status, "headers": head})
+            if is_stream:
+                first = await self._stream(legs, upstream, first, tap, send)
+            else:
+                tap.take(first)
+                self._note(replica, tap)
+            await send({"type": "http.response.body", "body": first})
+        finally:
+            if upstream:
+                upstream.close()
+
+    async def _stream(
+        self,
+        legs: list[tuple[Replica, Flight]],
+        upstream: aiohttp.ClientResponse,
+        chunk: bytes,
+        tap: Tap,
+        send: Send,
+    ) -> bytes:
+        """Returns what is to end it: an error in the API's own shape, if the replica broke off."""
+        replica, flight = legs[0]
+        while chunk:
+            tap.feed(chunk)
+            if tap.has_output and not self._first_token_s:
+                self._first_token_s = time.monotonic()
+                for _, each in legs:
+                    each.prefilled_s = self._first_token_s
+            self._note(replica, tap)
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            try:
+                async with asyncio.timeout(None) as flight.deadline:
+                    chunk = await upstream.content.readany()
+            except _BROKEN:
+                tap.has_failed, api = True, api_of(self._request)
+                error = RequestError("the replica broke off its reply", code="unavailable")
+                return f"\n\n{api.encode([{'type': 'error'} | api.error_body(error)])}".encode()
+            finally:
+                flight.deadline = None
+        return b""
+
+    def _broken(self, replica: Replica, error: Exception) -> Exception:
+        """A connection that was kept open may have been closed, so it gets a second chance."""
+        self._breaks[replica] += 1
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            replica.fail(error)
+            self._breaks[replica] = 0
+        if replica.fault or self._breaks[replica] > 1:
+            self._excluded.add(replica)
+        if self._breaks.total() < MOST_TRIES:
+            return _RetryError()
+        return RequestError("the replicas broke off the request", code="unavailable")
+
+    def _note(self, replica: Replica, tap: Tap) -> None:
+        """Before the client can go on from a response."""
+        if tap.id and self._request.url.path.endswith("/v1/responses"):
+            self._router.note_holder(tap.id, replica)
+        response, tap.response = tap.response, None
+        if response and isinstance(body := self._reading.body, Responses):
+            with suppress(RequestError, LookupError, TypeError):
+                body.remember(response)
+
+    def _end(self, legs: list[tuple[Replica, Flight]], tap: Tap) -> None:
+        now_s = time.monotonic()
+        for replica, flight in legs:
+            is_served = tap.has_output and bool(len(flight.line.ids))
+            replica.end(flight, is_served, tap.prompt_tokens, now_s)
+        if legs and len(self._reading.line.ids):
+            times_s = self._arrived_s, self._first_token_s or None, now_s
+            self._router.recorder.add(Ended(self._reading, tap, legs[0][1].elsewhere, *times_s))
+
+
+def target(replica: Replica, request: Request) -> URL:
+    path, query = request.scope["raw_path"].decode("latin-1"), request.scope["query_string"]
+    return URL(replica.url + path + (f"?{query.decode('latin-1')}" if query else ""), encoded=True)
+
+
+def forwarded(router: Router, request: Request) -> list[tuple[str, str]]:
+    dropped = {PREFILL_HEADER, KEY_HEADER}
+    if key := router.options.replica_key:
+        dropped |= {"authorization", "x-api-key"}
+    try:
+        given = [(name.decode(), value.decode()) for name, value in _kept(request.headers.raw)]
+    except UnicodeDecodeError:
+        raise RequestError("a header is not valid UTF-8") from None
+    own = [("authorization", f"Bearer {key}")] if key else []
+    return [*(each for each in given if each[0] not in dropped), *own]
+
+
+def _kept(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    lowered = ((name.lower(), value) for name, value in headers)
+    return [
+        each for each in lowered if each[0].decode("latin-1") not in {REPLICA_HEADER, *_PER_HOP}
+    ]

@@ -1,0 +1,138 @@
+"""The router's state, and where each request goes."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Collection
+from contextlib import suppress
+from statistics import median
+from typing import Any
+
+import aiohttp
+
+from warmturn.errors import RequestError
+from warmturn.fleet.index import KEY_BYTES
+from warmturn.fleet.options import RouterOptions
+from warmturn.fleet.reading import Reader, Reading
+from warmturn.fleet.recording import Recorder
+from warmturn.fleet.replica import Flight, Replica
+from warmturn.fleet.replicas import Replicas
+from warmturn.fleet.watching import PATIENCE_S, Watcher
+from warmturn.observe.monitor import Monitor
+from warmturn.routing import Routing, make_routing
+from warmturn.workload.tracing import Tracer, check_writable
+
+log = logging.getLogger(__name__)
+
+_KEEP_ALIVE_S = 4  # less than uvicorn and llama-server keep theirs
+_START_S = 30
+_REMEMBERED_RESPONSES = 1 << 16
+
+
+class Router:
+    def __init__(self, options: RouterOptions):
+        self.options, eighth_bytes = options, options.index_bytes // 8
+        if options.trace_log is not None:
+            check_writable(options.trace_log)
+        self.reader = Reader(options.access, options.model, options.chat_template, eighth_bytes)
+        self.monitor = Monitor(options.model or "router")
+        tracer = None if options.trace_log is None else Tracer(options.trace_log, None)
+        keys = eighth_bytes // KEY_BYTES
+        self.recorder = Recorder(self.monitor, tracer, options.explain_text, keys)
+        self._most_keys = 5 * keys
+        self._serving: Routing[Replica] = make_routing(options.routing)
+        self._prefilling: Routing[Replica] = make_routing(options.routing)
+        self._holders: OrderedDict[int, str] = OrderedDict()  # of responses, by their ids' hashes
+        self.counters = Counter(retries=0)
+        self.in_flight = 0
+
+    def start(self) -> None:
+        """Call on the event loop."""
+        self.client = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=PATIENCE_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
+            auto_decompress=False,
+        )
+        given = self.client, self.options.operator_key, self.options.access.tenant_header
+        self.replicas = Replicas(self._most_keys, lambda each: Watcher(each, *given, self.reader))
+
+    async def get_ready(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.replicas.have_been_tried(), _START_S)
+        if not self.reader.is_exact:
+            log.warning(
+                "Tokens are estimated until a warmturn replica answers; --model counts them"
+            )
+
+    async def close(self) -> None:
+        self.replicas.close()
+        await self.client.close()
+        self.recorder.close()
+
+    def candidates(self, excluded: Collection[Replica] = ()) -> list[Replica]:
+        return [each for each in self._up(excluded) if each.role != "prefill"]
+
+    def place(
+        self, reading: Reading, excluded: Collection[Replica]
+    ) -> list[tuple[Replica, Flight]]:
+        """The replica that is to serve it, and then any that is to prefill for that one."""
+        holder = self.replicas.all.get(self._holders.get(hash(reading.response_id), ""))
+        if holder and not holder.fault and holder not in excluded:  # even if it is draining
+            candidates = [holder]
+        elif not (candidates := self.candidates(excluded)):
+            raise RequestError("no replica is available", code="unavailable")
+        legs = [self._leg(self._serving, reading, candidates)]
+        prefills = [each for each in self._up(()) if each.role == "prefill"]
+        if legs[0][0].role == "decode" and prefills:
+            legs[0][1].tokens = 0
+            legs.append(self._leg(self._prefilling, reading, prefills))
+        return legs
+
+    def note_holder(self, response_id: str, replica: Replica) -> None:
+        self._holders[hash(response_id)] = replica.url
+        if len(self._holders) > _REMEMBERED_RESPONSES:
+            self._holders.popitem(last=False)
+
+    async def status(self) -> dict[str, Any]:
+        """In the shape of a server's. Its tiers are the totals of those that replicas tell of."""
+        tiers: dict[str, dict[str, Any]] = {}
+        for replica in self._up(()):
+            for name, tier in replica.tiers.items():
+                if "capacity_bytes" in tier:
+                    total = tiers.setdefault(name, {"used_bytes_by_class": Counter()})
+                    total["used_bytes_by_class"].update(tier["used_bytes_by_class"])
+                    for key in ("capacity_bytes", "used_bytes", "pinned_bytes"):
+                        total[key] = total.get(key, 0) + tier[key]
+        return {
+            "tiers": tiers,
+            "running": self.in_flight,
+            "waiting": 0,
+            "counters": dict(self.counters) | {"unexplained_turns": self.recorder.skipped},
+            "replicas": [each.describe() for each in self.replicas.all.values()],
+        }
+
+    def _up(self, excluded: Collection[Replica]) -> list[Replica]:
+        replicas = self.replicas.all.values()
+        return [r for r in replicas if not (r.fault or r.is_draining or r in excluded)]
+
+    def _leg(
+        self, routing: Routing[Replica], reading: Reading, candidates: list[Replica]
+    ) -> tuple[Replica, Flight]:
+        line, now_s = reading.line, time.monotonic()
+        speeds = [each.token_s for each in self.replicas.all.values() if each.token_s]
+        bids = [each.bid(line, median(speeds) if speeds else None, now_s) for each in candidates]
+        if len(bids) > 1 and len(line.ids):
+            bid = routing.choose(reading.ask, bids)
+        else:
+            bid = min(bids, key=lambda each: (each.wait_s, len(each.replica.flights)))
+        due_s = math.inf if reading.is_stream else now_s + bid.wait_s + bid.own_s(len(line.ids))
+        flight = Flight(line, reading.settled, len(line.ids) - bid.resume, now_s, due_s)
+        flight.elsewhere = max(
+            (each.resume for each in bids if each.resume > bid.resume), default=0
+        )
+        bid.replica.begin(flight)
+        return bid.replica, flight

@@ -1,0 +1,90 @@
+"""Learns how a request went from its response as that passes, in any API and dialect."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from warmturn.cache.ending import Stop
+from warmturn.dialogue import Json
+
+_LONGEST_LINE = 64 << 20
+_STOPS: dict[str, Stop] = {
+    **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "tool"),
+    **dict.fromkeys(("length", "max_tokens", "model_context_window_exceeded"), "length"),
+}
+_NOT_TEXT = ("reasoning_content", "reasoning", "tool_calls", "function_call", "refusal")
+
+
+class Tap:
+    """What the server did not say is None."""
+
+    def __init__(self) -> None:
+        self.id: str | None = None
+        self.stop: Stop | None = None
+        self.has_output = self.has_text = self.has_failed = False
+        self.prompt_tokens: int | None = None
+        self.cached_tokens: int | None = None
+        self.output_tokens = 0
+        self.report: Json | None = None
+        self.response: Json | None = None  # of the Responses API, once it is whole
+        self._rest = bytearray()
+
+    def feed(self, chunk: bytes) -> None:
+        """Takes the next part of a stream."""
+        self._rest += chunk
+        if b"\n" in chunk or len(self._rest) > _LONGEST_LINE:
+            *lines, self._rest = (self._rest + b"\n" * (b"\n" not in chunk)).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:"):
+                    self.take(line[5:])
+
+    def take(self, data: bytes | bytearray) -> None:
+        """Takes an event, or a whole response."""
+        with suppress(ValueError, TypeError, AttributeError, RecursionError, msgspec.DecodeError):
+            event = msgspec.json.decode(data)
+            kind = event.get("type") or ""
+            self.has_output |= kind.endswith((".delta", "block_delta", "item.added", "block_start"))
+            self.has_text |= "text" in (event.get("delta") or {}) if "block" in kind else False
+            for each in (event, event.get("response"), event.get("message"), event.get("delta")):
+                if isinstance(each, dict):
+                    self._take(each)
+
+    def _take(self, body: Json) -> None:
+        self.id = self.id or (body["id"] if isinstance(body.get("id"), str) else None)
+        self.has_failed |= bool(body.get("error"))
+        own = body.get("cache_report") or (body.get("kv_transfer_params") or {}).get("cache_report")
+        self.report = own or self.report
+        self._count(body.get("usage") or {}, body.get("timings") or {})
+        for choice in body.get("choices") or ():
+            said = choice.get("delta") or choice.get("message") or {}
+            self.has_text |= bool(choice.get("text") or said.get("content"))
+            self.has_output |= self.has_text or any(map(said.get, _NOT_TEXT))
+            self._end(choice.get("finish_reason"))
+        self._end(body.get("stop_reason"))
+        if body.get("type") == "message":
+            self.has_text |= any(block.get("text") for block in body.get("content") or ())
+        if body.get("object") == "response" and body.get("status") in ("completed", "incomplete"):
+            kinds = [str(item.get("type")) for item in body.get("output") or ()]
+            self.response, self.has_text = body, "message" in kinds
+            ended = "tool_use" if any(kind.endswith("_call") for kind in kinds) else "stop"
+            self._end("length" if body["status"] == "incomplete" else ended)
+
+    def _end(self, reason: str | None) -> None:
+        if reason:
+            self.stop, self.has_output = _STOPS.get(reason, "stop"), True
+
+    def _count(self, usage: Json, timings: Json) -> None:
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+        read, written = (usage.get(f"cache_{way}_input_tokens") for way in ("read", "creation"))
+        cached = _first(details.get("cached_tokens"), read, timings.get("cache_n"))
+        prompt = _first(usage.get("prompt_tokens"), usage.get("input_tokens"))
+        if prompt:  # Anthropic's leaves out what has to do with the cache
+            self.prompt_tokens = prompt + (_first(read) or 0) + (_first(written) or 0)
+        self.cached_tokens = _first(cached, self.cached_tokens)
+        output = _first(usage.get("completion_tokens"), usage.get("output_tokens"))
+        self.output_tokens = output or self.output_tokens
+
+
+def _first(*counts: Any) -> int | None:
+    return next((each for each in counts if type(each) is int and 0 <= each < 2**31), None)

@@ -1,0 +1,168 @@
+"""Prefill on one server and decoding on another, over Mooncake's Transfer Engine."""
+
+import json
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace as Bag
+
+import httpx
+import pytest
+
+from tests.fleet.talking import SMALL, chat, go_on, replicas, words
+from tests.support.namespace import require_isolation, rerun_isolated
+from tests.support.server import routing, serving, wait_for
+from tests.support.talk import user
+
+isolated = pytest.mark.opt_in
+
+# A prefill worker whose transfers each do what the file that `PLAN` names says.
+WORKER = """
+import os, pathlib, time
+from warmturn.cli import main
+from warmturn.storage.transfer import Transfers
+send, plan = Transfers.send, pathlib.Path(os.environ["PLAN"])
+def sending(self, records, *where):
+    if plan.read_text() == "die":
+        send(self, records[: len(records) // 2], *where)
+        os._exit(9)
+    if plan.read_text() == "damage":
+        records = [*records[:-1], records[-1] ^ 1]
+    if plan.read_text() == "wait":
+        plan.write_text("waiting")
+        while plan.read_text() != "go":
+            time.sleep(0.01)
+        send(self, records, *where)
+        return plan.write_text("landed")
+    send(self, records, *where)
+Transfers.send = sending
+main()
+"""
+
+
+def test_in_a_network_namespace():
+    rerun_isolated(__file__, "mooncake")
+
+
+@contextmanager
+def fleet(folder, plan, *options):
+    require_isolation("Mooncake")
+    plan.write_text("")
+    worker = {"command": [sys.executable, "-c", WORKER], "env": os.environ | {"PLAN": str(plan)}}
+    with ExitStack() as stack:
+        prefill = stack.enter_context(serving(folder, *SMALL, "--role", "prefill", **worker))
+        decode = stack.enter_context(serving(folder, *SMALL, "--role", "decode", *options))
+        alone = stack.enter_context(serving(folder, *SMALL, "--no-enable-prefix-caching"))
+        router = stack.enter_context(routing("--prefill", prefill.url, "--decode", decode.url))
+        yield Bag(prefill=prefill, decode=decode, alone=alone, router=router, plan=plan)
+
+
+@pytest.fixture(scope="module", params=["llama", "gemma3", "granite", "all_three"])
+def each(request, folder_of, tmp_path_factory):
+    with fleet(folder_of(request.param), tmp_path_factory.mktemp("plan") / "plan") as servers:
+        yield servers
+
+
+@pytest.fixture
+def fragile(folder_of, tmp_path):
+    """The decoder's pool holds little more than one request."""
+    with fleet(folder_of("all_three"), tmp_path / "plan", "--device-cache", "500KiB") as servers:
+        yield servers
+
+
+def report_of(servers, messages, **fields):
+    """Once its output has been found to be bit for bit that of one server."""
+    fields |= {"logprobs": True, "max_tokens": 12}
+    data = chat(servers.router, messages, **fields).data
+    assert data["choices"] == chat(servers.alone, messages, **fields).data["choices"]
+    assert data["cache_report"]["exact"]
+    return Bag(length=data["usage"]["prompt_tokens"], **data["cache_report"])
+
+
+def wait_until_idle(server):
+    def is_idle():
+        status = server.status()
+        return not (status["running"] or status["tiers"]["device"]["pinned_bytes"])
+
+    wait_for(is_idle)
+
+
+@isolated
+def test_decoder_computes_only_the_last_token_and_is_sent_only_what_it_lacks(each):
+    before = each.decode.status()["counters"]["prefill_tokens"]
+    first = report_of(each, messages := [user(words(1000))], cache_salt="tenant")
+    assert (first.reused, sum(first.computed.values())) == ({"peer": first.length - 1}, 1)
+    second = report_of(each, go_on(messages, 100), cache_salt="tenant")
+    assert second.reused["device"] >= first.length - 32
+    assert sum(second.computed.values()) == 1
+    assert 0 < second.moved_bytes["full"] < first.moved_bytes["full"] / 5
+    assert not hasattr(report_of(each, messages, cache_salt="tenant"), "moved_bytes")
+    assert each.decode.status()["counters"]["prefill_tokens"] - before == 3
+
+
+@isolated
+def test_many_at_once_with_choices_and_streams(each):
+    shared = words(300)
+    prompts = [[user(shared + words(length))] for length in (1, 12, 13, 14, 100, 100, 700, 900)]
+    with ThreadPoolExecutor(8) as threads:
+        reports = list(threads.map(lambda messages: report_of(each, messages, n=2), prompts))
+    assert [sum(report.computed.values()) for report in reports] == [1] * 8
+    body = {"prompt": [words(50), "a"], "stream": True, "max_tokens": 2}
+    last = json.loads(each.router.post("/v1/completions", **body).text.split("data: ")[-2])
+    assert last["cache_report"]["reused"]["peer"] >= 48
+    for server in (each.prefill, each.decode):
+        wait_until_idle(server)
+    wait_for(lambda: not each.prefill.status()["tiers"]["peer"]["used_bytes"])
+
+
+@isolated
+def test_decoder_recomputes_after_damage_a_hang_and_a_death_in_mid_transfer(fragile):
+    fragile.plan.write_text("damage")
+    assert report_of(fragile, [user(words(1000))]).computed["load_failed"] > 1000
+    assert fragile.decode.status()["tiers"]["peer"]["faults"]["damaged"] == 1
+
+    fragile.prefill.process.send_signal(signal.SIGSTOP)
+    assert report_of(fragile, [user(words(1000))]).computed["load_failed"] > 1000
+    fragile.prefill.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: replicas(fragile.router)[fragile.prefill.url]["state"] == "up")
+
+    fragile.plan.write_text("die")
+    assert report_of(fragile, [user(words(1000))]).computed["load_failed"] > 1000
+    assert fragile.prefill.process.wait() == 9
+    wait_for(lambda: replicas(fragile.router)[fragile.prefill.url]["state"] == "down")
+    assert report_of(fragile, [user(words(1000))]).computed["new"] > 1000
+
+
+@isolated
+def test_transfer_that_lands_after_a_cancel_overwrites_nothing(fragile):
+    fragile.plan.write_text("wait")
+    body = {"messages": [user(words(1000))], "stream": True}
+    with httpx.stream("POST", f"{fragile.router.url}/v1/chat/completions", json=body):
+        wait_for(lambda: fragile.plan.read_text() == "waiting")
+        assert fragile.decode.status()["tiers"]["device"]["pinned_bytes"] > 250_000
+    wait_until_idle(fragile.decode)
+    report_of(fragile, messages := [user(words(1000))])  # in the pages that the other had
+    fragile.plan.write_text("go")
+    wait_for(lambda: fragile.plan.read_text() == "landed")
+    wait_for(lambda: not fragile.prefill.status()["tiers"]["peer"]["used_bytes"])
+    assert report_of(fragile, go_on(messages)).reused["device"] > 980
+
+
+@isolated
+def test_worker_with_other_weights_is_not_believed_and_only_the_operator_names_one(folder_of):
+    require_isolation("Mooncake")
+    keys = ("--api-key", "user", "--admin-key", "admin")
+    with (
+        serving(folder_of("qwen3"), *SMALL, *keys, "--role", "prefill") as prefill,
+        serving(folder_of("llama"), *SMALL, *keys, "--role", "decode") as decode,
+        routing("--replica", prefill.url, "--replica", decode.url, *keys) as router,
+    ):
+        response = chat(router, [user(words(100))], key := {"x-api-key": "user"})
+        assert response.data["cache_report"]["computed"]["load_failed"] > 100
+        assert "other weights" in Path(decode.log).read_text()
+        headers, url = key | {"x-warmturn-prefill": prefill.url}, f"{decode.url}/v1/completions"
+        assert httpx.post(url, json={"prompt": "?"}, headers=headers).status_code == 401
+        assert httpx.post(f"{prefill.url}/handover", json={}, headers=key).status_code == 401

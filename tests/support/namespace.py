@@ -1,0 +1,28 @@
+"""Mooncake, Ray and vLLM listen on every interface, so they run where there is only loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+
+def require_isolation(program):
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip(f"{program} listens on every interface, so it needs a network namespace")
+
+
+def rerun_isolated(file, module):
+    """Runs the file's `opt_in` tests in a network namespace of their own."""
+    unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c"]
+    if (
+        not find_spec(module)
+        or subprocess.run([*unshare, "ip link"], capture_output=True).returncode
+    ):
+        pytest.skip(f"{module} is not installed, or no network namespace can be made")
+    command = f"ip link set lo up && {sys.executable} -m pytest -q -rs -m opt_in {file}"
+    done = subprocess.run([*unshare, command], capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stdout[-5000:]
+    assert "skipped" not in done.stdout
