@@ -110,9 +110,12 @@ def delay(arguments):
     messages = [lines[0][0], *(each for line in lines for each in line[1:])]
     ends = [at for at, each in enumerate(messages) if each["role"] == "assistant"]
     with ExitStack() as stack:
-        server = stack.enter_context(servers.started(replica(folder), work / "replica.log"))
+        started = (servers.started(replica(folder), work / f"replica-{n}.log") for n in range(2))
+        server, other = map(stack.enter_context, started)
         watch, client = Stopwatch(server.url), stack.enter_context(httpx.Client(timeout=None))
-        router = stack.enter_context(servers.started(route([watch.url]), work / "router.log"))
+        router = stack.enter_context(
+            servers.started(route([watch.url, other.url]), work / "router.log")
+        )
 
         def outside_s(url, end):
             body = json.dumps({"messages": messages[:end], "max_tokens": 1}).encode()
@@ -128,6 +131,8 @@ def delay(arguments):
 
         middle = next(at for at, end in enumerate(ends) if length(end) >= HISTORY_TOKENS)
         timed = ends[middle - TIMED_TURNS // 2 - 1 : middle + TIMED_TURNS // 2]
+        outside_s(watch.url, timed[0])  # so that it has the history
+        time.sleep(1)
         added = [outside_s(router.url, end) - outside_s(watch.url, end) for end in timed]
     print(
         f"To a turn of about {HISTORY_TOKENS:,} tokens in {ends[middle]} messages the router adds "

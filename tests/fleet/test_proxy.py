@@ -118,6 +118,33 @@ def test_misses_of_an_unmodified_server_are_explained_and_marked_as_inferred(
     )
 
 
+def test_next_turn_is_sent_on_before_it_is_rendered(folder_of, tmp_path):
+    """Rendering is held up until the response has come."""
+    program = f"""
+import pathlib, time
+from warmturn.chat.template import ChatTemplate
+from warmturn.cli import main
+text = ChatTemplate.text
+def held(*given):
+    while pathlib.Path({str(hold := tmp_path / "hold")!r}).exists():
+        time.sleep(0.01)
+    return text(*given)
+ChatTemplate.text = held
+main()
+"""
+    others = [Other(), Other()]
+    options = ["--model", folder_of("llama"), *(f"--replica={each.url}" for each in others)]
+    with running([sys.executable, "-c", program, "route", "--port", 0, *options]) as router:
+        home = chat(router, messages := [user(words(500))]).replica
+        hold.touch()
+        response = chat(router, go_on(messages))
+        hold.unlink()
+        assert response.replica == home
+        assert "new" in findings(router, response)
+    for other in others:
+        other.close()
+
+
 def test_server_that_gives_no_count_is_not_said_to_have_missed():
     (other := Other()).reports, messages = False, [user(words(2000))]
     with routing("--replica", other.url + "/v1") as router:

@@ -1,6 +1,7 @@
 """`warmturn route`"""
 
 import ipaddress
+import sys
 from typing import Annotated, Literal
 
 from typer import Option
@@ -9,6 +10,7 @@ from warmturn.errors import SetupError
 from warmturn.sizes import parse_size
 
 _GRACE_S = 30
+_SWITCH_S = 0.0002  # the longest that a stream waits for a thread that is reading a prompt
 
 
 def route(
@@ -80,5 +82,6 @@ def route(
         if not (addresses or options.is_open or admin_key):
             raise SetupError("give a --replica, or an --admin-key with which to add one")
         router = Router(options)
+        sys.setswitchinterval(_SWITCH_S)
         app = create_app(router, lambda: list(map(router.replicas.add, addresses)))
         listener.run(app, socket, _GRACE_S)

@@ -31,6 +31,7 @@ BODIES: dict[str, type[Generate]] = {
     "/v1/responses": Responses,
 }
 _BROADCAST_S = 60
+_GLANCED_BYTES = 256 << 10  # in about a millisecond
 
 
 class _Joining(Shape):
@@ -76,9 +77,9 @@ def _inference(router: Router) -> APIRouter:
         kind = BODIES[request.scope["route"].path]
 
         def read(data: bytes) -> Reading:
-            return router.reader.read(kind, data, request)
+            return router.reader.glance(kind, data, request)
 
-        return await relay(request, lambda data: off_the_loop(read, data))
+        return await relay(request, lambda data: off_the_loop(read, data, _GLANCED_BYTES))
 
     for path in BODIES:
         routes.post(path)(generate)

@@ -3,9 +3,9 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from warmturn.cache.keys import Line
 from warmturn.cache.tree import Ids
 from warmturn.dialogue import Dialogue, Json
 from warmturn.errors import RequestError
+from warmturn.fleet import sequels
 from warmturn.fleet.rendering import Estimated, Exact
 from warmturn.model.source import Source
 from warmturn.protocol.body import Generate
@@ -26,22 +27,41 @@ from warmturn.protocol.responses.store import ResponseStore
 from warmturn.request import token_array
 from warmturn.routing import Ask
 from warmturn.server.access import Access
+from warmturn.workload import estimate
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "redacted_thinking")
 
 
+@dataclass(frozen=True)
+class Glance:
+    """A body that has only been parsed."""
+
+    kind: type[Generate]
+    given: Json
+    size_bytes: int
+    digests: list[int]
+    headers: Mapping[str, str]
+
+
 @dataclass
 class Reading:
-    """Its line is empty if nothing could be made of it."""
+    """Its line is empty if nothing could be made of it. While it has a glance, its line is that of
+    any earlier body that it goes on from."""
 
     line: Line = field(default_factory=lambda: Line(np.empty(0, np.int32), None))
     settled: int = 0
+    unread_tokens: int = 0  # by estimate
     is_stream: bool = False
     response_id: str | None = None  # that only one replica has
+    glance: Glance | None = None
     name: str | None = None
     body: Generate | None = None
     dialogue: Dialogue | None = None
     renderer: Estimated | Exact = field(default_factory=Estimated)
+
+    @property
+    def length(self) -> int:
+        return len(self.line.ids) + self.unread_tokens
 
     @property
     def ask(self) -> Ask:
@@ -55,6 +75,7 @@ class Reader:
         if model is not None:
             self._renderer = Exact(Source(model).folder, template, size_bytes)
         self._learning, self.responses = asyncio.Lock(), ResponseStore(size_bytes)
+        self._sequels = sequels.Sequels(size_bytes)
 
     @property
     def is_exact(self) -> bool:
@@ -67,23 +88,43 @@ class Reader:
                 given = await fetch(), self._template, self._size_bytes
                 self._renderer = await asyncio.to_thread(Exact.of_replica, *given)
 
-    def read(self, kind: type[Generate], data: bytes, request: Request) -> Reading:
+    def glance(self, kind: type[Generate], data: bytes, request: Request) -> Reading:
         """It refuses only what is beyond the limits, or is no tenant's."""
         given = kind.load(data)
-        own, earlier = given.get("cache_salt"), given.get("previous_response_id")
+        own, previous = given.get("cache_salt"), given.get("previous_response_id")
         salt = self._access.salt(request, own if isinstance(own, str) else None)
-        reading = Reading(is_stream=given.get("stream") is True, renderer=self._renderer)
-        if kind is Responses and isinstance(earlier, str):
-            reading.response_id = earlier
+        glance = Glance(kind, given, len(data), sequels.digests(given, salt), request.headers)
+        earlier = self._sequels.take(glance.digests)
+        line, settled, known_bytes = earlier or (Line(np.empty(0, np.int32), salt), 0, 0)
+        return Reading(
+            line,
+            settled,
+            max(0, len(data) - known_bytes) // estimate.TOKEN_BYTES,
+            given.get("stream") is True,
+            previous if kind is Responses and isinstance(previous, str) else None,
+            glance,
+        )
+
+    def read(self, glanced: Reading) -> Reading:
+        if not (glance := glanced.glance):
+            return glanced
+        reading = replace(glanced, glance=None, unread_tokens=0, renderer=self._renderer)
         for prepare in (dict, _without_media):
             with suppress(RequestError):
-                body = kind.of(prepare(given))
-                body.cache_salt = salt
+                body = glance.kind.of(prepare(glance.given))
+                body.cache_salt = glanced.line.salt
                 ids, opening = self._ids(body, reading)
-                reading.line, reading.settled = Line(ids, salt), max(0, len(ids) - opening)
-                reading.body, reading.name = body, conversation_name(body, request.headers)
-                reading.line.chain()
+                reading.line, reading.settled = (
+                    Line(ids, body.cache_salt),
+                    max(0, len(ids) - opening),
+                )
+                reading.body, reading.name = body, conversation_name(body, glance.headers)
                 break
+        reading.line.chain()
+        for digest in glance.digests[-1:] if reading.body else ():
+            self._sequels.put(
+                digest, sequels.Earlier(reading.line, reading.settled, glance.size_bytes)
+            )
         return reading
 
     def _ids(self, body: Generate, reading: Reading) -> tuple[Ids, int]:

@@ -1,9 +1,11 @@
-"""Explains each routed turn once it is over, on a thread of its own, so that none waits."""
+"""Reads and explains each turn once it is over, on a thread of its own, so that none waits."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from threading import Semaphore
 
@@ -11,12 +13,13 @@ from warmturn.cache.ending import Ending
 from warmturn.dialogue import Call
 from warmturn.errors import RequestError
 from warmturn.fleet.causes import Causes
-from warmturn.fleet.reading import Reading
+from warmturn.fleet.reading import Reader, Reading
 from warmturn.fleet.tap import Tap
 from warmturn.observe.comparison import Comparison
 from warmturn.observe.conversations import Conversations
 from warmturn.observe.monitor import Monitor
 from warmturn.observe.turn import Outcome, Turn
+from warmturn.protocol.responses.body import Responses
 from warmturn.request import Output, Prompt, Request, Sampling
 from warmturn.workload.tracing import Served, Tracer
 
@@ -43,17 +46,28 @@ class Ended:
 
 
 class Recorder:
-    def __init__(self, monitor: Monitor, tracer: Tracer | None, keeps_text: bool, most_keys: int):
+    def __init__(
+        self,
+        reader: Reader,
+        monitor: Monitor,
+        tracer: Tracer | None,
+        keeps_text: bool,
+        most_keys: int,
+    ):
         self._monitor, self._tracer, self._keeps_text = monitor, tracer, keeps_text
+        self._reader = reader
         self._conversations, self._causes = Conversations(), Causes(most_keys)
         self._thread = ThreadPoolExecutor(1, "warmturn recorder")
         self._room, self.skipped = Semaphore(_MOST_PENDING), 0
 
-    def add(self, ended: Ended) -> None:
+    def add(self, ended: Ended, settle: Callable[[Reading], None]) -> None:
+        """`settle` hears, on the event loop, all that is going to be read of its prompt."""
         if self._room.acquire(blocking=False):
-            self._thread.submit(self._try, ended)
+            post = asyncio.get_running_loop().call_soon_threadsafe
+            self._thread.submit(self._try, ended, lambda reading: post(settle, reading))
         else:
             self.skipped += 1
+            settle(ended.reading)
 
     def reset(self) -> None:
         self._thread.submit(self._causes.clear)
@@ -68,9 +82,18 @@ class Recorder:
         if self._tracer:
             self._tracer.close()
 
-    def _try(self, ended: Ended) -> None:
+    def _try(self, ended: Ended, settle: Callable[[Reading], object]) -> None:
+        reading = ended.reading
         try:
-            self._record(ended)
+            try:
+                reading = self._reader.read(reading)
+            finally:
+                settle(reading)
+            if ended.tap.response and isinstance(reading.body, Responses):
+                with suppress(RequestError, LookupError, TypeError):
+                    reading.body.remember(ended.tap.response)
+            if len(reading.line.ids):
+                self._record(replace(ended, reading=reading))
         except Exception:
             log.exception("A turn could not be explained")
         finally:

@@ -14,10 +14,9 @@ from yarl import URL
 from warmturn.errors import RequestError
 from warmturn.fleet.reading import Reading
 from warmturn.fleet.recording import Ended
-from warmturn.fleet.replica import Flight, Replica
-from warmturn.fleet.router import Router
+from warmturn.fleet.replica import Replica
+from warmturn.fleet.router import Legs, Router
 from warmturn.fleet.tap import Tap
-from warmturn.protocol.responses.body import Responses
 from warmturn.server.errors import api_of
 from warmturn.server.handover import KEY_HEADER, PREFILL_HEADER
 
@@ -60,22 +59,23 @@ class Relay(Response):
             await work
 
     async def _run(self, send: Send) -> None:
-        router, reading = self._router, self._reading
+        router = self._router
         while True:
-            legs, tap = router.place(reading, self._excluded), Tap()
+            self._reading, legs = await router.place(self._reading, self._excluded)
+            tap = Tap()
             try:
                 await self._try(legs, tap, send)
             except _RetryError:
                 router.counters["retries"] += 1
                 legs, tried = [], legs
                 for replica, flight in tried:
-                    replica.end(flight, False, None, time.monotonic())
+                    replica.end(flight, False, time.monotonic())
             else:
                 return
             finally:
                 self._end(legs, tap)
 
-    async def _try(self, legs: list[tuple[Replica, Flight]], tap: Tap, send: Send) -> None:
+    async def _try(self, legs: Legs, tap: Tap, send: Send) -> None:
         (replica, flight), request, router = legs[0], self._request, self._router
         headers = forwarded(router, request)
         if len(legs) > 1:
@@ -120,7 +120,7 @@ class Relay(Response):
 
     async def _stream(
         self,
-        legs: list[tuple[Replica, Flight]],
+        legs: Legs,
         upstream: aiohttp.ClientResponse,
         chunk: bytes,
         tap: Tap,
@@ -163,19 +163,21 @@ class Relay(Response):
         """Before the client can go on from a response."""
         if tap.id and self._request.url.path.endswith("/v1/responses"):
             self._router.note_holder(tap.id, replica)
-        response, tap.response = tap.response, None
-        if response and isinstance(body := self._reading.body, Responses):
-            with suppress(RequestError, LookupError, TypeError):
-                body.remember(response)
 
-    def _end(self, legs: list[tuple[Replica, Flight]], tap: Tap) -> None:
-        now_s = time.monotonic()
+    def _end(self, legs: Legs, tap: Tap) -> None:
+        now_s, is_prompt = time.monotonic(), bool(self._reading.glance or self._reading.body)
         for replica, flight in legs:
-            is_served = tap.has_output and bool(len(flight.line.ids))
-            replica.end(flight, is_served, tap.prompt_tokens, now_s)
-        if legs and len(self._reading.line.ids):
+            replica.end(flight, is_prompt and tap.has_output, now_s)
+
+        def settle(reading: Reading) -> None:
+            for replica, flight in legs if tap.has_output else ():
+                replica.settle(flight, reading.line, reading.settled, tap.prompt_tokens)
+
+        if legs and is_prompt:
             times_s = self._arrived_s, self._first_token_s or None, now_s
-            self._router.recorder.add(Ended(self._reading, tap, legs[0][1].elsewhere, *times_s))
+            self._router.recorder.add(
+                Ended(self._reading, tap, legs[0][1].elsewhere, *times_s), settle
+            )
 
 
 def target(replica: Replica, request: Request) -> URL:

@@ -93,21 +93,25 @@ class Replica:
         self.flights.add(flight)
         if len(flight.line.ids):
             self._promises.add(flight)
-            self.counts.update(requests=1, prompt_tokens=len(flight.line.ids))
-            self.index.touch(flight.line)
 
-    def end(self, flight: Flight, is_served: bool, counted: int | None, now_s: float) -> None:
-        """`counted` is the replica's own count of the prompt's tokens."""
+    def end(self, flight: Flight, is_served: bool, now_s: float) -> None:
+        """`settle` must follow if it was served."""
         self.flights.discard(flight)
         flight.prefilled_s = min(flight.prefilled_s, now_s)
-        is_told = self.source != "memory" and counted in (None, len(flight.line.ids))
-        if is_served and not is_told:
-            self._guess(flight)
-        elif is_served and flight.settled % KEY_TOKENS and not self.layout.recurrent_bytes:
-            # Events tell only of whole pages, and a short conversation may have none of its own.
-            self.index.add(StateClass.FULL, "device", [Key.at(flight.line, flight.settled)])
-        if not (is_served and is_told):
+        if not is_served:
             self._promises.discard(flight)
+
+    def settle(self, flight: Flight, line: Line, settled: int, counted: int | None) -> None:
+        """Takes its whole prompt, and the replica's own count of those tokens."""
+        flight.line, flight.settled = line, settled
+        self.counts.update(requests=1, prompt_tokens=len(line.ids))
+        self.index.touch(line)
+        if self.source == "memory" or counted not in (None, len(line.ids)):
+            self._promises.discard(flight)
+            self._guess(flight)
+        elif settled % KEY_TOKENS and not self.layout.recurrent_bytes:
+            # Events tell only of whole pages, and a short conversation may have none of its own.
+            self.index.add(StateClass.FULL, "device", [Key.at(line, settled)])
 
     @property
     def is_behind(self) -> bool:
@@ -164,6 +168,8 @@ class Replica:
         return float(tokens * token_s + ahead / slots * age_s)
 
     def _guess(self, flight: Flight) -> None:
+        if not flight.settled:
+            return
         pages = enumerate(flight.line.chain(), 1)
         keys = [Key(digest, page * KEY_TOKENS, b"") for page, digest in pages]
         self.guessed.add(StateClass.FULL, "device", [*keys, Key.at(flight.line, flight.settled)])

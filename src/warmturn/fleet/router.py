@@ -12,6 +12,7 @@ from typing import Any
 
 import aiohttp
 
+from warmturn.cache.keys import KEY_TOKENS
 from warmturn.errors import RequestError
 from warmturn.fleet.index import KEY_BYTES
 from warmturn.fleet.options import RouterOptions
@@ -21,10 +22,13 @@ from warmturn.fleet.replica import Flight, Replica
 from warmturn.fleet.replicas import Replicas
 from warmturn.fleet.watching import PATIENCE_S, Watcher
 from warmturn.observe.monitor import Monitor
-from warmturn.routing import Routing, make_routing
+from warmturn.routing import Bid, Routing, make_routing
 from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
+
+Legs = list[tuple[Replica, Flight]]
+"""The replica that serves a request, and then any that prefills for that one."""
 
 _KEEP_ALIVE_S = 4  # less than uvicorn and llama-server keep theirs
 _START_S = 30
@@ -40,8 +44,8 @@ class Router:
         self.monitor = Monitor(options.model or "router")
         tracer = None if options.trace_log is None else Tracer(options.trace_log, None)
         keys = eighth_bytes // KEY_BYTES
-        self.recorder = Recorder(self.monitor, tracer, options.explain_text, keys)
-        self._most_keys = 5 * keys
+        self.recorder = Recorder(self.reader, self.monitor, tracer, options.explain_text, keys)
+        self._most_keys = 4 * keys
         self._serving: Routing[Replica] = make_routing(options.routing)
         self._prefilling: Routing[Replica] = make_routing(options.routing)
         self._holders: OrderedDict[int, str] = OrderedDict()  # of responses, by their ids' hashes
@@ -76,21 +80,22 @@ class Router:
     def candidates(self, excluded: Collection[Replica] = ()) -> list[Replica]:
         return [each for each in self._up(excluded) if each.role != "prefill"]
 
-    def place(
-        self, reading: Reading, excluded: Collection[Replica]
-    ) -> list[tuple[Replica, Flight]]:
-        """The replica that is to serve it, and then any that is to prefill for that one."""
-        holder = self.replicas.all.get(self._holders.get(hash(reading.response_id), ""))
-        if holder and not holder.fault and holder not in excluded:  # even if it is draining
-            candidates = [holder]
-        elif not (candidates := self.candidates(excluded)):
-            raise RequestError("no replica is available", code="unavailable")
-        legs = [self._leg(self._serving, reading, candidates)]
+    async def place(self, reading: Reading, excluded: Collection[Replica]) -> tuple[Reading, Legs]:
+        """Rendering a long history takes far longer than all else, so that is left for afterwards
+        if one replica alone can serve, or any can resume where the last turn's prompt ended."""
+        candidates = self._serving_candidates(reading, excluded)
+        bids = self._bids(reading, candidates)
+        is_found = 0 < reading.settled < max(bid.resume for bid in bids) + KEY_TOKENS
+        is_alone = len(bids) == 1 and candidates[0].role != "decode"
+        if reading.glance and not (is_found or is_alone):
+            reading = await asyncio.to_thread(self.reader.read, reading)
+            bids = self._bids(reading, self._serving_candidates(reading, excluded))
+        legs = [self._leg(self._serving, reading, bids)]
         prefills = [each for each in self._up(()) if each.role == "prefill"]
         if legs[0][0].role == "decode" and prefills:
             legs[0][1].tokens = 0
-            legs.append(self._leg(self._prefilling, reading, prefills))
-        return legs
+            legs.append(self._leg(self._prefilling, reading, self._bids(reading, prefills)))
+        return reading, legs
 
     def note_holder(self, response_id: str, replica: Replica) -> None:
         self._holders[hash(response_id)] = replica.url
@@ -119,18 +124,29 @@ class Router:
         replicas = self.replicas.all.values()
         return [r for r in replicas if not (r.fault or r.is_draining or r in excluded)]
 
+    def _serving_candidates(self, reading: Reading, excluded: Collection[Replica]) -> list[Replica]:
+        holder = self.replicas.all.get(self._holders.get(hash(reading.response_id), ""))
+        if holder and not holder.fault and holder not in excluded:  # even if it is draining
+            return [holder]
+        if not (candidates := self.candidates(excluded)):
+            raise RequestError("no replica is available", code="unavailable")
+        return candidates
+
+    def _bids(self, reading: Reading, candidates: list[Replica]) -> list[Bid[Replica]]:
+        speeds = [each.token_s for each in self.replicas.all.values() if each.token_s]
+        usual_s, now_s = median(speeds) if speeds else None, time.monotonic()
+        return [each.bid(reading.line, usual_s, now_s) for each in candidates]
+
     def _leg(
-        self, routing: Routing[Replica], reading: Reading, candidates: list[Replica]
+        self, routing: Routing[Replica], reading: Reading, bids: list[Bid[Replica]]
     ) -> tuple[Replica, Flight]:
         line, now_s = reading.line, time.monotonic()
-        speeds = [each.token_s for each in self.replicas.all.values() if each.token_s]
-        bids = [each.bid(line, median(speeds) if speeds else None, now_s) for each in candidates]
         if len(bids) > 1 and len(line.ids):
             bid = routing.choose(reading.ask, bids)
         else:
             bid = min(bids, key=lambda each: (each.wait_s, len(each.replica.flights)))
-        due_s = math.inf if reading.is_stream else now_s + bid.wait_s + bid.own_s(len(line.ids))
-        flight = Flight(line, reading.settled, len(line.ids) - bid.resume, now_s, due_s)
+        due_s = math.inf if reading.is_stream else now_s + bid.wait_s + bid.own_s(reading.length)
+        flight = Flight(line, reading.settled, reading.length - bid.resume, now_s, due_s)
         flight.elsewhere = max(
             (each.resume for each in bids if each.resume > bid.resume), default=0
         )

@@ -68,8 +68,8 @@ class Body(Shape):
 
     @classmethod
     def load(cls, data: bytes) -> Json:
-        """Checks only the limits."""
-        given = limits.load(data)
+        """Checks only the limits on its size."""
+        given = limits.parse(data)
         for name, (limit, what) in _LONGEST.items():
             if isinstance(given.get(name), list):
                 limits.check(len(given[name]), limit, what, name)
@@ -77,7 +77,10 @@ class Body(Shape):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        body, unsupported = cls.of(cls.load(data)), _UNSUPPORTED | cls.UNSUPPORTED
+        body, unsupported = (
+            cls.of(limits.check_finite(cls.load(data))),
+            _UNSUPPORTED | cls.UNSUPPORTED,
+        )
         for name, value in (body.model_extra or {}).items():
             if name in unsupported and value is not None and value not in unsupported[name]:
                 raise unsupported_error(name)

@@ -37,6 +37,10 @@ def check_schema(schema: Json | None, param: str) -> Json | None:
 
 
 def load(data: bytes) -> Json:
+    return check_finite(parse(data))
+
+
+def parse(data: bytes) -> Json:
     _check_structure(data)
     try:
         body = from_json(data)
@@ -44,6 +48,10 @@ def load(data: bytes) -> Json:
         raise RequestError(f"the body is not valid JSON: {error}") from error
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
+    return body
+
+
+def check_finite(body: Json) -> Json:
     if not _is_finite(body):
         param = next(name for name, value in body.items() if not _is_finite(value))
         raise RequestError(f"{param} has a number that is not finite", param=param)

@@ -14,8 +14,10 @@ T = TypeVar("T")
 _SMALL_BYTES = 16 << 10  # parsing these takes less than handing them to a thread
 
 
-async def off_the_loop(parse: Callable[[bytes], T], data: bytes) -> T:
-    return parse(data) if len(data) <= _SMALL_BYTES else await asyncio.to_thread(parse, data)
+async def off_the_loop(
+    parse: Callable[[bytes], T], data: bytes, small_bytes: int = _SMALL_BYTES
+) -> T:
+    return parse(data) if len(data) <= small_bytes else await asyncio.to_thread(parse, data)
 
 
 async def bytes_of(request: Request) -> bytes:
