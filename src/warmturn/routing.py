@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 R = TypeVar("R", bound=Hashable)
 
 SLACK_TOKENS = 512  # a queue is known only to about a step
+_CHANCE_TOKENS = 32  # that unrelated messages may begin alike
 _HALF_LIFE = 20  # of a replica's load, in requests for each replica
 _STARTS = 16  # of conversations, for each replica, over which a prefix's share is taken
 _REMEMBERED_PREFIXES = 1 << 16
@@ -60,14 +61,15 @@ class Affinity(Generic[R]):
 
     def choose(self, ask: Ask, bids: Sequence[Bid[R]]) -> Bid[R]:
         best = max(bids, key=lambda bid: bid.saved)
-        holders = sum(bid.resume >= best.resume for bid in bids)
-        if not best.resume:
+        chance = min(_CHANCE_TOKENS, ask.length - best.resume)
+        held = [bid.resume for bid in bids if bid.resume >= best.resume - chance]
+        if best.resume <= chance:
             self._start(None, len(bids))
             chosen = self._lightest(self._two(bids))
-        elif holders < self._replicas_due(ask, best.resume, len(bids)):
+        elif len(held) < self._replicas_due(ask, min(held), len(bids)):
             chosen = self._lightest(bids)
         else:
-            home = self._lightest([bid for bid in bids if bid.saved == best.saved])
+            home = self._lightest([bid for bid in bids if bid.saved >= best.saved - chance])
             chosen = min(bids, key=lambda bid: _cost_s(ask, bid, home))
         kept = 0.5 ** (1 / (_HALF_LIFE * len(bids)))
         self._loads = {bid.replica: kept * self._loads.get(bid.replica, 0) for bid in bids}
@@ -108,7 +110,7 @@ class Affinity(Generic[R]):
 def _cost_s(ask: Ask, bid: Bid[R], home: Bid[R]) -> float:
     """The time to its first token. What a move would recompute counts twice, since it also holds
     up whoever comes next."""
-    moving = 0 if bid is home else home.saved - bid.saved + SLACK_TOKENS
+    moving = 0 if bid is home else max(0, home.saved - bid.saved) + SLACK_TOKENS
     return bid.wait_s + bid.own_s(ask.length) + moving * bid.token_s
 
 

@@ -50,6 +50,13 @@ def test_prefix_gets_its_share_of_the_replicas(share, copies):
     assert copies <= len(homes) <= copies + 1
 
 
+@pytest.mark.parametrize("shared", [0, 3000])
+def test_a_few_tokens_in_common_draw_no_conversation(shared):
+    fleet = Fleet(3)
+    prompts = ["s" * shared + f"It is 10:{n // 10:02}:{n:02}" + own(n, 500) for n in range(60)]
+    assert max(Counter(map(fleet.send, prompts)).values()) <= 1.15 * 20
+
+
 def test_one_busy_conversation_is_not_taken_for_a_hot_prefix():
     fleet = Fleet(3)
     prompts = [own(0, 1000 + 10 * (turn // 5)) for turn in range(50)]  # with regenerates
