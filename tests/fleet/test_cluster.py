@@ -133,8 +133,18 @@ def test_existing_cluster_scales_it_up_under_load_and_outlasts_it(tmp_path):
             process.terminate()
 
 
-def test_options_that_it_sets_itself_are_refused():
-    done = subprocess.run(
-        [*COMMAND, "cluster", "m", "--", "--port=1"], capture_output=True, text=True
-    )
-    assert (done.returncode, "--port cannot be given" in done.stderr) == (2, True)
+@pytest.mark.opt_in
+def test_it_ends_cleanly_while_it_is_starting(folder_of, tmp_path):
+    command = [*COMMAND, "cluster", folder_of("llama"), "--port", str(free_port())]
+    options = {"env": environment(tmp_path), "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as process:
+        assert any("Started Serve" in line for line in process.stderr)
+        process.terminate()
+        process.communicate(timeout=300)
+    assert process.returncode == 0
+
+
+@pytest.mark.parametrize(("option", "named"), [("--port=1", "cannot be given"), ("--odd", "--odd")])
+def test_options_of_the_replicas_are_checked_before_ray_starts(option, named):
+    done = subprocess.run([*COMMAND, "cluster", "m", "--", option], capture_output=True, text=True)
+    assert (done.returncode, named in done.stderr, done.stderr.count("\n")) == (2, True, 1)

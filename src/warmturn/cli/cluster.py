@@ -5,10 +5,11 @@ import os
 import secrets
 import signal
 import threading
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from warmturn.errors import SetupError
 
@@ -18,6 +19,7 @@ _OWN = ("--host", "--port", "--api-key", "--admin-key", "--tenant-header", "--di
 
 
 def cluster(
+    context: Context,
     model: Annotated[str, Argument(help="A Hugging Face id or a folder.", envvar="WARMTURN_MODEL")],
     serve_options: Annotated[
         list[str] | None, Argument(help="After --, options of warmturn serve for each replica.")
@@ -59,10 +61,13 @@ def cluster(
         raise SetupError(f"{clash[0].partition('=')[0]} cannot be given to a cluster's replicas")
     if (most := max_replicas or replicas) < replicas:
         raise SetupError("--max-replicas must be at least --replicas")
+    commands: Any = context.find_root().command
+    commands.get_command(context, "serve").make_context("serve", [model, *given])  # or it raises
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
         from ray import serve
+        from ray.serve.exceptions import RayServeException
 
         from warmturn.fleet.cluster import Spec, application
     except ImportError as error:
@@ -71,10 +76,10 @@ def cluster(
 
     is_local, key = address is None, secrets.token_urlsafe()
     cpus = cpus or (max(1, usable_cores() // most) if is_local else 1)
-    model = str(Path(model).resolve()) if is_local and Path(model).is_dir() else model
+    source = str(Path(model).resolve()) if is_local and Path(model).is_dir() else model
     variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
-    arguments = [model, "--threads", str(cpus), *given]
+    arguments = [source, "--served-model-name", model, "--threads", str(cpus), *given]
     spec = Spec(
         arguments, replicas, most, target_requests, cpus, gpus, disk_dir, is_local, variables
     )
@@ -88,18 +93,21 @@ def cluster(
             ray.init(address)
     except (ConnectionError, ValueError) as error:
         raise SetupError(f"cannot reach Ray at {address}: {error}") from error
-    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has just set its own
     try:
+        if is_local and gpus * replicas > (found := ray.cluster_resources().get("GPU", 0)):
+            raise SetupError(f"the replicas need {gpus * replicas:g} GPUs, and Ray finds {found:g}")
         serve.start(http_options={"host": host, "port": port})
         serve.run(application(spec, RouterOptions(access=access, replica_key=key)), name=name)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: stopped.set())
         log.info("Ready on http://%s:%d", host, port)
-        stopped.wait()
+        threading.Event().wait()
+    except KeyboardInterrupt:
+        pass
     except RuntimeError as error:
         raise SetupError(
             f"the cluster did not start: {str(error).strip().splitlines()[-1]}"
         ) from error
     finally:
-        serve.delete(name)
+        with suppress(RayServeException):  # if Serve has not started
+            serve.delete(name)
         ray.shutdown()
