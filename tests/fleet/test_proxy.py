@@ -191,6 +191,35 @@ def test_request_is_tried_elsewhere_before_its_first_byte(router, fault):
     assert len(home.received) > 1
 
 
+def test_busy_holder_of_a_response_is_not_taken_to_have_lost_it(router):
+    holder = router.add()
+    holder.behave = lambda handler: handler.answer({"id": "resp_1", "output": []})
+    assert router.post("/v1/responses", input="Hello").status_code == 200
+    holder.behave = lambda handler: handler.answer({}, 429)
+    router.add().behave = lambda handler: handler.answer({}, 404)
+    assert router.post("/v1/responses", input="?", previous_response_id="resp_1").status_code == 429
+
+
+def test_what_a_server_was_sent_is_forgotten_when_it_comes_back(router):
+    other = router.add()
+    chat(router, [user(words(500))])
+    wait_for(lambda: replicas(router)[other.url]["index_keys"])
+    for other.health, state in ((503, "down"), (200, "up")):
+        wait_for(lambda state=state: replicas(router)[other.url]["state"] == state)
+    assert not replicas(router)[other.url]["index_keys"]
+
+
+def test_wrong_path_or_its_own_url_serves_nobody(router):
+    wrong = f"{router.add().url}/wrong"
+    for url in (wrong, router.url):
+        router.post("/replicas", url=url)
+    assert "path" in replicas(router)[wrong]["fault"]
+    for _ in range(4):
+        chat(router, [user(words(500))])
+    for url in (wrong, router.url):
+        router.post("/replicas/remove", url=url)
+
+
 def test_request_that_breaks_every_server_is_given_up(router):
     others = [router.add() for _ in range(4)]
     for other in others:
@@ -297,6 +326,7 @@ main()
         (["--replica", "http://a:b@host"], "give --replica-key"),
         (["--replica", "http://host:port"], "malformed"),
         (["--replica", "http://host?event=1"], "?events=PORT"),
+        (["--replica", "http://host?events=tcp://*:5557"], "?events=PORT"),
         (["--replica", "http://host?events=5557"], "need --model"),
         (["--prefill", "http://host"], "needs a --decode"),
         (["--api-key", "key"], "give a --replica"),

@@ -34,7 +34,9 @@ class Address:
         if parts.scheme not in ("http", "https") or not parts.hostname or not text.isprintable():
             raise SetupError(f"a replica must be http://HOST:PORT, or dns+http://…, not {text!r}")
         for name, value in options.items():
-            is_endpoint = value.isdecimal() or value.startswith(("tcp://", "ipc://"))
+            is_endpoint = value.isdecimal() or (
+                value.startswith(("tcp://", "ipc://")) and "*" not in value
+            )
             if name not in ("events", "replay") or not is_endpoint or "events" not in options:
                 raise SetupError(f"a replica takes ?events=PORT&replay=PORT, not {parts.query!r}")
         if role not in ROLES:

@@ -100,12 +100,17 @@ class Relay(Response):
                 raise self._broken(replica, error) from error
             finally:
                 flight.deadline = None
-            is_elsewhere = upstream.status == 404 and self._reading.response_id
-            if others and (upstream.status in _BUSY or is_elsewhere):
+            # Only one has a stored response, so the others would say 404 for its 429.
+            if others and upstream.status in ((404,) if self._reading.response_id else _BUSY):
                 self._excluded.add(replica)
                 raise _RetryError
             tap.has_failed, flight.has_begun = upstream.status >= 400, True
-            head = [*_kept(upstream.raw_headers), (REPLICA_HEADER.encode(), replica.url.encode())]
+            url = replica.url.encode()  # a redirect must not lead past the router
+            head = [
+                (name, value.removeprefix(url) if name == b"location" else value)
+                for name, value in _kept(upstream.raw_headers)
+            ]
+            head.append((REPLICA_HEADER.encode(), url))
             head += [] if is_stream else [(b"content-length", b"%d" % len(first))]
             await send({"type": "http.response.start", "status": upstream.status, "headers": head})
             if is_stream:
@@ -193,8 +198,10 @@ def forwarded(router: Router, request: Request) -> list[tuple[str, str]]:
         given = [(name.decode(), value.decode()) for name, value in _kept(request.headers.raw)]
     except UnicodeDecodeError:
         raise RequestError("a header is not valid UTF-8") from None
+    if any(name == "via" and router.via in value for name, value in given):
+        raise RequestError("the router is one of its own replicas", code="unavailable")
     own = [("authorization", f"Bearer {key}")] if key else []
-    return [*(each for each in given if each[0] not in dropped), *own]
+    return [*(each for each in given if each[0] not in dropped), *own, ("via", router.via)]
 
 
 def _kept(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Collection
@@ -50,7 +51,7 @@ class Router:
         self._prefilling: Routing[Replica] = make_routing(options.routing)
         self._holders: OrderedDict[int, str] = OrderedDict()  # of responses, by their ids' hashes
         self.counters = Counter(retries=0)
-        self.in_flight = 0
+        self.in_flight, self.via = 0, f"1.1 warmturn-{secrets.token_hex(8)}"
 
     def start(self) -> None:
         """Call on the event loop."""

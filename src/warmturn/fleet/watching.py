@@ -13,6 +13,7 @@ import msgspec
 
 from warmturn.errors import SetupError
 from warmturn.fleet import events, vllm_events
+from warmturn.fleet.index import Index
 from warmturn.fleet.reading import Reader
 from warmturn.fleet.replica import Replica
 from warmturn.observe.feed import PAGE_EVENTS
@@ -70,6 +71,12 @@ class Watcher:
 
     async def _meet(self) -> list[Callable[[], Any]]:
         replica = self._replica
+        replica.guessed = Index(replica.guessed.most_keys)  # it may have been restarted
+        for path in ("/health", "/v1/models"):
+            if (await self._get(path, PATIENCE_S))[0] != 404:
+                break
+        else:
+            raise SetupError("it has neither /health nor /v1/models: is the URL's path right?")
         if replica.address.events:
             replica.source = "zmq"
             return [partial(vllm_events.follow, replica)]

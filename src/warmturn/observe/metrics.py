@@ -72,7 +72,8 @@ class Metrics:
         with self._lock:
             self._tally.add(turn)
             self._outcomes[turn.outcome] += 1
-        self._queue.observe(turn.queue_s)
+        if turn.queue_s is not None:
+            self._queue.observe(turn.queue_s)
         self._total.observe(turn.total_s)
         if turn.first_token_s is not None:
             self._first_token.observe(turn.first_token_s)

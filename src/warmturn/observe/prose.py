@@ -34,14 +34,15 @@ def _turn(turn: Json) -> Iterator[str]:
         yield _prompt(turn["prompt_tokens"], report)
         first = "" if first_token_s is None else f"first token after {_duration(first_token_s)}, "
         reply = f"{_count(turn['output_tokens'], 'token')} in {_duration(turn['total_s'])}"
-        yield f"Queued for {_duration(queue_s)}, {first}{reply}"
+        queued = "" if queue_s is None else f"queued for {_duration(queue_s)}, "
+        yield f"{queued}{first}{reply}".capitalize()
     else:
         yield f"It never started, and ended after {_duration(turn['total_s'])}"
     for finding in turn["findings"]:
         yield ""
         yield finding["title"]
         yield from _finding(finding, finding["tokens"])
-    if queue_s > max(_LONG_QUEUE_S, (first_token_s or turn["total_s"]) / 2):
+    if queue_s and queue_s > max(_LONG_QUEUE_S, (first_token_s or turn["total_s"]) / 2):
         yield ""
         yield "Queued"
         yield (

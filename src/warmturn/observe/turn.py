@@ -38,7 +38,7 @@ class Turn:
     report: Report | None  # None if it never started
     change: Change | None = None
     rewritten_tokens: int = 0  # `new` ones that are the last reply, which came back different
-    queue_s: float = 0.0
+    queue_s: float | None = None  # which a router does not know
     first_token_s: float | None = None  # this and the next are from its arrival at the engine
     total_s: float = 0.0
 

@@ -64,7 +64,7 @@ class Decoder:
                 )
                 names = await _names(await stack.enter_async_context(sent), stack)
             except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
-                cause = f"{url}: {error or type(error).__name__}"
+                cause = f"{url}: {str(error) or type(error).__name__}"
                 engine.call(lambda _: peer.fault("unreachable", cause))
                 accepted = replace(accepted, failed_until=len(ids))
             else:
