@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import agents, models, policies, servers, talks
 
-REPLICAS, AT_ONCE, TURNS, POOL = 3, 24, 8, "64MiB"
+REPLICAS, AT_ONCE, TURNS, POOL = 3, 24, 8, "128MiB"
 SMG = [(0.3, 64, 1.5), (0.7, 2, 1.2), (0.8, 4, 1.5), (0.9, 8, 1.5)]  # match, and both spill gates
 HISTORY_TOKENS, TIMED_TURNS, PAUSE_S = 30_000, 40, 0.2
 FLEETS = {8: (6, 12, 24), 64: (3, 6)}  # GiB on each replica
