@@ -30,6 +30,7 @@ class Bid(Generic[R]):
     wait_s: float = 0.0  # behind the work that it has
     resume: int = 0
     load_s: float = 0.0  # to have all its state there on the device
+    history: int = 0  # of the prompt, that was its conversation's last one and was sent here
 
     @property
     def saved(self) -> float:
@@ -63,13 +64,16 @@ class Affinity(Generic[R]):
         best = max(bids, key=lambda bid: bid.saved)
         chance = min(_CHANCE_TOKENS, ask.length - best.resume)
         held = [bid.resume for bid in bids if bid.resume >= best.resume - chance]
-        if best.resume <= chance:
+        homes = [bid for bid in bids if bid.saved >= best.saved - chance]
+        if home := next((bid for bid in homes if bid.history), None):
+            chosen = min(bids, key=lambda bid: _cost_s(ask, bid, home))
+        elif best.resume <= chance:
             self._start(None, len(bids))
             chosen = self._lightest(self._two(bids))
         elif len(held) < self._replicas_due(ask, min(held), len(bids)):
             chosen = self._lightest(bids)
         else:
-            home = self._lightest([bid for bid in bids if bid.saved >= best.saved - chance])
+            home = self._lightest(homes)
             chosen = min(bids, key=lambda bid: _cost_s(ask, bid, home))
         kept = 0.5 ** (1 / (_HALF_LIFE * len(bids)))
         self._loads = {bid.replica: kept * self._loads.get(bid.replica, 0) for bid in bids}
@@ -109,8 +113,10 @@ class Affinity(Generic[R]):
 
 def _cost_s(ask: Ask, bid: Bid[R], home: Bid[R]) -> float:
     """The time to its first token. What a move would recompute counts twice, since it also holds
-    up whoever comes next."""
-    moving = 0 if bid is home else max(0, home.saved - bid.saved) + SLACK_TOKENS
+    up whoever comes next. A history that has been lost counts too: a replica learns what to keep
+    only from conversations that come back to it."""
+    at_stake = max(0, home.saved - bid.saved, home.history - bid.saved)
+    moving = 0 if bid is home else at_stake + SLACK_TOKENS
     return bid.wait_s + bid.own_s(ask.length) + moving * bid.token_s
 
 

@@ -3,8 +3,11 @@
 from collections import Counter
 from os.path import commonprefix
 
+import numpy as np
 import pytest
 
+from warmturn.cache.homes import Homes
+from warmturn.cache.keys import Line
 from warmturn.routing import SLACK_TOKENS, Affinity, Ask, Bid
 
 
@@ -33,6 +36,24 @@ def test_turn_leaves_its_history_only_for_a_queue_that_is_longer_than_the_move()
         fleet = Fleet(2)
         home = fleet.send(own(0, 1000))
         assert (fleet.send(own(0, 1100), {home: wait_s}) == home) == stays
+
+
+@pytest.mark.parametrize("kept", [0, 1000])
+def test_turn_whose_history_was_evicted_goes_back_unless_the_queue_is_far_longer(kept):
+    for wait_s, chosen in ((3000 - kept + SLACK_TOKENS - 1, "home"), (3600 - kept, "other")):
+        bids = [Bid("other", 1, resume=kept), Bid("home", 1, wait_s, kept, history=3000)]
+        assert Affinity().choose(Ask(3100, 3100, int), bids).replica == chosen
+
+
+@pytest.mark.parametrize("settled", [1, 31, 32, 64, 70])
+def test_a_home_is_found_once_and_only_by_what_goes_on_from_it(settled):
+    homes, ids = Homes(), np.arange(100, dtype=np.int32)
+    homes.put(Line(ids[:80], None), settled, "home")
+    homes.put(Line(ids[:0], None), 0, "of an empty prompt")
+    changed = np.where(ids == settled - 1, 999, ids)
+    for other in (Line(changed, None), Line(ids, "salt"), Line(ids[: settled - 1], None)):
+        assert homes.take(other) == (None, 0)
+    assert [homes.take(Line(ids, None)) for _ in range(2)] == [("home", settled), (None, 0)]
 
 
 def test_slow_load_loses_to_a_shorter_history_on_the_device():

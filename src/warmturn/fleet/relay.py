@@ -177,6 +177,8 @@ class Relay(Response):
         def settle(reading: Reading) -> None:
             for replica, flight in legs if tap.has_output else ():
                 replica.settle(flight, reading.line, reading.settled, tap.prompt_tokens)
+            if tap.has_output:
+                self._router.homes.put(reading.line, reading.settled, [r.url for r, _ in legs])
 
         if legs and is_prompt:
             times_s = self._arrived_s, self._first_token_s or None, now_s

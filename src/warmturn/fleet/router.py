@@ -8,11 +8,13 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
 import aiohttp
 
+from warmturn.cache.homes import Homes
 from warmturn.cache.keys import KEY_TOKENS
 from warmturn.errors import RequestError
 from warmturn.fleet.index import KEY_BYTES
@@ -50,6 +52,7 @@ class Router:
         self._serving: Routing[Replica] = make_routing(options.routing)
         self._prefilling: Routing[Replica] = make_routing(options.routing)
         self._holders: OrderedDict[int, str] = OrderedDict()  # of responses, by their ids' hashes
+        self.homes = Homes[list[str]]()  # the URL of each leg
         self.counters = Counter(retries=0)
         self.in_flight, self.via = 0, f"1.1 warmturn-{secrets.token_hex(8)}"
 
@@ -91,11 +94,12 @@ class Router:
         if reading.glance and not (is_found or is_alone):
             reading = await asyncio.to_thread(self.reader.read, reading)
             bids = self._bids(reading, self._serving_candidates(reading, excluded))
-        legs = [self._leg(self._serving, reading, bids)]
+        last = self.homes.take(reading.line)
+        legs = [self._leg(self._serving, reading, bids, *last)]
         prefills = [each for each in self._up(()) if each.role == "prefill"]
         if legs[0][0].role == "decode" and prefills:
             legs[0][1].tokens = 0
-            legs.append(self._leg(self._prefilling, reading, self._bids(reading, prefills)))
+            legs.append(self._leg(self._prefilling, reading, self._bids(reading, prefills), *last))
         return reading, legs
 
     def note_holder(self, response_id: str, replica: Replica) -> None:
@@ -139,9 +143,15 @@ class Router:
         return [each.bid(reading.line, usual_s, now_s) for each in candidates]
 
     def _leg(
-        self, routing: Routing[Replica], reading: Reading, bids: list[Bid[Replica]]
+        self,
+        routing: Routing[Replica],
+        reading: Reading,
+        bids: list[Bid[Replica]],
+        homes: list[str] | None,
+        history: int,
     ) -> tuple[Replica, Flight]:
         line, now_s = reading.line, time.monotonic()
+        bids = [replace(b, history=history) if b.replica.url in (homes or ()) else b for b in bids]
         if len(bids) > 1 and len(line.ids):
             bid = routing.choose(reading.ask, bids)
         else:

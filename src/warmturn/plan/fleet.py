@@ -1,6 +1,10 @@
 """Replicas, behind the router's own policy."""
 
+from dataclasses import replace
+
 from warmturn.cache.checkpoint import prompt_offers, turn_start
+from warmturn.cache.homes import Homes
+from warmturn.cache.keys import Line
 from warmturn.cache.report import Report, in_fleet
 from warmturn.plan.clairvoyant import Future
 from warmturn.plan.level import Job
@@ -14,6 +18,7 @@ class Fleet:
     def __init__(self, setup: Setup, case: Case, entries: list[Entry], future: Future | None):
         self.machines = [Machine(setup, case, entries, future) for _ in range(setup.replicas)]
         self._routing: Routing[Machine] = make_routing(setup.routing)
+        self._homes = Homes[Machine]()
         self._per_id = setup.layout.tokens_per_id
         self._token_s = 1 / setup.speeds.prefill_tokens_per_s
         self._free_s = dict.fromkeys(self.machines, 0.0)  # when each will be through its prefills
@@ -23,7 +28,11 @@ class Fleet:
         if len(self.machines) == 1:
             return self.machines[0], self.machines[0].arrive(entry, now_s)
         ask, bids, known = self._ask(entry, now_s)
+        line = Line(entry.line[: entry.prompt_ids], entry.salt)
+        home, ids = self._homes.take(line)
+        bids = [replace(b, history=ids * self._per_id) if b.replica is home else b for b in bids]
         bid = self._routing.choose(ask, bids)
+        self._homes.put(line, ask.settled // self._per_id, bid.replica)
         self._free_s[bid.replica] = now_s + bid.wait_s + bid.own_s(ask.length)
         job = bid.replica.arrive(entry, now_s)
         self._known[job] = min(known, max(each.resume for each in bids)), known
