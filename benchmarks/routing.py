@@ -52,7 +52,10 @@ def live(arguments):
     folder, work = models.prepare("bench-delta", arguments.work), arguments.work
     print("| Router | Prefill tokens | Over the ideal | Busiest over mean | TTFT p50, p90 (s) |")
     print("|---" * 5 + "|")
-    for label, command in routers(arguments.smg):
+    chosen = [
+        each for each in routers(arguments.smg) if each[0].startswith(tuple(arguments.routers))
+    ]
+    for label, command in chosen * arguments.rounds:
         with ExitStack() as stack:
             each = replica(folder, "--device-cache", POOL)
             logs = [work / f"replica-{number}.log" for number in range(REPLICAS)]
@@ -186,6 +189,9 @@ def main():
         (own := parts.add_parser(part.__name__)).set_defaults(part=part)
         for name, meaning in paths.items():
             own.add_argument(name, type=Path, help=meaning)
+    own = parts.choices["live"]
+    own.add_argument("--routers", nargs="+", default=[""], help="the starts of their names")
+    own.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     arguments.part(arguments)

@@ -112,12 +112,12 @@ class Affinity(Generic[R]):
 
 
 def _cost_s(ask: Ask, bid: Bid[R], home: Bid[R]) -> float:
-    """The time to its first token. What a move would recompute counts twice, since it also holds
-    up whoever comes next. A history that has been lost counts too: a replica learns what to keep
-    only from conversations that come back to it."""
+    """The time to its first token. For a move, what it would recompute and the queue that it would
+    join count twice, since it also holds up others. A history that has been lost counts too: a
+    replica learns what to keep only from conversations that come back to it."""
     at_stake = max(0, home.saved - bid.saved, home.history - bid.saved)
-    moving = 0 if bid is home else at_stake + SLACK_TOKENS
-    return bid.wait_s + bid.own_s(ask.length) + moving * bid.token_s
+    moving_s = 0 if bid is home else bid.wait_s + (at_stake + SLACK_TOKENS) * bid.token_s
+    return bid.wait_s + bid.own_s(ask.length) + moving_s
 
 
 def make_routing(name: str) -> Routing[R]:

@@ -56,6 +56,11 @@ def test_a_home_is_found_once_and_only_by_what_goes_on_from_it(settled):
     assert [homes.take(Line(ids, None)) for _ in range(2)] == [("home", settled), (None, 0)]
 
 
+def test_turn_does_not_leave_one_long_queue_for_another():
+    bids = [Bid("other", 1, wait_s=4000), Bid("home", 1, wait_s=9000, resume=1000)]
+    assert Affinity().choose(Ask(1100, 1100, int), bids).replica == "home"
+
+
 def test_slow_load_loses_to_a_shorter_history_on_the_device():
     bids = [Bid("disk", 0.001, resume=9000, load_s=8), Bid("device", 0.001, resume=5000)]
     assert Affinity().choose(Ask(10_000, 10_000, int), bids).replica == "device"
