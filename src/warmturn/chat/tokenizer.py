@@ -1,4 +1,4 @@
-"""The model's tokenizer, exactly as its `tokenizer.json` has it."""
+"""The model's tokenizer, exactly as its `tokenizer.json` has it, or else its `tiktoken.model`."""
 
 import json
 import math
@@ -9,11 +9,12 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
+from warmturn.chat.tiktoken import RANKS, read_tiktoken
 from warmturn.errors import ContextFullError, RequestError, SetupError
 
 FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "config.json"),
+    *("chat_template.jinja", "chat_template.json", "config.json", RANKS),
 )
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _LONG_CHARACTERS = 1 << 19  # tokenising takes some 300 bytes of memory for each
@@ -31,10 +32,17 @@ class Tokenizer:
     def __init__(self, folder: Path, max_tokens: float = math.inf):
         """A very long text of more than `max_tokens` is refused, and never tokenised whole."""
         self._folder, self._max_tokens = folder, max_tokens
-        if not (folder / "tokenizer.json").is_file():
+        has_json = (folder / "tokenizer.json").is_file()
+        if not (has_json or (folder / RANKS).is_file()):
             raise SetupError(f"{folder} has no tokenizer.json")
         try:
-            self.pretrained = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+            # With a vocab_file, transformers would convert it again, by another model's pattern.
+            given: dict[str, Any] = (
+                {} if has_json else {"tokenizer_object": read_tiktoken(folder), "vocab_file": ""}
+            )
+            self.pretrained = PreTrainedTokenizerFast.from_pretrained(
+                folder, local_files_only=True, **given
+            )
             if (
                 not self.pretrained.chat_template
                 and (path := folder / "chat_template.json").exists()
