@@ -28,10 +28,10 @@ SPECIAL_MARKERS += ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_ca
 SPECIAL_MARKERS += ["<tool_call|>", "<|tool_response>", "<tool_response|>", "<|python_tag|>"]
 
 
-def save_talker(folder):
+def save_talker(folder, special_markers=SPECIAL_MARKERS):
     tokenizer = AutoTokenizer.from_pretrained(models.SMOLLM2)
     tokenizer.add_tokens(PLAIN_MARKERS)
-    tokenizer.add_tokens(SPECIAL_MARKERS, special_tokens=True)
+    tokenizer.add_tokens(special_markers, special_tokens=True)
     tokenizer.save_pretrained(folder)
     padded = len(tokenizer) + 5
     model = models.make_model("all_three", vocab_size=padded, max_position_embeddings=65_536)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
 from warmturn.chat.formats import CALL_FORMATS, JSON_IN_TAGS, THOUGHT_FORMATS, Syntax
+from warmturn.chat.harmony.fitting import fit_messages, fit_tool
+from warmturn.chat.harmony.markup import CHANNEL, HARMONY
 from warmturn.dialogue import SYSTEM_ROLES, Call, Dialogue, Json, Message, Tool
 from warmturn.errors import RequestError
 
@@ -46,10 +48,11 @@ def probe(source: str, render: Callable[[Sequence[Message], list[Json]], str]) -
     two = shown(user, Message("assistant", calls=(call, call)), result, result, tools=[tool])
     own = [each for each in CALL_FORMATS if each.head("probe") in one and "#3" in one]
     thought = next((each for each in THOUGHT_FORMATS if each.closer in source), None)
+    is_harmony = "to=functions.probe" in one and CHANNEL in one
     return Traits(
-        Syntax(own[0] if own else JSON_IN_TAGS, thought),
-        tools=bool(own),
-        several_calls=not own or two.count(own[0].head("probe")) > 1,
+        HARMONY if is_harmony else Syntax(own[0] if own else JSON_IN_TAGS, thought),
+        tools=is_harmony or bool(own),
+        several_calls=not is_harmony and (not own or two.count(own[0].head("probe")) > 1),
         developer="developer" in source,
         later_system="#5" in shown(user, reply, Message("system", "#5"), user).partition("#2")[2],
         any_order=bool(shown(user, user)),
@@ -65,7 +68,9 @@ def fit(dialogue: Dialogue, traits: Traits) -> tuple[list[Message], list[Json]]:
     rest = messages[len(head) :]
     if not traits.later_system:
         rest = _without_system(rest)
-    if not traits.tools:
+    if traits.syntax is HARMONY:
+        rest, tools = list(fit_messages(rest)), list(map(fit_tool, tools))
+    elif not traits.tools:
         rest = list(_without_tools(rest))
         if tools:
             listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

@@ -2,15 +2,21 @@
 
 import json
 import re
+import uuid
 from dataclasses import dataclass
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
 from warmturn.chat.schemas import shapes, typed
-from warmturn.dialogue import Form, Json, Tool
+from warmturn.dialogue import Call, Form, Json, Tool
 
-_NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
+NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
+CLOSERS_TRIED = 8  # an argument may itself contain the closing marker
+
+
+def new_call(name: str, arguments: Json) -> Call:
+    return Call(f"call_{uuid.uuid4().hex[:24]}", name, arguments)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +98,7 @@ TAGGED = TaggedFormat(  # Qwen3.5
             "tag_pattern": r"<parameter=(?P<key>[^\n>]+)>\n?(?P<value>.*?)\n?</parameter>"
             r"(?=\s*(?:<parameter=|\Z))"
         },
-        "transform": _NAMED,
+        "transform": NAMED,
     },
 )
 GEMMA = CallFormat(  # Gemma 4
@@ -104,7 +110,7 @@ GEMMA = CallFormat(  # Gemma 4
         "open_pattern": r"\A<\|tool_call>call:(?P<name>[^\s{]+)",
         "content": "json",
         "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-        "transform": _NAMED,
+        "transform": NAMED,
     },
     between="",
     quote='<|"|>',

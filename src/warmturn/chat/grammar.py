@@ -6,6 +6,7 @@ import re
 from llguidance import regex_to_lark
 
 from warmturn.chat.formats import CallFormat, Syntax, TaggedFormat
+from warmturn.chat.harmony.markup import ANALYSIS, ASSISTANT, END, FINAL, HARMONY, call_headers
 from warmturn.chat.schemas import Shape, choices, is_plain_text, shapes
 from warmturn.dialogue import Form, Json, Tool
 
@@ -16,6 +17,8 @@ _END_OF_VALUE = "\n</parameter>\n"
 
 def grammar(form: Form, syntax: Syntax, thinking: bool | None) -> str:
     """`thinking` is as in `Prompt`."""
+    if syntax is HARMONY:
+        return _harmony(form, is_in_final=thinking is False)
     answers = ["calls"] if form.tools else []
     rules = _calls(form, syntax.calls) if form.tools else []
     if form.schema is not None and not form.must_call:
@@ -31,6 +34,25 @@ def grammar(form: Form, syntax: Syntax, thinking: bool | None) -> str:
             else (f"({_literal(syntax.thought.opener)} {thought})? {start}")
         )
     return "\n".join([f"start: {start}", *rules])
+
+
+def _harmony(form: Form, is_in_final: bool) -> str:
+    """One call at most, as a call ends the reply."""
+    answers = []
+    for tool in form.tools:
+        headers = " | ".join(map(_literal, call_headers(tool.name)))
+        anew = _literal(END + ASSISTANT) if is_in_final else ""
+        answers.append(f"{anew} ({headers}) {_object(tool)}")
+    if form.schema is not None and not form.must_call:
+        header = "" if is_in_final else _literal(FINAL)
+        answers.append(f"{header} {_json(form.schema, strict=True)}")
+    thought = "" if is_in_final else f"({_literal(ANALYSIS)} THOUGHT {_literal(ASSISTANT)})?"
+    return "\n".join(
+        [
+            f"start: {thought} ({' | '.join(answers)})",
+            r"THOUGHT: /([^<]|<+[^<|])*<*/ " + _literal(END),  # with no other marker in it
+        ]
+    )
 
 
 def _calls(form: Form, written: CallFormat) -> list[str]:

@@ -1,7 +1,6 @@
 """Splits a reply, as it comes, into reasoning, text and tool calls."""
 
 import re
-import uuid
 from functools import cache
 from itertools import islice
 
@@ -11,11 +10,11 @@ from transformers.utils.chat_parsing.response_templates import (
     load_response_template,
 )
 
-from warmturn.chat.formats import Syntax, ThoughtFormat
+from warmturn.chat.formats import CLOSERS_TRIED, Syntax, ThoughtFormat, new_call
+from warmturn.chat.harmony.markup import HARMONY
+from warmturn.chat.harmony.reader import HarmonyReader
 from warmturn.dialogue import Call, Form, Json
 from warmturn.request import Output
-
-_CLOSERS_TRIED = 8  # an argument may itself contain the closing marker
 
 
 @cache
@@ -92,7 +91,11 @@ class Reader:
     def _first_call(self, text: str) -> tuple[Call, int] | None:
         """The call that the text begins with, and where it ends."""
         closers = re.finditer(re.escape(self._format.closer) or r"\Z", text)
-        for closer in islice(closers, _CLOSERS_TRIED):
+        for closer in islice(closers, CLOSERS_TRIED):
             if read := self._format.read(text[: closer.start()], self._form):
-                return Call(f"call_{uuid.uuid4().hex[:24]}", *read), closer.end()
+                return new_call(*read), closer.end()
         return None
+
+
+def reader_for(syntax: Syntax, form: Form, thinking: bool | None) -> Reader | HarmonyReader:
+    return HarmonyReader(form, thinking) if syntax is HARMONY else Reader(syntax, form, thinking)

@@ -13,6 +13,8 @@ from jinja2 import TemplateSyntaxError
 from warmturn.cache.checkpoint import Rank
 from warmturn.chat.boundaries import MARK, Rendered, find_boundaries, markup_before
 from warmturn.chat.fitting import fit, for_template, probe
+from warmturn.chat.harmony.fitting import fit_effort
+from warmturn.chat.harmony.markup import HARMONY
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Dialogue, Json, Message, Tool
 from warmturn.errors import RequestError, SetupError
@@ -29,6 +31,7 @@ class ChatTemplate:
         self._source = str(self.override or tokenizer.pretrained.chat_template or "")
         self._reserved = set(inspect.signature(tokenizer.pretrained.apply_chat_template).parameters)
         self._reserved.add("messages")
+        self._is_harmony = False  # until the probe finds otherwise
         plain = Dialogue(())
         if self.override is not None:
             try:
@@ -38,6 +41,7 @@ class ChatTemplate:
                     raise SetupError(f"--chat-template is not valid: {error.__cause__}") from error
         self._traits = probe(self._source, lambda *given: self._apply(plain, *given))
         self.syntax = self._traits.syntax
+        self._is_harmony = self.syntax is HARMONY
 
     def text(self, dialogue: Dialogue) -> str:
         return self._apply(dialogue, *self._fit(dialogue))
@@ -84,6 +88,8 @@ class ChatTemplate:
         return fit(dialogue, self._traits)
 
     def _thinking(self, dialogue: Dialogue, text: str) -> bool | None:
+        if self._is_harmony:  # the model writes the header of each message
+            return False if dialogue.continue_final_message else None
         thought, ending = self.syntax.thought, text[-64:].rstrip()
         if thought and ending.endswith(thought.opener):
             return True
@@ -114,6 +120,9 @@ class ChatTemplate:
     def _apply(self, options: Dialogue, messages: Sequence[Message], tools: Sequence[Json]) -> str:
         if not self._source:
             raise RequestError("the model has no chat template; give one with --chat-template")
+        variables, opening = options.variables, ""
+        if self._is_harmony:
+            variables, opening = fit_effort(variables)
         try:
             text = self._tokenizer.pretrained.apply_chat_template(
                 [for_template(message) for message in messages],
@@ -122,12 +131,12 @@ class ChatTemplate:
                 add_generation_prompt=options.add_generation_prompt,
                 continue_final_message=options.continue_final_message,
                 tokenize=False,
-                **options.variables,
+                **variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
             message = f"the chat template refused the messages: {error}"
             raise RequestError(message, param="messages") from error
-        return str(text)
+        return str(text) + (opening if options.add_generation_prompt else "")
 
 
 def _read(template: str) -> str:

@@ -9,7 +9,7 @@ from warmturn.cache.ending import Ending, Stop
 from warmturn.cache.tree import Ids
 from warmturn.chat.constraint import Constraint
 from warmturn.chat.formats import Syntax
-from warmturn.chat.reader import Reader
+from warmturn.chat.reader import reader_for
 from warmturn.chat.text import TextStream
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.sampler import Sampler, score
@@ -38,7 +38,7 @@ class Choice:
         form, thinking = request.form, request.prompt.thinking
         markers = syntax.markers(bool(form.tools)) if form else ""
         self._text = TextStream(tokenizer, request.sampling, request.prompt.token_ids, markers)
-        self._reader = Reader(syntax, form, thinking) if form and markers else None
+        self._reader = reader_for(syntax, form, thinking) if form and markers else None
         self._constraint = accepted.constraint and accepted.constraint.fork()
         self.reply = Output(index)  # so far
         self.last_token_s: float | None = None

@@ -51,6 +51,7 @@ class _Typed(Shape):
 
 class _OutputConfig(Shape):
     format: Json | None = None
+    effort: Any = None
 
 
 class Messages(Generate):
@@ -91,7 +92,11 @@ class Messages(Generate):
         last = messages[-1]
         continues = last.role == "assistant" and bool(last.content.strip()) and not last.calls
         thinks = bool(self.thinking and self.thinking.type != "disabled")
-        variables = {"enable_thinking": thinks} | (self.chat_template_kwargs or {})
+        variables: Json = {"enable_thinking": thinks}
+        if self.output_config and self.output_config.effort:
+            # Not as `reasoning_effort`: some templates raise at the levels that Claude Code sends.
+            variables["output_effort"] = self.output_config.effort
+        variables |= self.chat_template_kwargs or {}
         return Dialogue(tuple(messages), tools, variables, not continues, continues)
 
 
