@@ -13,7 +13,8 @@ FLAGS += ["-fno-wrapv", "-fvisibility=hidden", "-pthread"]
 VARIANTS = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    VARIANTS["avx512"] = ["-mavx2", "-mfma", "-mf16c", "-mavx512f", "-mavx512dq"]
+    VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f", "-mavx512dq", "-mavx512bw"]
+    VARIANTS["avx512_vnni"] = [*VARIANTS["avx512"], "-mavx512vnni"]
 
 
 class BuildVariants(build_ext):

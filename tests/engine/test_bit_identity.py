@@ -31,7 +31,7 @@ def test_random_trees_match_lone_cold_runs(family, kv_cache_dtype, make_rig, fol
     assert any(cached)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3", "granite", "all_three"])
+@pytest.mark.parametrize("family", models.FAMILIES)
 def test_random_trees_match_lone_cold_runs_through_lower_tiers(family, make_rig, tmp_path):
     cold, loaded = make_rig(family, kernels="native", enable_prefix_caching=False), 0
     for seed in range(6):
@@ -42,7 +42,7 @@ def test_random_trees_match_lone_cold_runs_through_lower_tiers(family, make_rig,
             "disk_dir": tmp_path,
             "disk_cache": 9 * least_bytes,
         }
-        if family == "gemma3":
+        if family in ("gemma3", "gemma4", "gpt_oss"):
             options["window_offload"] = ["auto", "store", "rebuild"][seed % 3]
         rig = make_rig(family, kernels="native", **options)
         trees.assert_same_as_cold(trees.grow_tree(rig, random.Random(seed // 2), 20), cold)

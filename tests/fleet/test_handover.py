@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 from tests.fleet.talking import SMALL, chat, go_on, replicas, words
+from tests.support.mtp import save_with_head
 from tests.support.namespace import require_isolation, rerun_isolated
 from tests.support.server import routing, serving, wait_for
 from tests.support.talk import user
@@ -48,13 +49,13 @@ def test_in_a_network_namespace():
 
 
 @contextmanager
-def fleet(folder, plan, *options):
+def fleet(folder, plan, *options, both=()):
     require_isolation("Mooncake")
     plan.write_text("")
     worker = {"command": [sys.executable, "-c", WORKER], "env": os.environ | {"PLAN": str(plan)}}
     with ExitStack() as stack:
-        prefill = stack.enter_context(serving(folder, *SMALL, "--role", "prefill", **worker))
-        decode = stack.enter_context(serving(folder, *SMALL, "--role", "decode", *options))
+        prefill = stack.enter_context(serving(folder, *SMALL, "--role", "prefill", *both, **worker))
+        decode = stack.enter_context(serving(folder, *SMALL, "--role", "decode", *both, *options))
         alone = stack.enter_context(serving(folder, *SMALL, "--no-enable-prefix-caching"))
         router = stack.enter_context(routing("--prefill", prefill.url, "--decode", decode.url))
         yield Bag(prefill=prefill, decode=decode, alone=alone, router=router, plan=plan)
@@ -101,6 +102,26 @@ def test_decoder_computes_only_the_last_token_and_is_sent_only_what_it_lacks(eac
     assert 0 < second.moved_bytes["full"] < first.moved_bytes["full"] / 5
     assert not hasattr(report_of(each, messages, cache_salt="tenant"), "moved_bytes")
     assert each.decode.status()["counters"]["prefill_tokens"] - before == 3
+
+
+@isolated
+@pytest.mark.parametrize("method", ["mtp", "draft_model"])
+def test_the_drafters_state_is_handed_over_too(method, tmp_path):
+    save_with_head(folder := tmp_path / "model")
+    config = {
+        "method": method,
+        "adaptive": False,
+        "model": None if method == "mtp" else str(folder),
+    }
+    with fleet(
+        folder, tmp_path / "plan", both=["--speculative-config", json.dumps(config)]
+    ) as servers:
+        first = report_of(servers, messages := [user(words(1000))])
+        second = report_of(servers, go_on(messages, 100))
+        assert 0 < second.moved_bytes["draft"] < first.moved_bytes["draft"]
+        for ledger in (first.speculation, second.speculation):
+            assert ledger["draft_prefill_tokens"] == 1
+            assert ledger["accepted"] == ledger["drafted"] > 0 or method == "mtp"
 
 
 @isolated

@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM
 from setup import FLAGS, SOURCES
 from tests.support import models
 from tests.support.rig import tokens
-from warmturn.engine import loading
+from warmturn.engine import runners
 from warmturn.kernels.library import Library, libraries
 from warmturn.kernels.native import NativeRunner
 
-FAMILIES = ["qwen2", "qwen3", "gemma3", "granite", "all_three"]
+FAMILIES = ["qwen2", "qwen3", "gemma3", "granite", "all_three", "gpt_oss", "kimi_linear"]
 
 
 def compile_library(folder, *compiler):
@@ -33,7 +33,7 @@ def check(monkeypatch, make_rig, folder_of):
     """Parity with transformers, and a hit that is bit-identical to a cold run."""
 
     def check(library, family):
-        monkeypatch.setattr(loading, "libraries", lambda: [library])
+        monkeypatch.setattr(runners, "libraries", lambda: [library])
         oracle = AutoModelForCausalLM.from_pretrained(folder_of(family), dtype=torch.float32)
         for dtype, tolerance in (("float32", 1e-3), ("bfloat16", 0.05)):
             options = {"kernels": "native", "kv_cache_dtype": dtype, "device_cache": "2MiB"}
@@ -77,7 +77,7 @@ def test_arm64_under_qemu(compiler, tmp_path, monkeypatch, check):
     source = Path(__file__).with_name("replay.c")
     subprocess.run([*compiler.split(), f"-I{SOURCES}", source, "-ldl", "-o", driver], check=True)
     command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", driver, library]
-    monkeypatch.setattr(loading, "NativeRunner", lambda *a, **k: Emulated(command, *a, **k))
+    monkeypatch.setattr(runners, "NativeRunner", lambda *a, **k: Emulated(command, *a, **k))
     for family in FAMILIES:
         check(libraries()[-1], family)  # the baseline build packs weights as arm64 does
 
@@ -85,8 +85,8 @@ def test_arm64_under_qemu(compiler, tmp_path, monkeypatch, check):
 class Emulated(NativeRunner):
     """Has `replay.c` run each step."""
 
-    def __init__(self, command, program, pool, **options):
-        super().__init__(program, pool, **options)
+    def __init__(self, command, program, pool, capacity, **options):
+        super().__init__(program, pool, capacity, **options)
         self.command, self.pool, self.threads = command, pool, options["threads"]
         self.names = [f"op_{type(op).__name__.lower()}".encode() for op in program.ops]
         self.stop_team, self._c = self._c.stop_team, self

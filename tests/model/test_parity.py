@@ -9,12 +9,13 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support import models
 from tests.support.models import FULL, LINEAR, SLIDING
 from tests.support.rig import tokens
 from warmturn.cache.layout import StateClass
-from warmturn.model import weights
+from warmturn.model import stored as storage
 
 PROMPT = tokens(301)  # longer than the window and an attention span, and not whole pages
 ORIGINAL = {"rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -80,6 +81,25 @@ VARIANTS = {
     "granite with limited steps": ("granite", {"time_step_limit": (0.1, 0.2)}),
     "granite without attention": ("granite", {"layer_types": [LINEAR] * 3}),
     "granite without mamba": ("granite", {"layer_types": [FULL] * 3}),
+    "qwen3_next with raw routing weights": ("qwen3_next", {"norm_topk_prob": False}),
+    "gpt_oss that clamps": ("gpt_oss", {"swiglu_limit": 0.5, "num_experts_per_tok": 6}),
+    "gemma4 with experts, and keys for values": (
+        "gemma4",
+        {
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 40,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "num_kv_shared_layers": 0,
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "kimi_linear with real head sizes": (
+        "kimi_linear",
+        {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "linear_head_dim": 128},
+    ),
 }
 
 
@@ -115,12 +135,32 @@ def test_config_option(variant, tmp_path, assert_parity):
     assert_parity(tmp_path, load(tmp_path))
 
 
-def test_weights_read_in_many_pieces(folder_of, assert_parity, monkeypatch):
-    monkeypatch.setattr(weights, "_READ_ELEMENTS", 700)
-    assert_parity(folder_of("qwen3_5"), load(folder_of("qwen3_5")))
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss", "kimi_linear"])
+def test_weights_read_in_many_pieces(family, folder_of, assert_parity, monkeypatch):
+    monkeypatch.setattr(storage, "_READ_ELEMENTS", 700)
+    assert_parity(folder_of(family), load(folder_of(family)))
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_gpt_oss_with_experts_in_mxfp4(tmp_path, assert_parity):
+    """The oracle's weights are those that transformers itself unpacks."""
+    model, generator = models.make_model("gpt_oss"), torch.Generator().manual_seed(0)
+    path = models.save(model, tmp_path) / "model.safetensors"
+    stored = load_file(path)
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            groups = (len(weight), weight.shape[2], weight.shape[1] // 32)
+            blocks = torch.randint(256, (*groups, 16), generator=generator, dtype=torch.uint8)
+            scales = torch.randint(121, 124, groups, generator=generator, dtype=torch.uint8)
+            weight.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            del stored[name]
+    save_file({name: tensor.clone() for name, tensor in stored.items()}, path, {"format": "pt"})
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_parity(tmp_path, model)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"])
 def test_text_model_in_a_sharded_multimodal_wrapper(family, tmp_path, assert_parity):
     vision = {"hidden_size": 16, "intermediate_size": 16}
     if family == "gemma3":
@@ -130,6 +170,8 @@ def test_text_model_in_a_sharded_multimodal_wrapper(family, tmp_path, assert_par
             "image_size": 32,
             "patch_size": 16,
         }
+    elif family == "gemma4":
+        vision |= {"num_hidden_layers": 1, "position_embedding_size": 4, "head_dim": 8}
     else:
         vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
     text = models.make_config(family).to_dict()
@@ -174,7 +216,12 @@ def test_bfloat16_kv_stays_close(family, folder_of, make_rig):
 
 @pytest.mark.parametrize(
     ("family", "state_class"),
-    [*(("all_three", each) for each in StateClass), ("granite", StateClass.RECURRENT)],
+    [
+        *(("all_three", each) for each in StateClass),
+        ("granite", StateClass.RECURRENT),
+        ("kimi_linear", StateClass.FULL),
+        ("kimi_linear", StateClass.RECURRENT),
+    ],
 )
 def test_zeroing_a_class_changes_the_output(family, state_class, make_rig):
     """Without this the other tests could pass on models that ignore their state."""

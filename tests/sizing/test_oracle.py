@@ -175,6 +175,7 @@ def test_sizes_are_the_servers_but_for_its_wider_conv_state(family, folder_of, m
     served = make_rig(family, kv_cache_dtype="float32").pool.geometry.layout
     planned = read_sizing(str(folder_of(family)), "float32").layout
     conv_values = {"qwen3_5": 2 * 192 * 3, "granite": 2 * 192 * 3, "all_three": 192 * 3}
+    conv_values |= dict.fromkeys(["qwen3_5_moe", "qwen3_next", "kimi_linear"], 2 * 192 * 3)
     widened = planned.recurrent_bytes + 2 * conv_values.get(family, 0)
     assert replace(planned, recurrent_bytes=widened) == served
 

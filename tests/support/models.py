@@ -33,6 +33,12 @@ DELTA = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 24,
+}
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True},
     "qwen2": {"model_type": "qwen2"},
@@ -61,8 +67,51 @@ FAMILIES = {
         "logits_scaling": 2.0,
     },
     "all_three": DELTA | {"layer_types": [LINEAR, SLIDING, FULL], "sliding_window": WINDOW},
+    "qwen3_5_moe": DELTA
+    | EXPERTS
+    | {"model_type": "qwen3_5_moe_text", "layer_types": [LINEAR, FULL, LINEAR]},
+    "qwen3_next": DELTA
+    | EXPERTS
+    | {"model_type": "qwen3_next", "layer_types": [LINEAR, FULL, LINEAR]},
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "head_dim": 16,
+        "intermediate_size": 96,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "sliding_window": WINDOW,
+        "layer_types": [SLIDING, FULL, SLIDING],
+    },
+    "gemma4": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 5,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": WINDOW,
+        "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 30.0,
+    },
+    "kimi_linear": {
+        "model_type": "kimi_linear",
+        "layer_types": [LINEAR, FULL, LINEAR],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 24,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 12,
+        "v_head_dim": 20,
+        "linear_num_heads": 2,
+        "linear_head_dim": 32,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+    },
 }
-WITH_RECURRENT = ("qwen3_5", "granite", "all_three")
+WITH_RECURRENT = ("qwen3_5", "granite", "all_three", "qwen3_5_moe", "qwen3_next", "kimi_linear")
 
 
 def make_config(family, **overrides):
@@ -76,13 +125,16 @@ def randomise(model):
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
             if name.endswith("A_log"):
-                weight.copy_(torch.linspace(-7, 0, len(weight)))
+                weight.copy_(torch.linspace(-7, 0, weight.numel()).view_as(weight))
             elif name.endswith("dt_bias"):
                 weight.fill_(-2)
             elif weight.ndim == 1:
                 weight.add_(0.2 * noise)
             else:
                 weight.copy_(noise * weight.shape[-1] ** -0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "e_score_correction_bias")):
+                buffer.add_(0.2 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
 

@@ -62,7 +62,8 @@ class Rig:
         self.pool, self.counters = self.loaded.residency.pool, self.engine.scheduler.counters
         self.lower = self.loaded.residency.lower
         self.steps = []  # for each, the position and length of its chunks
-        self._poison_free_pages()
+        for each in self.loaded.residencies:
+            self._poison_free_pages(each.pool, each.lower.codec.memory)
         self._record_steps()
 
     def submit(self, prompt, max_tokens=8, salt=None, score_prompt=False, **sampling):
@@ -97,8 +98,9 @@ class Rig:
 
     def settle(self):
         """Waits for pending stores."""
-        self.lower.flush()
-        assert (self.lower.pending, self.pool.pinned_bytes) == (0, 0)
+        for each in self.loaded.residencies:
+            each.lower.flush()
+            assert (each.lower.pending, each.pool.pinned_bytes) == (0, 0)
 
     def tier(self, name):
         return next(tier for tier in self.lower.tiers if tier.name == name)
@@ -125,15 +127,15 @@ class Rig:
         self.engine.idle.close()
         self.loaded.close()
 
-    def _poison_free_pages(self):
-        memory, reclaim = self.loaded.memory.tensor.view(torch.uint8), self.pool.blocks._reclaim
+    def _poison_free_pages(self, pool, device):
+        memory, reclaim = device.tensor.view(torch.uint8), pool.blocks._reclaim
         memory.fill_(0xFF)  # NaN in both float formats
 
         def poison(table):
             memory[table.ravel().tolist()] = 0xFF
             reclaim(table)
 
-        self.pool.blocks._reclaim = poison
+        pool.blocks._reclaim = poison
 
     def _record_steps(self):
         run = self.loaded.runner.run

@@ -11,6 +11,15 @@ class StateClass(StrEnum):
 
 
 @dataclass(frozen=True)
+class Heads:
+    """The size of a KV head in each class. A latent is keys that are also the values."""
+
+    full_dim: int = 0
+    window_dim: int = 0
+    is_latent: bool = False
+
+
+@dataclass(frozen=True)
 class Layout:
     """The core counts in ids: an id is one token in the server, and a block of them in a trace."""
 

@@ -25,6 +25,7 @@ class Report:
     moved_bytes: Mapping[str, int] = field(default_factory=dict)  # loaded, by class
     load_ms: float = 0.0
     is_inferred: bool = False  # by a router, from how many tokens a server says were cached
+    speculation: Mapping[str, int] = field(default_factory=dict)  # its ledger, if there is any
 
     @property
     def cached_tokens(self) -> int:
@@ -35,6 +36,7 @@ class Report:
             "rebuilt_tokens": self.rebuilt_tokens,
             "moved_bytes": dict(self.moved_bytes),
             "load_ms": round(self.load_ms, 3),
+            "speculation": dict(self.speculation),
         }
         return {
             "reused": {tier: tokens for tier, tokens in self.reused.items() if tokens},
@@ -80,8 +82,10 @@ def total(reports: list[Report]) -> Report:
     computed = sum((Counter(report.computed) for report in reports), Counter[str]())
     diverged_at = next((report.diverged_at for report in reports if report.diverged_at), None)
     moved_bytes: Counter[str] = Counter()
+    speculation: Counter[str] = Counter()
     for report in reports:
         moved_bytes.update(report.moved_bytes)
+        speculation.update(report.speculation)
     return Report(
         reused,
         computed,
@@ -90,4 +94,5 @@ def total(reports: list[Report]) -> Report:
         sum(report.rebuilt_tokens for report in reports),
         moved_bytes,
         max(report.load_ms for report in reports),
+        speculation=speculation,
     )

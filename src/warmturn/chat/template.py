@@ -14,7 +14,7 @@ from warmturn.cache.checkpoint import Rank
 from warmturn.chat.boundaries import MARK, Rendered, find_boundaries, markup_before
 from warmturn.chat.fitting import fit, for_template, probe
 from warmturn.chat.harmony.fitting import fit_effort
-from warmturn.chat.harmony.markup import HARMONY
+from warmturn.chat.harmony.markup import CALL, HARMONY
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Dialogue, Json, Message, Tool
 from warmturn.errors import RequestError, SetupError
@@ -42,6 +42,8 @@ class ChatTemplate:
         self._traits = probe(self._source, lambda *given: self._apply(plain, *given))
         self.syntax = self._traits.syntax
         self._is_harmony = self.syntax is HARMONY
+        # Early copies of gpt-oss do not list the end of a call among their ends of text.
+        self.stop_ids = list(tokenizer.special_ids_in(CALL)) if self._is_harmony else []
 
     def text(self, dialogue: Dialogue) -> str:
         return self._apply(dialogue, *self._fit(dialogue))

@@ -64,6 +64,11 @@ class Tokenizer:
         paths = (self._folder / name for name in FILES)
         return {path.name: path.read_text("utf-8") for path in paths if path.is_file()}
 
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether ids mean the same to both. Either may have added tokens of its own."""
+        ours, theirs = (each._backend.get_vocab(with_added_tokens=False) for each in (self, other))
+        return bool(ours == theirs)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(self._encoding(text, add_special_tokens).ids)
 

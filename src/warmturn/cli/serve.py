@@ -33,6 +33,15 @@ def serve(
     kv_cache_dtype: Annotated[
         str, Option(help="auto, bfloat16 or float32. auto is bfloat16 for 16-bit weights.")
     ] = Options.kv_cache_dtype,
+    quantization: Annotated[
+        str | None, Option(help="int8 or int4, to quantise the weights while loading.")
+    ] = None,
+    speculative_config: Annotated[
+        str | None, Option(help="JSON, as in vLLM, with the method ngram, draft_model or mtp.")
+    ] = None,
+    use_replayssm: Annotated[
+        bool, Option("--use-replayssm", help="Write recurrent state only every few tokens.")
+    ] = False,
     device_cache: Annotated[
         str | None,
         Option(
@@ -110,6 +119,9 @@ def serve(
         kernels=kernels,
         threads=threads,
         kv_cache_dtype=kv_cache_dtype,
+        quantization=quantization,
+        speculative_config=speculative_config,
+        use_replayssm=use_replayssm,
         device_cache=device_cache,
         policy=policy,
         enable_prefix_caching=enable_prefix_caching and not no_enable_prefix_caching,

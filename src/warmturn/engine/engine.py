@@ -11,7 +11,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from warmturn.cache.layout import StateClass
 from warmturn.engine.audit import Auditor
 from warmturn.engine.choice import Choice
 from warmturn.engine.history import LONGEST_PAUSE_S, History
@@ -21,9 +20,10 @@ from warmturn.engine.loading import Loaded
 from warmturn.engine.options import Options
 from warmturn.engine.scheduler import Batch, Scheduler
 from warmturn.engine.sequence import Sequence
+from warmturn.engine.speculation.speculator import Speculator
 from warmturn.engine.warming import warming_chores
 from warmturn.errors import RequestError
-from warmturn.kernels.step import Floats
+from warmturn.kernels.step import Floats, Ints
 from warmturn.observe.conversations import Tip
 from warmturn.observe.turn import Observer, Outcome
 from warmturn.request import Hint
@@ -48,9 +48,14 @@ class Engine:
         self.scheduler = Scheduler(residency, options)
         counters, self.prefetcher = self.scheduler.counters, self.scheduler.prefetcher
         counters.update(idle_prefill_tokens=0)
-        self.idle = Idle(residency, loaded.runner, counters, options.max_num_batched_tokens, clock)
+        rows, self._speculator = options.max_num_batched_tokens, None
+        if config := options.speculation:
+            self._speculator = Speculator(config, loaded, rows, counters, clock)
+        if shadows := self._speculator.shadows if self._speculator else None:
+            self.scheduler.escort = shadows.escort
+        self.idle = Idle(residency, loaded.runner, counters, rows, clock, shadows)
         self._auditor = Auditor(residency, self.idle, counters, options.audit)
-        self._history = History(residency, loaded.tokenizer if keeps_text else None)
+        self._history = History(loaded.residencies, loaded.tokenizer if keeps_text else None)
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
         self._passed_over: set[Sequence] = set()  # those that the last step could have run
         self._progress: dict[Sequence, tuple[float, int]] = {}  # when and where it was last logged
@@ -66,7 +71,8 @@ class Engine:
     @property
     def patience_s(self) -> float | None:
         """How long it can be left alone. A lower tier that hangs or is down sends no word."""
-        if self._live or self._lower.is_down or self.prefetcher.is_busy:
+        is_down = any(each.lower.is_down for each in self.loaded.residencies)
+        if self._live or is_down or self.prefetcher.is_busy or self.idle.is_held:
             return _WATCH_S
         next_s = self.prefetcher.next_s
         return None if next_s is None else min(max(0.0, next_s - self.clock()), 3600)
@@ -84,6 +90,8 @@ class Engine:
             job.choices.append(choice)
             self._live[choice.sequence] = job, choice
             self.scheduler.add(choice.sequence, now_s)
+            if self._speculator:
+                self._speculator.add(choice.sequence)
 
     def cancel(self, job: Job, error: RequestError | None = None) -> None:
         live = [choice.sequence for choice in job.choices if choice.sequence in self._live]
@@ -112,22 +120,26 @@ class Engine:
         for sequence, _ in batch:
             if not sequence.furthest:
                 self._start(sequence, started_s)
-        with self._lower.timing(
-            sum(len(chunk.tokens) for _, chunk in batch if chunk.outputs < len(chunk.tokens))
-        ):
-            logits, log_totals = self.loaded.runner.run([chunk for _, chunk in batch])
+        extended = self._speculator.extend(batch) if self._speculator else batch
+        logits, log_totals = self._run(batch, extended)
         self.scheduler.advance(batch)
+        if self._speculator:
+            self._speculator.has_run(extended)
         self._log_progress(batch, started_s)
-        end = 0
-        for sequence, chunk in batch:
-            start, end = end, end + chunk.outputs
+        row = 0
+        for (sequence, chunk), (_, ran) in zip(batch, extended, strict=True):
+            start, end, row = row, row + chunk.outputs, row + ran.outputs
             if chunk.outputs and sequence in self._live:
                 self._deliver(sequence, logits[start:end], log_totals[start:end])
+            if row > end:
+                self._accept(sequence, ran.tokens[1:], logits[end:row], log_totals[end:row])
         return True
 
     def rest(self) -> bool:
         """Call instead of `step` while it is idle. False if there is nothing to do for now."""
         self.scheduler.poll(self.clock())
+        if self.loaded.drafter:
+            self.loaded.drafter.residency.lower.poll()
         return not self.prefetcher.is_busy and self.idle.step()
 
     def flush(self, error: RequestError) -> None:
@@ -136,7 +148,8 @@ class Engine:
         for job in self.jobs:
             self.cancel(job, error)
         self.prefetcher.clear()
-        self._lower.flush()
+        for residency in self.loaded.residencies:
+            residency.lower.flush()
 
     def hint(self, salt: str | None, name: str, hint: Hint) -> bool:
         """Returns whether a conversation of that name is known."""
@@ -152,26 +165,19 @@ class Engine:
         self.idle.clear()
         self.prefetcher.clear()
         self._history.clear()
-        self.loaded.residency.cache.clear()
+        for residency in self.loaded.residencies:
+            residency.cache.clear()
+            if every_tier:
+                residency.lower.clear()
         if tracer := self.loaded.residency.tracer:
             tracer.reset(self.clock())
         self._lower.context.announce("device", None, None)
-        if every_tier:
-            self._lower.clear()
         return True
 
     def status(self) -> dict[str, Any]:
-        pool = self.loaded.residency.pool
-        device = {
-            "capacity_bytes": pool.capacity_bytes,
-            "used_bytes": pool.capacity_bytes - pool.free_bytes,
-            "pinned_bytes": pool.pinned_bytes,
-            "used_bytes_by_class": {each.value: pool.used_bytes(each) for each in StateClass},
-            "moved_bytes_by_class": {each.value: pool.copied_bytes[each] for each in StateClass},
-        }
-        return {
-            "tiers": {"device": device} | {tier.name: tier.status() for tier in self._lower.tiers},
-            "pending_stores": self._lower.pending,
+        status = {
+            "tiers": self.loaded.residency.status(),
+            "pending_stores": sum(each.lower.pending for each in self.loaded.residencies),
             "pending_idle_work": len(self.idle),
             "running": len(self.scheduler.running),
             "waiting": len(self.scheduler.waiting),
@@ -181,11 +187,15 @@ class Engine:
             "counters": dict(self.scheduler.counters),
             "numerics_id": self.loaded.numerics_id,
         }
+        if self._speculator:
+            tiers = self.loaded.drafter.residency.status() if self.loaded.drafter else {}
+            status["speculation"] = {"saved_s": self._speculator.gain.saved_s, "tiers": tiers}
+        return status
 
     def holdings(self, most: int | None) -> dict[str, list[str]]:
         """The names of what each tier has told of, or the latest of them."""
         tiers: dict[str, Reversible[str]] = {"device": self.loaded.residency.labels.counts}
-        tiers |= {t.name: t.present for t in self._lower.tiers if t is not self.loaded.peer}
+        tiers |= {t.name: t.present for t in self._lower.tiers if t is not self._lower.peer}
         return {tier: list(islice(reversed(names), most)) for tier, names in tiers.items()}
 
     def _start(self, sequence: Sequence, now_s: float) -> None:
@@ -195,8 +205,34 @@ class Engine:
         if job.started_s is None:
             job.started_s = now_s
 
+    def _run(self, batch: Batch, extended: Batch) -> tuple[Floats, Floats]:
+        if rings := self.loaded.residency.rings:
+            for (sequence, chunk), (_, ran) in zip(batch, extended, strict=True):
+                assert sequence.running
+                rings.lend(sequence.running, ran, chunk.end)
+        chunks = [chunk for _, chunk in extended]
+        with self._lower.timing(sum(len(c.tokens) for c in chunks if c.outputs < len(c.tokens))):
+            return self.loaded.runner.run(chunks)
+
+    def _accept(self, sequence: Sequence, draft: Ints, logits: Floats, log_totals: Floats) -> None:
+        """A drafted token that the sequence has just chosen is computed already. So all goes on
+        as in plain steps, until one differs or needs a checkpoint before it."""
+        assert self._speculator
+        for row, token_id in enumerate(draft):
+            if (
+                sequence not in self._live
+                or sequence.may_end_here
+                or sequence.tokens[-1] != token_id
+            ):
+                return
+            self.scheduler.move_on(sequence, 1)
+            self._speculator.accept(sequence)
+            self._deliver(sequence, logits[row : row + 1], log_totals[row : row + 1])
+
     def _deliver(self, sequence: Sequence, logits: Floats, log_totals: Floats) -> None:
         job, choice = self._live[sequence]
+        if self._speculator:
+            self._speculator.annotate(sequence)
         if sequence.computed == sequence.prompt_length and choice is job.choices[0]:
             self._auditor.consider(job.accepted.request, sequence, logits[-1])
         try:
@@ -247,7 +283,10 @@ class Engine:
             self.prefetcher.forget(tip)
 
     def _remove(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence, self._live[sequence][1].ending, self.clock())
+        ending, now_s = self._live[sequence][1].ending, self.clock()
+        self.scheduler.remove(sequence, ending, now_s)
+        if self._speculator:
+            self._speculator.end(sequence, ending, now_s)
         self._progress.pop(sequence, None)
         self._passed_over.discard(sequence)
         del self._live[sequence]

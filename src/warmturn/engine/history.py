@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from weakref import WeakKeyDictionary
 
 from warmturn.cache.checkpoint import Rank
@@ -26,8 +27,10 @@ class Visit:
 
 
 class History:
-    def __init__(self, residency: Residency, excerpts_from: Tokenizer | None):
-        self._residency, self._policy = residency, residency.policy
+    def __init__(self, residencies: list[Residency], excerpts_from: Tokenizer | None):
+        """The model's comes first, and then any drafter's."""
+        self._residencies, self._residency = residencies, residencies[0]
+        self._policy = self._residency.policy
         self._tokenizer = excerpts_from
         self._conversations = Conversations()
         self._until_s: WeakKeyDictionary[Tip, float] = WeakKeyDictionary()
@@ -37,10 +40,8 @@ class History:
         tip, earlier, comparison = self._conversations.begin(request, ids)
         if earlier and comparison.goes_on:  # what it has not come back with is of no more use
             self._policy.withdraw(earlier)
-            for line in earlier.lines:
-                self._residency.retire(
-                    Line(line, request.cache_salt), common_prefix(line, ids), now_s
-                )
+            for residency, line in product(self._residencies, earlier.lines):
+                residency.retire(Line(line, request.cache_salt), common_prefix(line, ids), now_s)
         if (tokenizer := self._tokenizer) and earlier:
             comparison = comparison.with_excerpts(
                 earlier.lines[0], ids, lambda each: tokenizer.decode(each.tolist())
@@ -68,8 +69,8 @@ class History:
         lines = [Line(ids, tip.conversation.salt) for ids in tip.lines]
         is_finished = hint.return_in_s == math.inf
         if not is_finished:
-            for line in lines:
-                self._residency.expect(line, hint.return_in_s, now_s)
+            for residency, line in product(self._residencies, lines):
+                residency.expect(line, hint.return_in_s, now_s)
         if hint.return_in_s <= LONGEST_PAUSE_S:
             self._until_s[tip] = now_s + latest_s(hint.return_in_s)
             self._promise(tip)
@@ -77,8 +78,8 @@ class History:
         self._until_s.pop(tip, None)
         self._policy.withdraw(tip)
         after = tip.conversation.shared_tokens or 0
-        for line in lines:
-            self._residency.retire(line, after, now_s, everywhere=is_finished)
+        for residency, line in product(self._residencies, lines):
+            residency.retire(line, after, now_s, everywhere=is_finished)
 
     def clear(self) -> None:
         self._conversations.clear()

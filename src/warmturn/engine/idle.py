@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from warmturn.engine.residency import Residency
 from warmturn.engine.sequence import Sequence
+from warmturn.engine.speculation.shadows import Shadows
 from warmturn.kernels.step import Floats, Runner
 from warmturn.tiers.planning import Plan
 
@@ -23,7 +24,7 @@ class Chore:
     counter: str  # of its tokens
     # Hears the last logits, which may have no rows, or None if it was given up.
     done: Callable[[Floats | None], None]
-    offloads: bool = True  # whether lower tiers get its state
+    offloads: bool = True  # whether its state is kept: in lower tiers, and for a drafter
 
 
 @dataclass
@@ -42,9 +43,11 @@ class Idle:
         counters: Counter[str],
         step_tokens: int,
         clock: Callable[[], float],
+        shadows: Shadows | None = None,
     ):
         self._residency, self._runner, self._counters = residency, runner, counters
         self._clock, self._step_tokens = clock, min(STEP_TOKENS, step_tokens)
+        self._shadows = shadows
         self._plans: dict[Hashable, _Plan] = {}  # oldest first; they come before `_later`
         self._later: list[Chore] = []
         self._current: Chore | None = None
@@ -57,6 +60,11 @@ class Idle:
     @property
     def postponed(self) -> int:
         return len(self._later)
+
+    @property
+    def is_held(self) -> bool:
+        running = self._current and self._current.sequence.running
+        return bool(running and running.is_held)
 
     def plan(self, key: Hashable, make: Callable[[], list[Chore]]) -> None:
         self._plans[key] = _Plan(make)
@@ -81,6 +89,8 @@ class Idle:
         """The cache keeps what has been done, and the chore goes on from there."""
         if self._current:
             self._residency.end(self._current.sequence, None, self._clock(), offloads)
+            if self._shadows:
+                self._shadows.end(self._current.sequence, None, self._clock(), offloads)
             self._current = None
 
     def step(self) -> bool:
@@ -105,7 +115,7 @@ class Idle:
         if over:
             self.pause(chores[0].offloads)
             chores.pop(0).done(logits)
-        return True
+        return not self.is_held
 
     def close(self) -> None:
         self._planner.shutdown()
@@ -120,11 +130,17 @@ class Idle:
             self._current, match = chore, residency.lookup(sequence)
             if not residency.admit(sequence, Plan(match, match.resume)):
                 return True, None
+        if shadows := chore.offloads and self._shadows:
+            shadows.escort([sequence], self._clock())
+        if self.is_held:
+            return False, None
         count = min(self._step_tokens, sequence.remaining)
         while not residency.reserve(sequence, count):
             if not (count := count // 2):
                 return True, None
-        logits, _ = self._runner.run([residency.chunk(sequence, count)])
+        logits, _ = self._runner.run([chunk := residency.chunk(sequence, count)])
         residency.advance(sequence, count)
+        if shadows:
+            shadows.follow([(sequence, chunk)])
         self._counters[chore.counter] += count
         return not sequence.remaining, logits

@@ -1,52 +1,35 @@
 """Start-up: from a model's name and the options to everything that the engine runs on."""
 
 import logging
-import time
 from bisect import bisect_right
+from contextlib import ExitStack
 from dataclasses import dataclass
 
-import torch
-
-from warmturn.cache.policies.named import make_policy
 from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
-from warmturn.engine import machine
 from warmturn.engine.admission import Limits, read_generation
+from warmturn.engine.budget import share_out
+from warmturn.engine.models import Model, outline, read_models
 from warmturn.engine.options import Options
 from warmturn.engine.residency import Residency
+from warmturn.engine.runners import choose_kernels
+from warmturn.engine.speculation.shadows import Drafter
+from warmturn.engine.starting import Starter
 from warmturn.errors import SetupError
-from warmturn.kernels import reference
-from warmturn.kernels.library import Library, libraries
 from warmturn.kernels.memory import release_free_heap
-from warmturn.kernels.native import NativeRunner
-from warmturn.kernels.ops import Program
 from warmturn.kernels.step import Runner
-from warmturn.model.config import ModelConfig, read_config
-from warmturn.model.decoder import EMBEDDING, Recording, record
-from warmturn.model.fingerprint import fingerprint
+from warmturn.model.config import read_config
+from warmturn.model.decoder import EMBEDDING
 from warmturn.model.source import Source
-from warmturn.model.weights import Weights
 from warmturn.observe.feed import Feed
-from warmturn.sizes import format_size, parse_size
-from warmturn.storage.codec import Codec
+from warmturn.sizes import format_size
 from warmturn.storage.device import DeviceMemory
-from warmturn.storage.folder import Folder
-from warmturn.storage.lower import Context
-from warmturn.storage.pool import Geometry, Pool
 from warmturn.storage.transfer import Transfers, read_transfer_config
-from warmturn.storage.workers import Mailbox
-from warmturn.tiers.lower import Lower
-from warmturn.tiers.opening import open_folder, open_tiers
-from warmturn.tiers.peer import Peer
 from warmturn.workload.trace import Server
 from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
-
-_WORKING_BYTES = 512 << 20  # beside the weights and the pool: activations, requests, reading files
-_DEFAULT_POOL_SHARE = 0.5  # of the memory that is left; the rest is for other programs
-_LEAST_TOKENS = 2
 
 
 @dataclass(frozen=True)
@@ -57,151 +40,79 @@ class Loaded:
     memory: DeviceMemory
     residency: Residency
     runner: Runner
+    drafter: Drafter | None
     numerics_id: str
     feed: Feed
-    folder: Folder | None
-    peer: Peer | None
     transfers: Transfers | None
+    _opened: ExitStack
+
+    @property
+    def residencies(self) -> list[Residency]:
+        return [self.residency, self.drafter.residency] if self.drafter else [self.residency]
 
     def close(self) -> None:
-        self.runner.close()
-        self.residency.lower.close()
-        if self.residency.tracer:
-            self.residency.tracer.close()
-        if self.folder:
-            self.folder.close()
+        self._opened.close()
 
 
-def load(model: str, options: Options) -> Loaded:
+def load(name: str, options: Options) -> Loaded:
     if options.trace_log is not None:
         check_writable(options.trace_log)
-    folder = open_folder(options)
-    try:
-        return _load(model, options, folder)
-    except BaseException:
-        if folder:
-            folder.close()
-        raise
+    with ExitStack() as opened:
+        return _load(name, options, opened)
 
 
-def _load(model: str, options: Options, folder: Folder | None) -> Loaded:
-    device, library = _choose_kernels(options)
-    transfer_config = read_transfer_config(options.transfer_config)
-    source = Source(model)
+def _load(name: str, options: Options, opened: ExitStack) -> Loaded:
+    starter = Starter(options, kernels := choose_kernels(options), opened)
+    folder, transfer_config = starter.open_folder(), read_transfer_config(options.transfer_config)
+    source = Source(name)
     config = read_config(source.folder)
     max_model_len = options.max_model_len or config.max_positions
     tokenizer = Tokenizer(source.folder, max_model_len)
-    release_free_heap()  # parsing a large tokenizer leaves hundreds of MiB behind
     template = ChatTemplate(tokenizer, options.chat_template)
-    eos = (config.eos_token_id, tokenizer.pretrained.eos_token_id)
+    eos = (config.eos_token_id, tokenizer.pretrained.eos_token_id, template.stop_ids)
     generation = read_generation(source.folder, *eos)
     if max_model_len > config.max_positions:
         raise SetupError(
             f"--max-model-len {max_model_len} is more than the model's {config.max_positions} "
             "(max_position_embeddings, or its YaRN extension)"
         )
-
-    # A model that cannot fit is refused before its download, by the least that it could need.
-    outline = Weights()
-    least = _geometry(record(config.decoder, outline, config.tied, kv_element_bytes=2))
-    _size_pool(options, device, least, 2 * outline.parameters, max_model_len)
-
-    weights = Weights(files := source.weight_files())
-    kv_dtype = _kv_dtype(options, weights)
-    recording = record(config.decoder, weights, config.tied, kv_dtype.itemsize)
-    weights.check()
-    if (
-        options.window_offload == "rebuild"
-        and recording.layout.window
-        and not recording.replay_tokens
-    ):
+    release_free_heap()  # parsing a large tokenizer leaves hundreds of MiB behind
+    # A model that cannot fit is refused before its download.
+    share_out(outline(source, config, options), None, options, kernels.device, max_model_len)
+    model, draft = read_models(source, config, tokenizer, options)
+    geometry, vocab_size = model.geometry, config.decoder.vocab_size
+    can_rebuild = model.recording.replay_tokens or not geometry.layout.window
+    if options.window_offload == "rebuild" and not can_rebuild:
         raise SetupError(
             "--window-offload rebuild is not possible for a model with recurrent layers"
         )
-    geometry = _geometry(recording)
-    blocks = _size_pool(options, device, geometry, weights.size_bytes, max_model_len)
-    memory = DeviceMemory(blocks, geometry, kv_dtype, device)
-    pool = Pool(geometry, blocks, memory)
-    pool_tokens = bisect_right(range(1, 2**31), pool.capacity_bytes, key=geometry.request_bytes)
-    vocab_size = config.decoder.vocab_size
+
+    budget = share_out(model, draft, options, kernels.device, max_model_len)
+    pool_bytes = budget.pool_bytes - budget.pool_bytes % geometry.block_bytes
+    pool_tokens = bisect_right(range(1, 2**31), pool_bytes, key=geometry.request_bytes)
     constraints = Constraints(tokenizer, template.syntax, vocab_size)
     limits = Limits(
-        vocab_size,
-        max_model_len,
-        pool_tokens,
-        pool.capacity_bytes,
-        geometry,
-        generation,
-        constraints,
+        vocab_size, max_model_len, pool_tokens, pool_bytes, geometry, generation, constraints
     )
-
-    _describe(model, config, weights, limits, kv_dtype, options)
-    numerics_id, feed = library.numerics_id if library else reference.NUMERICS_ID, Feed()
-    dtype_name = str(kv_dtype).removeprefix("torch.")
-    has_records = options.has_lower_tiers or options.role != "both"
-    identity = fingerprint(source.folder, files, dtype_name) if has_records else b""
-    codec = Codec(geometry, memory, identity, numerics_id)
-    context = Context(Mailbox(), time.monotonic, feed.announce)
-    lower = Lower(pool, codec, context, recording.replay_tokens, options.window_offload)
-    open_tiers(lower, options, folder)
-    peer, transfers = None, None
+    _describe(model, limits, options)
+    feed = Feed()
+    started, drafter, transfers = starter.start(model, pool_bytes, folder, feed), None, None
+    kernels.describe()
+    if draft:
+        drafter = starter.start_drafter(draft, budget, limits.context, started.runner)
     if options.role != "both":
-        lower.tiers.append(peer := Peer(context))
-        transfers = Transfers(transfer_config, codec.largest_batch_bytes)
+        codecs = [each.residency.lower.codec for each in (started, drafter) if each]
+        transfers = Transfers(transfer_config, max(each.largest_batch_bytes for each in codecs))
         log.info("Role: %s, with transfers at %s", options.role, transfers.name)
-    runner = _start_runner(recording.program, memory, library, options)
-    policy, caching = make_policy(options.policy), options.enable_prefix_caching
-    residency = Residency(pool, policy, lower, caching, exact=library is not None)
     if options.trace_log is not None:
-        residency.tracer = Tracer(options.trace_log, _server(geometry, kv_dtype, options))
-    return Loaded(
-        tokenizer,
-        template,
-        limits,
-        memory,
-        residency,
-        runner,
-        numerics_id,
-        feed,
-        folder,
-        peer,
-        transfers,
-    )
+        started.residency.tracer = tracer = Tracer(options.trace_log, _server(model, options))
+        opened.callback(tracer.close)
+    served = (*started, drafter, kernels.numerics_id, feed, transfers)
+    return Loaded(tokenizer, template, limits, *served, opened.pop_all())
 
 
-def _choose_kernels(options: Options) -> tuple[torch.device, Library | None]:
-    cuda = options.device == "cuda" or (
-        options.device == "auto" and options.kernels != "native" and torch.cuda.is_available()
-    )
-    if cuda and options.kernels == "native":
-        raise SetupError("--kernels native runs only on --device cpu")
-    if cuda and not torch.cuda.is_available():
-        raise SetupError("--device cuda was asked for, but PyTorch finds no CUDA device")
-    if cuda or options.kernels == "reference":
-        return torch.device("cuda" if cuda else "cpu"), None
-    if libraries():
-        return torch.device("cpu"), libraries()[0]
-    missing = "the native kernels were not built; install a C compiler, then warmturn again"
-    if options.kernels == "native":
-        raise SetupError(missing)
-    log.warning("Using the slower reference kernels: %s", missing)
-    return torch.device("cpu"), None
-
-
-def _kv_dtype(options: Options, weights: Weights) -> torch.dtype:
-    if options.kv_cache_dtype == "auto":
-        return torch.float32 if weights.dtype_of(EMBEDDING) == torch.float32 else torch.bfloat16
-    return torch.float32 if options.kv_cache_dtype == "float32" else torch.bfloat16
-
-
-def _geometry(recording: Recording) -> Geometry:
-    return Geometry(
-        recording.layout, recording.block_bytes, recording.recurrent_used, recording.head_dim
-    )
-
-
-def _server(geometry: Geometry, kv_dtype: torch.dtype, options: Options) -> Server:
-    layout = geometry.layout
+def _server(model: Model, options: Options) -> Server:
+    geometry, layout = model.geometry, model.geometry.layout
     return Server(
         layout.full_bytes_per_token,
         layout.window_bytes_per_token,
@@ -209,87 +120,24 @@ def _server(geometry: Geometry, kv_dtype: torch.dtype, options: Options) -> Serv
         layout.recurrent_bytes,
         geometry.recurrent_blocks,
         geometry.block_bytes,
-        "float32" if kv_dtype == torch.float32 else "bfloat16",
+        "float32" if model.kv_dtype_name == "float32" else "bfloat16",
         options.max_num_batched_tokens,
     )
 
 
-def _size_pool(
-    options: Options, device: torch.device, geometry: Geometry, weight_bytes: int, context: int
-) -> int:
-    """The number of blocks."""
-    cuda = device.type == "cuda"
-    free_bytes = torch.cuda.mem_get_info(device)[0] if cuda else machine.free_memory_bytes()
-    host_bytes = parse_size(options.host_cache) if options.host_cache else 0
-    if host_bytes > (host_free_bytes := machine.free_memory_bytes()):
-        raise SetupError(
-            f"--host-cache is {format_size(host_bytes)}, but {format_size(host_free_bytes)} is free"
-        )
-    free_bytes -= 0 if cuda else host_bytes
-    left_bytes = free_bytes - weight_bytes - _WORKING_BYTES
-    least_bytes = geometry.request_bytes(_LEAST_TOKENS)
-    if options.device_cache is None:
-        one_context = min(left_bytes, geometry.request_bytes(context))
-        pool_bytes = max(int(left_bytes * _DEFAULT_POOL_SHARE), one_context, least_bytes)
-    else:
-        pool_bytes = parse_size(options.device_cache)
-    if pool_bytes < least_bytes:
-        raise SetupError(
-            f"--device-cache {format_size(pool_bytes)} cannot hold one request of this model, "
-            f"which needs at least {format_size(least_bytes)} ({least_bytes} bytes)"
-        )
-    if pool_bytes > left_bytes:
-        raise SetupError(
-            f"the model does not fit in memory: it needs {format_size(weight_bytes)} of weights, "
-            f"a --device-cache of {format_size(pool_bytes)} and {format_size(_WORKING_BYTES)} to "
-            f"work in, but {format_size(free_bytes)} is free"
-        )
-    return pool_bytes // geometry.block_bytes
-
-
-def _start_runner(
-    program: Program, memory: DeviceMemory, library: Library | None, options: Options
-) -> Runner:
-    if library is None:
-        if options.threads:
-            torch.set_num_threads(options.threads)
-        log.info(
-            "Kernels: reference (PyTorch on %s); a hit is close to a cold run, not bit-identical",
-            memory.tensor.device.type,
-        )
-        return reference.ReferenceRunner(program, memory.tensor)
-    threads = options.threads or machine.usable_cores()
-    log.info("Kernels: native (%s), threads: %d", library.instruction_set, threads)
-    return NativeRunner(
-        program,
-        memory.tensor,
-        max_rows=options.max_num_batched_tokens,
-        max_outputs=options.max_num_seqs,
-        library=library,
-        threads=threads,
-    )
-
-
-def _describe(
-    model: str,
-    config: ModelConfig,
-    weights: Weights,
-    limits: Limits,
-    kv_dtype: torch.dtype,
-    options: Options,
-) -> None:
-    layout = limits.geometry.layout
-    stored, kv = (str(d).removeprefix("torch.") for d in (weights.dtype_of(EMBEDDING), kv_dtype))
+def _describe(model: Model, limits: Limits, options: Options) -> None:
+    layout, weights = limits.geometry.layout, model.weights
+    stored = model.quantization or str(weights.dtype_of(EMBEDDING)).removeprefix("torch.")
     log.info(
-        f"Model: %s ({config.model_type}), {weights.parameters / 1e6:,.0f}M parameters, "
+        f"Model: %s ({model.config.model_type}), {weights.parameters / 1e6:,.0f}M parameters, "
         f"{format_size(weights.size_bytes)} in {stored}",
-        model,
+        model.source.name,
     )
     log.info(
         f"State: full {layout.full_bytes_per_token:,} bytes/token; "
         f"window {layout.window_bytes_per_token:,} bytes/token"
         + (f" over {layout.window:,} tokens" if layout.window else "")
-        + f"; recurrent {layout.recurrent_bytes:,} bytes; KV in {kv}"
+        + f"; recurrent {layout.recurrent_bytes:,} bytes; KV in {model.kv_dtype_name}"
     )
     tokens = f"{limits.pool_tokens:,}" if layout.full_bytes_per_token else "any number of"
     caching = f"policy {options.policy}" if options.enable_prefix_caching else "prefix caching off"

@@ -34,8 +34,9 @@ class EngineLoop:
         self._inbox: SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]] | None] = SimpleQueue()
         self._lock = threading.Lock()  # nothing enters the inbox after `error` is set
         self.error: RequestError | None = None  # why it has stopped
-        mailbox = self.loaded.residency.lower.context.mailbox
-        self._engine.idle.wake = mailbox.wake = lambda: self.call(lambda _: None)
+        self._engine.idle.wake = lambda: self.call(lambda _: None)
+        for residency in self.loaded.residencies:
+            residency.lower.context.mailbox.wake = self._engine.idle.wake
         self._thread = threading.Thread(target=self._run, name="warmturn engine", daemon=True)
         self._thread.start()
 

@@ -2,8 +2,11 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from warmturn.engine.speculation.config import Speculation, read_speculation
 from warmturn.errors import SetupError
 from warmturn.sizes import parse_size
 from warmturn.tiers.options import TierOptions
@@ -46,11 +49,18 @@ class Options(TierOptions):
     trace_log: str | os.PathLike[str] | None = None
     role: str = "both"
     transfer_config: str | None = None
+    quantization: str | None = None
+    speculative_config: str | Mapping[str, Any] | None = None
+    use_replayssm: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise self._refusal(name, f"one of {', '.join(choices)}")
+        if self.quantization not in (None, "int8", "int4"):
+            raise self._refusal("quantization", "int8 or int4")
+        if self.speculative_config is not None:
+            read_speculation(self.speculative_config)
         super().__post_init__()
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
@@ -68,6 +78,11 @@ class Options(TierOptions):
             parse_size(self.device_cache)
         if self.role != "both" and not self.enable_prefix_caching:
             raise SetupError(f"--role {self.role} needs prefix caching")
+
+    @property
+    def speculation(self) -> Speculation | None:
+        given = self.speculative_config
+        return None if given is None else read_speculation(given)
 
     @property
     def prefills_when_idle(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from warmturn.cache.checkpoint import SPACING_TOKENS, Rank, add_offer
 from warmturn.cache.core import Cache, Lease, Match
@@ -16,6 +17,7 @@ from warmturn.cache.shelf import Stay
 from warmturn.cache.tier import Resume, Tier
 from warmturn.cache.tree import Ids, common_prefix, path_to
 from warmturn.engine.offloading import Offloader
+from warmturn.engine.rings import Rings
 from warmturn.engine.sequence import Running, Sequence
 from warmturn.kernels.step import PAGE_TOKENS, Chunk
 from warmturn.storage.pool import Pool, RequestState
@@ -45,6 +47,7 @@ class Residency:
         self.cache = Cache(self._layout, [self.device])
         self._offloader = Offloader(lower, pool, self.cache.tree, self.device)
         self.tracer: Tracer | None = None
+        self.rings: Rings | None = None
 
     def begin(self, sequence: Sequence, now_s: float) -> None:
         """It has arrived. `end` must follow, whether or not it is ever admitted."""
@@ -151,6 +154,17 @@ class Residency:
         sequence.running.writable = end + -end % PAGE_TOKENS
         return True
 
+    def stretch(self, sequence: Sequence, count: int) -> int:
+        """Reserves up to so many tokens past its next, of which any may be taken back. They evict
+        nothing, and reach no place where a checkpoint could be taken."""
+        assert sequence.running
+        start, state = sequence.computed + 1, sequence.running.state
+        end = min(start + count, start - start % SPACING_TOKENS + SPACING_TOKENS - 1)
+        is_short = end > sequence.running.writable
+        if is_short and self.pool.need_bytes(state, end, end) <= self.pool.free_bytes:
+            self.reserve(sequence, end - sequence.computed)
+        return min(end, sequence.running.writable) - start
+
     def chunk(self, sequence: Sequence, count: int) -> Chunk:
         """The reserved tokens as input for the kernels, with the checkpoints that have room."""
         assert sequence.running
@@ -200,6 +214,8 @@ class Residency:
             and not running.replay_tokens
             and (running.due or running.lease.position < sequence.computed)
         ):
+            if self.rings and running.due:
+                self.rings.flush(running)
             tokens = sequence.tokens[: sequence.computed]
             self.cache.commit(running.lease, tokens, running.due, running.state)
             running.due.clear()
@@ -229,6 +245,8 @@ class Residency:
                 stay = Stay(sequence.prompt_length, sequence.turn_start, *times_s, ending)
                 self._offloader.store(sequence.line, offers | {end: Rank.END}, stay)
         self.pool.close(running.state)
+        if self.rings:
+            self.rings.take_back(running)
         if running.lease:
             self.cache.release(running.lease)
         sequence.running = None
@@ -262,6 +280,18 @@ class Residency:
             + size_bytes(StateClass.WINDOW, window_tokens + PAGE_TOKENS * checkpoints)
             + self._layout.recurrent_bytes * checkpoints
         )
+
+    def status(self) -> dict[str, Any]:
+        """Of each tier."""
+        pool = self.pool
+        device = {
+            "capacity_bytes": pool.capacity_bytes,
+            "used_bytes": pool.capacity_bytes - pool.free_bytes,
+            "pinned_bytes": pool.pinned_bytes,
+            "used_bytes_by_class": {each.value: pool.used_bytes(each) for each in StateClass},
+            "moved_bytes_by_class": {each.value: pool.copied_bytes[each] for each in StateClass},
+        }
+        return {"device": device} | {tier.name: tier.status() for tier in self.lower.tiers}
 
     def _open(self, sequence: Sequence, plan: Plan) -> tuple[Lease | None, RequestState]:
         lease, resume, is_whole = None, Resume(), not (plan.sources or plan.replay_tokens)

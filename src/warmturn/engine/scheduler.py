@@ -1,6 +1,7 @@
 """Decides which tokens run in each step. It touches no tensor, and is told the time."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from warmturn.cache.checkpoint import Rank, add_offer
 from warmturn.cache.ending import Ending
@@ -31,6 +32,8 @@ class Scheduler:
         )
         self.prefetcher = Prefetcher(residency, self.counters)
         self._holding = Holding(options.longest_hold_s)
+        # Hears who is running before each step is shared out, and may hold some of them.
+        self.escort: Callable[[list[Sequence], float], None] = lambda *_: None
         self._decode_steps_due = 0
         self._blocked: Sequence | None = None  # found no room, and nothing has left since
 
@@ -49,7 +52,7 @@ class Scheduler:
     def queued_tokens(self) -> int:
         """Of prefill. Those far back in the queue are taken to be cold."""
         found = sum(self._residency.lookup(each).resume for each in self.waiting[:_LOOKED_AT])
-        running = sum(each.remaining for each in self.running if not _is_decoding(each))
+        running = sum(each.remaining for each in self.running if not each.is_decoding)
         return running + sum(each.length for each in self.waiting) - found
 
     def overdue(self, now_s: float) -> list[Sequence]:
@@ -61,7 +64,7 @@ class Scheduler:
             if sequence.furthest:
                 continue
             follows = sequence.leader and sequence.leader[0].furthest and sequence.is_following
-            if follows or sequence.wait or (sequence.running and sequence.running.load):
+            if follows or sequence.wait or (sequence.running and sequence.running.is_waiting):
                 sequence.waiting_since_s = now_s
             elif now_s - sequence.waiting_since_s > timeout_s:
                 late.append(sequence)
@@ -79,6 +82,7 @@ class Scheduler:
     def schedule(self, now_s: float) -> Batch:
         self.poll(now_s)
         self._admit(now_s)
+        self.escort(self.running, now_s)
         counts: dict[Sequence, int] = {}
         wanted = self._share_out()
         for sequence in list(self.running):
@@ -91,16 +95,20 @@ class Scheduler:
         self._decode_steps_due = max(0, self._decode_steps_due - 1)
         for sequence, chunk in batch:
             start, end = chunk.position, chunk.position + len(chunk.tokens)
-            if not _is_decoding(sequence):
+            if not sequence.is_decoding:
                 self._decode_steps_due = self._options.prefill_decode_interval
                 self.counters["rebuilt_tokens" if chunk.replays else "prefill_tokens"] += (
                     end - start
                 )
             if start < sequence.furthest and not chunk.replays:
                 self.counters["recomputed_after_preemption"] += min(end, sequence.furthest) - start
-            self._residency.advance(sequence, end - start)
-            sequence.furthest = max(sequence.furthest, end)
-            sequence.outputs_from = max(sequence.outputs_from, end)
+            self.move_on(sequence, end - start)
+
+    def move_on(self, sequence: Sequence, count: int) -> None:
+        """That many more of its tokens have been computed."""
+        self._residency.advance(sequence, count)
+        sequence.furthest = max(sequence.furthest, sequence.computed)
+        sequence.outputs_from = max(sequence.outputs_from, sequence.computed)
 
     def _admit(self, now_s: float) -> None:
         """In order of arrival, except for those that wait for a shared prefix or a tier. While the
@@ -170,8 +178,8 @@ class Scheduler:
         one. Half of what is left is kept for the oldest prefill, which therefore cannot starve."""
         budget, outputs = self._options.max_num_batched_tokens, self._options.max_num_seqs
         ready = [sequence for sequence in self.running if sequence.runnable]
-        counts = dict.fromkeys([s for s in ready if _is_decoding(s)][:budget], 1)
-        prefills = [s for s in ready if not _is_decoding(s)]
+        counts = dict.fromkeys([s for s in ready if s.is_decoding][:budget], 1)
+        prefills = [s for s in ready if not s.is_decoding]
         if not prefills or (counts and self._decode_steps_due):
             return counts
         budget -= len(counts)
@@ -213,7 +221,3 @@ class Scheduler:
         self._residency.release(sequence)
         self._blocked = None
         self.waiting.insert(0, sequence)
-
-
-def _is_decoding(sequence: Sequence) -> bool:
-    return sequence.remaining == 1 and sequence.length > sequence.prompt_length

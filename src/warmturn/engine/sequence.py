@@ -12,6 +12,7 @@ from warmturn.cache.keys import Line
 from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids
 from warmturn.cache.turn import Turn
+from warmturn.kernels.step import Ring
 from warmturn.storage.load import Load
 from warmturn.storage.pool import RequestState
 from warmturn.tiers.seeker import Seeker
@@ -63,6 +64,14 @@ class Sequence(Seeker):
         sequence.outputs_from = len(ids) - with_logits
         return sequence
 
+    def twin(self) -> Self:
+        """The same line for another model's state. It gets new tokens by taking its `length`."""
+        twin = type(self)(self.tokens[: self.prompt_length], self.max_length, self.salt)
+        twin._tokens, twin.line, twin.length = self._tokens, self.line, self.length
+        twin.offers, twin.joints = dict(self.offers), self.joints
+        twin.turn_start, twin.is_asked = self.turn_start, self.is_asked
+        return twin
+
     @property
     def tokens(self) -> Ids:
         return self._tokens[: self.length]
@@ -72,9 +81,13 @@ class Sequence(Seeker):
         return self.length - self.computed
 
     @property
+    def is_decoding(self) -> bool:
+        return self.remaining == 1 and self.length > self.prompt_length
+
+    @property
     def runnable(self) -> int:
         """How many tokens a step may take: none during a load, and a replay only to its end."""
-        if self.running and self.running.load:
+        if self.running and self.running.is_waiting:
             return 0
         if self.running and self.running.replay_tokens:
             return self.running.resumed_at - self.computed
@@ -118,3 +131,9 @@ class Running:
     late_at_s: float = 0.0
     replay_tokens: int = 0  # until the replay is over
     writable: int = 0  # its pages are its own up to here
+    ring: Ring | None = None  # of its last chunk
+    is_held: bool = False  # for its drafter's state
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.load) or self.is_held

@@ -16,7 +16,8 @@ class Library:
 
     @property
     def numerics_id(self) -> str:
-        return f"native-{KERNEL_VERSION}-{self.instruction_set}"
+        """VNNI only speeds up sums of integers, which are exact."""
+        return f"native-{KERNEL_VERSION}-{self.instruction_set.removesuffix('_vnni')}"
 
 
 def _load(variant: str) -> ctypes.CDLL | None:
@@ -31,7 +32,7 @@ def libraries() -> list[Library]:
     if baseline is None:
         return []
     found = [Library(baseline, platform.machine().lower().replace("aarch64", "arm64"))]
-    for variant in ("avx2", "avx512")[: baseline.x86_level()]:
+    for variant in ("avx2", "avx512", "avx512_vnni")[: baseline.x86_level()]:
         if functions := _load(variant):
             found.insert(0, Library(functions, variant))
     return found

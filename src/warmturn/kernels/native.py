@@ -5,20 +5,23 @@ from ctypes import Structure, addressof, byref, c_float, c_int64, c_void_p
 from dataclasses import fields
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from warmturn.errors import SetupError
+from warmturn.kernels.coding import GROUP, Codes
 from warmturn.kernels.library import Library
 from warmturn.kernels.memory import Slabs
-from warmturn.kernels.ops import Buffer, Matrix, Op, Program, Tiles, Vector, View
-from warmturn.kernels.step import Chunk, Floats
+from warmturn.kernels.ops import Buffer, Matmul, Matrix, Op, Program, Tiles, Vector, View
+from warmturn.kernels.step import Capacity, Chunk, Floats
 
 _WIDEST_PANEL = 32
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/vec.h
+_BYTES, _NIBBLES = 3, 4
+_INPUT_GROUP_BYTES = 2 * 40  # as in csrc/coded.c, for the most terms
 
 
 @cache
@@ -42,7 +45,7 @@ class _Step(Structure):
         (name, c_int64)
         for name in (
             *("rows", "outputs", "chunk_count", "chunks", "tokens", "output_rows", "snapshots"),
-            *("pool", "block_bytes", "kv_format", "team", "scratch"),
+            *("pool", "block_bytes", "kv_format", "team", "scratch", "codes", "ring_slots"),
         )
     ]
 
@@ -52,28 +55,36 @@ class NativeRunner:
         self,
         program: Program,
         pool: torch.Tensor,  # [block, element], in the dtype of KV
+        capacity: Capacity,
         *,
-        max_rows: int,
-        max_outputs: int,
         library: Library,
         threads: int,
+        beside: Self
+        | None = None,  # whose threads and weights it shares, and which must outlive it
     ):
-        self._c = library.functions
+        self._c, self._has_own_team = library.functions, beside is None
+        for name in ("start_team", "scratch_floats", "packed_rows", "packed_bytes"):
+            getattr(self._c, name).restype = c_int64
+        max_rows, max_outputs = capacity.rows, capacity.outputs
         self._max_rows = {False: max_rows, True: max_outputs}
         self._slabs = Slabs()
         self._kept: list[object] = [pool]  # everything that the C side points into
         self._buffers: dict[Buffer, Floats] = {}
-        self._weights: dict[Matrix | Vector, Structure | int] = {}
+        self._weights: dict[Matrix | Vector, Structure | int] = beside._weights if beside else {}
         self._program = np.array([self._compile(op) for op in program.ops], np.int64)
-        self._logits = self._buffers[program.logits.buffer][:, : program.logits.width]
-        self._log_totals = self._buffers[program.log_total.buffer][:, 0]
+        self._logits, self._hidden = self._array(program.logits), self._array(program.hidden)
+        self._log_totals = self._array(program.log_total)[:, 0]
+        self._given = self._array(program.given) if program.given else None
+        self._ring_bytes = 4 * _padded(program.ring_floats * capacity.ring_slots)
+        self._rings = self._allocate(capacity.rings * self._ring_bytes).ctypes.data
+        inputs = (op.x for op in program.ops if isinstance(op, Matmul))
+        groups = max(len(self._array(x)) * -(-x.width // GROUP) for x in inputs)
 
-        self._chunks = np.zeros((max_rows, 7), np.int64)
+        self._chunks = np.zeros((max_rows, 12), np.int64)
         self._tokens = np.zeros(max_rows, np.int32)
         self._output_rows = np.zeros(max_outputs, np.int32)
         self._snapshots = np.zeros(max_rows, np.int64)
-        self._c.start_team.restype = self._c.scratch_floats.restype = c_int64
-        self._step = _Step(
+        self._step: _Step = _Step(
             chunks=self._chunks.ctypes.data,
             tokens=self._tokens.ctypes.data,
             output_rows=self._output_rows.ctypes.data,
@@ -82,7 +93,9 @@ class NativeRunner:
             block_bytes=pool.stride(0) * pool.element_size(),
             kv_format=_FORMATS[pool.dtype],
             scratch=self._allocate(4 * self._c.scratch_floats(c_int64(threads))).ctypes.data,
-            team=self._c.start_team(c_int64(threads)),
+            codes=self._allocate(groups * _INPUT_GROUP_BYTES).ctypes.data,
+            ring_slots=capacity.ring_slots,
+            team=beside._step.team if beside else self._c.start_team(c_int64(threads)),
         )
         if not self._step.team:
             raise SetupError(f"cannot start {threads} threads; lower --threads")
@@ -98,7 +111,14 @@ class NativeRunner:
         for index, chunk in enumerate(chunks):
             end = row + len(chunk.tokens)
             tables = (table.ctypes.data for table in (chunk.full, chunk.window, chunk.recurrent))
-            self._chunks[index] = (row, end - row, chunk.position, *tables, chunk.replays)
+            widths = chunk.full.shape[1], chunk.window.shape[1]
+            ring = self._rings + chunk.ring.number * self._ring_bytes if chunk.ring else 0
+            self._chunks[index] = (
+                *(row, end - row, chunk.position, *tables, *widths),
+                *(chunk.replays, ring, *chunk.stored),
+            )
+            if self._given is not None:
+                self._given[row:end] = chunk.given
             self._tokens[row:end] = chunk.tokens
             for position, blocks in chunk.snapshots.items():
                 self._snapshots[row + position - chunk.position - 1] = blocks.ctypes.data
@@ -110,8 +130,14 @@ class NativeRunner:
         self._c.run_step(*self._arguments)
         return self._logits[:outputs], self._log_totals[:outputs]
 
+    def flush(self, chunk: Chunk) -> None:
+        self.run([chunk])
+
+    def hidden(self) -> Floats:
+        return self._hidden
+
     def close(self) -> None:
-        if self._step.team:
+        if self._has_own_team and self._step.team:
             self._c.stop_team(c_void_p(self._step.team))
             self._step.team = 0
 
@@ -123,17 +149,23 @@ class NativeRunner:
     def _compile(self, op: Op) -> tuple[int | None, int]:
         """The address of the op's function, and of its struct."""
         values = [(field.type, getattr(op, field.name)) for field in fields(op)]
-        struct = _struct(*(float(v) if kind is float else self._encode(v) for kind, v in values))
+        struct = _struct(*(self._encode(kind, value) for kind, value in values))
         self._kept.append(struct)
         function = getattr(self._c, f"op_{type(op).__name__.lower()}")
         return ctypes.cast(function, c_void_p).value, addressof(struct)
 
-    def _encode(self, value: View | Matrix | Vector | Tiles | int | None) -> Structure | int:
+    def _encode(
+        self, kind: object, value: View | Matrix | Vector | Tiles | float | None
+    ) -> Structure | float:
         match value:
+            case None:
+                return _struct(0, 0, 0, 0, 0) if kind == View | None else 0
             case View(buffer, start, width):
                 memory = self._buffer(buffer)
                 address = memory.ctypes.data + 4 * start
-                return _struct(address, memory.shape[1], width, int(buffer.per_output))
+                return _struct(
+                    address, memory.shape[1], width, int(buffer.per_output), buffer.copies
+                )
             case Matrix() | Vector():
                 if value not in self._weights:
                     packed = (
@@ -141,18 +173,23 @@ class NativeRunner:
                     )
                     self._weights[value] = packed
                 return self._weights[value]
-            case Tiles(offsets, rows, columns):
+            case Tiles(offsets, rows, columns, ring_offset, note_floats):
                 table = self._allocate(8 * len(offsets)).view(np.int64)
                 table[:] = offsets
-                return _struct(table.ctypes.data, len(offsets), rows, columns)
+                return _struct(
+                    table.ctypes.data, len(offsets), rows, columns, ring_offset, note_floats
+                )
             case _:
-                return int(value or 0)
+                return float(value) if kind is float else int(value)
+
+    def _array(self, view: View) -> Floats:
+        return self._buffer(view.buffer)[:, view.start : view.start + view.width]
 
     def _buffer(self, buffer: Buffer) -> Floats:
         if buffer not in self._buffers:
             # An odd number of cache lines, so that a tile's rows fall in different cache sets.
             stride = _padded(buffer.width) + 16
-            memory = self._allocate(4 * stride * self._max_rows[buffer.per_output])
+            memory = self._allocate(4 * stride * self._max_rows[buffer.per_output] * buffer.copies)
             self._buffers[buffer] = memory.view(np.float32).reshape(-1, stride)
         return self._buffers[buffer]
 
@@ -163,13 +200,30 @@ class NativeRunner:
         return memory.ctypes.data
 
     def _matrix(self, matrix: Matrix) -> Structure:
-        parts = matrix.read()
+        parts, shape = matrix.read(), (matrix.rows, matrix.columns)
         first = next(parts)
-        memory = self._allocate(_padded(matrix.rows) * matrix.columns * first.element_size())
-        packed = _struct(memory.ctypes.data, matrix.rows, matrix.columns, _FORMATS[first.dtype])
-        row = 0
-        for part in map(torch.Tensor.contiguous, chain([first], parts)):
-            source = c_void_p(part.data_ptr())
-            self._c.pack_rows(byref(packed), source, c_int64(row), c_int64(len(part)))
-            row += len(part)
+        form = self._form(first)
+        outline = byref(_struct(0, *shape, *form))
+        memory = self._allocate(matrix.experts * self._c.packed_bytes(outline))
+        packed, done = _struct(memory.ctypes.data, *shape, *form), 0
+        for part in chain([first], parts):
+            expert, row = divmod(done, matrix.rows)
+            row += expert * self._c.packed_rows(outline)
+            is_coded = isinstance(part, Codes)
+            tensors = [part.codes, part.scales] if isinstance(part, Codes) else [part]
+            tensors = [each.contiguous() for each in tensors]
+            sources = (c_void_p(each.data_ptr()) for each in tensors)
+            pack = self._c.pack_codes if is_coded else self._c.pack_rows
+            pack(byref(packed), *sources, c_int64(row), c_int64(len(part)))
+            done += len(part)
         return packed
+
+    def _form(self, part: torch.Tensor | Codes) -> tuple[int, int, int]:
+        """The format, the levels and the terms."""
+        if not isinstance(part, Codes):
+            return _FORMATS[part.dtype], 0, 0
+        if not part.coding.levels:
+            return _BYTES, 0, part.coding.terms
+        levels = self._allocate(64).view(np.int8)  # the widest vector
+        levels[:] = part.coding.levels * 4
+        return _NIBBLES, levels.ctypes.data, part.coding.terms

@@ -1,6 +1,7 @@
 """The ops. A model is recorded once as a list of them, and every step runs the whole list.
 
-All arithmetic is float32. The order of each op's fields is the order of its struct in `csrc/`.
+Arithmetic is float32, but for the native products with quantised weights. The order of each op's
+fields is the order of its struct in `csrc/`.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from enum import IntEnum
 from itertools import accumulate
 
 from torch import Tensor
+
+from warmturn.kernels.coding import Codes
 
 SCAN_COLUMNS = 32  # the widest tile of a scan, as in csrc/recurrent.c
 
@@ -20,6 +23,7 @@ class Buffer:
     name: str
     width: int
     per_output: bool = False  # a row only for each token that needs logits
+    copies: int = 1  # of each row: one for each expert that it goes to
 
     @property
     def view(self) -> "View":
@@ -41,16 +45,18 @@ class View:
 
     def like(self, name: str, width: int | None = None) -> "View":
         """Another buffer with the same rows."""
-        return Buffer(name, width or self.width, self.buffer.per_output).view
+        return replace(self.buffer, name=name, width=width or self.width).view
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Weights as [output, input], read some rows at a time, all of one dtype."""
+    """Weights as [output, input], read some rows at a time, all of one dtype or coding. Experts
+    come one after another, and no part has rows of two."""
 
     rows: int
     columns: int
-    read: Callable[[], Iterator[Tensor]]
+    read: Callable[[], Iterator[Tensor | Codes]]
+    experts: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +76,15 @@ class Tiles:
     offsets: tuple[int, ...]
     rows: int
     columns: int
+    ring_offset: int  # floats that earlier ops have in each slot of a ring
+    note_floats: int  # that each tile has there
 
 
 class Activation(IntEnum):
     SILU = 0
     GELU_TANH = 1
     SIGMOID = 2
+    CLAMPED = 3
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,10 @@ class Embed:
 
 @dataclass(frozen=True)
 class Matmul:
-    """out = (x @ weight.T + bias) * scale, or added to out. `out` is a whole buffer."""
+    """out = (x @ weight.T + bias) * scale, or added to out.
+
+    With `routes`, each row takes the weight and the bias of its expert.
+    """
 
     out: View
     x: View
@@ -97,6 +109,38 @@ class Matmul:
     bias: Vector | None = None
     scale: float = 1.0
     add: bool = False
+    routes: View | None = None
+
+
+@dataclass(frozen=True)
+class Route:
+    """Chooses each row's experts, and copies it to `out` for each, ordered by expert.
+
+    Scores are the softmax or the sigmoid of the logits, and the best score + bias win. Their
+    weights are the scores, normalised or not, times `scale` and their own `factors`. The columns of
+    `routes` are the expert of each row of `out`, and each choice's row of `out` and its weight.
+    """
+
+    out: View
+    routes: View
+    x: View
+    logits: View
+    bias: Vector | None
+    factors: Vector | None
+    sigmoid: bool
+    normalise: bool
+    scale: float
+
+
+@dataclass(frozen=True)
+class Combine:
+    """out = the weighted sum of each row's copies in x, times scale, or added to out"""
+
+    out: View
+    x: View
+    routes: View
+    scale: float
+    add: bool
 
 
 @dataclass(frozen=True)
@@ -113,11 +157,24 @@ class Norm:
 
 @dataclass(frozen=True)
 class Gate:
-    """x *= activation(gate)"""
+    """x *= activation(gate). The gate may be one column.
+
+    CLAMPED is x = (clamp(x, -limit, limit) + 1) * g * sigmoid(slope * g) for g = min(gate, limit).
+    """
 
     x: View
     gate: View
     activation: Activation
+    slope: float = 1.0
+    limit: float = 0.0
+
+
+@dataclass(frozen=True)
+class Scale:
+    """x *= factor, which is one number"""
+
+    x: View
+    factor: Vector
 
 
 @dataclass(frozen=True)
@@ -142,19 +199,24 @@ class Rotate:
 class Attention:
     """Stores k and v in the pool, then attends to what the pool holds.
 
-    `window` counts the token itself, and is 0 for full attention. The op is number `layer` of
-    the `layers` in its class.
+    `window` counts the token itself, and is 0 for full attention. The layer's part of a page begins
+    `offset` bytes in. Without k it reads what another layer stored. A `latent` k is also v. A
+    head's sink is one more score, which has no value. A position before `first` is seen only by
+    itself.
     """
 
     out: View
     q: View
-    k: View
-    v: View
+    k: View | None
+    v: View | None
+    kv_heads: int
     head_dim: int
     scale: float
     window: int
-    layer: int
-    layers: int
+    offset: int
+    latent: bool = False
+    sinks: Vector | None = None
+    first: int = 0
 
 
 @dataclass(frozen=True)
@@ -184,6 +246,7 @@ class Scan:
     """For each token and head: S = decay * S, S += outer(k, w), out = q @ S + skip * v.
 
     Mamba-2 writes w = strength * v. The delta rule writes w = sigmoid(strength) * (v - k @ S).
+    The decay is one for each head, or for each row of its S.
     """
 
     out: View
@@ -215,8 +278,8 @@ class LogSumExp:
 
 
 Op = (
-    Embed | Matmul | Norm | Gate | Angles | Rotate | Attention | Conv | Decay | Scan | Select
-    | LogSumExp
+    Embed | Matmul | Route | Combine | Norm | Gate | Scale | Angles | Rotate | Attention | Conv
+    | Decay | Scan | Select | LogSumExp
 )  # fmt: skip
 
 
@@ -225,3 +288,6 @@ class Program:
     ops: tuple[Op, ...]
     logits: View
     log_total: View
+    ring_floats: int  # in one slot
+    hidden: View  # what the logits are made from
+    given: View | None = None  # that the chunks fill

@@ -1,14 +1,17 @@
 """Runs a program with plain PyTorch, on any device. Slow, and the definition of each op."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import singledispatchmethod
 from itertools import chain
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from warmturn.kernels import ops
+from warmturn.kernels.coding import Codes, Coding
 from warmturn.kernels.ops import Activation, Buffer, Matrix, Program, Tiles, Vector, View
 from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints
 
@@ -16,49 +19,87 @@ NUMERICS_ID = "reference"
 _TEMPORARY_FLOATS = 1 << 22  # bounds widened weights and attention scores
 
 
+@dataclass(frozen=True)
+class _Coded:
+    """Is indexed by rows, as the matrix that it stands for."""
+
+    coding: Coding
+    columns: int
+    codes: Tensor  # two to a byte, if they have levels
+    scales: Tensor
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        codes = self.codes[rows]
+        if self.coding.levels:
+            codes = torch.cat([codes & 15, codes >> 4 & 15], dim=-1)
+        return Codes(self.coding, codes, self.scales[rows]).decode()[:, : self.columns]
+
+
 class ReferenceRunner:
-    def __init__(self, program: Program, pool: Tensor):
+    def __init__(self, program: Program, pool: Tensor, beside: Self | None = None):
+        """It shares the weights of `beside`."""
         self._program = program
         self._pool = pool  # [block, element], in the dtype of KV
         self._device = pool.device
         self._chunks: list[Chunk] = []
         self._buffers: dict[Buffer, Tensor] = {}
-        self._weights: dict[Matrix | Vector, Tensor] = {}
+        self._vectors: dict[Vector, Tensor] = {}
+        self._matrices: dict[Matrix, Tensor | _Coded] = beside._matrices if beside else {}
+        self._rings: dict[tuple[int, int], Tensor] = {}  # an op's inputs since the stored state
         # One buffer for all products: a new one for each would fragment the heap.
         self._widened = torch.empty(_TEMPORARY_FLOATS, dtype=torch.float32, device=self._device)
         for value in chain.from_iterable(vars(op).values() for op in program.ops):
-            if isinstance(value, Matrix | Vector) and value not in self._weights:
-                self._weights[value] = self._load(value)
+            if isinstance(value, Vector):
+                self._vectors[value] = value.read().to(self._device, copy=True)
+            elif isinstance(value, Matrix) and value not in self._matrices:
+                self._matrices[value] = self._load(value)
 
     def run(self, chunks: list[Chunk]) -> tuple[Floats, Floats]:
         self._chunks, self._buffers = chunks, {}
+        if given := self._program.given:
+            self[given][:] = torch.cat([torch.tensor(chunk.given) for chunk in chunks])
         for op in self._program.ops:
             self._apply(op)
         logits, log_totals = self[self._program.logits], self[self._program.log_total][:, 0]
         return logits.cpu().numpy(), log_totals.cpu().numpy()
 
+    def flush(self, chunk: Chunk) -> None:
+        last_run, self._chunks, self._buffers = self._buffers, [chunk], {}
+        for op in self._program.ops:
+            if isinstance(op, ops.Conv | ops.Scan):
+                self._apply(op)
+        self._buffers = last_run
+
+    def hidden(self) -> Floats:
+        return self[self._program.hidden].cpu().numpy()
+
     def close(self) -> None:
-        self._weights.clear()
+        self._matrices.clear()
 
     def __getitem__(self, view: View) -> Tensor:
         buffer = view.buffer
         if buffer not in self._buffers:
             rows = sum(c.outputs if buffer.per_output else len(c.tokens) for c in self._chunks)
-            shape = (rows, buffer.width)
+            shape = (rows * buffer.copies, buffer.width)
             self._buffers[buffer] = torch.empty(shape, dtype=torch.float32, device=self._device)
         return self._buffers[buffer][:, view.start : view.start + view.width]
 
-    def _load(self, weights: Matrix | Vector) -> Tensor:
-        if isinstance(weights, Vector):
-            return weights.read().to(self._device, copy=True)
-        parts = weights.read()
-        first = next(parts)
-        whole = torch.empty(weights.rows, weights.columns, dtype=first.dtype, device=self._device)
-        row = 0
-        for part in chain([first], parts):
-            whole[row : row + len(part)] = part
+    def _load(self, matrix: Matrix) -> Tensor | _Coded:
+        wholes: list[Tensor] = []
+        rows, row, coding = matrix.experts * matrix.rows, 0, None
+        for part in matrix.read():
+            if isinstance(part, Codes):
+                coding, (low, high) = part.coding, part.codes.chunk(2, dim=-1)
+                tensors = [low | high << 4 if coding.levels else part.codes, part.scales]
+            else:
+                tensors = [part]
+            wholes = wholes or [
+                t.new_empty(rows, *t.shape[1:], device=self._device) for t in tensors
+            ]
+            for whole, tensor in zip(wholes, tensors, strict=True):
+                whole[row : row + len(part)] = tensor
             row += len(part)
-        return whole
+        return _Coded(coding, matrix.columns, *wholes) if coding else wholes[0]
 
     def _index(self, values: Ints | list[int] | tuple[int, ...]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)
@@ -84,7 +125,16 @@ class ReferenceRunner:
 
     def _read_state(self, tiles: Tiles, chunk: Chunk) -> Tensor:
         state = self._pool.view(torch.float32).view(-1)[self._state_index(tiles, chunk.recurrent)]
-        return state if chunk.position else torch.zeros_like(state)
+        return state if chunk.stored[0] else torch.zeros_like(state)
+
+    def _since_stored(self, tiles: Tiles, chunk: Chunk, inputs: Tensor) -> Tensor:
+        """The chunk's inputs, after those in its ring."""
+        if ring := chunk.ring:
+            key = ring.number, tiles.ring_offset
+            earlier = self._rings.get(key, inputs)[: chunk.position - ring.stored_at]
+            inputs = torch.cat([earlier, inputs])
+            self._rings[key] = inputs[ring.store_at - ring.stored_at :]
+        return inputs
 
     def _write_state(self, tiles: Tiles, blocks: Ints, state: Tensor) -> None:
         self._pool.view(torch.float32).view(-1)[self._state_index(tiles, blocks)] = state
@@ -96,26 +146,52 @@ class ReferenceRunner:
     @_apply.register
     def _embed(self, op: ops.Embed) -> None:
         tokens = torch.cat([self._index(chunk.tokens) for chunk in self._chunks])
-        self[op.out][:] = self._weights[op.table][tokens].float() * op.scale
+        self[op.out][:] = self._matrices[op.table][tokens].float() * op.scale
 
     @_apply.register
     def _matmul(self, op: ops.Matmul) -> None:
         x, out = self[op.x], self[op.out]
-        y, weight = torch.empty_like(out), self._weights[op.weight]
-        rows = _TEMPORARY_FLOATS // op.x.width
-        for part, columns in zip(weight.split(rows), y.split(rows, dim=1), strict=True):
-            if part.dtype != torch.float32:
-                part = self._widened[: part.numel()].view_as(part).copy_(part)
-            columns[:] = x @ part.T
-        if op.bias:
-            y += self._weights[op.bias]
+        y, weight, width = torch.empty_like(out), self._matrices[op.weight], op.weight.rows
+        experts, counts = [0], [len(x)]
+        if op.routes:
+            found = self[op.routes][:, 0].long().unique_consecutive(return_counts=True)
+            experts, counts = (each.tolist() for each in found)
+        for expert, inputs, outputs in zip(experts, x.split(counts), y.split(counts), strict=True):
+            row = expert * width
+            for columns in outputs.split(_TEMPORARY_FLOATS // op.x.width, dim=1):
+                part = weight[row : (row := row + columns.shape[1])]
+                if part.dtype != torch.float32:
+                    part = self._widened[: part.numel()].view_as(part).copy_(part)
+                columns[:] = inputs @ part.T
+            if op.bias:
+                outputs += self._vectors[op.bias].view(-1, width)[expert]
         out[:] = out + y * op.scale if op.add else y * op.scale
+
+    @_apply.register
+    def _route(self, op: ops.Route) -> None:
+        logits, copies = self[op.logits], op.routes.buffer.copies
+        scores = logits.sigmoid() if op.sigmoid else logits.softmax(1)
+        experts = (scores + self._vectors[op.bias] if op.bias else scores).topk(copies).indices
+        weights = scores.gather(1, experts)
+        if op.normalise:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+        weights *= op.scale * self._vectors[op.factors][experts] if op.factors else op.scale
+        in_order, order = experts.flatten().sort()
+        self[op.routes][:] = torch.stack([in_order, order.argsort(), weights.flatten()], dim=1)
+        self[op.out][:] = self[op.x][order // copies]
+
+    @_apply.register
+    def _combine(self, op: ops.Combine) -> None:
+        routes, out = self[op.routes], self[op.out]
+        weighed = self[op.x][routes[:, 1].long()] * routes[:, 2:]
+        y = weighed.unflatten(0, (len(out), op.routes.buffer.copies)).sum(1) * op.scale
+        out[:] = out + y if op.add else y
 
     @_apply.register
     def _norm(self, op: ops.Norm) -> None:
         x, out = self[op.x].unflatten(1, (-1, op.group)), self[op.out]
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.eps)
-        y = x.flatten(1) * self._weights[op.weight]
+        y = x.flatten(1) * self._vectors[op.weight]
         out[:] = out + y if op.add else y
 
     @_apply.register
@@ -127,12 +203,20 @@ class ReferenceRunner:
                 gate = F.gelu(self[op.gate], approximate="tanh")
             case Activation.SIGMOID:
                 gate = self[op.gate].sigmoid()
+            case Activation.CLAMPED:
+                gate = self[op.gate].clamp(max=op.limit)
+                gate *= (op.slope * gate).sigmoid()
+                self[op.x].clamp_(-op.limit, op.limit).add_(1)
         self[op.x].mul_(gate)
+
+    @_apply.register
+    def _scale(self, op: ops.Scale) -> None:
+        self[op.x].mul_(self._vectors[op.factor])
 
     @_apply.register
     def _angles(self, op: ops.Angles) -> None:
         positions = [self._range(c.position, c.position + len(c.tokens)) for c in self._chunks]
-        angles = torch.cat(positions).float()[:, None] * self._weights[op.frequencies]
+        angles = torch.cat(positions).float()[:, None] * self._vectors[op.frequencies]
         self[op.out][:] = torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
 
     @_apply.register
@@ -144,73 +228,102 @@ class ReferenceRunner:
 
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
-        heads, dim = op.k.width // op.head_dim, op.head_dim
-        pages = self._pool[:, : 2 * op.k.width * PAGE_TOKENS].unflatten(1, (heads, 2, -1))
-        # Both as [block, token, head, dimension].
-        keys = pages[:, :, 0].unflatten(2, (dim, PAGE_TOKENS)).permute(0, 3, 1, 2)
-        values = pages[:, :, 1].unflatten(2, (PAGE_TOKENS, dim)).permute(0, 2, 1, 3)
+        heads, dim = op.kv_heads, op.head_dim
+        size = PAGE_TOKENS * dim  # of one head's keys or values in a page
+        per_block, first_piece = (
+            self._pool.shape[1] // size,
+            op.offset // self._pool.itemsize // size,
+        )
+        pieces = first_piece + self._range(0, heads) * (1 if op.latent else 2)
+        # Both as [block, piece, token, dimension].
+        keys = self._pool.unflatten(1, (per_block, dim, PAGE_TOKENS)).mT
+        values = keys if op.latent else self._pool.unflatten(1, (per_block, PAGE_TOKENS, dim))
         for chunk, rows in self._each_chunk():
-            count = len(chunk.tokens)
-            first = max(0, chunk.position - op.window + 1) if op.window else 0
-            seen = self._range(first, chunk.position + count)
-            table = self._index((chunk.window if op.window else chunk.full)[:, op.layer])
-            blocks, slots = table[seen // PAGE_TOKENS], seen % PAGE_TOKENS
-            writes = op.window or not chunk.replays
-            for stored, new in ((keys, op.k), (values, op.v)) if writes else ():
-                added = self[new][rows].unflatten(1, (heads, dim)).to(stored.dtype)
-                stored[blocks[-count:], slots[-count:]] = added
-            k, v = keys[blocks, slots].float(), values[blocks, slots].float()
-            size = max(1, _TEMPORARY_FLOATS * dim // (len(seen) * op.q.width))
-            pieces = (seen[-count:], self[op.q][rows], self[op.out][rows])
-            for at, q, out in zip(*(piece.split(size) for piece in pieces), strict=True):
-                scores = torch.einsum("thgd,shd->hgts", q.unflatten(1, (heads, -1, dim)), k)
+            count, found = len(chunk.tokens), []
+            seen = self._range(
+                max(0, chunk.position - op.window + 1) if op.window else 0, chunk.end
+            )
+            pages = self._index(chunk.window if op.window else chunk.full)[seen // PAGE_TOKENS]
+            for stored, new, own in (
+                (keys, op.k, pieces),
+                (values, op.v, pieces + (not op.latent)),
+            ):
+                blocks, slots = pages[:, own // per_block], seen[:, None] % PAGE_TOKENS
+                if new and (op.window or not chunk.replays):
+                    added = self[new][rows].unflatten(1, (heads, dim)).to(stored.dtype)
+                    stored[blocks[-count:], own % per_block, slots[-count:]] = added
+                found.append(stored[blocks, own % per_block, slots].float())
+            at_once = max(1, _TEMPORARY_FLOATS * dim // (len(seen) * op.q.width))
+            parts = (seen[-count:], self[op.q][rows], self[op.out][rows])
+            for at, q, out in zip(*(part.split(at_once) for part in parts), strict=True):
+                scores = torch.einsum("thgd,shd->hgts", q.unflatten(1, (heads, -1, dim)), found[0])
                 age = at[:, None] - seen
-                hidden = (age < 0) | (age >= op.window) if op.window else age < 0
-                weights = (scores * op.scale).masked_fill(hidden, -torch.inf).softmax(-1)
-                out[:] = torch.einsum("hgts,shd->thgd", weights, v).flatten(1)
+                too_old = age >= op.window if op.window else (seen < op.first) & (age > 0)
+                hidden = (age < 0) | too_old
+                scores = (scores * op.scale).masked_fill(hidden, -torch.inf)
+                weights = scores.softmax(-1)
+                if op.sinks:
+                    sinks = self._vectors[op.sinks].view(heads, -1, 1, 1)
+                    weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+                out[:] = torch.einsum("hgts,shd->thgd", weights, found[1]).flatten(1)
 
     @_apply.register
     def _conv(self, op: ops.Conv) -> None:
         kept = op.state.rows
         for chunk, rows in self._each_chunk():
-            inputs = torch.cat([self._read_state(op.state, chunk), self[op.x][rows]])
-            y = (inputs.unfold(0, kept + 1, 1) * self._weights[op.weight].T).sum(-1)
-            self[op.x][rows] = F.silu(y + self._weights[op.bias] if op.bias else y)
-            self._write_state(op.state, chunk.recurrent, inputs[len(chunk.tokens) :])
-            for position, blocks in chunk.snapshots.items():
-                self._write_state(op.state, blocks, inputs[position - chunk.position :][:kept])
+            start, store_at = chunk.stored
+            since = self._since_stored(op.state, chunk, self[op.x][rows])
+            inputs = torch.cat([self._read_state(op.state, chunk), since])
+            y = (inputs.unfold(0, kept + 1, 1) * self._vectors[op.weight].T).sum(-1)
+            y = y[chunk.position - start :]
+            self[op.x][rows] = F.silu(y + self._vectors[op.bias] if op.bias else y)
+            for position, blocks in (*chunk.snapshots.items(), (store_at, chunk.recurrent)):
+                self._write_state(op.state, blocks, inputs[position - start :][:kept])
 
     @_apply.register
     def _decay(self, op: ops.Decay) -> None:
         dt = self[op.dt]
-        dt[:] = F.softplus(dt + self._weights[op.bias]).clamp(op.low, op.high)
-        self[op.out][:] = torch.exp(-self._weights[op.rate].exp() * dt)
+        dt[:] = F.softplus(dt + self._vectors[op.bias]).clamp(op.low, op.high)
+        self[op.out][:] = torch.exp(-self._vectors[op.rate].exp() * dt)
 
     @_apply.register
     def _scan(self, op: ops.Scan) -> None:
-        heads, dim = op.decay.width, op.state.rows
-        # q and k as [token, dimension, head, 1]; the state as [dimension, head, column].
-        repeats = heads * dim // op.k.width
-        q, k = (
-            self[view].unflatten(1, (-1, dim)).repeat_interleave(repeats, 1).mT[..., None]
-            for view in (op.q, op.k)
+        heads, dim, views = (
+            op.strength.width,
+            op.state.rows,
+            (op.q, op.k, op.v, op.decay, op.strength),
         )
-        v, out = (self[view].unflatten(1, (heads, -1)) for view in (op.v, op.out))
-        decay, strength = self[op.decay][..., None], self[op.strength][..., None]
+        inputs, repeats = (
+            torch.cat([self[view] for view in views], dim=1),
+            heads * dim // op.k.width,
+        )
+        out = self[op.out].unflatten(1, (heads, -1))
         for chunk, rows in self._each_chunk():
+            start, store_at = chunk.stored
+            since = self._since_stored(op.state, chunk, inputs[rows])
+            q, k, v, decay, strength = since.split([view.width for view in views], dim=1)
+            # These as [token, dimension, head, 1]; the state as [dimension, head, column].
+            q, k = (
+                x.unflatten(1, (-1, dim)).repeat_interleave(repeats, 1).mT[..., None]
+                for x in (q, k)
+            )
+            decay = decay.unflatten(1, (heads, -1)).mT[..., None]
+            v, strength = v.unflatten(1, (heads, -1)), strength[..., None]
             state = self._read_state(op.state, chunk).unflatten(1, (heads, -1))
-            for position, row in enumerate(range(rows.start, rows.stop), chunk.position + 1):
-                state *= decay[row]
+            for i, position in enumerate(range(start + 1, chunk.end + 1)):
+                state *= decay[i]
                 if op.delta:
-                    state += k[row] * (strength[row].sigmoid() * (v[row] - (k[row] * state).sum(0)))
+                    state += k[i] * (strength[i].sigmoid() * (v[i] - (k[i] * state).sum(0)))
                 else:
-                    state += k[row] * (strength[row] * v[row])
-                out[row] = (q[row] * state).sum(0)
+                    state += k[i] * (strength[i] * v[i])
+                if position > chunk.position:
+                    out[rows.start + position - chunk.position - 1] = (q[i] * state).sum(0)
                 if position in chunk.snapshots:
                     self._write_state(op.state, chunk.snapshots[position], state.flatten(1))
-            self._write_state(op.state, chunk.recurrent, state.flatten(1))
+                if position == store_at:
+                    self._write_state(op.state, chunk.recurrent, state.flatten(1))
         if op.skip:
-            out += self._weights[op.skip][:, None] * v
+            out += self._vectors[op.skip][:, None] * self[op.v].unflatten(1, (heads, -1))
 
     @_apply.register
     def _select(self, op: ops.Select) -> None:

@@ -12,6 +12,26 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
 
+@dataclass(frozen=True, slots=True)
+class Ring:
+    """Lets the stored recurrent state lag. The ring has what the tokens since did to it, by their
+    positions, so to take a token back is only to start the next chunk earlier."""
+
+    number: int
+    stored_at: int  # the position of the stored state, at most the chunk's
+    store_at: int  # that it is to be brought to, at most the chunk's end
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that a runner is asked for."""
+
+    rows: int
+    outputs: int
+    rings: int = 0
+    ring_slots: int = 1
+
+
 @dataclass(slots=True)
 class Chunk:
     """Consecutive tokens of one sequence, and the pool blocks that hold its state."""
@@ -19,11 +39,22 @@ class Chunk:
     tokens: Ints
     position: int  # of the first token
     outputs: int  # how many of the last tokens need logits
-    full: Ints  # [page, layer]
-    window: Ints  # [page, layer]
+    full: Ints  # [page, block]
+    window: Ints  # [page, block]
     recurrent: Ints  # [1, block]
     snapshots: dict[int, Ints]  # blocks that get the recurrent state as it is at a position
     replays: bool = False  # its full KV is in the pool already, and must be left as it is
+    ring: Ring | None = None
+    given: Floats | None = None  # a row for each token, if the program takes any
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+    @property
+    def stored(self) -> tuple[int, int]:
+        """The positions of the stored recurrent state, before and after."""
+        return (self.ring.stored_at, self.ring.store_at) if self.ring else (self.position, self.end)
 
 
 class Runner(Protocol):
@@ -32,5 +63,11 @@ class Runner(Protocol):
 
         Both are valid until the next call.
         """
+
+    def flush(self, chunk: Chunk) -> None:
+        """Runs a chunk that has a ring and no tokens. What `run` returned stays valid."""
+
+    def hidden(self) -> Floats:
+        """The program's `hidden` in the last run. It is valid until the next."""
 
     def close(self) -> None: ...

@@ -6,11 +6,27 @@ from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Activation, View
 from warmturn.model.graph import Graph
-from warmturn.model.parts import Projection, RMSNorm, linear, project
+from warmturn.model.parts import Out, RMSNorm, constant, linear, project, whole
 from warmturn.model.rope import Rope
-from warmturn.model.weights import Rows
+from warmturn.model.stored import Rows
+from warmturn.model.weights import Precision
 
-_MAX_HEAD_DIM, _MAX_GROUP = 1024, 256  # what the native kernel's scratch holds
+MAX_HEAD_DIM, _MAX_GROUP = 1024, 256  # what the native kernel's scratch holds
+
+
+@dataclass(frozen=True)
+class Kv:
+    """What a layer caches."""
+
+    heads: int
+    head_dim: int
+    window: int = 0
+    is_latent: bool = False
+
+    @property
+    def elements(self) -> int:
+        """For each token."""
+        return self.heads * self.head_dim * (1 if self.is_latent else 2)
 
 
 @dataclass(frozen=True)
@@ -25,39 +41,52 @@ class Attention:
     qkv_bias: bool = False
     out_bias: bool = False
     gated: bool = False  # q_proj also holds, for each head, a gate on its output
+    sinks: bool = False
+    v_norm_eps: float | None = None  # of a norm without weights
+    v_from_k: bool = False  # through that norm
+    borrows_kv: bool = False  # from the last layer of its class that has its own
+    first: int = 0  # the first position that later ones see
 
     def __post_init__(self) -> None:
         group, rest = divmod(self.heads, self.kv_heads)
-        if rest or group > _MAX_GROUP or self.head_dim > _MAX_HEAD_DIM:
+        if rest or group > _MAX_GROUP or self.head_dim > MAX_HEAD_DIM:
             raise SetupError(
                 f"num_attention_heads={self.heads} with num_key_value_heads={self.kv_heads} "
                 f"and head_dim={self.head_dim} is not supported"
             )
 
     @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_dim
+    def kv(self) -> Kv:
+        return Kv(self.kv_heads, self.head_dim, self.window)
 
-    def record(self, graph: Graph, prefix: str, x: View) -> Projection:
-        name, dim = f"{prefix}.self_attn", self.head_dim
-        q_width, kv_width = self.heads * dim, self.kv_width
-        parts = [Rows(f"{name}.{p}_proj.weight", (kv_width, x.width)) for p in "kv"]
+    def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
+        name, dim, owns = f"{prefix}.self_attn.", self.head_dim, not self.borrows_kv
+        q_width, k_width = self.heads * dim, self.kv_heads * dim * owns
+        v_width = 0 if self.v_from_k else k_width
+        widths = {"q_proj": q_width * (1 + self.gated), "k_proj": k_width, "v_proj": v_width}
+        parts = [part for part in whole(name, x, **widths) if part.span]
         if self.gated:
-            query = (f"{name}.q_proj.weight", (2 * q_width, x.width))
-            halves = [Rows(*query, start, dim) for start in range(0, 2 * q_width, dim)]
+            query = parts.pop(0)
+            halves = [Rows(query.name, query.shape, start, dim) for start in query.span[::dim]]
             parts = halves[::2] + parts + halves[1::2]
-        else:
-            parts.insert(0, Rows(f"{name}.q_proj.weight", (q_width, x.width)))
-        projected = linear(graph, x, "qkv", parts, self.qkv_bias)
-        q, k, v, gate = projected.split(q_width, kv_width, kv_width, q_width * self.gated)
-        if self.qk_norm:
-            self.qk_norm.record_per_head(graph, f"{name}.q_norm", q, dim)
-            self.qk_norm.record_per_head(graph, f"{name}.k_norm", k, dim)
+        projected = linear(graph, x, "qkv", parts, self.qkv_bias, Precision.BYTES)
+        q, k, v, gate = projected.split(q_width, k_width, v_width, q_width * self.gated)
+        if not owns:  # checkpoints may hold them all the same
+            graph.weights.ignore(f"{name}k_", f"{name}v_")
+        elif self.v_norm_eps is not None:
+            source, v = (k, k.like("values")) if self.v_from_k else (v, v)
+            graph.add(ops.Norm(v, source, constant(1, k_width), dim, self.v_norm_eps))
+        for norm, view in (("q_norm", q), ("k_norm", k)):
+            if self.qk_norm and view.width:
+                self.qk_norm.record_per_head(graph, name + norm, view, dim)
         if self.rope:
-            self.rope.record(graph, projected.split(q_width + kv_width)[0], dim)
-        out = q.like("mixed")
-        layer, layers = graph.kv_layer(self.window)
-        graph.add(ops.Attention(out, q, k, v, dim, self.scale, self.window, layer, layers))
+            self.rope.record(graph, projected.split(q_width + k_width)[0], dim)
+
+        mixed, offset = q.like("mixed"), graph.kv_offset(self.window, self.kv.elements, owns)
+        sinks = graph.weights.vector(f"{name}sinks", self.heads) if self.sinks else None
+        keys, values = (k, v) if owns else (None, None)
+        how = self.kv_heads, dim, self.scale, self.window, offset
+        graph.add(ops.Attention(mixed, q, keys, values, *how, sinks=sinks, first=self.first))
         if self.gated:
-            graph.add(ops.Gate(out, gate, Activation.SIGMOID))
-        return project(graph, out, f"{name}.o_proj", x.width, self.out_bias)
+            graph.add(ops.Gate(mixed, gate, Activation.SIGMOID))
+        project(graph, mixed, f"{name}o_proj", out, self.out_bias)

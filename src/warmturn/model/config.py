@@ -38,7 +38,7 @@ def read_config(folder: Path) -> ModelConfig:
     fields.require(config, "attention_chunk_size")
     fields.require(config, "dual_chunk_attention_config")
     fields.require(config, "attn_logit_softcapping")
-    if config is not outer:  # the wrappers in transformers drop it, so its meaning is in doubt
+    if config is not outer and model_type != "gemma4":  # transformers drops it from the others
         fields.require(config, "final_logit_softcapping")
     try:
         decoder = FAMILIES[model_type](config)
@@ -63,20 +63,29 @@ def _check_kind(raw: dict[str, Any]) -> str:
             f"the architecture {architectures} (model_type {model_type!r}) is not supported; "
             f"these model types are: {', '.join(FAMILIES)}"
         )
-    family = model_type.removesuffix("_text")
+    family = model_type.removesuffix("_text").replace("_", "")
+    known = (f"{family}forcausallm", f"{family}forconditionalgeneration")
     for name in architectures if isinstance(architectures, list) else [architectures]:
-        if str(name).lower() not in (f"{family}forcausallm", f"{family}forconditionalgeneration"):
+        if str(name).lower().replace("_", "") not in known:
             raise SetupError(f"the architecture {name} is not supported")
     for section in (raw, raw.get("text_config")):
         if not isinstance(section, dict):
             continue
-        if section.get("per_layer_config"):
+        if not _varies_as_served(family, section.get("per_layer_config") or {}):
             raise SetupError("the config's per_layer_config is not supported")
         for field in _QUANTISATION:
             if scheme := section.get(field):
                 method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-                raise SetupError(f"quantised weights are not supported ({field}: {method})")
+                if (family, field, method) != ("gptoss", "quantization_config", "mxfp4"):
+                    raise SetupError(f"quantised weights are not supported ({field}: {method})")
         dtype = section.get("dtype") or section.get("torch_dtype") or "float32"
         if dtype not in ("bfloat16", "float16", "float32"):
             raise SetupError(f"weights of dtype {dtype} are not supported")
     return model_type
+
+
+def _varies_as_served(family: str, layers: object) -> bool:
+    allowed = {"head_dim", "num_key_value_heads"} if family == "gemma4" else set()
+    return isinstance(layers, dict) and all(
+        isinstance(each, dict) and each.keys() <= allowed for each in layers.values()
+    )

@@ -1,32 +1,30 @@
 """The decoder that every family describes, and its recording as a list of ops."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
-from warmturn.cache.layout import Layout
+from warmturn.cache.layout import Heads, Layout
+from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Buffer, Program, View
 from warmturn.kernels.step import PAGE_TOKENS
-from warmturn.model.attention import Attention
+from warmturn.model.attention import Attention, Kv
 from warmturn.model.graph import Graph
-from warmturn.model.parts import Projection, RMSNorm
-from warmturn.model.weights import Rows, Weights
+from warmturn.model.latent import LatentAttention
+from warmturn.model.parts import Block, Out, RMSNorm
+from warmturn.model.stored import Rows
+from warmturn.model.weights import Precision, Weights
 
 EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _BLOCK_BYTES_WITHOUT_KV = 16 << 10
 
 
-class Block(Protocol):
-    """A mixer or an MLP."""
-
-    def record(self, graph: Graph, prefix: str, x: View) -> Projection: ...
-
-
 @dataclass(frozen=True)
 class Norms:
-    """The names of the norms before a block and, in some families, after it."""
+    """The names of the norms before a block and after it, where it has them."""
 
-    before: str
+    before: str | None
     after: str | None = None
 
 
@@ -35,7 +33,7 @@ class Decoder:
     vocab_size: int
     hidden_size: int
     mixers: tuple[Block, ...]  # one for each layer
-    mlp: Block
+    mlps: tuple[Block, ...] | Block  # the same, or one for all
     norm: RMSNorm
     mixer_norms: Norms = Norms("input_layernorm")
     mlp_norms: Norms = Norms("post_attention_layernorm")
@@ -43,65 +41,102 @@ class Decoder:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
+    after_embedding: Callable[[Graph, View], None] | None = None
+    after_layer: Callable[[Graph, int, View], None] | None = None
+    prefix: str = ""  # of the names of its layers and its last norm
+    mtp: "Decoder | None" = None  # a head that foresees the token after the next
+
+    def mlp(self, layer: int) -> Block:
+        return self.mlps[layer] if isinstance(self.mlps, tuple) else self.mlps
 
 
 @dataclass(frozen=True)
 class Recording:
     program: Program
     layout: Layout
-    block_bytes: int  # one page of one attention layer
+    block_bytes: int
     recurrent_used: tuple[int, ...]  # bytes of each of its blocks
-    head_dim: int
+    heads: Heads
     replay_tokens: int | None  # that rebuild a window exactly, if any do
 
 
-def record(decoder: Decoder, weights: Weights, tied: bool, kv_element_bytes: int) -> Recording:
-    attention = [mixer for mixer in decoder.mixers if isinstance(mixer, Attention)]
-    layer_bytes = max((2 * a.kv_width * kv_element_bytes for a in attention), default=0)
-    windows = [a.window for a in attention]
-    graph = Graph(weights, layer_bytes * PAGE_TOKENS or _BLOCK_BYTES_WITHOUT_KV, windows)
-    program = _record_ops(decoder, graph, tied)
+def record(
+    decoder: Decoder, weights: Weights, tied: bool, kv_element_bytes: int, all_hidden: bool = False
+) -> Recording:
+    """With `all_hidden`, the program's `hidden` has a row for each token."""
+    cached = [
+        mixer.kv
+        for mixer in decoder.mixers
+        if isinstance(mixer, LatentAttention)
+        or (isinstance(mixer, Attention) and not mixer.borrows_kv)
+    ]
+    full, window = ([kv for kv in cached if bool(kv.window) == slides] for slides in (False, True))
+    block_bytes = _block_elements(full, window) * PAGE_TOKENS * kv_element_bytes
+    graph = Graph(weights, block_bytes or _BLOCK_BYTES_WITHOUT_KV, kv_element_bytes)
+    program = _record_ops(decoder, graph, tied, all_hidden)
     layout = Layout(
-        full_bytes_per_token=layer_bytes * windows.count(0),
-        window_bytes_per_token=layer_bytes * (len(windows) - windows.count(0)),
-        window=max(windows, default=0) or None,
+        full_bytes_per_token=kv_element_bytes * sum(kv.elements for kv in full),
+        window_bytes_per_token=kv_element_bytes * sum(kv.elements for kv in window),
+        window=window[0].window if window else None,
         recurrent_bytes=graph.recurrent_bytes,
     )
     # Each sliding layer widens what the tail depends on. Recurrent state cannot go back at all.
-    replay_tokens = 0 if layout.recurrent_bytes else sum(window - 1 for window in windows if window)
-    used, head_dim = tuple(graph.recurrent_used.values()), attention[0].head_dim if attention else 0
-    return Recording(program, layout, graph.block_bytes, used, head_dim, replay_tokens or None)
+    replay_tokens = 0 if layout.recurrent_bytes else sum(kv.window - 1 for kv in window)
+    full_dim, window_dim = (
+        (each or cached)[0].head_dim if cached else 0 for each in (full, window)
+    )
+    heads = Heads(full_dim, window_dim, is_latent=any(kv.is_latent for kv in full))
+    used = tuple(graph.recurrent_used.values())
+    return Recording(program, layout, graph.block_bytes, used, heads, replay_tokens or None)
 
 
-def _record_ops(decoder: Decoder, graph: Graph, tied: bool) -> Program:
+def _block_elements(*classes: list[Kv]) -> int:
+    """For each token. A block holds whole K or V heads, and is one layer's if all are alike."""
+    layers = [kv for each in classes for kv in each]
+    size = math.lcm(math.gcd(*(kv.elements for kv in layers)), *(kv.head_dim for kv in layers))
+    if any(
+        len(set(each)) > 1 or sum(kv.elements for kv in each) % size for each in classes if each
+    ):
+        shapes = sorted({f"{kv.heads} heads of {kv.head_dim}" for kv in layers})
+        raise SetupError(f"layers with {' and '.join(shapes)} cannot share one pool")
+    return size
+
+
+def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) -> Program:
     def add_block(block: Block, norms: Norms, prefix: str, residual: View) -> None:
-        x = residual.like("normed")
-        decoder.norm.record(graph, f"{prefix}.{norms.before}", x, residual)
-        last = block.record(graph, prefix, x)
+        x = residual.like("normed") if norms.before else residual
+        if norms.before:
+            decoder.norm.record(graph, f"{prefix}.{norms.before}", x, residual)
         if norms.after:
-            graph.add(ops.Matmul(x, last.x, last.weight, last.bias))
-            decoder.norm.record(graph, f"{prefix}.{norms.after}", residual, x, add=True)
+            block.record(graph, prefix, x, Out(result := residual.like("result")))
+            decoder.norm.record(graph, f"{prefix}.{norms.after}", residual, result, add=True)
         else:
-            scale = decoder.residual_scale
-            graph.add(ops.Matmul(residual, last.x, last.weight, last.bias, scale, add=True))
+            block.record(graph, prefix, x, Out(residual, decoder.residual_scale, add=True))
 
     weights, shape = graph.weights, (decoder.vocab_size, decoder.hidden_size)
-    embedding = weights.matrix(Rows(EMBEDDING, shape))
+    embedding = weights.matrix(Rows(EMBEDDING, shape), precision=Precision.BYTES)
     x = Buffer("residual", decoder.hidden_size).view
+    selected = Buffer("residual", decoder.hidden_size, per_output=True).view
     graph.add(ops.Embed(x, embedding, decoder.embedding_scale))
+    if decoder.after_embedding:
+        decoder.after_embedding(graph, x)
     for index, mixer in enumerate(decoder.mixers):
-        add_block(mixer, decoder.mixer_norms, f"layers.{index}", x)
-        if index == len(decoder.mixers) - 1:  # no state depends on what follows
-            selected = Buffer("residual", decoder.hidden_size, per_output=True).view
+        prefix = f"{decoder.prefix}layers.{index}"
+        add_block(mixer, decoder.mixer_norms, prefix, x)
+        if index == len(decoder.mixers) - 1 and not all_hidden:  # no state depends on what follows
             graph.add(ops.Select(selected, x))
             x = selected
-        add_block(decoder.mlp, decoder.mlp_norms, f"layers.{index}", x)
-    decoder.norm.record(graph, "norm", x, x)
+        add_block(decoder.mlp(index), decoder.mlp_norms, prefix, x)
+        if decoder.after_layer:
+            decoder.after_layer(graph, index, x)
+    decoder.norm.record(graph, f"{decoder.prefix}norm", x, x)
+    if all_hidden:
+        graph.add(ops.Select(selected, x))
 
     # As in transformers, a stored head that differs from the embedding wins over tying.
     shared = tied and weights.drop_if_copy(_HEAD, EMBEDDING)
-    head = embedding if shared else weights.matrix(Rows(_HEAD, shape))
-    logits, log_total = x.like("logits", decoder.vocab_size), x.like("log total", 1)
-    graph.add(ops.Matmul(logits, x, head, scale=decoder.logit_scale))
+    head = embedding if shared else weights.matrix(Rows(_HEAD, shape), precision=Precision.BYTES)
+    logits, log_total = selected.like("logits", decoder.vocab_size), selected.like("log total", 1)
+    graph.add(ops.Matmul(logits, selected, head, scale=decoder.logit_scale))
     graph.add(ops.LogSumExp(log_total, logits, decoder.logit_softcap))
-    return Program(tuple(graph.ops), logits, log_total)
+    return Program(tuple(graph.ops), logits, log_total, graph.ring_floats, x, graph.given)

@@ -1,16 +1,15 @@
-"""The Gated DeltaNet mixer."""
+"""The mixers that follow the delta rule: Gated DeltaNet, and Kimi Delta Attention."""
 
 import math
 from dataclasses import dataclass
-
-import torch
+from itertools import accumulate
 
 from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Activation, Vector, View
 from warmturn.model.graph import Graph
-from warmturn.model.parts import Projection, RMSNorm, convolve, linear, project
-from warmturn.model.weights import Rows
+from warmturn.model.parts import Out, RMSNorm, constant, convolve, linear, project, whole
+from warmturn.model.stored import Rows
 
 _L2_EPS = 1e-6
 
@@ -23,32 +22,74 @@ class GatedDelta:
     value_dim: int
     conv_taps: int
     norm: RMSNorm
+    by_key_head: bool = False  # its inputs are two matrices, with each key head's rows together
 
     def __post_init__(self) -> None:
         if self.value_heads % self.key_heads:
             raise SetupError("linear_num_key_heads must divide linear_num_value_heads")
 
-    def record(self, graph: Graph, prefix: str, x: View) -> Projection:
-        name, heads = f"{prefix}.linear_attn", self.value_heads
+    def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
+        name, heads = f"{prefix}.linear_attn.", self.value_heads
         keys, values = self.key_heads * self.key_dim, heads * self.value_dim
         widths = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
-        parts = [Rows(f"{name}.in_proj_{p}.weight", (w, x.width)) for p, w in widths.items()]
+        parts = whole(f"{name}in_proj_", x, **widths)
+        if self.by_key_head:
+            parts = self._gathered(f"{name}in_proj_qkvz.weight", x, keys, keys, values, values)
+            parts += self._gathered(f"{name}in_proj_ba.weight", x, heads, heads)
         qkv, gate, strength, dt = linear(graph, x, "delta", parts).split(*widths.values())
-        convolve(graph, qkv, f"{name}.conv1d", self.conv_taps, bias=False)
-        q, k, v = qkv.split(keys, keys, values)
-        graph.add(self._to_length(q, self.key_dim**-0.5))
-        graph.add(self._to_length(k, 1.0))
+        convolve(graph, qkv, f"{name}conv1d", self.conv_taps, bias=False)
+        rate, bias = (graph.weights.vector(name + p, heads) for p in ("A_log", "dt_bias"))
+        graph.add(ops.Decay(decay := dt.like("decay"), dt, rate, bias))
+        mixed = _scan(graph, qkv.split(keys, keys, values), decay, strength, self.key_dim)
+        self.norm.record_per_head(graph, f"{name}norm", mixed, self.value_dim)
+        graph.add(ops.Gate(mixed, gate, Activation.SILU))
+        project(graph, mixed, f"{name}out_proj", out)
 
-        decay, out = dt.like("decay"), v.like("mixed")
-        rate, bias = (graph.weights.vector(f"{name}.{p}", heads) for p in ("A_log", "dt_bias"))
-        graph.add(ops.Decay(decay, dt, rate, bias))
-        state = graph.state(self.key_dim, values, math.gcd(self.value_dim, ops.SCAN_COLUMNS))
-        graph.add(ops.Scan(out, q, k, v, decay, strength, skip=None, delta=True, state=state))
-        self.norm.record_per_head(graph, f"{name}.norm", out, self.value_dim)
-        graph.add(ops.Gate(out, gate, Activation.SILU))
-        return project(graph, out, f"{name}.out_proj", x.width)
+    def _gathered(self, name: str, x: View, *widths: int) -> list[Rows]:
+        counts = [width // self.key_heads for width in widths]
+        return [
+            Rows(name, (sum(widths), x.width), head * sum(counts) + start, count)
+            for start, count in zip(accumulate(counts, initial=0), counts, strict=False)
+            for head in range(self.key_heads)
+        ]
 
-    def _to_length(self, x: View, length: float) -> ops.Norm:
-        """Scales each head to a Euclidean length, which is an RMS norm with constant weights."""
-        weight = torch.full((x.width,), length * self.key_dim**-0.5, dtype=torch.float32)
-        return ops.Norm(x, x, Vector(lambda: weight), self.key_dim, _L2_EPS / self.key_dim)
+
+@dataclass(frozen=True)
+class KimiDelta:
+    """Each row of a head's state has its own decay."""
+
+    heads: int
+    dim: int
+    conv_taps: int
+    norm: RMSNorm
+
+    def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
+        name, dim, width = f"{prefix}.self_attn.", self.dim, self.heads * self.dim
+        widths = dict.fromkeys(["q_proj", "k_proj", "v_proj"], width)
+        widths |= {"b_proj": self.heads, "f_a_proj": dim, "g_a_proj": dim}
+        projected = linear(graph, x, "delta", whole(name, x, **widths))
+        *qkv, strength, forget, gate = projected.split(*widths.values())
+        for letter, view in zip("qkv", qkv, strict=True):
+            convolve(graph, view, f"{name}{letter}_conv1d", self.conv_taps, bias=False)
+        dt = linear(graph, forget, "dt", whole(name, forget, f_b_proj=width))
+        rates = graph.weights.vector(f"{name}A_log", 1, 1, self.heads, 1)
+        rate = Vector(lambda: rates.read().repeat_interleave(dim))
+        bias = graph.weights.vector(f"{name}dt_bias", width)
+        graph.add(ops.Decay(decay := dt.like("decay"), dt, rate, bias))
+        mixed = _scan(graph, qkv, decay, strength, dim)
+        self.norm.record_per_head(graph, f"{name}o_norm", mixed, dim)
+        gate = linear(graph, gate, "gate", whole(name, gate, g_b_proj=width))
+        graph.add(ops.Gate(mixed, gate, Activation.SIGMOID))
+        project(graph, mixed, f"{name}o_proj", out)
+
+
+def _scan(graph: Graph, qkv: list[View], decay: View, strength: View, key_dim: int) -> View:
+    (q, k, v), heads = qkv, strength.width
+    # To scale each head to a Euclidean length is an RMS norm with constant weights.
+    for x, length in ((q, key_dim**-0.5), (k, 1.0)):
+        weight = constant(length * key_dim**-0.5, x.width)
+        graph.add(ops.Norm(x, x, weight, key_dim, _L2_EPS / key_dim))
+    columns, mixed = math.gcd(v.width // heads, ops.SCAN_COLUMNS), v.like("mixed")
+    state = graph.state(key_dim, v.width, columns, noted=key_dim + decay.width // heads)
+    graph.add(ops.Scan(mixed, q, k, v, decay, strength, skip=None, delta=True, state=state))
+    return mixed

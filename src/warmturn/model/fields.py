@@ -57,12 +57,14 @@ def window(config: PreTrainedConfig) -> int:
     return size(config, "sliding_window", least=2) if sliding else 0
 
 
-def by_layer(config: PreTrainedConfig, **choices: T) -> tuple[T, ...]:
-    """For each layer, the choice that its entry in `layer_types` names."""
+def by_layer(
+    config: PreTrainedConfig, field: str = "layer_types", /, **choices: T
+) -> tuple[T, ...]:
+    """For each layer, the choice that its entry in the field names."""
     layers = size(config, "num_hidden_layers")
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * layers
+    kinds = getattr(config, field, None) or ["full_attention"] * layers
     if len(kinds) != layers:
-        raise SetupError(f"the config has {len(kinds)} layer_types for {layers} layers")
+        raise SetupError(f"the config has {len(kinds)} {field} for {layers} layers")
     for kind in kinds:
         if kind not in choices:
             raise SetupError(f"the layer type {kind!r} is not supported in {config.model_type}")

@@ -13,11 +13,16 @@ from warmturn.model.source import read_json
 IMMATERIAL = ("transformers_version", "_name_or_path")
 
 
-def fingerprint(folder: Path, weight_files: Sequence[Path], kv_dtype: str) -> bytes:
+def fingerprint(folder: Path, weight_files: Sequence[Path], kv_dtype: str, *variants: str) -> bytes:
     """Every byte of the weights is read: a fine-tune may differ in any of them."""
     config = {k: v for k, v in read_json(folder / "config.json").items() if k not in IMMATERIAL}
-    described = json.dumps([config, kv_dtype, list(map(file_digest, weight_files))], sort_keys=True)
+    hashes = list(map(file_digest, weight_files))
+    described = json.dumps([config, kv_dtype, hashes, *variants], sort_keys=True)
     return hashlib.blake2b(described.encode(), digest_size=16).digest()
+
+
+def of_part(whole: bytes, name: str) -> bytes:
+    return hashlib.blake2b(whole + name.encode(), digest_size=16).digest()
 
 
 def file_digest(path: Path) -> str:

@@ -4,21 +4,25 @@ import math
 from collections import Counter
 
 from warmturn.errors import SetupError
-from warmturn.kernels.ops import Op, Tiles
+from warmturn.kernels.ops import Op, Tiles, View
+from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.model.weights import Weights
 
 
 class Graph:
-    def __init__(self, weights: Weights, block_bytes: int, windows: list[int]):
-        """`windows` has each attention layer's window, or 0 for full attention."""
-        self.weights = weights
+    def __init__(self, weights: Weights, block_bytes: int, kv_element_bytes: int):
+        self.weights, self.block_bytes, self._kv_element_bytes = (
+            weights,
+            block_bytes,
+            kv_element_bytes,
+        )
         self.ops: list[Op] = []
-        self.block_bytes = block_bytes
+        self.given: View | None = None
         self.recurrent_bytes = 0  # the state itself
         self.recurrent_end = 0  # with the gaps at the ends of blocks
         self.recurrent_used: Counter[int] = Counter()  # bytes, by block
-        self._layers = Counter(windows)
-        self._taken: Counter[int] = Counter()
+        self.ring_floats = 0
+        self._page_bytes: Counter[int] = Counter()  # by window, which is 0 for full attention
 
     def add(self, op: Op) -> None:
         self.ops.append(op)
@@ -27,13 +31,16 @@ class Graph:
         if op not in self.ops:
             self.add(op)
 
-    def kv_layer(self, window: int) -> tuple[int, int]:
-        """The next layer number in the class, and how many layers the class has."""
-        self._taken[window] += 1
-        return self._taken[window] - 1, self._layers[window]
+    def kv_offset(self, window: int, elements: int, is_new: bool = True) -> int:
+        """Where in a page a layer with that many elements for each token lies: after the last of
+        its class, or else just where that one does."""
+        size_bytes = elements * PAGE_TOKENS * self._kv_element_bytes
+        self._page_bytes[window] += size_bytes * is_new
+        return self._page_bytes[window] - size_bytes
 
-    def state(self, rows: int, width: int, tile_columns: int) -> Tiles:
-        """Room for [rows, width] floats, in tiles whose width divides `tile_columns`."""
+    def state(self, rows: int, width: int, tile_columns: int, noted: int = 0) -> Tiles:
+        """Room for [rows, width] floats, in tiles whose width divides `tile_columns`. In a ring,
+        each tile notes a row and `noted` more floats for each token."""
         columns = math.gcd(width, tile_columns)
         while 4 * rows * columns > self.block_bytes:
             if columns % 2:
@@ -47,4 +54,6 @@ class Graph:
             self.recurrent_used[self.recurrent_end // self.block_bytes] += tile_bytes
             self.recurrent_end += tile_bytes
         self.recurrent_bytes += 4 * rows * width
-        return Tiles(tuple(offsets), rows, columns)
+        tiles = Tiles(tuple(offsets), rows, columns, self.ring_floats, columns + noted)
+        self.ring_floats += len(offsets) * tiles.note_floats
+        return tiles

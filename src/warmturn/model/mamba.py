@@ -7,8 +7,7 @@ from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Activation, View
 from warmturn.model.graph import Graph
-from warmturn.model.parts import Projection, convolve, linear, project
-from warmturn.model.weights import Rows
+from warmturn.model.parts import Out, convolve, linear, project, whole
 
 
 @dataclass(frozen=True)
@@ -27,21 +26,22 @@ class Mamba2:
         if self.heads % self.groups:
             raise SetupError("mamba_n_groups must divide mamba_n_heads")
 
-    def record(self, graph: Graph, prefix: str, x: View) -> Projection:
+    def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
         name, heads, weights = f"{prefix}.mamba", self.heads, graph.weights
         values, keys = heads * self.head_dim, self.groups * self.state_dim
         widths = (values, values + 2 * keys, heads)
-        parts = [Rows(f"{name}.in_proj.weight", (sum(widths), x.width))]
+        parts = whole(f"{name}.", x, in_proj=sum(widths))
         gate, vkq, dt = linear(graph, x, "mamba", parts, self.bias).split(*widths)
         convolve(graph, vkq, f"{name}.conv1d", self.conv_taps, self.conv_bias)
         v, k, q = vkq.split(values, keys, keys)  # x, B and C in Mamba's own terms
 
-        decay, out = dt.like("decay"), v.like("mixed")
+        decay, mixed = dt.like("decay"), v.like("mixed")
         rate, bias, skip = (weights.vector(f"{name}.{p}", heads) for p in ("A_log", "dt_bias", "D"))
         graph.add(ops.Decay(decay, dt, rate, bias, *self.dt_limits))
-        state = graph.state(self.state_dim, values, math.gcd(self.head_dim, ops.SCAN_COLUMNS))
-        graph.add(ops.Scan(out, q, k, v, decay, dt, skip, delta=False, state=state))
-        graph.add(ops.Gate(out, gate, Activation.SILU))
+        columns = math.gcd(self.head_dim, ops.SCAN_COLUMNS)
+        state = graph.state(self.state_dim, values, columns, noted=self.state_dim + 1)
+        graph.add(ops.Scan(mixed, q, k, v, decay, dt, skip, delta=False, state=state))
+        graph.add(ops.Gate(mixed, gate, Activation.SILU))
         norm = weights.vector(f"{name}.norm.weight", values)
-        graph.add(ops.Norm(out, out, norm, values // self.groups, self.eps))
-        return project(graph, out, f"{name}.out_proj", x.width, self.bias)
+        graph.add(ops.Norm(mixed, mixed, norm, values // self.groups, self.eps))
+        project(graph, mixed, f"{name}.out_proj", out, self.bias)

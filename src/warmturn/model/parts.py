@@ -1,32 +1,57 @@
 """The pieces that layers are made of."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
 from warmturn.kernels import ops
-from warmturn.kernels.ops import Activation, Matrix, Vector, View
+from warmturn.kernels.ops import Activation, Vector, View
 from warmturn.model.graph import Graph
-from warmturn.model.weights import Rows
+from warmturn.model.stored import Rows
+from warmturn.model.weights import Precision
 
 
 @dataclass(frozen=True)
-class Projection:
-    """A block's last product. The decoder records it, fused with the residual where it can be."""
+class Out:
+    """Where a block's result goes. Its last op scales it and adds it to the residual, if it can."""
 
-    x: View
-    weight: Matrix
-    bias: Vector | None
-
-
-def project(graph: Graph, x: View, name: str, width: int, bias: bool = False) -> Projection:
-    weight = graph.weights.matrix(Rows(f"{name}.weight", (width, x.width)))
-    return Projection(x, weight, graph.weights.vector(f"{name}.bias", width) if bias else None)
+    view: View
+    scale: float = 1.0
+    add: bool = False
 
 
-def linear(graph: Graph, x: View, out: str, parts: list[Rows], bias: bool = False) -> View:
+class Block(Protocol):
+    """A mixer or an MLP."""
+
+    def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None: ...
+
+
+def project(
+    graph: Graph,
+    x: View,
+    name: str,
+    out: Out,
+    bias: bool = False,
+    precision: Precision = Precision.ANY,
+) -> None:
+    weight = graph.weights.matrix(
+        Rows(f"{name}.weight", (out.view.width, x.width)), precision=precision
+    )
+    offset = graph.weights.vector(f"{name}.bias", out.view.width) if bias else None
+    graph.add(ops.Matmul(out.view, x, weight, offset, out.scale, out.add))
+
+
+def linear(
+    graph: Graph,
+    x: View,
+    out: str,
+    parts: list[Rows],
+    bias: bool = False,
+    precision: Precision = Precision.ANY,
+) -> View:
     """Records one product with several stored matrices, and returns their outputs side by side."""
-    weight = graph.weights.matrix(*parts)
+    weight = graph.weights.matrix(*parts, precision=precision)
     biases = [
         (graph.weights.vector(part.name.removesuffix("weight") + "bias", part.shape[0]), part.span)
         for part in (parts if bias else [])
@@ -37,11 +62,20 @@ def linear(graph: Graph, x: View, out: str, parts: list[Rows], bias: bool = Fals
     return y
 
 
+def whole(prefix: str, x: View, **widths: int) -> list[Rows]:
+    """The matrices of those names, which take x to those widths."""
+    return [Rows(f"{prefix}{name}.weight", (width, x.width)) for name, width in widths.items()]
+
+
 def convolve(graph: Graph, x: View, name: str, taps: int, bias: bool) -> None:
     weight = graph.weights.vector(f"{name}.weight", x.width, 1, taps)
     by_tap = Vector(lambda: weight.read()[:, 0].T.contiguous())
     offset = graph.weights.vector(f"{name}.bias", x.width) if bias else None
     graph.add(ops.Conv(x, by_tap, offset, graph.state(taps - 1, x.width, 256)))
+
+
+def constant(value: float, width: int) -> Vector:
+    return Vector(lambda: torch.full((width,), value, dtype=torch.float32))
 
 
 @dataclass(frozen=True)
@@ -67,12 +101,18 @@ class Mlp:
     width: int
     activation: Activation
     bias: bool = False
-    inputs: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one matrix that holds both
-    output: str = "mlp.down_proj"
+    name: str = "mlp"
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # or one matrix that holds both
+    output: str = "down_proj"
+    switch: str | None = None  # a matrix of one row, whose sigmoid scales the result
 
-    def record(self, graph: Graph, prefix: str, x: View) -> Projection:
-        shape = (2 * self.width // len(self.inputs), x.width)
-        parts = [Rows(f"{prefix}.{name}.weight", shape) for name in self.inputs]
+    def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
+        name, widths = f"{prefix}.{self.name}.", 2 * self.width // len(self.inputs)
+        parts = whole(name, x, **dict.fromkeys(self.inputs, widths))
         gate, up = linear(graph, x, "mlp", parts, self.bias).split(self.width, self.width)
         graph.add(ops.Gate(up, gate, self.activation))
-        return project(graph, up, f"{prefix}.{self.output}", x.width, self.bias)
+        if self.switch:
+            row = whole(f"{prefix}.", x, **{self.switch: 1})
+            switch = linear(graph, x, "switch", row, precision=Precision.STORED)
+            graph.add(ops.Gate(up, switch, Activation.SIGMOID))
+        project(graph, up, name + self.output, out, self.bias, Precision.BYTES)

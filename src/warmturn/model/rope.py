@@ -11,7 +11,7 @@ from warmturn.kernels import ops
 from warmturn.kernels.ops import Buffer, Vector, View
 from warmturn.model.graph import Graph
 
-_SCALINGS = ("linear", "llama3", "yarn")
+_SCALINGS = ("linear", "llama3", "yarn", "proportional")
 _LENGTH_DEPENDENT = ("dynamic", "longrope")
 _KNOWN = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
@@ -32,7 +32,7 @@ class Rope:
 
 def extended_context(config: PreTrainedConfig, positions: int) -> int:
     """YaRN may be added to a config whose `max_position_embeddings` stays as it was."""
-    parameters = config.rope_parameters or {}
+    parameters = getattr(config, "rope_parameters", None) or {}
     if parameters.get("rope_type") != "yarn":
         return positions
     original = parameters["original_max_position_embeddings"]
@@ -46,7 +46,8 @@ def read_rope(
     only part of a head."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type", "default")
-    share = parameters.get("partial_rotary_factor") or 1.0
+    # A proportional one turns the whole head, if only by nothing.
+    share = 1.0 if kind == "proportional" else parameters.get("partial_rotary_factor") or 1.0
     dim = int(head_dim * share)
     if (share != 1.0 and not partial) or dim % 2 or not 0 < dim <= head_dim:
         raise SetupError(f"partial_rotary_factor={share} with head_dim={head_dim} is not supported")

@@ -1,89 +1,93 @@
-"""Safetensors files, read a few rows at a time and checked against what the model expects."""
+"""A model's weights: handed out by name, quantised if asked, and checked against its config."""
 
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from warmturn.errors import SetupError
+from warmturn.kernels.coding import INT8, MXFP4, Codes, Coding, encode
 from warmturn.kernels.ops import Matrix, Vector
+from warmturn.model.stored import Rows, list_tensors
 
-_PREFIX = re.compile(r"^(model\.|language_model\.)+")
-_NOT_TEXT = re.compile(r"(visual|vision_tower|multi_modal_projector|mtp)\.|.*rotary_emb\.inv_freq$")
+_NOT_TEXT = re.compile(
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"|.*rotary_emb\.inv_freq$"
+)
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_READ_ELEMENTS = 1 << 23
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Some rows of a stored matrix; by default all of them."""
+class Precision(Enum):
+    """How far a matrix may be quantised."""
 
-    name: str
-    shape: tuple[int, int]
-    start: int = 0
-    count: int | None = None
-
-    @property
-    def span(self) -> range:
-        return range(self.start, self.shape[0] if self.count is None else self.start + self.count)
-
-
-@dataclass(frozen=True)
-class _Stored:
-    path: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: str
+    ANY = auto()
+    BYTES = auto()  # for those that lose the most in four bits
+    STORED = auto()
 
 
 class Weights:
-    """Hands out weights by name, without the `model.` prefix. Nothing is read until it is used.
+    """Nothing is read until it is used. With no files it only notes what is asked for, which sizes
+    a model before its download."""
 
-    With no files it only notes what is asked for, which sizes a model before its download.
-    """
-
-    def __init__(self, files: Sequence[Path] = ()):
+    def __init__(self, files: Sequence[Path] = (), coding: Coding | None = None):
+        self._stored, self._coding = list_tensors(files), coding
         self._expected: dict[str, tuple[int, ...]] = {}
-        self._stored: dict[str, _Stored] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 - it is not a dict
-                        tensor = file.get_slice(key)
-                        stored = _Stored(path, key, tuple(tensor.get_shape()), tensor.get_dtype())
-                        self._stored[_PREFIX.sub("", key)] = stored
-            except (OSError, SafetensorError) as error:
-                raise SetupError(f"cannot read {path}: {error}") from error
+        self._packed: set[str] = set()  # those of them that hold MXFP4
+        self._matrices: dict[tuple[Rows, ...], Matrix] = {}
+        self.parameters = self.size_bytes = 0
 
-    def matrix(self, *parts: Rows) -> Matrix:
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def matrix(
+        self, *parts: Rows, experts: int = 1, precision: Precision = Precision.ANY
+    ) -> Matrix:
         """The parts, one below another."""
-        self._expected.update({part.name: part.shape for part in parts})
+        if parts in self._matrices:
+            return self._matrices[parts]
+        names = {name: shape for part in parts for name, shape in part.tensors.items()}
+        self._expected |= names
+        codings = {Precision.ANY: self._coding, Precision.BYTES: self._coding and INT8}
+        coding, dtypes = codings.get(precision), {self.dtype_of(n) or torch.bfloat16 for n in names}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        if parts[0].form == "mxfp4":
+            coding = MXFP4
+            self._packed.update(names)
 
-        def read() -> Iterator[Tensor]:
-            alike = len({self._stored[part.name].dtype for part in parts}) == 1
+        def read() -> Iterator[Tensor | Codes]:
             for part in parts:
-                for rows in self._read_rows(part.name, part.span):
-                    yield rows if alike else rows.float()
+                for rows in part.read(self._stored):
+                    if isinstance(rows, Codes):
+                        yield rows
+                    else:
+                        yield encode(rows, coding) if coding else rows.to(dtype)
 
-        return Matrix(sum(len(part.span) for part in parts), parts[0].shape[1], read)
+        rows, columns = sum(len(part.span) for part in parts), parts[0].shape[1]
+        self._count(rows * columns, coding.bits / 8 if coding else dtype.itemsize)
+        self._matrices[parts] = Matrix(rows // experts, columns, read, experts)
+        return self._matrices[parts]
 
     def vector(self, name: str, *shape: int) -> Vector:
+        if name not in self._expected:
+            self._count(math.prod(shape), 4)
         self._expected[name] = shape
-        return Vector(lambda: torch.cat(list(self._read_rows(name, range(shape[0])))).float())
+        return Vector(lambda: self._stored[name].read().to(torch.float32, copy=True))
+
+    def ignore(self, *prefixes: str) -> None:
+        self._stored = {n: each for n, each in self._stored.items() if not n.startswith(prefixes)}
 
     def drop_if_copy(self, name: str, original: str) -> bool:
         """Whether `name` is absent or only repeats `original`, in which case it is not loaded."""
-        if name in self._stored and original in self._stored:
-            shape = self._stored[name].shape
-            ours, theirs = (self._read_rows(n, range(shape[0])) for n in (name, original))
-            if shape == self._stored[original].shape and all(map(torch.equal, ours, theirs)):
-                del self._stored[name]
-        return name not in self._stored
+        ours, theirs = self._stored.get(name), self._stored.get(original)
+        if not (ours and theirs and ours.shape == theirs.shape):
+            return not ours
+        if is_copy := all(map(torch.equal, ours.pieces(), theirs.pieces())):
+            del self._stored[name]
+        return is_copy
 
     def check(self) -> None:
         """Refuses a weight that is missing, misshapen, quantised or left over."""
@@ -91,10 +95,8 @@ class Weights:
             stored = self._stored.get(name)
             if stored is None:
                 raise SetupError(f"the weights lack {name}")
-            if stored.dtype not in _DTYPES:
-                raise SetupError(
-                    f"{stored.key} is {stored.dtype}; quantised weights are not served"
-                )
+            if stored.dtype not in (["U8"] if name in self._packed else _DTYPES):
+                raise SetupError(f"{stored.key} is {stored.dtype}, which is not served")
             if stored.shape != shape:
                 raise SetupError(f"{stored.key} is {stored.shape}, but the config implies {shape}")
         for name, stored in self._stored.items():
@@ -103,22 +105,9 @@ class Weights:
                     f"the weights hold {stored.key}, which the config does not explain"
                 )
 
-    @property
-    def parameters(self) -> int:
-        return sum(map(math.prod, self._expected.values()))
-
-    @property
-    def size_bytes(self) -> int:
-        used = (self._stored[name] for name in self._expected)
-        return sum(math.prod(stored.shape) * _DTYPES[stored.dtype].itemsize for stored in used)
-
     def dtype_of(self, name: str) -> torch.dtype | None:
         return _DTYPES.get(self._stored[name].dtype) if name in self._stored else None
 
-    def _read_rows(self, name: str, rows: range) -> Iterator[Tensor]:
-        stored = self._stored[name]
-        step = max(1, _READ_ELEMENTS // math.prod(stored.shape[1:]))
-        for start in rows[::step]:
-            # Opened anew each time: a file that stays mapped keeps all that was read in memory.
-            with safe_open(stored.path, "pt") as file:
-                yield file.get_slice(stored.key)[start : min(start + step, rows.stop)]
+    def _count(self, parameters: int, bytes_each: float) -> None:
+        self.parameters += parameters
+        self.size_bytes += int(parameters * bytes_each)

@@ -27,8 +27,16 @@ _COUNTERS = {
     "audits": "Hits that were recomputed and compared.",
     "audit_mismatches": "Audits that found wrong state.",
     "audits_skipped": "Hits that were drawn for an audit and never compared.",
+    "draft_prefill_tokens": "Prompt tokens that the drafter computed.",
+    "draft_moved_bytes": "Bytes of the drafter's state loaded from lower tiers.",
     "retries": "Requests that the router sent again, before their first byte.",
     "unexplained_turns": "Turns that the router was too busy to record.",
+}
+_IN_VLLM = {
+    "preemptions": ("num_preemptions", "Sequences set aside for room."),
+    "drafts": ("spec_decode_num_drafts", "Drafts that were checked."),
+    "drafted_tokens": ("spec_decode_num_draft_tokens", "Their tokens."),
+    "accepted_tokens": ("spec_decode_num_accepted_tokens", "Those of them that saved a step."),
 }
 
 Samples = Iterable[tuple[dict[str, str], float]]
@@ -160,11 +168,19 @@ def _of_engine(status: Mapping[str, Any]) -> Iterator[Family]:
     yield _gauge("vllm:num_requests_running", "Sequences in the batch.", _one(status["running"]))
     yield _gauge("vllm:num_requests_waiting", "Sequences in the queue.", _one(status["waiting"]))
     for name, count in status["counters"].items():
-        if name == "preemptions":
-            yield _counter("vllm:num_preemptions", "Sequences set aside for room.", _one(count))
+        if name in _IN_VLLM:
+            yield _counter(f"vllm:{_IN_VLLM[name][0]}", _IN_VLLM[name][1], _one(count))
         else:
             meaning = _COUNTERS.get(name, "A counter of GET /cache.")
             yield _counter(f"warmturn:{name}", meaning, _one(count))
+    if speculation := status.get("speculation"):
+        saved = _one(speculation["saved_s"])
+        yield _gauge("warmturn:speculation_saved_seconds", "An estimate, net of all costs.", saved)
+        used = _by(
+            "tier",
+            {n: t["used_bytes"] for n, t in speculation["tiers"].items() if "used_bytes" in t},
+        )
+        yield _gauge("warmturn:draft_used_bytes", "What a tier holds for the drafter.", used)
 
 
 def _of_replicas(replicas: list[Mapping[str, Any]]) -> Iterator[Family]:

@@ -67,6 +67,12 @@ class _NoKernels:
     def run(self, chunks: Iterable[Chunk]) -> tuple[Floats, Floats]:
         return np.empty(0, np.float32), np.empty(0, np.float32)
 
+    def flush(self, chunk: Chunk) -> None:
+        pass
+
+    def hidden(self) -> Floats:
+        return np.empty(0, np.float32)
+
     def close(self) -> None:
         pass
 

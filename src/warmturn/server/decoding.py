@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,16 +18,17 @@ from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.server.access import Access, header
 from warmturn.server.exchange import Preparation
-from warmturn.server.handover import KEY_HEADER, PATIENCE_S, PREFILL_HEADER, Order, Push
+from warmturn.server.handover import KEY_HEADER, PATIENCE_S, PREFILL_HEADER, PREFIXES, Order, Push
 from warmturn.storage.record import Bytes
+from warmturn.tiers.peer import Peer
 
 
 class Decoder:
     def __init__(self, engine: EngineLoop, access: Access):
         loaded, self._key = engine.loaded, access.admin_key or access.api_key
-        assert loaded.peer
         assert loaded.transfers
-        self._engine, self._peer, self._transfers = engine, loaded.peer, loaded.transfers
+        self._engine, self._transfers = engine, loaded.transfers
+        self._peers = [each.lower.peer for each in loaded.residencies if each.lower.peer]
         headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
         self._orders = httpx.AsyncClient(
             headers=headers,
@@ -49,14 +50,17 @@ class Decoder:
     @asynccontextmanager
     async def _prefilled(self, url: str, accepted: Accepted) -> AsyncIterator[Accepted]:
         """Within it, the peer tier has all of the prompt that is lacking but its last token."""
-        engine, peer, request = self._engine, self._peer, accepted.request
-        ids, salt, residency = accepted.prompt[:-1], request.cache_salt, engine.loaded.residency
-        match = await engine.ask(lambda _: residency.cache.lookup(ids, salt))
+        engine, request = self._engine, accepted.request
+        ids, salt, sides = accepted.prompt[:-1], request.cache_salt, engine.loaded.residencies
+        match, *draft = await engine.ask(lambda _: [each.cache.lookup(ids, salt) for each in sides])
         if match.resume == len(ids) or request.score_prompt:
             yield accepted
             return
-        fingerprint, offers = residency.lower.codec.fingerprint.hex(), request.prompt.boundaries
-        order = Order(fingerprint, ids.tolist(), salt, dict(offers), match.held)
+        fingerprints = [each.lower.codec.fingerprint.hex() for each in sides]
+        offers = dict(request.prompt.boundaries)
+        order = Order(fingerprints[0], ids.tolist(), salt, offers, match.held)
+        if draft:
+            order.draft_fingerprint, order.draft_held = fingerprints[1], draft[0].held
         async with AsyncExitStack() as stack:
             try:
                 sent = self._orders.stream(
@@ -65,18 +69,24 @@ class Decoder:
                 names = await _names(await stack.enter_async_context(sent), stack)
             except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
                 cause = f"{url}: {str(error) or type(error).__name__}"
-                engine.call(lambda _: peer.fault("unreachable", cause))
+                engine.call(lambda _: self._peers[0].fault("unreachable", cause))
                 accepted = replace(accepted, failed_until=len(ids))
             else:
-                pull = partial(self._pull, url)
-                engine.call(lambda _: peer.offer(names, pull))
-                stack.callback(engine.call, lambda _: peer.withdraw(names, pull))
+                for prefix, peer in zip(PREFIXES, self._peers, strict=False):
+                    stack.callback(self._offer(url, prefix, peer, names))
             yield accepted
 
-    def _pull(self, url: str, sizes: Mapping[str, int]) -> list[Bytes]:
+    def _offer(self, url: str, prefix: str, peer: Peer, names: list[str]) -> Callable[[], object]:
+        """Returns what withdraws them. A peer never looks for the other's names."""
+        own = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        pull = partial(self._pull, url, prefix)
+        self._engine.call(lambda _: peer.offer(own, pull))
+        return partial(self._engine.call, lambda _: peer.withdraw(own, pull))
+
+    def _pull(self, url: str, prefix: str, sizes: Mapping[str, int]) -> list[Bytes]:
         """On one of the tier's threads. What is then checked is a copy, which cannot change."""
         with self._transfers.slot() as slot:
-            order = Push(list(sizes), self._transfers.name, slot.ctypes.data)
+            order = Push([prefix + name for name in sizes], self._transfers.name, slot.ctypes.data)
             response = self._pushes.post(f"{url}/handover/push", content=msgspec.json.encode(order))
             if response.status_code != 200:
                 raise OSError(f"{url} answered {response.status_code}: {response.text[:200]}")

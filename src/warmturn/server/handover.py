@@ -8,6 +8,7 @@ from warmturn.cache.checkpoint import Rank
 
 PREFILL_HEADER, KEY_HEADER = "x-warmturn-prefill", "x-warmturn-key"
 TICK_S, PATIENCE_S = 1.0, 5.0  # between a worker's signs of life, and for the lack of one
+PREFIXES = ("", "draft ")  # of the names of the model's records, and of its drafter's
 
 _Count = Annotated[int, Meta(ge=0)]
 
@@ -20,6 +21,8 @@ class Order(Struct):
     salt: str | None
     boundaries: dict[int, Rank]
     held: _Count  # of full KV, that the decoder has
+    draft_fingerprint: str = ""  # these two are of its drafter
+    draft_held: _Count = 0
 
 
 class Push(Struct):

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
@@ -16,10 +16,10 @@ from warmturn.engine.choice import Accepted
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.server.exchange import Exchange
-from warmturn.server.handover import TICK_S, Order, Push
+from warmturn.server.handover import PREFIXES, TICK_S, Order, Push
 from warmturn.server.reading import bytes_of, off_the_loop
 from warmturn.storage.record import Bytes
-from warmturn.tiers.peer import lacking
+from warmturn.tiers.peer import Peer, lacking
 
 T = TypeVar("T")
 
@@ -44,9 +44,8 @@ class _Stream(Response):
 class Prefiller:
     def __init__(self, engine: EngineLoop):
         loaded = engine.loaded
-        assert loaded.peer
         assert loaded.transfers
-        self._engine, self._peer, self._transfers = engine, loaded.peer, loaded.transfers
+        self._engine, self._transfers = engine, loaded.transfers
         self._held: list[dict[str, Bytes]] = []
 
     def routes(self) -> APIRouter:
@@ -83,11 +82,9 @@ class Prefiller:
     async def _serve(
         self, order: Order, accepted: Accepted, receive: Receive
     ) -> AsyncIterator[bytes]:
-        engine, peer, limits = self._engine, self._peer, self._engine.loaded.limits
+        engine, limits = self._engine, self._engine.loaded.limits
         line, gone = Line(accepted.prompt, order.salt), asyncio.create_task(_hang_up(receive))
-        names = await asyncio.to_thread(
-            lacking, limits.geometry.layout, line, order.held, len(line.ids)
-        )
+        shares = await asyncio.to_thread(lambda: list(self._shares(order, line)))
 
         async def until(task: asyncio.Future[T]) -> AsyncIterator[bytes]:
             while not task.done():
@@ -104,11 +101,18 @@ class Prefiller:
                 engine, [accepted], lambda: asyncio.shield(gone), False
             ).outputs():
                 pass
+            return {name: record for each in shares for name, record in await staged(*each)}
+
+        async def staged(prefix: str, peer: Peer, names: list[str]) -> list[tuple[str, Bytes]]:
             while (found := await engine.ask(lambda _: peer.staged(names))) is None:
                 await asyncio.sleep(_POLL_S)
-            return found
+            return [(prefix + name, record) for name, record in found.items()]
 
-        engine.call(lambda _: peer.want(names))
+        def tell_each(method: Callable[[Peer, list[str]], None]) -> None:
+            for _, peer, names in shares:
+                method(peer, names)
+
+        engine.call(lambda _: tell_each(Peer.want))
         staging, records = asyncio.create_task(stage()), None
         try:
             async for tick in until(staging):
@@ -119,7 +123,16 @@ class Prefiller:
         finally:
             staging.cancel()
             self._held = [each for each in self._held if each is not records]
-            engine.call(lambda _: peer.unwant(names))
+            engine.call(lambda _: tell_each(Peer.unwant))
+
+    def _shares(self, order: Order, line: Line) -> Iterator[tuple[str, Peer, list[str]]]:
+        """What is lacking of the model's state, and of the drafter's if both have the same."""
+        asked = (order.fingerprint, order.held), (order.draft_fingerprint, order.draft_held)
+        sides = zip(PREFIXES, self._engine.loaded.residencies, asked, strict=False)
+        for prefix, residency, (fingerprint, held) in sides:
+            codec, peer = residency.lower.codec, residency.lower.peer
+            if peer and fingerprint == codec.fingerprint.hex():
+                yield prefix, peer, lacking(codec.geometry.layout, line, held, len(line.ids))
 
 
 async def _hang_up(receive: Receive) -> dict[str, str]:

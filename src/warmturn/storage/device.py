@@ -38,9 +38,10 @@ class DeviceMemory:
         self._blocks[page.tolist()] = 0
 
     def copy_tokens(self, source: Ints, target: Ints, count: int) -> None:
-        """The first of a page of KV."""
+        """The first of a page of window KV."""
         ours, theirs = self._gather(target), self._gather(source)
-        for into, out_of in zip(self._kv(ours, count), self._kv(theirs, count), strict=True):
+        parts = (self._kv(each, StateClass.WINDOW, count) for each in (ours, theirs))
+        for into, out_of in zip(*parts, strict=True):
             into[:] = out_of
         self._scatter(target, ours)
 
@@ -54,8 +55,8 @@ class DeviceMemory:
     def read(self, page: Ints, address: Address, payload: Bytes) -> None:
         """Whatever else the blocks hold is left over from other requests, and never leaves."""
         if self._is_partial(address):
-            parts = self._kv(self._gather(page), address.end - address.start)
-            for half, part in zip(np.split(payload, 2), parts, strict=True):
+            parts = self._kv(self._gather(page), address.state_class, address.end - address.start)
+            for half, part in zip(np.split(payload, len(parts)), parts, strict=True):
                 half.reshape(part.shape)[:] = part
             return
         blocks = self._gather(page, payload)
@@ -66,8 +67,8 @@ class DeviceMemory:
     def write(self, page: Ints, address: Address, payload: Bytes) -> None:
         if self._is_partial(address):
             blocks = np.zeros((len(page), self._geometry.block_bytes), np.uint8)
-            parts = self._kv(blocks, address.end - address.start)
-            for half, part in zip(np.split(payload, 2), parts, strict=True):
+            parts = self._kv(blocks, address.state_class, address.end - address.start)
+            for half, part in zip(np.split(payload, len(parts)), parts, strict=True):
                 part[:] = half.reshape(part.shape)
             payload = blocks
         self._scatter(page, payload.reshape(len(page), self._geometry.block_bytes))
@@ -86,12 +87,13 @@ class DeviceMemory:
     def _is_partial(self, address: Address) -> bool:
         return address.state_class is not StateClass.RECURRENT and address.end % PAGE_TOKENS > 0
 
-    def _kv(self, blocks: Bytes, tokens: int) -> tuple[Bytes, Bytes]:
-        """Views of K as [head, dimension, token] and of V as [head, token, dimension]."""
-        dim, size = self._geometry.head_dim, self.tensor.element_size()
-        heads = blocks.reshape(-1, 2, PAGE_TOKENS * dim * size)
-        keys = heads[:, 0].reshape(-1, dim, PAGE_TOKENS * size)
-        return keys[:, :, : tokens * size], heads[:, 1, : tokens * dim * size]
+    def _kv(self, blocks: Bytes, state_class: StateClass, tokens: int) -> list[Bytes]:
+        """Views of K as [head, dimension, token] and of any V as [head, token, dimension]."""
+        shape, size = self._geometry.heads, self.tensor.element_size()
+        dim = shape.full_dim if state_class is StateClass.FULL else shape.window_dim
+        heads = blocks.reshape(-1, 1 if shape.is_latent else 2, PAGE_TOKENS * dim * size)
+        keys = heads[:, 0].reshape(-1, dim, PAGE_TOKENS * size)[:, :, : tokens * size]
+        return [keys] if shape.is_latent else [keys, heads[:, 1, : tokens * dim * size]]
 
     def _gather(self, page: Ints, into: Bytes | None = None) -> Bytes:
         size_bytes = self._geometry.block_bytes

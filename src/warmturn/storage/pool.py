@@ -16,7 +16,7 @@ from typing import Protocol
 import numpy as np
 
 from warmturn.cache.keys import Address, Line
-from warmturn.cache.layout import Layout, StateClass
+from warmturn.cache.layout import Heads, Layout, StateClass
 from warmturn.cache.store import Span
 from warmturn.cache.tier import Resume
 from warmturn.kernels.step import PAGE_TOKENS, Ints
@@ -34,7 +34,7 @@ class Geometry:
     layout: Layout
     block_bytes: int
     recurrent_used: tuple[int, ...]  # bytes of each block of the recurrent state
-    head_dim: int = 0
+    heads: Heads = field(default_factory=Heads)
 
     @property
     def recurrent_blocks(self) -> int:

@@ -13,6 +13,7 @@ from warmturn.storage.codec import Codec
 from warmturn.storage.lower import Context, LocalTier, LowerTier
 from warmturn.storage.stores import Pins, Stores
 from warmturn.tiers.fetching import Fetcher
+from warmturn.tiers.peer import Peer
 from warmturn.tiers.planning import Planner
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,10 @@ class Lower:
     @property
     def local(self) -> list[LocalTier]:
         return [tier for tier in self.tiers if isinstance(tier, LocalTier)]
+
+    @property
+    def peer(self) -> Peer | None:
+        return next((tier for tier in self.tiers if isinstance(tier, Peer)), None)
 
     @property
     def shelves(self) -> list[Shelf]:

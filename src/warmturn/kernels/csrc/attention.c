@@ -1,5 +1,6 @@
-// Paged attention. A pool block holds one page of one layer: for each head, K as
-// [dimension][token] and then V as [token][dimension], so that both products are plain tiles.
+// Paged attention. A page holds, for each layer and head, K as [dimension][token] and then V as
+// [token][dimension], so that both products are plain tiles. Neither crosses a pool block. A latent
+// is stored once, as K, and turned into V while it is in the cache.
 //
 // Positions are cut into spans at multiples of SPAN. A query's softmax over each span is computed
 // alone, and the spans are merged in order. Prefill does that in one task and decode shares the
@@ -8,13 +9,16 @@
 #include "tile.h"
 
 #define SPAN 256
+#define SPAN_PAGES (SPAN / PAGE_TOKENS)
 #define UNIT_QUERIES 96  // that read a span while it is in the cache
 
 typedef struct {
   view out, q, k, v;
-  i64 head_dim;
+  i64 kv_heads, head_dim;
   float scale;
-  i64 window, layer, layers;
+  i64 window, offset, latent;
+  const float *sinks;
+  i64 first;
 } attention_op;
 
 // A query's softmax over some positions: the largest score, and sums weighted relative to it.
@@ -25,7 +29,7 @@ typedef struct {
 typedef struct {
   const attention_op *op;
   const step *step;
-  i64 kv_heads, group;  // a group's query heads share one KV head
+  i64 group;  // of query heads, that share one KV head
   i64 unit_tokens, element_bytes, partial_floats;
   i64 spans, queries;  // the most that any unit has
 } attention_job;
@@ -38,36 +42,69 @@ typedef struct {
   float *q;  // [query][dimension], scaled
 } unit;
 
-INLINE char *keys_at(const attention_job *job, const chunk *c, i64 head, i64 page) {
+enum { KEYS, VALUES };
+
+// Where a head's keys or values lie in each page of a chunk.
+typedef struct {
+  const int32_t *blocks;
+  i64 stride, block_bytes;
+  char *start;
+} piece;
+
+INLINE piece piece_of(const attention_job *job, const chunk *c, i64 head, i64 half) {
   const attention_op *op = job->op;
-  i64 block = (op->window ? c->window : c->full)[page * op->layers + op->layer];
-  return job->step->pool + block * job->step->block_bytes +
-         head * 2 * PAGE_TOKENS * op->head_dim * job->element_bytes;
+  i64 index = op->latent ? head : 2 * head + half, size = job->step->block_bytes;
+  i64 offset = op->offset + index * PAGE_TOKENS * op->head_dim * job->element_bytes;
+  return (piece){(op->window ? c->window : c->full) + offset / size,
+                 op->window ? c->window_blocks : c->full_blocks, size,
+                 job->step->pool + offset % size};
+}
+
+INLINE char *in_page(piece p, i64 page) {
+  return p.start + p.blocks[page * p.stride] * p.block_bytes;
+}
+
+INLINE void put(char *to, i64 at, i64 stride, const float *x, i64 n, i64 format) {
+  if (format == BFLOAT16)
+    for (i64 i = 0; i < n; i++) ((uint16_t *)to)[at + i * stride] = to_bfloat16(x[i]);
+  else
+    for (i64 i = 0; i < n; i++) ((float *)to)[at + i * stride] = x[i];
 }
 
 static void store_row(const void *context, const step *s, i64 row) {
   const attention_job *job = context;
+  const attention_op *op = job->op;
   const chunk *c = chunk_of(s, row);
-  if (c->replays && !job->op->window) return;
-  i64 position = c->position + row - c->first_row, n = job->op->head_dim;
-  i64 slot = position % PAGE_TOKENS, values = (PAGE_TOKENS + slot) * n;
-  for (i64 head = 0; head < job->kv_heads; head++) {
-    const float *k = row_of(&job->op->k, row) + head * n, *v = row_of(&job->op->v, row) + head * n;
-    char *page = keys_at(job, c, head, position / PAGE_TOKENS);
-    if (s->kv_format == BFLOAT16) {
-      for (i64 i = 0; i < n; i++) ((uint16_t *)page)[i * PAGE_TOKENS + slot] = to_bfloat16(k[i]);
-      for (i64 i = 0; i < n; i++) ((uint16_t *)page)[values + i] = to_bfloat16(v[i]);
-    } else {
-      for (i64 i = 0; i < n; i++) ((float *)page)[i * PAGE_TOKENS + slot] = k[i];
-      memcpy((float *)page + values, v, n * sizeof(float));
-    }
+  if (c->replays && !op->window) return;
+  i64 position = c->position + row - c->first_row, n = op->head_dim;
+  i64 page = position / PAGE_TOKENS, slot = position % PAGE_TOKENS;
+  for (i64 head = 0; head < op->kv_heads; head++) {
+    put(in_page(piece_of(job, c, head, KEYS), page), slot, PAGE_TOKENS,
+        row_of(&op->k, row) + head * n, n, s->kv_format);
+    if (!op->latent)
+      put(in_page(piece_of(job, c, head, VALUES), page), slot * n, 1,
+          row_of(&op->v, row) + head * n, n, s->kv_format);
   }
+}
+
+// Writes a page of keys as a page of values.
+static char *transpose(char *restrict to, const char *restrict keys, i64 n, i64 format) {
+  for (i64 slot = 0; slot < PAGE_TOKENS; slot++)
+    if (format == BFLOAT16)
+      for (i64 i = 0; i < n; i++)
+        ((uint16_t *)to)[slot * n + i] = ((const uint16_t *)keys)[i * PAGE_TOKENS + slot];
+    else
+      for (i64 i = 0; i < n; i++)
+        ((float *)to)[slot * n + i] = ((const float *)keys)[i * PAGE_TOKENS + slot];
+  return to;
 }
 
 // A query sees the positions from `first_seen` up to, not including, `end_seen`.
 INLINE i64 end_seen(const unit *u, i64 query) { return u->position + query / u->job->group + 1; }
 INLINE i64 first_seen(const unit *u, i64 query) {
-  return u->job->op->window ? max(0, end_seen(u, query) - u->job->op->window) : 0;
+  const attention_op *op = u->job->op;
+  i64 end = end_seen(u, query);
+  return op->window ? max(0, end - op->window) : min(op->first, end - 1);
 }
 
 INLINE partial *partial_at(const attention_job *job, float *base, i64 index) {
@@ -108,7 +145,7 @@ typedef struct {
   const float *q;
   i64 head_dim, from, to;
   // While keys are read the values are fetched, and then the next span's keys.
-  const char *pages[SPAN / PAGE_TOKENS], *next_pages[SPAN / PAGE_TOKENS];
+  const char *key_pages[SPAN_PAGES], *value_pages[SPAN_PAGES], *next_pages[SPAN_PAGES];
   float (*scores)[SPAN];
   float *values;  // of the first query's partial
   i64 values_stride;
@@ -126,12 +163,11 @@ INLINE void store_sums(const int rows, const int format, const sums *acc, float 
 INLINE void score(const int rows, const int format, const span_tile *t) {
   const i64 size = size_of(format), n = t->head_dim;
   for (size_t at = t->from - t->from % PANEL; at < t->to; at += PANEL) {
-    const char *keys = t->pages[at / PAGE_TOKENS];
-    i64 slot = at % PAGE_TOKENS;
+    i64 page = at / PAGE_TOKENS, slot = at % PAGE_TOKENS;
     sums acc[MOST_ROWS];
     clear(rows, acc);
-    accumulate(rows, format, acc, t->q, n, keys + slot * size, PAGE_TOKENS * size, n,
-               keys + (PAGE_TOKENS + slot) * n * size, PANEL * size);
+    accumulate(rows, format, acc, t->q, n, t->key_pages[page] + slot * size, PAGE_TOKENS * size, n,
+               t->value_pages[page] + slot * n * size, PANEL * size);
     store_sums(rows, format, acc, &t->scores[0][at], SPAN);
   }
 }
@@ -145,7 +181,7 @@ INLINE void weigh(const int rows, const int format, const span_tile *t) {
       i64 page = at / PAGE_TOKENS, slot = at % PAGE_TOKENS;
       count = min(PAGE_TOKENS - slot, t->to - at);
       accumulate(rows, format, acc, &t->scores[0][at], SPAN,
-                 t->pages[page] + ((PAGE_TOKENS + slot) * n + column) * size, n * size, count,
+                 t->value_pages[page] + (slot * n + column) * size, n * size, count,
                  t->next_pages[page] + column * PAGE_TOKENS * size, PANEL * size);
     }
     store_sums(rows, format, acc, t->values + column, t->values_stride);
@@ -166,12 +202,21 @@ static void attend_span(const unit *u, i64 span, float *out) {
   _Alignas(64) float scores[MOST_ROWS][SPAN];
   span_tile t = {.head_dim = job->op->head_dim, .scores = scores};
   t.values_stride = job->partial_floats;
-  i64 base = span * SPAN, pages = SPAN / PAGE_TOKENS, format = job->step->kv_format;
+  i64 base = span * SPAN, format = job->step->kv_format;
   i64 first_page = first_seen(u, 0) / PAGE_TOKENS;
   i64 last_page = (end_seen(u, u->queries - 1) - 1) / PAGE_TOKENS;
-  for (i64 page = max(first_page, span * pages); page < (span + 1) * pages; page++) {
-    t.pages[page % pages] = keys_at(job, u->chunk, u->head, min(last_page, page));
-    t.next_pages[page % pages] = keys_at(job, u->chunk, u->head, min(last_page, page + pages));
+  piece keys = piece_of(job, u->chunk, u->head, KEYS);
+  piece values = piece_of(job, u->chunk, u->head, VALUES);
+  for (i64 page = max(first_page, span * SPAN_PAGES); page <= last_page; page++) {
+    i64 i = page - span * SPAN_PAGES;
+    if (i == SPAN_PAGES) break;
+    t.key_pages[i] = in_page(keys, page);
+    t.value_pages[i] = in_page(values, page);
+    t.next_pages[i] = in_page(keys, min(last_page, page + SPAN_PAGES));
+    if (job->op->latent) {  // at the end of the member's scratch
+      float *room = u->q + SCRATCH_FLOATS - PANEL - (i + 1) * PAGE_TOKENS * t.head_dim;
+      t.value_pages[i] = transpose((char *)room, t.key_pages[i], t.head_dim, format);
+    }
   }
   for (i64 query = 0, tiles = ceil_div(u->queries, TILE_ROWS); tiles; tiles--) {
     i64 rows = ceil_div(u->queries - query, tiles);
@@ -209,7 +254,7 @@ INLINE float *query_in(const view *v, const unit *u, i64 query) {
 }
 
 INLINE i64 units_in(const attention_job *job, const chunk *c) {
-  return job->kv_heads * ceil_div(c->rows, job->unit_tokens);
+  return job->op->kv_heads * ceil_div(c->rows, job->unit_tokens);
 }
 
 static unit find_unit(const attention_job *job, i64 index) {
@@ -226,7 +271,7 @@ INLINE i64 end_span(const unit *u) { return ceil_div(end_seen(u, u->queries - 1)
 // Puts the unit's queries in the member's scratch, and returns the scratch after them.
 static float *load_queries(unit *u, int member) {
   const attention_op *op = u->job->op;
-  u->q = u->job->step->scratch + (member + 1) * SCRATCH_FLOATS;
+  u->q = own_scratch(u->job->step, member);
   for (i64 query = 0, n = op->head_dim; query < u->queries; query++) {
     const float *q = query_in(&op->q, u, query);
     for (i64 i = 0; i < n; i++) u->q[query * n + i] = q[i] * op->scale;
@@ -242,7 +287,10 @@ static void merge_span(const unit *u, float *totals, float *partials) {
 static void write_output(const unit *u, float *totals) {
   for (i64 query = 0; query < u->queries; query++) {
     const partial *p = partial_at(u->job, totals, query);
-    float *out = query_in(&u->job->op->out, u, query), scale = 1.0f / p->total;
+    const float *sinks = u->job->op->sinks;
+    i64 head = u->head * u->job->group + query % u->job->group;
+    float scale = 1.0f / (sinks ? p->total + expf(sinks[head] - p->top) : p->total);
+    float *out = query_in(&u->job->op->out, u, query);
     for (i64 i = 0; i < u->job->op->head_dim; i++) out[i] = p->values[i] * scale;
   }
 }
@@ -281,11 +329,11 @@ static void merge_task(const void *context, i64 task, int member) {
 }
 
 OP(attention) {
-  attention_job job = {op, s, op->k.width / op->head_dim, op->q.width / op->k.width};
+  attention_job job = {op, s, op->q.width / op->head_dim / op->kv_heads};
   job.unit_tokens = max(1, UNIT_QUERIES / job.group);
   job.element_bytes = size_of(s->kv_format);
   job.partial_floats = sizeof(partial) / sizeof(float) + ceil_div(op->head_dim, PANEL) * PANEL;
-  for_rows(store_row, &job, s, s->rows, 4 * op->k.width);
+  if (op->k.data) for_rows(store_row, &job, s, s->rows, 4 * op->k.width);
 
   i64 units = 0;
   for (i64 i = 0; i < s->chunk_count; i++) units += units_in(&job, &s->chunks[i]);

@@ -29,11 +29,12 @@ static void norm_row(const void *context, const step *s, i64 row) {
 
 OP(norm) { for_rows(norm_row, op, s, rows_of(&op->x, s), op->x.width); }
 
-enum { SILU, GELU_TANH, SIGMOID };
+enum { SILU, GELU_TANH, SIGMOID, CLAMPED };
 
 typedef struct {
   view x, gate;
   i64 activation;
+  float slope, limit;
 } gate_op;
 
 static void gate_row(const void *context, const step *s, i64 row) {
@@ -41,15 +42,34 @@ static void gate_row(const void *context, const step *s, i64 row) {
   float *x = row_of(&op->x, row);
   const float *gate = row_of(&op->gate, row);
   for (i64 i = 0, n = op->x.width; i < n; i += LANES) {
-    vec g = load_upto(gate + i, n - i);
+    vec g = op->gate.width < n ? splat(*gate) : load_upto(gate + i, n - i);
+    vec v = load_upto(x + i, n - i), high = splat(op->limit);
+    if (op->activation == CLAMPED) {
+      g = choose(g > high, high, g);
+      v = choose(v > high, high, choose(v < -high, -high, v)) + 1.0f;
+    }
     // (1 + tanh(u)) / 2 is sigmoid(2u).
-    vec open = sigmoid(op->activation == GELU_TANH ? 1.59576912f * (g + 0.044715f * g * g * g) : g);
+    vec open = sigmoid(op->activation == GELU_TANH ? 1.59576912f * (g + 0.044715f * g * g * g)
+                                                   : op->slope * g);
     if (op->activation != SIGMOID) open *= g;
-    store_upto(x + i, open * load_upto(x + i, n - i), n - i);
+    store_upto(x + i, open * v, n - i);
   }
 }
 
 OP(gate) { for_rows(gate_row, op, s, rows_of(&op->x, s), 2 * op->x.width); }
+
+typedef struct {
+  view x;
+  const float *factor;
+} scale_op;
+
+static void scale_row(const void *context, const step *s, i64 row) {
+  const scale_op *op = context;
+  float *x = row_of(&op->x, row), factor = *op->factor;
+  for (i64 i = 0; i < op->x.width; i++) x[i] *= factor;
+}
+
+OP(scale) { for_rows(scale_row, op, s, rows_of(&op->x, s), op->x.width); }
 
 typedef struct {
   view out;

@@ -18,11 +18,12 @@ EXPORT team *start_team(i64 size) { return team_create((int)size); }
 EXPORT void stop_team(team *t) { team_destroy(t); }
 EXPORT i64 scratch_floats(i64 threads) { return (threads + 1) * SCRATCH_FLOATS; }
 
-// 0 for the baseline alone, 1 with AVX2 and FMA, 2 with AVX-512 as well.
+// 0 for the baseline alone, 1 with AVX2 and FMA, 2 with AVX-512 as well, 3 with its VNNI too.
 EXPORT i64 x86_level(void) {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq")) return 1;
+  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
 #else
   return 0;
 #endif

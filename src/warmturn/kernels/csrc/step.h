@@ -9,25 +9,32 @@
 #define PAGE_TOKENS 32
 #define SCRATCH_FLOATS (1 << 20)
 
-// Columns of an activation buffer. Rows are padded, so a whole panel may always be stored.
+// Columns of an activation buffer, or none if `data` is NULL. Rows are padded to whole vectors.
 typedef struct {
   float *data;
   i64 stride, width;
-  i64 per_output;  // it has a row for each output, not for each token
+  i64 per_output;  // it has rows for each output, not for each token
+  i64 copies;      // that many
 } view;
 
-// Weights as [panel][column][row within the panel], where a row is one output.
+// Weights as [expert][panel][column][row within the panel], where a row is one output. `coded.c`
+// says how the quantised formats differ.
 typedef struct {
   char *data;
   i64 rows, columns, format;
+  const int8_t *levels;  // that the codes of NIBBLES stand for
+  i64 terms;             // bytes into which a quantised product cuts each activation
 } matrix;
 
 // Consecutive tokens of one sequence, and the pool blocks that hold its state.
 typedef struct {
   i64 first_row, rows, position;
-  const int32_t *full, *window;  // [page][layer]
+  const int32_t *full, *window;  // [page][block]
   const int32_t *recurrent;
-  i64 replays;  // its full KV is in the pool already, and must be left as it is
+  i64 full_blocks, window_blocks;  // in a page
+  i64 replays;                     // its full KV is in the pool already, and must be left as it is
+  float *ring;                     // see `Ring` in step.py
+  i64 stored_at, store_at;
 } chunk;
 
 typedef struct {
@@ -40,11 +47,19 @@ typedef struct {
   i64 block_bytes, kv_format;
   team *team;
   float *scratch;  // SCRATCH_FLOATS shared by the team, then as many for each member
+  void *codes;     // room for the quantised input of any product
+  i64 ring_slots;
 } step;
 
 #define OP(name) EXPORT void op_##name(const name##_op *op, const step *s)
 
-INLINE i64 rows_of(const view *v, const step *s) { return v->per_output ? s->outputs : s->rows; }
+INLINE float *own_scratch(const step *s, int member) {
+  return s->scratch + (member + 1) * SCRATCH_FLOATS;
+}
+
+INLINE i64 rows_of(const view *v, const step *s) {
+  return (v->per_output ? s->outputs : s->rows) * v->copies;
+}
 INLINE float *row_of(const view *v, i64 row) { return v->data + row * v->stride; }
 
 INLINE const chunk *chunk_of(const step *s, i64 row) {

@@ -138,8 +138,8 @@ INLINE uint16_t to_bfloat16(float x) {
   return x != x ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-// How weights or KV are stored, as in `native.py`. KV is never float16.
-enum { FLOAT32, BFLOAT16, FLOAT16, FORMATS };
+// How weights or KV are stored, as in `native.py`. KV is float32 or bfloat16.
+enum { FLOAT32, BFLOAT16, FLOAT16, BYTES, NIBBLES, FORMATS };
 
 INLINE i64 size_of(int format) { return format == FLOAT32 ? 4 : 2; }
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from transformers import PreTrainedConfig
 
 from warmturn.model.decoder import Decoder
-from warmturn.model.families import gemma3, granite, llama, qwen3_5
+from warmturn.model.families import gemma3, gemma4, gpt_oss, granite, kimi_linear, llama, qwen3_5
 
 FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "llama": llama.llama,
@@ -13,6 +13,13 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "qwen3": llama.qwen3,
     "gemma3": gemma3.gemma3,
     "gemma3_text": gemma3.gemma3,
+    "gemma4": gemma4.gemma4,
+    "gemma4_text": gemma4.gemma4,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "kimi_linear": kimi_linear.kimi_linear,
+    "qwen3_next": qwen3_5.qwen3_next,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
     "qwen3_5": qwen3_5.qwen3_5,
     "qwen3_5_text": qwen3_5.qwen3_5,
     "granitemoehybrid": granite.granite_hybrid,

@@ -7,9 +7,9 @@ from transformers import PreTrainedConfig
 from warmturn.kernels.ops import Activation
 from warmturn.model import fields
 from warmturn.model.attention import Attention
-from warmturn.model.decoder import Block, Decoder
+from warmturn.model.decoder import Decoder
 from warmturn.model.mamba import Mamba2
-from warmturn.model.parts import Mlp, RMSNorm
+from warmturn.model.parts import Block, Mlp, RMSNorm
 from warmturn.model.rope import read_rope
 
 
@@ -42,8 +42,9 @@ def granite_hybrid(config: PreTrainedConfig) -> Decoder:
     mlp = Mlp(
         config.shared_intermediate_size,
         Activation.SILU,
-        inputs=("shared_mlp.input_linear",),
-        output="shared_mlp.output_linear",
+        name="shared_mlp",
+        inputs=("input_linear",),
+        output="output_linear",
     )
     return Decoder(
         config.vocab_size,

@@ -1,4 +1,4 @@
-"""Qwen3.5: Gated DeltaNet and gated attention."""
+"""Qwen3.5 and Qwen3-Next: Gated DeltaNet and gated attention, with or without experts."""
 
 from dataclasses import replace
 
@@ -7,13 +7,42 @@ from transformers import PreTrainedConfig
 from warmturn.kernels.ops import Activation
 from warmturn.model import fields
 from warmturn.model.attention import Attention
-from warmturn.model.decoder import Block, Decoder
+from warmturn.model.decoder import Decoder
 from warmturn.model.delta import GatedDelta
-from warmturn.model.parts import Mlp, RMSNorm
+from warmturn.model.experts import Experts, Router
+from warmturn.model.mtp import mtp_head
+from warmturn.model.parts import Block, Mlp, RMSNorm
 from warmturn.model.rope import read_rope
 
 
 def qwen3_5(config: PreTrainedConfig) -> Decoder:
+    return _decoder(config, Mlp(config.intermediate_size, Activation.SILU))
+
+
+def qwen3_5_moe(config: PreTrainedConfig) -> Decoder:
+    fields.require(config, "norm_topk_prob", True)
+    return _decoder(config, _experts(config, normalise=True))
+
+
+def qwen3_next(config: PreTrainedConfig) -> Decoder:
+    return _decoder(config, _experts(config, config.norm_topk_prob), by_key_head=True)
+
+
+def _experts(config: PreTrainedConfig, normalise: bool) -> Experts:
+    fields.require(config, "mlp_only_layers", [])
+    fields.require(config, "decoder_sparse_step", 1)
+    shared_width = fields.size(config, "shared_expert_intermediate_size")
+    return Experts(
+        fields.size(config, "num_experts"),
+        fields.size(config, "moe_intermediate_size"),
+        Router(fields.size(config, "num_experts_per_tok"), normalise=normalise),
+        shared=Mlp(
+            shared_width, Activation.SILU, name="mlp.shared_expert", switch="mlp.shared_expert_gate"
+        ),
+    )
+
+
+def _decoder(config: PreTrainedConfig, mlp: Block, by_key_head: bool = False) -> Decoder:
     fields.require(config, "hidden_act", "silu", "swish")
     fields.require(config, "output_gate_type", "silu", "swish")
     fields.require(config, "attn_output_gate", True)
@@ -37,11 +66,13 @@ def qwen3_5(config: PreTrainedConfig) -> Decoder:
         value_dim=fields.size(config, "linear_value_head_dim"),
         conv_taps=fields.size(config, "linear_conv_kernel_dim", least=2),
         norm=RMSNorm(config.rms_norm_eps),
+        by_key_head=by_key_head,
     )
     # No published Qwen3.5 has sliding layers. They give a stack with all three classes of state.
     sliding = replace(full, window=fields.window(config))
     mixers = fields.by_layer(
         config, linear_attention=delta, full_attention=full, sliding_attention=sliding
     )
-    mlp = Mlp(config.intermediate_size, Activation.SILU)
-    return Decoder(config.vocab_size, config.hidden_size, mixers, mlp, norm)
+    decoder = Decoder(config.vocab_size, config.hidden_size, mixers, mlp, norm)
+    has_own_embedding = getattr(config, "mtp_use_dedicated_embeddings", False)
+    return decoder if has_own_embedding else replace(decoder, mtp=mtp_head(decoder, full))

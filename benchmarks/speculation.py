@@ -1,0 +1,148 @@
+"""Decoding with n-gram drafts, and with ReplaySSM. docs/benchmarks.md has the method."""
+
+import argparse
+import json
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import httpx
+
+from benchmarks import models, servers
+
+ROUNDS, REPLY_TOKENS = 7, 128
+STORY = (
+    "The ferry left the island at six, before the bakery had opened. Marta stood at the rail with "
+    "a crate of seedlings and watched the lighthouse shrink behind the wake. She had promised her "
+    "brother that the garden would be planted by Sunday, but the forecast spoke of frost, and the "
+    "road from the harbour was still closed for repairs. By the time the mainland came into view "
+    "she had decided to borrow a bicycle and carry the plants up the hill in three trips."
+)
+CODE = """def load_orders(path):
+    orders = []
+    with open(path) as file:
+        for line in file:
+            name, quantity, price = line.strip().split(",")
+            if int(quantity) > 0:
+                orders.append({"name": name, "total": int(quantity) * float(price)})
+    orders.sort(key=lambda order: order["total"], reverse=True)
+    return orders"""
+QUESTIONS = (
+    "Why is the sky blue?",
+    "Suggest a weekend trip for someone who dislikes crowds.",
+    "Write a short story about a robot that learns to cook.",
+    "How should I prepare for a job interview?",
+)
+TASKS = {  # the goal, the temperature and the prompts
+    "Copy a paragraph": (1.5, 0, [f"Repeat the following text exactly.\n\n{STORY}"]),
+    "Edit a function": (
+        1.5,
+        0,
+        [f"Rename this function to read_orders.\n\n```python\n{CODE}\n```"],
+    ),
+    "Open chat": (0.97, 0.8, QUESTIONS),
+}
+
+
+@contextmanager
+def pair(folder, work, *options):
+    """A server without the options, and one with."""
+    with (
+        servers.started(servers.warmturn(folder), work / "without.log") as without,
+        servers.started(servers.warmturn(folder, *options), work / "with.log") as with_them,
+    ):
+        yield without, with_them
+
+
+def in_turns(both, measure):
+    """`measure` gives tokens a second. Returns the table's cells."""
+    rates = {server: [] for server in both}
+    for number in range(ROUNDS):
+        for server in both[:: -1 if number % 2 else 1]:
+            rates[server].append(measure(server, number))
+    without, with_them = rates.values()
+    ratios = [b / a for a, b in zip(without, with_them, strict=True)]
+    spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{median(without):,.0f} | {median(with_them):,.0f} | {spread}"
+
+
+def chat(server, prompt, temperature, seed):
+    """The reply, its last event, and the time from its first token to its last."""
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": REPLY_TOKENS}
+    body |= {"temperature": temperature, "seed": seed, "stream": True}
+    body |= {"stream_options": {"include_usage": True}}
+    text, first_s = "", None
+    with httpx.stream("POST", f"{server.url}/v1/chat/completions", json=body) as response:
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                event = json.loads(line.removeprefix("data: "))
+                text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+                first_s = first_s or (text and time.perf_counter())
+    return text, event, time.perf_counter() - first_s
+
+
+def ngram(work):
+    print(
+        "| Task | Plain | `ngram` | Ratio (range) | Goal | Tokens from drafts | Drafts accepted |"
+    )
+    print("|---" * 7 + "|")
+    config = json.dumps({"method": "ngram"})
+    with pair(models.prepare("smollm2", work), work, "--speculative-config", config) as both:
+        for name, task in TASKS.items():
+            print(f"| {name} | {compare(both, *task)} |", flush=True)
+
+
+def compare(both, goal, temperature, prompts):
+    replies, ledgers = {}, []
+
+    def measure(server, seed):
+        texts, events, took_s = zip(
+            *(chat(server, p, temperature, seed) for p in prompts), strict=True
+        )
+        if replies.setdefault(seed, texts) != texts:
+            sys.exit("the replies differ")
+        counts = [event["usage"]["completion_tokens"] - 1 for event in events]
+        for count, event in zip(counts, events, strict=True):
+            if ledger := event["cache_report"].get("speculation"):
+                ledgers.append((count, ledger["drafted"], ledger["accepted"]))
+        return sum(counts) / sum(took_s)
+
+    cells = in_turns(both, measure)
+    tokens, drafted, accepted = map(sum, zip(*ledgers, strict=True))
+    return f"{cells} | {goal} | {accepted / tokens:.0%} | {accepted / max(1, drafted):.0%}"
+
+
+def replay(work):
+    print("| Batch | Plain | `--use-replayssm` | Ratio (range) |\n" + "|---" * 4 + "|")
+    rng, folder = random.Random(0), models.prepare("bench-delta", work)
+    with pair(folder, work, "--use-replayssm") as both, httpx.Client() as client:
+        for batch in (1, 32):
+
+            def measure(server, _, batch=batch):
+                def run(prompt):
+                    return servers.stream(client, server, prompt, REPLY_TOKENS)
+
+                prompts = [rng.choices(range(1000, 40000), k=8) for _ in range(batch)]
+                with ThreadPoolExecutor(batch) as threads:
+                    _, firsts, lasts = zip(*threads.map(run, prompts), strict=True)
+                return batch * (REPLY_TOKENS - 1) / (max(lasts) - min(firsts))
+
+            print(f"| {batch} | {in_turns(both, measure)} |", flush=True)
+
+
+def main():
+    parser, parts = argparse.ArgumentParser(description=__doc__), {"ngram": ngram, "replay": replay}
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
+    arguments = parser.parse_args()
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    for name in arguments.parts:
+        parts[name](arguments.work)
+
+
+if __name__ == "__main__":
+    main()

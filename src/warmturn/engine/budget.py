@@ -1,0 +1,76 @@
+"""Shares out the memory that is free."""
+
+from dataclasses import dataclass
+
+import torch
+
+from warmturn.engine import machine
+from warmturn.engine.models import Model
+from warmturn.engine.options import Options
+from warmturn.engine.rings import REPLAY_SLOTS
+from warmturn.errors import SetupError
+from warmturn.kernels.step import Capacity
+from warmturn.sizes import format_size, parse_size
+
+_WORKING_BYTES = 512 << 20  # beside the weights and the pool: activations, requests, reading files
+_DEFAULT_POOL_SHARE = 0.5  # of the memory that is left; the rest is for other programs
+_LEAST_TOKENS = 2
+
+
+@dataclass(frozen=True)
+class Budget:
+    pool_bytes: int
+    draft_share: float  # a drafter gets that much of each tier, on top
+
+
+def capacity(model: Model, options: Options, is_drafter: bool = False) -> Capacity:
+    rows, sequences = options.max_num_batched_tokens, options.max_num_seqs
+    longest = options.speculation.longest_draft if options.speculation else 0
+    slots = longest + REPLAY_SLOTS * (options.use_replayssm and not is_drafter)
+    outputs = sequences if is_drafter else max(sequences, min(rows, sequences * (1 + longest)))
+    has_rings = slots and model.recording.layout.recurrent_bytes
+    return Capacity(rows, outputs, sequences if has_rings else 0, max(1, slots))
+
+
+def share_out(
+    model: Model, drafter: Model | None, options: Options, device: torch.device, context: int
+) -> Budget:
+    geometry, cuda = model.geometry, device.type == "cuda"
+    weight_bytes, share = model.weights.size_bytes, 0.0
+    working_bytes = _WORKING_BYTES + _ring_bytes(model, capacity(model, options))
+    if drafter:
+        weight_bytes += 0 if drafter.head_of else drafter.weights.size_bytes
+        working_bytes += _ring_bytes(drafter, capacity(drafter, options, is_drafter=True))
+        share = drafter.geometry.request_bytes(context) / geometry.request_bytes(context)
+    free_bytes = torch.cuda.mem_get_info(device)[0] if cuda else machine.free_memory_bytes()
+    host_bytes = int(parse_size(options.host_cache) * (1 + share)) if options.host_cache else 0
+    more = f" (with {share:.0%} more for the drafter)" if drafter else ""
+    if host_bytes > (host_free_bytes := machine.free_memory_bytes()):
+        raise SetupError(
+            f"--host-cache{more} is {format_size(host_bytes)}, "
+            f"but {format_size(host_free_bytes)} is free"
+        )
+    free_bytes -= 0 if cuda else host_bytes
+    left_bytes = int((free_bytes - weight_bytes - working_bytes) / (1 + share))
+    least_bytes = geometry.request_bytes(_LEAST_TOKENS)
+    if options.device_cache is None:
+        one_context = min(left_bytes, geometry.request_bytes(context))
+        pool_bytes = max(int(left_bytes * _DEFAULT_POOL_SHARE), one_context, least_bytes)
+    else:
+        pool_bytes = parse_size(options.device_cache)
+    if pool_bytes < least_bytes:
+        raise SetupError(
+            f"--device-cache {format_size(pool_bytes)} cannot hold one request of this model, "
+            f"which needs at least {format_size(least_bytes)} ({least_bytes} bytes)"
+        )
+    if pool_bytes > left_bytes:
+        raise SetupError(
+            f"the model does not fit in memory: it needs {format_size(weight_bytes)} of weights, "
+            f"a --device-cache of {format_size(pool_bytes)}{more} and {format_size(working_bytes)} "
+            f"to work in, but {format_size(free_bytes)} is free"
+        )
+    return Budget(pool_bytes, share)
+
+
+def _ring_bytes(model: Model, capacity: Capacity) -> int:
+    return 4 * model.recording.program.ring_floats * capacity.ring_slots * capacity.rings

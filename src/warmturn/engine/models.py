@@ -1,0 +1,107 @@
+"""Reads the model and its drafter, as far as their recorded ops. No weight is loaded yet."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.engine.options import Options
+from warmturn.errors import SetupError
+from warmturn.kernels.coding import CODINGS
+from warmturn.model.config import ModelConfig, read_config
+from warmturn.model.decoder import EMBEDDING, Decoder, Recording, record
+from warmturn.model.fingerprint import fingerprint, of_part
+from warmturn.model.source import Source
+from warmturn.model.weights import Weights
+from warmturn.storage.pool import Geometry
+
+
+@dataclass(frozen=True)
+class Model:
+    source: Source
+    config: ModelConfig
+    files: list[Path]
+    quantization: str | None
+    weights: Weights
+    kv_dtype: torch.dtype
+    recording: Recording
+    head_of: Self | None = None  # whose weights and hidden states it takes
+
+    @property
+    def geometry(self) -> Geometry:
+        own = self.recording
+        return Geometry(own.layout, own.block_bytes, own.recurrent_used, own.heads)
+
+    @property
+    def kv_dtype_name(self) -> str:
+        return str(self.kv_dtype).removeprefix("torch.")
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        if self.head_of:
+            return of_part(self.head_of.fingerprint, "mtp")
+        variants = [self.quantization] if self.quantization else []
+        return fingerprint(self.source.folder, self.files, self.kv_dtype_name, *variants)
+
+
+def outline(source: Source, config: ModelConfig, options: Options) -> Model:
+    """The least that it could need, from its config alone."""
+    return _record(source, config, [], options.quantization, options)
+
+
+def read_models(
+    source: Source, config: ModelConfig, tokenizer: Tokenizer, options: Options
+) -> tuple[Model, Model | None]:
+    speculation, drafter = options.speculation, None
+    head = _head(config) if speculation and speculation.method == "mtp" else None
+    files = source.weight_files()
+    model = _record(source, config, files, options.quantization, options, all_hidden=bool(head))
+    if head:
+        recording = record(head, model.weights, config.tied, model.kv_dtype.itemsize)
+        drafter = replace(model, recording=recording, head_of=model)
+    model.weights.check()
+    if speculation and speculation.model:
+        try:
+            drafter = _draft_model(
+                Source(speculation.model), speculation.quantization, tokenizer, options
+            )
+        except SetupError as error:
+            raise SetupError(f"the draft model cannot be used: {error}") from error
+    return model, drafter
+
+
+def _head(config: ModelConfig) -> Decoder:
+    if not config.decoder.mtp:
+        raise SetupError(f"the method mtp needs a head that this {config.model_type} does not have")
+    return config.decoder.mtp
+
+
+def _draft_model(
+    source: Source, quantization: str | None, tokenizer: Tokenizer, options: Options
+) -> Model:
+    config = read_config(source.folder)
+    if not tokenizer.agrees_with(Tokenizer(source.folder)):
+        raise SetupError("its tokenizer has another vocabulary")
+    model = _record(source, config, source.weight_files(), quantization, options)
+    model.weights.check()
+    return model
+
+
+def _record(
+    source: Source,
+    config: ModelConfig,
+    files: list[Path],
+    quantization: str | None,
+    options: Options,
+    all_hidden: bool = False,
+) -> Model:
+    weights, asked = Weights(files, CODINGS.get(quantization)), options.kv_cache_dtype
+    is_wide = (
+        weights.dtype_of(EMBEDDING) == torch.float32 if asked == "auto" else asked == "float32"
+    )
+    kv_dtype = torch.float32 if is_wide else torch.bfloat16
+    recording = record(config.decoder, weights, config.tied, kv_dtype.itemsize, all_hidden)
+    return Model(source, config, files, quantization, weights, kv_dtype, recording)

@@ -1,0 +1,71 @@
+"""Chooses the kernels, and loads a program's weights into them."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warmturn.engine import machine
+from warmturn.engine.options import Options
+from warmturn.errors import SetupError
+from warmturn.kernels import reference
+from warmturn.kernels.library import Library, libraries
+from warmturn.kernels.native import NativeRunner
+from warmturn.kernels.ops import Program
+from warmturn.kernels.step import Capacity, Runner
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    device: torch.device
+    library: Library | None  # None for the reference kernels
+    threads: int | None
+
+    @property
+    def numerics_id(self) -> str:
+        return self.library.numerics_id if self.library else reference.NUMERICS_ID
+
+    def start(
+        self, program: Program, pool: torch.Tensor, capacity: Capacity, beside: Any = None
+    ) -> Runner:
+        """It shares threads and weights with a runner that it is started `beside`."""
+        if self.library is None:
+            if self.threads:
+                torch.set_num_threads(self.threads)
+            return reference.ReferenceRunner(program, pool, beside)
+        threads = self.threads or machine.usable_cores()
+        return NativeRunner(
+            program, pool, capacity, library=self.library, threads=threads, beside=beside
+        )
+
+    def describe(self) -> None:
+        if self.library:
+            threads = self.threads or machine.usable_cores()
+            log.info("Kernels: native (%s), threads: %d", self.library.instruction_set, threads)
+        else:
+            log.info(
+                "Kernels: reference (PyTorch on %s); "
+                "a hit is close to a cold run, not bit-identical",
+                self.device.type,
+            )
+
+
+def choose_kernels(options: Options) -> Kernels:
+    cuda = options.device == "cuda" or (
+        options.device == "auto" and options.kernels != "native" and torch.cuda.is_available()
+    )
+    if cuda and options.kernels == "native":
+        raise SetupError("--kernels native runs only on --device cpu")
+    if cuda and not torch.cuda.is_available():
+        raise SetupError("--device cuda was asked for, but PyTorch finds no CUDA device")
+    wants_native = not (cuda or options.kernels == "reference")
+    library = libraries()[0] if wants_native and libraries() else None
+    if wants_native and not library:
+        missing = "the native kernels were not built; install a C compiler, then warmturn again"
+        if options.kernels == "native":
+            raise SetupError(missing)
+        log.warning("Using the slower reference kernels: %s", missing)
+    return Kernels(torch.device("cuda" if cuda else "cpu"), library, options.threads)

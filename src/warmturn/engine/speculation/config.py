@@ -1,0 +1,58 @@
+"""`--speculative-config`"""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from warmturn.errors import SetupError
+
+_Length = Annotated[int, msgspec.Meta(ge=1, le=64)]
+_VLLM_NAMES = {"qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp", "[ngram]": "ngram"}
+
+
+class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    method: Literal["ngram", "draft_model", "mtp"]
+    model: str | None = None
+    quantization: Literal["int8", "int4"] | None = None
+    num_speculative_tokens: _Length | None = None
+    prompt_lookup_min: _Length | None = None
+    prompt_lookup_max: _Length | None = None
+    adaptive: bool = True
+
+    @property
+    def longest_draft(self) -> int:
+        return self.num_speculative_tokens or (8 if self.method == "ngram" else 3)
+
+    @property
+    def lookup(self) -> tuple[int, int]:
+        """The shortest match that counts, and the longest that is looked for."""
+        most = self.prompt_lookup_max or max(8, self.prompt_lookup_min or 0)
+        return self.prompt_lookup_min or min(2, most), most
+
+    def __post_init__(self) -> None:
+        owners = dict.fromkeys(("model", "quantization"), "draft_model")
+        owners |= dict.fromkeys(("prompt_lookup_min", "prompt_lookup_max"), "ngram")
+        for name, method in owners.items():
+            if getattr(self, name) is not None and self.method != method:
+                raise ValueError(f"{name} is only for the method {method}")
+        if self.method == "draft_model" and not self.model:
+            raise ValueError("the method draft_model needs a model")
+        if self.lookup[0] > self.lookup[1]:
+            raise ValueError("prompt_lookup_min is more than prompt_lookup_max")
+
+
+def read_speculation(given: str | Mapping[str, Any]) -> Speculation:
+    try:
+        fields = msgspec.convert(json.loads(given) if isinstance(given, str) else given, dict)
+        fields = {name: value for name, value in fields.items() if value is not None}
+        for name in fields.keys() & {"method", "model"}:
+            fields[name] = _VLLM_NAMES.get(str(fields[name]), str(fields[name]))
+        if fields.get("model") == "ngram":
+            fields.setdefault("method", fields.pop("model"))
+        if "model" in fields:
+            fields.setdefault("method", "draft_model")
+        return msgspec.convert(fields, Speculation)
+    except ValueError as error:
+        raise SetupError(f"--speculative-config is not valid: {error}") from error

@@ -1,0 +1,18 @@
+"""Guesses that a sequence goes on as it did the last time that it ended like this."""
+
+import numpy as np
+
+from warmturn.cache.tree import Ids
+
+
+def look_up(tokens: Ids, least: int, most: int, count: int) -> tuple[Ids, int]:
+    """What followed the latest of the longest matches, and that match's length."""
+    ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+    while len(ends) and length < min(most, len(tokens)):
+        longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
+        if not len(longer):
+            break
+        ends, length = longer, length + 1
+    if not len(ends) or length < least:
+        return tokens[:0], 0
+    return np.resize(tokens[ends[-1] + 1 :][:count], count), length  # it may be in a loop

@@ -1,0 +1,106 @@
+"""Gives a model, or its drafter, a pool, lower tiers and kernels."""
+
+import logging
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from warmturn.cache.policies.named import make_policy
+from warmturn.engine.budget import Budget, capacity
+from warmturn.engine.models import Model
+from warmturn.engine.options import Options
+from warmturn.engine.residency import Residency
+from warmturn.engine.rings import Rings
+from warmturn.engine.runners import Kernels
+from warmturn.engine.speculation.shadows import Drafter
+from warmturn.kernels.step import Runner
+from warmturn.observe.feed import Feed
+from warmturn.sizes import format_size, parse_size
+from warmturn.storage.codec import Codec
+from warmturn.storage.device import DeviceMemory
+from warmturn.storage.folder import Folder
+from warmturn.storage.lower import Context
+from warmturn.storage.pool import Pool
+from warmturn.storage.workers import Mailbox
+from warmturn.tiers.lower import Lower
+from warmturn.tiers.opening import open_folder, open_tiers
+from warmturn.tiers.peer import Peer
+
+log = logging.getLogger(__name__)
+
+DRAFTER_FOLDER = "warmturn-drafter"
+_LEAST_DRAFTER_TIER_BYTES = 16 << 20
+
+
+class Started(NamedTuple):
+    memory: DeviceMemory
+    residency: Residency
+    runner: Runner
+
+
+@dataclass(frozen=True)
+class Starter:
+    options: Options
+    kernels: Kernels
+    opened: ExitStack  # which closes all that it opens
+
+    def open_folder(self) -> Folder | None:
+        if folder := open_folder(self.options):
+            self.opened.callback(folder.close)
+        return folder
+
+    def start(
+        self,
+        model: Model,
+        pool_bytes: int,
+        folder: Folder | None,
+        feed: Feed | None,
+        drafts_for: Runner | None = None,
+    ) -> Started:
+        options, kernels, geometry = self.options, self.kernels, model.geometry
+        blocks = pool_bytes // geometry.block_bytes
+        memory = DeviceMemory(blocks, geometry, model.kv_dtype, kernels.device)
+        pool = Pool(geometry, blocks, memory)
+        identity = model.fingerprint if options.has_lower_tiers or options.role != "both" else b""
+        codec = Codec(geometry, memory, identity, kernels.numerics_id)
+        context = Context(Mailbox(), time.monotonic, feed.announce if feed else lambda *_: None)
+        lower = Lower(pool, codec, context, model.recording.replay_tokens, options.window_offload)
+        self.opened.callback(lower.close)
+        open_tiers(lower, options, folder)
+        if options.role != "both":
+            lower.tiers.append(Peer(context))
+        room = capacity(model, options, is_drafter=bool(drafts_for))
+        runner = kernels.start(model.recording.program, memory.tensor, room, drafts_for)
+        self.opened.callback(runner.close)
+        policy, caching = make_policy(options.policy), options.enable_prefix_caching
+        residency = Residency(pool, policy, lower, caching, exact=kernels.library is not None)
+        if numbers := list(reversed(range(room.rings))):
+            residency.rings = Rings(runner, numbers, room.ring_slots, options.use_replayssm)
+        return Started(memory, residency, runner)
+
+    def start_drafter(self, draft: Model, budget: Budget, context: int, beside: Runner) -> Drafter:
+        share_bytes = int(budget.pool_bytes * budget.draft_share)
+        pool_bytes = max(share_bytes, draft.geometry.request_bytes(context))
+        name = "the model's MTP head" if draft.head_of else draft.source.name
+        log.info("Drafter: %s, with its own pool of %s", name, format_size(pool_bytes))
+        own = replace(self, options=_for_drafter(self.options, budget.draft_share))
+        _, residency, runner = own.start(draft, pool_bytes, own.open_folder(), None, beside)
+        given, vocab_size = draft.recording.program.given, draft.config.decoder.vocab_size
+        return Drafter(residency, runner, vocab_size, given.width if given else 0)
+
+
+def _for_drafter(options: Options, share: float) -> Options:
+    def scaled(size_bytes: int) -> int:
+        return max(int(size_bytes * share), min(size_bytes, _LEAST_DRAFTER_TIER_BYTES))
+
+    host, disk = options.host_cache, options.disk_dir
+    return replace(
+        options,
+        host_cache=None if host is None else scaled(parse_size(host)),
+        disk_dir=None if disk is None else Path(disk) / DRAFTER_FOLDER,
+        disk_cache=None if disk is None else scaled(options.disk_bytes),
+        window_offload="store",
+        use_replayssm=False,
+    )

@@ -1,0 +1,55 @@
+// Vectors of signed bytes, four to a lane. Their sums are exact, so all forms give the same.
+#pragma once
+#include "vec.h"
+
+typedef int16_t svec __attribute__((vector_size(4 * LANES)));
+
+// Weights are kept with this added, where the instruction wants them unsigned.
+#if defined(__AVX512VNNI__) && LANES == 16
+#define BIAS 128
+#else
+#define BIAS 0
+#endif
+
+// sum + the dot product of each lane's four weights and four inputs. None of them is -128.
+INLINE ivec add_dots(ivec sum, ivec weights, ivec x) {
+#if BIAS
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));  // or compilers copy the sums
+  return sum;
+#elif defined(__AVX512BW__) && LANES == 16
+  __m512i w = (__m512i)weights, a = (__m512i)x;
+  a = _mm512_mask_sub_epi8(a, _mm512_movepi8_mask(w), _mm512_setzero_si512(), a);
+  a = _mm512_maddubs_epi16(_mm512_abs_epi8(w), a);
+  return sum + (ivec)_mm512_madd_epi16(a, _mm512_set1_epi16(1));
+#elif defined(__AVX2__) && LANES == 8
+  __m256i w = (__m256i)weights;
+  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)x, w));
+  sum += (ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  __asm__("" : "+x"(sum));  // or compilers postpone the additions, and spill what they add
+  return sum;
+#elif defined(__ARM_FEATURE_DOTPROD) && LANES == 4
+  return (ivec)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)x);
+#else
+  svec even = ((svec)((uvec)weights << 8) >> 8) * ((svec)((uvec)x << 8) >> 8);
+  ivec pairs = (ivec)(even + ((svec)weights >> 8) * ((svec)x >> 8));
+  return sum + ((ivec)((uvec)pairs << 16) >> 16) + (pairs >> 16);
+#endif
+}
+
+// Each byte's low four bits choose among 16 bytes, which `table` holds over and over.
+INLINE ivec look_up(ivec table, ivec codes) {
+  codes &= 0x0f0f0f0f;
+#if defined(__AVX512BW__) && LANES == 16
+  return (ivec)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+#elif defined(__AVX2__) && LANES == 8
+  return (ivec)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+#elif defined(__aarch64__) && LANES == 4
+  return (ivec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+#else
+  uint8_t levels[sizeof table], bytes[sizeof codes];
+  store(levels, (vec)table);
+  store(bytes, (vec)codes);
+  for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = levels[bytes[i]];
+  return (ivec)load(bytes);
+#endif
+}

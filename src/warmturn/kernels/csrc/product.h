@@ -1,0 +1,69 @@
+// What the products with floats, in `matmul.c`, share with the quantised ones, in `coded.c`.
+#pragma once
+#include "step.h"
+#include "tile.h"
+
+#define GROUP 32  // columns that share a scale, as in coding.py
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define CODED_ROWS 6
+#else
+#define CODED_ROWS 4
+#endif
+
+typedef struct {
+  view out, x;
+  matrix weight;
+  const float *bias;
+  float scale;
+  i64 add;
+  view experts;
+} matmul_op;
+
+// A few rows of activations, and one panel of weights.
+typedef struct {
+  const matmul_op *op;
+  const step *step;
+  i64 row, column;
+  const char *weights;
+  const float *bias;
+  const char *ahead;  // to fetch meanwhile, by this much for each column or group
+  i64 ahead_step;
+} product_tile;
+
+typedef void (*const product_functions[FORMATS][MOST_ROWS])(const product_tile *);
+
+INLINE int is_coded(const matrix *m) { return m->format >= BYTES; }
+
+// Of a panel: a vector of scales, and then the codes.
+INLINE i64 group_bytes(int format) { return sizeof(vec) * (format == BYTES ? 17 : 9); }
+
+INLINE i64 panel_bytes(const matrix *m) {
+  if (is_coded(m)) return ceil_div(m->columns, GROUP) * group_bytes(m->format);
+  return m->columns * PANEL * size_of(m->format);
+}
+
+// `n` floats at most of one row's sums, from the tile's column `i` on.
+INLINE void put_sums(const product_tile *tile, i64 row, i64 i, vec y, i64 n) {
+  const matmul_op *op = tile->op;
+  float *out = row_of(&op->out, tile->row + row) + tile->column + i;
+  y = (tile->bias ? y + load_upto(tile->bias + i, n) : y) * op->scale;
+  store_upto(out, op->add ? y + load_upto(out, n) : y, n);
+}
+
+void finish_last_panel(const product_tile *, i64 row, const float *sums);
+
+INLINE void finish(const product_tile *tile, i64 row, sums sum) {
+  if (tile->column + PANEL > tile->op->weight.rows) {
+    float lanes[PANEL];
+    store(lanes, sum.first);
+    store(lanes + LANES, sum.second);
+    finish_last_panel(tile, row, lanes);
+    return;
+  }
+  put_sums(tile, row, 0, sum.first, LANES);
+  put_sums(tile, row, LANES, sum.second, LANES);
+}
+
+float coded_element(const matrix *, i64 row, i64 column);
+void encode_input(const matmul_op *, const step *);
+extern product_functions multiply_coded_for;

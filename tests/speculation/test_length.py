@@ -1,0 +1,67 @@
+"""The draft length follows what is measured, here on a clock that charges for each row."""
+
+import numpy as np
+import pytest
+
+from tests.support.rig import tokens
+from warmturn.engine.speculation.ngram import look_up
+
+
+def charge(rig, runner, step_s, row_s):
+    run = runner.run
+
+    def charged(chunks):
+        rig.now_s += step_s + row_s * sum(len(chunk.tokens) for chunk in chunks)
+        return run(chunks)
+
+    runner.run = charged
+
+
+@pytest.fixture
+def timed(make_rig, folder_of):
+    def timed(draft, draft_s, **config):
+        config |= {"model": str(folder_of(draft)), "num_speculative_tokens": 4}
+        rig = make_rig("llama", speculative_config=config)
+        charge(rig, rig.loaded.runner, 1, 0.05)
+        charge(rig, rig.loaded.drafter.runner, draft_s, 0)
+        ledger = rig.run(tokens(10), max_tokens=401).report["speculation"]
+        plain_s = 401 + 410 * 0.05
+        return ledger, plain_s - rig.now_s, rig.engine.status()["speculation"]["saved_s"]
+
+    return timed
+
+
+def test_a_good_drafter_gets_its_full_length(timed):
+    ledger, saved_s, reported_s = timed("llama", 0.05)
+    assert ledger["accepted"] > 300
+    assert reported_s == pytest.approx(saved_s)
+
+
+@pytest.mark.parametrize(("draft", "draft_s"), [("qwen2", 0.05), ("llama", 2)])
+def test_drafts_that_are_wrong_or_dear_all_but_stop(draft, draft_s, timed):
+    ledger, saved_s, reported_s = timed(draft, draft_s)
+    assert 0 < ledger["drafted"] < 60
+    assert reported_s == pytest.approx(saved_s)
+
+
+def test_a_fixed_length_stays_and_the_ledger_shows_the_loss(timed):
+    ledger, saved_s, reported_s = timed("qwen2", 0.05, adaptive=False)
+    assert ledger["drafted"] > 1500
+    assert reported_s == pytest.approx(saved_s)
+    assert saved_s < -100
+
+
+@pytest.mark.parametrize(
+    ("ids", "guess", "length"),
+    [
+        ([1, 2, 3, 4, 5, 6, 9, 2, 7, 1, 2], [3, 4, 5], 2),  # the longest match
+        ([1, 2, 3, 1, 2, 4, 5, 6, 1, 2], [4, 5, 6], 2),  # the latest
+        ([1, 2, 1, 2, 1, 2, 1, 2], [1, 2, 1], 4),
+        ([2, 3, 1, 2], [], 0),
+        ([2, 2], [], 0),
+        ([2], [], 0),
+    ],
+)
+def test_ngram_lookup(ids, guess, length):
+    found = look_up(np.array(ids, np.int32), 2, 4, 3)
+    assert (found[0].tolist(), found[1]) == (guess, length)
