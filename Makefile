@@ -48,6 +48,8 @@ bench: .venv/installed-dev
 	$(PIP) sentencepiece
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.tiers
+	$(BIN)/python -m benchmarks.speculation
+	$(BIN)/python -m benchmarks.quantised --llama-cpp $(LLAMA_CPP)
 	$(BIN)/python -m benchmarks.speed --llama-cpp $(LLAMA_CPP) $(ARGS)
 
 $(BIN)/python:
