@@ -18,7 +18,6 @@ from warmturn.model.graph import Graph
 from warmturn.model.parts import Out, RMSNorm, linear, project, whole
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision
-from warmturn.model.weights import Precision
 
 _MAX_HEADS = 128  # what the native kernel's scratch holds
 _NORM = RMSNorm(1e-6)  # whatever the config has for the others
