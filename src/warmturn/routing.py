@@ -65,7 +65,7 @@ class Affinity(Generic[R]):
         chance = min(_CHANCE_TOKENS, ask.length - best.resume)
         held = [bid.resume for bid in bids if bid.resume >= best.resume - chance]
         homes = [bid for bid in bids if bid.saved >= best.saved - chance]
-        if home := next((bid for bid in homes if bid.history), None):
+        if (home := max(homes, key=lambda bid: bid.history)).history:
             chosen = min(bids, key=lambda bid: _cost_s(ask, bid, home))
         elif best.resume <= chance:
             self._start(None, len(bids))
