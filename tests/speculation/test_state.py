@@ -8,7 +8,8 @@ import pytest
 from tests.support import mtp, trees
 from tests.support.rig import tokens
 from warmturn.cache.checkpoint import Rank
-from warmturn.request import Prompt
+from warmturn.engine import machine
+from warmturn.request import Hint, Prompt, Request, Sampling
 
 MTP = {"method": "mtp", "adaptive": False}
 SYSTEM = tokens(70, 1)
@@ -113,6 +114,37 @@ def test_it_never_shortens_a_hit(make_drafting):
         hits.append(cached)
     assert hits[0] == hits[1]
     assert any("evicted" in computed or "no_checkpoint" in computed for _, computed in hits[0])
+
+
+def test_a_hint_keeps_the_drafters_state_too(make_drafting):
+    rig = make_drafting(device_cache=6 * make_drafting().pool.geometry.request_bytes(340))
+    sampling, hint = Sampling(max_tokens=10, temperature=0, ignore_eos=True), Hint(return_in_s=300)
+    first = rig.add(Request(Prompt(tokens(200)), sampling, conversation="a", hint=hint))
+    rig.drain()
+    for seed in range(30):
+        rig.run(tokens(250, seed), 4)
+    ticket = rig.run(first.history + tokens(9))
+    assert (ticket.cached, ticket.report["speculation"]["draft_prefill_tokens"]) == (209, 10)
+
+
+def test_the_default_pool_is_not_shared_with_the_drafter(make_rig, drafter_of, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 600 << 20)
+    configs = None, {"method": "ngram"}, drafter_of("granite")
+    rigs = [
+        make_rig("all_three", kernels="native", device_cache=None, speculative_config=c)
+        for c in configs
+    ]
+    assert len({rig.pool.capacity_bytes for rig in rigs}) == 1
+
+
+def test_a_shadow_that_found_no_room_joins_later(make_rig, drafter_of):
+    """The drafter's state is large from the first token, so its pool holds fewer short requests."""
+    rig = make_rig("llama", device_cache="1MiB", speculative_config=drafter_of("granite"))
+    short = [rig.submit(tokens(3, seed), max_tokens=5) for seed in range(30)]
+    last = rig.submit(tokens(4), max_tokens=40)
+    rig.drain()
+    assert not short[-1].report["speculation"]["drafted"]
+    assert last.report["speculation"]["drafted"]
 
 
 def test_state_stored_without_a_drafter_serves_with_one(make_drafting, tmp_path):

@@ -15,12 +15,14 @@ from warmturn.sizes import format_size, parse_size
 _WORKING_BYTES = 512 << 20  # beside the weights and the pool: activations, requests, reading files
 _DEFAULT_POOL_SHARE = 0.5  # of the memory that is left; the rest is for other programs
 _LEAST_TOKENS = 2
+_DRAFTER_SLACK = 1.25  # the two pools evict apart, and the drafter's should not be the first
 
 
 @dataclass(frozen=True)
 class Budget:
     pool_bytes: int
     draft_share: float  # a drafter gets that much of each tier, on top
+    ring_bytes: int
 
 
 def capacity(model: Model, options: Options, is_drafter: bool = False) -> Capacity:
@@ -37,25 +39,31 @@ def share_out(
 ) -> Budget:
     geometry, cuda = model.geometry, device.type == "cuda"
     weight_bytes, share = model.weights.size_bytes, 0.0
-    working_bytes = _WORKING_BYTES + _ring_bytes(model, capacity(model, options))
+    ring_bytes = _ring_bytes(model, capacity(model, options))
     if drafter:
         weight_bytes += 0 if drafter.head_of else drafter.weights.size_bytes
-        working_bytes += _ring_bytes(drafter, capacity(drafter, options, is_drafter=True))
+        ring_bytes += _ring_bytes(drafter, capacity(drafter, options, is_drafter=True))
         share = drafter.geometry.request_bytes(context) / geometry.request_bytes(context)
+        share *= _DRAFTER_SLACK
     free_bytes = torch.cuda.mem_get_info(device)[0] if cuda else machine.free_memory_bytes()
-    host_bytes = int(parse_size(options.host_cache) * (1 + share)) if options.host_cache else 0
+    own_host_bytes = parse_size(options.host_cache) if options.host_cache else 0
+    host_bytes = int(own_host_bytes * (1 + share))
     more = f" (with {share:.0%} more for the drafter)" if drafter else ""
     if host_bytes > (host_free_bytes := machine.free_memory_bytes()):
         raise SetupError(
             f"--host-cache{more} is {format_size(host_bytes)}, "
             f"but {format_size(host_free_bytes)} is free"
         )
+    # So that speculation shortens no hit, the default is taken from what is left without it.
+    spare_bytes = (
+        free_bytes - (not cuda) * own_host_bytes - model.weights.size_bytes - _WORKING_BYTES
+    )
     free_bytes -= 0 if cuda else host_bytes
-    left_bytes = int((free_bytes - weight_bytes - working_bytes) / (1 + share))
+    left_bytes = int((free_bytes - weight_bytes - _WORKING_BYTES - ring_bytes) / (1 + share))
     least_bytes = geometry.request_bytes(_LEAST_TOKENS)
     if options.device_cache is None:
-        one_context = min(left_bytes, geometry.request_bytes(context))
-        pool_bytes = max(int(left_bytes * _DEFAULT_POOL_SHARE), one_context, least_bytes)
+        wanted_bytes = max(int(spare_bytes * _DEFAULT_POOL_SHARE), geometry.request_bytes(context))
+        pool_bytes = max(min(left_bytes, wanted_bytes), least_bytes)
     else:
         pool_bytes = parse_size(options.device_cache)
     if pool_bytes < least_bytes:
@@ -64,12 +72,13 @@ def share_out(
             f"which needs at least {format_size(least_bytes)} ({least_bytes} bytes)"
         )
     if pool_bytes > left_bytes:
+        more += f", {format_size(ring_bytes)} of rings for --max-num-seqs" if ring_bytes else ""
         raise SetupError(
             f"the model does not fit in memory: it needs {format_size(weight_bytes)} of weights, "
-            f"a --device-cache of {format_size(pool_bytes)}{more} and {format_size(working_bytes)} "
-            f"to work in, but {format_size(free_bytes)} is free"
+            f"a --device-cache of {format_size(pool_bytes)}{more} and "
+            f"{format_size(_WORKING_BYTES)} to work in, but {format_size(free_bytes)} is free"
         )
-    return Budget(pool_bytes, share)
+    return Budget(pool_bytes, share, ring_bytes)
 
 
 def _ring_bytes(model: Model, capacity: Capacity) -> int:

@@ -165,6 +165,7 @@ class Engine:
         self.idle.clear()
         self.prefetcher.clear()
         self._history.clear()
+        self.scheduler.escort([], self.clock())  # the shadow of one that was pre-empted may be left
         for residency in self.loaded.residencies:
             residency.cache.clear()
             if every_tier:

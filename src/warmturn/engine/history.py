@@ -28,18 +28,15 @@ class Visit:
 
 class History:
     def __init__(self, residencies: list[Residency], excerpts_from: Tokenizer | None):
-        """The model's comes first, and then any drafter's."""
-        self._residencies, self._residency = residencies, residencies[0]
-        self._policy = self._residency.policy
-        self._tokenizer = excerpts_from
+        self._residencies, self._tokenizer = residencies, excerpts_from
         self._conversations = Conversations()
         self._until_s: WeakKeyDictionary[Tip, float] = WeakKeyDictionary()
 
     def begin(self, request: Request, ids: Ids, now_s: float) -> Visit:
-        self._policy.expire(now_s)
+        self._expire(now_s)
         tip, earlier, comparison = self._conversations.begin(request, ids)
         if earlier and comparison.goes_on:  # what it has not come back with is of no more use
-            self._policy.withdraw(earlier)
+            self._withdraw(earlier)
             for residency, line in product(self._residencies, earlier.lines):
                 residency.retire(Line(line, request.cache_salt), common_prefix(line, ids), now_s)
         if (tokenizer := self._tokenizer) and earlier:
@@ -76,20 +73,28 @@ class History:
             self._promise(tip)
             return
         self._until_s.pop(tip, None)
-        self._policy.withdraw(tip)
+        self._withdraw(tip)
         after = tip.conversation.shared_tokens or 0
         for residency, line in product(self._residencies, lines):
             residency.retire(line, after, now_s, everywhere=is_finished)
 
     def clear(self) -> None:
         self._conversations.clear()
-        self._policy.expire(float("inf"))
+        self._expire(math.inf)
 
     def _promise(self, tip: Tip) -> None:
         salt, after = tip.conversation.salt, tip.outline.settled - 1
-        cache, device = self._residency.cache, self._residency.device
-        found = [c for line in tip.lines for c in cache.checkpoints(device, line, salt, after)]
-        ends = list(dict.fromkeys(c for c in found if c.rank <= Rank.LAST_MESSAGE))
-        if ends:
-            size_bytes = self._residency.held_bytes(tip.lines, len(ends))
-            self._policy.promise(tip, Promise(ends, self._until_s[tip], size_bytes))
+        for residency in self._residencies:
+            cache, device = residency.cache, residency.device
+            found = [c for line in tip.lines for c in cache.checkpoints(device, line, salt, after)]
+            if ends := list(dict.fromkeys(c for c in found if c.rank <= Rank.LAST_MESSAGE)):
+                size_bytes = residency.held_bytes(tip.lines, len(ends))
+                residency.policy.promise(tip, Promise(ends, self._until_s[tip], size_bytes))
+
+    def _withdraw(self, tip: Tip) -> None:
+        for residency in self._residencies:
+            residency.policy.withdraw(tip)
+
+    def _expire(self, now_s: float) -> None:
+        for residency in self._residencies:
+            residency.policy.expire(now_s)

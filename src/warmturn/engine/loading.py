@@ -98,6 +98,10 @@ def _load(name: str, options: Options, opened: ExitStack) -> Loaded:
     feed = Feed()
     started, drafter, transfers = starter.start(model, pool_bytes, folder, feed), None, None
     kernels.describe()
+    if budget.ring_bytes:
+        log.info("Rings: up to %s, in proportion to --max-num-seqs", format_size(budget.ring_bytes))
+    elif options.use_replayssm:
+        log.warning("--use-replayssm does nothing for a model without recurrent layers")
     if draft:
         drafter = starter.start_drafter(draft, budget, limits.context, started.runner)
     if options.role != "both":

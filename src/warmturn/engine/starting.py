@@ -84,7 +84,11 @@ class Starter:
         share_bytes = int(budget.pool_bytes * budget.draft_share)
         pool_bytes = max(share_bytes, draft.geometry.request_bytes(context))
         name = "the model's MTP head" if draft.head_of else draft.source.name
-        log.info("Drafter: %s, with its own pool of %s", name, format_size(pool_bytes))
+        log.info(
+            "Drafter: %s, with its own pool of %s and any tiers below",
+            name,
+            format_size(pool_bytes),
+        )
         own = replace(self, options=_for_drafter(self.options, budget.draft_share))
         _, residency, runner = own.start(draft, pool_bytes, own.open_folder(), None, beside)
         given, vocab_size = draft.recording.program.given, draft.config.decoder.vocab_size

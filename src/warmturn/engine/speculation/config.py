@@ -49,10 +49,10 @@ def read_speculation(given: str | Mapping[str, Any]) -> Speculation:
         fields = {name: value for name, value in fields.items() if value is not None}
         for name in fields.keys() & {"method", "model"}:
             fields[name] = _VLLM_NAMES.get(str(fields[name]), str(fields[name]))
-        if fields.get("model") == "ngram":
-            fields.setdefault("method", fields.pop("model"))
+        if fields.get("model") == "ngram" == fields.get("method", "ngram"):
+            fields["method"] = fields.pop("model")
         if "model" in fields:
             fields.setdefault("method", "draft_model")
         return msgspec.convert(fields, Speculation)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise SetupError(f"--speculative-config is not valid: {error}") from error

@@ -58,7 +58,8 @@ class Shadows:
         self._unknown = np.zeros(drafter.given_width, np.float32)
 
     def escort(self, running: Iterable[Sequence], now_s: float) -> None:
-        """Holds each sequence until its shadow has been loaded, or cannot be."""
+        """Holds each sequence until its shadow has been loaded. One that finds no room tries again
+        at each step, and its sequence goes on meanwhile."""
         self._residency.lower.poll()
         for sequence in [
             s for s, shadow in self._shadows.items() if s.running is not shadow.during
@@ -71,8 +72,8 @@ class Shadows:
                 own.outputs_from, sequence.running.is_held = sequence.running.resumed_at, True
                 self._shadows[sequence] = _Shadow(sequence, sequence.running, own)
                 self._residency.begin(own, now_s)
-            if sequence.running.is_held:
-                sequence.running.is_held = self._must_wait(self._shadows[sequence])
+            if not (shadow := self._shadows[sequence]).is_ready:
+                sequence.running.is_held &= self._must_wait(shadow)
 
     def follow(self, ran: list[tuple[Sequence, Chunk]], later: Collection[Sequence] = ()) -> None:
         """Call when the model has run those chunks and advanced. Some can be followed `later`."""
@@ -80,7 +81,7 @@ class Shadows:
             hidden, end = self._model.hidden(), 0
             for sequence, chunk in ran:
                 start, end, shadow = end, end + len(chunk.tokens), self._shadows[sequence]
-                if shadow.is_ready:
+                if not chunk.replays:
                     shadow.given.update(enumerate(hidden[start:end].copy(), chunk.position + 1))
         due = [self._shadows[sequence] for sequence, _ in ran if sequence not in later]
         for _ in range(2 * bool(due)):  # so that one that is behind gains on its sequence
