@@ -48,6 +48,7 @@ def test_turns_go_where_vllms_events_say_that_their_history_is(request, tmp_path
             router, other.url, lambda: chat(other, [user(messages[0]["content"][:300])])
         )
         home.reset()
+        chat(home, [user("a")])  # vLLM sends its events only after a step
         wait_for(lambda: not replicas(router)[home.url]["index_keys"])
         response = chat(router, go_on(messages))
         assert (response.replica, cached(response)) == (other.url, 256)
