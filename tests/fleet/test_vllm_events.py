@@ -10,6 +10,7 @@ import zmq.asyncio
 
 from tests.fleet.talking import lone_replica
 from warmturn.cache.keys import Line
+from warmturn.fleet.replica import Flight
 from warmturn.fleet.vllm_events import Blocks, follow
 
 
@@ -44,6 +45,17 @@ def test_blocks_of_any_size_come_and_go(size):
         blocks.take([removed(3 * size)])
     blocks.take([{"type": "AllBlocksCleared"}])
     assert resume(replica) == 0
+
+
+@pytest.mark.parametrize("is_reset", [False, True])
+def test_a_prompt_without_events_is_guessed_at_unless_a_reset_has_followed(is_reset):
+    blocks = Blocks(replica := lone_replica())
+    replica.source, flight = "zmq", Flight(Line(np.arange(64, dtype=np.int32), None), 64, 64, 0, 0)
+    replica.begin(flight)
+    replica.end(flight, True, 1)
+    blocks.take([{"type": "AllBlocksCleared"}] * is_reset)
+    replica.catch_up(2)
+    assert resume(replica) == (0 if is_reset else 64)
 
 
 def test_every_recurrent_group_is_needed():

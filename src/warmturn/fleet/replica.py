@@ -126,6 +126,12 @@ class Replica:
             if self.source == "zmq" and self.index.masks.keys().isdisjoint(flight.line.chain()):
                 self._guess(flight)
 
+    def forget(self) -> None:
+        """It has emptied its cache, so what it has served is not to be guessed at either."""
+        self.index.clear(*TIERS)
+        self.guessed.clear(*TIERS)
+        self._promises = {each for each in self._promises if each.prefilled_s == math.inf}
+
     def hear(self, status: dict[str, Any], flights: set[Flight]) -> None:
         """Takes its `/cache`, and the flights that it may have counted there."""
         tokens = status["queued_tokens"] - sum(len(each.line.ids) for each in flights)

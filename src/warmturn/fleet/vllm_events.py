@@ -58,8 +58,7 @@ class Blocks:
         for event in events:
             if event["type"] == "AllBlocksCleared":
                 self._copies.clear()
-                self._replica.index.clear(*TIERS)
-                self._replica.guessed.clear(*TIERS)
+                self._replica.forget()
             for name in event.get("block_hashes", ()):
                 change = 1 if event["type"] == "BlockStored" else -1
                 self._count(name, event.get("group_idx") or 0, change)
