@@ -47,11 +47,13 @@ def write(summary: Summary, path: Path) -> None:
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     policies = dict.fromkeys(run.policy for run in summary.runs if run.policy != CLAIRVOYANT)
     styles = {name: f"policy{index % _COLOURS}" for index, name in enumerate(policies)}
+    if any(run.policy == CLAIRVOYANT for run in summary.runs):
+        styles[CLAIRVOYANT] = "bound"
     text = template.render(
         summary=summary,
         figures=figures,
         charts=list(charts(summary)),
-        styles=styles | {CLAIRVOYANT: "bound"},
+        styles=styles,
         meanings=_MEANINGS,
     )
     try:
