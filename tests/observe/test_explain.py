@@ -25,7 +25,9 @@ def explain(site, capsys):
 
 
 def test_one_request_gets_its_cause_its_cost_and_the_remedy(site, explain):
-    site.record(timestamped(request_id="a/b?c", name="bot", first_token_s=4.2, total_s=5), turn())
+    site.record(
+        timestamped(request_id="a/b?c", name="bot", queue_s=0, first_token_s=4.2, total_s=5), turn()
+    )
     head, *rest = explain("a/b?c").splitlines()
     assert head.startswith('a/b?c: conversation 1 "bot", ended at ')
     assert rest == [
