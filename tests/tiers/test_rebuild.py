@@ -26,7 +26,7 @@ def test_a_shorter_replay_would_be_wrong(on_disk, assert_cold):
     options = {"window_offload": "rebuild", "kernels": "native"}
     first = on_disk("gemma3", **options).run(tokens(400))
     rig = on_disk("gemma3", **options)
-    rig.lower.planner._replay_tokens -= 2
+    rig.lower.planner.replay_tokens -= 2
     with pytest.raises(AssertionError):
         assert_cold(rig, rig.run(first.history))
 
