@@ -86,11 +86,15 @@ def test_the_ledger_is_in_the_metrics(server):
 
 
 def test_the_drafter_follows_idle_prefill(server):
-    """The template writes more after the reply, and that is prefilled before the next turn."""
-    reply = {"role": "assistant", "content": chat(server).choices[0].message.content}
+    """A reply that ends at a stop string comes back without it, and is prepared so."""
     wait_for(lambda: not server.status()["pending_idle_work"])
-    assert server.status()["counters"]["idle_prefill_tokens"] > 0
-    report = chat(server, [*COPY, reply, {"role": "user", "content": "Again."}]).cache_report
+    own = {"extra_body": {"cache_salt": "idle"}}
+    before = server.status()["counters"]["idle_prefill_tokens"]
+    text = chat(server, stop=["by noon"], **own).choices[0].message.content
+    wait_for(lambda: not server.status()["pending_idle_work"])
+    assert server.status()["counters"]["idle_prefill_tokens"] > before
+    more = [{"role": "assistant", "content": text}, {"role": "user", "content": "Again."}]
+    report = chat(server, COPY + more, **own).cache_report
     assert report["speculation"]["draft_prefill_tokens"] in (0, sum(report["computed"].values()))
 
 
