@@ -27,8 +27,8 @@ def folder_of(tmp_path_factory):
     dtypes = {"qwen2": torch.float32, "qwen3": torch.float16}
 
     @cache
-    def folder_of(family):
-        model = models.make_model(family).to(dtypes.get(family, torch.bfloat16))
+    def folder_of(family, **overrides):
+        model = models.make_model(family, **overrides).to(dtypes.get(family, torch.bfloat16))
         return models.save(model, tmp_path_factory.mktemp(family))
 
     return folder_of

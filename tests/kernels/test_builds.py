@@ -35,20 +35,21 @@ def check(monkeypatch, make_rig, folder_of):
 
     def check(library, family):
         monkeypatch.setattr(runners, "libraries", lambda: [library])
-        oracle = AutoModelForCausalLM.from_pretrained(folder_of(family), dtype=torch.float32)
         for dtype, tolerance in (("float32", 1e-3), ("bfloat16", 0.05)):
+            # Rounded KV can tip a close choice of expert, so there a token takes them all.
+            takes_all = dtype == "bfloat16" and family in WITH_EXPERTS
+            folder = folder_of(family, num_experts_per_tok=6) if takes_all else folder_of(family)
+            oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
             options = {"kernels": "native", "kv_cache_dtype": dtype, "device_cache": "2MiB"}
-            warm = make_rig(family, threads=3, max_num_batched_tokens=77, **options)
+            warm = make_rig(folder, threads=3, max_num_batched_tokens=77, **options)
             hit = warm.run(warm.run(tokens(270), max_tokens=3).history + tokens(9), max_tokens=3)
-            cold = make_rig(family, max_num_seqs=400, **options).run(
+            cold = make_rig(folder, max_num_seqs=400, **options).run(
                 hit.prompt, max_tokens=3, score_prompt=True
             )
             assert hit.cached == 272
             assert hit.output.scores == cold.output.scores
             found = [score.logprob for score in cold.output.prompt_scores + cold.output.scores]
-            errors = np.abs(found - models.oracle_logprobs(oracle, cold.history))
-            may_flip = dtype == "bfloat16" and family in WITH_EXPERTS  # a close choice of expert
-            assert np.quantile(errors, 0.9 if may_flip else 1) < tolerance
+            assert np.abs(found - models.oracle_logprobs(oracle, cold.history)).max() < tolerance
 
     return check
 

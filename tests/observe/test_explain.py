@@ -94,9 +94,9 @@ def test_client_text_cannot_drive_the_terminal(site, explain):
 
 
 def test_excerpts_need_the_salt(site, explain):
-    site.record(timestamped(excerpts=("at 9:00", "at 9:01"), salt="sél"))
-    assert "9:01" not in explain()
-    assert "    was: at 9:00\n    now: at 9:01\n" in explain("--cache-salt", "sél")
+    site.record(timestamped(excerpts=("at 77:00", "at 77:01"), salt="sél"))
+    assert "77:01" not in explain()
+    assert "    was: at 77:00\n    now: at 77:01\n" in explain("--cache-salt", "sél")
 
 
 def test_terminal_gets_wrapped_lines_with_whole_flags(site, explain, monkeypatch):

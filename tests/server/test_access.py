@@ -36,7 +36,7 @@ def get(server, path, tenant=None):
     return httpx.get(server.url + path, headers=headers)
 
 
-def chat(server, tenant, clock="10:15", **fields):
+def chat(server, tenant, clock="77:15", **fields):
     headers = [("authorization", "Bearer user"), *(("x-tenant", each) for each in tenant.split())]
     messages = [system(f"It is {clock}. " + "Be brief. " * 20), user("Hello")]
     body = {"messages": messages, "max_tokens": 2, **fields}
@@ -77,16 +77,17 @@ def test_tenants_share_nothing_whatever_salt_they_send(server):
 
 
 def test_explanation_shows_text_only_to_its_own_tenant(server):
-    chat(server, "e", "10:15")
-    reply = chat(server, "e", "10:16").json()
+    """No real clock shows these times."""
+    chat(server, "e", "77:15")
+    reply = chat(server, "e", "77:16").json()
     assert reply["cache_report"]["diverged_at"] == {"token": 18, "message": 0}
-    assert "10:15" in get(server, f"/explain/{reply['id']}", "e").text
+    assert "77:15" in get(server, f"/explain/{reply['id']}", "e").text
     assert get(server, f"/explain/{reply['id']}", "f").status_code == 404
-    assert "10:1" not in get(server, "/dashboard/data").text
+    assert "77:1" not in get(server, "/dashboard/data").text
     environment = os.environ | {"WARMTURN_API_KEY": "admin"}
     command = [*COMMAND, "explain", reply["id"], "--url", server.url]
     shown = subprocess.run(
         command, capture_output=True, text=True, env=environment, check=True
     ).stdout
     assert "changed at token 18" in " ".join(shown.split())
-    assert "10:1" not in shown
+    assert "77:1" not in shown

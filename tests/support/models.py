@@ -139,7 +139,9 @@ def randomise(model):
 
 
 def make_model(family, **overrides):
-    return randomise(AutoModelForCausalLM.from_config(make_config(family, **overrides)))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # for the vectors that start random, such as attention sinks
+        return randomise(AutoModelForCausalLM.from_config(make_config(family, **overrides)))
 
 
 def save_tokenizer(folder, template=CHATML):
