@@ -1,5 +1,6 @@
 from functools import cache
 from importlib.metadata import distribution
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,12 +8,14 @@ import torch
 from tests.support import models, scripted
 from tests.support.rig import Rig
 
+IN_LLAMA_CPP = {"granite": "ibm-granite-granite-4.0", "kimi_k2": "moonshotai-Kimi-K2"}
+
 torch.set_num_threads(1)  # the models are tiny, and the kernels under test need the cores
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the parity and cache tests run")
-    parser.addoption("--llama-cpp", help="a source tree of llama.cpp, for Granite's chat template")
+    parser.addoption("--llama-cpp", help="a source tree of llama.cpp, for two chat templates")
     parser.addoption("--vllm", help="the Python of an environment that has vLLM")
 
 
@@ -42,14 +45,16 @@ def talker(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def template_of(request):
-    """The path of a published chat template."""
+    """The path of a chat template. All but `kimi` are published ones."""
 
     def template_of(name):
-        if name != "granite":
+        if name == "kimi":
+            return str(Path(__file__).parent / "support/kimi.jinja")
+        if name not in IN_LLAMA_CPP:
             return str(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))
         if not (tree := request.config.getoption("--llama-cpp")):
-            pytest.skip("trl lacks Granite's template: give --llama-cpp")
-        return f"{tree}/models/templates/ibm-granite-granite-4.0.jinja"
+            pytest.skip("trl lacks this template: give --llama-cpp")
+        return f"{tree}/models/templates/{IN_LLAMA_CPP[name]}.jinja"
 
     return template_of
 

@@ -1,11 +1,13 @@
 """Tool calls and reasoning on the published templates."""
 
 import json
+import re
 
 import jsonschema
 import pytest
 
 from tests.support.rig import Rig
+from tests.support.scripted import save_talker
 from tests.support.talk import TOOLS, ask, assistant, result, returned, send, system, user
 from warmturn import RequestError
 from warmturn.chat.schemas import typed
@@ -18,6 +20,11 @@ TAGGED_CALL = (
     "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
 )
 GEMMA_CALL = '<|tool_call>call:weather{city:<|"|>Köln<|"|>,days:2}<tool_call|>'
+KIMI_CALL = (
+    "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
+    '<|tool_call_argument_begin|>{"city": "Köln", "days": 2}'
+    "<|tool_call_end|><|tool_calls_section_end|>"
+)
 # For each template: a call, how reasoning comes before it, and what comes between two.
 WRITTEN = {
     "qwen3": (JSON_CALL, "<think>\nHm.\n</think>\n\n", "\n"),
@@ -28,6 +35,8 @@ WRITTEN = {
     "llama3_1": ('{"name": "weather", "parameters": {"city": "Köln", "days": 2}}', "", None),
     "llama3_2": ('{"name": "weather", "parameters": {"city": "Köln", "days": 2}}', "", None),
     "granite": (JSON_CALL, "", "\n"),
+    "kimi": (KIMI_CALL, "", ""),
+    "kimi_k2": (KIMI_CALL, "", ""),
     "smollm2": (JSON_CALL, "", "\n"),
 }
 ARGUMENTS = {"city": "Köln", "days": 2}
@@ -49,9 +58,16 @@ BOUNDED = {
 }
 
 
+@pytest.fixture(scope="module")
+def kimi_talker(tmp_path_factory):
+    roles = [f"<|im_{name}|>" for name in ("system", "user", "assistant", "middle")]
+    return save_talker(tmp_path_factory.mktemp("kimi"), roles + re.findall("<.*?>", KIMI_CALL))
+
+
 @pytest.fixture(scope="module", params=WRITTEN)
-def rig(request, talker, template_of):
-    rig = Rig(talker, chat_template=template_of(request.param))
+def rig(request, template_of):
+    folder = request.getfixturevalue("kimi_talker" if "kimi" in request.param else "talker")
+    rig = Rig(folder, chat_template=template_of(request.param))
     rig.call, rig.thought, rig.between = WRITTEN[request.param]
     yield rig
     rig.close()
@@ -91,6 +107,23 @@ def test_text_and_several_calls(rig):
     assert len(calls(ask(rig, OPENING, reply, tools=TOOLS, parallel_tool_calls=False))) == 1
 
 
+@pytest.mark.parametrize("rig", ["kimi"], indirect=True)
+def test_kimi_sees_ids_as_it_writes_them_and_clients_get_unique_ones(rig):
+    clock = "<|tool_call_begin|>functions.clock:1<|tool_call_argument_begin|>{}<|tool_call_end|>"
+    reply = KIMI_CALL.replace("<|tool_call_end|>", "<|tool_call_end|>" + clock)
+    history, ids = list(OPENING), []
+    for _ in range(2):
+        ticket = ask(rig, history, reply, tools=TOOLS)
+        assert (ticket.output.text, calls(ticket)) == ("", [("weather", ARGUMENTS), ("clock", {})])
+        ids += [call.id for call in ticket.output.calls]
+        history += [returned(ticket), result(), result()]  # all with the same id
+    assert len(set(ids)) == 4
+    prompt = rig.loaded.tokenizer.decode(ask(rig, history, "", tools=TOOLS).prompt)
+    assert reply in prompt
+    first, second = ["weather:0", "clock:1"], ["weather:2", "clock:3"]
+    assert re.findall(r"functions\.(\w+:\d)", prompt) == 2 * first + 2 * second
+
+
 def test_argument_may_hold_the_closing_marker(rig):
     city = f"a {rig.loaded.template.syntax.calls.closer} b"
     ticket = ask(rig, OPENING, rig.thought + rig.call.replace("Köln", city), tools=TOOLS)
@@ -99,7 +132,7 @@ def test_argument_may_hold_the_closing_marker(rig):
 
 def test_cut_off_call_is_text(rig):
     whole = ask(rig, OPENING, rig.thought + rig.call, tools=TOOLS)
-    for short in range(2, 12):
+    for short in range(2 + bool(rig.loaded.template.syntax.calls.section[1]), 12):
         limit = len(whole.reply) - short
         output = ask(rig, OPENING, rig.thought + rig.call, tools=TOOLS, max_tokens=limit).output
         assert (output.calls, output.finish_reason) == ([], "length")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 
 from warmturn.chat.formats import CALL_FORMATS, JSON_IN_TAGS, THOUGHT_FORMATS, Syntax
 from warmturn.chat.harmony.fitting import fit_messages, fit_tool
@@ -20,6 +20,7 @@ Write each call like this, and its result will come in the next message:
 <tool_call>
 {{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>"""
+_NUMBERED_ID = "functions.{}:{}"
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,10 @@ def probe(source: str, render: Callable[[Sequence[Message], list[Json]], str]) -
         except RequestError:
             return ""
 
-    user, reply, call = Message("user", "#1"), Message("assistant", "#2"), Call("id", "probe", {})
+    user, reply = Message("user", "#1"), Message("assistant", "#2")
+    call = Call(_NUMBERED_ID.format("probe", 0), "probe", {})
     tool = Tool("probe", "#3", {"type": "object", "properties": {}})
-    result = Message("tool", "#4", call_id="id")
+    result = Message("tool", "#4", call_id=call.id)
     one = shown(user, Message("assistant", calls=(call,)), result, tools=[tool])
     two = shown(user, Message("assistant", calls=(call, call)), result, result, tools=[tool])
     own = [each for each in CALL_FORMATS if each.head("probe") in one and "#3" in one]
@@ -75,6 +77,8 @@ def fit(dialogue: Dialogue, traits: Traits) -> tuple[list[Message], list[Json]]:
         if tools:
             listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             head, tools = [*head, Message("system", _TOOLS.format(listing))], []
+    elif traits.syntax.calls.after_number:
+        rest = list(_numbered(rest))
     elif not traits.several_calls:
         rest = list(_one_call_each(rest))
     if not traits.any_order:
@@ -141,6 +145,26 @@ def _without_tools(messages: Iterable[Message]) -> Iterator[Message]:
             yield replace(
                 message, content="\n".join(filter(None, [message.content, *calls])), calls=()
             )
+
+
+def _numbered(messages: Iterable[Message]) -> Iterator[Message]:
+    """Kimi names a tool only in the call's id, so ids must be as it writes them."""
+    numbers = count()
+    waiting: dict[str | None, list[str]] = {}  # new ids that have no result yet, by the client's
+    for message in messages:
+        if message.calls:
+            calls = [
+                replace(call, id=_NUMBERED_ID.format(call.name, next(numbers)))
+                for call in message.calls
+            ]
+            waiting |= {old.id: [] for old in message.calls}  # some clients use an id again
+            for old, new in zip(message.calls, calls, strict=True):
+                waiting[old.id].append(new.id)
+            yield replace(message, calls=tuple(calls))
+        elif ids := waiting.get(message.call_id):
+            yield replace(message, call_id=ids.pop(0))
+        else:
+            yield message
 
 
 def _one_call_each(messages: Iterable[Message]) -> Iterator[Message]:

@@ -30,13 +30,24 @@ class CallFormat:
     field: Json  # of a transformers response template, for a call less its closer
     between: str = "\n"
     quote: str = ""  # a marker that stands for quotation marks
+    after_number: str = ""  # if calls are numbered, the number and this follow the head
+    section: tuple[str, str] = ("", "")  # markers around all the calls of a reply
 
     def head(self, name: str) -> str:
         return self.opener + self.before.replace("NAME", name)
 
     @property
+    def start(self) -> str:
+        """Of a reply's calls."""
+        return self.section[0] or self.opener
+
+    @property
     def tail(self) -> str:
         return self.after + self.closer
+
+    @property
+    def markers(self) -> str:
+        return "".join([self.opener, self.closer, self.quote, self.after_number, *self.section])
 
     def read(self, text: str, form: Form) -> tuple[str, Json] | None:
         """The name and the arguments of a call less its closer, if it is well formed."""
@@ -115,6 +126,21 @@ GEMMA = CallFormat(  # Gemma 4
     between="",
     quote='<|"|>',
 )
+KIMI = CallFormat(
+    "<|tool_call_begin|>",
+    "functions.NAME:",
+    "",
+    "<|tool_call_end|>",
+    {
+        "open_pattern": r"\A<\|tool_call_begin\|>\s*(?:functions\.)?(?P<name>[^\s<]+):\d+\s*"
+        r"<\|tool_call_argument_begin\|>",
+        "content": "json",
+        "transform": NAMED,
+    },
+    between="",
+    after_number="<|tool_call_argument_begin|>",
+    section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+)
 BARE_JSON = CallFormat(  # Llama 3
     "{",
     '"name": "NAME", "parameters": ',
@@ -122,7 +148,7 @@ BARE_JSON = CallFormat(  # Llama 3
     "",
     {"content": "json", "transform": {"function": "{content}"}},
 )
-CALL_FORMATS = (JSON_IN_TAGS, TAGGED, GEMMA, BARE_JSON)
+CALL_FORMATS = (JSON_IN_TAGS, TAGGED, GEMMA, KIMI, BARE_JSON)
 
 
 @dataclass(frozen=True)
@@ -145,5 +171,5 @@ class Syntax:
     thought: ThoughtFormat | None
 
     def markers(self, with_calls: bool) -> str:
-        calls = self.calls.opener + self.calls.closer + self.calls.quote if with_calls else ""
+        calls = self.calls.markers if with_calls else ""
         return calls + (self.thought.opener + self.thought.closer if self.thought else "")

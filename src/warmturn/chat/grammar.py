@@ -57,8 +57,11 @@ def _harmony(form: Form, is_in_final: bool) -> str:
 
 def _calls(form: Form, written: CallFormat) -> list[str]:
     several = written.closer and not form.one_call
+    before, after = (_literal(marker) if marker else "" for marker in written.section)
+    number = f"/[0-9]{{1,5}}/ {_literal(written.after_number)}" if written.after_number else ""
+    more = f"({_literal(written.between)} call)*" if several else ""
     rules = [
-        f"calls: call ({_literal(written.between)} call)*" if several else "calls: call",
+        f"calls: {before} call {more} {after}",
         "call: " + " | ".join(f"call_{index}" for index in range(len(form.tools))),
         _up_to("plain", _END_OF_VALUE),
     ]
@@ -71,7 +74,7 @@ def _calls(form: Form, written: CallFormat) -> list[str]:
         # A bare call begins as an answer in JSON does, so the lexer must cut both alike.
         pieces = [head] if written.closer else re.findall(r'"[^"]*"|[:,] |.', head)
         opening = " ".join(map(_literal, pieces))
-        rules.append(f"call_{index}: {opening} ({arguments}) {_literal(written.tail)}")
+        rules.append(f"call_{index}: {opening} {number} ({arguments}) {_literal(written.tail)}")
     return rules
 
 

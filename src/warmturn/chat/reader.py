@@ -24,9 +24,8 @@ def _regions(syntax: Syntax, thought: ThoughtFormat | None, with_calls: bool) ->
         opening = rf"\A\s*{re.escape(thought.opener)}"
         fields["reasoning"] = {"open_pattern": opening, "close": thought.closer}
     if with_calls:  # from the first call to the end of the reply
-        opener = syntax.calls.opener
-        anywhere = bool(syntax.calls.closer)
-        fields["calls"] = {"open": opener} if anywhere else {"open_pattern": rf"\A\{opener}"}
+        start, anywhere = syntax.calls.start, bool(syntax.calls.closer)
+        fields["calls"] = {"open": start} if anywhere else {"open_pattern": rf"\A\{start}"}
     return load_response_template({"start_anchor": "\0", "fields": fields})
 
 
@@ -55,7 +54,7 @@ class Reader:
             region, kind = event["field"], event["type"]
             if region == "calls":
                 self._calls += (
-                    self._format.opener if kind == "region_open" else event.get("text", "")
+                    self._format.start if kind == "region_open" else event.get("text", "")
                 )
             elif region == "reasoning" and kind == "region_chunk":
                 output.reasoning += self._trim(event["text"], holds=True)
@@ -77,13 +76,14 @@ class Reader:
         """What is malformed or cut off stays text."""
         text, rest, opener = self._space, self._calls, self._format.opener
         while rest:
-            if found := self._first_call(rest):
+            if found := rest.startswith(opener) and self._first_call(rest):
                 output.calls.append(found[0])
                 text, rest = text.rstrip(), rest[found[1] :]
             else:
-                text, rest = text + opener, rest[len(opener) :]
-            between = rest.partition(opener)[0] if self._format.closer else rest
-            text, rest = text + between, rest[len(between) :]
+                end = rest.find(opener, 1) if self._format.closer else -1
+                text, rest = (text + rest, "") if end < 0 else (text + rest[:end], rest[end:])
+        for marker in self._format.section if output.calls else ():
+            text = text.replace(marker, "")
         output.text += text.rstrip() if output.calls else text
         if self._form.one_call:
             del output.calls[1:]
