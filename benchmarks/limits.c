@@ -22,7 +22,7 @@
 typedef float vec __attribute__((vector_size(4 * LANES)));
 
 static vec *memory;
-static long threads, streams;
+static long threads, streams, fetches;
 static volatile float seed = 0.5f, sink;
 
 static void *read_memory(void *index) {
@@ -31,8 +31,8 @@ static void *read_memory(void *index) {
   vec a = {0}, b = {0}, c = {0}, d = {0};
   for (long i = 0; i < count; i += 4)
     for (const vec *q = p + i; q < p + count * streams; q += count) {
-      __builtin_prefetch((const char *)q + 2048);
-      __builtin_prefetch((const char *)q + 2048 + 64);
+      for (long line = 0; line < fetches; line++)
+        __builtin_prefetch((const char *)q + 2048 + 64 * line);
       a += q[0], b += q[1], c += q[2], d += q[3];
     }
   sink = (a + b + c + d)[0];
@@ -75,10 +75,11 @@ int main(int argc, char **argv) {
 #endif
   memset(memory, 0x3f, BYTES);
   double bandwidth = 0;
-  for (streams = 1; streams <= 8; streams *= 2) {
-    double rate = BYTES / best_seconds(read_memory);
-    if (rate > bandwidth) bandwidth = rate;
-  }
+  for (streams = 1; streams <= 8; streams *= 2)
+    for (fetches = 0; fetches <= 2; fetches += 2) {  // some processors do better on their own
+      double rate = BYTES / best_seconds(read_memory);
+      if (rate > bandwidth) bandwidth = rate;
+    }
   double multiply_adds = (double)threads * ROUNDS * CHAINS * LANES;
   printf("%g %g\n", bandwidth, multiply_adds / best_seconds(multiply_add));
 }

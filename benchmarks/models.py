@@ -12,14 +12,18 @@ from warmturn.model.config import read_config
 from warmturn.model.decoder import record
 from warmturn.model.weights import Weights
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINED = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
 NAMES = ("smollm2", "bench-delta")
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
 
 
 def prepare(name, work):
-    if name == "smollm2":
-        return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    if name in TRAINED:
+        files = ["*.json", "*.txt", "*.safetensors"]
+        return Path(snapshot_download(TRAINED[name], allow_patterns=files))
     folder = work / name
     if not (folder / _TOKENIZER[-1]).exists():
         smollm2 = prepare("smollm2", work)

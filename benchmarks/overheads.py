@@ -122,7 +122,7 @@ def main():
                 f"{name}, {conversations} at once: bookkeeping is {shares['decode']:.1%} of decode "
                 f"steps and {shares['prefill']:.1%} of prefill steps"
             )
-        ready_s, peak_bytes = serve(models.SMOLLM2 if name == "smollm2" else folder, work)
+        ready_s, peak_bytes = serve(models.TRAINED.get(name, folder), work)
         stored_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         extra = (peak_bytes - stored_bytes - POOL_BYTES) >> 20
         print(f"{name}: ready in {ready_s:.1f} s; peak memory is weights + pool + {extra} MiB")

@@ -3,7 +3,6 @@
 
 #define BLOCK_BYTES (192 << 10)  // of activations that stay in the second-level cache
 #define TASK_BYTES (32 << 10)    // of weights, at least, in one task
-#define AHEAD_BYTES 2048         // how far ahead a single pass over the weights fetches
 
 INLINE i64 index_of(const matrix *m, i64 row, i64 column) {
   return (row / PANEL * m->columns + column) * PANEL + row % PANEL;
@@ -94,7 +93,7 @@ static void matmul_task(const void *context, i64 task, int member) {
     const char *weights = m->data + (b->expert * job->panels + panel) * size;
     const float *bias = op->bias ? op->bias + b->expert * m->rows + panel * PANEL : NULL;
     // Between them, a panel's tiles fetch the next panel at an even pace.
-    const char *ahead = weights + (tiles == 1 ? AHEAD_BYTES : size);
+    const char *ahead = weights + (tiles > 1 ? size : is_coded(m) ? AHEAD_OF_CODES : AHEAD);
     for (i64 t = 0, row = b->row; t < tiles; t++, ahead += depth * ahead_step) {
       i64 height = shorter + (t < longer);
       product_tile tile = {op, job->step, row, panel * PANEL, weights, bias, ahead, ahead_step};

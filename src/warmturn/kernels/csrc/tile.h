@@ -16,6 +16,14 @@
 #endif
 #endif
 
+// How many bytes ahead a single pass over the weights fetches, and which cache floats go to.
+// These were measured on Zen 4 and on Zen 3, whose own prefetchers differ.
+#ifdef __AVX512F__
+enum { AHEAD = 4096, AHEAD_OF_CODES = 512, LOCALITY = 3 };
+#else
+enum { AHEAD = 2048, AHEAD_OF_CODES = 2048, LOCALITY = 2 };
+#endif
+
 // SPECIALISE copies the inline function `name(rows, format, tile)` with the first two as
 // constants, so that the sums stay in registers. BY_HEIGHT lists the copies, by rows - 1.
 #define SHAPE(name, type, rows, format)                     \
@@ -85,7 +93,7 @@ INLINE void accumulate(const int rows, const int format, sums *acc, const float 
   for (const float *stop = end - depth % 4; at[0] < stop; ahead += 4 * ahead_step) {
     UNROLL for (int k = 0; k < 4; k++, b += b_stride) {
       if (k * PANEL * size_of(format) % 64 == 0)  // once for each cache line
-        __builtin_prefetch(ahead + k * ahead_step, 0, 2);
+        __builtin_prefetch(ahead + k * ahead_step, 0, LOCALITY);
       multiply_add(rows, format, acc, at, k, b);
     }
     UNROLL for (int r = 0; r < rows; r++) {
