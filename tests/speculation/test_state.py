@@ -9,6 +9,7 @@ from tests.support import mtp, trees
 from tests.support.rig import tokens
 from warmturn.cache.checkpoint import Rank
 from warmturn.engine import machine
+from warmturn.observe.metrics import Metrics
 from warmturn.request import Hint, Prompt, Request, Sampling
 
 MTP = {"method": "mtp", "adaptive": False}
@@ -160,7 +161,7 @@ def test_state_stored_without_a_drafter_serves_with_one(make_drafting, tmp_path)
     )
 
 
-def test_a_damaged_record_of_the_drafters_costs_only_its_prefill(make_drafting, tmp_path):
+def test_a_damaged_record_of_the_drafters_costs_only_its_prefill(make_drafting, tmp_path, caplog):
     rig = make_drafting(disk_dir=tmp_path, window_offload="store")
     prompt = rig.run(tokens(150)).history + tokens(9)
     rig.engine.reset_cache()
@@ -172,3 +173,6 @@ def test_a_damaged_record_of_the_drafters_costs_only_its_prefill(make_drafting, 
         len(prompt),
     )
     assert rig.engine.status()["speculation"]["tiers"]["disk"]["faults"]["damaged"] == 1
+    assert "Drafter's tier disk, fault 'damaged'" in caplog.text
+    sample = b'draft_tier_faults_total{kind="damaged",model_name="m",tier="disk"} 1.0'
+    assert sample in Metrics("m").render(rig.engine.status())

@@ -66,6 +66,8 @@ class Starter:
         identity = model.fingerprint if options.has_lower_tiers or options.role != "both" else b""
         codec = Codec(geometry, memory, identity, kernels.numerics_id)
         context = Context(Mailbox(), time.monotonic, feed.announce if feed else lambda *_: None)
+        if drafts_for:
+            context = replace(context, title="Drafter's tier")
         lower = Lower(pool, codec, context, model.recording.replay_tokens, options.window_offload)
         self.opened.callback(lower.close)
         open_tiers(lower, options, folder)

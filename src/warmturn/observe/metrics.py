@@ -153,11 +153,7 @@ def of_tiers(tiers: Mapping[str, Any]) -> Iterator[Family]:
     yield _counter("warmturn:loaded_bytes", "Bytes of state read.", by_class("loaded_bytes"))
     yield _counter("warmturn:load_seconds", "Time that loads took.", by_tier("load_s"))
     yield _gauge("warmturn:tier_up", "Whether a lower tier answers.", by_tier("up"))
-    faults = [
-        ({"tier": name, "kind": kind}, count)
-        for name, tier in tiers.items()
-        for kind, count in tier.get("faults", {}).items()
-    ]
+    faults = _faults(tiers)
     yield _counter("warmturn:tier_faults", "Faults, none of which changes an answer.", faults)
     if device := tiers.get("device"):
         share = _one(device["pinned_bytes"] / device["capacity_bytes"])
@@ -181,6 +177,16 @@ def _of_engine(status: Mapping[str, Any]) -> Iterator[Family]:
             {n: t["used_bytes"] for n, t in speculation["tiers"].items() if "used_bytes" in t},
         )
         yield _gauge("warmturn:draft_used_bytes", "What a tier holds for the drafter.", used)
+        faults = _faults(speculation["tiers"])
+        yield _counter("warmturn:draft_tier_faults", "Faults of the drafter's tiers.", faults)
+
+
+def _faults(tiers: Mapping[str, Any]) -> Samples:
+    return [
+        ({"tier": name, "kind": kind}, count)
+        for name, tier in tiers.items()
+        for kind, count in tier.get("faults", {}).items()
+    ]
 
 
 def _of_replicas(replicas: list[Mapping[str, Any]]) -> Iterator[Family]:

@@ -38,6 +38,7 @@ class Context:
     make_workers: Callable[[str, int], Workers] = Workers
     readers: int = 2  # of each tier
     queue_bytes: int = 256 << 20  # of staged records that wait for one tier; one may exceed it
+    title: str = "Tier"  # with which their log lines begin
     secrets: Sequence[str] = field(default=(), repr=False)  # that no log line may hold
 
 
@@ -143,7 +144,7 @@ class LowerTier:
             self._logged_s[kind] = now_s
             for secret in self._context.secrets:
                 text = text.replace(secret, "***")
-            log.warning("Tier %s, fault '%s': %s", self.name, kind, text)
+            log.warning("%s %s, fault '%s': %s", self._context.title, self.name, kind, text)
 
     def give_up(self, what: str) -> None:
         self.fault("late", f"{what} took too long")
@@ -188,7 +189,7 @@ class LowerTier:
             self.is_down, self.latency, self.read_speed = False, Speed(memory=0), Speed()
             names, self._undeleted = self._undeleted, []
             self._delete(names)
-            log.info("Tier %s is back", self.name)
+            log.info("%s %s is back", self._context.title, self.name)
 
     def _delete(self, names: list[str]) -> None:
         """What a remote tier misses while it is down is done when it is back."""

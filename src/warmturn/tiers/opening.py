@@ -49,13 +49,14 @@ def open_tiers(lower: Lower, options: TierOptions, folder: Folder | None) -> Non
         return
     if options.host_cache is not None:
         add_local(lower, "host", Host(), parse_size(options.host_cache), options.policy)
-        log.info("Tier host: %s", format_size(parse_size(options.host_cache)))
+        log.info("%s host: %s", context.title, format_size(parse_size(options.host_cache)))
     if folder:
         size_bytes = options.disk_bytes
         disk = Disk(folder, codec.fingerprint, size_bytes)
         tier = add_local(lower, "disk", disk, size_bytes, options.policy, BLOCK_BYTES)
         where, found = folder.path.parent, len(tier.present)
-        log.info(f"Tier disk: {format_size(size_bytes)} in %s, with {found:,} records", where)
+        size = format_size(size_bytes)
+        log.info(f"{context.title} disk: {size} in %s, with {found:,} records", where)
         if others := disk.of_other_models:
             cause = f"{others:,} records are of other weights or another KV dtype, and go unused"
             tier.fault("other_model", cause, others)
@@ -66,7 +67,7 @@ def open_tiers(lower: Lower, options: TierOptions, folder: Folder | None) -> Non
                 "remote", backend, replace(context, secrets=_secrets(url), readers=_REMOTE_READERS)
             )
         )
-        log.info("Tier remote: %s", _without_secrets(url))
+        log.info("%s remote: %s", context.title, _without_secrets(url))
         _reach(lower.tiers[-1], context)
 
 

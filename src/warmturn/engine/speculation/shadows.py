@@ -189,7 +189,8 @@ class Shadows:
         asking = [(shadow, chunk) for shadow, chunk in chunks.items() if chunk.outputs]
         for row, (shadow, chunk) in enumerate(asking):
             assert logits is not None
-            hidden = self._drafter.runner.hidden()[row : row + 1].copy()
+            runner, is_head = self._drafter.runner, self._drafter.given_width
+            hidden = runner.hidden()[row : row + 1].copy() if is_head else None
             yield shadow, chunk, int(logits[row, : self._vocab_size].argmax()), hidden
 
     def _read_hidden(self, own: Sequence) -> Floats:
