@@ -1,12 +1,10 @@
 """Quantised weights beside llama.cpp's. docs/benchmarks.md has the method."""
 
-import argparse
 import random
 import re
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
 
@@ -14,11 +12,15 @@ import httpx
 import numpy as np
 
 from benchmarks import models, servers
+from benchmarks.speed import parser_beside_peer
 from warmturn.engine.loading import load
 from warmturn.engine.machine import usable_cores
+from warmturn.engine.models import outline
 from warmturn.engine.options import Options
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.sequence import Sequence
+from warmturn.model.config import read_config
+from warmturn.model.source import Source
 
 PEERS = {"int8": "Q8_0", "int4": "Q4_K_M", "bfloat16": "bf16"}
 PROMPT, GENERATED, CHUNKS, ROUNDS = 512, 65, 8, 5
@@ -75,9 +77,14 @@ def logprobs(folder, quantization, chunks):
             yield (logits - log_totals[:, None])[PROMPT // 2 : PROMPT - 1]
 
 
-def divergence(arguments):
+def size_bytes(folder, quantization):
+    options = Options(quantization=quantization)
+    return outline(Source(str(folder)), read_config(folder), options).weights.size_bytes
+
+
+def divergence(arguments, name):
     work, tree = arguments.work, arguments.llama_cpp
-    folder, text, base = models.prepare("smollm2", work), work / "text.txt", work / "logits"
+    folder, text, base = models.prepare(name, work), work / "text.txt", work / "logits"
     text.write_text(" ".join(topics["types"].split() + topics["compound"].split()))
 
     def perplexity(path, *options):
@@ -85,37 +92,33 @@ def divergence(arguments):
         command += ["--chunks", CHUNKS, "--kl-divergence-base", base, *options]
         return subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, text=True)
 
-    perplexity(models.gguf(tree, "smollm2", folder, work, "f32"))
+    perplexity(models.gguf(tree, name, folder, work, "f32"))
     # A mark of 8 bytes and three sizes come before the tokens.
     chunks = np.fromfile(base, np.int32, CHUNKS * PROMPT, offset=20).reshape(CHUNKS, PROMPT)
     exact = np.concatenate(list(logprobs(folder, None, chunks)))
-    print(
-        "| Weights | KL divergence | Ratio (goal: at most 1.2) | The peer's file, MB |\n"
-        + "|---" * 4
-        + "|"
-    )
     for ours in ("int8", "int4"):
-        path = peer_file(tree, "smollm2", folder, work, PEERS[ours])
+        path = peer_file(tree, name, folder, work, PEERS[ours])
         if not (found := re.search(r"Mean +KLD: +([0-9.]+)", perplexity(path, "--kl-divergence"))):
             sys.exit("llama-perplexity gave no divergence")
         rounded, theirs = np.concatenate(list(logprobs(folder, ours, chunks))), float(found[1])
         mine = (np.exp(exact) * (exact - rounded)).sum(1).mean()
         print(
-            f"| {ours}, {PEERS[ours]} | {mine:.4f}, {theirs:.4f} | {mine / theirs:.2f} "
-            f"| {path.stat().st_size / 1e6:.0f} |",
+            f"| {name} | {ours}, {PEERS[ours]} | {mine:.4f}, {theirs:.4f} | {mine / theirs:.2f} "
+            f"| {size_bytes(folder, ours) / 1e6:,.0f}, {path.stat().st_size / 1e6:,.0f} |",
             flush=True,
         )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="its source tree, built")
-    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
+    parser = parser_beside_peer(__doc__)
+    parser.add_argument("--trained", nargs="*", default=models.TRAINED, help="for divergence")
     parser.add_argument("--models", nargs="*", default=["smollm2", "bench-1b"], help="to time")
     parser.add_argument("--weights", nargs="+", choices=PEERS, default=list(PEERS))
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
-    divergence(arguments)
+    print("| Model | Weights | KL divergence | Ratio | MB |\n" + "|---" * 5 + "|")
+    for name in arguments.trained:
+        divergence(arguments, name)
     print("\n| Model | Weights | Prefill | Ratio | Decode | Ratio |\n" + "|---" * 6 + "|")
     for name in arguments.models:
         for ours in arguments.weights:

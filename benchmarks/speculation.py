@@ -1,4 +1,4 @@
-"""Decoding with n-gram drafts, and with ReplaySSM. docs/benchmarks.md has the method."""
+"""Decoding with drafts, and with ReplaySSM. docs/benchmarks.md has the method."""
 
 import argparse
 import json
@@ -37,14 +37,13 @@ QUESTIONS = (
     "Write a short story about a robot that learns to cook.",
     "How should I prepare for a job interview?",
 )
-TASKS = {  # the goal, the temperature and the prompts
-    "Copy a paragraph": (1.5, 0, [f"Repeat the following text exactly.\n\n{STORY}"]),
+TASKS = {  # the temperature and the prompts
+    "Copy a paragraph": (0, [f"Repeat the following text exactly.\n\n{STORY}"]),
     "Edit a function": (
-        1.5,
         0,
         [f"Rename this function to read_orders.\n\n```python\n{CODE}\n```"],
     ),
-    "Open chat": (0.97, 0.8, QUESTIONS),
+    "Open chat": (0.8, QUESTIONS),
 }
 
 
@@ -58,10 +57,10 @@ def pair(folder, work, *options):
         yield without, with_them
 
 
-def in_turns(both, measure):
+def in_turns(both, measure, rounds=ROUNDS):
     """`measure` gives tokens a second. Returns the table's cells."""
     rates = {server: [] for server in both}
-    for number in range(ROUNDS):
+    for number in range(rounds):
         for server in both[:: -1 if number % 2 else 1]:
             rates[server].append(measure(server, number))
     without, with_them = rates.values()
@@ -86,17 +85,24 @@ def chat(server, prompt, temperature, seed):
 
 
 def ngram(work):
-    print(
-        "| Task | Plain | `ngram` | Ratio (range) | Goal | Tokens from drafts | Drafts accepted |"
-    )
-    print("|---" * 7 + "|")
-    config = json.dumps({"method": "ngram"})
-    with pair(models.prepare("smollm2", work), work, "--speculative-config", config) as both:
+    table(work, "smollm2", {"method": "ngram"}, ROUNDS)
+
+
+def draft_model(work):
+    config = {"model": models.TRAINED["smollm2"], "quantization": "int8"}
+    table(work, "smollm2-1.7b", config, rounds=3)
+
+
+def table(work, model, config, rounds):
+    print("| Task | Plain | Drafting | Ratio (range) | Tokens from drafts | Drafts accepted |")
+    print("|---" * 6 + "|")
+    options = "--speculative-config", json.dumps(config)
+    with pair(models.prepare(model, work), work, *options) as both:
         for name, task in TASKS.items():
-            print(f"| {name} | {compare(both, *task)} |", flush=True)
+            print(f"| {name} | {compare(both, rounds, *task)} |", flush=True)
 
 
-def compare(both, goal, temperature, prompts):
+def compare(both, rounds, temperature, prompts):
     replies, ledgers = {}, []
 
     def measure(server, seed):
@@ -111,9 +117,9 @@ def compare(both, goal, temperature, prompts):
                 ledgers.append((count, ledger["drafted"], ledger["accepted"]))
         return sum(counts) / sum(took_s)
 
-    cells = in_turns(both, measure)
+    cells = in_turns(both, measure, rounds)
     tokens, drafted, accepted = map(sum, zip(*ledgers, strict=True))
-    return f"{cells} | {goal} | {accepted / tokens:.0%} | {accepted / max(1, drafted):.0%}"
+    return f"{cells} | {accepted / tokens:.0%} | {accepted / max(1, drafted):.0%}"
 
 
 def replay(work):
@@ -135,7 +141,8 @@ def replay(work):
 
 
 def main():
-    parser, parts = argparse.ArgumentParser(description=__doc__), {"ngram": ngram, "replay": replay}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {"ngram": ngram, "draft_model": draft_model, "replay": replay}
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
     arguments = parser.parse_args()

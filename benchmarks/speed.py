@@ -158,10 +158,15 @@ def compare(name, arguments):
         )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_beside_peer(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its source tree, built")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
+    return parser
+
+
+def main():
+    parser = parser_beside_peer(__doc__)
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)

@@ -12,9 +12,13 @@ from transformers import AutoModelForCausalLM
 from tests.support import models, trees
 from tests.support.rig import tokens
 from warmturn.engine import runners
+from warmturn.engine.models import outline
+from warmturn.engine.options import Options
 from warmturn.kernels.coding import CODINGS, encode
 from warmturn.kernels.library import libraries
 from warmturn.model import weights
+from warmturn.model.config import read_config
+from warmturn.model.source import Source
 
 PROMPT = tokens(150)
 pytestmark = pytest.mark.parametrize("quantization", ["int8", "int4"])
@@ -34,6 +38,14 @@ def test_codes_stay_near_their_weights(quantization):
     assert not decoded[0].any()
 
 
+def test_an_outlier_does_not_inflate_its_neighbours(quantization):
+    rows = torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
+    rows[:, 7] = torch.tensor([2000, -2000])
+    errors = (encode(rows, CODINGS[quantization]).decode() - rows).abs()
+    assert (errors <= rows.abs()).all()
+    assert (errors[:, 7] < 20).all()
+
+
 def test_reference_kernels_match_transformers_with_the_same_weights(
     quantization, folder_of, make_rig
 ):
@@ -50,6 +62,19 @@ def test_reference_kernels_match_transformers_with_the_same_weights(
     assert (
         abs(found - models.oracle_logprobs(oracle, PROMPT)).max() < 1e-3 < abs(found - exact).max()
     )
+
+
+def test_a_wide_model_has_fewer_bits_a_weight(quantization, make_rig, tmp_path):
+    shape = {"hidden_size": 2048, "intermediate_size": 2048, "head_dim": 16, "num_hidden_layers": 1}
+    folder = models.save(models.make_model("llama", **shape).bfloat16(), tmp_path)
+    options = Options(quantization=quantization)
+    sized = outline(Source(str(folder)), read_config(folder), options).weights
+    assert 8 * sized.size_bytes / sized.parameters < {"int8": 8.6, "int4": 4.8}[quantization]
+    native, reference = (
+        logprobs(make_rig(folder, quantization=quantization, kernels=k))
+        for k in ("native", "reference")
+    )
+    assert np.median(abs(native - reference)) < 0.03
 
 
 @pytest.mark.parametrize(

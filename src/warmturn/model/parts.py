@@ -11,6 +11,8 @@ from warmturn.model.graph import Graph
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision
 
+_WIDE = 2048  # the hidden size from which an MLP's last matrix can do with four bits
+
 
 @dataclass(frozen=True)
 class Out:
@@ -115,4 +117,5 @@ class Mlp:
             row = whole(f"{prefix}.", x, **{self.switch: 1})
             switch = linear(graph, x, "switch", row, precision=Precision.STORED)
             graph.add(ops.Gate(up, switch, Activation.SIGMOID))
-        project(graph, up, name + self.output, out, self.bias, Precision.BYTES)
+        precision = Precision.BYTES if x.width < _WIDE else Precision.ANY
+        project(graph, up, name + self.output, out, self.bias, precision)
