@@ -76,7 +76,7 @@ def test_clang(tmp_path, check):
 
 @pytest.mark.opt_in
 @pytest.mark.parametrize("compiler", ["aarch64-linux-gnu-gcc", "clang --target=aarch64-linux-gnu"])
-def test_arm64_under_qemu(compiler, tmp_path, monkeypatch, check):
+def test_arm64_under_qemu(compiler, tmp_path, monkeypatch, check, make_rig):
     library, driver = compile_library(tmp_path, *compiler.split()), tmp_path / "replay"
     source = Path(__file__).with_name("replay.c")
     subprocess.run([*compiler.split(), f"-I{SOURCES}", source, "-ldl", "-o", driver], check=True)
@@ -85,6 +85,18 @@ def test_arm64_under_qemu(compiler, tmp_path, monkeypatch, check):
     for family in FAMILIES:
         check(libraries()[-1], family)  # the baseline build packs weights as arm64 does
 
+    def run(kernels, **options):
+        rig = make_rig("all_three", kernels=kernels, device_cache="2MiB", **options)
+        return rig, rig.run(tokens(20) * 3, max_tokens=24, temperature=0, score_prompt=True).output
+
+    ngram = {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}
+    (_, plain), (_, reference) = (run(k, quantization="int4") for k in ("native", "reference"))
+    rig, drafted = run("native", quantization="int4", speculative_config=ngram, use_replayssm=True)
+    pairs = zip(plain.prompt_scores, reference.prompt_scores, strict=True)
+    assert np.median([abs(ours.logprob - theirs.logprob) for ours, theirs in pairs]) < 0.03
+    assert rig.counters["drafts"]
+    assert drafted.scores == plain.scores
+
 
 class Emulated(NativeRunner):
     """Has `replay.c` run each step."""
@@ -92,6 +104,7 @@ class Emulated(NativeRunner):
     def __init__(self, command, program, pool, capacity, **options):
         super().__init__(program, pool, capacity, **options)
         self.command, self.pool, self.threads = command, pool, options["threads"]
+        self.ring_count = capacity.rings
         self.names = [f"op_{type(op).__name__.lower()}".encode() for op in program.ops]
         self.stop_team, self._c = self._c.stop_team, self
 
@@ -108,6 +121,7 @@ class Emulated(NativeRunner):
             if size and start != self._step.scratch:
                 pages.update(range(start - start % mmap.PAGESIZE, start + size, mmap.PAGESIZE))
         results = [extent(each) for each in (self.pool, *self._buffers.values())]
+        results.append((self._rings, self.ring_count * self._ring_bytes))
         data = [numbers(len(pages))]
         data += [numbers(at, mmap.PAGESIZE) + ctypes.string_at(at, mmap.PAGESIZE) for at in pages]
         data += [numbers(extent(self._program)[0], len(self.names), extent(self._step)[0])]
