@@ -107,8 +107,8 @@ def test_text_and_several_calls(rig):
     assert len(calls(ask(rig, OPENING, reply, tools=TOOLS, parallel_tool_calls=False))) == 1
 
 
-@pytest.mark.parametrize("rig", ["kimi"], indirect=True)
-def test_kimi_sees_ids_as_it_writes_them_and_clients_get_unique_ones(rig):
+@pytest.mark.parametrize(("rig", "third"), [("kimi", 2), ("kimi_k2", 0)], indirect=["rig"])
+def test_kimi_sees_ids_as_it_writes_them_and_clients_get_unique_ones(rig, third):
     clock = "<|tool_call_begin|>functions.clock:1<|tool_call_argument_begin|>{}<|tool_call_end|>"
     reply = KIMI_CALL.replace("<|tool_call_end|>", "<|tool_call_end|>" + clock)
     history, ids = list(OPENING), []
@@ -120,7 +120,7 @@ def test_kimi_sees_ids_as_it_writes_them_and_clients_get_unique_ones(rig):
     assert len(set(ids)) == 4
     prompt = rig.loaded.tokenizer.decode(ask(rig, history, "", tools=TOOLS).prompt)
     assert reply in prompt
-    first, second = ["weather:0", "clock:1"], ["weather:2", "clock:3"]
+    first, second = ["weather:0", "clock:1"], [f"weather:{third}", f"clock:{third + 1}"]
     assert re.findall(r"functions\.(\w+:\d)", prompt) == 2 * first + 2 * second
 
 

@@ -30,6 +30,7 @@ class Traits:
     syntax: Syntax
     tools: bool
     several_calls: bool  # in one message
+    numbers_calls: bool  # in each message from 0, whatever their ids
     developer: bool
     later_system: bool
     any_order: bool  # else the user and the assistant must alternate
@@ -55,6 +56,7 @@ def probe(source: str, render: Callable[[Sequence[Message], list[Json]], str]) -
         HARMONY if is_harmony else Syntax(own[0] if own else JSON_IN_TAGS, thought),
         tools=is_harmony or bool(own),
         several_calls=not is_harmony and (not own or two.count(own[0].head("probe")) > 1),
+        numbers_calls=_NUMBERED_ID.format("probe", 1) in two,
         developer="developer" in source,
         later_system="#5" in shown(user, reply, Message("system", "#5"), user).partition("#2")[2],
         any_order=bool(shown(user, user)),
@@ -78,7 +80,7 @@ def fit(dialogue: Dialogue, traits: Traits) -> tuple[list[Message], list[Json]]:
             listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             head, tools = [*head, Message("system", _TOOLS.format(listing))], []
     elif traits.syntax.calls.after_number:
-        rest = list(_numbered(rest))
+        rest = list(_numbered(rest, traits.numbers_calls))
     elif not traits.several_calls:
         rest = list(_one_call_each(rest))
     if not traits.any_order:
@@ -147,12 +149,13 @@ def _without_tools(messages: Iterable[Message]) -> Iterator[Message]:
             )
 
 
-def _numbered(messages: Iterable[Message]) -> Iterator[Message]:
+def _numbered(messages: Iterable[Message], restarts: bool) -> Iterator[Message]:
     """Kimi names a tool only in the call's id, so ids must be as it writes them."""
     numbers = count()
     waiting: dict[str | None, list[str]] = {}  # new ids that have no result yet, by the client's
     for message in messages:
         if message.calls:
+            numbers = count() if restarts else numbers
             calls = [
                 replace(call, id=_NUMBERED_ID.format(call.name, next(numbers)))
                 for call in message.calls

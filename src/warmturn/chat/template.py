@@ -40,7 +40,7 @@ class ChatTemplate:
                 if isinstance(error.__cause__, TemplateSyntaxError):
                     raise SetupError(f"--chat-template is not valid: {error.__cause__}") from error
         self._traits = probe(self._source, lambda *given: self._apply(plain, *given))
-        self.syntax = self._traits.syntax
+        self.syntax, self.has_tools = self._traits.syntax, self._traits.tools
         self._is_harmony = self.syntax is HARMONY
         # Early copies of gpt-oss do not list the end of a call among their ends of text.
         self.stop_ids = list(tokenizer.special_ids_in(CALL)) if self._is_harmony else []
