@@ -2,6 +2,7 @@
 
 import random
 import re
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -36,6 +37,15 @@ def test_codes_stay_near_their_weights(quantization):
     errors = (decoded - rows).double().norm(dim=1)[1:] / rows.double().norm(dim=1)[1:]
     assert errors.max() < {"int8": 0.007, "int4": 0.085}[quantization]
     assert not decoded[0].any()
+
+
+def test_the_codes_that_stored_state_depends_on(quantization, folder_of):
+    """If either figure changes, the scheme needs a new name."""
+    coding, folder = CODINGS[quantization], folder_of("all_three")
+    rows = (torch.arange(4096) ** 2 % 1009 - 500).view(4, -1) / 512
+    sized = outline(Source(str(folder)), read_config(folder), Options(quantization=quantization))
+    found = zlib.crc32(encode(rows, coding).decode().numpy()), sized.weights.size_bytes
+    assert found == {"int8": (882744273, 195256), "int4z": (2860583073, 155576)}[coding.scheme]
 
 
 def test_an_outlier_does_not_inflate_its_neighbours(quantization):

@@ -43,7 +43,7 @@ class Model:
     def fingerprint(self) -> bytes:
         if self.head_of:
             return of_part(self.head_of.fingerprint, "mtp")
-        variants = [self.quantization] if self.quantization else []
+        variants = [CODINGS[self.quantization].scheme] if self.quantization else []
         return fingerprint(self.source.folder, self.files, self.kv_dtype_name, *variants)
 
 

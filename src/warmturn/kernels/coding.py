@@ -1,7 +1,7 @@
 """Quantised weights: a small code for each, and a bfloat16 scale for each group of a row.
 
 `encode` adds only whole numbers, so it gives the same on any machine. Stored state depends on the
-codes and on each matrix's `Precision`, so a change to either must change the fingerprint.
+codes and on each matrix's `Precision`, so a change to either needs a new `scheme`.
 """
 
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ class Coding:
 
     name: str
     levels: tuple[int, ...] = ()
+    scheme: str = ""  # its name in fingerprints
     terms: int = 1  # bytes into which the native kernels cut each activation
 
     @property
@@ -30,10 +31,12 @@ class Coding:
         return (4 if self.levels else 8) + 16 / GROUP
 
 
-INT8 = Coding("int8")
+INT8 = Coding("int8", scheme="int8")
 # Fitted to Gaussian weights whose largest is made the most negative. One must be 0: beside an
 # outlier all others round to the least level, and one such group can ruin a trained model.
-INT4 = Coding("int4", (-127, -98, -78, -61, -46, -33, -21, -10, 0, 12, 25, 38, 53, 69, 88, 111))
+INT4 = Coding(
+    "int4", (-127, -98, -78, -61, -46, -33, -21, -10, 0, 12, 25, 38, 53, 69, 88, 111), "int4z"
+)
 # Twice its values. The user did not ask for less precision, so activations get 16 bits.
 MXFP4 = Coding("mxfp4", (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12), terms=2)
 CODINGS: dict[str | None, Coding] = {coding.name: coding for coding in (INT8, INT4)}  # to choose
