@@ -1,8 +1,12 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from transformers import generation as oracle
 
+from tests.support.rig import tokens
 from warmturn.engine.sampler import Sampler
 from warmturn.request import Sampling
 
@@ -66,3 +70,12 @@ def test_seed_repeats_and_choices_differ():
 def test_greedy_with_adjustments(options, expected):
     one, logits = sampler(temperature=0, **options), np.array([3, 2, 0], np.float32)
     assert [one.sample(logits) for _ in range(4)] == expected
+
+
+def test_suppressed_tokens_are_never_chosen(folder_of, make_rig, tmp_path):
+    folder = shutil.copytree(folder_of("llama"), tmp_path / "model")
+    favourites = make_rig(folder).run(tokens(20), temperature=0).reply
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": favourites}))
+    reply = make_rig(folder).run(tokens(20), temperature=0, logit_bias={favourites[0]: 100}).reply
+    assert reply
+    assert not set(reply) & set(favourites)

@@ -184,6 +184,17 @@ def test_text_model_in_a_sharded_multimodal_wrapper(family, tmp_path, assert_par
     assert_parity(tmp_path, load(tmp_path, AutoModelForImageTextToText))
 
 
+def test_gemma4_unified(tmp_path, assert_parity):
+    text = models.COMMON | {"head_dim": 16, "global_head_dim": 32, "sliding_window": models.WINDOW}
+    text |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    text |= {"final_logit_softcapping": 3.0, "tie_word_embeddings": True}
+    vision = {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8}
+    config = AutoConfig.for_model("gemma4_unified", text_config=text, vision_config=vision)
+    models.save(models.randomise(AutoModelForImageTextToText.from_config(config)), tmp_path)
+    assert any("vision_embedder" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert_parity(tmp_path, load(tmp_path, AutoModelForImageTextToText))
+
+
 @pytest.mark.parametrize("scale", [1, 2])
 def test_tied_model_that_also_stores_a_head(scale, tmp_path, assert_parity):
     path = models.save(models.make_model("llama"), tmp_path) / "model.safetensors"

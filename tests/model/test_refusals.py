@@ -79,7 +79,7 @@ def hub(monkeypatch):
         ("all_three", {"sliding_window": None}, "sliding_window"),
         ("granite", {"num_local_experts": 4}, "num_local_experts"),
         ("granite", {"position_embedding_type": "alibi"}, "position_embedding_type"),
-        ("llama", {"file": "generation_config.json", "suppress_tokens": [5]}, "suppress_tokens"),
+        ("llama", {"file": "generation_config.json", "suppress_tokens": [999]}, "suppress_tokens"),
         ("llama", {"file": "generation_config.json", "top_p": 7}, "top_p"),
         ("llama", {"vocab_size": 10**12}, "does not fit in memory"),
     ],

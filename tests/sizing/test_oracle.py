@@ -73,6 +73,7 @@ CASES = [
     ("gemma3_text", WINDOW),
     ("gemma3_text", WINDOW | {"sliding_window_pattern": 3}),
     ("gemma4_text", GEMMA4),
+    ("gemma4_unified_text", GEMMA4 | {"attention_k_eq_v": True}),
     ("gemma4_text", GEMMA4 | {"attention_k_eq_v": True}),
     ("gemma4_text", GEMMA4 | {"num_hidden_layers": 9, "num_kv_shared_layers": 3}),
     ("gpt_oss", WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 1}),

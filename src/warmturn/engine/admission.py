@@ -19,7 +19,7 @@ _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "penalty_alpha"), 0),
     **dict.fromkeys(("min_length", "min_new_tokens", "top_h", "token_healing", "dola_layers"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens"), None),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids"), None),
     **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty"), None),
     **dict.fromkeys(("stop_strings", "watermarking_config"), None),
@@ -33,9 +33,10 @@ class Generation:
 
     defaults: dict[str, Any]  # for fields of Sampling
     eos_ids: frozenset[int]
+    suppressed_ids: list[int]
 
 
-def read_generation(folder: Path, *eos: int | list[int] | None) -> Generation:
+def read_generation(folder: Path, vocab_size: int, *eos: int | list[int] | None) -> Generation:
     """`eos` gives the ends of text that the config and the tokenizer name."""
     path = folder / "generation_config.json"
     stored = read_json(path) if path.exists() else {}
@@ -49,10 +50,12 @@ def read_generation(folder: Path, *eos: int | list[int] | None) -> Generation:
         defaults["temperature"] = 0.0
     try:
         Sampling(**defaults)
+        suppressed = token_array(raw.get("suppress_tokens", []), vocab_size, "suppress_tokens")
     except RequestError as error:
         raise SetupError(f"in generation_config.json, {error}") from error
     lists = [ids if isinstance(ids, list) else [ids] for ids in (raw.get("eos_token_id"), *eos)]
-    return Generation(defaults, frozenset(i for ids in lists for i in ids if isinstance(i, int)))
+    eos_ids = frozenset(i for ids in lists for i in ids if isinstance(i, int))
+    return Generation(defaults, eos_ids, suppressed.tolist())
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,8 @@ class Limits:
         max_tokens = room if sampling.max_tokens is None else min(room, int(sampling.max_tokens))
         form, thinking = request.form, request.prompt.thinking
         constraint = self.constraints.compile(form, thinking) if form else None
-        request = replace(request, sampling=sampling)
-        return Accepted(request, prompt, max_tokens, frozenset(stop_ids), constraint)
+        request, suppressed = replace(request, sampling=sampling), self.generation.suppressed_ids
+        return Accepted(request, prompt, max_tokens, frozenset(stop_ids), suppressed, constraint)
 
     def _too_long(self, tokens: int) -> str:
         message = f"the prompt has {tokens} tokens and needs {tokens + 1} with one of output."

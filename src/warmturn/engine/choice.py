@@ -26,6 +26,7 @@ class Accepted:
     prompt: Ids
     max_tokens: int
     stop_ids: frozenset[int]
+    suppressed_ids: list[int]
     constraint: Constraint | None = None  # that each choice forks
     failed_until: int = 0  # a prefill worker was to have computed that much
 
@@ -34,7 +35,9 @@ class Choice:
     def __init__(self, accepted: Accepted, index: int, tokenizer: Tokenizer, syntax: Syntax):
         request, prompt = accepted.request, accepted.prompt
         self._accepted, self._index, self._sampling = accepted, index, request.sampling
-        self._sampler = Sampler(request.sampling, index, prompt, accepted.stop_ids)
+        self._sampler = Sampler(
+            request.sampling, index, prompt, accepted.stop_ids, accepted.suppressed_ids
+        )
         form, thinking = request.form, request.prompt.thinking
         markers = syntax.markers(bool(form.tools)) if form else ""
         self._text = TextStream(tokenizer, request.sampling, request.prompt.token_ids, markers)

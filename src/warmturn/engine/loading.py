@@ -70,7 +70,7 @@ def _load(name: str, options: Options, opened: ExitStack) -> Loaded:
     tokenizer = Tokenizer(source.folder, max_model_len)
     template = ChatTemplate(tokenizer, options.chat_template)
     eos = (config.eos_token_id, tokenizer.pretrained.eos_token_id, template.stop_ids)
-    generation = read_generation(source.folder, *eos)
+    generation = read_generation(source.folder, config.decoder.vocab_size, *eos)
     if max_model_len > config.max_positions:
         raise SetupError(
             f"--max-model-len {max_model_len} is more than the model's {config.max_positions} "
@@ -95,6 +95,8 @@ def _load(name: str, options: Options, opened: ExitStack) -> Loaded:
         vocab_size, max_model_len, pool_tokens, pool_bytes, geometry, generation, constraints
     )
     _describe(model, limits, options)
+    if not template.has_tools:
+        log.info("Tools: the chat template has no known format, so they go in the system prompt")
     feed = Feed()
     started, drafter, transfers = starter.start(model, pool_bytes, folder, feed), None, None
     kernels.describe()

@@ -1,6 +1,7 @@
 """Chooses tokens from logits. It sees one row at a time, so the batch cannot affect it."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,15 @@ def score(logits: Floats, log_total: np.float32, token_id: int, top: int) -> Tok
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, choice: int, prompt: Ids, stop_ids: frozenset[int]):
+    def __init__(
+        self,
+        sampling: Sampling,
+        choice: int,
+        prompt: Ids,
+        stop_ids: frozenset[int],
+        suppressed_ids: Sequence[int] = (),
+    ):
+        self._suppressed_ids = list(suppressed_ids)
         self._sampling, self._stop_ids = sampling, list(stop_ids)
         seed = None if sampling.seed is None else [int(sampling.seed) % 2**64, choice]
         self._random = np.random.default_rng(seed)
@@ -42,7 +51,7 @@ class Sampler:
     def _adjust(self, logits: Floats) -> Floats:
         s = self._sampling
         early, penalises = self.generated < s.min_tokens, s.presence_penalty or s.frequency_penalty
-        if not (early or penalises or self._repeats or s.logit_bias):
+        if not (early or penalises or self._repeats or s.logit_bias or self._suppressed_ids):
             return logits
         logits, generated = logits.copy(), np.fromiter(self._counts, np.int32)
         if s.repetition_penalty and self._repeats:
@@ -52,6 +61,7 @@ class Sampler:
         counts = np.fromiter(self._counts.values(), np.float32)
         logits[generated] -= (s.presence_penalty or 0) + (s.frequency_penalty or 0) * counts
         logits[list(s.logit_bias)] += np.fromiter(s.logit_bias.values(), np.float32)
+        logits[self._suppressed_ids] = -np.inf
         if early:
             logits[self._stop_ids] = -np.inf
         return logits

@@ -38,8 +38,8 @@ def read_config(folder: Path) -> ModelConfig:
     fields.require(config, "attention_chunk_size")
     fields.require(config, "dual_chunk_attention_config")
     fields.require(config, "attn_logit_softcapping")
-    if config is not outer and model_type != "gemma4":  # transformers drops it from the others
-        fields.require(config, "final_logit_softcapping")
+    if config is not outer and not model_type.startswith("gemma4"):
+        fields.require(config, "final_logit_softcapping")  # which transformers would drop
     try:
         decoder = FAMILIES[model_type](config)
         positions = extended_context(
@@ -85,7 +85,7 @@ def _check_kind(raw: dict[str, Any]) -> str:
 
 
 def _varies_as_served(family: str, layers: object) -> bool:
-    allowed = {"head_dim", "num_key_value_heads"} if family == "gemma4" else set()
+    allowed = {"head_dim", "num_key_value_heads"} if family.startswith("gemma4") else set()
     return isinstance(layers, dict) and all(
         isinstance(each, dict) and each.keys() <= allowed for each in layers.values()
     )

@@ -15,8 +15,8 @@ from warmturn.kernels.ops import Matrix, Vector
 from warmturn.model.stored import Rows, list_tensors
 
 _NOT_TEXT = re.compile(
-    r"(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
-    r"|.*rotary_emb\.inv_freq$"
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|mtp)"
+    r"\.|.*rotary_emb\.inv_freq$"
 )
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 

@@ -28,6 +28,14 @@ _LLAMA = Family(patterns.all_full, {FULL: mixers.attention})
 _MISTRAL = Family(patterns.mistral, _ATTENTION, num_key_value_heads=8, sliding_window=4096)
 _QWEN2 = Family(patterns.qwen2, _ATTENTION, num_key_value_heads=32, **_QWEN)
 _DEEPSEEK = Family(patterns.all_full, {FULL: mixers.latent}, **_LATENT)
+_GEMMA4 = Family(
+    patterns.gemma4,
+    {FULL: mixers.gemma4_global, SLIDING: mixers.sliding, SHARED: mixers.stateless},
+    **_GEMMA | {"sliding_window": 512},
+    global_head_dim=512,
+    num_kv_shared_layers=0,
+    per_layer_config=None,
+)
 _QWEN3_NEXT = Family(
     patterns.qwen3_next,
     _ATTENTION | {LINEAR: mixers.gated_delta},
@@ -65,14 +73,8 @@ FAMILIES = {
         num_attention_heads=8,  # published configs leave out even these two
         max_position_embeddings=131072,
     ),
-    "gemma4_text": Family(
-        patterns.gemma4,
-        {FULL: mixers.gemma4_global, SLIDING: mixers.sliding, SHARED: mixers.stateless},
-        **_GEMMA | {"sliding_window": 512},
-        global_head_dim=512,
-        num_kv_shared_layers=0,
-        per_layer_config=None,
-    ),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4.but(sliding_window=1024),
     "gpt_oss": Family(
         patterns.alternating, _ATTENTION, num_key_value_heads=8, head_dim=64, sliding_window=128
     ),
@@ -154,6 +156,7 @@ FAMILIES = {
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "kimi_k25": "deepseek_v3",
     "kimi_k3": "kimi_linear",
     "mistral3": "mistral",

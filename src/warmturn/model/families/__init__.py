@@ -15,6 +15,8 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "gemma3_text": gemma3.gemma3,
     "gemma4": gemma4.gemma4,
     "gemma4_text": gemma4.gemma4,
+    "gemma4_unified": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4,
     "gpt_oss": gpt_oss.gpt_oss,
     "kimi_linear": kimi_linear.kimi_linear,
     "qwen3_next": qwen3_5.qwen3_next,

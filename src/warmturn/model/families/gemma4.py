@@ -24,6 +24,8 @@ def gemma4(config: PreTrainedConfig) -> Decoder:
     owners = len(kinds) - config.num_kv_shared_layers
     if not 0 < owners <= len(kinds) or set(kinds[:owners]) != set(kinds):
         raise SetupError("num_kv_shared_layers leaves a kind of layer without KV")
+    is_unified = config.model_type == "gemma4_unified_text"  # no experts, no layer inputs
+    has_experts = not is_unified and config.enable_moe_block
     ropes, mixers, mlps = {}, [], list[Block]()
     for layer, (kind, window) in enumerate(zip(config.layer_types, kinds, strict=True)):
         heads, kv_heads, head_dim = fields.heads(own := config.per_layer_config[layer])
@@ -42,12 +44,12 @@ def gemma4(config: PreTrainedConfig) -> Decoder:
         )
         is_wide = config.use_double_wide_mlp and layer >= owners
         mlp = Mlp(config.intermediate_size * (1 + is_wide), activation)
-        mlps.append(MlpAndExperts(mlp, _experts(config), norm) if config.enable_moe_block else mlp)
+        mlps.append(MlpAndExperts(mlp, _experts(config), norm) if has_experts else mlp)
     inputs = None
-    if width := config.hidden_size_per_layer_input:
+    if not is_unified and (width := config.hidden_size_per_layer_input):
         fields.require(config, "vocab_size_per_layer_input", config.vocab_size)
         inputs = LayerInputs(config.vocab_size, len(kinds), width, activation, norm)
-    before_mlp = None if config.enable_moe_block else "pre_feedforward_layernorm"
+    before_mlp = None if has_experts else "pre_feedforward_layernorm"
     return Decoder(
         config.vocab_size,
         config.hidden_size,
