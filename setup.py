@@ -15,6 +15,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f", "-mavx512dq", "-mavx512bw"]
     VARIANTS["avx512_vnni"] = [*VARIANTS["avx512"], "-mavx512vnni"]
+    VARIANTS["avx512_bf16"] = [*VARIANTS["avx512_vnni"], "-mavx512bf16"]
 
 
 class BuildVariants(build_ext):

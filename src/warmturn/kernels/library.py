@@ -32,7 +32,7 @@ def libraries() -> list[Library]:
     if baseline is None:
         return []
     found = [Library(baseline, platform.machine().lower().replace("aarch64", "arm64"))]
-    for variant in ("avx2", "avx512", "avx512_vnni")[: baseline.x86_level()]:
+    for variant in ("avx2", "avx512", "avx512_vnni", "avx512_bf16")[: baseline.x86_level()]:
         if functions := _load(variant):
             found.insert(0, Library(functions, variant))
     return found

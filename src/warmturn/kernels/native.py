@@ -20,7 +20,7 @@ from warmturn.kernels.step import Capacity, Chunk, Floats
 
 _WIDEST_PANEL = 32
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/vec.h
-_BYTES, _NIBBLES = 3, 4
+_PAIRS, _BYTES, _NIBBLES = 3, 4, 5
 _INPUT_GROUP_BYTES = 2 * 40  # as in csrc/coded.c, for the most terms
 
 
@@ -65,6 +65,7 @@ class NativeRunner:
         self._c, self._has_own_team = library.functions, beside is None
         for name in ("start_team", "scratch_floats", "packed_rows", "packed_bytes"):
             getattr(self._c, name).restype = c_int64
+        self._rounds_inputs = pool.dtype == torch.bfloat16 and hasattr(self._c, "has_pairs")
         max_rows, max_outputs = capacity.rows, capacity.outputs
         self._max_rows = {False: max_rows, True: max_outputs}
         self._slabs = Slabs()
@@ -200,9 +201,9 @@ class NativeRunner:
         return memory.ctypes.data
 
     def _matrix(self, matrix: Matrix) -> Structure:
-        parts, shape = matrix.read(), (matrix.rows, matrix.columns)
-        first = next(parts)
-        form = self._form(first)
+        parts = matrix.read()
+        form = self._form(first := next(parts))
+        shape = matrix.rows, matrix.columns // (2 if form[0] == _PAIRS else 1)
         outline = byref(_struct(0, *shape, *form))
         memory = self._allocate(matrix.experts * self._c.packed_bytes(outline))
         packed, done = _struct(memory.ctypes.data, *shape, *form), 0
@@ -221,7 +222,8 @@ class NativeRunner:
     def _form(self, part: torch.Tensor | Codes) -> tuple[int, int, int]:
         """The format, the levels and the terms."""
         if not isinstance(part, Codes):
-            return _FORMATS[part.dtype], 0, 0
+            pairs = self._rounds_inputs and part.dtype == torch.bfloat16 and part.shape[1] % 2 == 0
+            return _PAIRS if pairs else _FORMATS[part.dtype], 0, 0
         if not part.coding.levels:
             return _BYTES, 0, part.coding.terms
         levels = self._allocate(64).view(np.int8)  # the widest vector

@@ -8,10 +8,14 @@ INLINE i64 index_of(const matrix *m, i64 row, i64 column) {
   return (row / PANEL * m->columns + column) * PANEL + row % PANEL;
 }
 
-INLINE float element(const matrix *m, i64 index) {
+INLINE float element(const matrix *m, i64 row, i64 column) {
+  if (is_coded(m)) return coded_element(m, row, column);
+  const uint16_t *halves = (const uint16_t *)m->data;
+  if (m->format == PAIRS)
+    return from_bfloat16(halves[2 * index_of(m, row, column / 2) + column % 2]);
+  i64 index = index_of(m, row, column);
   if (m->format == FLOAT32) return ((const float *)m->data)[index];
-  uint16_t half = ((const uint16_t *)m->data)[index];
-  return m->format == BFLOAT16 ? from_bfloat16(half) : from_float16(half);
+  return m->format == BFLOAT16 ? from_bfloat16(halves[index]) : from_float16(halves[index]);
 }
 
 EXPORT i64 packed_rows(const matrix *m) { return ceil_div(m->rows, PANEL) * PANEL; }
@@ -40,8 +44,7 @@ static void embed_row(const void *context, const step *s, i64 row) {
   const embed_op *op = context;
   const matrix *m = &op->table;
   float *out = row_of(&op->out, row);
-  for (i64 i = 0, at = index_of(m, s->tokens[row], 0); i < m->columns; i++, at += PANEL)
-    out[i] = op->scale * (is_coded(m) ? coded_element(m, s->tokens[row], i) : element(m, at));
+  for (i64 i = 0; i < op->out.width; i++) out[i] = op->scale * element(m, s->tokens[row], i);
 }
 
 OP(embed) { for_rows(embed_row, op, s, s->rows, PANEL * op->out.width); }
@@ -52,12 +55,8 @@ void finish_last_panel(const product_tile *tile, i64 row, const float *sums) {
 }
 
 INLINE void multiply(const int rows, const int format, const product_tile *tile) {
-  const matmul_op *op = tile->op;
-  sums acc[MOST_ROWS];
-  clear(rows, acc);
-  accumulate(rows, format, acc, row_of(&op->x, tile->row), op->x.stride, tile->weights,
-             PANEL * size_of(format), op->weight.columns, tile->ahead, tile->ahead_step);
-  UNROLL for (int r = 0; r < rows; r++) finish(tile, r, in_order(format, acc[r]));
+  const view *x = &tile->op->x;
+  multiply_rows(rows, format, tile, row_of(x, tile->row), x->stride);
 }
 
 SPECIALISE(multiply, product_tile, FLOAT32)
@@ -66,6 +65,11 @@ SPECIALISE(multiply, product_tile, FLOAT16)
 static product_functions multiply_for = {BY_HEIGHT(multiply, FLOAT32),
                                          BY_HEIGHT(multiply, BFLOAT16),
                                          BY_HEIGHT(multiply, FLOAT16)};
+
+INLINE const product_function *functions_of(const matrix *m) {
+  if (m->format == PAIRS) return multiply_pairs_for[PAIRS];
+  return (is_coded(m) ? multiply_coded_for : multiply_for)[m->format];
+}
 
 // Consecutive rows of activations that have one expert.
 typedef struct {
@@ -97,7 +101,7 @@ static void matmul_task(const void *context, i64 task, int member) {
     for (i64 t = 0, row = b->row; t < tiles; t++, ahead += depth * ahead_step) {
       i64 height = shorter + (t < longer);
       product_tile tile = {op, job->step, row, panel * PANEL, weights, bias, ahead, ahead_step};
-      (is_coded(m) ? multiply_coded_for : multiply_for)[m->format][height - 1](&tile);
+      functions_of(m)[height - 1](&tile);
       row += height;
     }
   }
@@ -112,6 +116,7 @@ OP(matmul) {
   i64 rows = rows_of(&op->x, s), count = 0;
   if (!rows) return;
   if (is_coded(m)) encode_input(op, s);
+  if (m->format == PAIRS) round_input(op, s);
   matmul_job job = {op, s, (band *)s->scratch, is_coded(m) ? CODED_ROWS : TILE_ROWS};
   i64 row_bytes = m->columns * (is_coded(m) ? m->terms + 1 : 4);
   i64 blocks = ceil_div(rows, max(8 * job.tile_rows, BLOCK_BYTES / row_bytes));

@@ -1,4 +1,4 @@
-// What the products with floats, in `matmul.c`, share with the quantised ones, in `coded.c`.
+// What the products in `matmul.c`, `pairs.c` and `coded.c` share.
 #pragma once
 #include "step.h"
 #include "tile.h"
@@ -30,7 +30,8 @@ typedef struct {
   i64 ahead_step;
 } product_tile;
 
-typedef void (*const product_functions[FORMATS][MOST_ROWS])(const product_tile *);
+typedef void (*product_function)(const product_tile *);
+typedef const product_function product_functions[FORMATS][MOST_ROWS];
 
 INLINE int is_coded(const matrix *m) { return m->format >= BYTES; }
 
@@ -63,6 +64,18 @@ INLINE void finish(const product_tile *tile, i64 row, sums sum) {
   put_sums(tile, row, 0, sum.first, LANES);
   put_sums(tile, row, LANES, sum.second, LANES);
 }
+
+INLINE void multiply_rows(const int rows, const int format, const product_tile *tile,
+                          const float *x, i64 stride) {
+  sums acc[MOST_ROWS];
+  clear(rows, acc);
+  accumulate(rows, format, acc, x, stride, tile->weights, PANEL * size_of(format),
+             tile->op->weight.columns, tile->ahead, tile->ahead_step);
+  UNROLL for (int r = 0; r < rows; r++) finish(tile, r, in_order(format, acc[r]));
+}
+
+void round_input(const matmul_op *, const step *);
+extern product_functions multiply_pairs_for;
 
 float coded_element(const matrix *, i64 row, i64 column);
 void encode_input(const matmul_op *, const step *);

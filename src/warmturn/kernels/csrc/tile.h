@@ -78,6 +78,14 @@ INLINE void multiply_add(const int rows, const int format, sums *acc, const floa
     second = load(b + 4 * LANES);
   }
   UNROLL for (int r = 0; r < rows; r++) {
+#ifdef __AVX512BF16__
+    if (format == PAIRS) {
+      __m512bh pair = (__m512bh)_mm512_set1_ps(a[r][k]);
+      acc[r].second = _mm512_dpbf16_ps(acc[r].second, pair, (__m512bh)second);
+      acc[r].first = _mm512_dpbf16_ps(acc[r].first, pair, (__m512bh)first);
+      continue;
+    }
+#endif
     vec x = splat(a[r][k]);
     add_product(&acc[r].second, x, second);
     add_product(&acc[r].first, x, first);
@@ -92,7 +100,8 @@ INLINE void accumulate(const int rows, const int format, sums *acc, const float 
   UNROLL for (int r = 0; r < rows; r++) at[r] = a + r * a_stride;
   for (const float *stop = end - depth % 4; at[0] < stop; ahead += 4 * ahead_step) {
     UNROLL for (int k = 0; k < 4; k++, b += b_stride) {
-      if (k * PANEL * size_of(format) % 64 == 0)  // once for each cache line
+      // Once for each cache line. To fetch only every second line is worse than to fetch none.
+      if (PANEL * size_of(format) > 64 ? ahead_step <= 64 : k * PANEL * size_of(format) % 64 == 0)
         __builtin_prefetch(ahead + k * ahead_step, 0, LOCALITY);
       multiply_add(rows, format, acc, at, k, b);
     }

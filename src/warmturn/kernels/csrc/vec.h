@@ -139,9 +139,10 @@ INLINE uint16_t to_bfloat16(float x) {
 }
 
 // How weights or KV are stored, as in `native.py`. KV is float32 or bfloat16.
-enum { FLOAT32, BFLOAT16, FLOAT16, BYTES, NIBBLES, FORMATS };
+// PAIRS is bfloat16 with two columns in the place of each float32.
+enum { FLOAT32, BFLOAT16, FLOAT16, PAIRS, BYTES, NIBBLES, FORMATS };
 
-INLINE i64 size_of(int format) { return format == FLOAT32 ? 4 : 2; }
+INLINE i64 size_of(int format) { return format == FLOAT32 || format == PAIRS ? 4 : 2; }
 
 INLINE float from_float16(uint16_t half) {
   uint32_t exponent = half >> 10 & 31, fraction = half & 1023;
