@@ -31,6 +31,12 @@ class Bid(Generic[R]):
     resume: int = 0
     load_s: float = 0.0  # to have all its state there on the device
     history: int = 0  # of the prompt, that was its conversation's last one and was sent here
+    shared_s: float = 0.0  # of its wait, in which the start of its own prompt is computed
+
+    @property
+    def queue_s(self) -> float:
+        """A copy of a prefix is made to draw its branches, so it must not keep them away."""
+        return self.wait_s - self.shared_s
 
     @property
     def saved(self) -> float:
@@ -87,8 +93,8 @@ class Affinity(Generic[R]):
         return [bids[first % len(bids)], bids[second % len(bids)]]
 
     def _lightest(self, bids: Sequence[Bid[R]]) -> Bid[R]:
-        least_s = min(bid.wait_s for bid in bids)
-        ready = [bid for bid in bids if bid.wait_s <= least_s + SLACK_TOKENS * bid.token_s]
+        least_s = min(bid.queue_s for bid in bids)
+        ready = [bid for bid in bids if bid.queue_s <= least_s + SLACK_TOKENS * bid.token_s]
         return min(ready, key=lambda bid: self._loads.get(bid.replica, 0))
 
     def _replicas_due(self, ask: Ask, resume: int, replicas: int) -> int:
@@ -116,8 +122,9 @@ def _cost_s(ask: Ask, bid: Bid[R], home: Bid[R]) -> float:
     join count twice, since it also holds up others. A history that has been lost counts too: a
     replica learns what to keep only from conversations that come back to it."""
     at_stake = max(0, home.saved - bid.saved, home.history - bid.saved)
-    moving_s = 0 if bid is home else bid.wait_s + (at_stake + SLACK_TOKENS) * bid.token_s
-    return bid.wait_s + bid.own_s(ask.length) + moving_s
+    slack_s = SLACK_TOKENS * max(bid.token_s, home.token_s)
+    moving_s = 0 if bid is home else bid.queue_s + at_stake * bid.token_s + slack_s
+    return bid.queue_s + bid.own_s(ask.length) + moving_s
 
 
 def make_routing(name: str) -> Routing[R]:

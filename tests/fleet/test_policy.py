@@ -1,13 +1,16 @@
 """The choice of a replica, by itself."""
 
+import math
 from collections import Counter
 from os.path import commonprefix
 
 import numpy as np
 import pytest
 
+from tests.fleet.talking import lone_replica
 from warmturn.cache.homes import Homes
 from warmturn.cache.keys import Line
+from warmturn.fleet.replica import Flight
 from warmturn.routing import SLACK_TOKENS, Affinity, Ask, Bid
 
 
@@ -61,6 +64,11 @@ def test_turn_does_not_leave_one_long_queue_for_another():
     assert Affinity().choose(Ask(1100, 1100, int), bids).replica == "home"
 
 
+def test_turn_does_not_leave_a_short_queue_for_a_replica_that_seems_faster():
+    bids = [Bid("other", 1, resume=1000), Bid("home", 8, 8 * 200, resume=1050, history=1050)]
+    assert Affinity().choose(Ask(1100, 1100, int), bids).replica == "home"
+
+
 def test_slow_load_loses_to_a_shorter_history_on_the_device():
     bids = [Bid("disk", 0.001, resume=9000, load_s=8), Bid("device", 0.001, resume=5000)]
     assert Affinity().choose(Ask(10_000, 10_000, int), bids).replica == "device"
@@ -74,6 +82,32 @@ def test_prefix_gets_its_share_of_the_replicas(share, copies):
         replica = fleet.send("s" * 5000 * is_hot + own(number))
         homes |= {replica} if is_hot else set()
     assert copies <= len(homes) <= copies + 1
+
+
+@pytest.mark.parametrize(
+    ("speeds", "first_done"), [((1, 1, 1), 6), ((4, 3, 1), None), ((2, 7, 1), 8)]
+)
+def test_burst_of_branches_spreads_while_their_prefix_is_being_copied(speeds, first_done):
+    fleet, policy = {lone_replica(): token_s for token_s in speeds}, Affinity()
+    for number in range(12):
+        if number == first_done:
+            for flight in next(iter(fleet)).flights:
+                flight.prefilled_s = 0
+        line = Line(np.array([7] * 2048 + [100 + number] * 40, np.int32), None)
+        bids = [replica.bid(line, token_s, 0) for replica, token_s in fleet.items()]
+        bid = policy.choose(Ask(2088, 2088, line.digest), bids)
+        bid.replica.begin(Flight(line, 2088, 2088 - bid.resume, 0, math.inf, bid.resume))
+    assert [len(replica.flights) for replica in fleet] == [4, 4, 4]
+
+
+def test_only_what_is_being_computed_of_a_shared_start_is_left_out_of_the_queue():
+    replica, ids = lone_replica(), np.arange(4000, dtype=np.int32)
+    replica.begin(Flight(Line(ids, None), 4000, 4000 - 1024, 0, 10, resume=1024))
+    for shared, queue_s in ((0, 2976), (1024, 2976), (2048, 1952)):
+        line = Line(np.where(ids < shared, ids, 9999), None)
+        bid = replica.bid(line, 1, 0)
+        assert (bid.wait_s, bid.queue_s) == (2976, queue_s)
+    assert replica.bid(line, 1, 10).queue_s == 0
 
 
 @pytest.mark.parametrize("shared", [0, 3000])

@@ -31,6 +31,7 @@ class Flight:
     tokens: int  # that it is expected to compute there
     sent_s: float
     due_s: float  # of its first token. Infinite for a stream, which shows when that comes
+    resume: int = 0  # where those begin
     elsewhere: int = 0  # that another could have resumed at, if that is further
     prefilled_s: float = math.inf
     deadline: asyncio.Timeout | None = None  # while it waits, and could do better than that
@@ -38,6 +39,9 @@ class Flight:
 
     def is_queued(self, now_s: float) -> bool:
         return now_s < min(self.due_s, self.prefilled_s)
+
+    def queued_before(self, end: int, now_s: float) -> int:
+        return min(self.tokens, max(0, end - self.resume)) if self.is_queued(now_s) else 0
 
 
 @dataclass(eq=False)
@@ -73,7 +77,8 @@ class Replica:
 
     def bid(self, line: Line, usual_token_s: float | None, now_s: float) -> "Bid[Replica]":
         token_s = self.token_s or usual_token_s or _UNMEASURED_TOKEN_S
-        options = [(_shared(line, each), 0.0) for each in self._promises]
+        shared = {each: _shared(line, each) for each in self._promises}
+        options = [(length, 0.0) for length in shared.values()]
         options += Search(line, [self.guessed], _PLAIN).options()
         byte_s = {
             name: tier.get("load_s_per_byte") or 0.0
@@ -87,7 +92,8 @@ class Replica:
             every = replace(costs, byte_s=byte_s)
             options += Search(line, [self.index, self.remote], every).options()
         best = max([(0, 0.0), *options], key=lambda each: each[0] * token_s - each[1])
-        return Bid(self, token_s, self._wait_s(token_s, now_s), *best)
+        coming = sum(each.queued_before(end, now_s) for each, end in shared.items())
+        return Bid(self, token_s, self._wait_s(token_s, now_s), *best, shared_s=coming * token_s)
 
     def begin(self, flight: Flight) -> None:
         self.flights.add(flight)

@@ -157,7 +157,8 @@ class Router:
         else:
             bid = min(bids, key=lambda each: (each.wait_s, len(each.replica.flights)))
         due_s = math.inf if reading.is_stream else now_s + bid.wait_s + bid.own_s(reading.length)
-        flight = Flight(line, reading.settled, reading.length - bid.resume, now_s, due_s)
+        tokens = reading.length - bid.resume
+        flight = Flight(line, reading.settled, tokens, now_s, due_s, bid.resume)
         flight.elsewhere = max(
             (each.resume for each in bids if each.resume > bid.resume), default=0
         )
