@@ -11,6 +11,7 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "llama": llama.llama,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "smollm3": llama.smollm3,
     "gemma3": gemma3.gemma3,
     "gemma3_text": gemma3.gemma3,
     "gemma4": gemma4.gemma4,

@@ -1,9 +1,10 @@
-"""Llama, and Qwen2 and Qwen3, which differ from it in biases, norms and optional windows."""
+"""Llama, and Qwen2, Qwen3 and SmolLM3, which differ from it in biases, norms, rope and windows."""
 
 from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
+from warmturn.errors import SetupError
 from warmturn.model import fields
 from warmturn.model.attention import Attention
 from warmturn.model.decoder import Decoder
@@ -24,6 +25,20 @@ def qwen2(config: PreTrainedConfig) -> Decoder:
 def qwen3(config: PreTrainedConfig) -> Decoder:
     bias = config.attention_bias
     return _decoder(config, qkv_bias=bias, out_bias=bias, qk_norm=True)
+
+
+def smollm3(config: PreTrainedConfig) -> Decoder:
+    """Despite its name, `no_rope_layers` has a 1 for each layer that does use rope."""
+    bias = config.attention_bias
+    decoder = _decoder(config, qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+    uses_rope, layers = config.no_rope_layers, len(decoder.mixers)
+    if len(uses_rope) < layers:
+        raise SetupError(f"the config has {len(uses_rope)} no_rope_layers for {layers} layers")
+    mixers = tuple(
+        replace(mixer, rope=None) if isinstance(mixer, Attention) and not has_rope else mixer
+        for mixer, has_rope in zip(decoder.mixers, uses_rope, strict=False)
+    )
+    return replace(decoder, mixers=mixers)
 
 
 def _decoder(
