@@ -9,14 +9,24 @@ VLLM ?= $(HOME)/.cache/warmturn/vllm-$(VLLM_VERSION)
 KERNELS := src/warmturn/kernels
 BASELINE := $(KERNELS)/_baseline.abi3.so
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
+# A file's tests stay on one worker, so that they share its servers.
+WORKERS ?= logical
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
 
-.PHONY: serve test lint test-arm64 test-agents test-vllm vllm bench
+.PHONY: serve test test-slow test-gpu lint test-arm64 test-agents test-vllm vllm bench
 
 serve: .venv/installed
 	$(BIN)/warmturn serve $(MODEL) --disk-dir $(DISK_DIR) $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m 'not slow and not opt_in' $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m 'slow and not opt_in' $(ARGS)
+
+# Needs a CUDA build of torch. One worker, as a server's pool takes half of the free memory.
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -m 'takes_device and not opt_in' --device cuda $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

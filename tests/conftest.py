@@ -1,6 +1,12 @@
+import gc
+import os
+import ssl
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
+
+# OpenMP reads this when torch is imported. Its threads would spin on the other worker's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
@@ -11,12 +17,23 @@ from tests.support.rig import Rig
 IN_LLAMA_CPP = {"granite": "ibm-granite-granite-4.0", "kimi_k2": "moonshotai-Kimi-K2"}
 
 torch.set_num_threads(1)  # the models are tiny, and the kernels under test need the cores
+# Each `httpx.get` makes a client, and each client would spend 50 ms reading the same certificates.
+ssl.create_default_context = cache(ssl.create_default_context)
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the parity and cache tests run")
     parser.addoption("--llama-cpp", help="a source tree of llama.cpp, for two chat templates")
     parser.addoption("--vllm", help="the Python of an environment that has vLLM")
+
+
+def pytest_itemcollected(item):
+    if "device" in item.fixturenames:
+        item.add_marker("takes_device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and transformers have made
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,8 @@ from tests.support.server import serving
 
 ROOT = Path(__file__).parents[1]
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, **options):
     subprocess.run([str(part) for part in command], check=True, **options)

@@ -11,7 +11,7 @@ from tests.support.rig import Rig, tokens
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", models.FAMILIES_MOSTLY_SLOW)
 def test_random_trees_match_lone_cold_runs(family, kv_cache_dtype, make_rig, folder_of):
     shared = {"kernels": "native", "kv_cache_dtype": kv_cache_dtype}
     cold, cached = make_rig(family, enable_prefix_caching=False, **shared), []
@@ -31,7 +31,7 @@ def test_random_trees_match_lone_cold_runs(family, kv_cache_dtype, make_rig, fol
     assert any(cached)
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", models.FAMILIES_MOSTLY_SLOW)
 def test_random_trees_match_lone_cold_runs_through_lower_tiers(family, make_rig, tmp_path):
     cold, loaded = make_rig(family, kernels="native", enable_prefix_caching=False), 0
     for seed in range(6):

@@ -21,6 +21,7 @@ from tests.support.talk import user
 KEY = {"authorization": "Bearer key"}
 
 
+@pytest.mark.slow
 def test_in_a_network_namespace():
     rerun_isolated(__file__, "ray")
 

@@ -44,6 +44,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_in_a_network_namespace():
     rerun_isolated(__file__, "mooncake")
 

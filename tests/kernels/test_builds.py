@@ -60,6 +60,7 @@ def test_each_build_that_this_processor_runs(library, family, check):
     check(library, family)
 
 
+@pytest.mark.slow
 def test_the_widest_vectors_and_tiles_on_any_processor(tmp_path, check):
     """The shapes of the AVX-512 build, in whatever instructions the compiler has."""
     path = compile_library(tmp_path, "cc", "-DLANES=16", "-DTILE_ROWS=8", "-Wno-psabi")

@@ -211,6 +211,7 @@ def test_granite_with_published_layer_names(tmp_path, assert_parity):
     assert_parity(tmp_path, load(tmp_path))
 
 
+@pytest.mark.slow
 def test_smollm2(assert_parity):
     folder = Path(snapshot_download(models.SMOLLM2, allow_patterns=["*.json", "*.safetensors"]))
     assert_parity(folder, load(folder), tokens(70))

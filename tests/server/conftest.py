@@ -3,7 +3,7 @@ import pytest
 from tests.support.scripted import serving_scripted
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def qwen_server(talker, template_of):
     options = ("--max-model-len", "8192", "--max-num-seqs", "1", "--max-queued-requests", "2")
     with serving_scripted(talker, template_of("qwen3_5_think"), *options) as server:

@@ -28,7 +28,7 @@ def grow_trees(make_rig, model, seeds=4, **given):
     return counters
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", models.FAMILIES_MOSTLY_SLOW)
 def test_random_trees_with_a_draft_model(family, make_rig, drafter_of):
     counters = grow_trees(make_rig, family, speculative_config=drafter_of(family))
     assert 0 < counters["accepted_tokens"] < counters["drafted_tokens"]

@@ -1,5 +1,6 @@
 """Tiny checkpoints with random weights, made by the real transformers classes."""
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -112,6 +113,13 @@ FAMILIES = {
     },
 }
 WITH_RECURRENT = ("qwen3_5", "granite", "all_three", "qwen3_5_moe", "qwen3_next", "kimi_linear")
+# For tests that take seconds for each family. The three that `make test` runs have between them
+# every class of state, two kinds of recurrent layer, and experts.
+_QUICK_FAMILIES = ("all_three", "granite", "gpt_oss")
+FAMILIES_MOSTLY_SLOW = [
+    pytest.param(name, marks=() if name in _QUICK_FAMILIES else pytest.mark.slow)
+    for name in FAMILIES
+]
 
 
 def make_config(family, **overrides):

@@ -1,11 +1,10 @@
 """A model whose replies are scripted. Only the choice of each token is: all else is real.
 
-Run as a module, it is the `warmturn` command, and reads its rules from the file that `SCRIPT`
+Its `main` is the `warmturn` command, and reads its rules from the file that the last argument
 names. The first rule whose pattern is found in the prompt gives the reply.
 """
 
 import json
-import os
 import re
 import sys
 import tempfile
@@ -55,10 +54,8 @@ def script(choice, tokenizer, reply):
 def serving_scripted(folder, template, *options):
     """The server has `say(reply)` and `follow(rules)`."""
     with tempfile.NamedTemporaryFile() as file:
-        command = [sys.executable, "-m", __name__]
         options = ("--chat-template", template, "--device", "cpu", "--threads", "1", *options)
-        where = {"cwd": Path(__file__).parents[2], "env": os.environ | {"SCRIPT": file.name}}
-        with serving(folder, *options, command=command, **where) as server:
+        with serving(folder, *options, file.name, module=__name__) as server:
             server.follow = lambda rules: Path(file.name).write_text(json.dumps(rules))
             server.say = lambda reply: server.follow({"": reply})
             server.follow({})
@@ -66,11 +63,11 @@ def serving_scripted(folder, template, *options):
 
 
 def main():
-    start = Choice.__init__
+    start, rules_path = Choice.__init__, Path(sys.argv.pop())
 
     def start_scripted(choice, accepted, index, tokenizer, syntax):
         start(choice, accepted, index, tokenizer, syntax)
-        rules = json.loads(Path(os.environ["SCRIPT"]).read_text())
+        rules = json.loads(rules_path.read_text())
         prompt = tokenizer.decode(accepted.prompt.tolist())
         for pattern in rules:
             if re.search(pattern, prompt, re.DOTALL):
@@ -79,7 +76,3 @@ def main():
 
     Choice.__init__, exchange.TICK_S = start_scripted, 0.02
     cli.main()
-
-
-if __name__ == "__main__":
-    main()

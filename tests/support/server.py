@@ -12,6 +12,8 @@ from pathlib import Path
 import httpx
 import openai
 
+from tests.support.forking import Forked
+
 COMMAND = [sys.executable, "-m", "warmturn"]
 
 
@@ -27,7 +29,7 @@ def wait_for(condition, timeout_s=120, pause_s=0.02):
 class Server:
     url: str
     log: Path
-    process: subprocess.Popen
+    process: subprocess.Popen | Forked
 
     def client(self, api_key="unused"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
@@ -39,21 +41,32 @@ class Server:
         return httpx.get(f"{self.url}/cache", timeout=120).json()
 
 
-def serving(model, *options, command=COMMAND, **popen):
-    command = [*command, "serve", model, "--port", "0", "--served-model-name", "m", *options]
-    return running(command, **popen)
+def serving(model, *options, command=None, module="warmturn.cli", **popen):
+    """A server that is forked from a warm process, and runs `module`'s `main`.
+
+    With a `command` or any option of `Popen`, it is a new interpreter. That takes seconds longer,
+    and is for tests of how a process starts or ends: pass `command=COMMAND`.
+    """
+    arguments = ["serve", model, "--port", "0", "--served-model-name", "m", *options]
+    if command or popen:
+        return running([*(command or COMMAND), *arguments], **popen)
+    return _watching(lambda file: Forked(module, list(map(str, arguments)), Path(file.name)))
 
 
 def routing(*options, **popen):
     return running([*COMMAND, "route", "--port", "0", *options], is_healthy=False, **popen)
 
 
-@contextmanager
 def running(command, is_healthy=True, **popen):
-    with (
-        tempfile.NamedTemporaryFile() as file,
-        subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **popen) as process,
-    ):
+    def start(file):
+        return subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **popen)
+
+    return _watching(start, is_healthy)
+
+
+@contextmanager
+def _watching(start, is_healthy=True):
+    with tempfile.NamedTemporaryFile() as file, start(file) as process:
         log = Path(file.name)
 
         def ready():

@@ -163,5 +163,6 @@ def test_password_reaches_no_log_and_no_error(only_redis, make_rig, caplog, form
     assert "opens" not in shown + caplog.text
 
 
+@pytest.mark.slow
 def test_mooncake_in_a_network_namespace():
     rerun_isolated(__file__, "mooncake")

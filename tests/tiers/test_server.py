@@ -44,7 +44,7 @@ def test_kill_9_in_the_midst_of_writes_and_then_sigterm(folder_of, tmp_path):
         server.process.kill()
     assert cache("verify", tmp_path).returncode == 0
 
-    with serving(model, *options) as server:
+    with serving(model, *options, command=COMMAND) as server:
         replies = [complete(server, prompt) for prompt in prompts]
         assert any(reply["cache_report"]["reused"].get("disk") for reply in replies)
         assert [r["choices"] for r in replies] == [

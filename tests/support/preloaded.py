@@ -1,0 +1,10 @@
+"""What the fork server of `forking.py` imports once, for all the servers that it starts."""
+
+import gc
+
+import tests.support.scripted  # noqa: F401
+import warmturn.engine.loop
+import warmturn.server.app
+import warmturn.server.listener  # noqa: F401
+
+gc.freeze()  # a collection in a child would copy every page that holds one of these objects
