@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warmturn.cache.ending import Ending, Stop
+from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids
 from warmturn.chat.constraint import Constraint
 from warmturn.chat.formats import Syntax
@@ -29,6 +30,7 @@ class Accepted:
     suppressed_ids: list[int]
     constraint: Constraint | None = None  # that each choice forks
     failed_until: int = 0  # a prefill worker was to have computed that much
+    prefill_report: Report | None = None  # a prefill worker's, of all but the prompt's last token
 
 
 class Choice:
