@@ -1,6 +1,7 @@
 """Records in Redis or Valkey, which evicts them by its own `maxmemory-policy`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import socket
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +13,7 @@ from redis.retry import Retry
 from warmturn.storage.record import Bytes
 
 TIMEOUT_S = 2.0  # of silence
+_SEND_BYTES = 128 << 10
 
 
 class Redis:
@@ -24,7 +26,9 @@ class Redis:
             socket_read_size=1 << 20,
             retry=Retry(NoBackoff(), 0),
         )
-        self._client.connection_pool.make_connection()  # refuses unknown options; does not connect
+        pool = self._client.connection_pool
+        pool.connection_class = _sending_in_pieces(pool.connection_class)  # with TLS or without
+        pool.make_connection()  # refuses unknown options; does not connect
 
     def has(self, names: Sequence[str]) -> list[bool]:
         """Asking counts as a use."""
@@ -55,6 +59,28 @@ class Redis:
 
     def _keys(self, names: Sequence[str]) -> list[str]:
         return [self._prefix + name for name in names]
+
+
+def _sending_in_pieces(base: type) -> type:
+    """A connection whose timeout is for silence. A socket's own covers the whole of a `sendall`,
+    so a large record would fail on a link that is only slow."""
+
+    class Connection(base):  # type: ignore[misc]
+        def _connect(self) -> socket.socket:
+            connected: socket.socket = super()._connect()
+            # Or megabytes could still be in the system's buffer when the wait for a reply begins.
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _SEND_BYTES)
+            return connected
+
+        def send_packed_command(self, command: Iterable[bytes], check_health: bool = True) -> None:
+            pieces = (
+                memoryview(part)[start : start + _SEND_BYTES]
+                for part in command
+                for start in range(0, len(part), _SEND_BYTES)
+            )
+            super().send_packed_command(pieces, check_health)
+
+    return Connection
 
 
 @contextmanager
