@@ -160,9 +160,9 @@ def test_another_model_under_the_same_name(on_disk, tmp_path, change, caplog):
         assert on_disk(folder).run(first.history).cached == 0
 
 
-def test_state_of_other_kernels_is_reused_and_marks_all_that_follows(on_disk, assert_cold):
+def test_state_of_other_kernels_is_reused_if_asked_and_marks_all_that_follows(on_disk, assert_cold):
     first = on_disk("all_three", kernels="reference").run(tokens(100))
-    rig = on_disk("all_three", kernels="native")
+    rig = on_disk("all_three", kernels="native", reuse_inexact=True)
     second = rig.run(first.history + tokens(200))
     third = rig.run(second.history)
     assert [(t.cached, t.report["exact"]) for t in (second, third)] == [(107, False), (315, False)]
@@ -231,7 +231,7 @@ def test_records_hold_nothing_that_was_left_in_their_pages(on_disk):
 def test_store_of_format_1_opens(on_disk, assert_cold):
     """Never make this fixture again: every release must read it as it is."""
     shutil.copytree(FIXTURE / "warmturn-records", on_disk.folder)
-    rig = on_disk(FIXTURE / "model")
+    rig = on_disk(FIXTURE / "model", reuse_inexact=True)  # AVX2 kernels wrote it
     for salt in (None, "sält"):
         ticket = rig.run([3 + i * 7 % 250 for i in range(80)], salt=salt)
         assert ticket.report["reused"] == {"disk": 70}

@@ -48,13 +48,14 @@ class Report:
 
 
 def causes(
-    position: int, length: int, failed: int, stored: int, held: int, known: int
+    position: int, length: int, failed: int, stored: int, held: int, known: int, inexact: int = 0
 ) -> dict[str, int]:
     """Each token past the resume point takes the first cause that reaches it."""
     ends = {
         "last_token": length if held == length == position + 1 else 0,
         "load_failed": failed,
         "cheaper_than_loading": stored,
+        "other_numerics": inexact,
         "no_checkpoint": held,
         "evicted": known,
         "new": length,

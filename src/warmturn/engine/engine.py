@@ -187,6 +187,7 @@ class Engine:
             "prefill_s_per_token": self._lower.planner.prefill.seconds(1, self.clock()),
             "counters": dict(self.scheduler.counters),
             "numerics_id": self.loaded.numerics_id,
+            "reuse_inexact": self._options.reuse_inexact,
         }
         if self._speculator:
             tiers = self.loaded.drafter.residency.status() if self.loaded.drafter else {}

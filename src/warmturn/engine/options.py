@@ -45,6 +45,7 @@ class Options(TierOptions):
     idle_prefill: bool = True
     audit: float = 0.0
     window_offload: str = "auto"
+    reuse_inexact: bool = False
     max_hold_back: float | None = None
     trace_log: str | os.PathLike[str] | None = None
     role: str = "both"

@@ -102,7 +102,7 @@ class Residency:
         return True
 
     def land(self, sequence: Sequence) -> bool:
-        """Files a load that is complete. False if it has failed, or is late."""
+        """Files a load that is complete. False if it has failed, is late, or is refused."""
         running = sequence.running
         assert running
         assert running.load
@@ -114,6 +114,7 @@ class Residency:
                 tier.give_up("a load")
             sequence.failed_loads += MOST_LOADS if load.outstanding else 1
             sequence.failed_until = max(sequence.failed_until, position)
+        if not load.is_complete:
             return False
         assert lease
         running.load, running.state.position = None, position

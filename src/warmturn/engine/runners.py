@@ -26,7 +26,9 @@ class Kernels:
 
     @property
     def numerics_id(self) -> str:
-        return self.library.numerics_id if self.library else reference.NUMERICS_ID
+        if self.library:
+            return self.library.numerics_id
+        return reference.NUMERICS_ID + ("" if self.device.type == "cpu" else f"-{self.device.type}")
 
     def start(
         self, program: Program, pool: torch.Tensor, capacity: Capacity, beside: Any = None

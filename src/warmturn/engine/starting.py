@@ -3,7 +3,7 @@
 import logging
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ class Starter:
     options: Options
     kernels: Kernels
     opened: ExitStack  # which closes all that it opens
+    mixed_tiers: set[str] = field(default_factory=set)
 
     def open_folder(self) -> Folder | None:
         if folder := open_folder(self.options):
@@ -64,8 +65,15 @@ class Starter:
         memory = DeviceMemory(blocks, geometry, model.kv_dtype, kernels.device)
         pool = Pool(geometry, blocks, memory)
         identity = model.fingerprint if options.has_lower_tiers or options.role != "both" else b""
-        codec = Codec(geometry, memory, identity, kernels.numerics_id)
-        context = Context(Mailbox(), time.monotonic, feed.announce if feed else lambda *_: None)
+        codec = Codec(geometry, memory, identity, kernels.numerics_id, options.reuse_inexact)
+        announce = feed.announce if feed else lambda *_: None
+        context = Context(
+            Mailbox(),
+            time.monotonic,
+            announce,
+            numerics_id=kernels.numerics_id,
+            mixed_tiers=self.mixed_tiers,
+        )
         if drafts_for:
             context = replace(context, title="Drafter's tier")
         lower = Lower(pool, codec, context, model.recording.replay_tokens, options.window_offload)

@@ -131,6 +131,13 @@ _REASONS = {
         "this history was stored, but its tier has been slower than recomputing",
         "add a --host-cache, or move the tier to a faster disk or link",
     ),
+    "other_numerics": Reason(
+        "other_numerics",
+        "missed",
+        "Other numerics",
+        "this history was stored by other kernels, whose results differ in their last bits",
+        "if output need not be bit-identical to a cold run's, serve with --reuse-inexact",
+    ),
     "no_checkpoint": Reason(
         "no_checkpoint",
         "missed",

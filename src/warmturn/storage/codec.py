@@ -37,6 +37,7 @@ class Codec:
     memory: Pages
     fingerprint: bytes
     numerics_id: str
+    reuses_inexact: bool = False  # whether a record of other numerics may be loaded
     paging: Paging = PAGING
 
     def payload_bytes(self, address: Address) -> int:

@@ -23,7 +23,8 @@ class _Fetched:
     good: list[Address] = field(default_factory=list)
     missing: list[Address] = field(default_factory=list)
     damaged: dict[Address, str] = field(default_factory=dict)
-    is_foreign: bool = False
+    foreign: list[Address] = field(default_factory=list)  # whose names other numerics have taken
+    is_foreign: bool = False  # some that are good are of other numerics
     ended_s: float = 0.0  # the engine hears of it only after its step
 
 
@@ -39,7 +40,9 @@ class Load:
         self._is_abandoned = False
         self._locks: list[threading.Lock] = []
         self.outstanding: Counter[LowerTier] = Counter()  # batches
-        self.has_failed = self.is_foreign = False
+        self.has_failed = False  # a tier was at fault
+        self.is_refused = False  # some of it is of other numerics, which may not be reused
+        self.is_foreign = False  # or which may
         self.moved_bytes: Counter[StateClass] = Counter()
         self.took_s = 0.0
         self._sizes = {tier: sum(map(codec.record_bytes, each)) for tier, each in sources.items()}
@@ -54,6 +57,10 @@ class Load:
                     partial(self._fetched, tier, batch),
                 )
 
+    @property
+    def is_complete(self) -> bool:
+        return not (self.outstanding or self.has_failed or self.is_refused)
+
     def abandon(self) -> None:
         """Once this returns, it never touches the pool again. It waits for no store."""
         self._is_abandoned = True
@@ -63,7 +70,7 @@ class Load:
 
     def _fetch(self, tier: LowerTier, pages: dict[Address, Ints], lock: threading.Lock) -> _Fetched:
         """On one of the tier's threads."""
-        codec, fetched = self._codec, _Fetched()
+        fetched = _Fetched()
         if self._is_abandoned:
             return fetched
         if tier.is_down:
@@ -75,24 +82,46 @@ class Load:
                 for a, p in pages.items()
                 if not self._fetch_in_place(backend, a, p, lock, fetched)
             }
-        records = tier.backend.read(
-            {address.name: codec.record_bytes(address) for address in pages}
-        )
-        for (address, page), record in zip(pages.items(), records, strict=True):
+        self._read(tier, {tier.key(a.name): a for a in pages}, pages, lock, fetched)
+        if fetched.foreign and tier.is_remote:  # ours may lie beside them
+            ours = {tier.second_key(a.name): a for a in fetched.foreign}
+            self._read(tier, ours, pages, lock, fetched)
+        fetched.ended_s = self._clock()
+        return fetched
+
+    def _read(
+        self,
+        tier: LowerTier,
+        keys: dict[str, Address],
+        pages: dict[Address, Ints],
+        lock: threading.Lock,
+        fetched: _Fetched,
+    ) -> None:
+        codec = self._codec
+        records = tier.backend.read({key: codec.record_bytes(a) for key, a in keys.items()})
+        for (key, address), record in zip(keys.items(), records, strict=True):
             if record is None:
                 fetched.missing.append(address)
                 continue
             try:
-                fetched.is_foreign |= codec.is_foreign(address, record)
+                is_foreign = codec.is_foreign(address, record)
             except BadRecordError as error:
                 fetched.damaged[address] = str(error)
                 continue
-            with lock:
-                if not self._is_abandoned:
-                    codec.decode(address, record, page)
-                    fetched.good.append(address)
-        fetched.ended_s = self._clock()
-        return fetched
+            if is_foreign and key != address.name:
+                fetched.damaged[address] = "it is not of the numerics that its key names"
+            elif self._is_usable(address, is_foreign, fetched):
+                with lock:
+                    if not self._is_abandoned:
+                        codec.decode(address, record, pages[address])
+                        fetched.good.append(address)
+
+    def _is_usable(self, address: Address, is_foreign: bool, fetched: _Fetched) -> bool:
+        if is_foreign and not self._codec.reuses_inexact:
+            fetched.foreign.append(address)
+            return False
+        fetched.is_foreign |= is_foreign
+        return True
 
     def _fetch_in_place(
         self, backend: Local, address: Address, page: Ints, lock: threading.Lock, fetched: _Fetched
@@ -105,8 +134,9 @@ class Load:
         if pieces:
             with suppress(OSError, BadRecordError), backend.opened(address.name) as fill, lock:
                 if not self._is_abandoned and fill([header, *pieces]):
-                    fetched.is_foreign |= self._codec.is_foreign(address, header, *pieces)
-                    fetched.good.append(address)
+                    is_foreign = self._codec.is_foreign(address, header, *pieces)
+                    if self._is_usable(address, is_foreign, fetched):
+                        fetched.good.append(address)
                     return True
         return False
 
@@ -123,7 +153,15 @@ class Load:
             return
         self.took_s = max(self.took_s, result.ended_s - self.started_s)
         self.is_foreign |= result.is_foreign
-        self.has_failed |= len(result.good) < len(batch)
+        # Another load may have found, since this one was planned, that a name is not ours.
+        taken = [a for a in result.missing if a.name in tier.foreign and a.name not in tier.present]
+        refused = {*result.foreign, *taken} - {*result.good, *result.damaged}
+        self.is_refused |= bool(refused)
+        self.has_failed |= len(result.good) + len(refused) < len(batch)
+        if result.foreign:
+            tier.met_foreign(result.foreign)
+            tier.lost(refused)
+        tier.saw((a.name for a in result.good if a.name in tier.present), is_checked=True)
         for address in result.good:
             self.moved_bytes[address.state_class] += self._codec.payload_bytes(address)
             tier.loaded_bytes[address.state_class] += self._codec.payload_bytes(address)

@@ -39,6 +39,9 @@ class Context:
     readers: int = 2  # of each tier
     queue_bytes: int = 256 << 20  # of staged records that wait for one tier; one may exceed it
     title: str = "Tier"  # with which their log lines begin
+    numerics_id: str = ""
+    # The tiers that have shown records of other numerics, to the model or to its drafter.
+    mixed_tiers: set[str] = field(default_factory=set)
     secrets: Sequence[str] = field(default=(), repr=False)  # that no log line may hold
 
 
@@ -52,7 +55,9 @@ class LowerTier:
         self.name, self.backend, self._context = name, backend, context
         self.writer = context.make_workers(f"{name} writer", 1)
         self.readers = context.make_workers(f"{name} reader", context.readers)
-        self.present: OrderedDict[str, None] = OrderedDict()  # least recently seen first
+        # Least recently seen first, each with whether this server has written or loaded it.
+        self.present: OrderedDict[str, bool] = OrderedDict()
+        self.foreign: OrderedDict[str, None] = OrderedDict()  # names that other numerics have taken
         self.pending: set[str] = set()  # of stores that have been scheduled
         self._cancelled: set[str] = set()  # of those
         self._undeleted: list[str] = []
@@ -102,16 +107,45 @@ class LowerTier:
     def wants(self, name: str) -> bool:
         return name not in self._cancelled
 
-    def saw(self, names: Iterable[str]) -> None:
+    @property
+    def is_mixed(self) -> bool:
+        return self.name in self._context.mixed_tiers
+
+    def lacks(self, name: str) -> bool:
+        """Once it has shown a record of other numerics, any that is only listed may be another."""
+        is_there = self.present.get(name, False) if self.is_mixed else name in self.present
+        return not (is_there or name in self.pending)
+
+    def key(self, name: str) -> str:
+        """What the back end calls this server's record of that name."""
+        return self.second_key(name) if name in self.foreign else name
+
+    def second_key(self, name: str) -> str:
+        """For a name that other numerics have taken. Their servers may still use a remote tier, so
+        there the two records are kept side by side. Elsewhere ours replaces theirs."""
+        return f"{name}-{self._context.numerics_id}" if self.is_remote else name
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        """Asks the back end, so it is for a worker's thread."""
+        return self.backend.has(list(map(self.key, names)))
+
+    def met_foreign(self, addresses: list[Address]) -> None:
+        """A load has found that those names hold records of other numerics."""
+        self._context.mixed_tiers.add(self.name)
+        self.foreign |= dict.fromkeys(address.name for address in addresses)
+        while len(self.foreign) > REMEMBERED_NAMES:
+            self.present.pop(self.foreign.popitem(last=False)[0], None)
+
+    def saw(self, names: Iterable[str], is_checked: bool = False) -> None:
         for name in names:
-            self.present[name] = None
+            self.present[name] = is_checked or self.present.get(name, False)
             self.present.move_to_end(name)
         while self.is_remote and len(self.present) > REMEMBERED_NAMES:
             self.present.popitem(last=False)
 
     def stored(self, line: Line, addresses: list[Address]) -> None:
         kept = [address for address in addresses if self.wants(address.name)]
-        self.saw(address.name for address in kept)
+        self.saw((address.name for address in kept), is_checked=True)
         self._context.announce(self.name, kept, line)
         self._delete([address.name for address in {*addresses} - {*kept}])
 
@@ -121,7 +155,7 @@ class LowerTier:
             self._cancelled.discard(address.name)
 
     def lost(self, addresses: Iterable[Address]) -> None:
-        if gone := [each for each in addresses if self.present.pop(each.name, 0) is None]:
+        if gone := [each for each in addresses if self.present.pop(each.name, None) is not None]:
             self._context.announce(self.name, gone, None)
 
     def discard(self, addresses: list[Address]) -> None:
@@ -131,8 +165,8 @@ class LowerTier:
     def clear(self) -> None:
         """Of what this server has written or seen there, and what it is about to write."""
         self._cancelled |= self.pending
-        names, self.present = list(self.present), OrderedDict()
-        self._delete(names)
+        self._delete([*self.present, *self.foreign.keys() - self.present.keys()])
+        self.present.clear()
         self._context.announce(self.name, None, None)
 
     def fault(self, kind: str, cause: object, count: int = 1) -> None:
@@ -193,9 +227,12 @@ class LowerTier:
 
     def _delete(self, names: list[str]) -> None:
         """What a remote tier misses while it is down is done when it is back."""
+        for name in names:
+            self.foreign.pop(name, None)
         for start in range(0, len(names), 1000):
             some = names[start : start + 1000]
-            self._change(partial(self.backend.delete, some), partial(self._miss, some))
+            keys = list(dict.fromkeys([*some, *map(self.second_key, some)]))
+            self._change(partial(self.backend.delete, keys), partial(self._miss, some))
 
     def _miss(self, names: list[str]) -> None:
         self._undeleted += names
@@ -227,12 +264,17 @@ class LocalTier(LowerTier):
         self.local = backend
         self.shelf = make_shelf(added=self._claim, removed=self._let_go)
         self._size_bytes = self.shelf.capacity_bytes
-        self.present = OrderedDict.fromkeys(backend.names())
+        self.present = OrderedDict.fromkeys(backend.names(), False)
         self._change(backend.take_stock)
         self.reconcile()
 
     def wants(self, name: str) -> bool:
         return self.shelf.owns(name) and super().wants(name)
+
+    def stored(self, line: Line, addresses: list[Address]) -> None:
+        super().stored(line, addresses)
+        for address in addresses:
+            self.foreign.pop(address.name, None)
 
     def check_fit(self, position: int) -> None:
         if not self.shelf.fits(position):
@@ -248,7 +290,7 @@ class LocalTier(LowerTier):
         return sizes | {"used_bytes_by_class": used} | super().status()
 
     def _claim(self, addresses: list[Address]) -> None:
-        if found := [address.name for address in addresses if address.name in self.present]:
+        if found := [a.name for a in addresses if a.name in self.present or a.name in self.foreign]:
             self._change(partial(self.local.claim, found))
 
     def _let_go(self, addresses: list[Address]) -> None:

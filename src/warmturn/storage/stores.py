@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Protocol
 
 from warmturn.cache.keys import Address, Line
@@ -118,13 +119,15 @@ class Stores:
         """On the tier's thread. Returns what it now has, and what of that was written."""
         if tier.is_down:
             raise ConnectionError("it is down")
-        kept = new = [address for address in share if tier.wants(address.name)]
+        kept = [address for address in share if tier.wants(address.name)]
+        keys = {address: tier.key(address.name) for address in kept}
         if kept and tier.is_remote:  # another server may have stored them
-            found = tier.backend.has([address.name for address in kept])
-            new = [address for address, is_there in zip(kept, found, strict=True) if not is_there]
-        if new:
-            tier.backend.write({address.name: records[address] for address in new})
-        return kept, new
+            for address in compress(kept, tier.backend.has(list(keys.values()))):
+                if keys.pop(address) == address.name and tier.is_mixed:  # with other numerics
+                    keys[address] = tier.second_key(address.name)
+        if keys:
+            tier.backend.write({key: records[address] for address, key in keys.items()})
+        return kept, list(keys)
 
     def _written(
         self,

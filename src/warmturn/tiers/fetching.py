@@ -85,9 +85,7 @@ class Fetcher:
             unknown = [a for a in addresses if not any(a.name in tier.present for tier in local)]
             if unknown:
                 trips += 1
-                answers.update(
-                    zip(unknown, remote.backend.has([a.name for a in unknown]), strict=True)
-                )
+                answers.update(zip(unknown, remote.has([a.name for a in unknown]), strict=True))
             return [answers.get(address, True) for address in addresses]
 
         def done(result: object, took_s: float) -> None:

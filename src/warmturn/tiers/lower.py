@@ -77,9 +77,7 @@ class Lower:
             kept = [address for address in addresses if tier.wants(address.name)]
             if not (tier.needs_windows or self._takes_windows(tier)):
                 kept = [each for each in kept if each.state_class is not StateClass.WINDOW]
-            wanted[tier] = [
-                a for a in kept if a.name not in tier.present and a.name not in tier.pending
-            ]
+            wanted[tier] = [address for address in kept if tier.lacks(address.name)]
             if tier.is_remote and if_gone:
                 self._verify(tier, [each for each in kept if each.name in tier.present], if_gone)
         self.stores.add(line, wanted, page_of)
@@ -150,4 +148,4 @@ class Lower:
                 if_gone()
 
         if believed:
-            remote.run_pending(partial(remote.backend.has, [a.name for a in believed]), done)
+            remote.run_pending(partial(remote.has, [a.name for a in believed]), done)

@@ -95,6 +95,7 @@ class Peer(LowerTier):
             if not pulls[name]:
                 del pulls[name]
                 self.present.pop(name, None)
+                self.foreign.pop(name, None)
 
     def status(self) -> dict[str, Any]:
         used_bytes = sum(map(len, list(self._records.records.values())))

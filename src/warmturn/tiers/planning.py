@@ -25,6 +25,7 @@ class Plan:
     replay_tokens: int = 0  # before `position`, to rebuild the window
     held: int = 0  # some tier has full KV up to here
     stored: int = 0  # and it could have resumed here, at a price
+    inexact: int = 0  # or here, from state of other numerics
 
     @property
     def base(self) -> int:
@@ -45,7 +46,8 @@ class Plan:
 
     def report(self, length: int, failed_until: int) -> Report:
         held = max(self.held, self.match.held)
-        computed = causes(self.position, length, failed_until, self.stored, held, self.match.known)
+        ends = failed_until, self.stored, held, self.match.known, self.inexact
+        computed = causes(self.position, length, *ends)
         return Report(self.reused(), computed, rebuilt_tokens=self.replay_tokens)
 
 
@@ -94,6 +96,10 @@ class Planner:
         def has(addresses: list[Address]) -> list[bool]:
             return [bool(_source(address, tiers, pending)) for address in addresses]
 
+        def has_any_numerics(addresses: list[Address]) -> list[bool]:
+            found = zip(addresses, has(addresses), strict=True)
+            return [is_ours or any(a.name in t.foreign for t in tiers) for a, is_ours in found]
+
         def cost_s(plan: Plan) -> float:
             tokens = seeker.length - plan.position + plan.replay_tokens
             return self.compute_s(tokens, now_s) + max(
@@ -112,7 +118,17 @@ class Planner:
                 options.append(option(position, [], self.replay_tokens))
         best = min(options, key=cost_s)
         stored = max((each.position for each in options if each.sources), default=0)
-        return replace(best, held=stock.held, stored=stored)
+        inexact = 0
+        if any(tier.foreign for tier in tiers):
+            wider = survey(self._layout, question(seeker, match), has_any_numerics)
+            if self._reach(wider) > self._reach(stock):
+                inexact = self._reach(wider)
+        return replace(best, held=stock.held, stored=stored, inexact=inexact)
+
+    def _reach(self, stock: Stock) -> int:
+        """How far it saves a prompt from being computed."""
+        needs_checkpoint = self._layout.has_checkpoints and not self.replay_tokens
+        return stock.resume if needs_checkpoint else stock.held
 
 
 def nearest(

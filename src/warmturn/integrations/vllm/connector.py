@@ -161,7 +161,9 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 fingerprint = identity.fingerprint(
                     vllm.__version__, model, pages, self._rank, self._ranks
                 )
-            codec = Codec(self._memory, self._memory, fingerprint, NUMERICS_ID, groups.paging)
+            codec = Codec(
+                self._memory, self._memory, fingerprint, NUMERICS_ID, paging=groups.paging
+            )
             context = Context(Mailbox(), time.monotonic, lambda *_: None)
             self._half = self._worker = Worker(
                 groups, codec, context, settings, folder, bool(self._why_verify)

@@ -87,7 +87,7 @@ class Loads:
         if order and load:
             if load.outstanding and self._lower.context.clock() < self._late_at_s:
                 return
-            if load.outstanding or load.has_failed:
+            if not load.is_complete:
                 for tier in load.outstanding:
                     tier.give_up("a load")
                 self._fail(order, is_late=bool(load.outstanding))
