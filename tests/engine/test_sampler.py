@@ -6,7 +6,9 @@ import pytest
 import torch
 from transformers import generation as oracle
 
+from tests.support.models import EOS, VOCAB
 from tests.support.rig import tokens
+from warmturn import RequestError
 from warmturn.engine.sampler import Sampler
 from warmturn.request import Sampling
 
@@ -79,3 +81,25 @@ def test_suppressed_tokens_are_never_chosen(folder_of, make_rig, tmp_path):
     reply = make_rig(folder).run(tokens(20), temperature=0, logit_bias={favourites[0]: 100}).reply
     assert reply
     assert not set(reply) & set(favourites)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    ("allowed", "expected"),
+    [(None, 2), ([0, 1, 1], 2), ([1, 1, 0], 1), ([1, 0, 0], 0)],
+    ids=["both bans hold", "in a grammar too", "min_tokens gives way", "so does suppression"],
+)
+def test_bans_that_would_leave_no_token_give_way_in_order(allowed, expected, temperature):
+    one = Sampler(Sampling(min_tokens=9, temperature=temperature), 0, PROMPT, frozenset([1]), [0])
+    mask = None if allowed is None else np.array(allowed, np.bool_)
+    assert one.sample(np.array([60, 30, 0], np.float32), mask) == expected
+
+
+def test_min_tokens_that_leaves_only_suppressed_tokens_is_refused(folder_of, make_rig, tmp_path):
+    folder = shutil.copytree(folder_of("llama"), tmp_path / "model")
+    suppressed = {"suppress_tokens": [each for each in range(VOCAB) if each != EOS]}
+    (folder / "generation_config.json").write_text(json.dumps(suppressed))
+    rig = make_rig(folder)
+    with pytest.raises(RequestError, match="min_tokens cannot be met"):
+        rig.submit(tokens(20), min_tokens=2, temperature=1, ignore_eos=False)
+    assert rig.run(tokens(20), temperature=1, ignore_eos=False).reply == [EOS]

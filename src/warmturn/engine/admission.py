@@ -53,6 +53,8 @@ def read_generation(folder: Path, vocab_size: int, *eos: int | list[int] | None)
         suppressed = token_array(raw.get("suppress_tokens", []), vocab_size, "suppress_tokens")
     except RequestError as error:
         raise SetupError(f"in generation_config.json, {error}") from error
+    if len(set(suppressed.tolist())) == vocab_size:
+        raise SetupError("generation_config.json's suppress_tokens leaves no token")
     lists = [ids if isinstance(ids, list) else [ids] for ids in (raw.get("eos_token_id"), *eos)]
     eos_ids = frozenset(i for ids in lists for i in ids if isinstance(i, int))
     return Generation(defaults, eos_ids, suppressed.tolist())
@@ -87,8 +89,10 @@ class Limits:
         stop_ids = token_array(sampling.stop_token_ids, self.vocab_size, "stop_token_ids").tolist()
         if not sampling.ignore_eos:
             stop_ids += [i for i in self.generation.eos_ids if 0 <= i < self.vocab_size]
-        if sampling.min_tokens and len(set(stop_ids)) == self.vocab_size:
-            raise RequestError("min_tokens cannot be met: every token stops", param="min_tokens")
+        suppressed = self.generation.suppressed_ids
+        if sampling.min_tokens and len({*stop_ids, *suppressed}) == self.vocab_size:
+            message = "min_tokens cannot be met: every token stops or is suppressed"
+            raise RequestError(message, param="min_tokens")
 
         room = self.context - len(prompt)
         if room < (sampling.max_tokens != 0):
@@ -96,7 +100,7 @@ class Limits:
         max_tokens = room if sampling.max_tokens is None else min(room, int(sampling.max_tokens))
         form, thinking = request.form, request.prompt.thinking
         constraint = self.constraints.compile(form, thinking) if form else None
-        request, suppressed = replace(request, sampling=sampling), self.generation.suppressed_ids
+        request = replace(request, sampling=sampling)
         return Accepted(request, prompt, max_tokens, frozenset(stop_ids), suppressed, constraint)
 
     def _too_long(self, tokens: int) -> str:

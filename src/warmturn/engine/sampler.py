@@ -38,10 +38,13 @@ class Sampler:
 
     def sample(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
         adjusted, temperature = self._adjust(logits), self._sampling.temperature or 0.0
-        if allowed is not None:  # it comes before `min_tokens`, if that would leave nothing
-            source = adjusted if np.isfinite(adjusted[allowed]).any() else logits
-            adjusted = np.where(allowed, source, np.float32(-np.inf))
-        logits = adjusted
+        if allowed is not None:
+            if not allowed.any():
+                raise ValueError("its grammar allows no token")
+            adjusted = np.where(allowed, adjusted, np.float32(-np.inf))
+        logits = _without(adjusted, self._suppressed_ids)
+        if self.generated < self._sampling.min_tokens:
+            logits = _without(logits, self._stop_ids)
         greedy = temperature < _GREEDY_BELOW
         token_id = int(logits.argmax()) if greedy else self._draw(logits, temperature)
         self._counts[token_id] += 1
@@ -50,8 +53,7 @@ class Sampler:
 
     def _adjust(self, logits: Floats) -> Floats:
         s = self._sampling
-        early, penalises = self.generated < s.min_tokens, s.presence_penalty or s.frequency_penalty
-        if not (early or penalises or self._repeats or s.logit_bias or self._suppressed_ids):
+        if not (s.presence_penalty or s.frequency_penalty or self._repeats or s.logit_bias):
             return logits
         logits, generated = logits.copy(), np.fromiter(self._counts, np.int32)
         if s.repetition_penalty and self._repeats:
@@ -61,9 +63,6 @@ class Sampler:
         counts = np.fromiter(self._counts.values(), np.float32)
         logits[generated] -= (s.presence_penalty or 0) + (s.frequency_penalty or 0) * counts
         logits[list(s.logit_bias)] += np.fromiter(s.logit_bias.values(), np.float32)
-        logits[self._suppressed_ids] = -np.inf
-        if early:
-            logits[self._stop_ids] = -np.inf
         return logits
 
     def _draw(self, logits: Floats, temperature: float) -> int:
@@ -80,6 +79,16 @@ class Sampler:
             ids, weights = kept if ids is None else ids[kept], weights[kept]
         index = _pick(weights, self._random.random())
         return index if ids is None else int(ids[index])
+
+
+def _without(logits: Floats, banned_ids: list[int]) -> Floats:
+    """A ban that would leave no token gives way. So a grammar comes before `suppress_tokens`, and
+    both before `min_tokens`."""
+    if not banned_ids:
+        return logits
+    rest = logits.copy()
+    rest[banned_ids] = -np.inf
+    return rest if rest.max() > -np.inf else logits
 
 
 def _largest(values: Floats, count: int) -> NDArray[np.intp]:
