@@ -1,6 +1,7 @@
 """Builds the native kernels, once for each instruction set. The rest is in pyproject.toml."""
 
 import platform
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -22,9 +23,11 @@ class BuildVariants(build_ext):
     def finalize_options(self):
         super().finalize_options()
         self.parallel = None  # the variants share the names of their object files
+        self.force = True  # a library left by an earlier build may be newer than changed sources
 
 
 if __name__ == "__main__":
+    digest = runpy.run_path(str(SOURCES.with_name("sources.py")))["source_digest"](SOURCES)
     setup(
         cmdclass={"build_ext": BuildVariants},
         ext_modules=[
@@ -33,6 +36,7 @@ if __name__ == "__main__":
                 f"warmturn.kernels._{name}",
                 sorted(map(str, SOURCES.glob("*.c"))),
                 depends=sorted(map(str, SOURCES.glob("*.h"))),
+                define_macros=[("SOURCE_DIGEST", f"{digest}LL")],
                 extra_compile_args=FLAGS + flags,
                 extra_link_args=["-pthread"],
                 libraries=["m"],

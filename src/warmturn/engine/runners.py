@@ -56,9 +56,12 @@ class Kernels:
 
 
 def choose_kernels(options: Options) -> Kernels:
-    cuda = options.device == "cuda" or (
-        options.device == "auto" and options.kernels != "native" and torch.cuda.is_available()
-    )
+    cuda = options.device == "cuda"
+    if options.device == "auto" and torch.cuda.is_available():
+        log.warning(
+            "Using the CPU although there is a CUDA device: the kernels for --device cuda are "
+            "slow, and on them a hit is not bit-identical to a cold run"
+        )
     if cuda and options.kernels == "native":
         raise SetupError("--kernels native runs only on --device cpu")
     if cuda and not torch.cuda.is_available():

@@ -5,8 +5,13 @@ import platform
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
+
+from warmturn.errors import SetupError
+from warmturn.kernels.sources import source_digest
 
 KERNEL_VERSION = 1  # goes up with any change to the kernels that can change a result
+_REBUILD = "build the kernels again, with `pip install -e .` in the checkout"
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,22 @@ class Library:
 
 def _load(variant: str) -> ctypes.CDLL | None:
     spec = find_spec(f"warmturn.kernels._{variant}")
-    return ctypes.CDLL(spec.origin) if spec and spec.origin else None
+    return open_library(Path(spec.origin)) if spec and spec.origin else None
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    """In a checkout, refuses a build of other sources than those beside it. Its results would pass
+    under this release's numerics id, and its structs may be laid out otherwise."""
+    expected = source_digest(path.parent / "csrc")
+    try:
+        functions = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise SetupError(f"the native kernels cannot be loaded ({error}); {_REBUILD}") from error
+    has_digest = hasattr(functions, "source_digest")
+    found = ctypes.c_int64.in_dll(functions, "source_digest").value if has_digest else None
+    if expected not in (None, found):
+        raise SetupError(f"{path} is stale: it was built from other C sources; {_REBUILD}")
+    return functions
 
 
 @cache

@@ -18,6 +18,10 @@ EXPORT void run_step(const instruction *program, i64 length, const step *s) {
   set_float_mode(mode);
 }
 
+#ifdef SOURCE_DIGEST
+EXPORT const i64 source_digest = SOURCE_DIGEST;  // of this folder, from setup.py
+#endif
+
 EXPORT team *start_team(i64 size) { return team_create((int)size); }
 EXPORT void stop_team(team *t) { team_destroy(t); }
 EXPORT i64 scratch_floats(i64 threads) { return (threads + 1) * SCRATCH_FLOATS; }
