@@ -78,6 +78,23 @@ def in_fleet(report: Report, held: int, known: int) -> Report:
     return replace(report, computed=dict(computed))
 
 
+def handed_over(report: Report, prefill: Report, found: int) -> Report:
+    """A decoder's report, in which what its prefill worker has just computed is not reused.
+
+    `prefill` is the worker's own report, and the decoder already had `found` tokens.
+    """
+    start, end = max(found, prefill.cached_tokens), report.cached_tokens
+    reused, left = {}, start
+    for tier, tokens in report.reused.items():
+        reused[tier], left = min(tokens, left), max(0, left - tokens)
+    computed, position = Counter[str](), prefill.cached_tokens
+    for cause, tokens in prefill.computed.items():
+        computed[cause] = max(0, min(position + tokens, end) - max(position, start))
+        position += tokens
+    computed.update(report.computed)
+    return replace(report, reused=reused, computed=dict(computed))
+
+
 def total(reports: list[Report]) -> Report:
     reused = sum((Counter(report.reused) for report in reports), Counter[str]())
     computed = sum((Counter(report.computed) for report in reports), Counter[str]())

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from warmturn.cache.report import handed_over
 from warmturn.engine.audit import Auditor
 from warmturn.engine.choice import Choice
 from warmturn.engine.history import LONGEST_PAUSE_S, History
@@ -25,6 +26,7 @@ from warmturn.engine.warming import warming_chores
 from warmturn.errors import RequestError
 from warmturn.kernels.step import Floats, Ints
 from warmturn.observe.conversations import Tip
+from warmturn.observe.faults import explaining
 from warmturn.observe.turn import Observer, Outcome
 from warmturn.request import Hint
 
@@ -84,6 +86,9 @@ class Engine:
         if job.visit.comparison.goes_on:
             self.idle.cancel(job.visit.earlier)
             self.prefetcher.forget(job.visit.earlier)
+        if accepted.prefill_report:
+            cache, salt = self.loaded.residency.cache, accepted.request.cache_salt
+            job.found_tokens = cache.lookup(accepted.prompt[:-1], salt).resume
         for index in range(accepted.request.sampling.n):
             choice = Choice(accepted, index, self.loaded.tokenizer, self.loaded.template.syntax)
             choice.sequence.conversation = job.visit.tip.conversation.number
@@ -201,11 +206,19 @@ class Engine:
         return {tier: list(islice(reversed(names), most)) for tier, names in tiers.items()}
 
     def _start(self, sequence: Sequence, now_s: float) -> None:
-        job = self._live[sequence][0]
-        assert sequence.report
-        sequence.report = job.visit.comparison.attribute(sequence.report, sequence.prompt_length)
+        """The request's report is that of whichever choice starts first, since the others resume
+        from its work. The first choice carries it to the client."""
+        (job, choice), report = self._live[sequence], sequence.report
+        assert report
         if job.started_s is None:
             job.started_s = now_s
+            with explaining():
+                if prefill := job.accepted.prefill_report:
+                    report = handed_over(report, prefill, job.found_tokens)
+                report = job.visit.comparison.attribute(report, sequence.prompt_length)
+            job.report = report
+        if choice is job.choices[0]:
+            sequence.report = job.report
 
     def _run(self, batch: Batch, extended: Batch) -> tuple[Floats, Floats]:
         if rings := self.loaded.residency.rings:
@@ -252,7 +265,8 @@ class Engine:
         if job.first_token_s is None:
             job.first_token_s = now_s
         if self._observer and choice.last_token_s is not None:
-            self._observer.token_gap(now_s - choice.last_token_s)
+            with explaining():
+                self._observer.token_gap(now_s - choice.last_token_s)
         choice.last_token_s = now_s
         if output.finish_reason:  # first, so that the next turn finds its history
             self._remove(sequence)
@@ -274,7 +288,8 @@ class Engine:
         if request.hint:
             self._apply(tip, request.hint)
         if self._observer:
-            self._observer.record(job.turn(outcome, self.clock()))
+            with explaining():
+                self._observer.record(job.turn(outcome, self.clock()))
 
     def _apply(self, tip: Tip, hint: Hint) -> None:
         if hint.return_in_s > LONGEST_PAUSE_S:

@@ -14,6 +14,7 @@ from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.residency import Residency
 from warmturn.observe.comparison import Comparison
 from warmturn.observe.conversations import Conversations, Tip
+from warmturn.observe.faults import explaining
 from warmturn.request import Hint, Output, Request
 
 LONGEST_PAUSE_S = 600
@@ -40,9 +41,10 @@ class History:
             for residency, line in product(self._residencies, earlier.lines):
                 residency.retire(Line(line, request.cache_salt), common_prefix(line, ids), now_s)
         if (tokenizer := self._tokenizer) and earlier:
-            comparison = comparison.with_excerpts(
-                earlier.lines[0], ids, lambda each: tokenizer.decode(each.tolist())
-            )
+            with explaining():
+                comparison = comparison.with_excerpts(
+                    earlier.lines[0], ids, lambda each: tokenizer.decode(each.tolist())
+                )
         return Visit(tip, earlier, comparison)
 
     def end(self, tip: Tip, request: Request, line: Ids, reply: Output) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from warmturn.cache.report import Report
 from warmturn.engine.choice import Accepted, Choice
 from warmturn.engine.history import Visit
 from warmturn.errors import RequestError
@@ -22,13 +23,15 @@ class Job:
     arrived_s: float = 0.0  # this and the next two are by the engine's clock
     started_s: float | None = None
     first_token_s: float | None = None
+    report: Report | None = None  # once any choice has started
+    found_tokens: int = 0  # on the device when it arrived, if a prefill worker has had it first
     choices: list[Choice] = field(default_factory=list)
     visit: Visit = field(init=False)
 
     def turn(self, outcome: Outcome, now_s: float) -> Turn:
         request, length = self.accepted.request, len(self.accepted.prompt)
         first, comparison = self.choices[0].sequence, self.visit.comparison
-        report = first.report if first.furthest else None
+        report = first.report if first.furthest else self.report
         arrived_s = self.arrived_s
         return Turn(
             request_id=request.id,

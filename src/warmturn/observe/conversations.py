@@ -7,7 +7,8 @@ from itertools import count
 
 from warmturn.cache.tree import Ids, common_prefix
 from warmturn.observe.comparison import Comparison, Outline, compare
-from warmturn.request import Output, Request
+from warmturn.observe.faults import explaining
+from warmturn.request import Output, Prompt, Request
 
 REMEMBERED_IDS = 1 << 24
 _TIP_COST_IDS = 1024  # a tip's own memory, and that of one message in it
@@ -44,22 +45,18 @@ class Conversations:
 
     def begin(self, request: Request, ids: Ids) -> tuple[Tip, Tip | None, Comparison]:
         """The request's tip, the one that it is most like, and how the two compare."""
-        salt, name, outline = request.cache_salt, request.conversation, Outline.of(request.prompt)
-        keys = [(salt, name, digest) for digest in (None, *outline.spoken)]
-        candidates = {tip: None for key in keys for tip in self._index.get(key, ())}
-
-        def likeness(tip: Tip) -> tuple[int, int]:
-            return outline.shares(tip.outline), common_prefix(ids, tip.lines[0])
-
-        if name is None:
-            candidates = {tip: None for tip in candidates if outline.resembles(tip.outline)}
-        earlier = max(reversed(candidates), key=likeness, default=None)
-        comparison = Comparison()
-        if earlier:
-            line, awaits_tool = earlier.lines[0], earlier.awaits_tool
-            comparison = compare(earlier.outline, line, awaits_tool, outline, request.prompt, ids)
-            if comparison.goes_on:
-                self._forget(earlier)
+        salt, name, prompt = request.cache_salt, request.conversation, request.prompt
+        # After a fault it passes for a prompt without messages, or for a new conversation.
+        outline = Outline.of(Prompt(prompt.token_ids))
+        earlier, comparison = None, Comparison()
+        with explaining():
+            outline = Outline.of(prompt)
+            if like := self._most_like(salt, name, outline, ids):
+                line = like.lines[0]
+                comparison = compare(like.outline, line, like.awaits_tool, outline, prompt, ids)
+                earlier = like
+        if earlier and comparison.goes_on:
+            self._forget(earlier)
         known = earlier.conversation if earlier else Conversation(next(self._numbers), salt, name)
         tip = Tip(known, outline, [ids])
         if name is not None or outline.spoken:
@@ -70,7 +67,8 @@ class Conversations:
 
     def end(self, tip: Tip, line: Ids, reply: Output) -> None:
         tip.awaits_tool = bool(reply.calls)
-        tip.outline.add_reply(reply)
+        with explaining():
+            tip.outline.add_reply(reply)
         if tip in self._tips:
             self._file(tip)
         self.update(tip, [line])
@@ -90,6 +88,18 @@ class Conversations:
     def clear(self) -> None:
         for tip in list(self._tips):
             self._forget(tip)
+
+    def _most_like(
+        self, salt: str | None, name: str | None, outline: Outline, ids: Ids
+    ) -> Tip | None:
+        def likeness(tip: Tip) -> tuple[int, int]:
+            return outline.shares(tip.outline), common_prefix(ids, tip.lines[0])
+
+        keys = [(salt, name, digest) for digest in (None, *outline.spoken)]
+        candidates = {tip: None for key in keys for tip in self._index.get(key, ())}
+        if name is None:
+            candidates = {tip: None for tip in candidates if outline.resembles(tip.outline)}
+        return max(reversed(candidates), key=likeness, default=None)
 
     def _file(self, tip: Tip) -> None:
         for key in _keys(tip):
