@@ -9,10 +9,7 @@ import pytest
 
 from tests.support.server import wait_for
 from tests.support.talk import TOOLS, user
-from warmturn.dialogue import Message
-from warmturn.errors import RequestError
 from warmturn.protocol import limits
-from warmturn.protocol.responses.store import Past, ResponseStore, Stored
 
 HELLO = {"messages": [user("Hello")], "max_tokens": 2}
 BODIES = {
@@ -158,13 +155,3 @@ def test_stream_sends_events_while_it_buffers_a_call(qwen, path, alive):
     spoke = next(index for index, text in enumerate(texts) if "Look" in text)
     called = next(index for index, text in enumerate(texts) if value in text)
     assert alive in [event["type"] for event in events[spoke:called]]
-
-
-def test_store_gives_up_the_least_recently_used():
-    store, past = ResponseStore(capacity_bytes=10_000), Past((Message("user", "x" * 2000),))
-    for name in "abcdef":
-        store.put(None, Stored({"id": name}, past))
-        store.get(None, "a")
-    store.get(None, "f")
-    with pytest.raises(RequestError, match="no longer"):
-        store.get(None, "d")

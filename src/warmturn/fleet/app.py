@@ -97,8 +97,8 @@ def _inference(router: Router) -> APIRouter:
         steps = request.path_params.get("path", "").split("/")
         if ".." in steps:
             raise RequestError("Not Found", code="not_found")
-        reading = Reading(response_id=steps[1] if steps[0] == "responses" and steps[1:] else None)
-        if reading.response_id and request.method == "DELETE":
+        reading = Reading(stored_id=steps[1] if steps[0] == "responses" and steps[1:] else None)
+        if reading.stored_id and request.method == "DELETE":
             with suppress(RequestError):
                 router.reader.responses.delete(router.options.access.salt(request), steps[1])
         return await relay(request, lambda _: asyncio.sleep(0, reading))

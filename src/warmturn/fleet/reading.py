@@ -52,7 +52,7 @@ class Reading:
     settled: int = 0
     unread_tokens: int = 0  # by estimate
     is_stream: bool = False
-    response_id: str | None = None  # that only one replica has
+    stored_id: str | None = None  # of a response or an item, which only one replica has
     glance: Glance | None = None
     name: str | None = None
     body: Generate | None = None
@@ -74,7 +74,8 @@ class Reader:
         self._renderer: Estimated | Exact = Estimated()
         if model is not None:
             self._renderer = Exact(Source(model).folder, template, size_bytes)
-        self._learning, self.responses = asyncio.Lock(), ResponseStore(size_bytes)
+        self._learning = asyncio.Lock()
+        self.responses = ResponseStore(size_bytes, access.tenant_of)
         self._sequels = sequels.Sequels(size_bytes)
 
     @property
@@ -91,7 +92,7 @@ class Reader:
     def glance(self, kind: type[Generate], data: bytes, request: Request) -> Reading:
         """It refuses only what is beyond the limits, or is no tenant's."""
         given = kind.load(data)
-        own, previous = given.get("cache_salt"), given.get("previous_response_id")
+        own = given.get("cache_salt")
         salt = self._access.salt(request, own if isinstance(own, str) else None)
         glance = Glance(kind, given, len(data), sequels.digests(given, salt), request.headers)
         earlier = self._sequels.take(glance.digests)
@@ -101,7 +102,7 @@ class Reader:
             settled,
             max(0, len(data) - known_bytes) // estimate.TOKEN_BYTES,
             given.get("stream") is True,
-            previous if kind is Responses and isinstance(previous, str) else None,
+            _stored_id(given) if kind is Responses else None,
             glance,
         )
 
@@ -138,6 +139,18 @@ class Reader:
         assert isinstance(body, Chat | Messages | Responses)
         reading.dialogue = body.dialogue()
         return reading.renderer.chat(reading.dialogue, body.cache_salt)
+
+
+def _stored_id(given: Json) -> str | None:
+    """The replica that made the last item referred to has stored the earlier ones with it."""
+
+    def is_reference(item: Json) -> bool:
+        return item.get("type") == "item_reference" or not (item.get("type") or item.get("role"))
+
+    items = given["input"] if isinstance(given.get("input"), list) else []
+    references = (i.get("id") for i in reversed(items) if isinstance(i, dict) and is_reference(i))
+    ids = given.get("previous_response_id"), next(references, None)
+    return next((each for each in ids if each and isinstance(each, str)), None)
 
 
 def _without_media(given: Json) -> Json:

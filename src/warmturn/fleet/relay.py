@@ -101,7 +101,7 @@ class Relay(Response):
             finally:
                 flight.deadline = None
             # Only one has a stored response, so the others would say 404 for its 429.
-            if others and upstream.status in ((404,) if self._reading.response_id else _BUSY):
+            if others and upstream.status in ((404,) if self._reading.stored_id else _BUSY):
                 self._excluded.add(replica)
                 raise _RetryError
             tap.has_failed, flight.has_begun = upstream.status >= 400, True
@@ -167,7 +167,8 @@ class Relay(Response):
     def _note(self, replica: Replica, tap: Tap) -> None:
         """Before the client can go on from a response."""
         if tap.id and self._request.url.path.endswith("/v1/responses"):
-            self._router.note_holder(tap.id, replica)
+            for stored_id in (tap.id, *tap.item_ids):
+                self._router.note_holder(stored_id, replica)
 
     def _end(self, legs: Legs, tap: Tap) -> None:
         now_s, is_prompt = time.monotonic(), bool(self._reading.glance or self._reading.body)

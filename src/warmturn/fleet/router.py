@@ -35,7 +35,7 @@ Legs = list[tuple[Replica, Flight]]
 
 _KEEP_ALIVE_S = 4  # less than uvicorn and llama-server keep theirs
 _START_S = 30
-_REMEMBERED_RESPONSES = 1 << 16
+_REMEMBERED_IDS = 1 << 17  # of stored responses and their items
 
 
 class Router:
@@ -51,7 +51,7 @@ class Router:
         self._most_keys = 4 * keys
         self._serving: Routing[Replica] = make_routing(options.routing)
         self._prefilling: Routing[Replica] = make_routing(options.routing)
-        self._holders: OrderedDict[int, str] = OrderedDict()  # of responses, by their ids' hashes
+        self._holders: OrderedDict[int, str] = OrderedDict()  # URLs, by the hashes of those ids
         self.homes = Homes[list[str]]()  # the URL of each leg
         self.counters = Counter(retries=0)
         self.in_flight, self.via = 0, f"1.1 warmturn-{secrets.token_hex(8)}"
@@ -102,9 +102,9 @@ class Router:
             legs.append(self._leg(self._prefilling, reading, self._bids(reading, prefills), *last))
         return reading, legs
 
-    def note_holder(self, response_id: str, replica: Replica) -> None:
-        self._holders[hash(response_id)] = replica.url
-        if len(self._holders) > _REMEMBERED_RESPONSES:
+    def note_holder(self, stored_id: str, replica: Replica) -> None:
+        self._holders[hash(stored_id)] = replica.url
+        if len(self._holders) > _REMEMBERED_IDS:
             self._holders.popitem(last=False)
 
     async def status(self) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class Router:
         return [r for r in replicas if not (r.fault or r.is_draining or r in excluded)]
 
     def _serving_candidates(self, reading: Reading, excluded: Collection[Replica]) -> list[Replica]:
-        holder = self.replicas.all.get(self._holders.get(hash(reading.response_id), ""))
+        holder = self.replicas.all.get(self._holders.get(hash(reading.stored_id), ""))
         if holder and not holder.fault and holder not in excluded:  # even if it is draining
             return [holder]
         if not (candidates := self.candidates(excluded)):

@@ -28,6 +28,7 @@ class Tap:
         self.output_tokens = 0
         self.report: Json | None = None
         self.response: Json | None = None  # of the Responses API, once it is whole
+        self.item_ids: list[str] = []  # of that response's output
         self._rest = bytearray()
 
     def feed(self, chunk: bytes) -> None:
@@ -67,6 +68,7 @@ class Tap:
         if body.get("object") == "response" and body.get("status") in ("completed", "incomplete"):
             kinds = [str(item.get("type")) for item in body.get("output") or ()]
             self.response, self.has_text = body, "message" in kinds
+            self.item_ids = [str(item.get("id")) for item in body.get("output") or ()]
             ended = "tool_use" if any(kind.endswith("_call") for kind in kinds) else "stop"
             self._end("length" if body["status"] == "incomplete" else ended)
 

@@ -14,6 +14,7 @@ DEPTH = 64
 FIELDS = 300_000  # of objects, with the objects and the lists themselves
 VALUES = 2_000_000
 MESSAGES = 10_000
+STORED_ITEMS = 50_000  # of one chain of responses, in which a message is several
 TOOLS = 1024
 SCHEMA_BYTES = 256 << 10
 PROPERTIES = 1000  # the time to compile a schema grows with their square

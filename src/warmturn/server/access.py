@@ -40,6 +40,10 @@ class Access:
             raise RequestError(f"the {self.tenant_header} header is missing or empty")
         return json.dumps([tenant, own])
 
+    def tenant_of(self, salt: str | None) -> str | None:
+        """Whose a salt is. Without --tenant-header, each salt stands for a tenant."""
+        return str(json.loads(salt)[0]) if self.tenant_header and salt else salt
+
     def viewer(self, request: Request) -> Viewer:
         """Without a tenant, it is the operator from behind the gateway, who sees no text."""
         if self.tenant_header and self.tenant_header not in request.headers:

@@ -85,7 +85,7 @@ def _inference(engine: EngineLoop, generation: Generation) -> APIRouter:
 
 
 def _responses(generation: Generation, access: Access) -> APIRouter:
-    routes, store = APIRouter(), ResponseStore()
+    routes, store = APIRouter(), ResponseStore(tenant_of=access.tenant_of)
 
     @routes.post("/v1/responses")
     async def create(request: Request) -> Response:
@@ -95,7 +95,7 @@ def _responses(generation: Generation, access: Access) -> APIRouter:
 
     @routes.get("/v1/responses/{response_id}")
     async def retrieve(request: Request, response_id: str) -> Response:
-        return JSONResponse(store.get(access.salt(request), response_id).response)
+        return JSONResponse(store.response(access.salt(request), response_id))
 
     @routes.delete("/v1/responses/{response_id}")
     async def delete(request: Request, response_id: str) -> Response:

@@ -14,7 +14,7 @@ from warmturn.protocol.body import Generate, Items, Shape, Unsupported
 from warmturn.protocol.completions.bodies import effort_variables
 from warmturn.protocol.content import message
 from warmturn.protocol.responses.items import Item, extend
-from warmturn.protocol.responses.store import Past, ResponseStore, Stored
+from warmturn.protocol.responses.store import Encoded, Past, ResponseStore
 from warmturn.protocol.tools import ToolChoice, ToolSpec, openai_form, read_schema, read_tools
 from warmturn.request import Request
 
@@ -49,23 +49,26 @@ class Responses(Generate):
 
     _past: Past = PrivateAttr()
     _store: ResponseStore = PrivateAttr()
+    _inputs: list[Encoded] = PrivateAttr()  # with those of the responses that it goes on from
 
     def recall(self, store: ResponseStore) -> None:
         """Call before anything else, once the salt is settled."""
-        past, earlier = Past(), self.previous_response_id
-        if earlier:
-            past = store.get(self.cache_salt, earlier, "previous_response_id").past
+        previous = self.previous_response_id
+        earlier = store.history(self.cache_salt, previous) if previous else []
         given = self.input or []
         items = [Item(role="user", content=given)] if isinstance(given, str) else given
+        limits.check(len(earlier) + len(items), limits.STORED_ITEMS, "items in all", "input")
+        past = extend(Past(), [Item.of(each.decode()) for each in earlier])
         self._store, self._past = store, extend(past, items)
+        if self.store is not False:
+            self._inputs = earlier + [Encoded.of(i.model_dump(exclude_unset=True)) for i in items]
         if not self._past.messages:
             raise RequestError("input has no message", param="input")
         limits.check(len(self._past.messages), limits.MESSAGES, "messages", "input")
 
     def remember(self, response: Json) -> None:
         if self.store is not False:
-            past = extend(self._past, [Item.of(item) for item in response["output"]])
-            self._store.put(self.cache_salt, Stored(response, past))
+            self._store.put(self.cache_salt, response, self._inputs)
 
     def dialogue(self) -> Dialogue:
         messages = self._past.messages
