@@ -160,7 +160,7 @@ def test_yarn_extends_the_context(rope, positions, size):
         ({"model_type": "mistral3", "text_config": {"model_type": "jamba"}}, "'jamba'"),
         ({"model_type": "llama"}, "has no num_hidden_layers"),
         (LLAMA | {"head_dim": None}, "has no hidden_size"),
-        (LLAMA | {"num_hidden_layers": "4"}, "num_hidden_layers='4' must be a whole number"),
+        (LLAMA | {"num_hidden_layers": "4.5"}, "num_hidden_layers=4.5 must be a whole number"),
         (LLAMA | {"num_key_value_heads": 5}, "num_key_value_heads=5 must divide"),
         (LLAMA | {"sliding_window": 8}, "sliding_window=8 is not supported in llama"),
         (LLAMA | {"attention_chunk_size": 8}, "attention_chunk_size"),

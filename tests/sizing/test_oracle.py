@@ -66,6 +66,9 @@ CASES = [
     ("qwen3", QWEN_WINDOW),
     ("qwen3_moe", MOE),
     ("qwen3_moe", MOE | QWEN_WINDOW),
+    ("smollm3", WINDOW),
+    ("smollm3", WINDOW | {"use_sliding_window": True}),
+    ("smollm3", WINDOW | {"use_sliding_window": True, "no_rope_layers": [0, 0, 1, 1, 1, 0, 1]}),
     ("qwen3_next", MOE | DELTA),
     ("qwen3_5_text", DELTA | {"full_attention_interval": 3}),
     ("qwen3_5_moe_text", MOE | DELTA),
@@ -179,6 +182,15 @@ def test_sizes_are_the_servers_but_for_its_wider_conv_state(family, folder_of, m
     conv_values |= dict.fromkeys(["qwen3_5_moe", "qwen3_next", "kimi_linear"], 2 * 192 * 3)
     widened = planned.recurrent_bytes + 2 * conv_values.get(family, 0)
     assert replace(planned, recurrent_bytes=widened) == served
+
+
+@pytest.mark.parametrize("spelling", ["{}.0", '"{}"', '" {}.0"', "{}e0"])
+def test_every_count_may_be_a_float_or_in_quotes(spelling, size):
+    yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4}}
+    for model_type, fields in CASES:
+        plain = BASE | fields | yarn | {"model_type": model_type}
+        spelt = json.loads(json.dumps(plain), parse_int=lambda n: json.loads(spelling.format(n)))
+        assert repr(size(spelt)) == repr(size(plain))
 
 
 @pytest.mark.parametrize("junk", [None, 0, -1, True, 1.5, 10**30, "a\nb", [], [[]], {"a": []}])

@@ -61,6 +61,13 @@ FAMILIES = {
     "qwen2_moe": Family(patterns.qwen2_moe, _ATTENTION, num_key_value_heads=16, **_QWEN),
     "qwen3": _QWEN2.but(head_dim=128),
     "qwen3_moe": Family(patterns.qwen3_moe, _ATTENTION, num_key_value_heads=4, **_QWEN),
+    "smollm3": Family(
+        patterns.smollm3,
+        _ATTENTION,
+        num_key_value_heads=4,
+        sliding_window=None,
+        no_rope_layer_interval=4,
+    ),
     "qwen3_next": _QWEN3_NEXT,
     "qwen3_5_text": _QWEN3_NEXT.but(num_key_value_heads=4, sliding_window=None),
     "qwen3_5_moe_text": _QWEN3_NEXT,

@@ -52,6 +52,15 @@ def qwen3_moe(config: Config) -> list[str]:
     return _qwen(config, lambda _: True)
 
 
+def smollm3(config: Config) -> list[str]:
+    """Only a layer without rotary embeddings can slide. A 0 in `no_rope_layers` marks one."""
+    if not config.has("no_rope_layers"):
+        return _qwen(config, lambda i: (i + 1) % config.size("no_rope_layer_interval") == 0)
+    has_rope = config.each("no_rope_layers", int)[: config.layer_count()]
+    _check_count(config, "no_rope_layers", len(has_rope))
+    return _qwen(config, lambda i: not has_rope[i])
+
+
 def qwen3_next(config: Config) -> list[str]:
     return _full_every(config, config.size("full_attention_interval"), LINEAR)
 

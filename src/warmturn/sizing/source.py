@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.errors import SetupError
+from warmturn.sizes import format_size
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
+_NUMBER = re.compile(r"\s*[-+]?\d+(\.\d*)?(e[-+]?\d+)?\s*", re.ASCII | re.IGNORECASE)
 _LARGEST_BYTES = 2**24  # so that weights, given by mistake, are not read whole
 
 
@@ -15,7 +17,10 @@ def read_json(model: str) -> dict[str, Any]:
     try:
         path = _find(model)
         with path.open("rb") as file:
-            value = json.loads(file.read(_LARGEST_BYTES))  # which knows BOMs and UTF-16
+            data = file.read(_LARGEST_BYTES + 1)
+        if len(data) > _LARGEST_BYTES:
+            raise SetupError(f"{path} is not a config: it is over {format_size(_LARGEST_BYTES)}")
+        value = _with_plain_numbers(json.loads(data))  # which knows BOMs and UTF-16
     except OSError as error:
         raise SetupError(f"cannot read {error.filename or model}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
@@ -23,6 +28,17 @@ def read_json(model: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise SetupError(f"{path} does not hold a JSON object")
     return value
+
+
+def _with_plain_numbers(value: Any) -> Any:
+    """Converters and editors write a count as `32.0` or `"32"`. Each becomes 32, at any depth."""
+    if isinstance(value, dict):
+        return {name: _with_plain_numbers(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_with_plain_numbers(each) for each in value]
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _find(model: str) -> Path:
