@@ -7,19 +7,24 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
 
+from tests.support import models
 from tests.support.planning import KIB, output_of, run_plan, write_inputs, write_model
 from tests.support.server import COMMAND
 from tests.support.traces import conversation, lines, request
 from warmturn.cache.layout import Layout
+from warmturn.plan.admission import least_device_bytes
 from warmturn.plan.ladder import working_set_bytes
-from warmturn.plan.setup import Case
+from warmturn.plan.setup import Case, Setup
 from warmturn.plan.tally import Run
 from warmturn.plan.target import INFINITE_BYTES, Search
 from warmturn.plan.units import count_text, size_text, time_text
 from warmturn.sizes import parse_size
+from warmturn.sizing import read_sizing
+from warmturn.workload.trace import Entry
 from warmturn.workload.traces import read_trace
 
 PROMPT_TOKENS = 4 * 261
@@ -80,7 +85,8 @@ def test_json_has_a_run_for_each_size_and_policy(folder):
     assert (large["prompt_tokens"], large["prefill_s"]) == (PROMPT_TOKENS, 0.0532)
     assert (large["rebuilt_tokens"], large["moved_bytes"], large["ttft_s"]) == (0, {}, None)
     assert (small["oversized_requests"], large["oversized_requests"]) == (4, 0)
-    assert plan["notes"][-1].endswith("they run: 4 at 256 KiB.")
+    assert plan["notes"][-1].endswith("counted here: 4 at 256 KiB.")
+    assert plan["least_device_cache_bytes"] == 320 * KIB  # 9 pages, and one for a copy
 
 
 def test_warmup_is_left_out(folder):
@@ -159,7 +165,14 @@ def test_state_is_kept_in_whole_blocks(folder, given, block_tokens, reused):
 def test_default_sizes_surround_the_working_set(folder):
     runs = planned(folder, "")["runs"]
     assert [run["policy"] for run in runs] == ["adaptive", "lru"] * 5
-    assert [run["device_cache_bytes"] // KIB for run in runs[::2]] == [64, 128, 256, 512, 1024]
+    assert [run["device_cache_bytes"] // KIB for run in runs[::2]] == [320, 428, 572, 766, 1024]
+
+
+def test_default_sizes_are_powers_of_two_where_a_server_can_run_them(folder):
+    many = (conversation(request(n, 4), request(100 + n, 4), id=str(n)) for n in range(16))
+    (folder / "trace.jsonl").write_bytes(lines(*many))
+    runs = planned(folder, "--policy lru")["runs"]
+    assert [run["device_cache_bytes"] // KIB for run in runs] == [512, 1024, 2048, 4096, 8192]
 
 
 def test_working_set_is_what_is_needed_at_one_time(folder):
@@ -181,6 +194,28 @@ def test_target_is_the_smallest_size_that_reaches_it(folder, sizes):
     assert target["size_bytes"] in [run["device_cache_bytes"] for run in plan["runs"]]
 
 
+@pytest.mark.parametrize("sizes", ["", "--device-cache 256KiB", "--host-cache 1MiB"])
+def test_target_is_never_too_small_for_the_longest_request(folder, sizes):
+    (folder / "trace.jsonl").write_bytes(lines(conversation(request(0, 1), request(10, 4))))
+    plan = planned(folder, f"{sizes} --policy lru --target-hit-rate 10%")
+    assert [target["size_bytes"] for target in plan["targets"]] == [320 * KIB]
+    assert plan["notes"][-1].startswith("No target is below 320 KiB")
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_least_size_from_a_config_is_enough_for_the_server(family, folder_of, make_rig):
+    rig = make_rig(family, kv_cache_dtype="bfloat16")
+    setup = Setup(read_sizing(str(folder_of(family))).layout)
+    for tokens in (1, 31, 32, 33, 1000):
+        needed = rig.pool.geometry.request_bytes(tokens + 9)
+        entry = Entry(0, np.zeros(tokens, np.int32), tokens, tokens, 9)
+        assert (
+            needed
+            <= least_device_bytes(setup, [entry])
+            < 1.02 * needed + setup.layout.recurrent_bytes
+        )
+
+
 def test_target_out_of_reach_gives_the_ceiling(folder):
     options = "--device-cache 64KiB --policy lru --target-hit-rate 0.5"
     plan = planned(folder, options)
@@ -190,9 +225,11 @@ def test_target_out_of_reach_gives_the_ceiling(folder):
 
 
 def test_target_sizes_a_lower_tier_behind_each_device(folder):
-    options = "--device-cache 128KiB,1MiB --policy lru --target-hit-rate 0.49 --target-tier host"
-    small, large = planned(folder, options)["targets"]
-    assert (small["beside"], small["size_bytes"]) == ({"device": 128 * KIB}, 512 * KIB)
+    """No server runs these requests in 128 KiB, so that size has no answer."""
+    options = "--policy lru --target-hit-rate 0.49 --target-tier host --device-cache 128KiB"
+    assert "needs 320 KiB" in refusal(run_plan(folder, options))
+    small, large = planned(folder, f"{options},320KiB,1MiB")["targets"]
+    assert (small["beside"], small["size_bytes"]) == ({"device": 320 * KIB}, 512 * KIB)
     assert (large["beside"], large["size_bytes"]) == ({"device": 1024 * KIB}, 0)
 
 
@@ -358,6 +395,7 @@ def test_short_forms_round_into_the_next_unit():
     assert [time_text(s) for s in (0.0416, 90, 150, 9000)] == ["42 ms", "90 s", "2.5 min", "2.5 h"]
 
 
+@pytest.mark.slow
 def test_replicas_behind_the_routers_policy_beat_round_robin(folder):
     def run(options):
         plan = planned(folder, f"--device-cache 64MiB --policy lru {options}", trace="")

@@ -65,6 +65,24 @@ def test_plan_predicts_a_live_server_under_pressure(family, policy, folder_of, t
     assert sum(large["reused"].values()) > reused + 0.8 * evicted
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3", "all_three"])
+def test_default_sizes_and_targets_suit_the_server_that_wrote_the_log(
+    family, make_rig, folder_of, tmp_path
+):
+    """Eight chats of two turns, and a long request whose reply just begins a page."""
+    rig = make_rig(family, trace_log=tmp_path / "log")
+    histories = [rig.run(tokens(300, seed)).history for seed in range(8)]
+    reused = sum(rig.run(history + tokens(9)).cached for history in histories)
+    reused += rig.run(long := tokens(1017)).cached
+    rig.close()
+    found = plan(tmp_path / "log", folder_of(family), "--policy", "lru", "--target-hit-rate", "1%")
+    assert found["runs"][0]["reused"]["device"] < found["runs"][-1]["reused"]["device"] == reused
+    assert not any(run["oversized_requests"] for run in found["runs"])
+    (target,) = found["targets"]
+    assert len(make_rig(family, device_cache=target["size_bytes"]).run(long).reply) == 8
+    assert found["least_device_cache_bytes"] < 1.01 * rig.pool.geometry.request_bytes(1025)
+
+
 def logged(make_rig, path, *prompts):
     rig = make_rig("llama", trace_log=path)
     lines = [rig.run(prompt, salt=salt).history[:-1] for prompt, salt in prompts]

@@ -182,6 +182,7 @@ def test_branches_do_not_keep_a_dead_trunk_for_one_another():
     assert lost(replay(entries, FULL, "adaptive", 500, warmup=0.3)) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "size"), [(Layout(8), 800_000), (Layout(2, 2, 128), 500_000)])
 def test_adaptive_is_close_to_lru_where_all_that_is_alive_just_fits(layout, size):
     replayer = Replayer(read_trace(None), Setup(layout))

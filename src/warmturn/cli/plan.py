@@ -151,6 +151,7 @@ def plan(
             speeds=speeds,
             replicas=replicas,
             routing=routing,
+            context_tokens=sizing.max_positions,
         )
         is_own_dtype = trace.server and kv_cache_dtype in ("auto", trace.server.kv_cache_dtype)
         if is_own_dtype and tensor_parallel_size == block_tokens == 1:

@@ -6,15 +6,24 @@ from itertools import accumulate
 
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.tree import Node, Tree
+from warmturn.plan.units import round_size
 from warmturn.workload.trace import Entry
 
 _RUNGS = 5
 
 
-def ladder(entries: list[Entry], layout: Layout) -> list[int]:
-    """Powers of two. The last is twice the working set or more, as LRU wastes some of its room."""
-    top = math.ceil(math.log2(max(2**_RUNGS, 2 * working_set_bytes(entries, layout))))
-    return [2 ** (top - rung) for rung in reversed(range(_RUNGS))]
+def ladder(entries: list[Entry], layout: Layout, least_bytes: int) -> list[int]:
+    """Powers of two. The last is twice the working set or more, as LRU wastes some of its room.
+
+    Where the first would be below `least_bytes`, they start there and lie closer together.
+    """
+    most_bytes = 2 * max(2**_RUNGS, least_bytes, working_set_bytes(entries, layout))
+    top_bytes: int = 2 ** math.ceil(math.log2(most_bytes))
+    if top_bytes >> (_RUNGS - 1) >= least_bytes:
+        return [top_bytes >> rung for rung in reversed(range(_RUNGS))]
+    ratio = (top_bytes / least_bytes) ** (1 / (_RUNGS - 1))
+    between = (round_size(int(least_bytes * ratio**rung)) for rung in range(1, _RUNGS - 1))
+    return [least_bytes, *between, top_bytes]
 
 
 def working_set_bytes(entries: list[Entry], layout: Layout) -> int:
@@ -40,7 +49,7 @@ def working_set_bytes(entries: list[Entry], layout: Layout) -> int:
 
 
 def _insert(tree: Tree, entry: Entry) -> Node:
-    ids = entry.ids
+    ids = entry.line
     last, known = tree.match(ids, entry.salt)
     node = tree.cut(last, known) if last else tree.root(entry.salt)
     return tree.descend(node, ids, len(ids)) if known < len(ids) else node

@@ -30,9 +30,8 @@ class Setup:
     speeds: Speeds = Speeds()
     replicas: int = 1
     routing: str = "affinity"
-    server: Server | None = (
-        None  # if the trace is its log, and the model is counted as it was there
-    )
+    server: Server | None = None  # if the trace is its log, and the model is counted as there
+    context_tokens: int | None = None  # the model's longest sequence
 
     def aligned(self, position: int) -> int:
         tokens = position * self.layout.tokens_per_id

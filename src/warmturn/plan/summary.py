@@ -115,6 +115,7 @@ class Summary:
     speeds: Speeds
     runs: list[Result]
     targets: list[Target]
+    least_device_cache_bytes: int
     notes: list[str]
 
 
@@ -150,7 +151,8 @@ def summarise(inputs: Inputs, found: Findings) -> Summary:
         setup.speeds,
         [_result(run, setup) for run in found.runs],
         [_target(search, run) for search, run in found.answers.items()],
-        list(_notes(inputs, found.runs)),
+        found.least_device_bytes,
+        list(_notes(inputs, found)),
     )
 
 
@@ -213,7 +215,7 @@ def _target(search: Search, run: Run) -> Target:
     )
 
 
-def _notes(inputs: Inputs, runs: list[Run]) -> Iterator[str]:
+def _notes(inputs: Inputs, found: Findings) -> Iterator[str]:
     yield "Every figure is simulated. Times follow from the stated speeds, which are not measured."
     yield from inputs.sizing.notes
     yield from inputs.trace.notes
@@ -233,9 +235,12 @@ def _notes(inputs: Inputs, runs: list[Run]) -> Iterator[str]:
             f"Prompts longer than the model's context of {context:,} tokens are replayed all the "
             f"same: {too_long:,} of them."
         )
-    oversized = {run.case.sizes[0]: run.oversized_requests for run in runs}
+    least = size_text(found.least_device_bytes)
+    oversized = {run.case.sizes[0]: run.oversized_requests for run in found.runs}
     if counts := [f"{count:,} at {size_text(size)}" for size, count in oversized.items() if count]:
         yield (
-            "A server would refuse the requests that are larger than its device cache, but here "
-            f"they run: {', '.join(counts)}."
+            f"A server needs a device cache of {least} for the longest request. With less it would "
+            f"refuse or cut short some that are counted here: {', '.join(counts)}."
         )
+    if any(run.case.sizes[0] == search.least_bytes for search, run in found.answers.items()):
+        yield f"No target is below {least}, which a server needs for the longest request."

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from warmturn.cache.layout import StateClass
 from warmturn.cache.report import Report
+from warmturn.plan.admission import request_bytes
 from warmturn.plan.level import Level
 from warmturn.plan.setup import Case, Setup
 from warmturn.workload.trace import Entry
@@ -17,7 +18,7 @@ _REQUESTS_PER_PROGRESS = 128
 class Run:
     case: Case
     requests: int = 0
-    oversized_requests: int = 0  # whose state is larger than the device's cache
+    oversized_requests: int = 0  # that a server with this device cache could not run
     prompt_tokens: int = 0
     busiest_tokens: int = 0  # of those, that went to one replica
     reused: Counter[str] = field(default_factory=Counter)  # tokens by tier
@@ -40,7 +41,7 @@ class Tally:
         requests: int,
         progress: Callable[[int], object],
     ):
-        self._levels, self._progress, self._layout = levels, progress, setup.layout
+        self._levels, self._progress, self._setup = levels, progress, setup
         self._run, self._seen, self._warmup = Run(case), 0, int(requests * setup.warmup)
         self._stored_before: Counter[tuple[str, StateClass]] = Counter()
         self._started_s = self.ended_s = 0.0
@@ -55,7 +56,7 @@ class Tally:
         replica: object = None,
         first_token_s: float | None = None,
     ) -> None:
-        run, layout, self.ended_s = self._run, self._layout, now_s
+        run, self.ended_s = self._run, now_s
         if self._seen == self._warmup:
             self._stored_before, self._started_s = self._stored(), now_s
         self._seen += 1
@@ -64,9 +65,7 @@ class Tally:
         if self._seen <= self._warmup:
             return
         run.requests += 1
-        tail_bytes = layout.window_bytes_per_token * min(entry.prompt_tokens, layout.window or 0)
-        size_bytes = entry.prompt_tokens * layout.full_bytes_per_token + layout.recurrent_bytes
-        run.oversized_requests += size_bytes + tail_bytes > run.case.sizes[0]
+        run.oversized_requests += request_bytes(self._setup, entry) > run.case.sizes[0]
         run.prompt_tokens += entry.prompt_tokens
         self._loads[replica] += entry.prompt_tokens
         run.reused.update(report.reused)

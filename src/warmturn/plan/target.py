@@ -23,6 +23,7 @@ class Search:
 
     infinite: Case  # with no limit on the tier that is sized
     hit_rate: float
+    least_bytes: int = 0  # of that tier, below which a server cannot run the trace
 
     @property
     def tier(self) -> str:
@@ -33,9 +34,11 @@ class Search:
         enough = min((size for size, rate in rates.items() if rate >= self.hit_rate), default=None)
         if enough is None:
             return None if INFINITE_BYTES in rates else self.infinite
-        short = max((size for size in rates if size < enough), default=0)
-        if not short and 0 not in rates and any(self._at(0).sizes):  # other tiers may be enough
-            return self._at(0)
+        if enough == self.least_bytes:
+            return None
+        short = max((size for size in rates if size < enough), default=None)
+        if short is None:
+            return self._at(self.least_bytes)
         if enough == INFINITE_BYTES:
             size = max(short, *self._at(0).sizes) * _STRIDE
         else:
@@ -50,8 +53,13 @@ class Search:
         return own[min(enough, default=INFINITE_BYTES)]
 
     def _own(self, runs: Iterable[Run]) -> dict[int, Run]:
+        """By size, those of this search that a server could run."""
         sized = ((run.case.sizes[TIERS.index(self.tier)], run) for run in runs)
-        return {size: run for size, run in sized if run.case == self._at(size)}
+        return {
+            size: run
+            for size, run in sized
+            if size >= self.least_bytes and run.case == self._at(size)
+        }
 
     def _at(self, size_bytes: int) -> Case:
         return resized(self.infinite, self.tier, size_bytes)

@@ -15,6 +15,14 @@ def round_size(size_bytes: int) -> int:
     return parse_size(size_text(size_bytes, digits=3))
 
 
+def round_size_up(size_bytes: int) -> int:
+    """Like `round_size`, but never below the size given."""
+    tried_bytes = size_bytes
+    while (rounded_bytes := round_size(tried_bytes)) < size_bytes:
+        tried_bytes += size_bytes // 1000 + 1
+    return rounded_bytes
+
+
 def count_text(count: float) -> str:
     count = float(f"{count:.3g}")
     power = sum(count >= 1000**power for power in range(1, 5))
