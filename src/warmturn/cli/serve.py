@@ -27,7 +27,7 @@ def serve(
     ] = None,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
-    device: Annotated[str, Option(help="auto, cpu or cuda.")] = Options.device,
+    device: Annotated[str, Option(help="auto, cpu or cuda. auto takes the CPU.")] = Options.device,
     kernels: Annotated[str, Option(help="auto, native or reference.")] = Options.kernels,
     threads: Annotated[int | None, Option(help="By default, the usable physical cores.")] = None,
     kv_cache_dtype: Annotated[
@@ -64,6 +64,9 @@ def serve(
     window_offload: Annotated[
         str, Option(help="Whether windows are stored or rebuilt: auto, store or rebuild.")
     ] = Options.window_offload,
+    reuse_inexact: Annotated[
+        bool, Option("--reuse-inexact", help="Also reuse stored state that other kernels computed.")
+    ] = False,
     kv_events_config: Annotated[
         str | None, Option(help="JSON, as in vLLM, to publish cache events over ZMQ.")
     ] = None,
@@ -138,6 +141,7 @@ def serve(
         disk_cache=disk_cache,
         remote_cache=remote_cache,
         window_offload=window_offload,
+        reuse_inexact=reuse_inexact,
         max_hold_back=max_hold_back,
         trace_log=trace_log,
         role=role,
