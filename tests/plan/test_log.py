@@ -71,9 +71,10 @@ def test_default_sizes_and_targets_suit_the_server_that_wrote_the_log(
 ):
     """Eight chats of two turns, and a long request whose reply just begins a page."""
     rig = make_rig(family, trace_log=tmp_path / "log")
-    histories = [rig.run(tokens(300, seed)).history for seed in range(8)]
-    reused = sum(rig.run(history + tokens(9)).cached for history in histories)
-    reused += rig.run(long := tokens(1017)).cached
+    tickets = [rig.run(tokens(300, seed)) for seed in range(8)]
+    tickets += [rig.run(first.history + tokens(9)) for first in tickets]
+    tickets.append(rig.run(long := tokens(1017)))
+    reused = sum(ticket.cached for ticket in tickets)
     rig.close()
     found = plan(tmp_path / "log", folder_of(family), "--policy", "lru", "--target-hit-rate", "1%")
     assert found["runs"][0]["reused"]["device"] < found["runs"][-1]["reused"]["device"] == reused
