@@ -96,13 +96,16 @@ def wait_until_idle(server):
 def test_decoder_computes_only_the_last_token_and_is_sent_only_what_it_lacks(each):
     before = each.decode.status()["counters"]["prefill_tokens"]
     first = report_of(each, messages := [user(words(1000))], cache_salt="tenant")
-    assert (first.reused, sum(first.computed.values())) == ({"peer": first.length - 1}, 1)
+    assert (first.reused, first.computed) == ({}, {"new": first.length})
     second = report_of(each, go_on(messages, 100), cache_salt="tenant")
     assert second.reused["device"] >= first.length - 32
-    assert sum(second.computed.values()) == 1
+    assert sum(second.computed.values()) == second.length - sum(second.reused.values()) >= 100
     assert 0 < second.moved_bytes["full"] < first.moved_bytes["full"] / 5
     assert not hasattr(report_of(each, messages, cache_salt="tenant"), "moved_bytes")
     assert each.decode.status()["counters"]["prefill_tokens"] - before == 3
+    assert each.decode.post("/reset_prefix_cache").json()["success"]
+    third = report_of(each, go_on(messages, 50), cache_salt="tenant")
+    assert first.length - 32 <= third.reused["peer"] <= third.length - 50
 
 
 @isolated
@@ -129,12 +132,15 @@ def test_the_drafters_state_is_handed_over_too(method, tmp_path):
 def test_many_at_once_with_choices_and_streams(each):
     shared = words(300)
     prompts = [[user(shared + words(length))] for length in (1, 12, 13, 14, 100, 100, 700, 900)]
+    before = each.decode.status()["counters"]["prefill_tokens"]
     with ThreadPoolExecutor(8) as threads:
         reports = list(threads.map(lambda messages: report_of(each, messages, n=2), prompts))
-    assert [sum(report.computed.values()) for report in reports] == [1] * 8
+    assert not any("load_failed" in report.computed for report in reports)
+    assert each.decode.status()["counters"]["prefill_tokens"] - before == 2 * 8
     body = {"prompt": [words(50), "a"], "stream": True, "max_tokens": 2}
     last = json.loads(each.router.post("/v1/completions", **body).text.split("data: ")[-2])
-    assert last["cache_report"]["reused"]["peer"] >= 48
+    assert last["cache_report"]["moved_bytes"]["full"]
+    assert last["cache_report"]["computed"]["new"] >= 48
     for server in (each.prefill, each.decode):
         wait_until_idle(server)
     wait_for(lambda: not each.prefill.status()["tiers"]["peer"]["used_bytes"])
@@ -188,3 +194,19 @@ def test_worker_with_other_weights_is_not_believed_and_only_the_operator_names_o
         headers, url = key | {"x-warmturn-prefill": prefill.url}, f"{decode.url}/v1/completions"
         assert httpx.post(url, json={"prompt": "?"}, headers=headers).status_code == 401
         assert httpx.post(f"{prefill.url}/handover", json={}, headers=key).status_code == 401
+
+
+@isolated
+def test_decoder_refuses_what_a_worker_with_other_numerics_sends(folder_of):
+    require_isolation("Mooncake")
+    folder = folder_of("all_three")
+    with (
+        serving(folder, *SMALL, "--role", "prefill", "--kernels", "reference") as prefill,
+        serving(folder, *SMALL, "--role", "decode") as decode,
+        serving(folder, *SMALL, "--no-enable-prefix-caching") as alone,
+    ):
+        messages, fields = [user(words(100))], {"logprobs": True, "max_tokens": 4}
+        data = chat(decode, messages, {"x-warmturn-prefill": prefill.url}, **fields).data
+        assert data["choices"] == chat(alone, messages, **fields).data["choices"]
+        length = data["usage"]["prompt_tokens"]
+        assert data["cache_report"]["computed"] == {"other_numerics": length - 1, "new": 1}

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import json
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -13,12 +12,21 @@ import httpx
 import msgspec
 from fastapi import Request
 
+from warmturn.cache.report import Report
 from warmturn.engine.choice import Accepted
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.server.access import Access, header
 from warmturn.server.exchange import Preparation
-from warmturn.server.handover import KEY_HEADER, PATIENCE_S, PREFILL_HEADER, PREFIXES, Order, Push
+from warmturn.server.handover import (
+    KEY_HEADER,
+    PATIENCE_S,
+    PREFILL_HEADER,
+    PREFIXES,
+    Order,
+    Prefilled,
+    Push,
+)
 from warmturn.storage.record import Bytes
 from warmturn.tiers.peer import Peer
 
@@ -66,12 +74,20 @@ class Decoder:
                 sent = self._orders.stream(
                     "POST", f"{url}/handover", content=msgspec.json.encode(order)
                 )
-                names = await _names(await stack.enter_async_context(sent), stack)
-            except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+                answer = await _answer(await stack.enter_async_context(sent), stack)
+            except (
+                httpx.HTTPError,
+                httpx.InvalidURL,
+                OSError,
+                ValueError,
+                msgspec.DecodeError,
+            ) as error:
                 cause = f"{url}: {str(error) or type(error).__name__}"
                 engine.call(lambda _: self._peers[0].fault("unreachable", cause))
                 accepted = replace(accepted, failed_until=len(ids))
             else:
+                accepted = replace(accepted, prefill_report=Report(answer.reused, answer.computed))
+                names = list(dict.fromkeys(answer.names))
                 for prefix, peer in zip(PREFIXES, self._peers, strict=False):
                     stack.callback(self._offer(url, prefix, peer, names))
             yield accepted
@@ -93,12 +109,12 @@ class Decoder:
             return [slot[a:b].copy() for a, b in pairwise(accumulate(sizes.values(), initial=0))]
 
 
-async def _names(response: httpx.Response, stack: AsyncExitStack) -> list[str]:
+async def _answer(response: httpx.Response, stack: AsyncExitStack) -> Prefilled:
     if response.status_code != 200:
         raise OSError(f"it answered {response.status_code}: {(await response.aread())[:200]!r}")
     lines = response.aiter_lines()
     stack.callback(lambda: lines)  # were it collected, the response would close
     async for line in lines:
         if line:
-            return list(dict.fromkeys(map(str, await asyncio.to_thread(json.loads, line))))
+            return await asyncio.to_thread(msgspec.json.Decoder(Prefilled).decode, line)
     raise OSError("it ended without a prefill")

@@ -14,7 +14,7 @@ _Count = Annotated[int, Meta(ge=0)]
 
 
 class Order(Struct):
-    """The answer is a line with the names of the records, which are held while it stays open."""
+    """The answer is a line with a `Prefilled`, whose records are held while it stays open."""
 
     fingerprint: str
     prompt: list[int]  # all that is to be computed
@@ -23,6 +23,12 @@ class Order(Struct):
     held: _Count  # of full KV, that the decoder has
     draft_fingerprint: str = ""  # these two are of its drafter
     draft_held: _Count = 0
+
+
+class Prefilled(Struct):
+    names: list[str]  # of the records
+    reused: dict[str, _Count]  # these two are from the worker's cache report
+    computed: dict[str, _Count]
 
 
 class Push(Struct):

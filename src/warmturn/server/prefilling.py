@@ -1,7 +1,6 @@
 """The routes of `--role prefill`."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from typing import TypeVar
@@ -12,11 +11,12 @@ from starlette.types import Receive, Scope, Send
 
 from warmturn import request as internal
 from warmturn.cache.keys import Line
+from warmturn.cache.report import Report
 from warmturn.engine.choice import Accepted
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.server.exchange import Exchange
-from warmturn.server.handover import PREFIXES, TICK_S, Order, Push
+from warmturn.server.handover import PREFIXES, TICK_S, Order, Prefilled, Push
 from warmturn.server.reading import bytes_of, off_the_loop
 from warmturn.storage.record import Bytes
 from warmturn.tiers.peer import Peer, lacking
@@ -93,15 +93,13 @@ class Prefiller:
                     raise RequestError("the decoder hung up", code="cancelled")
                 yield b"\n"
 
-        async def stage() -> dict[str, Bytes]:
+        async def stage() -> tuple[dict[str, Bytes], Report]:
             # Decoders that are slow to take theirs must not fill this server's memory.
             while sum(len(r) for each in self._held for r in each.values()) > limits.pool_bytes:
                 await asyncio.sleep(TICK_S / 10)
-            async for _ in Exchange(
-                engine, [accepted], lambda: asyncio.shield(gone), False
-            ).outputs():
-                pass
-            return {name: record for each in shares for name, record in await staged(*each)}
+            exchange = Exchange(engine, [accepted], lambda: asyncio.shield(gone), False)
+            (report,) = [each.report async for each in exchange.outputs() if each and each.report]
+            return {name: record for each in shares for name, record in await staged(*each)}, report
 
         async def staged(prefix: str, peer: Peer, names: list[str]) -> list[tuple[str, Bytes]]:
             while (found := await engine.ask(lambda _: peer.staged(names))) is None:
@@ -117,8 +115,10 @@ class Prefiller:
         try:
             async for tick in until(staging):
                 yield tick
-            self._held.append(records := staging.result())
-            yield json.dumps(list(records)).encode() + b"\n"
+            records, report = staging.result()
+            self._held.append(records)
+            answer = Prefilled(list(records), report.reused, report.computed)
+            yield msgspec.json.encode(answer) + b"\n"
             await gone
         finally:
             staging.cancel()
