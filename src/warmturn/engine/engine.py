@@ -280,9 +280,13 @@ class Engine:
         self._history.end(tip, request, line, first.reply)
         replied = outcome in ("stop", "length") and dialogue and dialogue.add_generation_prompt
         if replied and self._options.prefills_when_idle:
-            done = partial(self._history.foresee, tip)
+
+            def supersede(after: int) -> None:
+                self._history.supersede(tip, after, self.clock())
+
+            heard = supersede, partial(self._history.foresee, tip)
             self.idle.plan(
-                tip, partial(warming_chores, self.loaded, request, first.reply, line, done)
+                tip, partial(warming_chores, self.loaded, request, first.reply, line, *heard)
             )
         self.prefetcher.watch(tip, first.sequence, self.clock())
         if request.hint:

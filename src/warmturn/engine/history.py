@@ -61,6 +61,12 @@ class History:
         if tip in self._until_s:
             self._promise(tip)
 
+    def supersede(self, tip: Tip, after: int, now_s: float) -> None:
+        """Its last turn will come back rewritten past that position, so the device can spare it."""
+        line = Line(tip.lines[0], tip.conversation.salt)
+        for residency in self._residencies:
+            residency.retire(line, after, now_s, everywhere=False)
+
     def named(self, salt: str | None, name: str) -> list[Tip]:
         return self._conversations.named(salt, name)
 

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmturn.engine.residency import Residency
 from warmturn.engine.sequence import Sequence
@@ -25,6 +25,8 @@ class Chore:
     # Hears the last logits, which may have no rows, or None if it was given up.
     done: Callable[[Floats | None], None]
     offloads: bool = True  # whether its state is kept: in lower tiers, and for a drafter
+    least_resume: int = 0  # it is given up unless some tier can resume it here or later
+    prepare: Callable[[], None] = lambda: None  # is called when it is about to take room
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Idle:
         self._plans: dict[Hashable, _Plan] = {}  # oldest first; they come before `_later`
         self._later: list[Chore] = []
         self._current: Chore | None = None
+        self.is_held = False  # its last step found that it must wait for a lower tier
         self._planner = ThreadPoolExecutor(1, "warmturn planner")
         self.wake: Callable[[], object] = lambda: None  # when there is a step to take again
 
@@ -60,11 +63,6 @@ class Idle:
     @property
     def postponed(self) -> int:
         return len(self._later)
-
-    @property
-    def is_held(self) -> bool:
-        running = self._current and self._current.sequence.running
-        return bool(running and running.is_held)
 
     def plan(self, key: Hashable, make: Callable[[], list[Chore]]) -> None:
         self._plans[key] = _Plan(make)
@@ -95,7 +93,9 @@ class Idle:
 
     def step(self) -> bool:
         """False if there is nothing to do for now."""
-        chores = self._later
+        if self.is_held:
+            self._residency.lower.poll()
+        chores, self.is_held = self._later, False
         if self._plans:
             key, plan = next(iter(self._plans.items()))
             if plan.chores is None:
@@ -122,17 +122,17 @@ class Idle:
 
     def _advance(self, chore: Chore) -> tuple[bool, Floats | None]:
         residency, sequence = self._residency, chore.sequence
-        if self._current is not chore:
-            self.pause()
-            if residency.lookup(sequence).resume == sequence.length:
-                return True, None
-            residency.begin(sequence, self._clock())
-            self._current, match = chore, residency.lookup(sequence)
-            if not residency.admit(sequence, Plan(match, match.resume)):
-                return True, None
+        if self._current is not chore and not self._start(chore):
+            return not self.is_held, None
+        running = sequence.running
+        assert running
+        if running.load and not residency.land(sequence):
+            self.pause()  # the next step looks for it again, in the tiers that are left
+            return False, None
         if shadows := chore.offloads and self._shadows:
             shadows.escort([sequence], self._clock())
-        if self.is_held:
+        if running.is_waiting:
+            self.is_held = True
             return False, None
         count = min(self._step_tokens, sequence.remaining)
         while not residency.reserve(sequence, count):
@@ -144,3 +144,23 @@ class Idle:
             shadows.follow([(sequence, chunk)])
         self._counters[chore.counter] += count
         return not sequence.remaining, logits
+
+    def _start(self, chore: Chore) -> bool:
+        """False if it is given up, or is held."""
+        residency, sequence, lower = self._residency, chore.sequence, self._residency.lower
+        self.pause()
+        match = residency.lookup(sequence)
+        plan: Plan | None = Plan(match, match.resume)
+        if match.resume < chore.least_resume:
+            is_waiting = lower.fetcher.is_waiting(sequence)
+            plan = None if is_waiting else lower.fetcher.plan(sequence, match)
+        # Pages that are being copied out cannot be freed, so others would be evicted instead.
+        if not plan or (lower.is_pinning and not residency.is_roomy(sequence)):
+            self.is_held = True
+            return False
+        if plan.replay_tokens or not chore.least_resume <= plan.position < sequence.length:
+            return False
+        chore.prepare()
+        residency.begin(sequence, self._clock())
+        self._current = chore
+        return residency.admit(sequence, replace(plan, match=residency.lookup(sequence)))

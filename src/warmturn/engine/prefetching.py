@@ -112,4 +112,5 @@ class Prefetcher:
         layout, forecast.now_s = residency.cache.layout, now_s
         size_bytes = (plan.position - plan.base) * layout.full_bytes_per_token
         saved = forecast.rate(sequence.turn)[0] * self._tokens
-        return residency.admit(sequence, plan, saved / max(1, size_bytes + layout.checkpoint_bytes))
+        sequence.worth = saved / max(1, size_bytes + layout.checkpoint_bytes)
+        return residency.admit(sequence, plan)

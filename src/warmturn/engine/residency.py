@@ -1,6 +1,5 @@
 """Moves sequences' state between the cache and the pool."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.hinted import Hinted
 from warmturn.cache.policy import Policy
 from warmturn.cache.report import Report
+from warmturn.cache.rewinds import keeps
 from warmturn.cache.shelf import Stay
 from warmturn.cache.tier import Resume, Tier
 from warmturn.cache.tree import Ids, common_prefix, path_to
@@ -52,6 +52,8 @@ class Residency:
     def begin(self, sequence: Sequence, now_s: float) -> None:
         """It has arrived. `end` must follow, whether or not it is ever admitted."""
         prompt, start = sequence.tokens[: sequence.prompt_length], sequence.turn_start
+        if sequence.is_optional:
+            sequence.worth = self._worth(sequence, now_s)
         sequence.turn = self.cache.begin(prompt, sequence.salt, start, now_s, sequence.is_asked)
         sequence.arrived_s = now_s
 
@@ -74,13 +76,14 @@ class Residency:
         """Whether it would evict nothing."""
         return self.pool.geometry.request_bytes(sequence.length) <= self.pool.free_bytes
 
-    def admit(self, sequence: Sequence, plan: Plan, worth: float = math.inf) -> bool:
-        """Resumes the sequence, if there is room for all its tokens beside those running, and
-        beside what is worth as much."""
+    def admit(self, sequence: Sequence, plan: Plan) -> bool:
+        """Resumes the sequence, if there is room for all its tokens beside those running. An
+        optional one needs room only to begin, beside what is worth as much as it is."""
         report, forks = self._report(sequence, plan), plan.match.forks()
         lease, state = self._open(sequence, plan)
         window_end = min(plan.position - plan.replay_tokens + 1, sequence.length)
-        if not self._grow(state, sequence.length, window_end, worth):
+        full_end = window_end if sequence.is_optional else sequence.length
+        if not self._grow(state, max(full_end, plan.position), window_end, sequence.worth):
             self.pool.close(state)
             if lease:
                 self.cache.release(lease)
@@ -150,7 +153,7 @@ class Residency:
             sequence.running.writable, sequence.may_end_here = 0, False
         if end <= sequence.running.writable:
             return True
-        if not self._grow(state, end, end):
+        if not self._grow(state, end, end, sequence.worth):
             return False
         sequence.running.writable = end + -end % PAGE_TOKENS
         return True
@@ -180,7 +183,7 @@ class Residency:
             for position, rank in sorted(offers.items(), key=lambda offer: offer[1]):
                 is_useful = self._layout.has_checkpoints or rank <= Rank.FORK
                 is_wanted = is_useful and self.cache.wants(sequence.turn, position, rank)
-                if is_wanted and self._snapshot(state, position):
+                if is_wanted and self._snapshot(state, position, sequence.worth):
                     sequence.running.due[position] = rank
         full, window, recurrent = (table.rows for table in state.tables.values())
         outputs = max(0, end - max(start, sequence.outputs_from))
@@ -333,9 +336,18 @@ class Residency:
             report = Report({}, {"prompt_logprobs": held, "new": sequence.length - held})
         return replace(report, exact=self.exact or not report.cached_tokens)
 
-    def _grow(
-        self, state: RequestState, full_end: int, window_end: int, worth: float = math.inf
-    ) -> bool:
+    def _worth(self, sequence: Sequence, now_s: float) -> float:
+        """Of the state that it would add, if its conversation came back for that as it would for
+        the end of its last turn."""
+        match, forecast = self.lookup(sequence), self.cache.forecast
+        if not (match.last and (turn := match.last.turn) and turn.habit.wait):
+            return 0.0
+        tokens, forecast.now_s = sequence.length - match.resume, now_s
+        size_bytes = self._layout.size_bytes(StateClass.FULL, tokens + PAGE_TOKENS)
+        hits_per_s = forecast.rate(turn)[0] * keeps(turn, turn.end)
+        return hits_per_s * tokens / (size_bytes + self._layout.checkpoint_bytes)
+
+    def _grow(self, state: RequestState, full_end: int, window_end: int, worth: float) -> bool:
         def need_bytes() -> int:
             return self.pool.need_bytes(state, full_end, window_end)
 
@@ -348,11 +360,11 @@ class Residency:
         self.pool.grow(state, full_end, window_end)
         return True
 
-    def _snapshot(self, state: RequestState, position: int) -> bool:
+    def _snapshot(self, state: RequestState, position: int, worth: float) -> bool:
         size_bytes = self.pool.geometry.page_bytes(StateClass.RECURRENT)
         if size_bytes > self.pool.capacity_bytes - self.pool.pinned_bytes:
             return False
-        if not self.cache.make_room(self.device, lambda: size_bytes):
+        if not self.cache.make_room(self.device, lambda: size_bytes, worth):
             return False
         if size_bytes:
             self.pool.add_snapshot(state, position)

@@ -1,5 +1,6 @@
 """One line of tokens, as the scheduler sees it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -53,6 +54,8 @@ class Sequence(Seeker):
         self.stop_points: list[int] = []  # where that has been so
         self.leader: tuple[Sequence, int] | None = None  # is computing its prefix, up to there
         self.failed_until = 0
+        # Work done ahead of a request evicts only what is worth less, as `Policy.victim` counts.
+        self.is_optional, self.worth = False, math.inf
 
     @classmethod
     def unasked(
@@ -61,7 +64,7 @@ class Sequence(Seeker):
         """One that is no client's: it has no reply to regenerate, and is not a return."""
         sequence = cls(ids, len(ids), salt, boundaries)
         sequence.offers, sequence.joints, sequence.is_asked = dict(boundaries), set(), False
-        sequence.outputs_from = len(ids) - with_logits
+        sequence.outputs_from, sequence.is_optional = len(ids) - with_logits, not with_logits
         return sequence
 
     def twin(self) -> Self:
@@ -70,6 +73,7 @@ class Sequence(Seeker):
         twin._tokens, twin.line, twin.length = self._tokens, self.line, self.length
         twin.offers, twin.joints = dict(self.offers), self.joints
         twin.turn_start, twin.is_asked = self.turn_start, self.is_asked
+        twin.is_optional = self.is_optional
         return twin
 
     @property

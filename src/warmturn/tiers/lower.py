@@ -52,6 +52,11 @@ class Lower:
         return any(tier.is_down for tier in self.tiers)
 
     @property
+    def is_pinning(self) -> bool:
+        """Whether stores have pages of the pool that they are yet to copy."""
+        return bool(self.tiers and self.stores.pinning)
+
+    @property
     def local(self) -> list[LocalTier]:
         return [tier for tier in self.tiers if isinstance(tier, LocalTier)]
 
