@@ -15,6 +15,7 @@ _METADATA = [
     *("config.json", "generation_config.json", _INDEX),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "tiktoken.model"),
+    "additional_chat_templates/*.jinja",
 ]
 
 
