@@ -124,3 +124,9 @@ def test_tenant_learns_nothing_of_the_turns_of_others(site):
 def test_lone_surrogate_in_a_name_does_not_break_the_page_for_everyone(site):
     site.record(turn(name="\ud800"))
     assert json.loads(site.get("/dashboard/data").content)["rows"][0]["name"] == "\ud800"
+
+
+def test_journal_keeps_only_the_start_of_a_long_role():
+    journal, change = Journal(), Change(kind="message", role="r" * 100_000)
+    journal.add(turn(7, {"diverged": 80}, at=(7, 0), change=change))
+    assert len(journal.seen_by(Viewer())[0].change.role) < 300

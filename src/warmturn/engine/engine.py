@@ -19,6 +19,7 @@ from warmturn.engine.idle import Idle
 from warmturn.engine.job import Job
 from warmturn.engine.loading import Loaded
 from warmturn.engine.options import Options
+from warmturn.engine.pacing import GrammarPacer
 from warmturn.engine.scheduler import Batch, Scheduler
 from warmturn.engine.sequence import Sequence
 from warmturn.engine.speculation.speculator import Speculator
@@ -58,6 +59,7 @@ class Engine:
         self.idle = Idle(residency, loaded.runner, counters, rows, clock, shadows)
         self._auditor = Auditor(residency, self.idle, counters, options.audit)
         self._history = History(loaded.residencies, loaded.tokenizer if keeps_text else None)
+        self._pacer = GrammarPacer(clock)
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
         self._passed_over: set[Sequence] = set()  # those that the last step could have run
         self._progress: dict[Sequence, tuple[float, int]] = {}  # when and where it was last logged
@@ -121,7 +123,9 @@ class Engine:
                 )
         batch = self.scheduler.schedule(started_s)
         if not batch:
-            return False
+            is_waiting = self._pacer.is_waiting
+            self._deliver_deferred(is_alone=True)
+            return is_waiting
         for sequence, _ in batch:
             if not sequence.furthest:
                 self._start(sequence, started_s)
@@ -135,9 +139,13 @@ class Engine:
         for (sequence, chunk), (_, ran) in zip(batch, extended, strict=True):
             start, end, row = row, row + chunk.outputs, row + ran.outputs
             if chunk.outputs and sequence in self._live:
-                self._deliver(sequence, logits[start:end], log_totals[start:end])
+                own = sequence, logits[start:end], log_totals[start:end]
+                if self._pacer.defers(self._live[sequence][0], *own):
+                    continue  # and any draft goes unused
+                self._deliver(*own)
             if row > end:
                 self._accept(sequence, ran.tokens[1:], logits[end:row], log_totals[end:row])
+        self._deliver_deferred(is_alone=False)
         return True
 
     def rest(self) -> bool:
@@ -244,6 +252,10 @@ class Engine:
             self._speculator.accept(sequence)
             self._deliver(sequence, logits[row : row + 1], log_totals[row : row + 1])
 
+    def _deliver_deferred(self, is_alone: bool) -> None:
+        for deferred in self._pacer.due(is_alone):
+            self._deliver(*deferred)
+
     def _deliver(self, sequence: Sequence, logits: Floats, log_totals: Floats) -> None:
         job, choice = self._live[sequence]
         if self._speculator:
@@ -251,7 +263,8 @@ class Engine:
         if sequence.computed == sequence.prompt_length and choice is job.choices[0]:
             self._auditor.consider(job.accepted.request, sequence, logits[-1])
         try:
-            output = choice.accept(logits, log_totals)
+            with self._pacer.timing(job):
+                output = choice.accept(logits, log_totals)
         except RequestError as error:
             self.cancel(job, error)
             return
@@ -309,6 +322,7 @@ class Engine:
         if self._speculator:
             self._speculator.end(sequence, ending, now_s)
         self._progress.pop(sequence, None)
+        self._pacer.forget(sequence)
         self._passed_over.discard(sequence)
         del self._live[sequence]
 

@@ -2,8 +2,10 @@
 
 import logging
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
@@ -21,6 +23,7 @@ from warmturn.kernels.memory import release_free_heap
 from warmturn.kernels.step import Runner
 from warmturn.model.config import read_config
 from warmturn.model.decoder import EMBEDDING
+from warmturn.model.fingerprint import fingerprint
 from warmturn.model.source import Source
 from warmturn.observe.feed import Feed
 from warmturn.sizes import format_size
@@ -44,6 +47,7 @@ class Loaded:
     numerics_id: str
     feed: Feed
     transfers: Transfers | None
+    weights_digest: Callable[[], bytes]  # of the config and the files, which it reads whole
     _opened: ExitStack
 
     @property
@@ -114,7 +118,8 @@ def _load(name: str, options: Options, opened: ExitStack) -> Loaded:
         started.residency.tracer = tracer = Tracer(options.trace_log, _server(model, options))
         opened.callback(tracer.close)
     served = (*started, drafter, kernels.numerics_id, feed, transfers)
-    return Loaded(tokenizer, template, limits, *served, opened.pop_all())
+    weights_digest = partial(fingerprint, source.folder, model.files, "")
+    return Loaded(tokenizer, template, limits, *served, weights_digest, opened.pop_all())
 
 
 def _server(model: Model, options: Options) -> Server:

@@ -24,6 +24,8 @@ class Journal:
     def add(self, turn: Turn) -> None:
         if turn.name and len(turn.name) > _NAME_CHARACTERS:
             turn = replace(turn, name=turn.name[:_NAME_CHARACTERS] + "…")
+        if turn.change and (role := turn.change.role) and len(role) > _NAME_CHARACTERS:
+            turn = replace(turn, change=replace(turn.change, role=role[:_NAME_CHARACTERS] + "…"))
         with self._lock:
             self._turns.append(turn)
 
