@@ -92,6 +92,12 @@ def test_refused_by_name_before_weights_are_downloaded(family, fields, named, co
     assert not [name for name in asked if name.endswith(".safetensors")]
 
 
+def test_adapter_on_the_hub_is_fetched_so_that_it_can_be_refused(copy_of, hub):
+    asked = hub(copy_of("llama"))
+    LLM("some/model", device_cache="1MiB").close()
+    assert "adapter_config.json" in asked
+
+
 @pytest.mark.parametrize(
     ("name", "tensor", "named"),
     [

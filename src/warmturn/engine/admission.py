@@ -4,16 +4,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from warmturn.chat.constraint import Constraints
 from warmturn.engine.choice import Accepted
 from warmturn.errors import ContextFullError, RequestError, SetupError
-from warmturn.model.source import read_json
+from warmturn.model.fields import token_ids
+from warmturn.model.settings import read_json
 from warmturn.request import Request, Sampling, token_array
 from warmturn.sizes import format_size
 from warmturn.storage.pool import Geometry
 
-_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-_DEFAULTS |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 # Fields of generation_config.json that would change the output, with the value that does not.
 _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
@@ -25,6 +26,20 @@ _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("stop_strings", "watermarking_config"), None),
     "encoder_no_repeat_ngram_size": 0,
 }
+
+
+class _Defaults(msgspec.Struct):
+    """The fields of `generation_config.json` that give a request's defaults."""
+
+    do_sample: bool = True
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_tokens: int | None = msgspec.field(default=None, name="max_new_tokens")
 
 
 @dataclass(frozen=True)
@@ -44,19 +59,19 @@ def read_generation(folder: Path, vocab_size: int, *eos: int | list[int] | None)
     for name, neutral in _UNSUPPORTED.items():
         if raw.get(name, neutral) != neutral:
             raise SetupError(f"generation_config.json's {name}={raw[name]!r} is not supported")
-    defaults = {name: raw.get(name, default) for name, default in _DEFAULTS.items()}
-    defaults["max_tokens"] = raw.get("max_new_tokens")
-    if raw.get("do_sample") is False:
-        defaults["temperature"] = 0.0
     try:
+        defaults = msgspec.structs.asdict(msgspec.convert(raw, _Defaults, strict=False))
+        if not defaults.pop("do_sample"):
+            defaults["temperature"] = 0.0
         Sampling(**defaults)
-        suppressed = token_array(raw.get("suppress_tokens", []), vocab_size, "suppress_tokens")
-    except RequestError as error:
+        listed = token_ids(raw, "suppress_tokens", path.name)
+        suppressed = token_array(listed, vocab_size, "suppress_tokens")
+    except (RequestError, msgspec.ValidationError) as error:
         raise SetupError(f"in generation_config.json, {error}") from error
-    if len(set(suppressed.tolist())) == vocab_size:
+    if len(set(listed)) == vocab_size:
         raise SetupError("generation_config.json's suppress_tokens leaves no token")
-    lists = [ids if isinstance(ids, list) else [ids] for ids in (raw.get("eos_token_id"), *eos)]
-    eos_ids = frozenset(i for ids in lists for i in ids if isinstance(i, int))
+    stated = [i for ids in eos for i in (ids if isinstance(ids, list) else [ids]) if i is not None]
+    eos_ids = frozenset([*token_ids(raw, "eos_token_id", path.name), *stated])
     return Generation(defaults, eos_ids, suppressed.tolist())
 
 

@@ -12,7 +12,7 @@ from warmturn.engine.options import Options
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import CODINGS
 from warmturn.model.config import ModelConfig, read_config
-from warmturn.model.decoder import EMBEDDING, Decoder, Recording, record
+from warmturn.model.decoder import EMBEDDING, HEAD, Decoder, Recording, record
 from warmturn.model.fingerprint import fingerprint, of_part
 from warmturn.model.source import Source
 from warmturn.model.weights import Weights
@@ -99,6 +99,8 @@ def _record(
     all_hidden: bool = False,
 ) -> Model:
     weights, asked = Weights(files, CODINGS.get(quantization)), options.kv_cache_dtype
+    if config.tied:
+        weights.stand_in(HEAD, EMBEDDING)
     is_wide = (
         weights.dtype_of(EMBEDDING) == torch.float32 if asked == "auto" else asked == "float32"
     )

@@ -1,18 +1,25 @@
 """Reads `config.json`, and refuses by name what cannot be served exactly."""
 
+import dataclasses
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from transformers import CONFIG_MAPPING
+import msgspec
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from warmturn.errors import SetupError
 from warmturn.model import fields
 from warmturn.model.decoder import Decoder
 from warmturn.model.families import FAMILIES
 from warmturn.model.rope import extended_context
-from warmturn.model.source import read_json
+from warmturn.model.settings import Settings, read_json, read_settings
 
+_ADAPTER_FILES = (
+    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
+    "adapters.safetensors",  # as MLX names it
+)
 _QUANTISATION = ("quantization_config", "quantization", "compression_config")
 
 
@@ -22,14 +29,17 @@ class ModelConfig:
     decoder: Decoder
     tied: bool
     max_positions: int
-    eos_token_id: int | list[int] | None
+    eos_token_id: list[int]
 
 
 def read_config(folder: Path) -> ModelConfig:
-    raw = read_json(folder / "config.json")
+    _check_folder(folder)
+    raw = read_settings(folder)
     model_type = _check_kind(raw)
     try:
-        outer = CONFIG_MAPPING[model_type].from_pretrained(folder, local_files_only=True)
+        kind = CONFIG_MAPPING[model_type]
+        copy = json.loads(json.dumps(raw), object_hook=_untagged)
+        outer = kind.from_dict(_typed(copy, kind))
     except Exception as error:  # its validators raise many types
         raise SetupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     config = outer.get_text_config()
@@ -52,11 +62,52 @@ def read_config(folder: Path) -> ModelConfig:
         decoder,
         tied=bool(outer.tie_word_embeddings or config.tie_word_embeddings),
         max_positions=positions,
-        eos_token_id=raw.get("eos_token_id", config.eos_token_id),
+        # Only those that it states: a class's default is a token of some other vocabulary.
+        eos_token_id=[
+            token_id
+            for section in _sections(raw)
+            for token_id in fields.token_ids(section, "eos_token_id", "config.json")
+        ],
     )
 
 
-def _check_kind(raw: dict[str, Any]) -> str:
+def _check_folder(folder: Path) -> None:
+    if adapters := [name for name in _ADAPTER_FILES if (folder / name).exists()]:
+        described = read_json(path) if (path := folder / _ADAPTER_FILES[0]).exists() else {}
+        base = described.get("base_model_name_or_path") or "its base model"
+        raise SetupError(
+            f"{folder} holds a LoRA or other PEFT adapter ({adapters[0]}), and adapters are not "
+            f"served. Merge it into {base} with PEFT's merge_and_unload(), and save that to a "
+            "folder of its own. To serve the weights without the adapter, move its files away"
+        )
+    if not (folder / "config.json").exists():
+        nested = sorted([*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")])
+        hint = f"; {nested[-1].parent} has one" if nested else ""
+        raise SetupError(f"{folder} has no config.json{hint}")
+
+
+def _sections(raw: Settings) -> list[Settings]:
+    return [each for each in (raw, raw.get("text_config")) if isinstance(each, dict)]
+
+
+def _untagged(value: Settings) -> Settings | float:
+    """Transformers saves infinity as `{"__float__": "Infinity"}`."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def _typed(section: Settings, kind: type[PreTrainedConfig]) -> Settings:
+    """JSON tools turn 32 into 32.0 or "32", and 1.0 into 1, all of which transformers refuses."""
+    typed = dict(section)
+    for field in dataclasses.fields(kind):
+        if isinstance(value := section.get(field.name), int | float | str | list):
+            with suppress(msgspec.ValidationError, TypeError, NameError):  # left to transformers
+                typed[field.name] = msgspec.convert(value, field.type, strict=False)
+    if isinstance(text := section.get("text_config"), dict) and "text_config" in kind.sub_configs:
+        typed["text_config"] = _typed(text, kind.sub_configs["text_config"])
+    return typed
+
+
+def _check_kind(raw: Settings) -> str:
     model_type, architectures = str(raw.get("model_type")), raw.get("architectures") or []
     if model_type not in FAMILIES:
         raise SetupError(
@@ -68,9 +119,7 @@ def _check_kind(raw: dict[str, Any]) -> str:
     for name in architectures if isinstance(architectures, list) else [architectures]:
         if str(name).lower().replace("_", "") not in known:
             raise SetupError(f"the architecture {name} is not supported")
-    for section in (raw, raw.get("text_config")):
-        if not isinstance(section, dict):
-            continue
+    for section in _sections(raw):
         if not _varies_as_served(family, section.get("per_layer_config") or {}):
             raise SetupError("the config's per_layer_config is not supported")
         for field in _QUANTISATION:

@@ -16,7 +16,7 @@ from warmturn.model.parts import Block, Out, RMSNorm
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision, Weights
 
-EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _BLOCK_BYTES_WITHOUT_KV = 16 << 10
 
 
@@ -134,8 +134,8 @@ def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) ->
         graph.add(ops.Select(selected, x))
 
     # As in transformers, a stored head that differs from the embedding wins over tying.
-    shared = tied and weights.drop_if_copy(_HEAD, EMBEDDING)
-    head = embedding if shared else weights.matrix(Rows(_HEAD, shape), precision=Precision.BYTES)
+    shared = tied and weights.drop_if_copy(HEAD, EMBEDDING)
+    head = embedding if shared else weights.matrix(Rows(HEAD, shape), precision=Precision.BYTES)
     logits, log_total = selected.like("logits", decoder.vocab_size), selected.like("log total", 1)
     graph.add(ops.Matmul(logits, selected, head, scale=decoder.logit_scale))
     graph.add(ops.LogSumExp(log_total, logits, decoder.logit_softcap))

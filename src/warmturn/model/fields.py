@@ -1,7 +1,9 @@
 """Readers for the config fields that families share. Each refuses what it cannot honour."""
 
+from collections.abc import Mapping
 from typing import TypeVar
 
+import msgspec
 from transformers import PreTrainedConfig
 
 from warmturn.errors import SetupError
@@ -36,6 +38,16 @@ def number(config: PreTrainedConfig, field: str) -> float:
     if not isinstance(value, int | float) or not value > 0:
         raise SetupError(f"the config's {field}={value!r} must be a number above 0")
     return float(value)
+
+
+def token_ids(section: Mapping[str, object], field: str, file: str) -> list[int]:
+    """Of a field that may be null, one id or a list of them."""
+    value = section.get(field)
+    listed = [each for each in (value if isinstance(value, list) else [value]) if each is not None]
+    try:
+        return msgspec.convert(listed, list[int], strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{file}'s {field}={value!r} must be token ids") from error
 
 
 def activation(config: PreTrainedConfig, field: str) -> Activation:

@@ -8,14 +8,14 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from warmturn.errors import SetupError
-from warmturn.model.source import read_json
+from warmturn.model.settings import read_settings
 
 IMMATERIAL = ("transformers_version", "_name_or_path")
 
 
 def fingerprint(folder: Path, weight_files: Sequence[Path], kv_dtype: str, *variants: str) -> bytes:
     """Every byte of the weights is read: a fine-tune may differ in any of them."""
-    config = {k: v for k, v in read_json(folder / "config.json").items() if k not in IMMATERIAL}
+    config = {k: v for k, v in read_settings(folder).items() if k not in IMMATERIAL}
     hashes = list(map(file_digest, weight_files))
     described = json.dumps([config, kv_dtype, hashes, *variants], sort_keys=True)
     return hashlib.blake2b(described.encode(), digest_size=16).digest()

@@ -1,6 +1,8 @@
 """Rotary position embeddings."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -33,10 +35,24 @@ class Rope:
 def extended_context(config: PreTrainedConfig, positions: int) -> int:
     """YaRN may be added to a config whose `max_position_embeddings` stays as it was."""
     parameters = getattr(config, "rope_parameters", None) or {}
+    parameters = parameters.get("full_attention") or parameters
     if parameters.get("rope_type") != "yarn":
         return positions
     original = parameters["original_max_position_embeddings"]
     return max(positions, int(original * (parameters["factor"] or 1)))
+
+
+def _check(parameters: dict[str, Any], kind: str) -> None:
+    """Refuses what transformers would pass over in silence, or turn into NaN."""
+    if parameters.get("type", kind) != kind:
+        raise SetupError(f"the rope's type={parameters['type']!r} and rope_type={kind!r} disagree")
+    if kind == "default" and parameters.get("factor") not in (None, 1):
+        raise SetupError(f"the rope's factor needs a rope_type: one of {', '.join(_SCALINGS)}")
+    for name in parameters.keys() & {"rope_theta", "factor", "original_max_position_embeddings"}:
+        value = parameters[name]
+        is_unset = value is None and name == "factor"
+        if not (is_unset or (isinstance(value, int | float) and 0 < value < math.inf)):
+            raise SetupError(f"config.json is not valid: {name}={value!r} must be a number above 0")
 
 
 def read_rope(
@@ -46,6 +62,7 @@ def read_rope(
     only part of a head."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type", "default")
+    _check(parameters, kind)
     # A proportional one turns the whole head, if only by nothing.
     share = 1.0 if kind == "proportional" else parameters.get("partial_rotary_factor") or 1.0
     dim = int(head_dim * share)

@@ -1,32 +1,22 @@
 """A model's files, from a folder or the Hugging Face hub."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from warmturn.errors import SetupError
+from warmturn.model.settings import read_json
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".npz")
 _METADATA = [
-    *("config.json", "generation_config.json", _INDEX),
+    *("config.json", "generation_config.json", "adapter_config.json", _INDEX),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "tiktoken.model"),
     "additional_chat_templates/*.jinja",
 ]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {error}") from error
-    if not isinstance(value, dict):
-        raise SetupError(f"{path} does not hold a JSON object")
-    return value
 
 
 class Source:
@@ -35,22 +25,37 @@ class Source:
     def __init__(self, model: str):
         self.name = model
         self._is_local = Path(model).expanduser().is_dir()
+        if Path(model).expanduser().is_file():
+            raise SetupError(f"{model} is a file; give the folder that has the model's config.json")
         with disable_progress_bars():
             self.folder = Path(model).expanduser() if self._is_local else self._download(_METADATA)
 
     def weight_files(self) -> list[Path]:
-        names = [_SINGLE]
-        if (self.folder / _INDEX).exists() and not (self.folder / _SINGLE).exists():
-            shards = read_json(self.folder / _INDEX).get("weight_map")
-            if not isinstance(shards, dict):
-                raise SetupError(f"{self.folder / _INDEX} has no weight_map")
-            names = sorted(set(map(str, shards.values())))
+        names = self._weight_names()
         if not self._is_local:
             self._download(names, revision=self.folder.name)  # the commit of the small files
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise SetupError(f"{self.name} has no {name}; weights must be safetensors")
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            others = sorted(f.name for f in self.folder.iterdir() if f.suffix in _OTHER_FORMATS)
+            hint = f", and not {others[0]}" if others else ""
+            raise SetupError(f"{self.name} has no {missing[0]}; weights must be safetensors{hint}")
         return [self.folder / name for name in names]
+
+    def _weight_names(self) -> list[str]:
+        present = sorted(file.name for file in self.folder.glob("[!.]*.safetensors"))
+        if not (self.folder / _INDEX).exists():
+            return present if self._is_local and present and _SINGLE not in present else [_SINGLE]
+        shards = read_json(self.folder / _INDEX).get("weight_map")
+        if not (shards and isinstance(shards, dict)):
+            raise SetupError(f"{self.folder / _INDEX} has no weight_map")
+        names = sorted(set(map(str, shards.values())))
+        if _SINGLE in names or _SINGLE not in present:
+            return names
+        if set(names) <= set(present):  # transformers would take the one, and vLLM the others
+            raise SetupError(
+                f"{self.name} has both {_SINGLE} and the shards that {_INDEX} lists. "
+                "Remove whichever an earlier save left behind"
+            )
+        return [_SINGLE]
 
     def _download(self, names: list[str], revision: str | None = None) -> Path:
         try:

@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -14,13 +16,15 @@ from warmturn.errors import SetupError
 from warmturn.kernels.coding import GROUP, Codes, from_mxfp4
 
 _RENAMED = {
-    r"^(model\.|language_model\.)+": "",
+    r"\b_orig_mod\.": "",  # which torch.compile adds, as DistributedDataParallel does `module`
+    r"^(module\.|model\.|language_model\.)+": "",
     r"\.block_sparse_moe\.": ".mlp.",
     r"\.w1\.": ".gate_proj.",
     r"\.w2\.": ".down_proj.",
     r"\.w3\.": ".up_proj.",
 }
 _READ_ELEMENTS = 1 << 23
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,15 @@ class Stored:
     def pieces(self) -> Iterator[Tensor]:
         return map(self.read, _slices(range(self.shape[0]), math.prod(self.shape[1:])))
 
+    def equals(self, other: "Stored") -> bool:
+        if not self.shape or self.shape != other.shape:
+            return False
+        return all(map(torch.equal, self.pieces(), other.pieces()))
+
 
 def list_tensors(files: Sequence[Path]) -> dict[str, Stored]:
     """By their names without the prefixes, and with one name for what families call variously."""
-    found = {}
+    found: dict[str, Stored] = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:
@@ -50,10 +59,26 @@ def list_tensors(files: Sequence[Path]) -> dict[str, Stored]:
                     name, tensor = key, file.get_slice(key)
                     for old, new in _RENAMED.items():
                         name = re.sub(old, new, name)
-                    found[name] = Stored(path, key, tuple(tensor.get_shape()), tensor.get_dtype())
+                    stored = Stored(path, key, tuple(tensor.get_shape()), tensor.get_dtype())
+                    if (first := found.setdefault(name, stored)) is not stored:
+                        _check_repeat(first, stored)
         except (OSError, SafetensorError) as error:
-            raise SetupError(f"cannot read {path}: {error}") from error
+            raise SetupError(f"cannot read {path}: {_diagnosis(path) or error}") from error
     return found
+
+
+def _check_repeat(first: Stored, second: Stored) -> None:
+    if not first.equals(second):
+        raise SetupError(
+            f"{first.path.name} and {second.path.name} hold different values of {second.key}"
+        )
+
+
+def _diagnosis(path: Path) -> str | None:
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return "it is only a Git LFS pointer; run `git lfs pull`"
+    return None
 
 
 Form = Literal["plain", "transposed", "mxfp4"]

@@ -80,30 +80,38 @@ class Weights:
     def ignore(self, *prefixes: str) -> None:
         self._stored = {n: each for n, each in self._stored.items() if not n.startswith(prefixes)}
 
+    def stand_in(self, name: str, original: str) -> None:
+        """Takes `name` for the `original` that it is tied to, if only `name` was saved."""
+        if original not in self._stored and name in self._stored:
+            self._stored[original] = self._stored.pop(name)
+
     def drop_if_copy(self, name: str, original: str) -> bool:
         """Whether `name` is absent or only repeats `original`, in which case it is not loaded."""
         ours, theirs = self._stored.get(name), self._stored.get(original)
         if not (ours and theirs and ours.shape == theirs.shape):
             return not ours
-        if is_copy := all(map(torch.equal, ours.pieces(), theirs.pieces())):
+        if is_copy := ours.equals(theirs):
             del self._stored[name]
         return is_copy
 
     def check(self) -> None:
         """Refuses a weight that is missing, misshapen, quantised or left over."""
+        extra = [
+            stored.key
+            for name, stored in self._stored.items()
+            if name not in self._expected and not _NOT_TEXT.match(name)
+        ]
+        unexplained = f"hold {extra[0]}, which the config does not explain" if extra else ""
         for name, shape in self._expected.items():
             stored = self._stored.get(name)
             if stored is None:
-                raise SetupError(f"the weights lack {name}")
+                raise SetupError(f"the weights lack {name}{unexplained and ', and '}{unexplained}")
             if stored.dtype not in (["U8"] if name in self._packed else _DTYPES):
                 raise SetupError(f"{stored.key} is {stored.dtype}, which is not served")
             if stored.shape != shape:
                 raise SetupError(f"{stored.key} is {stored.shape}, but the config implies {shape}")
-        for name, stored in self._stored.items():
-            if name not in self._expected and not _NOT_TEXT.match(name):
-                raise SetupError(
-                    f"the weights hold {stored.key}, which the config does not explain"
-                )
+        if unexplained:
+            raise SetupError(f"the weights {unexplained}")
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         return _DTYPES.get(self._stored[name].dtype) if name in self._stored else None
