@@ -1,6 +1,8 @@
 """Small traces, and what there is to compare of one."""
 
+import io
 import json
+import tarfile
 from dataclasses import fields
 
 
@@ -26,6 +28,15 @@ def mooncake(timestamp, ids, **others):
 
 def lines(*values):
     return "".join(f"{json.dumps(value)}\n" for value in values).encode()
+
+
+def tar(files):
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
+        for name, body in files.items():
+            info = tarfile.TarInfo(f"./{name}")
+            info.size = len(body)
+            archive.addfile(info, io.BytesIO(body))
+    return data.getvalue()
 
 
 def awaited(trace):

@@ -74,13 +74,13 @@ def test_seed_draws_the_pauses(read_bytes):
 def test_tools_are_kept(read_bytes):
     tool = {"type": "function", "function": {"name": "look"}}
     (found,) = read_bytes(json.dumps({"messages": MESSAGES, "tools": [tool]}).encode())
-    assert found.tools == (tool,)
+    assert [turn.tools for turn in found.turns] == [(tool,)] * 3
 
 
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        (LINE[:-9].encode(), "JSON"),
+        (f"{LINE[:-9]}\n{LINE}".encode(), "JSON"),
         (b"[" * 100_000, "recursion"),
         (b'{"conversation": []}', '"messages"'),
         (b"7", '"messages"'),
@@ -100,7 +100,8 @@ def test_bad_line_is_named(line, named, read_bytes):
 
 
 @pytest.mark.parametrize(
-    ("second", "named"), [(b"{,}", "line 3"), (b'"\xe9"', "line 3"), (b"{}", "conversation 2")]
+    ("second", "named"),
+    [(b"{,}", "line 3"), (b'"\xe9"', "line 3"), (b"{}", "item 2 of the array on line 1")],
 )
 def test_fault_in_an_array_is_named(second, named, read_bytes):
     with pytest.raises(SetupError, match=f"runs, {named}: "):

@@ -34,7 +34,7 @@ class Load:
             await asyncio.gather(*(self._play(fork, history) for fork in turn.forks))
             await asyncio.sleep(turn.pause_s * self._pause_scale)
             messages = turn.prompt(history)
-            request = {"messages": messages, "tools": conversation.tools or None}
+            request = {"messages": messages, "tools": turn.tools or None}
             try:
                 reply = await self._client.chat(request, conversation_id)
                 self.exchanges.append(Exchange(request, reply, first=not history))

@@ -4,12 +4,12 @@ import json
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
 from warmturn.errors import SetupError
-from warmturn.workload import agents, recorded
+from warmturn.workload import agents
 from warmturn.workload.conversation import count_turns
 
 _CONVERSATIONS, _TURNS = 8, 8
@@ -19,7 +19,7 @@ def bench(
     file: Annotated[
         Path | None,
         Argument(
-            help="Recorded conversations, as JSON or JSON Lines. By default, a built-in workload.",
+            help="Recorded conversations, or a log of requests. By default, a built-in workload.",
             envvar="WARMTURN_FILE",
         ),
     ] = None,
@@ -33,6 +33,10 @@ def bench(
     turns: Annotated[
         int | None, Option(min=1, help=f"In each. By default {_TURNS}, or all of a file's.")
     ] = None,
+    read_as: Annotated[
+        Literal["auto", "conversations", "requests"],
+        Option(help="What each record of messages is. By default, their content tells."),
+    ] = "auto",
     max_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply.")] = 32,
     system_words: Annotated[
         int, Option(min=1, help="The length of the built-in workload's system prompt.")
@@ -54,7 +58,9 @@ def bench(
         raise SetupError("--timeout must be a finite number above 0")
     fields = _fields(extra_body)
     if file:
-        workload = recorded.read(file, conversations, turns, seed)
+        from warmturn.workload import recorded
+
+        workload = recorded.read(file, conversations, turns, seed, read_as)
     else:
         sizes = conversations or _CONVERSATIONS, turns or _TURNS
         workload = agents.generate(*sizes, seed, system_words)

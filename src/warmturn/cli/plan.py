@@ -60,6 +60,10 @@ def plan(
         int | None, Option(min=1, help="Lay conversations out so many at a time.")
     ] = None,
     seed: Annotated[int, Option(help="Draws the built-in workload, and missing pauses.")] = 0,
+    read_as: Annotated[
+        Literal["auto", "conversations", "requests"],
+        Option(help="What each record of messages is. By default, their content tells."),
+    ] = "auto",
     tokenizer: Annotated[
         str | None, Option(help="Counts the tokens of messages, which are otherwise estimated.")
     ] = None,
@@ -139,7 +143,12 @@ def plan(
             )
         with terminal.progress("Reading the trace", None) as advance:
             trace = read_trace(
-                file, tokenizer=tokenizer, concurrency=concurrency, seed=seed, progress=advance
+                file,
+                tokenizer=tokenizer,
+                concurrency=concurrency,
+                seed=seed,
+                read_as=read_as,
+                progress=advance,
             )
         setup = Setup(
             layout=replace(sizing.layout, tokens_per_id=trace.tokens_per_id),

@@ -9,6 +9,7 @@ from typing import Any
 Message = dict[str, Any]
 
 TOOL_PAUSE_S, USER_PAUSE_S = 1.0, 4.0  # medians
+MAX_IDLE_S = 300.0  # or a conversation left overnight would hold its lane and send nothing
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Turn:
     pause_s: float
     dropped: int = 0
     forks: tuple["Conversation", ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()  # that its request lists
 
     def prompt(self, history: Sequence[Message]) -> list[Message]:
         return [*history[: len(history) - self.dropped], *self.added]
@@ -31,7 +33,6 @@ class Turn:
 @dataclass(frozen=True)
 class Conversation:
     turns: tuple[Turn, ...]
-    tools: tuple[dict[str, Any], ...] = ()
 
 
 def count_turns(*conversations: Conversation) -> int:

@@ -3,23 +3,25 @@
 import codecs
 import gzip
 import io
-import json
 import lzma
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from warmturn.errors import SetupError
+from warmturn.errors import RequestError, SetupError
+from warmturn.workload.scanner import CutError, Scanner
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
+
+MOST_RECORDS = 5_000_000
 
 _OPENERS: dict[bytes, Callable[[io.BufferedReader], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -28,12 +30,36 @@ _OPENERS: dict[bytes, Callable[[io.BufferedReader], Any]] = {
     b"\x50\x2a\x4d\x18": zstd.open,  # a skippable frame, with which pzstd begins
 }
 _FAULTS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, zstd.ZstdError)
+# After a crash the server adds to the same log, so any of its lines may have been cut.
+_SERVERS_LINE = '{"warmturn_trace"'
+
+OnCut = Callable[[str], None]  # hears the file and the line of a value that a crash cut short
 
 
-def read_values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each value in the file, with the line that it starts on."""
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One JSON value, and where it was found."""
+
+    file: str
+    place: str
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.place}"
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """A ValueError raised in here is a fault of this record."""
+        try:
+            yield
+        except (ValueError, RequestError, RecursionError) as error:
+            raise SetupError(f"{self}: {error}") from error
+
+
+def read_records(path: Path, on_cut: OnCut) -> Iterator[Record]:
+    """The records of one file."""
     with reading(str(path)), path.open("rb") as file:
-        yield from values(decompressed(file), str(path))
+        yield from limited(records(decompressed(file), str(path), on_cut))
 
 
 @contextmanager
@@ -45,6 +71,15 @@ def reading(name: str, *faults: type[Exception]) -> Iterator[None]:
         raise SetupError(f"cannot read {name}: {getattr(error, 'strerror', 0) or error}") from error
 
 
+@contextmanager
+def in_memory(path: Path) -> Iterator[None]:
+    """Names the file that is within the limits, but too large for this machine."""
+    try:
+        yield
+    except MemoryError:
+        raise SetupError(f"{path} does not fit in memory; give a part of it") from None
+
+
 def decompressed(file: io.BufferedReader) -> io.BufferedReader:
     """Goes by the first bytes, since names mislead and a pipe has none."""
     for magic, opener in _OPENERS.items():
@@ -53,35 +88,54 @@ def decompressed(file: io.BufferedReader) -> io.BufferedReader:
     return file
 
 
-def values(file: io.BufferedReader, name: str) -> Iterator[tuple[int, Any]]:
+def limited(found: Iterable[Record]) -> Iterator[Record]:
+    """Refuses the record that is one too many."""
+    for number, record in enumerate(found):
+        if number == MOST_RECORDS:
+            raise SetupError(f"{record}: the limit is {MOST_RECORDS:,} lines or items in all")
+        yield record
+
+
+def records(file: io.BufferedReader, name: str, on_cut: OnCut) -> Iterator[Record]:
+    """Each value in the file. An array stands for its items, unless it is a list of messages."""
     wide = file.peek().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # A bad byte is kept as a surrogate, so that its line can be named.
     with io.TextIOWrapper(file, "utf-16" if wide else "utf-8", "surrogateescape") as text:
-        first = True
-        for number, line in enumerate(text, 1):
-            # Files joined end to end have a byte-order mark in the middle.
-            source = line.lstrip("\ufeff").strip()
-            if first and source.endswith(("[", "{", ",")):  # one value, over the whole file
-                source += f"\n{text.read()}"
-            if source:
-                first = False
-                yield number, _parsed(source, name, number)
+        scanner, is_first, is_log, is_by_lines = Scanner(text, name), True, False, False
+        while scanner.peek():
+            line = scanner.line
+            is_log |= scanner.starts_with(_SERVERS_LINE)
+            if scanner.peek() == "[" and _is_collection(scanner, is_first):
+                yield from _items(scanner, name)
+            else:
+                try:
+                    value = scanner.take_line() if is_by_lines or is_log else scanner.take_value()
+                except CutError:
+                    if not is_log and (is_first or scanner.peek()):
+                        raise
+                    on_cut(f"{name}, line {line}")
+                else:
+                    yield Record(name, f"line {line}", value)
+            is_by_lines |= is_first and scanner.line == line and scanner.is_at_end_of_line()
+            is_first = False
 
 
-def _parsed(source: str, name: str, start: int) -> Any:
-    # msgspec is faster, but json finds a fault's line, and takes the NaN that Python writes.
-    with suppress(msgspec.DecodeError, ValueError, RecursionError):
-        return msgspec.json.decode(source)
-    line = start
-    try:
-        return json.loads(source.encode())
-    except UnicodeEncodeError as error:
-        line += source.count("\n", 0, error.start)
-        problem = "not UTF-8; save the file in that encoding"
-    except json.JSONDecodeError as error:
-        line += error.lineno - 1
-        within = f", in the value that starts on line {start}" if line > start else ""
-        problem = f"not valid JSON ({error.msg}, column {error.colno}){within}"
-    except (ValueError, RecursionError) as error:
-        problem = str(error)
-    raise SetupError(f"{name}, line {line}: {problem}")
+def _is_collection(scanner: Scanner, is_first: bool) -> bool:
+    """Whether the array that comes next holds records. Only its first item is parsed."""
+    if (first := scanner.first_item()) is None:
+        return is_first and scanner.starts_with("[]")
+    is_message = isinstance(first, dict) and bool({"role", "from", "content"} & first.keys())
+    return isinstance(first, dict | list) and not is_message
+
+
+def _items(scanner: Scanner, name: str) -> Iterator[Record]:
+    """One at a time, so that an array may be of any length."""
+    line = scanner.line
+    scanner.take_mark("[")
+    for number in count(1):
+        if number == 1 and scanner.peek() == "]":
+            scanner.take_mark("]")
+            return
+        yield Record(name, f"item {number} of the array on line {line}", scanner.take_value())
+        if scanner.take_mark(",]") == "]":
+            return

@@ -1,17 +1,23 @@
-"""Recorded conversations: each is OpenAI messages, as a list or under `messages`.
+"""Works out the requests that records of messages stand for.
 
-Each assistant message marks a request. The recorded reply replaces the server's in the history,
-so that every server is sent the same prompts.
+In a file of conversations, each answered message ends a request. In a log, each record is one
+request, and repeats the history of the one that it goes on from.
 """
 
-from collections.abc import Iterator
-from itertools import islice, pairwise
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Literal
 
+from warmturn.dialogue import SYSTEM_ROLES
 from warmturn.errors import SetupError
+from warmturn.workload import jsonfile
 from warmturn.workload.conversation import (
+    MAX_IDLE_S,
     TOOL_PAUSE_S,
     USER_PAUSE_S,
     Conversation,
@@ -19,85 +25,202 @@ from warmturn.workload.conversation import (
     Turn,
     draw_pause,
 )
-from warmturn.workload.jsonfile import read_values
+from warmturn.workload.jsonfile import Record
+from warmturn.workload.transcript import Transcript, TranscriptReader
 
-_Record = tuple[list[Message], tuple[dict[str, Any], ...]]  # messages and tools
+log = logging.getLogger(__name__)
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_FIELDS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content", "reasoning")
+ReadAs = Literal["auto", "conversations", "requests"]
 
 
-def read(path: Path, conversations: int | None, turns: int | None, seed: int) -> list[Conversation]:
-    """The first turns of the first conversations. Files hold no times, so the seed draws pauses."""
-    records = islice(_records(path), conversations)
-    found = [
-        Conversation(turns_of(messages, seed, index)[:turns], tools)
-        for index, (messages, tools) in enumerate(records)
-    ]
-    if not found:
+@dataclass(eq=False, slots=True)
+class Request:
+    """One prompt that was sent: the first `length` messages of a transcript."""
+
+    transcript: Transcript
+    length: int
+    reply: Message | None
+    sent_s: float | None  # as recorded
+    answered_s: float | None
+    earlier: "Request | None" = field(default=None, repr=False)  # that it goes on from
+    conversation: int = 0
+    drawn_pause_s: float = 0.0  # stands in for a time that was not recorded
+
+    @property
+    def prompt(self) -> list[Message]:
+        return self.transcript.messages[: self.length]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The requests of a trace, each after the one that it goes on from."""
+
+    requests: list[Request]
+    is_log: bool
+    notes: list[str]  # on how it was read
+
+    def conversations(self) -> list[list[Request]]:
+        found: dict[int, list[Request]] = defaultdict(list)
+        for request in self.requests:
+            found[request.conversation].append(request)
+        return list(found.values())
+
+
+def read(
+    path: Path, conversations: int | None, turns: int | None, seed: int, read_as: ReadAs = "auto"
+) -> list[Conversation]:
+    """For `bench`: the first turns of the first conversations.
+
+    The recorded reply replaces the server's in the history, so every server gets the same prompts.
+    """
+
+    def warn(place: str) -> None:
+        log.warning("%s was cut short, and is passed over", place)
+
+    with jsonfile.in_memory(path):
+        recording = read_recording(jsonfile.read_records(path, warn), seed, read_as, conversations)
+    if not recording.requests:
         raise SetupError(f"{path} holds no conversations")
-    return found
-
-
-def turns_of(messages: list[Message], seed: int, index: int) -> tuple[Turn, ...]:
-    """`index` is the conversation's among those read."""
-    rng, turns = Random(f"{seed} {index}"), []
-    for start, end in pairwise([0, *_request_ends(messages)]):
-        by_tool = messages[end - 1]["role"] in ("tool", "function")
-        pause_s = draw_pause(rng, TOOL_PAUSE_S if by_tool else USER_PAUSE_S)
-        turns.append(Turn(tuple(messages[start:end]), pause_s, dropped=1 if start else 0))
-    return tuple(turns)
-
-
-def _request_ends(messages: list[Message]) -> list[int]:
-    """A request ends where a user or a tool is answered, or at the end of the recording."""
-    roles = [*(message["role"] for message in messages), "assistant"]
     return [
-        end
-        for end, (last, following) in enumerate(pairwise(roles), 1)
-        if following == "assistant"
-        and last != "assistant"
-        and not set(roles[:end]) <= {"system", "developer"}
+        Conversation(tuple(islice(_turns(each), turns)))
+        for each in recording.conversations()[:conversations]
     ]
 
 
-def _records(path: Path) -> Iterator[_Record]:
-    for line, value in read_values(path):
-        several = isinstance(value, list) and any(map(_is_conversation, value))
-        for number, each in enumerate(value if several else [value], 1):
-            try:
-                yield parse(each)
-            except ValueError as error:
-                where = f"conversation {number}" if several else f"line {line}"
-                raise SetupError(f"{path}, {where}: {error}") from error
+def read_recording(
+    records: Iterable[Record], seed: int, read_as: ReadAs, enough: int | None = None
+) -> Recording:
+    """It stops at `enough` conversations, unless the records may be a log, which mixes them."""
+    reader, transcripts, passed_over = TranscriptReader(), [], 0
+    for record in records:
+        if not (transcript := reader.read(record)):
+            passed_over += 1
+            continue
+        transcripts.append(transcript)
+        if len(transcripts) == enough and _is_log(transcripts, read_as) is False:
+            break
+    # By name, so that an archive gives what its folder would.
+    transcripts.sort(key=lambda each: each.source.file)
+    is_log = bool(_is_log(transcripts, read_as))
+    requests = _of_log(transcripts) if is_log else list(_of_conversations(transcripts))
+    recording = Recording(requests, is_log, [])
+    for number, conversation in enumerate(recording.conversations()):
+        rng = Random(f"{seed} {number}")
+        for request in conversation:
+            role = request.transcript.messages[request.length - 1]["role"]
+            median_s = TOOL_PAUSE_S if role in ("tool", "function") else USER_PAUSE_S
+            request.drawn_pause_s = draw_pause(rng, median_s)
+
+    if read_as == "auto" and any(each.is_request is None for each in transcripts):
+        kind, other = ("one request", "conversations") if is_log else ("a conversation", "requests")
+        recording.notes.append(f"Each record is read as {kind}; --read-as {other} changes that.")
+    if passed_over:
+        recording.notes.append(f"Records that ask for no reply are passed over: {passed_over:,}.")
+    if count := reader.media_messages:
+        recording.notes.append(f"Images and files are not counted; {count:,} messages have some.")
+    if (count := len({each.model for each in transcripts} - {None})) > 1:
+        recording.notes.append(f"Requests to {count:,} models are all planned for the one model.")
+    return recording
 
 
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, dict) and "messages" in value)
+def _is_log(transcripts: list[Transcript], read_as: ReadAs) -> bool | None:
+    """Whether each record is one request. None if both readings give the same requests."""
+    if read_as != "auto":
+        return read_as == "requests"
+    if told := {each.is_request for each in transcripts} - {None}:
+        return True in told
+    if not (long := [each for each in transcripts if len(each.ends) > 1]):
+        return None
+    # In a log, the history of a record is most often another record.
+    wholes = {_spoken(each.messages) for each in transcripts}
+    tails = {_tail(each.messages, len(each.messages)) for each in transcripts}
+
+    def goes_on(transcript: Transcript) -> bool:
+        messages, end = transcript.messages, transcript.ends[-2]
+        own_tail = _tail(messages, len(messages))
+        return any(
+            _spoken(messages[:at]) in wholes or own_tail != _tail(messages, at) in tails
+            for at in (end, end + 1)  # a logger may have added the reply
+        )
+
+    is_each_a_body = all(each.has_options and each.ends[-1] == len(each.messages) for each in long)
+    return is_each_a_body or 2 * sum(map(goes_on, long)) >= len(long)
 
 
-def parse(value: Any) -> _Record:
-    """Raises ValueError."""
-    record = value if isinstance(value, dict) else {"messages": value}
-    if not isinstance(record.get("messages"), list):
-        raise ValueError('expected a list of messages, or an object with one under "messages"')
-    messages = [_message(index, each) for index, each in enumerate(record["messages"])]
-    if not _request_ends(messages):
-        raise ValueError("no user or tool message to answer")
-    tools = record.get("tools") or []
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise ValueError('"tools" must be a list of objects')
-    return messages, tuple(tools)
+def _spoken(messages: list[Message]) -> int:
+    """A hash of the messages but for the system's, which may change with every request."""
+    return hash(tuple(id(each) for each in messages if each["role"] not in SYSTEM_ROLES))
 
 
-def _message(index: int, value: Any) -> Message:
-    """Without the keys that loggers add and the nulls that SDKs dump, which servers may refuse."""
-    given = value.get("role") if isinstance(value, dict) else None
-    if (role := str(given).strip().lower()) not in _ROLES:
-        found = "" if given is None else f", not {given!r}"
-        raise ValueError(f'message {index} needs a "role", one of {", ".join(_ROLES)}{found}')
-    content = value.get("content")
-    if not isinstance(content, str | list) and (content, role) != (None, "assistant"):
-        raise ValueError(f'message {index} needs a "content": text, or a list of parts')
-    others = {key: value[key] for key in _FIELDS if value.get(key) not in (None, [])}
-    return {"role": role, "content": content} | others
+def _tail(messages: list[Message], end: int) -> int:
+    """A hash of the last two messages, which stay when a client rewrites older history."""
+    return _spoken(messages[max(0, end - 2) : end])
+
+
+def _of_conversations(transcripts: list[Transcript]) -> Iterator[Request]:
+    for number, transcript in enumerate(transcripts):
+        earlier, times_s = None, transcript.times_s
+        for end in transcript.ends:
+            start_s = None if earlier else transcript.sent_s
+            sent_s = times_s.get(end - 1, times_s.get(end, start_s))
+            reply = _reply_at(transcript, end)
+            earlier = Request(transcript, end, reply, sent_s, times_s.get(end), earlier, number)
+            yield earlier
+
+
+def _of_log(transcripts: list[Transcript]) -> list[Request]:
+    requests = []
+    for transcript in transcripts:
+        end = transcript.ends[-1]
+        sent_s = transcript.times_s.get(end - 1) if transcript.sent_s is None else transcript.sent_s
+        reply = _reply_at(transcript, end)
+        requests.append(Request(transcript, end, reply, sent_s, transcript.answered_s))
+    if all(each.sent_s is not None for each in requests):
+        requests.sort(key=lambda each: (each.sent_s, each.length))
+    _link(requests)
+    return requests
+
+
+def _reply_at(transcript: Transcript, end: int) -> Message | None:
+    return transcript.messages[end] if end < len(transcript.messages) else transcript.reply
+
+
+def _link(requests: list[Request]) -> None:
+    """Finds the request that each goes on from, and from that its conversation and its reply."""
+    by_key: dict[int, list[Request]] = defaultdict(list)
+    continued: set[Request] = set()
+    conversations = 0
+    for request in requests:
+        messages, ends = request.transcript.messages, request.transcript.ends
+        prefixes = list(accumulate(map(id, messages), lambda *pair: hash(pair), initial=0))
+        keys = [(prefixes[end], end) for end in reversed(ends[:-1])]
+        keys[1:1] = [(_tail(messages, end), end) for _, end in keys[:1]]
+        if found := next(((by_key[key], end) for key, end in keys if key in by_key), None):
+            candidates, end = found
+            # Of requests that were alike, take the last that nothing has gone on from.
+            while len(candidates) > 1 and candidates[-1] in continued:
+                candidates.pop()
+            request.earlier = earlier = candidates[-1]
+            request.conversation = earlier.conversation
+            earlier.reply = earlier.reply or messages[end]
+            continued.add(earlier)
+        else:
+            request.conversation = conversations
+            conversations += 1
+        for key in (prefixes[request.length], _tail(messages, request.length)):
+            by_key[key].append(request)
+
+
+def _turns(conversation: list[Request]) -> Iterator[Turn]:
+    """One after another, even where a log has them branch."""
+    before: Request | None = None
+    for request in conversation:
+        prompt, history = request.prompt, [*before.prompt, None] if before else []
+        pairs = enumerate(zip(prompt, history, strict=False))
+        kept = next((at for at, (a, b) in pairs if a is not b), min(len(prompt), len(history)))
+        pause_s = request.drawn_pause_s
+        if before and before.sent_s is not None and request.sent_s is not None:
+            pause_s = min(max(0, request.sent_s - (before.answered_s or before.sent_s)), MAX_IDLE_S)
+        tools = request.transcript.tools
+        yield Turn(tuple(prompt[kept:]), pause_s, len(history) - kept, tools=tools)
+        before = request

@@ -80,3 +80,4 @@ class Trace:
     notes: tuple[str, ...] = ()  # on what had to be estimated
     asides: Mapping[Entry, list[Aside]] = field(default_factory=dict)  # by the entry they precede
     server: Server | None = None
+    concurrency: int | None = None  # at which to lay it out by default, if it records no times

@@ -3,12 +3,11 @@ import io
 import json
 import lzma
 import re
-import tarfile
 import zipfile
 
 import pytest
 
-from tests.support.traces import content, conversation, lines, mooncake, request, sub_agent
+from tests.support.traces import content, conversation, lines, mooncake, request, sub_agent, tar
 from warmturn.errors import SetupError
 from warmturn.workload.jsonfile import zstd
 from warmturn.workload.traces import read_trace
@@ -29,15 +28,6 @@ def members(a, b):
     return {"x/y/b.json.gz": gzip.compress(lines(b)), "x/a.json": lines(a)} | dict.fromkeys(
         CLUTTER, b"not JSON"
     )
-
-
-def tar(files):
-    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
-        for name, body in files.items():
-            info = tarfile.TarInfo(f"./{name}")
-            info.size = len(body)
-            archive.addfile(info, io.BytesIO(body))
-    return data.getvalue()
 
 
 def zipped(files):

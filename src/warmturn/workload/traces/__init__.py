@@ -1,15 +1,20 @@
 """Reads a trace, whose format is told by its content."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from warmturn.errors import SetupError
+from warmturn.workload import jsonfile
+from warmturn.workload.jsonfile import Record
+from warmturn.workload.recorded import ReadAs
 from warmturn.workload.trace import Trace
 from warmturn.workload.traces import files, log, messages, mooncake, weka
-from warmturn.workload.traces.reader import Options, Record
+from warmturn.workload.traces.reader import Options
 from warmturn.workload.traces.timeline import lay_out
+from warmturn.workload.transcript import is_transcript
 
 __all__ = ["read_trace"]
 
@@ -18,14 +23,14 @@ class _Format(NamedTuple):
     name: str
     key: str  # a value is of the first format whose key it has
     read: Callable[[Iterable[Record], Options], Trace]  # is given at least one record
-    concurrency: int | None = None  # by default, if it records no times
 
 
+_MESSAGES = _Format("a conversation or a request's body", "messages", messages.read)
 _FORMATS = (
     _Format("a warmturn log", "warmturn_trace", log.read),
     _Format("WEKA or AgentX", "requests", weka.read),
     _Format("Mooncake", "hash_ids", mooncake.read),
-    _Format("OpenAI messages", "messages", messages.read, messages.CONCURRENCY),
+    _MESSAGES,
 )
 
 
@@ -35,45 +40,43 @@ def read_trace(
     tokenizer: str | None = None,
     concurrency: int | None = None,
     seed: int = 0,
+    read_as: ReadAs = "auto",
     progress: Callable[[int], None] = lambda requests: None,
 ) -> Trace:
     """With no path, the built-in workload. `progress` hears how many more requests were read."""
     if concurrency is not None and concurrency < 1:
         raise SetupError("--concurrency must be at least 1")
-    options = Options(tokenizer, seed, progress)
-    default: int | None
+    options = Options(tokenizer, seed, read_as, progress)
     if path is None:
-        trace, default = messages.built_in(options), messages.CONCURRENCY
+        trace = messages.built_in(options)
     else:
-        trace, default = _read(path, options)
-    lanes = concurrency or default
+        with jsonfile.in_memory(path):
+            trace = _read(path, options)
+    lanes = concurrency or trace.concurrency
     return lay_out(trace, lanes) if lanes else trace
 
 
-def _read(path: Path, options: Options) -> tuple[Trace, int | None]:
-    records = (each for record in files.records(path) for each in _items(record))
+def _read(path: Path, options: Options) -> Trace:
+    cut: list[str] = []
+    records = jsonfile.limited(files.records(path, cut.append))
     if first := next(records, None):
         if not (found := _format(first.value)):
             known = ", ".join(f'"{each.key}" ({each.name})' for each in _FORMATS)
             raise SetupError(f"{first}: not a known trace; expected an object with one of {known}")
         trace = found.read(_all_of(found, chain([first], records)), options)
+        if cut:
+            others = f", as are {len(cut) - 1:,} more" if cut[1:] else ""
+            note = f"{cut[0]} was cut short, and is passed over{others}."
+            trace = replace(trace, notes=(note, *trace.notes))
         if trace.entries:
-            return trace, found.concurrency
+            return trace
     raise SetupError(f"{path} holds no requests")
 
 
-def _items(record: Record) -> Iterator[Record]:
-    """One JSON array may stand for the lines of a file."""
-    if isinstance(record.value, list) and (not record.value or any(map(_format, record.value))):
-        for number, item in enumerate(record.value, 1):
-            yield Record(record.file, f"item {number} of the array on {record.place}", item)
-    else:
-        yield record
-
-
 def _format(value: Any) -> _Format | None:
-    keys = value if isinstance(value, dict) else ["messages"] if isinstance(value, list) else []
-    return next((each for each in _FORMATS if each.key in keys), None)
+    keys = value if isinstance(value, dict) else ()
+    found = next((each for each in _FORMATS if each.key in keys), None)
+    return found or (_MESSAGES if is_transcript(value) else None)
 
 
 def _all_of(expected: _Format, records: Iterable[Record]) -> Iterator[Record]:

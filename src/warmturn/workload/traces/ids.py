@@ -43,14 +43,26 @@ class Numbering:
         return self._numbers.setdefault(given, -1 - len(self._numbers))
 
 
+class Branches:
+    """The latest ids of each branch of a conversation, whose entries it is given from the last."""
+
+    def __init__(self) -> None:
+        self._branches: deque[Ids] = deque(maxlen=_BRANCHES)
+
+    def shared(self, ids: Ids) -> Ids:
+        """A view of a later entry's ids if that extends these, and otherwise these."""
+        own, size = ids.tobytes(), len(ids)
+        for index, later in enumerate(self._branches):
+            if later[:size].tobytes() == own:
+                ids = later[:size]
+                del self._branches[index]
+                break
+        self._branches.appendleft(ids)
+        return ids
+
+
 def share_prefixes(entries: Sequence[Entry]) -> None:
     """Ids that a later entry of the conversation extends become a view of that entry's."""
-    branches: deque[Ids] = deque(maxlen=_BRANCHES)
+    branches = Branches()
     for entry in reversed(entries):
-        own, size = entry.ids.tobytes(), len(entry.ids)
-        for index, later in enumerate(branches):
-            if later[:size].tobytes() == own:
-                entry.ids = later[:size]
-                del branches[index]
-                break
-        branches.appendleft(entry.ids)
+        entry.ids = branches.shared(entry.ids)

@@ -11,8 +11,9 @@ from warmturn.cache.checkpoint import Rank
 from warmturn.cache.ending import Ending, Stop
 from warmturn.cache.keys import KEY_TOKENS
 from warmturn.cache.tree import Ids
+from warmturn.workload.jsonfile import Record
 from warmturn.workload.trace import Aside, Entry, Server, Trace
-from warmturn.workload.traces.reader import Options, Record, Seconds, Tokens, shaped
+from warmturn.workload.traces.reader import Options, Seconds, Tokens, shaped
 
 _VERSION = 1
 

@@ -1,8 +1,7 @@
-"""Conversations as text, recorded or built in. They hold no times, so the seed draws pauses."""
+"""Messages as text, recorded or built in. Where they have no times, the seed draws pauses."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from random import Random
 
@@ -10,70 +9,116 @@ import numpy as np
 
 from warmturn import dialogue
 from warmturn.cache.ending import Ending
-from warmturn.workload import agents, recorded
-from warmturn.workload.conversation import Conversation, Message, Turn
+from warmturn.workload import agents
+from warmturn.workload.conversation import Conversation
+from warmturn.workload.jsonfile import Record
+from warmturn.workload.recorded import Recording, Request, read_recording
 from warmturn.workload.trace import Entry, Trace
-from warmturn.workload.traces.ids import share_prefixes
-from warmturn.workload.traces.reader import Options, Record
+from warmturn.workload.traces.ids import Branches, share_prefixes
+from warmturn.workload.traces.reader import Options
 from warmturn.workload.traces.timeline import by_time
 from warmturn.workload.traces.tokens import Encoder, encoder_for, read_message, read_tool
 
-CONCURRENCY = 32
+_CONCURRENCY = 32  # of conversations that have no times
 _CONVERSATIONS, _TURNS, _SYSTEM_WORDS = 200, 24, 2000  # of the built-in workload
 _REPLY_TOKENS_PER_S = 50
-
-# Is given the number of messages in the prompt, and the turn that follows it.
-_Answer = Callable[[int, Turn | None], tuple[Message | None, Ending]]
+_DRAWN = (
+    f"pauses are drawn from the seed, and replies come at {_REPLY_TOKENS_PER_S} tokens a second"
+)
 
 
 def read(records: Iterable[Record], options: Options) -> Trace:
-    encoder, entries = encoder_for(options.tokenizer), []
-    # By name, so that an archive gives what its folder would.
-    for number, record in enumerate(sorted(records, key=lambda record: record.file)):
-        with record.blamed():
-            messages, tools = recorded.parse(record.value)
-            script = Conversation(recorded.turns_of(messages, options.seed, number), tools)
-            answer = partial(_recorded_reply, messages)
-            entries += _Player(encoder, answer, number, options.progress).entries(script)
-    return _trace("OpenAI messages", entries, encoder)
+    encoder = encoder_for(options.tokenizer)
+    recording = read_recording(records, options.seed, options.read_as)
+    entries: dict[Request, Entry] = {}
+    for conversation in recording.conversations():
+        entries |= _encode(conversation, encoder, options.progress)
+    _set_times(recording, entries)
+    notes = [*recording.notes, *encoder.notes]
+    untimed = sum(request.sent_s is None for request in recording.requests)
+    if 0 < untimed < len(entries):
+        notes.append(f"{untimed:,} of {len(entries):,} requests have no time: their {_DRAWN}.")
+    elif untimed and recording.is_log:
+        notes.append(f"The requests have no times: they keep their order, {_DRAWN}.")
+    elif untimed:
+        notes.append(f"The conversations have no times: {_DRAWN}.")
+    name = "request log" if recording.is_log else "OpenAI messages"
+    trace = Trace(name, 1, by_time(entries[each] for each in recording.requests), tuple(notes))
+    has_no_order = untimed == len(entries) and not recording.is_log
+    return replace(trace, concurrency=_CONCURRENCY) if has_no_order else trace
+
+
+def _encode(
+    conversation: list[Request], encoder: Encoder, progress: Callable[[int], None]
+) -> dict[Request, Entry]:
+    """From the last to the first, so that only the longest prompt of each branch is kept."""
+    entries, branches, transcript = {}, Branches(), None
+    messages: tuple[dialogue.Message, ...] = ()
+    for request in reversed(conversation):
+        with request.transcript.source.blamed():
+            if request.transcript is not transcript:
+                transcript = request.transcript
+                messages = tuple(read_message(m, i) for i, m in enumerate(transcript.messages))
+            tools = tuple(map(read_tool, transcript.tools))
+            ids, boundaries = encoder.prompt(dialogue.Dialogue(messages[: request.length], tools))
+            prompt_tokens, ending = len(ids), Ending()
+            if request.reply:
+                reply = read_message(request.reply, request.length)
+                ids = np.concatenate([ids, encoder.reply(reply)])
+                ending = Ending("tool" if reply.calls else "stop", bool(reply.content.strip()))
+        entries[request] = Entry(
+            0.0,
+            branches.shared(ids),
+            prompt_tokens,
+            prompt_tokens,
+            len(ids) - prompt_tokens,
+            transcript.salt,
+            request.conversation,
+            ending,
+            boundaries,
+        )
+        progress(1)
+    return entries
+
+
+def _set_times(recording: Recording, entries: dict[Request, Entry]) -> None:
+    """Recorded times are kept. A request without one comes a pause after its history's reply."""
+    times_s = (each.sent_s for each in recording.requests if each.sent_s is not None)
+    floor_s = min(times_s, default=0.0)
+    for request in recording.requests:
+        entry, sent_s = entries[request], request.sent_s
+        if sent_s is not None and request.answered_s and request.answered_s > sent_s:
+            entry.duration_s = request.answered_s - sent_s
+        entry.time_s = floor_s if sent_s is None else sent_s
+        if request.earlier:
+            earlier = entries[request.earlier]
+            entry.after = (earlier,)
+            if sent_s is None:
+                entry.pause_s = request.drawn_pause_s
+                entry.time_s = max(floor_s, _answered_s(earlier) + entry.pause_s)
+            else:
+                entry.pause_s = max(0.0, sent_s - _answered_s(earlier))
+                entry.time_s = max(sent_s, earlier.time_s)
+        if recording.is_log:  # whose lines are in the order in which they came
+            floor_s = entry.time_s
 
 
 def built_in(options: Options) -> Trace:
     encoder, entries = encoder_for(options.tokenizer), []
     rng = Random(f"{options.seed} replies")
-
-    def answer(_: int, following: Turn | None) -> tuple[Message, Ending]:
-        return agents.made_up_reply(rng, following)
-
     scripts = agents.generate(_CONVERSATIONS, _TURNS, options.seed, _SYSTEM_WORDS)
     for number, script in enumerate(scripts):
-        entries += _Player(encoder, answer, number, options.progress).entries(script)
-    return _trace("built-in", entries, encoder)
-
-
-def _trace(name: str, entries: list[Entry], encoder: Encoder) -> Trace:
-    timing = (
-        "The conversations have no times: pauses are drawn from the seed, and replies come at "
-        f"{_REPLY_TOKENS_PER_S} tokens a second."
-    )
-    return Trace(name, 1, by_time(entries), (*encoder.notes, timing))
-
-
-def _recorded_reply(
-    messages: list[Message], index: int, _: Turn | None
-) -> tuple[Message | None, Ending]:
-    if index == len(messages):
-        return None, Ending()
-    reply = read_message(messages[index], index)
-    return messages[index], Ending("tool" if reply.calls else "stop", bool(reply.content.strip()))
+        entries += _Player(encoder, rng, number, options.progress).entries(script)
+    notes = (*encoder.notes, f"The conversations have no times: {_DRAWN}.")
+    return Trace("built-in", 1, by_time(entries), notes, concurrency=_CONCURRENCY)
 
 
 @dataclass(frozen=True)
 class _Player:
-    """Plays one conversation as `warmturn bench` would, starting at time 0."""
+    """Plays one built-in conversation as `warmturn bench` would, starting at time 0."""
 
     encoder: Encoder
-    answer: _Answer
+    rng: Random  # makes up the replies
     conversation: int
     progress: Callable[[int], None]
 
@@ -85,7 +130,6 @@ class _Player:
     def _play(
         self, script: Conversation, history: list[dialogue.Message], after: tuple[Entry, ...]
     ) -> Iterator[Entry]:
-        tools = tuple(map(read_tool, script.tools))
         for turn, following in zip_longest(script.turns, script.turns[1:]):
             forks = [list(self._play(fork, history, after)) for fork in turn.forks]
             yield from (entry for fork in forks for entry in fork)
@@ -93,12 +137,10 @@ class _Player:
 
             kept = history[: len(history) - turn.dropped]
             history = kept + [read_message(m, i) for i, m in enumerate(turn.added, len(kept))]
-            prompt, boundaries = self.encoder.prompt(dialogue.Dialogue(tuple(history), tools))
-            ids = prompt
-            reply, ending = self.answer(len(history), following)
-            if reply:
-                history.append(read_message(reply, len(history)))
-                ids = np.concatenate([prompt, self.encoder.reply(history[-1])])
+            prompt, boundaries = self.encoder.prompt(dialogue.Dialogue(tuple(history)))
+            reply, ending = agents.made_up_reply(self.rng, following)
+            history.append(read_message(reply, len(history)))
+            ids = np.concatenate([prompt, self.encoder.reply(history[-1])])
 
             pause_s = turn.pause_s if after else 0.0
             entry = Entry(
@@ -119,4 +161,4 @@ class _Player:
 
 
 def _answered_s(entry: Entry) -> float:
-    return entry.time_s + entry.output_tokens / _REPLY_TOKENS_PER_S
+    return entry.time_s + (entry.duration_s or entry.output_tokens / _REPLY_TOKENS_PER_S)

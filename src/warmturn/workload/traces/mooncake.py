@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from warmturn.workload.jsonfile import Record
 from warmturn.workload.trace import Entry, Trace
 from warmturn.workload.traces.ids import Numbering
 from warmturn.workload.traces.reader import (
     BlockSize,
     Milliseconds,
     Options,
-    Record,
     Tokens,
     same_block_size,
     shaped,

@@ -1,14 +1,13 @@
 """What the reader of a format is given, and the checks that readers share."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
 
-from warmturn.errors import RequestError, SetupError
+from warmturn.workload.recorded import ReadAs
 
 _T = TypeVar("_T")
 
@@ -22,27 +21,8 @@ Milliseconds = Annotated[float, Meta(ge=0, le=10**13)]
 class Options:
     tokenizer: str | None
     seed: int
+    read_as: ReadAs
     progress: Callable[[int], None]  # hears how many more requests were read
-
-
-@dataclass(frozen=True, slots=True)
-class Record:
-    """One JSON value of a trace, and where it was found."""
-
-    file: str
-    place: str
-    value: Any
-
-    def __str__(self) -> str:
-        return f"{self.file}, {self.place}"
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """A ValueError raised in here is a fault of this record."""
-        try:
-            yield
-        except (ValueError, RequestError, RecursionError) as error:
-            raise SetupError(f"{self}: {error}") from error
 
 
 def shaped(value: Any, shape: type[_T], path: str = "$") -> _T:

@@ -8,9 +8,8 @@ from itertools import pairwise
 from statistics import median
 
 from warmturn.errors import SetupError
+from warmturn.workload.conversation import MAX_IDLE_S
 from warmturn.workload.trace import Entry, Trace
-
-MAX_IDLE_S = 300.0  # or a conversation left overnight would hold its lane and send nothing
 
 
 def by_time(entries: Iterable[Entry]) -> list[Entry]:

@@ -11,7 +11,7 @@ from warmturn.cache.checkpoint import Offers
 from warmturn.cache.tree import Ids
 from warmturn.dialogue import Call, Dialogue, Json, Message, Tool
 from warmturn.errors import SetupError
-from warmturn.workload import estimate
+from warmturn.workload import estimate, shapes
 
 
 class Encoder(Protocol):
@@ -73,11 +73,7 @@ class _Exact:
 
 
 def read_message(given: Json, index: int) -> Message:
-    """Of one that `recorded` has checked. Parts that are not text are left out."""
-    content = given["content"] or ""
-    if isinstance(content, list):
-        texts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        content = "\n".join(text for text in texts if isinstance(text, str))
+    """Of one that `shapes` has made. Images and files are left out."""
     calls = given.get("tool_calls") or []
     if "function_call" in given:
         calls = [given["function_call"]]
@@ -86,7 +82,7 @@ def read_message(given: Json, index: int) -> Message:
     reasoning = given.get("reasoning_content") or given.get("reasoning")
     return Message(
         "tool" if given["role"] == "function" else given["role"],
-        content,
+        shapes.text_of(given),
         reasoning if isinstance(reasoning, str) else "",
         tuple(_call(each, f"a call in message {index}") for each in calls),
         str(given.get("tool_call_id", "")),

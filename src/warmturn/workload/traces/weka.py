@@ -9,12 +9,12 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from warmturn.cache.ending import Ending, Stop
+from warmturn.workload.jsonfile import Record
 from warmturn.workload.trace import Entry, Trace
 from warmturn.workload.traces.ids import Numbering, share_prefixes
 from warmturn.workload.traces.reader import (
     BlockSize,
     Options,
-    Record,
     Seconds,
     Tokens,
     same_block_size,
