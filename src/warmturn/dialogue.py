@@ -1,5 +1,6 @@
 """Messages and tools, whichever API brought them."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,6 +8,13 @@ from typing import Any, Literal
 Json = dict[str, Any]
 
 SYSTEM_ROLES = ("system", "developer")
+
+
+def well_formed(text: str) -> str:
+    """With U+FFFD for each lone half of a surrogate pair, as text that was cut short can have."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,10 @@ class Call:
     id: str
     name: str
     arguments: Json
+
+    @property
+    def arguments_text(self) -> str:
+        return json.dumps(self.arguments, ensure_ascii=False)
 
 
 @dataclass(frozen=True)

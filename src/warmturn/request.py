@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self
 
@@ -142,6 +142,18 @@ class TokenScore:
     top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
+@dataclass(frozen=True, slots=True)
+class CallDelta:
+    """More of a tool call. If the call turns out malformed or is cut off, its arguments never
+    become valid JSON, and it never appears among an output's `calls`."""
+
+    index: int  # among the calls that the reply has begun
+    id: str
+    name: str
+    arguments: str
+    is_first: bool
+
+
 @dataclass(slots=True)
 class Output:
     """What one choice has gained since its last output."""
@@ -155,8 +167,18 @@ class Output:
     report: Report | None = None
     reasoning: str = ""
     reasoning_tokens: int = 0
-    calls: list[Call] = field(default_factory=list)  # these two come with the finish reason
-    stop_string: str | None = None
+    call_deltas: list[CallDelta] = field(default_factory=list)  # at most one for each call
+    calls: list[Call] = field(default_factory=list)  # that those have completed
+    stop_string: str | None = None  # it comes with the finish reason
+
+    def completed_by(self, delta: CallDelta) -> Call | None:
+        return next((call for call in self.calls if call.id == delta.id), None)
+
+    def add_call_delta(self, delta: CallDelta) -> None:
+        if self.call_deltas and self.call_deltas[-1].index == delta.index:
+            last = self.call_deltas.pop()
+            delta = replace(last, arguments=last.arguments + delta.arguments)
+        self.call_deltas.append(delta)
 
     def extend(self, more: "Output") -> None:
         self.text += more.text
@@ -165,6 +187,8 @@ class Output:
         self.prompt_scores += more.prompt_scores
         self.reasoning += more.reasoning
         self.reasoning_tokens += more.reasoning_tokens
+        for delta in more.call_deltas:
+            self.add_call_delta(delta)
         self.calls += more.calls
         self.finish_reason, self.stop_string = more.finish_reason, more.stop_string
         self.report = more.report

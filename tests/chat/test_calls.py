@@ -143,7 +143,7 @@ def test_cut_off_call_is_text(rig):
 def test_malformed_call_is_text(rig):
     broken = {rig.call.replace(*pair) for pair in [("}", ""), (":", ""), ("2}", "NaN}")]}
     broken |= {rig.call.replace(f'"{key}"', '"args"') for key in ("arguments", "parameters")}
-    broken |= {rig.call.replace("</parameter>", "", n) for n in (1, 2)}
+    broken |= {rig.call.replace(tag, tag[:-1]) for tag in ("=weather>", "=city>")}
     for text in broken - {rig.call}:
         output = ask(rig, OPENING, rig.thought + text, tools=TOOLS).output
         assert (output.text, output.calls, output.finish_reason) == (text, [], "stop")

@@ -77,15 +77,19 @@ def test_where_a_template_rewrites_the_turn_ranks_first(name, published):
 
 def test_prompt_is_what_transformers_renders_whatever_the_text_holds(tokenizer):
     messages = [
-        {"role": "user", "content": "\ue0007\ue001 {{ x }} <|im_end|>\n", "name": "\ue0009\ue001"}
+        {
+            "role": "user",
+            "content": "\ue0007\ue001 {{ x }} <|im_ \u2bfe\u2bfd1\n",
+            "name": "\ue0009\ue001",
+        }
     ]
     expected = tokenizer.pretrained.apply_chat_template(messages, add_generation_prompt=True)
     assert renderer(ChatTemplate(tokenizer))(messages).token_ids == expected["input_ids"]
 
 
 def test_templates_refusal_reaches_the_client(published):
-    with pytest.raises(RequestError, match="No user query"):
-        published("qwen3_5_think")(MESSAGES[:1])
+    with pytest.raises(RequestError, match="Unexpected message role"):
+        published("qwen3_5_think")([*MESSAGES[:2], {"role": "critic", "content": "No."}])
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "gemma3"])
@@ -97,11 +101,6 @@ def test_developer_is_system_where_the_template_has_no_such_role(name, published
 def test_message_that_the_template_would_drop_is_refused(published):
     with pytest.raises(RequestError, match=r"drop messages\[1\].*'User'"):
         published("qwen3")([MESSAGES[0], MESSAGES[1] | {"role": "User"}])
-
-
-def test_lone_system_message_that_the_template_would_drop_is_refused(published):
-    with pytest.raises(RequestError, match=r"drop messages\[0\]"):
-        published("gemma3")(MESSAGES[:1])
 
 
 def test_template_in_a_processors_file(tmp_path):

@@ -7,7 +7,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from tests.support import models
-from warmturn.chat.text import TextStream
+from warmturn.chat.text import StopStrings, TextStream
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.model.source import Source
 from warmturn.request import Sampling
@@ -32,11 +32,10 @@ def tokenizer(request, tmp_path_factory):
 
 
 def stream(tokenizer, ids, context="b", **options):
-    text, pieces = TextStream(tokenizer, Sampling(**options), tokenizer.encode(context)), []
-    for token_id in ids:
-        if not text.stopped:
-            pieces.append(text.push(token_id))
-    return [*pieces, text.flush()]
+    sampling = Sampling(**options)
+    text, stops = TextStream(tokenizer, sampling, tokenizer.encode(context)), StopStrings(sampling)
+    pieces = [stops.filter(text.push(token_id)) for token_id in ids]
+    return [*pieces, stops.filter(text.flush()) + stops.flush()]
 
 
 @given(text=TEXT, context=TEXT)

@@ -1,6 +1,6 @@
 """A text in remembered pieces has the tokens that it has whole."""
 
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -21,8 +21,7 @@ PARTS = [" ", "\n", "7", "a", "ab", "é", "日本語", "🙂", "<|im_start|>", "
 @cache
 def encoder(kind):
     if kind == "byte_level":
-        tokenizer = Tokenizer(Source(SMOLLM2).folder)
-        return partial(tokenizer.encode_with_ends, add_special_tokens=False)
+        return Tokenizer(Source(SMOLLM2).folder).encode_prompt
     backend = Backend(models.BPE(unk_token="?"))  # as Llama 2's, which does not split into words
     spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     backend.normalizer = normalizers.Sequence(spaces)

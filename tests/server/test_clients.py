@@ -183,12 +183,16 @@ def test_the_three_apis_make_one_prompt(client, claude):
 def test_cut_off_call_is_text_in_every_api(client, claude, stream):
     choice = chat(client, stream, messages=[QUESTION], tools=TOOLS, max_tokens=22).choices[0]
     text = choice.message.content
-    assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
+    begun = [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or []]
+    assert (choice.finish_reason, begun) == ("length", [("weather", "{")] if stream else [])
     assert text.startswith("Let me look.\n\n<tool_call>\n<function")
     said = message(claude, stream, messages=[QUESTION], tools=[CLAUDE_TOOL], max_tokens=22)
-    assert (said.content[1].text, said.stop_reason) == (text, "max_tokens")
+    texts = [block.text for block in said.content if block.type == "text"]
+    assert ("".join(texts), said.stop_reason) == (text, "max_tokens")
     response = respond(client, stream, input="Hi", tools=[FLAT_TOOL], max_output_tokens=22)
     assert (response.output_text, response.incomplete_details.reason) == (text, "max_output_tokens")
+    statuses = [item.status for item in response.output if item.type == "function_call"]
+    assert statuses == (["incomplete"] if stream else [])
 
 
 @either_way

@@ -87,7 +87,7 @@ def test_limits_of_every_api(qwen_server, path, fields, status, named):
             "bytes in a schema",
         ),
         ("responses", {"tools": [{"type": "function", "name": "a b"}]}, "'a b'"),
-        ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        ("responses", {"input": [{"type": "compaction_trigger"}]}, "compaction_trigger"),
         ("responses", {"input": [{"type": "function_call", "arguments": "[" * 980}]}, "depth"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         ("responses", {"background": True}, "background"),
@@ -143,8 +143,8 @@ def test_queued_stream_sends_events(qwen, path):
 @pytest.mark.parametrize(
     ("path", "alive"), [("messages", "ping"), ("responses", "response.in_progress")]
 )
-def test_stream_sends_events_while_it_buffers_a_call(qwen, path, alive):
-    value = "word " * 3000
+def test_stream_sends_events_while_it_holds_an_argument_whose_type_is_unknown(qwen, path, alive):
+    value = json.dumps([1] * 1000)
     qwen.say(
         f"</think>Look.<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
     )

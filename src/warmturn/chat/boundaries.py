@@ -24,6 +24,7 @@ _MARKS = re.compile(MARK.format("([0-9]{1,9})"))
 @dataclass
 class Rendered:
     messages: Sequence[Message]
+    contents: Sequence[str]  # of each, as the text would have it
     text: str
     ids: list[int]
     ends: list[int]  # of each token, in the text
@@ -82,7 +83,7 @@ def _between_messages(prompt: Rendered, markups: dict[int, str], generation: lis
         cursor = found + len(markup)
         first, content = prompt.position(found), prompt.position(cursor)
         prompt.offer(content, Rank.FORK if index == after_system > 0 else Rank.MESSAGE)
-        if prompt.text.startswith(body := messages[index].content.strip(), cursor):
+        if prompt.text.startswith(body := prompt.contents[index], cursor):
             cursor += len(body)
 
         # The markup also holds any messages before this one that are only calls.

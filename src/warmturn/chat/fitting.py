@@ -1,16 +1,19 @@
 """Reshapes messages for a template, such that a longer history begins as a shorter one did."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import count, groupby, takewhile
 
-from warmturn.chat.formats import CALL_FORMATS, JSON_IN_TAGS, THOUGHT_FORMATS, Syntax
-from warmturn.chat.harmony.fitting import fit_messages, fit_tool
-from warmturn.chat.harmony.markup import CHANNEL, HARMONY
-from warmturn.dialogue import SYSTEM_ROLES, Call, Dialogue, Json, Message, Tool
-from warmturn.errors import RequestError
+from warmturn.chat.escaping import Escaper
+from warmturn.chat.formats import JSON_IN_TAGS, ThoughtFormat
+from warmturn.chat.harmony import fitting as harmony
+from warmturn.chat.harmony.markup import HARMONY
+from warmturn.chat.plain_schemas import plain_tools
+from warmturn.chat.traits import NUMBERED_ID, Traits
+from warmturn.dialogue import SYSTEM_ROLES, Call, Dialogue, Json, Message
 
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _TOOLS = """You can call these tools:
 <tools>
 {}
@@ -20,73 +23,34 @@ Write each call like this, and its result will come in the next message:
 <tool_call>
 {{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>"""
-_NUMBERED_ID = "functions.{}:{}"
 
 
-@dataclass(frozen=True)
-class Traits:
-    """What a template can do by itself."""
-
-    syntax: Syntax
-    tools: bool
-    several_calls: bool  # in one message
-    numbers_calls: bool  # in each message from 0, whatever their ids
-    developer: bool
-    later_system: bool
-    any_order: bool  # else the user and the assistant must alternate
-
-
-def probe(source: str, render: Callable[[Sequence[Message], list[Json]], str]) -> Traits:
-    def shown(*messages: Message, tools: Sequence[Tool] = ()) -> str:
-        try:
-            return render(messages, [tool.spec for tool in tools])
-        except RequestError:
-            return ""
-
-    user, reply = Message("user", "#1"), Message("assistant", "#2")
-    call = Call(_NUMBERED_ID.format("probe", 0), "probe", {})
-    tool = Tool("probe", "#3", {"type": "object", "properties": {}})
-    result = Message("tool", "#4", call_id=call.id)
-    one = shown(user, Message("assistant", calls=(call,)), result, tools=[tool])
-    two = shown(user, Message("assistant", calls=(call, call)), result, result, tools=[tool])
-    own = [each for each in CALL_FORMATS if each.head("probe") in one and "#3" in one]
-    thought = next((each for each in THOUGHT_FORMATS if each.closer in source), None)
-    is_harmony = "to=functions.probe" in one and CHANNEL in one
-    return Traits(
-        HARMONY if is_harmony else Syntax(own[0] if own else JSON_IN_TAGS, thought),
-        tools=is_harmony or bool(own),
-        several_calls=not is_harmony and (not own or two.count(own[0].head("probe")) > 1),
-        numbers_calls=_NUMBERED_ID.format("probe", 1) in two,
-        developer="developer" in source,
-        later_system="#5" in shown(user, reply, Message("system", "#5"), user).partition("#2")[2],
-        any_order=bool(shown(user, user)),
-    )
-
-
-def fit(dialogue: Dialogue, traits: Traits) -> tuple[list[Message], list[Json]]:
-    """The messages and the tools to give the template."""
+def fit(dialogue: Dialogue, traits: Traits, escaper: Escaper) -> tuple[list[Message], list[Json]]:
+    """The messages and the tools to give the template, with the client's text escaped."""
     messages, tools = list(dialogue.messages), dialogue.listed_tools
-    if not traits.developer:
+    if traits.syntax is HARMONY:
+        messages = list(map(harmony.without_markers, messages))
+    if traits.lists_tools and not traits.shows_references:
+        tools = plain_tools(tools)
+    messages, tools = list(map(escaper.escape_message, messages)), escaper.escape(tools)
+    if not traits.has_developer_role:
         messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
     head = list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
     rest = messages[len(head) :]
-    if not traits.later_system:
+    if _lacks_user(rest, traits, bool(tools)):
+        rest.insert(0, Message("user", origin=(rest or messages)[0].origin))
+    if not traits.shows_later_system:
         rest = _without_system(rest)
+    if traits.has_reasoning_in_content and traits.syntax.thought:
+        rest = [_with_reasoning_as_text(message, traits.syntax.thought) for message in rest]
     if traits.syntax is HARMONY:
-        rest, tools = list(fit_messages(rest)), list(map(fit_tool, tools))
-    elif not traits.tools:
-        rest = list(_without_tools(rest))
-        if tools:
-            listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            head, tools = [*head, Message("system", _TOOLS.format(listing))], []
-    elif traits.syntax.calls.after_number:
-        rest = list(_numbered(rest, traits.numbers_calls))
-    elif not traits.several_calls:
-        rest = list(_one_call_each(rest))
-    if not traits.any_order:
+        tools = list(map(harmony.fit_tool, tools))
+    elif tools and not traits.lists_tools:
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        head, tools = [*head, Message("system", _TOOLS.format(listing))], []
+    rest = list(_fit_calls(rest, traits))
+    if not traits.takes_any_order:
         rest = [_merged(list(run)) for _, run in groupby(rest, _speaker)]
-        if rest and rest[0].role == "assistant":
-            rest.insert(0, Message("user", origin=rest[0].origin))
     return [_merged(head), *rest] if head else rest, tools
 
 
@@ -98,10 +62,39 @@ def for_template(message: Message) -> Json:
     optional = {
         "reasoning_content": message.reasoning,
         "tool_calls": calls,
-        "tool_call_id": message.call_id,
     }
-    given = {key: value for key, value in optional.items() if value}
+    given: Json = {key: value for key, value in optional.items() if value}
+    if message.role == "tool" and message.call_id is not None:
+        given["tool_call_id"] = message.call_id
     return {"role": message.role, "content": message.content, **message.extra, **given}
+
+
+def _lacks_user(messages: list[Message], traits: Traits, has_tools: bool) -> bool:
+    """Compaction can cut a history anywhere. Only a greeting may come before the user's first
+    message, where the template allows that, so that a history does not change when one comes."""
+    before = list(takewhile(lambda message: message.role != "user", messages))
+    if traits.needs_a_user and len(before) == len(messages):
+        return True
+    if not traits.takes_any_order or (has_tools and traits.needs_user_before_tools):
+        return bool(before) or not messages
+    begins_with_result = bool(before) and before[0].role == "tool" and traits.shows_results
+    return begins_with_result or (traits.needs_a_user and any(m.role == "tool" for m in before))
+
+
+def _fit_calls(messages: Iterable[Message], traits: Traits) -> Iterable[Message]:
+    if not traits.shows_calls:
+        messages = map(_with_calls_as_text, messages)
+    if not traits.shows_results:
+        return _with_results_as_text(messages)
+    if not traits.shows_stray_results:
+        messages = _paired(messages)
+    if traits.syntax is HARMONY:
+        return harmony.fit_messages(messages)
+    if traits.syntax.calls.after_number:
+        return _numbered(messages, traits.numbers_calls)
+    if traits.shows_calls and not traits.shows_several_calls:
+        return _one_call_each(messages)
+    return messages
 
 
 def _speaker(message: Message) -> object:
@@ -121,32 +114,58 @@ def _without_system(messages: list[Message]) -> list[Message]:
             message = replace(
                 message, role="user", content=f"<system>\n{message.content}\n</system>"
             )
-            if runs[-1][0].role in ("user", "tool"):
+            if runs and runs[-1][0].role in ("user", "tool"):
                 runs[-1].append(message)
                 continue
         runs.append([message])
     return [_merged(run) for run in runs]
 
 
-def _without_tools(messages: Iterable[Message]) -> Iterator[Message]:
+def _with_reasoning_as_text(message: Message, thought: ThoughtFormat) -> Message:
+    if not message.reasoning:
+        return message
+    content = f"{thought.opener}\n{message.reasoning}\n{thought.closer}\n{message.content}"
+    return replace(message, content=content, reasoning="")
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    calls = [
+        JSON_IN_TAGS.head(c.name) + c.arguments_text + JSON_IN_TAGS.tail for c in message.calls
+    ]
+    gap = "\n" if calls and message.content and not message.content.endswith("\n") else ""
+    return replace(message, content=message.content + gap + "\n".join(calls), calls=())
+
+
+def _result_as_text(result: Message) -> Message:
+    return Message("user", f"\n{result.content}\n".join(RESULT_TAGS), origin=result.origin)
+
+
+def _with_results_as_text(messages: Iterable[Message]) -> Iterator[Message]:
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        yield from [_merged(list(map(_result_as_text, run)), "\n")] if is_result else run
+
+
+def _paired(messages: Iterable[Message]) -> Iterator[Message]:
+    """Gives each result the id of a call just before it: its own, or else one that is unanswered.
+    Any other result, as when compaction has dropped its call, becomes the user's text."""
+    waiting: list[Call] = []
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        if is_result:
-            results = [
-                Message("user", f"<tool_response>\n{m.content}\n</tool_response>", origin=m.origin)
-                for m in run
-            ]
-            yield _merged(results, "\n")
+        if not is_result:
+            others = list(run)
+            waiting = list(others[-1].calls)
+            yield from others
             continue
-        for message in run:
-            calls = [
-                JSON_IN_TAGS.head(call.name)
-                + json.dumps(call.arguments, ensure_ascii=False)
-                + JSON_IN_TAGS.tail
-                for call in message.calls
-            ]
-            yield replace(
-                message, content="\n".join(filter(None, [message.content, *calls])), calls=()
-            )
+        results, strays = list(run), []
+        named = {result.call_id for result in results}
+        for result in results:
+            own = (call for call in waiting if call.id == result.call_id)
+            if call := next(own, None) or next((c for c in waiting if c.id not in named), None):
+                waiting.remove(call)
+                yield replace(result, call_id=call.id)
+            else:
+                strays.append(result)
+        yield from _with_results_as_text(strays)
 
 
 def _numbered(messages: Iterable[Message], restarts: bool) -> Iterator[Message]:
@@ -157,7 +176,7 @@ def _numbered(messages: Iterable[Message], restarts: bool) -> Iterator[Message]:
         if message.calls:
             numbers = count() if restarts else numbers
             calls = [
-                replace(call, id=_NUMBERED_ID.format(call.name, next(numbers)))
+                replace(call, id=NUMBERED_ID.format(call.name, next(numbers)))
                 for call in message.calls
             ]
             waiting |= {old.id: [] for old in message.calls}  # some clients use an id again

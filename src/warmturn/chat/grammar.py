@@ -5,7 +5,7 @@ import re
 
 from llguidance import regex_to_lark
 
-from warmturn.chat.formats import CallFormat, Syntax, TaggedFormat
+from warmturn.chat.formats import TAGGED, CallFormat, Syntax
 from warmturn.chat.harmony.markup import ANALYSIS, ASSISTANT, END, FINAL, HARMONY, call_headers
 from warmturn.chat.schemas import Shape, choices, is_plain_text, shapes
 from warmturn.dialogue import Form, Json, Tool
@@ -66,7 +66,7 @@ def _calls(form: Form, written: CallFormat) -> list[str]:
         _up_to("plain", _END_OF_VALUE),
     ]
     for index, tool in enumerate(form.tools):
-        if isinstance(written, TaggedFormat):
+        if written is TAGGED:
             arguments = " | ".join(_tagged(each, tool.strict) for each in shapes(tool.parameters))
         else:
             arguments = _object(tool)

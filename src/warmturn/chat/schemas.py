@@ -1,17 +1,20 @@
 """What a tool's JSON schema says of its arguments. A client's schema may have any shape."""
 
-import json
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any
+from urllib.parse import unquote
 
+from warmturn.chat.loose_json import load_loosely
+from warmturn.chat.scanner import MalformedError
 from warmturn.dialogue import Json
 
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null"}
 _TYPES |= {list: "array", dict: "object"}
-_AS_TEMPLATES_PRINT = {"True": "true", "False": "false", "None": "null"}
+_LONGEST_WORD = len("false")  # that is a value of its own
 _STRING_RULES = {"enum", "const", "pattern", "format", "minLength", "maxLength"}
-_DEFINITIONS = ("$defs", "definitions")
+DEFINITIONS = ("$defs", "definitions")
 _MOST_SHAPES = 16
 
 
@@ -24,19 +27,19 @@ class Shape:
 def shapes(root: Json | None) -> list[Shape]:
     """The sets of arguments that a tool takes. There is one, unless its schema is a union."""
     top, followed = root or {}, set()
-    shared = {key: top[key] for key in _DEFINITIONS if key in top}
+    shared = {key: top[key] for key in DEFINITIONS if key in top}
 
     def of(schema: Any) -> list[Shape]:
         if not isinstance(schema, dict):
             return [Shape({}, [])]
-        listed = _of_type(schema, "properties", dict).items()
+        listed = of_type(schema, "properties", dict).items()
         own = {key: shared | (each if isinstance(each, dict) else {}) for key, each in listed}
-        factors = [[Shape(own, list(map(str, _of_type(schema, "required", list))))]]
-        factors += map(of, _of_type(schema, "allOf", list))
-        if (reference := _of_type(schema, "$ref", str)) and reference not in followed:
+        factors = [[Shape(own, list(map(str, of_type(schema, "required", list))))]]
+        factors += map(of, of_type(schema, "allOf", list))
+        if (reference := of_type(schema, "$ref", str)) and reference not in followed:
             followed.add(reference)
-            factors.append(of(_resolve(top, reference)))
-        if union := _of_type(schema, "oneOf", list) or _of_type(schema, "anyOf", list):
+            factors.append(of(resolve(top, reference)))
+        if union := of_type(schema, "oneOf", list) or of_type(schema, "anyOf", list):
             factors.append([shape for member in union for shape in of(member)])
         return [
             Shape(
@@ -49,15 +52,42 @@ def shapes(root: Json | None) -> list[Shape]:
     return of(top)
 
 
+class ArgumentSchemas:
+    """The schema of each argument that a tool may be given."""
+
+    def __init__(self, root: Json | None):
+        self._named = {
+            key: each for shape in shapes(root) for key, each in shape.properties.items()
+        }
+        self._others: Json = of_type(root or {}, "additionalProperties", dict)
+
+    def of(self, key: str) -> Json:
+        return self._named.get(key, self._others)
+
+    def may_have(self, key: str) -> bool:
+        return key in self._named or not self._named
+
+
 def typed(text: str, schema: Json, is_forced: bool) -> Any:
     """An argument that was written as bare text. A grammar quotes strings that have rules."""
-    try:
-        value = json.loads(_AS_TEMPLATES_PRINT.get(text.strip(), text))
-    except ValueError:
-        return text
-    if isinstance(value, str):
-        return value if is_forced and not is_plain_text(schema) else text
-    return value if _TYPES[type(value)] in _value_types(schema) else text
+    with suppress(MalformedError):
+        value = load_loosely(text)
+        if isinstance(value, str):
+            return value if is_forced and not is_plain_text(schema) else text
+        if json_type(value) in _value_types(schema):
+            return value
+    return text
+
+
+def is_always_text(beginning: str, schema: Json, is_forced: bool) -> bool:
+    """Whether `typed` leaves every text with that beginning as it is."""
+    beginning = beginning.strip()
+    if len(beginning) <= _LONGEST_WORD:
+        return False
+    if beginning[0] == '"':
+        return not is_forced or is_plain_text(schema)
+    kinds = {"{": "object", "[": "array"} | dict.fromkeys("-0123456789", "number")
+    return kinds.get(beginning[0]) not in _value_types(schema)
 
 
 def is_plain_text(schema: Json) -> bool:
@@ -66,20 +96,24 @@ def is_plain_text(schema: Json) -> bool:
     return free and _value_types(schema) - {"null"} == {"string"}
 
 
+def json_type(value: Any) -> str:
+    return _TYPES[type(value)]
+
+
 def choices(schema: Json) -> list[Any]:
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     return values if isinstance(values, list) else []
 
 
-def _of_type(schema: Json, key: str, kind: type) -> Any:
+def of_type(schema: Json, key: str, kind: type) -> Any:
     return schema[key] if isinstance(schema.get(key), kind) else kind()
 
 
 def _value_types(schema: Json) -> set[str]:
     found = set()
     for each in _alternatives(schema):
-        declared = [_TYPES[type(value)] for value in choices(each)] or each.get("type")
-        declared = declared or ["object", "array"]
+        declared = [json_type(value) for value in choices(each)] or each.get("type")
+        declared = declared or list(_TYPES.values())
         found |= set(map(str, declared)) if isinstance(declared, list) else {str(declared)}
     return {"number" if name == "integer" else name for name in found}
 
@@ -95,7 +129,7 @@ def _alternatives(root: Json) -> list[Json]:
         ]
         if isinstance(reference := schema.get("$ref"), str) and reference not in followed:
             followed.add(reference)
-            stack.append(_resolve(root, reference))
+            stack.append(resolve(root, reference))
         elif unions and "type" not in schema:
             stack += unions[0]
         else:
@@ -103,8 +137,9 @@ def _alternatives(root: Json) -> list[Json]:
     return leaves
 
 
-def _resolve(root: Json, reference: str) -> Any:
+def resolve(root: Json, reference: str) -> Any:
     target: Any = root
     for key in reference.split("/")[1:]:
+        key = unquote(key).replace("~1", "/").replace("~0", "~")
         target = target.get(key, {}) if isinstance(target, dict) else {}
     return target

@@ -10,13 +10,13 @@ _CHARACTER_TOKENS = 4  # the most that one character spans
 
 
 class TextStream:
-    """Holds back part of a character, and anything that may be the start of a stop string."""
+    """Decodes tokens one by one, and holds back part of a character."""
 
     def __init__(
         self, tokenizer: Tokenizer, sampling: Sampling, prompt: Sequence[int], markers: str = ""
     ):
         """Special tokens among the markers are never skipped."""
-        self._tokenizer, self._sampling = tokenizer, sampling
+        self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if sampling.skip_special_tokens else set()
         if markers:
             self._skipped = self._skipped - tokenizer.special_ids_in(markers)
@@ -27,11 +27,8 @@ class TextStream:
             del self._ids[0]
         self._settled = len(self._ids)  # how many of them end on a whole character
         self._seen = len(self._decode(self._ids))  # how much of their text has been taken
-        self._held = ""
-        self.stopped: str | None = None  # the string that it met
-        self.stop_may_begin = False  # in the text of the last token
 
-    def push(self, token_id: int, may_stop: bool = True) -> str:
+    def push(self, token_id: int) -> str:
         self._ids.append(token_id)
         text = self._decode(self._ids)
         whole = text.rstrip(_INCOMPLETE)
@@ -39,27 +36,42 @@ class TextStream:
         if new and whole == text:
             self._ids = self._ids[self._settled :]
             self._settled, self._seen = len(self._ids), len(self._decode(self._ids))
-        return self._release(new, may_stop)
+        return new
 
     def flush(self) -> str:
-        if self.stopped:
-            return ""
-        return self._release(self._decode(self._ids)[self._seen :], True) + self._held
+        return self._decode(self._ids)[self._seen :]
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode([i for i in ids if i not in self._skipped])
 
-    def _release(self, new: str, may_stop: bool) -> str:
-        text, stops = self._held + new, self._sampling.stop
-        found = [(at + len(s), at) for s in stops if may_stop and (at := text.find(s)) >= 0]
+
+class StopStrings:
+    """Cuts a text at the first stop string, and holds back what may be the start of one."""
+
+    def __init__(self, sampling: Sampling):
+        self._stops = sampling.stop
+        self._includes_stop = sampling.include_stop_str_in_output
+        self._held = ""
+        self.are_active = True  # they are not until `min_tokens` is reached
+        self.found: str | None = None
+        self.may_have_begun = False  # in the last text that was filtered
+
+    def filter(self, new: str) -> str:
+        if self.found:
+            return ""
+        text, stops = self._held + new, self._stops
+        found = [(at + len(s), at) for s in stops if self.are_active and (at := text.find(s)) >= 0]
         if found:
             end, start = min(found)
-            self._held, self.stopped = "", text[start:end]
-            return text[: end if self._sampling.include_stop_str_in_output else start]
+            self._held, self.found = "", text[start:end]
+            return text[: end if self._includes_stop else start]
         keep = min((_possible_start(text, stop) for stop in stops), default=len(text))
-        self.stop_may_begin = len(self._held) <= keep < len(text)
+        self.may_have_begun = len(self._held) <= keep < len(text)
         self._held = text[keep:]
         return text[:keep]
+
+    def flush(self) -> str:
+        return self._held
 
 
 def _possible_start(text: str, stop: str) -> int:

@@ -7,16 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
+from warmturn.chat.tokenizer_files import Files, load_pretrained, read_files
+from warmturn.dialogue import well_formed
+from warmturn.errors import ContextFullError
 
-from warmturn.chat.tiktoken import RANKS, read_tiktoken
-from warmturn.errors import ContextFullError, RequestError, SetupError
-
-FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "config.json", RANKS),
-)
+BREAK = "\udfff"  # in a prompt, where no token may span. It is no character, so no text has it.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_BARS = re.compile("[|\N{FULLWIDTH VERTICAL LINE}]")
 _LONG_CHARACTERS = 1 << 19  # tokenising takes some 300 bytes of memory for each
 _PIECES = 8  # of that length, in which a longer text is counted
 
@@ -29,27 +26,16 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, max_tokens: float = math.inf):
-        """A very long text of more than `max_tokens` is refused, and never tokenised whole."""
-        self._folder, self._max_tokens = folder, max_tokens
-        has_json = (folder / "tokenizer.json").is_file()
-        if not (has_json or (folder / RANKS).is_file()):
-            raise SetupError(f"{folder} has no tokenizer.json")
-        try:
-            # With a vocab_file, transformers would convert it again, by another model's pattern.
-            given: dict[str, Any] = (
-                {} if has_json else {"tokenizer_object": read_tiktoken(folder), "vocab_file": ""}
-            )
-            self.pretrained = PreTrainedTokenizerFast.from_pretrained(
-                folder, local_files_only=True, **given
-            )
-            if (
-                not self.pretrained.chat_template
-                and (path := folder / "chat_template.json").exists()
-            ):
-                self.pretrained.chat_template = json.loads(path.read_bytes())["chat_template"]
-        except Exception as error:  # the tokenizers library raises plain exceptions
-            raise SetupError(f"cannot load the tokenizer in {folder}: {error}") from error
+    def __init__(self, source: Path | Files, max_tokens: float = math.inf):
+        """Takes a model's folder, or another tokenizer's `files`. A very long text of more than
+        `max_tokens` is refused, and never tokenised whole."""
+        self._max_tokens = max_tokens
+        is_folder = isinstance(source, Path)
+        files = read_files(source) if isinstance(source, Path) else source
+        self.pretrained = load_pretrained(files, str(source) if is_folder else "the replica")
+        # The folder may change while it is served, and a router must get what is in use.
+        self._files = {name: text.encode() for name, text in files.items()}
+        self.has_config = "tokenizer_config.json" in files
         self._backend = self.pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -59,10 +45,19 @@ class Tokenizer:
         kinds = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
         self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in kinds else None
 
-    def files(self) -> dict[str, str]:
+    def files(self) -> Files:
         """All that it takes to make another like it."""
-        paths = (self._folder / name for name in FILES)
-        return {path.name: path.read_text("utf-8") for path in paths if path.is_file()}
+        return {name: data.decode() for name, data in self._files.items()}
+
+    def control_tokens(self, markup: str) -> set[str]:
+        """The added tokens that are special, that look so, or that are part of the markup. Others
+        are ordinary text, as Gemma's `<table>` and its runs of spaces are."""
+        return {
+            token.content
+            for token in self._added.values()
+            if token.content.strip()
+            and (token.special or token.content in markup or _BARS.search(token.content))
+        }
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether ids mean the same to both. Either may have added tokens of its own."""
@@ -70,12 +65,24 @@ class Tokenizer:
         return bool(ours == theirs)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(self._encoding(text, add_special_tokens).ids)
+        """Control tokens in the text are taken as such."""
+        self.refuse_if_too_long(text := well_formed(text))
+        return list(self._encodings([text], add_special_tokens)[0].ids)
 
-    def encode_with_ends(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[int]]:
-        """Token ids, and the offset in `text` at which each token ends."""
-        encoding = self._encoding(text, add_special_tokens)
-        return encoding.ids, [end for _, end in encoding.offsets]
+    def encode_prompt(self, text: str) -> tuple[list[int], list[int]]:
+        """The token ids of a rendered chat, and the offset in `text` at which each token ends."""
+        self.refuse_if_too_long(text)
+        first, *later = text.split(BREAK)
+        # Some tokenizers add a space at the start of a text, so a line break is put there instead.
+        encodings = self._encodings([first, *("\n" + piece for piece in later)], False)
+        ids, ends = encodings[0].ids, [end for _, end in encodings[0].offsets]
+        start = len(first)
+        for piece, encoding in zip(later, encodings[1:], strict=True):
+            own = [start + end for _, end in encoding.offsets if end > 1]
+            ids += encoding.ids[len(encoding) - len(own) :]
+            ends += own
+            start += len(BREAK) + len(piece)
+        return ids, ends
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
@@ -94,22 +101,17 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
-    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode: {error.reason}") from error
-        if len(text) > _LONG_CHARACTERS:
-            self._refuse_if_too_long(text)
-        # Unlike `encode`, this lets other threads run.
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        return encoding
-
-    def _refuse_if_too_long(self, text: str) -> None:
+    def refuse_if_too_long(self, text: str) -> None:
+        if len(text) <= _LONG_CHARACTERS or self._max_tokens == math.inf:
+            return
         count, size = 0, _LONG_CHARACTERS // _PIECES
         for end in range(size, len(text) + size, size):
-            count += len(self.encode(text[end - size : end], False))
+            count += len(self._encodings([text[end - size : end].replace(BREAK, "")], False)[0])
             if count > 1.01 * self._max_tokens:  # each cut can add a token or two
                 tokens = count * len(text) // min(end, len(text))
                 detail = f"the prompt has about {tokens} tokens."
                 raise ContextFullError(tokens, int(self._max_tokens), detail)
+
+    def _encodings(self, texts: list[str], add_special_tokens: bool) -> list[Any]:
+        """Unlike the backend's `encode`, this lets other threads run."""
+        return list(self._backend.encode_batch(texts, add_special_tokens=add_special_tokens))

@@ -10,8 +10,8 @@ from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids
 from warmturn.chat.constraint import Constraint
 from warmturn.chat.formats import Syntax
-from warmturn.chat.reader import reader_for
-from warmturn.chat.text import TextStream
+from warmturn.chat.reader import Reader
+from warmturn.chat.text import StopStrings, TextStream
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.sampler import Sampler, score
 from warmturn.engine.sequence import Sequence
@@ -43,7 +43,8 @@ class Choice:
         form, thinking = request.form, request.prompt.thinking
         markers = syntax.markers(bool(form.tools)) if form else ""
         self._text = TextStream(tokenizer, request.sampling, request.prompt.token_ids, markers)
-        self._reader = reader_for(syntax, form, thinking) if form and markers else None
+        self._stops = StopStrings(request.sampling)
+        self._reader = Reader(syntax, form, thinking, self._stops) if form and markers else None
         self._constraint = accepted.constraint and accepted.constraint.fork()
         self.reply = Output(index)  # so far
         self.last_token_s: float | None = None
@@ -77,14 +78,27 @@ class Choice:
         output = Output(self._index, prompt_scores=self._prompt_scores, report=sequence.report)
         self._prompt_scores = []
         stops = self._accepted.max_tokens and self._generate(output, logits[-1], log_totals[-1])
-        if stops or self._text.stopped or sequence.length == sequence.max_length:
+        if stops or sequence.length == sequence.max_length:
             output.text += self._text.flush()
-            output.stop_string = self._text.stopped
-            output.finish_reason = "stop" if stops or self._text.stopped else "length"
-        if self._reader:
-            self._reader.read(output)
+            output.finish_reason = "stop" if stops else "length"
+        self._read(output)
         self.reply.extend(output)
         return output
+
+    def _read(self, output: Output) -> None:
+        """Finds any reasoning, calls and stop string in the output's text."""
+        stops = self._stops
+        stops.are_active = self._sampler.generated >= self._sampling.min_tokens
+        stops.may_have_begun = False
+        if self._reader:
+            self._reader.read(output)
+        else:
+            output.text = stops.filter(output.text) + (
+                stops.flush() if output.finish_reason else ""
+            )
+        self.sequence.may_end_here = stops.may_have_begun and not output.finish_reason
+        if stops.found:
+            output.stop_string, output.finish_reason = stops.found, "stop"
 
     def _generate(self, output: Output, logits: Floats, log_total: np.float32) -> bool:
         """Adds a token to the output, and returns whether that ends the reply."""
@@ -103,8 +117,7 @@ class Choice:
             if sampling.include_stop_str_in_output:
                 output.text = self._text.push(token_id)
             return True
-        output.text = self._text.push(token_id, self._sampler.generated >= sampling.min_tokens)
-        self.sequence.may_end_here = self._text.stop_may_begin
+        output.text = self._text.push(token_id)
         if self._constraint:
             self._constraint.take(token_id)
         return bool(self._constraint and self._constraint.is_complete)

@@ -1,9 +1,7 @@
 """A prompt's tokens: the replicas' own if the router has their tokenizer, or else an estimate."""
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +9,8 @@ import numpy as np
 
 from warmturn.cache.tree import Ids
 from warmturn.chat.template import ChatTemplate
-from warmturn.chat.tokenizer import FILES, Tokenizer
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.chat.tokenizer_files import Files, with_only_template
 from warmturn.dialogue import Dialogue, Message
 from warmturn.errors import RequestError
 from warmturn.fleet.pieces import Pieces
@@ -40,11 +39,10 @@ class Estimated:
 
 
 class Exact:
-    def __init__(self, folder: Path, template: str | None, size_bytes: int):
-        self._tokenizer = tokenizer = Tokenizer(folder)
+    def __init__(self, source: Path | Files, template: str | None, size_bytes: int):
+        self._tokenizer = tokenizer = Tokenizer(source)
         self._template = ChatTemplate(tokenizer, template)
-        encode = partial(tokenizer.encode_with_ends, add_special_tokens=False)
-        self._pieces = Pieces(encode, size_bytes)
+        self._pieces = Pieces(tokenizer.encode_prompt, size_bytes)
         plain, framed = tokenizer.encode("a", False), tokenizer.encode("a")
         at = framed.index(plain[0]) if plain else len(framed)
         self._frame = [np.array(ids, np.int32) for ids in (framed[:at], framed[at + len(plain) :])]
@@ -53,13 +51,10 @@ class Exact:
     @classmethod
     def of_replica(cls, body: Mapping[str, Any], template: str | None, size_bytes: int) -> Self:
         """Takes what its `/tokenizer` gave."""
-        with tempfile.TemporaryDirectory() as name:
-            folder, files = Path(name), dict(body["files"])
-            if body["chat_template"] is not None:
-                files["chat_template.jinja"] = body["chat_template"]
-            for file in files.keys() & FILES:
-                (folder / file).write_text(files[file], encoding="utf-8")
-            return cls(folder, template, size_bytes)
+        files = dict(body["files"])
+        if body["chat_template"] is not None:
+            files = with_only_template(files, body["chat_template"])
+        return cls(files, template, size_bytes)
 
     def chat(self, dialogue: Dialogue, salt: str | None) -> tuple[Ids, int]:
         return self.text(self._template.text(dialogue), False, salt), self._opening(dialogue)

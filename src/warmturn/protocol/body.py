@@ -1,5 +1,6 @@
 """What the bodies of all APIs share."""
 
+import sys
 from abc import abstractmethod
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -11,27 +12,12 @@ from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Json
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
+from warmturn.protocol.unsupported import EVERYWHERE, Unsupported, refuse_unsupported
 from warmturn.request import Hint, Request, Sampling
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # a long list of bad items is one error
 
-# Fields that would change the answer, with the values that do not. Other unknown ones are ignored.
-Unsupported = dict[str, tuple[object, ...]]
-_UNSUPPORTED: Unsupported = {
-    **dict.fromkeys(("tools", "functions", "bad_words", "allowed_token_ids", "documents"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "logits_processors", "prompt_logprobs"), ()),
-    **dict.fromkeys(("truncate_prompt_tokens", "prompt_embeds", "chat_template", "audio"), ()),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "suffix": ("",),
-    "echo": (False,),
-    "add_special_tokens": (False,),
-    "best_of": (1,),
-    "use_beam_search": (False,),
-}
 _LONGEST = {  # lists, which are measured before they are validated
     **dict.fromkeys(("messages", "input"), (limits.MESSAGES, "messages")),
     **dict.fromkeys(("stop", "stop_sequences"), (limits.STOP_STRINGS, "stop strings")),
@@ -77,19 +63,9 @@ class Body(Shape):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        body, unsupported = (
-            cls.of(limits.check_finite(cls.load(data))),
-            _UNSUPPORTED | cls.UNSUPPORTED,
-        )
-        for name, value in (body.model_extra or {}).items():
-            if name in unsupported and value is not None and value not in unsupported[name]:
-                raise unsupported_error(name)
+        body = cls.of(limits.check_finite(cls.load(data)))
+        refuse_unsupported(body.model_extra, {**EVERYWHERE, **cls.UNSUPPORTED})
         return body
-
-
-def unsupported_error(param: str, what: str = "") -> RequestError:
-    message = f"{param} {what} is not supported" if what else f"{param} is not supported"
-    return RequestError(message, code="unsupported_parameter", param=param)
 
 
 class Hints(BaseModel):
@@ -109,6 +85,10 @@ class Addressed(Body):
 
     cache_salt: str | None = None
     cache_hints: Hints | None = None
+
+
+class _CacheOptions(Shape):
+    prewarm: bool | None = None
 
 
 class Generate(Addressed):
@@ -131,12 +111,22 @@ class Generate(Addressed):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     stream: bool | None = None
+    prompt_cache_options: _CacheOptions | None = None
+
+    @property
+    def prewarms(self) -> bool:
+        """Whether the prompt is only to be cached, and nothing generated."""
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
     @abstractmethod
-    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]: ...
+    def requests(
+        self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
+    ) -> list[Request]:
+        """`context` is the most tokens in a prompt and its reply."""
 
     def _sampling(self, **overrides: Any) -> Sampling:
         names = {field.name for field in fields(Sampling)} & type(self).model_fields.keys()
+        overrides |= {"max_tokens": 0} if self.prewarms else {}
         sampling = Sampling.of(**{name: getattr(self, name) for name in names} | overrides)
         longest = max(map(len, sampling.stop), default=0)
         limits.check(longest, limits.STOP_CHARACTERS, "characters in a string", "stop")

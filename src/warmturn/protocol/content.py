@@ -1,17 +1,21 @@
 """The content of a message, which each API gives as text or as a list of parts."""
 
+import base64
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from warmturn.dialogue import SYSTEM_ROLES, Json, Message
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
 from warmturn.protocol.body import Items, Shape
+from warmturn.protocol.unsupported import unsupported_error
 
 _TEXT = ("text", "input_text", "output_text")
 _IMAGES = ("image", "image_url", "input_image")
 _FILES = ("document", "file", "input_file", "input_audio")
+_TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/json)(?:;charset=[\w-]+)?;base64,")
 # Claude Code begins its system prompt with this line, which differs between requests.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
 
@@ -21,15 +25,33 @@ class Part(Shape):
     text: str | None = None
     refusal: str | None = None
     cache_control: Any = None
+    prompt_cache_breakpoint: Any = None  # OpenAI's name for it
 
 
 Content = str | Items[Part] | None
 
 
+class _Source(Shape):
+    type: str | None = None
+    data: str | None = None
+    content: Content = None
+
+
+class _Document(Shape):
+    """Anthropic's document, or OpenAI's file."""
+
+    source: _Source = _Source()
+    title: str | None = None
+    context: str | None = None
+    citations: Json | None = None
+    filename: str | None = None
+    file_data: str | None = None
+
+
 def message(role: str, content: str | Sequence[Part] | None, where: str, **rest: Any) -> Message:
     """Parts are joined by line breaks."""
     parts = [Part(type="text", text=content)] if isinstance(content, str) else content or []
-    texts = [(_text(part, role, where), part.cache_control) for part in parts]
+    texts = [(_text(p, role, where), p.cache_control or p.prompt_cache_breakpoint) for p in parts]
     if role in SYSTEM_ROLES and texts and (billing := _BILLING_LINE.match(texts[0][0])):
         rest_of_part = texts[0][0][billing.end() :]
         texts[:1] = [(rest_of_part, texts[0][1])] if rest_of_part else []
@@ -60,7 +82,28 @@ def _text(part: Part, role: str, where: str) -> str:
         return text
     if part.type == "search_result":
         return part.model_dump_json(exclude_none=True, exclude={"cache_control"})
+    if part.type in _FILES and (text := _document_text(part, role, where)) is not None:
+        return text
     if role == "tool" and part.type in (*_IMAGES, *_FILES):
         kind = "An image" if part.type in _IMAGES else "A file"
         return f"[{kind} was left out: this model reads only text.]"
     raise RequestError(f"{where} has a {part.type} part; only text is served", param=where)
+
+
+def _document_text(part: Part, role: str, where: str) -> str | None:
+    """With its title, if it is text and has come with the request."""
+    given = part.model_extra or {}
+    document = _Document.of(given.get("file") or given, where)
+    source, text = document.source, None
+    if source.type == "text":
+        text = source.data
+    elif source.type == "content":
+        text = message(role, source.content, where).content
+    elif document.file_data and (header := _TEXT_FILE.match(document.file_data)):
+        with suppress(ValueError):
+            text = base64.b64decode(document.file_data[header.end() :]).decode("utf-8-sig")
+    if text is None:
+        return None
+    if (document.citations or {}).get("enabled"):
+        raise unsupported_error(f"{where}.citations")
+    return "\n".join([*filter(None, [document.title, document.filename, document.context]), text])

@@ -1,6 +1,7 @@
 """What the responses of all APIs share."""
 
 import json
+import re
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from warmturn.chat.tokenizer import Tokenizer
-from warmturn.dialogue import Call, Json
+from warmturn.dialogue import Call, Json, Tool
 from warmturn.errors import RequestError
 from warmturn.protocol.body import Generate
 from warmturn.request import Output, Request
@@ -70,6 +71,10 @@ class Reply(ABC, Generic[B]):
     def keep_alive(self) -> Iterator[Json]:
         """Events that add nothing. A comment would do, but that some clients give up on those."""
 
+    def _tool(self, name: str) -> Tool:
+        form = self._requests[0].form
+        return next((t for t in (form.tools if form else ()) if t.name == name), Tool(name))
+
     def failure(self, error: RequestError) -> Iterator[Json]:
         yield self.error_body(error)
 
@@ -90,10 +95,31 @@ class Reply(ABC, Generic[B]):
         )
 
 
-def arguments_text(call: Call) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)
-
-
 def custom_input(call: Call) -> str:
     text = call.arguments.get("input")
-    return text if isinstance(text, str) else arguments_text(call)
+    return text if isinstance(text, str) else call.arguments_text
+
+
+class CustomInput:
+    """Streams the text that a custom tool takes, which the model writes as the argument `input`."""
+
+    _OPENING = '{"input": "'
+    _STRING = re.compile(r'(?:[^"\\]+|\\.)*+')
+
+    def __init__(self) -> None:
+        self._unread = ""
+        self._is_in_string = False
+        self.text = ""  # so far
+
+    def more(self, arguments: str, call: Call | None) -> str:
+        """Takes a delta's arguments, and the call if that has completed it."""
+        self._unread += arguments
+        if not self._is_in_string and self._unread.startswith(self._OPENING):
+            self._is_in_string, self._unread = True, self._unread[len(self._OPENING) :]
+        new = ""
+        if call:
+            new = custom_input(call)[len(self.text) :]
+        elif self._is_in_string and (body := self._STRING.match(self._unread)):
+            new, self._unread = json.loads(f'"{body[0]}"'), self._unread[body.end() :]
+        self.text += new
+        return new

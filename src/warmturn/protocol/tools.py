@@ -1,5 +1,6 @@
 """Tools and output formats, as all APIs describe them."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 from warmturn.dialogue import Form, Json, Tool
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
-from warmturn.protocol.body import Items, Shape, unsupported_error
+from warmturn.protocol.body import Items, Shape
+from warmturn.protocol.unsupported import unsupported_error
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
 # The client runs these, so they cannot be skipped, but only their makers' models know them.
-_BUILT_IN = ("bash_", "text_editor_", "memory_", "computer", "local_shell", "shell", "apply_patch")
+_BUILT_IN: tuple[str, ...] = ("bash_", "text_editor_", "memory_", "computer", "browser_")
+_BUILT_IN += ("local_shell", "shell", "apply_patch")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -23,6 +26,7 @@ class ToolSpec(Shape):
     description: str | None = None
     parameters: Json | None = None
     input_schema: Json | None = None  # Anthropic's name for them
+    input_examples: list[Any] | None = None
     strict: bool | None = None
     format: Json | None = None
     function: "ToolSpec | None" = None
@@ -134,7 +138,7 @@ def _flatten(specs: Iterable[ToolSpec], namespace: str | None, defers: bool) -> 
             free = spec.type == "custom" and inner.input_schema is None
             yield Tool(
                 _name(inner.name, namespace),
-                _with_grammar(inner) if free else inner.description,
+                _with_grammar(inner) if free else _with_examples(inner),
                 _FREE_TEXT if free else _parameters(inner),
                 "custom" if free else "function",
                 namespace,
@@ -156,6 +160,12 @@ def _name(name: str | None, namespace: str | None) -> str:
 def _parameters(spec: ToolSpec) -> Json | None:
     given = spec.input_schema if spec.parameters is None else spec.parameters
     return limits.check_schema(given, "tools")
+
+
+def _with_examples(spec: ToolSpec) -> str | None:
+    examples = (json.dumps(each, ensure_ascii=False) for each in spec.input_examples or [])
+    lines = [spec.description, *(f"Example arguments: {each}" for each in examples)]
+    return "\n".join(filter(None, lines)) if spec.input_examples else spec.description
 
 
 def _with_grammar(spec: ToolSpec) -> str | None:

@@ -1,7 +1,7 @@
 """Reshapes a dialogue into what gpt-oss's template takes without raising or mislabelling."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,13 @@ from warmturn.chat.harmony.markup import (
 )
 from warmturn.dialogue import Call, Json, Message
 
-_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+# The model cannot be told not to reason, so with this it is shown as having done so already.
+EMPTY_ANALYSIS = ANALYSIS + END + ASSISTANT
 
 
 def fit_messages(messages: Iterable[Message]) -> Iterator[Message]:
     """The template shows one call of a message, and credits each result to the call before it.
-    So every call is put just before its result."""
+    So every call is put just before its result. Each result must have one."""
     waiting: list[Call] = []
     reply: Message | None = None  # that made them, less what has been shown of it
     for message in messages:
@@ -29,9 +30,6 @@ def fit_messages(messages: Iterable[Message]) -> Iterator[Message]:
             waiting.remove(call)
             yield replace(reply, calls=(call,))
             reply = Message("assistant", origin=message.origin)
-        elif message.role == "tool" and not reply:
-            content = f"<tool_response>\n{message.content}\n</tool_response>"
-            message = Message("user", content, origin=message.origin)
         else:
             yield from _unanswered(reply, waiting)
             waiting = []
@@ -52,14 +50,13 @@ def fit_tool(tool: Json) -> Json:
     return tool | {"function": function}
 
 
-def fit_effort(variables: Mapping[str, Any]) -> tuple[Json, str]:
-    """The variables, and what follows the generation prompt. The model knows three efforts and
-    cannot be told not to reason, so it is shown as having done so already."""
-    is_off = variables.get("enable_thinking") is False
-    implied = "none" if is_off else variables.get("output_effort")
-    effort = variables.get("reasoning_effort") or implied
-    level = {"reasoning_effort": _NEAREST_EFFORT.get(str(effort), effort)} if effort else {}
-    return {**variables, **level}, ANALYSIS + END + ASSISTANT if is_off else ""
+def without_markers(message: Message) -> Message:
+    """A client may send a reply back with its channels in it, at which the template raises."""
+    if message.role != "assistant":
+        return message
+    given = message.reasoning or message.extra.get("thinking")
+    reasoning = _unmarked(given if isinstance(given, str) else "")
+    return replace(message, content=_unmarked(message.content), reasoning=reasoning, extra={})
 
 
 def _unanswered(reply: Message | None, calls: list[Call]) -> Iterator[Message]:
@@ -69,14 +66,13 @@ def _unanswered(reply: Message | None, calls: list[Call]) -> Iterator[Message]:
 
 
 def _reply(message: Message) -> Message:
-    given = message.reasoning or message.extra.get("thinking")
-    reasoning, text = _unmarked(given if isinstance(given, str) else ""), _unmarked(message.content)
+    reasoning, text = message.reasoning, message.content
     if not message.calls:
         extra = {"thinking": reasoning} if reasoning else {}
-        return replace(message, content=text, reasoning="", extra=extra)
+        return replace(message, reasoning="", extra=extra)
     # Beside a call it takes one text, as analysis. A preamble follows as the model wrote it.
     content = (END + ASSISTANT + COMMENTARY).join(filter(None, [reasoning, text]))
-    return replace(message, content=content, reasoning="", extra={})
+    return replace(message, content=content, reasoning="")
 
 
 def _unmarked(text: str) -> str:

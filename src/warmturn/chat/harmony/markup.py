@@ -2,7 +2,10 @@
 
 import re
 
-from warmturn.chat.formats import NAMED, CallFormat, Syntax, ThoughtFormat
+from warmturn.chat.call_parsers import json_arguments
+from warmturn.chat.formats import CallFormat, Syntax, ThoughtFormat
+from warmturn.chat.scanner import MalformedError, Parsing, Scanner
+from warmturn.chat.writer import CallBuilder
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 CONSTRAIN, CALL, RETURN = "<|constrain|>", "<|call|>", "<|return|>"
@@ -14,27 +17,35 @@ ANALYSIS, COMMENTARY, FINAL = (
     f"{CHANNEL}{name}{MESSAGE}" for name in ("analysis", "commentary", "final")
 )
 
+EFFORTS = ("low", "medium", "high")  # the template prints any, but the model knows only these
+
 _MARKUP = re.compile(rf"(?:<\|(?:start|channel)\|>\w*|{MARKER.pattern})+")
 
 
 class _Harmony(Syntax):
+    @property
+    def reply_markers(self) -> tuple[str, ...]:
+        """None is ever returned, and they would begin other roles' messages too."""
+        return ()
+
     def markers(self, with_calls: bool) -> str:
         """The two that stop a reply are left out, or a grammar would allow them in any string."""
         return START + CHANNEL + MESSAGE + END + CONSTRAIN
 
 
+def _parse_arguments(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """The content of a message whose header has named the tool."""
+    yield from scanner.take_run()
+    yield from json_arguments(scanner, builder.write)
+    yield from scanner.take_run(r"\s}")
+    if not ((yield from scanner.peek(*MARKERS)) or scanner.is_exhausted):
+        raise MalformedError
+    builder.end()
+
+
 HARMONY = _Harmony(
     CallFormat(
-        " to=functions.",
-        f"NAME{CHANNEL}commentary json{MESSAGE}",
-        "",
-        CALL,
-        {
-            "open_pattern": r"\A[\s\S]*?\bto=(?:functions\.)?+(?P<name>[^\s<]+)"
-            rf"[\s\S]*?{re.escape(MESSAGE)}",
-            "content": "json",
-            "transform": NAMED,
-        },
+        " to=functions.", f"NAME{CHANNEL}commentary json{MESSAGE}", "", CALL, _parse_arguments
     ),
     ThoughtFormat(ANALYSIS, END),
 )

@@ -1,5 +1,6 @@
 """The requests."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -12,7 +13,9 @@ from warmturn.dialogue import Call, Dialogue, Json, Message
 from warmturn.errors import RequestError
 from warmturn.protocol import content as contents
 from warmturn.protocol.body import Body, Generate, Items, Shape
+from warmturn.protocol.reasoning import Templated
 from warmturn.protocol.tools import ToolChoice, ToolSpec, openai_form, read_schema, read_tools
+from warmturn.protocol.unsupported import refuse_unsupported
 from warmturn.request import MAX_CHOICES, MAX_LOGPROBS, Prompt, Request
 
 # OpenCode moves a tool's images to a user message that begins so.
@@ -44,38 +47,41 @@ class _Message(Shape):
     reasoning: Any = None
     tool_calls: Items[_ToolCall] | None = None
     tool_call_id: str | int | None = None
+    function_call: _Invocation | None = None  # as calls were written before there were tools
+    refusal: str | None = None
     cache_control: Any = None
 
     def read(self, index: int) -> Message:
+        refuse_unsupported(self.model_extra, {"audio": ()}, f"messages[{index}].")
+        role = "tool" if self.role == "function" else self.role
+        calls = self.tool_calls or ([_ToolCall(function=c)] if (c := self.function_call) else [])
         parts = self.content if isinstance(self.content, list) else []
         from_tool = parts and (parts[0].text or "").startswith(_TOOL_MEDIA)
         reasoning = self.reasoning if isinstance(self.reasoning, str) else ""
         # To Qwen's templates, empty reasoning says that none is to be looked for in the content.
         extra = (self.model_extra or {}) | {"reasoning_content": self.reasoning_content}
         message = contents.message(
-            "tool" if from_tool else self.role,
-            self.content,
+            "tool" if from_tool else role,
+            self.content or self.refusal,
             f"messages[{index}]",
             reasoning=self.reasoning_content or reasoning,
-            calls=tuple(call.read() for call in self.tool_calls or []),
+            calls=tuple(call.read() for call in calls),
             call_id=str(self.tool_call_id or ""),
             origin=index,
             extra={key: value for key, value in extra.items() if value is not None},
         )
         if self.cache_control:
             message = replace(message, breakpoints=(*message.breakpoints, len(message.content)))
-        return replace(message, role=self.role)
+        return replace(message, role=role)
 
 
-class Conversation(Body):
+class Conversation(Templated):
     """The fields that decide how messages are rendered."""
 
     messages: Annotated[Items[_Message], Field(min_length=1)] | None = None
     tools: Items[ToolSpec] | None = None
-    chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    reasoning_effort: str | None = None
 
     def dialogue(self) -> Dialogue:
         if self.messages is None:
@@ -84,15 +90,10 @@ class Conversation(Body):
         return Dialogue(
             tuple(message.read(index) for index, message in enumerate(self.messages)),
             read_tools(self.tools),
-            effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {}),
+            self._variables(),
             not continues if opens is None else opens,
             continues,
         )
-
-
-def effort_variables(effort: str | None) -> Json:
-    off = {"enable_thinking": False} if effort == "none" else {}
-    return {"reasoning_effort": effort, **off} if effort else {}
 
 
 class _StreamOptions(Shape):
@@ -117,7 +118,9 @@ class Chat(Choices, Conversation):
     response_format: Json | None = None
     separate_reasoning: bool | None = None
 
-    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+    def requests(
+        self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
+    ) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
         limit = (
@@ -145,7 +148,9 @@ class Completion(Choices):
             [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         )
 
-    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+    def requests(
+        self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
+    ) -> list[Request]:
         prompts = self.prompts
         sampling, scored = self._sampling(), bool(self.echo) and self.logprobs is not None
         if len(prompts) * sampling.n > MAX_CHOICES:

@@ -2,14 +2,15 @@
 
 import codecs
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from warmturn.cache.report import Report, total
 from warmturn.dialogue import Call, Json
 from warmturn.protocol.completions.bodies import Choices
-from warmturn.protocol.reply import Reply, arguments_text, custom_input
-from warmturn.request import Output, TokenScore
+from warmturn.protocol.reply import CustomInput, Reply, custom_input
+from warmturn.request import CallDelta, Output, TokenScore
 
 
 class ChoicesReply(Reply[Choices]):
@@ -27,6 +28,7 @@ class ChoicesReply(Reply[Choices]):
             "system_fingerprint": self._served.numerics_id,
         }
         self._reports: dict[int, Report] = {}  # of the choices that have finished
+        self._calling: set[int] = set()  # the choices that have made a call
         self._generated = 0
         self.choices = self._n * len(self._requests)
 
@@ -73,7 +75,9 @@ class ChoicesReply(Reply[Choices]):
             self._reports[output.index] = output.report
         choice = {"index": output.index, **self._content(output, streamed)}
         ids = {"token_ids": output.token_ids} if self._body.return_token_ids else {}
-        called = output.calls and output.finish_reason == "stop"
+        if output.calls:
+            self._calling.add(output.index)
+        called = output.index in self._calling and output.finish_reason == "stop"
         return choice | {"finish_reason": "tool_calls" if called else output.finish_reason} | ids
 
     def _usage(self) -> Json:
@@ -103,6 +107,10 @@ class ChoicesReply(Reply[Choices]):
 class ChatReply(ChoicesReply):
     ID_PREFIX, OBJECT, EVENT_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
+        self._custom_inputs: defaultdict[str, CustomInput] = defaultdict(CustomInput)  # by call id
+
     def opening(self) -> Iterator[Json]:
         for index in range(self.choices):
             delta = {"role": "assistant", "content": ""}
@@ -124,22 +132,30 @@ class ChatReply(ChoicesReply):
         said: Json = {"content": output.text}
         if output.reasoning:
             said["reasoning_content"] = output.reasoning
-        if calls := [self._call(call) for call in output.calls]:
-            said["tool_calls"] = (
-                [{"index": i} | c for i, c in enumerate(calls)] if streamed else calls
-            )
-            said["content"] = output.text if streamed else output.text or None
         if streamed:
+            if deltas := [self._call_delta(output, delta) for delta in output.call_deltas]:
+                said["tool_calls"] = deltas
             return {"delta": said, "logprobs": logprobs}
+        if output.calls:
+            said |= {"content": output.text or None, "tool_calls": [*map(self._call, output.calls)]}
         return {"message": {"role": "assistant"} | said, "logprobs": logprobs}
 
     def _call(self, call: Call) -> Json:
-        form = self._requests[0].form
-        if form and any(tool.name == call.name and tool.kind == "custom" for tool in form.tools):
+        if self._tool(call.name).kind == "custom":
             custom = {"name": call.name, "input": custom_input(call)}
             return {"id": call.id, "type": "custom", "custom": custom}
-        function = {"name": call.name, "arguments": arguments_text(call)}
+        function = {"name": call.name, "arguments": call.arguments_text}
         return {"id": call.id, "type": "function", "function": function}
+
+    def _call_delta(self, output: Output, delta: CallDelta) -> Json:
+        kind, more = "function", {"arguments": delta.arguments}
+        if self._tool(delta.name).kind == "custom":
+            text = self._custom_inputs[delta.id].more(delta.arguments, output.completed_by(delta))
+            kind, more = "custom", {"input": text}
+        if not delta.is_first:
+            return {"index": delta.index, kind: more}
+        named = {"name": delta.name} | more
+        return {"index": delta.index, "id": delta.id, "type": kind, kind: named}
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         data = list(self._tokenizer.token_bytes(token_id))

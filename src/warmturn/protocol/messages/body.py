@@ -1,23 +1,29 @@
 """The request."""
 
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Call, Dialogue, Json, Message, Tool
-from warmturn.protocol.body import Generate, Items, Shape, Unsupported
+from warmturn.errors import RequestError
+from warmturn.protocol.body import Generate, Items, Shape
 from warmturn.protocol.content import Content, Part, message
+from warmturn.protocol.reasoning import Templated, without_old_reasoning
 from warmturn.protocol.tools import ToolSpec, form, read_schema, read_tools
+from warmturn.protocol.unsupported import Unsupported, refuse_unsupported, unsupported_error
 from warmturn.request import Request
 
+THREAD_UNSUPPORTED = "thread_unsupported_request"  # at which clients send the whole history
+
 _MODES = {"any": "required", "tool": "required"}
-_NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "server_tool_use")
+_NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "server_tool_use", "mcp_tool_use")
 
 
 class _Block(Part):
@@ -28,15 +34,23 @@ class _Block(Part):
     tool_use_id: str | None = None
     content: Any = None
     is_error: bool | None = None
+    status: str | None = None
 
 
 class _Result(Shape):
     content: Content = None
 
 
+class _OutputConfig(Shape):
+    format: Json | None = None
+    effort: str | None = None
+
+
 class _Message(Shape):
     role: str
-    content: str | Items[_Block]
+    content: str | Items[_Block] = ""
+    clear_at: Literal["never", "next_user_message"] | None = None
+    output_config: _OutputConfig | None = None
 
 
 class _ToolChoice(Shape):
@@ -45,31 +59,44 @@ class _ToolChoice(Shape):
     disable_parallel_tool_use: bool | None = None
 
 
-class _Typed(Shape):
+class _Thread(Shape):
     type: str
 
 
-class _OutputConfig(Shape):
-    format: Json | None = None
-    effort: Any = None
+class _Kept(Shape):
+    type: str
+    value: Annotated[int, Field(ge=1)] = 1
 
 
-class Messages(Generate):
-    UNSUPPORTED: ClassVar[Unsupported] = {"mcp_servers": ([],), "n": (1,)}
+class _Edit(Shape):
+    type: str
+    keep: Literal["all"] | _Kept = _Kept(type="thinking_turns")
+
+
+class _ContextManagement(Shape):
+    edits: Items[_Edit] = Field(default_factory=list)
+
+
+class Messages(Generate, Templated):
+    UNSUPPORTED: ClassVar[Unsupported] = {"mcp_servers": ([],), "compaction": (), "container": ()}
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
     system: Content = None
     tools: Items[ToolSpec] | None = None
     tool_choice: _ToolChoice | None = None
-    thinking: _Typed | None = None
     stop_sequences: Items[str] | None = None
     output_config: _OutputConfig | None = None
     output_format: Json | None = None
-    chat_template_kwargs: Json | None = None
+    thread: _Thread | None = None
+    context_management: _ContextManagement | None = None
 
-    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
+    def requests(
+        self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
+    ) -> list[Request]:
         dialogue, choice = self.dialogue(), self.tool_choice or _ToolChoice()
-        given = (self.output_config and self.output_config.format) or self.output_format
+        config = self.output_config or _OutputConfig()
+        refuse_unsupported(config.model_extra, {"task_budget": ()}, "output_config.")
+        given = config.format or self.output_format
         named = choice.type == "tool"
         reply_form = form(
             dialogue.tools,
@@ -83,21 +110,41 @@ class Messages(Generate):
 
     def dialogue(self) -> Dialogue:
         """`system` counts as message 0."""
+        if self.thread and self.thread.type != "create":
+            text = "thread: no conversation is held here, so send the whole history"
+            raise RequestError(text, code=THREAD_UNSUPPORTED, param="thread")
         tools, system = read_tools(self.tools), message("system", self.system, "system")
         messages = [system] if system.content else []
         first = len(messages)
-        for index, each in enumerate(self.messages):
+        for index, each in self._shown():
             read = _read(each, f"messages[{index}]", tools)
             messages += [replace(one, origin=first + index) for one in read]
+        if not messages:
+            raise RequestError("messages: none has any content", param="messages")
         last = messages[-1]
         continues = last.role == "assistant" and bool(last.content.strip()) and not last.calls
-        thinks = bool(self.thinking and self.thinking.type != "disabled")
-        variables: Json = {"enable_thinking": thinks}
-        if self.output_config and self.output_config.effort:
-            # Not as `reasoning_effort`: some templates raise at the levels that Claude Code sends.
-            variables["output_effort"] = self.output_config.effort
-        variables |= self.chat_template_kwargs or {}
-        return Dialogue(tuple(messages), tools, variables, not continues, continues)
+        configs = [self.output_config, *(each.output_config for each in self.messages)]
+        effort = next((each.effort for each in reversed(configs) if each and each.effort), None)
+        variables = self._variables(effort, thinks_unasked=False)
+        return Dialogue(self._edited(tuple(messages)), tools, variables, not continues, continues)
+
+    def _shown(self) -> Iterator[tuple[int, _Message]]:
+        """Without those that have been cleared, or that only set the effort."""
+        last_user = max(
+            (i for i, each in enumerate(self.messages) if each.role == "user"), default=0
+        )
+        for index, each in enumerate(self.messages):
+            is_cleared = each.clear_at == "next_user_message" and index < last_user
+            if not (is_cleared or (each.role == "system" and not each.content)):
+                yield index, each
+
+    def _edited(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
+        for edit in self.context_management.edits if self.context_management else ():
+            if not edit.type.startswith("clear_thinking"):
+                raise unsupported_error("context_management", f"edit of type {edit.type[:99]!r}")
+            if isinstance(edit.keep, _Kept) and edit.keep.type != "all":
+                messages = without_old_reasoning(messages, edit.keep.value)
+        return messages
 
 
 def _read(given: _Message, where: str, tools: tuple[Tool, ...]) -> Iterator[Message]:
@@ -126,7 +173,7 @@ def _result(block: _Block, where: str, tools: tuple[Tool, ...]) -> Message:
     content = _Result.of({"content": block.content}, "messages").content
     parts = [Part(type="text", text=content)] if isinstance(content, str) else content or []
     parts = [_found(part, tools) if part.type == "tool_reference" else part for part in parts]
-    if block.is_error:
+    if block.is_error or block.status == "failed":
         parts.insert(0, Part(type="text", text="The tool failed."))
     result = message("tool", parts, where, call_id=block.tool_use_id)
     return _ending_in_breakpoint(result) if block.cache_control else result

@@ -1,12 +1,13 @@
 """The response."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from warmturn.dialogue import Json
 from warmturn.errors import ContextFullError, RequestError
-from warmturn.protocol.messages.body import Messages
-from warmturn.protocol.reply import Reply, arguments_text, status_of
+from warmturn.protocol.messages.body import THREAD_UNSUPPORTED, Messages
+from warmturn.protocol.reply import Reply, status_of
 from warmturn.request import Output
 
 _ERROR_TYPES = {
@@ -30,7 +31,7 @@ class MessagesReply(Reply[Messages]):
 
     def whole(self, outputs: list[Output]) -> Json:
         (output,) = outputs
-        self._so_far = output
+        self._so_far = replace(output, call_deltas=[])
         thinking = {"type": "thinking", "thinking": output.reasoning, "signature": _SIGNATURE}
         blocks: list[Json] = [thinking] if output.reasoning else []
         if output.text or not output.calls:
@@ -50,21 +51,15 @@ class MessagesReply(Reply[Messages]):
         yield {"type": "ping"}
 
     def events(self, output: Output) -> Iterator[Json]:
+        steps = (
+            (self._calls, self._words) if self._so_far.call_deltas else (self._words, self._calls)
+        )
         self._so_far.extend(output)
         yield from self._start()
-        for kind, text in (("thinking", output.reasoning), ("text", output.text)):
-            if text:
-                if self._open != kind:
-                    blank = {"signature": ""} if kind == "thinking" else {}
-                    yield from self._begin({"type": kind, kind: "", **blank})
-                yield self._delta({"type": f"{kind}_delta", kind: text})
-        for call in output.calls:
-            yield from self._begin(
-                {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
-            )
-            yield self._delta({"type": "input_json_delta", "partial_json": arguments_text(call)})
+        for step in steps:
+            yield from step(output)
         if output.finish_reason:
-            if not (self._so_far.text or output.calls):
+            if not (self._so_far.text or self._so_far.call_deltas):
                 yield from self._begin({"type": "text", "text": ""})
             yield from self._end()
             yield {
@@ -80,12 +75,30 @@ class MessagesReply(Reply[Messages]):
         if isinstance(error, ContextFullError):
             message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
         kind = _ERROR_TYPES.get(status_of(error), "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        details = (
+            {"details": {"error_code": error.code}} if error.code == THREAD_UNSUPPORTED else {}
+        )
+        return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
     def _start(self) -> Iterator[Json]:
         if not self._started:
             self._started = True
             yield {"type": "message_start", "message": self._message()}
+
+    def _words(self, output: Output) -> Iterator[Json]:
+        for kind, text in (("thinking", output.reasoning), ("text", output.text)):
+            if text:
+                if self._open != kind:
+                    blank = {"signature": ""} if kind == "thinking" else {}
+                    yield from self._begin({"type": kind, kind: "", **blank})
+                yield self._delta({"type": f"{kind}_delta", kind: text})
+
+    def _calls(self, output: Output) -> Iterator[Json]:
+        for delta in output.call_deltas:
+            if delta.is_first:
+                use = {"type": "tool_use", "id": delta.id, "name": delta.name, "input": {}}
+                yield from self._begin(use)
+            yield self._delta({"type": "input_json_delta", "partial_json": delta.arguments})
 
     def _begin(self, block: Json) -> Iterator[Json]:
         yield from self._end()
@@ -111,7 +124,8 @@ class MessagesReply(Reply[Messages]):
         if output.finish_reason == "length":
             asked = len(output.token_ids) == self._requests[0].sampling.max_tokens
             reason = "max_tokens" if asked else "model_context_window_exceeded"
-        elif output.calls:
+        elif output.calls and len(output.calls) >= len(output.call_deltas):
+            # Not if one that was streamed is unfinished: the SDKs would run it on what had come.
             reason = "tool_use"
         else:
             reason = "stop_sequence" if output.stop_string else "end_turn"

@@ -1,38 +1,39 @@
 """The request."""
 
+import sys
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from pydantic import PrivateAttr
 
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
+from warmturn.chat.truncation import render_truncated
 from warmturn.dialogue import Dialogue, Json
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
-from warmturn.protocol.body import Generate, Items, Shape, Unsupported
-from warmturn.protocol.completions.bodies import effort_variables
+from warmturn.protocol.body import Generate, Items, Shape
 from warmturn.protocol.content import message
-from warmturn.protocol.responses.items import Item, extend
-from warmturn.protocol.responses.store import Encoded, Past, ResponseStore
+from warmturn.protocol.reasoning import Templated, without_old_reasoning
+from warmturn.protocol.responses.items import Item, Past, extend
+from warmturn.protocol.responses.store import Encoded, ResponseStore
 from warmturn.protocol.tools import ToolChoice, ToolSpec, openai_form, read_schema, read_tools
+from warmturn.protocol.unsupported import Unsupported, refuse_unsupported, unsupported_error
 from warmturn.request import Request
 
-
-class _Reasoning(Shape):
-    effort: str | None = None
+_LOGPROBS = "message.output_text.logprobs"
+_REPLY_SHARE = 8  # truncation leaves at most one part in so many of the context for the reply
 
 
 class _Text(Shape):
     format: Json | None = None
 
 
-class Responses(Generate):
+class Responses(Generate, Templated):
     UNSUPPORTED: ClassVar[Unsupported] = {
         **dict.fromkeys(("conversation", "prompt"), ()),
         "background": (False,),
-        "top_logprobs": (0,),
-        "n": (1,),
+        "multi_agent": ({"enabled": False},),
     }
 
     input: str | Items[Item] | None = None
@@ -43,9 +44,9 @@ class Responses(Generate):
     tool_choice: str | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     max_output_tokens: int | None = None
-    reasoning: _Reasoning | None = None
     text: _Text | None = None
-    chat_template_kwargs: Json | None = None
+    include: Items[str] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
 
     _past: Past = PrivateAttr()
     _store: ResponseStore = PrivateAttr()
@@ -58,6 +59,7 @@ class Responses(Generate):
         given = self.input or []
         items = [Item(role="user", content=given)] if isinstance(given, str) else given
         limits.check(len(earlier) + len(items), limits.STORED_ITEMS, "items in all", "input")
+        items = [self._resolved(item, store) for item in items]
         past = extend(Past(), [Item.of(each.decode()) for each in earlier])
         self._store, self._past = store, extend(past, items)
         if self.store is not False:
@@ -65,6 +67,9 @@ class Responses(Generate):
         if not self._past.messages:
             raise RequestError("input has no message", param="input")
         limits.check(len(self._past.messages), limits.MESSAGES, "messages", "input")
+
+    def _resolved(self, item: Item, store: ResponseStore) -> Item:
+        return Item.of(store.item(self.cache_salt, item.id or "")) if item.is_reference else item
 
     def remember(self, response: Json) -> None:
         if self.store is not False:
@@ -80,13 +85,26 @@ class Responses(Generate):
             (by_name | {t.name: by_name.get(t.name, t) for t in self._past.tools}).values()
         )
         limits.check(len(tools), limits.TOOLS, "tools", "tools")
-        variables = effort_variables(self.reasoning.effort if self.reasoning else None)
-        return Dialogue(messages, tools, variables | (self.chat_template_kwargs or {}))
+        if self.reasoning and self.reasoning.context == "current_turn":
+            messages = without_old_reasoning(messages, 0)
+        return Dialogue(messages, tools, self._variables())
 
-    def requests(self, tokenizer: Tokenizer, template: ChatTemplate) -> list[Request]:
-        dialogue = self.dialogue()
-        schema = read_schema(self.text.format if self.text else None, "text.format")
+    def requests(
+        self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
+    ) -> list[Request]:
+        dialogue, text = self.dialogue(), self.text or _Text()
+        refuse_unsupported(text.model_extra, {"verbosity": ("medium",)}, "text.")
+        if _LOGPROBS in (self.include or ()):
+            raise unsupported_error("include", f"of {_LOGPROBS}")
+        schema = read_schema(text.format, "text.format")
         form = openai_form(dialogue.tools, self.tool_choice, self.parallel_tool_calls, schema)
         limit = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
         sampling = self._sampling(max_tokens=limit)
-        return [Request(template.render(dialogue), sampling, form=form)]
+        if self.truncation != "auto":
+            return [Request(template.render(dialogue), sampling, form=form)]
+        reply_tokens = min(limit or context, context // _REPLY_SHARE)
+        return [
+            Request(
+                render_truncated(template, dialogue, context - reply_tokens), sampling, form=form
+            )
+        ]

@@ -2,18 +2,27 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from warmturn.dialogue import Call, Json, Message, Tool
-from warmturn.protocol.body import Items, Shape, unsupported_error
+from warmturn.protocol.body import Items, Shape
 from warmturn.protocol.content import Content, Part, arguments, message
-from warmturn.protocol.responses.store import Past
 from warmturn.protocol.tools import ToolSpec, qualified, read_tools
+from warmturn.protocol.unsupported import unsupported_error
 
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp_")
 
 
+@dataclass(frozen=True)
+class Past:
+    """What a request's items come to. As at OpenAI, `instructions` are no part of it."""
+
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Tool, ...] = ()  # that items brought
+
+
 class Item(Shape):
+    id: str | None = None
     type: str | None = None
     role: str | None = None
     content: Content = None
@@ -25,6 +34,10 @@ class Item(Shape):
     input: str | None = None
     output: Content = None
     tools: Items[ToolSpec] | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or bool(self.id and not (self.type or self.role))
 
 
 def extend(past: Past, items: Sequence[Item]) -> Past:
@@ -70,9 +83,10 @@ def _read(item: Item, where: str, tools: Sequence[Tool]) -> Message | None:
 
 def _continues(reply: Message, more: Message) -> bool:
     """One reply is several items: its reasoning, its text and each of its calls."""
-    begins_anew = more.reasoning or (more.content and reply.content)
+    begins_anew = not reply.calls and (more.reasoning or (more.content and reply.content))
     return reply.role == more.role == "assistant" and not begins_anew
 
 
 def _joined(reply: Message, more: Message) -> Message:
-    return replace(reply, content=reply.content + more.content, calls=reply.calls + more.calls)
+    content, reasoning = reply.content + more.content, reply.reasoning + more.reasoning
+    return replace(reply, content=content, reasoning=reasoning, calls=reply.calls + more.calls)

@@ -2,14 +2,15 @@
 
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from warmturn.dialogue import Call, Json, Tool
+from warmturn.dialogue import Call, Json
 from warmturn.errors import RequestError
-from warmturn.protocol.reply import Reply, arguments_text, custom_input
+from warmturn.protocol.reply import CustomInput, Reply
 from warmturn.protocol.responses.body import Responses
-from warmturn.request import Output
+from warmturn.request import CallDelta, Output
 
 _ECHOED: Json = {
     **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens", "reasoning")),
@@ -17,10 +18,12 @@ _ECHOED: Json = {
     "tool_choice": "auto",
     "parallel_tool_calls": True,
     "text": {"format": {"type": "text"}},
+    "truncation": "disabled",
     "store": True,
     "metadata": {},
 }
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
+_ARGUMENTS = {"function_call": "arguments", "custom_tool_call": "input"}  # the field, by item
 
 
 class ResponsesReply(Reply[Responses]):
@@ -30,8 +33,9 @@ class ResponsesReply(Reply[Responses]):
         super().__init__(*arguments)
         self._numbers, self._so_far = count(), Output(0)
         self._items: list[Json] = []  # that are done
-        self._open: Json | None = None  # the item whose text is coming
+        self._open: Json | None = None  # the item whose text or arguments are coming
         self._text = ""
+        self._custom_input = CustomInput()
         given = self._body.model_dump(include=set(_ECHOED), exclude_unset=True, exclude_none=True)
         sampling = self._requests[0].sampling
         self._echo = (
@@ -39,7 +43,9 @@ class ResponsesReply(Reply[Responses]):
         )
 
     def whole(self, outputs: list[Output]) -> Json:
-        *_, last = self.events(outputs[0])
+        (output,) = outputs
+        complete = [delta for delta in output.call_deltas if output.completed_by(delta)]
+        *_, last = self.events(replace(output, call_deltas=complete))
         return dict(last["response"])
 
     def opening(self) -> Iterator[Json]:
@@ -50,18 +56,21 @@ class ResponsesReply(Reply[Responses]):
         yield self._event("in_progress", response=self._response("in_progress"))
 
     def events(self, output: Output) -> Iterator[Json]:
+        steps = (
+            (self._calls, self._words) if self._so_far.call_deltas else (self._words, self._calls)
+        )
         self._so_far.extend(output)
-        for kind, text in (("reasoning", output.reasoning), ("message", output.text)):
-            if text:
-                yield from self._write(kind, text)
+        for step in steps:
+            yield from step(output)
         if not output.finish_reason:
             return
-        if not (self._so_far.text or output.calls):
+        is_prewarm = self._body.prewarms
+        if not (self._so_far.text or self._so_far.call_deltas or is_prewarm):
             yield from self._write("message", "")
-        status = "incomplete" if output.finish_reason == "length" else "completed"
+        status = (
+            "incomplete" if output.finish_reason == "length" and not is_prewarm else "completed"
+        )
         yield from self._close(status)
-        for call in output.calls:
-            yield from self._call(call)
         report = {"cache_report": output.report and output.report.to_json()}
         response = self._response(status) | {"usage": self._usage()} | report
         self._body.remember(response)
@@ -70,6 +79,11 @@ class ResponsesReply(Reply[Responses]):
     def failure(self, error: RequestError) -> Iterator[Json]:
         described = {"error": {"code": error.code, "message": str(error)}}
         yield self._event("failed", response=self._response("failed") | described)
+
+    def _words(self, output: Output) -> Iterator[Json]:
+        for kind, text in (("reasoning", output.reasoning), ("message", output.text)):
+            if text:
+                yield from self._write(kind, text)
 
     def _write(self, kind: str, text: str) -> Iterator[Json]:
         if not self._open or self._open["type"] != kind:
@@ -83,44 +97,65 @@ class ResponsesReply(Reply[Responses]):
             yield self._part_event(f"{_PARTS[kind]}.delta", delta=text, logprobs=[])
 
     def _close(self, status: str) -> Iterator[Json]:
-        if self._open:
-            kind = self._open["type"]
+        """A call that is still open was malformed or cut off."""
+        if self._open and (kind := self._open["type"]) in _PARTS:
             part = _part(kind, self._text)
             yield self._part_event(f"{_PARTS[kind]}.done", text=self._text, logprobs=[])
             yield self._part_event("content_part.done", part=part)
             yield from self._done(self._open | {"content": [part], "status": status})
-            self._open = None
+        elif self._open:
+            yield from self._end_call(None)
 
-    def _call(self, call: Call) -> Iterator[Json]:
-        form = self._requests[0].form
-        tool = next(
-            (t for t in (form.tools if form else ()) if t.name == call.name), Tool(call.name)
-        )
-        if tool.kind == "search":
-            item = _item("tool_search_call", "ts") | {"call_id": call.id, "execution": "client"}
-            yield self._item_event("added", item | {"arguments": {}})
-            yield from self._done(item | {"arguments": call.arguments, "status": "completed"})
-            return
-        named = {"call_id": call.id, "name": tool.name}
+    def _calls(self, output: Output) -> Iterator[Json]:
+        for delta in output.call_deltas:
+            if delta.is_first:
+                yield from self._begin_call(delta)
+            assert self._open
+            kind, text, call = self._open["type"], delta.arguments, output.completed_by(delta)
+            if kind == "custom_tool_call":
+                text = self._custom_input.more(text, call)
+            if text and kind in _ARGUMENTS:
+                self._text += text
+                yield self._call_event("delta", delta=text)
+            if call:
+                yield from self._end_call(call)
+
+    def _begin_call(self, delta: CallDelta) -> Iterator[Json]:
+        yield from self._close("completed")
+        tool, named = self._tool(delta.name), {"name": delta.name}
         if tool.namespace:
-            named |= {"name": tool.name[len(tool.namespace) + 1 :], "namespace": tool.namespace}
-        if tool.kind == "custom":
-            item, key, text = _item("custom_tool_call", "ctc") | named, "input", custom_input(call)
+            named = {"name": tool.name[len(tool.namespace) + 1 :], "namespace": tool.namespace}
+        if tool.kind == "search":
+            item = _item("tool_search_call", "ts") | {"execution": "client", "arguments": {}}
+        elif tool.kind == "custom":
+            item = _item("custom_tool_call", "ctc") | named | {"input": ""}
         else:
-            item, key, text = (
-                _item("function_call", "fc") | named,
-                "arguments",
-                arguments_text(call),
-            )
-        place = {"item_id": item["id"], "output_index": len(self._items)}
-        yield self._item_event("added", item | {key: ""})
-        yield self._event(f"{item['type']}_{key}.delta", **place, delta=text)
-        yield self._event(f"{item['type']}_{key}.done", **place, name=item["name"], **{key: text})
-        yield from self._done(item | {key: text, "status": "completed"})
+            item = _item("function_call", "fc") | named | {"arguments": ""}
+        self._open, self._text = item | {"call_id": delta.id}, ""
+        self._custom_input = CustomInput()
+        yield self._item_event("added", self._open)
+
+    def _end_call(self, call: Call | None) -> Iterator[Json]:
+        """Free text does not show that it is unfinished, as JSON does, so then none is given."""
+        assert self._open
+        item = self._open | {"status": "completed" if call else "incomplete"}
+        if key := _ARGUMENTS.get(item["type"]):
+            item[key] = self._text if call or key == "arguments" else ""
+            yield self._call_event("done", name=item["name"], **{key: item[key]})
+        elif call:
+            item["arguments"] = call.arguments
+        yield from self._done(item)
+
+    def _call_event(self, stage: str, **fields: Any) -> Json:
+        assert self._open
+        kind, place = self._open["type"], {"output_index": len(self._items)}
+        name = f"{kind}_{_ARGUMENTS[kind]}.{stage}"
+        return self._event(name, item_id=self._open["id"], **place, **fields)
 
     def _done(self, item: Json) -> Iterator[Json]:
         yield self._item_event("done", item)
         self._items.append(item)
+        self._open = None
 
     def _event(self, kind: str, /, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from warmturn.dialogue import Json, Message, Tool
+from warmturn.dialogue import Json
 from warmturn.errors import RequestError
 
 CAPACITY_BYTES = 256 << 20
@@ -20,14 +20,6 @@ _ENTRY_BYTES = 1000  # of a node or a response, beside its JSON and its ids
 _REPEATED = ("instructions", "tools")  # long fields that each response of a conversation echoes
 
 Salt = str | None
-
-
-@dataclass(frozen=True)
-class Past:
-    """What a later request goes on from. As at OpenAI, `instructions` are no part of it."""
-
-    messages: tuple[Message, ...] = ()
-    tools: tuple[Tool, ...] = ()  # that items brought
 
 
 class Encoded(NamedTuple):

@@ -1,0 +1,211 @@
+"""A parser for each format of tool call. Each takes the slips that models are known to make, and
+raises `MalformedError` where it would have to guess what the arguments are."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+from warmturn.chat.loose_json import LooseJson, string_body
+from warmturn.chat.scanner import MalformedError, Parsing, Scanner, Write, parse_whole
+from warmturn.chat.schemas import ArgumentSchemas, is_always_text, typed
+from warmturn.chat.writer import CallBuilder
+from warmturn.dialogue import Json
+
+if TYPE_CHECKING:
+    from warmturn.chat.formats import CallFormat
+
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+
+
+def json_in_tags(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """One pair of tags may hold several calls, in a list or not."""
+    yield from scanner.expect(written.opener)
+    yield from scanner.take_run(r"\s\[")
+    while True:
+        yield from _json_call(scanner, builder, has_markers=True)
+        yield from scanner.take_run(r"\s,;\]}")
+        if not (yield from scanner.peek("{")):
+            break
+        builder.end()
+    yield from _close(written.closer, scanner, builder)
+
+
+def bare_json(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    yield from _json_call(scanner, builder, has_markers=False)
+    builder.end()
+    yield from scanner.take_run(r";,}")
+
+
+def gemma(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    yield from scanner.expect(written.opener)
+    yield from scanner.take_run()
+    yield from scanner.expect("call:", ":")
+    name = yield from scanner.take_run(r"^{<\n")
+    has_arguments = not (yield from scanner.peek(written.closer))
+    if has_arguments:
+        yield from scanner.expect("{")
+    builder.begin(name.strip())
+    if has_arguments:
+        yield from LooseJson(scanner, written.quote).members(builder.write)
+    yield from scanner.take_run(r"\s}")
+    yield from _close(written.closer, scanner, builder)
+
+
+def kimi(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    yield from scanner.take(written.section[0])
+    yield from scanner.take_run()
+    yield from scanner.expect(written.opener)
+    call_id = (yield from scanner.take_run("^<")).strip().removeprefix("functions.")
+    yield from scanner.expect(written.after_number)
+    name, _, number = call_id.rpartition(":")
+    builder.begin(name if number.isdigit() else call_id)
+    yield from scanner.take_run()
+    if not (yield from scanner.peek(written.closer)):
+        yield from json_arguments(scanner, builder.write)
+    yield from scanner.take_run(r"\s}")
+    yield from _close(written.closer, scanner, builder)
+
+
+def tagged(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """Each argument is text between tags, and only the tool's schema says of what type."""
+    has_markers = bool((yield from scanner.take(written.opener)))
+    yield from scanner.take_run()
+    yield from scanner.expect(written.inner[0])
+    tool = builder.begin((yield from _rest_of_tag(scanner)), has_markers)
+    schemas, given = ArgumentSchemas(tool.parameters), set[str]()
+    yield from scanner.take_run()
+    while (yield from scanner.take(_PARAMETER)):
+        key = yield from _rest_of_tag(scanner)
+        builder.write(f'{", " if given else ""}"{string_body(key)}": ')
+        given.add(key)
+        value = _TaggedValue(schemas.of(key), builder)
+        yield from scanner.take("\n")
+        if builder.form.is_forced:  # the grammar ends a value here, and nowhere else
+            yield from scanner.take_until((f"\n{_END_PARAMETER}\n",), value.write)
+            value.write((yield from scanner.expect("\n")))
+            yield from scanner.expect(_END_PARAMETER)
+        else:
+            yield from _free_value(written, scanner, value.write, schemas, given)
+        value.end()
+        yield from scanner.take_run()
+    if not (yield from scanner.take(written.inner[1])):
+        yield from scanner.expect(written.closer)
+        builder.end()
+        return
+    yield from scanner.take_run()
+    if has_markers:
+        yield from _close(written.closer, scanner, builder)
+    else:
+        yield from scanner.take(written.closer)
+        builder.end()
+
+
+def json_arguments(scanner: Scanner, write: Write) -> Parsing[None]:
+    """An object, a string that holds one, or null for no arguments."""
+    parser = LooseJson(scanner)
+    if (yield from scanner.take("{")):
+        yield from parser.members(write)
+        return
+    value = yield from parser.load()
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        parse_whole(value, lambda inner: json_arguments(inner, write))
+    elif value not in (None, ""):
+        raise MalformedError
+
+
+def _json_call(scanner: Scanner, builder: CallBuilder, has_markers: bool) -> Parsing[None]:
+    """An object with a name and arguments in either order, which may be nested as in the API."""
+    parser, name, has_arguments, depth = LooseJson(scanner), None, False, 1
+    yield from scanner.expect("{")
+    while depth:
+        yield from scanner.take_run(r"\s,")
+        if (yield from scanner.take("}")):
+            depth -= 1
+            continue
+        if has_markers and has_arguments and (yield from scanner.peek("<")):
+            break  # only the last brace is missing
+        key = yield from parser.key()
+        if key == "function" and (yield from scanner.take("{")):
+            depth += 1
+        elif key in ("name", "function") and name is None:
+            name = yield from parser.load()
+        elif key in ("arguments", "parameters") and not has_arguments:
+            if name is not None:
+                builder.begin(name, has_markers)
+            yield from json_arguments(scanner, builder.write)
+            has_arguments = True
+        elif key not in ("type", "id") or not isinstance((yield from parser.load()), str):
+            raise MalformedError  # it may be an argument that is out of its place
+    if not (has_arguments or has_markers):
+        raise MalformedError
+    if not builder.name:
+        builder.begin(name, has_markers)
+
+
+def _close(closer: str, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """The end of the reply, or another marker, does as well as the closer."""
+    if not (yield from scanner.take(closer)):
+        ends = scanner.is_exhausted or (yield from scanner.peek("<"))
+        if not ends or scanner.finish_reason == "length":
+            raise MalformedError
+    builder.end()
+
+
+def _rest_of_tag(scanner: Scanner) -> Parsing[str]:
+    name = yield from scanner.take_run(r"^<>\n")
+    yield from scanner.expect(">")
+    return name.strip()
+
+
+def _free_value(
+    written: CallFormat, scanner: Scanner, write: Write, schemas: ArgumentSchemas, given: set[str]
+) -> Parsing[None]:
+    """A value may itself hold any tag, so a tag ends it only if the call goes on from there. Its
+    own closing tag may be missing."""
+    end_function = written.inner[1]
+    while True:
+        mark = yield from scanner.take_until((_END_PARAMETER, _PARAMETER, end_function), write)
+        start = scanner.position
+        yield from scanner.expect(mark)
+        if mark == _PARAMETER:
+            key = yield from scanner.take_run(r"^<>\n")
+            ends = key not in given and schemas.may_have(key)
+        else:
+            yield from scanner.take_run()
+            own = (_PARAMETER, end_function) if mark == _END_PARAMETER else written.starts
+            ends = bool((yield from scanner.peek(*own, written.closer))) or scanner.is_exhausted
+        if ends:
+            scanner.position = start + len(mark) if mark == _END_PARAMETER else start
+            return
+        write(scanner.since(start))
+
+
+class _TaggedValue:
+    """Streams a value that can only be a string. It holds any other until its type is known."""
+
+    def __init__(self, schema: Json, builder: CallBuilder):
+        self._schema = schema
+        self._builder = builder
+        self._held = ""
+        self._is_streaming = False
+
+    def write(self, text: str) -> None:
+        """A last line break is held, as one before the closing tag is no part of the value."""
+        self._held += text
+        is_forced = self._builder.form.is_forced
+        if not self._is_streaming and is_always_text(self._held, self._schema, is_forced):
+            self._is_streaming = True
+            self._builder.write('"')
+        if self._is_streaming:
+            ready = self._held.removesuffix("\n")
+            self._held = self._held[len(ready) :]
+            self._builder.write(string_body(ready))
+
+    def end(self) -> None:
+        if self._is_streaming:
+            self._builder.write('"')
+        else:
+            text = self._held.removesuffix("\n")
+            value = typed(text, self._schema, self._builder.form.is_forced)
+            self._builder.write(json.dumps(value, ensure_ascii=False))

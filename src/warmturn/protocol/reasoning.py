@@ -1,0 +1,56 @@
+"""Whether and how hard a model is to reason, in any of the ways that clients say it."""
+
+from dataclasses import replace
+
+from warmturn.dialogue import Json, Message
+from warmturn.protocol.body import Body, Shape
+from warmturn.protocol.unsupported import refuse_unsupported
+
+
+class Thinking(Shape):
+    """Anthropic's, which DeepSeek's and GLM's chat APIs have too."""
+
+    type: str
+
+
+class Reasoning(Shape):
+    """That of OpenAI's Responses, which OpenRouter's chat API has too."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    context: str | None = None
+
+
+class Templated(Body):
+    """A body whose messages are rendered by the chat template."""
+
+    chat_template_kwargs: Json | None = None
+    enable_thinking: bool | None = None
+    thinking: Thinking | None = None
+    reasoning: Reasoning | None = None
+    reasoning_effort: str | None = None
+
+    def _variables(self, effort: str | None = None, thinks_unasked: bool = True) -> Json:
+        """For the template. `effort` is any that the API has in a place of its own."""
+        reasoning = self.reasoning or Reasoning()
+        unsupported = {"experimental": ({},), "max_tokens": (), "exclude": (False,)}
+        refuse_unsupported(reasoning.model_extra, unsupported, "reasoning.")
+        effort = effort or self.reasoning_effort or reasoning.effort
+        typed = self.thinking and self.thinking.type != "disabled"
+        said = (self.enable_thinking, typed, reasoning.enabled)
+        unsaid = None if effort or thinks_unasked else False
+        thinks = next((each for each in said if each is not None), unsaid)
+        given = {"enable_thinking": thinks, "reasoning_effort": None if thinks is False else effort}
+        variables = {name: value for name, value in given.items() if value is not None}
+        return variables | (self.chat_template_kwargs or {})
+
+
+def without_old_reasoning(messages: tuple[Message, ...], turns: int) -> tuple[Message, ...]:
+    """Keeps that of the assistant's last turns. A turn runs from one user's message to the next,
+    and with 0 only one that is still going on is kept."""
+    starts = [i for i, each in enumerate(messages) if each.role == "user"]
+    if turns:
+        ends = [*starts[1:], len(messages)]
+        starts = [s for s, e in zip(starts, ends, strict=False) if e > s + 1]
+    kept_from = starts[-max(turns, 1) :][0] if starts else 0
+    return (*(replace(each, reasoning="") for each in messages[:kept_from]), *messages[kept_from:])
