@@ -1,4 +1,4 @@
-"""A small engine that treats a connector as vLLM does, and has no model.
+"""A small engine that treats a connector as vLLM does, and computes no model.
 
 A block's bytes are a hash of all that they would depend on. Whenever a request resumes, every rank
 must have exactly those. Freed blocks are reused at once, and poisoned.
@@ -53,11 +53,28 @@ class Pool:
                 self.free[block] = None
                 self.free.move_to_end(block, last=block.key is not None)
 
+    def reset_prefix_cache(self):
+        for block in self.cached.values():
+            block.key = None
+        self.cached.clear()
+        return True
+
     def take(self):
         self.touch([block := next(iter(self.free))])
         self.cached.pop(block.key, None)
         block.key = None
         return block
+
+
+class Model(torch.nn.Module):
+    """Its state depends on the engine's `weights_version`, which a test raises as it edits this."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(64, 64), requires_grad=False)
+
+    def load_weights(self, weights):
+        """As into a kernel's own memory."""
 
 
 class Request:
@@ -97,6 +114,7 @@ class Engine:
         self.layers = [each.layer_names for each in cache_config.kv_cache_groups]
         self.grain = math.lcm(*(spec.block_size for _, spec in self.groups))
         self.may_fail = config.kv_transfer_config.kv_load_failure_policy == "recompute"
+        self.model, self.weights_version = Model(), 0
         self.pool, self.workers, self.memories = Pool(cache_config.num_blocks), [], []
         for mock_modules.rank in range(config.parallel_config.tensor_parallel_size):
             # All groups lie over the same memory.
@@ -113,6 +131,9 @@ class Engine:
         self.scheduler.bind_gpu_block_pool(self.pool)
         self.waiting, self.running, self.loading = deque(), [], {}
         self.changes, self.preemptions, self.failed_loads = [], 0, 0
+
+    def get_model(self):
+        return self.model
 
     def add(self, prompt, reply_tokens=1, **fields):
         self.waiting.append(request := Request(prompt, reply_tokens, **fields))
@@ -137,9 +158,7 @@ class Engine:
 
     def reset(self):
         self.settle()
-        for block in self.pool.cached.values():
-            block.key = None
-        self.pool.cached.clear()
+        self.pool.reset_prefix_cache()
 
     def metric(self, name, **labels):
         found = [c for c in self.changes if c[1] == name and labels.items() <= c[3].items()]
@@ -209,6 +228,9 @@ class Engine:
                 if load.has_failed and not load.request.reason:
                     assert self.may_fail, "the request has failed"
                     self.failed_loads += 1
+                    if sys.modules["vllm"].__version__ >= "0.36":
+                        load.request.has_failed_kv_load = True
+                        load.request.skip_reading_external_kv = True
                 if load.has_failed or load.request.reason:
                     self._free(load.request)
         heard = replies and pickle.loads(pickle.dumps(reduce(lambda a, b: a.aggregate(b), replies)))
@@ -319,7 +341,9 @@ class Engine:
         spec, block = self.groups[group][1], request.tables[group][index]
         size_bytes = 38 if _is_recurrent(spec) else 4 * spec.block_size
         for (rank, memory), layer in itertools.product(enumerate(self.memories), range(2)):
-            seed = self._hash(request, group, index) + bytes([rank, group, layer])
+            seed = self._hash(request, group, index) + bytes(
+                [rank, group, layer, self.weights_version]
+            )
             expected = np.frombuffer(hashlib.shake_128(seed).digest(size_bytes), np.uint8)
             yield memory[layer, block.block_id, :size_bytes], expected
 

@@ -305,6 +305,28 @@ def test_second_server_resumes_from_redis_and_then_from_its_host(start):
         store.stop()
 
 
+@pytest.mark.parametrize("way", ["reload_weights", "scale_a_norm"])
+def test_no_state_outlives_a_change_of_the_weights(start, tmp_path, way):
+    """The operator resets only vLLM's own cache."""
+    path = os.pathsep.join([str(Path(__file__).with_name("editing")), vllm.VARIABLES["PYTHONPATH"]])
+    options = ("--worker-extension-cls", "weight_editor.Editor")
+    with start("llama", *options, variables={"PYTHONPATH": path}, disk_dir=tmp_path) as server:
+        before = server.ask(prompt := text(PROMPT_TOKENS))
+        check_hit(server, CASES["llama"], prompt, before, PROMPT_TOKENS - 1)
+        body = {"method": way}
+        if way == "reload_weights":
+            model = models.make_model("llama", **CASES["llama"].config)
+            model.model.layers[0].self_attn.v_proj.weight.data *= -1
+            body["kwargs"] = {"weights_path": str(models.save(model, tmp_path / "tuned"))}
+        response = httpx.post(f"{server.url}/collective_rpc", json=body, timeout=300)
+        assert response.status_code == 200, server.log.read_text()[-6000:]
+        server.reset()
+        after = server.ask(prompt)
+        assert after.cached == 0
+        assert after.logprobs != pytest.approx(before.logprobs, abs=TOLERANCE)
+        check_hit(server, CASES["llama"], prompt, after, PROMPT_TOKENS - 1)
+
+
 def save_adapter(folder, seed):
     generator, stem = torch.Generator().manual_seed(seed), "base_model.model.model.layers.0"
     shapes = {"lora_A": (8, 64), "lora_B": (64, 8)}

@@ -45,6 +45,23 @@ def test_page_goes_whole_from_one_block_to_another_and_touches_no_other(kind, ar
     assert torch.equal(layers.reshape(2, BLOCKS, 32), expected)
 
 
+@pytest.mark.parametrize("lane_bytes", [24, 100, 1 << 20])
+def test_accelerator_copies_allocate_nothing_and_pin_no_record(lane_bytes, device, monkeypatch):
+    """A lane may be smaller than a page, or than one layer's part of it."""
+    monkeypatch.setattr("warmturn.integrations.vllm.memory.LANE_BYTES", lane_bytes)
+    layers = torch.arange(BLOCKS * 64, dtype=torch.int16, device=device).view(2, BLOCKS, 2, 16)
+    groups = Groups(mock.cache_config(mock.full()))
+    memory = AcceleratorMemory(groups, dict(zip(LAYERS, layers, strict=True)), BLOCKS)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        payload = memory.buffer(memory.page_bytes(StateClass.FULL))
+        memory.read(np.array([1]), address(groups, StateClass.FULL), payload)
+        memory.write(np.array([4]), address(groups, StateClass.FULL), payload)
+    assert not [e.name for e in profile.events() if e.cpu_memory_usage or e.device_memory_usage]
+    assert payload.flags.owndata
+    assert payload.tobytes() == layers[:, 1].cpu().numpy().tobytes()
+    assert torch.equal(layers[:, 4], layers[:, 1])
+
+
 def test_what_pads_recurrent_state_stays_out_of_its_record():
     """It is left over from other requests."""
     groups, layers = Groups(mock.cache_config(mock.recurrent())), torch.ones(2, BLOCKS, 64).byte()

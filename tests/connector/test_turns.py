@@ -143,8 +143,9 @@ def test_hit_is_where_every_rank_can_resume(start, tmp_path, way):
     assert report["moved_bytes"]["full"] == 2 * 96 * 8
 
 
-def test_record_that_goes_between_lookup_and_load_gives_a_recompute(start):
-    engine = start("window", host_cache="1MiB")
+@pytest.mark.parametrize("version", ["0.32.0", "0.36.0"])
+def test_record_that_goes_between_lookup_and_load_gives_a_recompute(start, version):
+    engine = start("window", version, host_cache="1MiB")
     engine.ask(text(200))
     engine.reset()
     request = engine.add(text(200))
@@ -267,10 +268,12 @@ def test_request_that_its_ids_do_not_describe_is_left_alone(start, fields):
     assert engine.metric("warmturn:stored_bytes") == 0
 
 
-def test_scored_prompt_loads_nothing(start):
+@pytest.mark.parametrize("name", ["skip_reading_prefix_cache", "skip_reading_external_kv"])
+def test_scored_prompt_loads_nothing(start, name):
     engine = start("full", host_cache="1MiB")
     engine.ask(text(100))
-    scored = engine.ask(text(100), skip_reading_prefix_cache=True)
+    engine.reset()
+    scored = engine.ask(text(100), **{name: True})
     assert scored.report["computed"] == {"prompt_logprobs": 100}
 
 

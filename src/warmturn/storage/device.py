@@ -48,9 +48,8 @@ class DeviceMemory:
     # For any thread, on pages that nothing else writes to meanwhile.
 
     def buffer(self, size_bytes: int) -> Bytes:
-        if self._is_host:
-            return np.empty(size_bytes, np.uint8)
-        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True).numpy()
+        """Never pinned: PyTorch would round it up to a power of two, and the host tier keeps it."""
+        return np.empty(size_bytes, np.uint8)
 
     def read(self, page: Ints, address: Address, payload: Bytes) -> None:
         """Whatever else the blocks hold is left over from other requests, and never leaves."""

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from warmturn.integrations.vllm.settings import (
     starting,
     why_verify_first,
 )
+from warmturn.integrations.vllm.weights import WeightsWatch, find_model
 from warmturn.integrations.vllm.worker import Worker
 from warmturn.storage.codec import Codec
 from warmturn.storage.lower import Context
@@ -98,6 +100,7 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._half = self._scheduler = Scheduler(
             groups, gpu_block_pool, self._ranks, bool(self._why_verify), tracer
         )
+        _hear_of_resets(gpu_block_pool, self._scheduler.note_reset)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -165,8 +168,12 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 self._memory, self._memory, fingerprint, NUMERICS_ID, paging=groups.paging
             )
             context = Context(Mailbox(), time.monotonic, lambda *_: None)
+            if (running := find_model()) is None:
+                log.warning("warmturn cannot see the weights, so every reset will empty its tiers")
+            weights = WeightsWatch(running, getattr(config.parallel_config, "enable_eplb", False))
+            watching = weights, self._memory.side_stream
             self._half = self._worker = Worker(
-                groups, codec, context, settings, folder, bool(self._why_verify)
+                groups, codec, context, settings, folder, bool(self._why_verify), *watching
             )
         self._worker.start()
 
@@ -219,6 +226,17 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     @classmethod
     def build_prom_metrics(cls, *arguments: Any, **options: Any) -> Metrics:
         return Metrics(*arguments, **options)
+
+
+def _hear_of_resets(pool: Any, listener: Callable[[], None]) -> None:
+    """vLLM tells a connector only of those that the operator has marked as external."""
+
+    def reset_prefix_cache() -> bool:
+        if is_done := type(pool).reset_prefix_cache(pool):
+            listener()
+        return bool(is_done)
+
+    pool.reset_prefix_cache = reset_prefix_cache
 
 
 def _log_as_vllm_does() -> None:

@@ -1,9 +1,10 @@
 """One rank's part of vLLM's cache, as opaque bytes."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import product
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from warmturn.kernels.step import Ints
 from warmturn.storage.record import Bytes
 
 FULL, WINDOW, RECURRENT = StateClass
+
+LANES, LANE_BYTES = 4, 8 << 20  # copies at once to or from an accelerator, and the most in each
 
 
 class Memory:
@@ -39,6 +42,10 @@ class Memory:
 
     def fence(self) -> None:
         """On vLLM's thread. Later copies come after all that it has launched so far."""
+
+    def side_stream(self) -> AbstractContextManager[object]:
+        """Within it, work on the device comes after the last fence, and holds up none of vLLM's."""
+        return nullcontext()
 
     def buffer(self, size_bytes: int) -> Bytes:
         return np.empty(size_bytes, np.uint8)
@@ -64,13 +71,20 @@ class Memory:
 
 
 class AcceleratorMemory(Memory):
-    """A page is gathered on the device and crosses in one copy, on a stream of its own, to or from
-    pinned memory. It has never run on a GPU."""
+    """Pages cross through a few pinned buffers, each with a stream of its own. Nothing is allocated
+    on the device, which vLLM has filled. Records stay in ordinary memory, since PyTorch rounds
+    pinned memory up to a power of two and never gives it back. It has never run on a GPU."""
 
     def __init__(self, groups: Groups, tensors: Mapping[str, torch.Tensor], blocks: int):
         super().__init__(groups, tensors, blocks)
         self._device = next(iter(tensors.values())).device
         self._module = torch.get_device_module(self._device)
+        self._lanes: SimpleQueue[tuple[Any, torch.Tensor]] = SimpleQueue()
+        for _ in range(LANES):
+            pinned = torch.empty(
+                LANE_BYTES, dtype=torch.uint8, pin_memory=self._device.type != "cpu"
+            )
+            self._lanes.put((self._module.Stream(), pinned))
         self.fence()
 
     def fence(self) -> None:
@@ -78,41 +92,68 @@ class AcceleratorMemory(Memory):
         event.record(self._module.current_stream(self._device))
         self._fence = event
 
-    def buffer(self, size_bytes: int) -> Bytes:
-        self._module.set_device(self._device)  # or this thread would open a context on the first
-        pins = self._device.type != "cpu"
-        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=pins).numpy()
-
     def read(self, page: Ints, address: Address, payload: Bytes) -> None:
-        if len(page):
-            with self._side_stream():
-                torch.from_numpy(payload).copy_(torch.cat(self._pieces(page, address)))
+        for pieces, part in _lanefuls(self._pieces(page, address), payload):
+            with self._lane() as (pinned, wait):
+                torch._foreach_copy_(_cut_like(pinned, pieces), pieces, non_blocking=True)
+                wait()
+                part[:] = pinned.numpy()[: len(part)]
 
     def write(self, page: Ints, address: Address, payload: Bytes) -> None:
-        if len(page):
-            with self._side_stream():
-                source = torch.from_numpy(np.require(payload, requirements="W"))
-                if not source.is_pinned():
-                    source = torch.from_numpy(self.buffer(len(payload))).copy_(source)
-                sizes, pieces = self._sizes[address.state_class], self._pieces(page, address)
-                whole = source.to(self._device, non_blocking=True)
-                torch.split_with_sizes_copy(whole, sizes, out=pieces)
+        for pieces, part in _lanefuls(self._pieces(page, address), payload):
+            with self._lane() as (pinned, _):
+                pinned.numpy()[: len(part)] = part
+                torch._foreach_copy_(pieces, _cut_like(pinned, pieces), non_blocking=True)
 
     def in_place(self, page: Ints, address: Address) -> None:
         return None
+
+    def side_stream(self) -> AbstractContextManager[object]:
+        return self._lane()
 
     def _rows(self, view: torch.Tensor) -> torch.Tensor:
         return view
 
     @contextmanager
-    def _side_stream(self) -> Iterator[None]:
-        self._module.set_device(self._device)
-        stream, done = self._module.Stream(), self._module.Event()
-        stream.wait_event(self._fence)
-        with self._module.stream(stream), torch.inference_mode():
-            yield
+    def _lane(self) -> Iterator[tuple[torch.Tensor, Callable[[], None]]]:
+        """Gives its buffer, and a wait for its copies. They are all done when it is left."""
+        self._module.set_device(self._device)  # or this thread would open a context on the first
+        stream, pinned = self._lanes.get()
+
+        def wait() -> None:
+            done = self._module.Event()
             done.record(stream)
-        done.synchronize()
+            done.synchronize()
+
+        try:
+            stream.wait_event(self._fence)
+            with self._module.stream(stream), torch.inference_mode():
+                yield pinned, wait
+            wait()
+        finally:
+            self._lanes.put((stream, pinned))
+
+
+def _lanefuls(
+    pieces: list[torch.Tensor], payload: Bytes
+) -> Iterator[tuple[list[torch.Tensor], Bytes]]:
+    """The pieces in runs that fit a lane's buffer, each with its part of the payload."""
+    run: list[torch.Tensor] = []
+    start = end = 0
+    for whole in pieces:
+        for piece in whole.split(LANE_BYTES) if len(whole) > LANE_BYTES else [whole]:
+            if end + len(piece) - start > LANE_BYTES:
+                yield run, payload[start:end]
+                run, start = [], end
+            run.append(piece)
+            end += len(piece)
+    if run:
+        yield run, payload[start:end]
+
+
+def _cut_like(buffer: torch.Tensor, pieces: list[torch.Tensor]) -> list[torch.Tensor]:
+    sizes = [len(piece) for piece in pieces]
+    return list(buffer[: sum(sizes)].split(sizes))
 
 
 def open_memory(groups: Groups, tensors: Mapping[str, torch.Tensor], blocks: int) -> Memory:

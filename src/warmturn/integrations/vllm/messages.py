@@ -74,7 +74,12 @@ class Clear:
     """Of all that host and disk hold."""
 
 
-Order = Arrive | Extend | Look | Fetch | Store | Leave | Prefilled | Hurry | Clear
+@dataclass(frozen=True)
+class Reset:
+    """vLLM has emptied its own prefix cache, as it must when its weights change."""
+
+
+Order = Arrive | Extend | Look | Fetch | Store | Leave | Prefilled | Hurry | Clear | Reset
 
 
 @dataclass(frozen=True)
@@ -107,4 +112,9 @@ class Status:
     tiers: dict[str, dict[str, Any]]
 
 
-Reply = Found | Fetched | Copied | Status
+@dataclass(frozen=True)
+class WeightsChanged:
+    """The rank answers no lookup and stores nothing until it is told to `Clear`."""
+
+
+Reply = Found | Fetched | Copied | Status | WeightsChanged

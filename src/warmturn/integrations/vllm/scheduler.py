@@ -1,5 +1,6 @@
 """The half in vLLM's scheduler. It knows requests and blocks, and asks the ranks for all else."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,6 +23,8 @@ from warmturn.integrations.vllm.identity import Lines
 from warmturn.integrations.vllm.ledger import Ledger
 from warmturn.workload.tracing import Served, Tracer
 
+log = logging.getLogger(__name__)
+
 STAGED_SHARE = 0.25  # of vLLM's cache, at most, is verified and waits to be loaded
 _STOPS: dict[str, Stop] = {"stop": "stop", "length": "length", "abort": "abort"}
 
@@ -36,6 +39,7 @@ class _Track:
     look: m.Look | None = None  # until vLLM has allocated its blocks
     found: dict[int, m.Found] = field(default_factory=dict)  # by rank
     local: int = 0  # that vLLM's own cache had, when it last asked
+    has_claimed: bool = False  # a hit, whose load vLLM may start some steps later
     fetching: int = 0  # the position of its last load
     fetched: list[m.Fetched] = field(default_factory=list)
     failed_until: int = 0
@@ -78,7 +82,9 @@ class Scheduler:
 
     def add(self, request: Any) -> None:
         """One whose ids do not say all that it holds, or may yet change, is left to vLLM."""
-        may_change = request.resumable or getattr(request.lora_request, "load_inplace", False)
+        if reloads_adapter := getattr(request.lora_request, "load_inplace", False):
+            self._lines.forget_adapter(request.lora_request)
+        may_change = request.resumable or reloads_adapter
         if request.prompt_embeds is not None or may_change or not request.prompt_token_ids:
             return
         line, now_s = self._lines.of(request), self._clock()
@@ -91,7 +97,7 @@ class Scheduler:
         if not (track := self._tracks.get(request.request_id)):
             return 0
         track.is_running, track.local = False, local
-        if _reads_no_cache(request) or track.is_stale:
+        if _is_scored(request) or _has_failed_a_load(request) or track.is_stale:
             return 0
         limit = self._groups.floor(request.num_tokens - 1)
         position = self._position(track, limit) if local < limit else local
@@ -101,6 +107,7 @@ class Scheduler:
             # vLLM leaves a checkpoint there, as it does at the forks that its own cache shows.
             fork = self._history.fork(track.line, request.num_prompt_tokens)
             request.shared_prefix_boundary = fork if fork > position else 0
+        track.has_claimed |= position > local
         self._is_short = True  # unless it is now given its blocks
         return position - local
 
@@ -153,6 +160,10 @@ class Scheduler:
                         self._blocks.unpin(self._pinned.pop(number))
                 case m.Status():
                     self.ledger.hear(rank, reply)
+                case m.WeightsChanged():
+                    log.info("warmturn: the weights have changed, so no earlier state is reused")
+                    self.clear()
+                    self._start_again()
 
     def finish(self, request: Any, tables: Sequence[Sequence[int]]) -> Report | None:
         if not (track := self._tracks.pop(request.request_id, None)):
@@ -171,13 +182,13 @@ class Scheduler:
         self._orders.append(m.Leave(request.request_id, length, ending, now_s))
         if self._tracer and track.report:
             times_s, lengths = (track.arrived_s, now_s), (request.num_prompt_tokens, computed)
-            is_scored = _reads_no_cache(request)
+            is_scored = _is_scored(request)
             served = Served(*times_s, *lengths, ending, track.conversation, {}, is_scored)
             self._tracer.ended(track.line, served)
         return track.report
 
     def clear(self) -> None:
-        """vLLM asks for this when its weights may have changed."""
+        """The weights have changed, or vLLM says that they may have."""
         self._orders.append(m.Clear())
         self._history.clear()
         self._lines.part_ways()
@@ -185,9 +196,25 @@ class Scheduler:
             track.is_stale, track.found = True, {}
             self._stop_looking(track)
 
+    def note_reset(self) -> None:
+        """vLLM has emptied its own cache. What was found before that is looked for again."""
+        self._orders.append(m.Reset())
+        self._lines.check_adapters()
+        for track in self._tracks.values():
+            track.found = {}
+            self._stop_looking(track)
+        self._start_again()
+
     def close(self) -> None:
         if self._tracer:
             self._tracer.close()
+
+    def _start_again(self) -> None:
+        """Requests that have claimed no hit and have not run get the keys of a new one."""
+        for track in list(self._tracks.values()):
+            if not (track.has_claimed or track.is_running or track.report):
+                self.finish(track.request, ())
+                self.add(track.request)
 
     def _position(self, track: _Track, limit: int) -> int | None:
         look = track.look
@@ -252,7 +279,7 @@ class Scheduler:
     def _report(self, track: _Track) -> Report:
         request, found = track.request, list(track.found.values())
         length, position = request.num_prompt_tokens, request.num_computed_tokens
-        if _reads_no_cache(request):
+        if _is_scored(request):
             return Report({"device": position}, {"prompt_logprobs": length - position})
         has_loaded = position == track.fetching and not any(f.failed_blocks for f in track.fetched)
         fetched = track.fetched if has_loaded else []
@@ -287,7 +314,14 @@ class Scheduler:
         self._history.add(track.turn, track.line, computed, offers)
 
 
-def _reads_no_cache(request: Any) -> bool:
-    """As when it wants its prompt's log-probabilities. vLLM 0.35 has another name for it."""
-    names = ("skip_reading_prefix_cache", "skip_reading_external_kv")
-    return any(getattr(request, name, False) for name in names)
+def _is_scored(request: Any) -> bool:
+    """Whether it may not resume where it could, as when it wants its prompt's log-probabilities.
+    From 0.35 vLLM has another name for that, which from 0.36 also covers a failed load."""
+    if getattr(request, "skip_reading_external_kv", False):
+        return not _has_failed_a_load(request)
+    return bool(getattr(request, "skip_reading_prefix_cache", False))
+
+
+def _has_failed_a_load(request: Any) -> bool:
+    """From 0.36 vLLM then allows it no other."""
+    return bool(getattr(request, "has_failed_kv_load", False))

@@ -15,7 +15,7 @@ from warmturn.tiers.options import TierOptions
 
 log = logging.getLogger(__name__)
 
-OLDEST, NEWEST = (0, 28), (0, 35)
+OLDEST, NEWEST = (0, 28), (0, 36)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -14,6 +15,7 @@ from warmturn.cache.turn import Turn
 from warmturn.integrations.vllm import messages as m
 from warmturn.integrations.vllm.groups import Groups
 from warmturn.integrations.vllm.loads import Loads
+from warmturn.integrations.vllm.weights import WeightsWatch
 from warmturn.kernels.step import Ints
 from warmturn.storage.codec import Codec
 from warmturn.storage.folder import Folder
@@ -58,7 +60,12 @@ class Worker:
         options: TierOptions,
         folder: Folder | None,
         verifies_first: bool,
+        weights: WeightsWatch,
+        on_device: Callable[[], AbstractContextManager[object]],
     ):
+        """`on_device` is entered to read the weights, after all that vLLM has launched."""
+        self._weights, self._on_device = weights, on_device
+        self._is_outdated = False  # its keys are those of weights that have changed
         self._groups, self._mailbox, self._folder = groups, context.mailbox, folder
         self._pins = _Pins()
         self.lower = Lower(self._pins, codec, context, None, "store")
@@ -130,9 +137,21 @@ class Worker:
             self._fault = error
 
     def _obey_all(self, orders: list[m.Order]) -> None:
+        is_checked = False
         for order in orders:
+            is_checked &= not isinstance(order, m.Reset)
+            if isinstance(order, m.Look | m.Store) and not is_checked:
+                self._check_weights()
+                is_checked = True
             self._obey(order)
         self._orders += len(orders)
+
+    def _check_weights(self) -> None:
+        with self._on_device():
+            has_changed = self._weights.have_changed()
+        if has_changed:
+            self._is_outdated = True
+            self._replies.put(m.WeightsChanged())
 
     def _obey(self, order: m.Order) -> None:
         match order:
@@ -140,6 +159,10 @@ class Worker:
                 self._arrive(order)
             case m.Extend():
                 self._visits[order.request_id].line.extend(order.ids)
+            case m.Look() if self._is_outdated:
+                pass
+            case m.Store() if self._is_outdated:
+                self._replies.put(m.Copied(order.number))
             case m.Look():
                 self._engage(order.request_id).look(order)
             case m.Fetch():
@@ -157,7 +180,10 @@ class Worker:
                     self.lower.planner.prefill.note(tokens, took_s, self.lower.context.clock())
             case m.Hurry():
                 self._is_hurried = True
+            case m.Reset():
+                self._weights.note_reset()
             case m.Clear():  # a remote tier's records are other servers' too
+                self._is_outdated = False
                 for tier in self.lower.local:
                     tier.clear()
 
