@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.rig import Rig, tokens
 from tests.support.talk import TOOLS, ask, assistant, result, returned, system, user
+from warmturn.cache.report import Divergence, Report
+from warmturn.observe.comparison import Comparison
 from warmturn.observe.conversations import Conversations
 from warmturn.request import Prompt, Request, Sampling
 
@@ -167,3 +169,23 @@ def test_memory_of_conversations_is_bounded():
     assert known == sorted(known)
     assert 0 < sum(known) < 10
     assert len(conversations._index) == sum(known)
+
+
+def test_second_run_of_a_task_is_compared_with_its_own_last_turn(make_rig):
+    """The first run has more of its messages, but under another system prompt."""
+    rig = make_rig("llama")
+    for mode in ("Plain.", "Thinking."):
+        history, reports = [system(f"{mode} {RULES}"), user("Do the task.")], []
+        for step in range(3):
+            reports.append(ask(rig, history, "Done.").report)
+            history += [assistant("Done."), user(f"Step {step}. " * 9)]
+    assert [(list(each["computed"]), each["diverged_at"]) for each in reports[1:]] == [
+        (["new"], None)
+    ] * 2
+
+
+@pytest.mark.parametrize(("cached", "expected"), [(20, 30), (34, 34), (300, None)])
+def test_divergence_never_lies_before_what_was_reused(cached, expected):
+    comparison = Comparison(at=Divergence(token=30, message=0), history_end=450)
+    report = comparison.attribute(Report({"device": cached}, {"new": 500 - cached}), 500)
+    assert (report.diverged_at and report.diverged_at.token) == expected

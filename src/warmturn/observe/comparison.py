@@ -14,6 +14,8 @@ from warmturn.dialogue import SYSTEM_ROLES, Dialogue, Message
 from warmturn.observe.turn import Change
 from warmturn.request import Output, Prompt
 
+# Two prompts can share a few more tokens by chance, such as the first digits of a timestamp.
+CHANCE_TOKENS = 16
 _EXCERPT_TOKENS = 12  # on each side
 
 
@@ -76,11 +78,15 @@ class Comparison:
     history_end: int = 0  # up to here it says again what was said before
 
     def attribute(self, report: Report, length: int) -> Report:
-        """History that looks new to the cache has diverged."""
+        """Moves the tokens that repeat earlier history from the cause `new` to `diverged`."""
         if not (self.at and (tokens := self.repeated(report, length))):
             return report
+        # If the hit runs well past the change, the change did not end it.
+        if report.cached_tokens > self.at.token + CHANCE_TOKENS:
+            return report
+        at = replace(self.at, token=max(self.at.token, report.cached_tokens))
         causes = {"diverged": tokens, "new": report.computed["new"] - tokens}
-        return replace(report, computed=report.computed | causes, diverged_at=self.at)
+        return replace(report, computed=report.computed | causes, diverged_at=at)
 
     def with_excerpts(self, was: Ids, now: Ids, decode: Callable[[Ids], str]) -> Self:
         if not (self.at and self.change):

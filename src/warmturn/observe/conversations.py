@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from warmturn.cache.tree import Ids, common_prefix
-from warmturn.observe.comparison import Comparison, Outline, compare
+from warmturn.observe.comparison import CHANCE_TOKENS, Comparison, Outline, compare
 from warmturn.observe.faults import explaining
 from warmturn.request import Output, Prompt, Request
 
@@ -92,14 +92,16 @@ class Conversations:
     def _most_like(
         self, salt: str | None, name: str | None, outline: Outline, ids: Ids
     ) -> Tip | None:
-        def likeness(tip: Tip) -> tuple[int, int]:
-            return outline.shares(tip.outline), common_prefix(ids, tip.lines[0])
-
+        """The earlier turn with the longest common prefix. Among those within `CHANCE_TOKENS` of
+        the longest, the one that shares the most messages wins."""
         keys = [(salt, name, digest) for digest in (None, *outline.spoken)]
         candidates = {tip: None for key in keys for tip in self._index.get(key, ())}
         if name is None:
             candidates = {tip: None for tip in candidates if outline.resembles(tip.outline)}
-        return max(reversed(candidates), key=likeness, default=None)
+        shared = {tip: common_prefix(ids, tip.lines[0]) for tip in reversed(candidates)}
+        least = max(shared.values(), default=0) - CHANCE_TOKENS
+        close = [tip for tip in shared if shared[tip] >= least]
+        return max(close, key=lambda tip: (outline.shares(tip.outline), shared[tip]), default=None)
 
     def _file(self, tip: Tip) -> None:
         for key in _keys(tip):
