@@ -6,14 +6,16 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 AGENTS ?= .venv/agents
 VLLM_VERSION ?= 0.32.0
 VLLM ?= $(HOME)/.cache/warmturn/vllm-$(VLLM_VERSION)
+LOWEST ?= $(HOME)/.cache/warmturn/lowest
 KERNELS := src/warmturn/kernels
 BASELINE := $(KERNELS)/_baseline.abi3.so
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
 # A file's tests stay on one worker, so that they share its servers.
 WORKERS ?= logical
-PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
+SIDE_BY_SIDE := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/pytest $(SIDE_BY_SIDE)
 
-.PHONY: serve test test-slow test-gpu lint test-arm64 test-agents test-vllm vllm bench
+.PHONY: serve test test-slow test-gpu test-lowest lint test-arm64 test-agents test-vllm vllm bench
 
 serve: .venv/installed
 	$(BIN)/warmturn serve $(MODEL) --disk-dir $(DISK_DIR) $(ARGS)
@@ -27,6 +29,10 @@ test-slow: .venv/installed-dev
 # Needs a CUDA build of torch. One worker, as a server's pool takes half of the free memory.
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m 'takes_device and not opt_in' --device cuda $(ARGS)
+
+# Downloads the oldest torch, which on Linux is a CUDA build of several GB.
+test-lowest:
+	PYTHON=$(PYTHON) .ci/lowest $(LOWEST) $(SIDE_BY_SIDE) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

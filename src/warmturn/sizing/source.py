@@ -53,9 +53,9 @@ def _download(model: str) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    disable_progress_bars()  # before huggingface_hub 2 this is no context manager
     try:
-        with disable_progress_bars():
-            return Path(hf_hub_download(model, "config.json"))
+        return Path(hf_hub_download(model, "config.json"))
     except Exception as error:  # the hub's errors and its HTTP client's share no base
         reason = " ".join(str(error).split())
         raise SetupError(
