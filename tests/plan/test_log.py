@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from collections import Counter
 from pathlib import Path
 from random import Random
 
@@ -125,6 +126,17 @@ def test_version_1_still_opens():
     first, second = read_trace(Path(__file__).with_name("log-1.jsonl")).entries
     assert (first.prompt_tokens, len(first.line), second.prompt_tokens) == (40, 47, 53)
     assert common_prefix(first.line, second.line) == 47
+
+
+def test_version_1_with_every_kind_of_line_is_planned_as_it_was_served():
+    """Never make this fixture again. The figures are those of the server that wrote it."""
+    log = Path(__file__).with_name("log-1-every-kind.jsonl")
+    kinds = {aside.kind for asides in read_trace(log).asides.values() for aside in asides}
+    assert kinds == {"idle", "hint", "retire", "reset"}
+    model = Path(__file__).parents[1] / "tiers/format-1/model"
+    (run,) = plan(log, model, "--device-cache", "24MiB", "--policy", "adaptive")["runs"]
+    assert (run["reused"], run["idle_tokens"]) == ({"device": 66}, 23)
+    assert +Counter(run["computed"]) == {"new": 255, "prompt_logprobs": 68}
 
 
 def test_later_version_is_refused_by_line(tmp_path):

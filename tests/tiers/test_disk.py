@@ -237,3 +237,15 @@ def test_store_of_format_1_opens(on_disk, assert_cold):
         assert ticket.report["reused"] == {"disk": 70}
         assert all(ticket.report["moved_bytes"].values())
         assert_cold(rig, ticket)
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_store_of_format_1_needs_no_option_on_its_own_numerics(is_ours, on_disk, monkeypatch):
+    numerics_id = "native-1-avx2" if is_ours else "native-1-other"
+    monkeypatch.setattr("warmturn.engine.runners.Kernels.numerics_id", numerics_id)
+    shutil.copytree(FIXTURE / "warmturn-records", on_disk.folder)
+    report = on_disk(FIXTURE / "model").run([3 + i * 7 % 250 for i in range(80)]).report
+    if is_ours:
+        assert (report["reused"], report["computed"]) == ({"disk": 70}, {"new": 10})
+    else:
+        assert (report["reused"], report["computed"]) == ({}, {"other_numerics": 70, "new": 10})

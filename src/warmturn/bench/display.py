@@ -71,7 +71,6 @@ def _rows(s: Summary) -> Iterator[tuple[str, str]]:
         yield "Note", "The server does not report cached tokens."
     if s.started_warm:
         yield "Note", "The cache held some of these prompts already. Empty it for a fair figure."
-        yield "", "With a prefill worker that is so in any case: what it computes counts as cached."
     errors = list(s.errors.items())
     for message, count in errors[:_ERRORS_SHOWN]:
         yield f"Failed, {count:,}", message
