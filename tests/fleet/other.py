@@ -15,7 +15,18 @@ class Other(ThreadingHTTPServer):
         self.url = "http://{}:{}".format(*self.server_address)
         self.prompts, self.received, self.health = [""], [], 200
         self.reports, self.behave = True, None
+        self.pages = {}  # that it answers a GET with, by path
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def serve_model(self, name, **card):
+        self.pages["/v1/models"] = {"data": [{"id": name, **card}]}
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def close(self):
         self.shutdown()
@@ -43,6 +54,9 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
+        if self.path in self.server.pages:
+            self.answer(self.server.pages[self.path])
+            return
         self.answer({}, self.server.health if self.path == "/health" else 404)
 
     def do_POST(self):

@@ -12,6 +12,7 @@ from types import SimpleNamespace as Bag
 import httpx
 import pytest
 
+from tests.fleet.other import Other
 from tests.fleet.talking import SMALL, chat, go_on, replicas, words
 from tests.support.mtp import save_with_head
 from tests.support.namespace import require_isolation, rerun_isolated
@@ -206,7 +207,37 @@ def test_decoder_refuses_what_a_worker_with_other_numerics_sends(folder_of):
         serving(folder, *SMALL, "--no-enable-prefix-caching") as alone,
     ):
         messages, fields = [user(words(100))], {"logprobs": True, "max_tokens": 4}
-        data = chat(decode, messages, {"x-warmturn-prefill": prefill.url}, **fields).data
+        key = httpx.get(f"{decode.url}/identity").json()["handover_key"]
+        named = {"x-warmturn-prefill": prefill.url, "x-warmturn-key": key}
+        data = chat(decode, messages, named, **fields).data
         assert data["choices"] == chat(alone, messages, **fields).data["choices"]
         length = data["usage"]["prompt_tokens"]
         assert data["cache_report"]["computed"] == {"other_numerics": length - 1, "new": 1}
+        with routing("--prefill", prefill.url, "--decode", decode.url) as router:
+            assert chat(router, [user(words(100))]).data["cache_report"]["computed"].keys() == {
+                "new"
+            }
+
+
+@isolated
+def test_servers_without_a_key_talk_only_to_peers_that_their_router_names(folder_of):
+    require_isolation("Mooncake")
+    with (
+        Other() as stranger,
+        serving(folder_of("llama"), *SMALL, "--role", "prefill") as prefill,
+        serving(folder_of("llama"), *SMALL, "--role", "decode") as decode,
+    ):
+        for key in ({}, {"x-warmturn-key": ""}):
+            named = {"x-warmturn-prefill": stranger.url} | key
+            sent = httpx.post(f"{decode.url}/v1/completions", json={"prompt": "Hi"}, headers=named)
+            assert sent.status_code == 401
+        assert not stranger.received
+
+        proxied = {"x-forwarded-for": "a client of a proxy"}
+        assert httpx.get(f"{decode.url}/identity").json()["handover_key"]
+        assert not httpx.get(f"{decode.url}/identity", headers=proxied).json()["handover_key"]
+        assert httpx.post(f"{prefill.url}/handover", json={}, headers=proxied).status_code == 401
+        push = {"names": ["a"], "address": 0}
+        assert prefill.post("/handover/push", peer="no address", **push).status_code == 401
+        here = stranger.url.removeprefix("http://")
+        assert prefill.post("/handover/push", peer=here, **push).status_code == 404

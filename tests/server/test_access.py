@@ -6,7 +6,7 @@ import subprocess
 import httpx
 import pytest
 
-from tests.support.server import COMMAND, serving, wait_for
+from tests.support.server import COMMAND, routing, serving, wait_for
 from tests.support.talk import system, user
 
 USER_ROUTES = [
@@ -20,6 +20,7 @@ USER_ROUTES += [f"POST /v1/{path}" for path in ("messages", "messages/count_toke
 USER_ROUTES += ["POST /tokenize", "POST /detokenize"]
 ADMIN_ROUTES = ["GET /cache", "POST /reset_prefix_cache", "GET /metrics", "GET /explain"]
 ADMIN_ROUTES += ["GET /explain/x", "GET /dashboard", "GET /dashboard/data"]
+ADMIN_ROUTES += ["GET /cache/events", "GET /cache/snapshot", "GET /tokenizer", "GET /identity"]
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +92,46 @@ def test_explanation_shows_text_only_to_its_own_tenant(server):
     ).stdout
     assert "changed at token 18" in " ".join(shown.split())
     assert "77:1" not in shown
+
+
+@pytest.fixture(scope="module")
+def without_admin_key(folder_of):
+    keys = ("--api-key", "user", "--tenant-header", "X-Tenant")
+    with (
+        serving(folder_of("llama"), *keys, "--device", "cpu", "--threads", "1") as server,
+        routing("--replica", server.url, *keys) as router,
+    ):
+        yield {"server": server, "router": router}
+
+
+@pytest.mark.parametrize(
+    ("front", "of_all_tenants", "totals"),
+    [
+        ("server", ["GET /cache/events", "GET /cache/snapshot"], ["/identity", "/tokenizer"]),
+        ("router", ["POST /replicas", "POST /replicas/remove"], ["/replicas"]),
+    ],
+)
+def test_operators_routes_are_closed_to_tenants_without_an_admin_key(
+    without_admin_key, front, of_all_tenants, totals
+):
+    server, tenant = without_admin_key[front], {"x-tenant": "a"}
+
+    def ask(method, path, headers):
+        return httpx.request(method, server.url + path, headers={"x-api-key": "user"} | headers)
+
+    reply = chat(server, "a").json()
+    for route in ("POST /reset_prefix_cache?reset_external=true", *of_all_tenants):
+        for headers in (tenant, {}):
+            assert "needs --admin-key" in ask(*route.split(), headers).json()["error"]["message"]
+    for path in ("/cache", "/metrics", "/dashboard/data", *totals):
+        assert [ask("GET", path, each).status_code for each in (tenant, {})] == [401, 200]
+    assert ask("GET", f"/explain/{reply['id']}", tenant).status_code == 200
+    assert chat(server, "a").json()["cache_report"]["reused"]
+
+
+@pytest.mark.parametrize("front", ["server", "router"])
+def test_salts_and_tenants_names_are_bounded(without_admin_key, front):
+    server = without_admin_key[front]
+    assert chat(server, "t" * 1024, cache_salt="s" * 1024).status_code == 200
+    for refused in (chat(server, "t" * 1025), chat(server, "t", cache_salt="s" * 1025)):
+        assert refused.json()["error"]["code"] == "limit_exceeded"

@@ -155,3 +155,36 @@ def test_stream_sends_events_while_it_holds_an_argument_whose_type_is_unknown(qw
     spoke = next(index for index, text in enumerate(texts) if "Look" in text)
     called = next(index for index, text in enumerate(texts) if value in text)
     assert alive in [event["type"] for event in events[spoke:called]]
+
+
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [
+        (r"a\ud83d", "a\ufffd"),
+        (r"\uDE00\ud83d\ud83d\ude00\ude00", "\ufffd\ufffd😀\ufffd"),
+        (r"\\ud83d \\\ud83d \\ud83d\ude00", "\\ud83d \\\ufffd \\ud83d\ufffd"),
+    ],
+)
+def test_half_of_a_surrogate_pair_is_read_as_the_replacement_character(sent, read):
+    assert limits.load(f'{{"{sent}": "{sent}"}}'.encode()) == {read: read}
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_text_that_was_cut_inside_a_character_is_served(qwen_server, path):
+    def prompt_usage(text):
+        data = json.dumps(BODIES[path]).replace("Hello", text)
+        response = httpx.post(f"{qwen_server.url}/v1/{path}", content=data, timeout=120)
+        assert response.status_code == 200
+        report = response.json()["cache_report"]
+        return sum(report["reused"].values()) + sum(report["computed"].values())
+
+    assert prompt_usage(r"Hello \ud83d") == prompt_usage(r"Hello \ufffd")
+
+
+def test_history_that_is_past_the_context_is_truncated_on_request(qwen_server):
+    items = [user(f"Turn {number}. " * 100) for number in range(40)]
+    body = {"input": items, "max_output_tokens": 2}
+    refused = qwen_server.post("/v1/responses", **body)
+    assert refused.json()["error"]["code"] == "context_length_exceeded"
+    served = qwen_server.post("/v1/responses", **body, truncation="auto")
+    assert 2048 < served.json()["usage"]["input_tokens"] < 8192

@@ -11,11 +11,16 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from warmturn.cli.listening import SHUTDOWN_TIMEOUT_S, AllowedHosts, AllowedOrigins, ShutdownTimeout
 from warmturn.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_OWN = ("--host", "--port", "--api-key", "--admin-key", "--tenant-header", "--disk-dir", "--role")
+_OWN = (
+    *("--host", "--port", "--api-key", "--admin-key", "--tenant-header", "--disk-dir", "--role"),
+    *("--allowed-hosts", "--allowed-origins", "--shutdown-timeout"),
+)
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def cluster(
@@ -46,12 +51,16 @@ def cluster(
     tenant_header: Annotated[
         str | None, Option(help="A header, set by your gateway, that keeps tenants' state apart.")
     ] = None,
+    allowed_hosts: AllowedHosts = None,
+    allowed_origins: AllowedOrigins = None,
+    shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT_S,
     disk_dir: Annotated[str | None, Option(help="Each replica has a folder in it.")] = None,
 ) -> None:
     """Run replicas and their router on Ray Serve."""
     from warmturn.engine.machine import usable_cores
     from warmturn.server import listener
     from warmturn.server.access import Access
+    from warmturn.server.browsers import BrowserRules
 
     access, given = (
         Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header),
@@ -61,6 +70,13 @@ def cluster(
         raise SetupError(f"{clash[0].partition('=')[0]} cannot be given to a cluster's replicas")
     if (most := max_replicas or replicas) < replicas:
         raise SetupError("--max-replicas must be at least --replicas")
+    rules = BrowserRules(
+        allowed_hosts=allowed_hosts or (),
+        allowed_origins=allowed_origins or (),
+        bound_host=host,
+        is_loopback=host in _LOOPBACK,
+        has_key=bool(api_key),
+    )
     commands: Any = context.find_root().command
     commands.get_command(context, "serve").make_context("serve", [model, *given])  # or it raises
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -80,9 +96,9 @@ def cluster(
     variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
     arguments = [source, "--served-model-name", model, "--threads", str(cpus), *given]
-    spec = Spec(
-        arguments, replicas, most, target_requests, cpus, gpus, disk_dir, is_local, variables
-    )
+    sizes = replicas, most, target_requests, cpus, gpus
+    spec = Spec(arguments, *sizes, disk_dir, is_local, shutdown_timeout, variables)
+    options = RouterOptions(access=access, browser_rules=rules, replica_key=key)
     try:
         if is_local:
             listener.bind(host, port).close()
@@ -98,7 +114,7 @@ def cluster(
         if is_local and gpus * replicas > (found := ray.cluster_resources().get("GPU", 0)):
             raise SetupError(f"the replicas need {gpus * replicas:g} GPUs, and Ray finds {found:g}")
         serve.start(http_options={"host": host, "port": port})
-        serve.run(application(spec, RouterOptions(access=access, replica_key=key)), name=name)
+        serve.run(application(spec, options), name=name)
         log.info("Ready on http://%s:%d", host, port)
         threading.Event().wait()
     except KeyboardInterrupt:

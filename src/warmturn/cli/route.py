@@ -1,15 +1,14 @@
 """`warmturn route`"""
 
-import ipaddress
 import sys
 from typing import Annotated, Literal
 
 from typer import Option
 
+from warmturn.cli.listening import SHUTDOWN_TIMEOUT_S, AllowedHosts, AllowedOrigins, ShutdownTimeout
 from warmturn.errors import SetupError
 from warmturn.sizes import parse_size
 
-_GRACE_S = 30
 _SWITCH_S = 0.0002  # the longest that a stream waits for a thread that is reading a prompt
 
 
@@ -37,6 +36,9 @@ def route(
         str | None, Option(help="Sent to replicas. By default, they get the client's.")
     ] = None,
     tenant_header: Annotated[str | None, Option(help="The same as the replicas'.")] = None,
+    allowed_hosts: AllowedHosts = None,
+    allowed_origins: AllowedOrigins = None,
+    shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT_S,
     max_queued_requests: Annotated[
         int, Option(min=1, help="The most requests in flight; then it answers 429.")
     ] = 4096,
@@ -57,6 +59,7 @@ def route(
     from warmturn.fleet.router import Router
     from warmturn.server import listener
     from warmturn.server.access import Access
+    from warmturn.server.browsers import BrowserRules
 
     given = {"both": replica, "prefill": prefill, "decode": decode}
     addresses = [Address.parse(url, role) for role, urls in given.items() for url in urls or ()]
@@ -69,6 +72,13 @@ def route(
     with listener.bind(host, port) as socket:
         options = RouterOptions(
             access=Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header),
+            browser_rules=BrowserRules(
+                allowed_hosts=allowed_hosts or (),
+                allowed_origins=allowed_origins or (),
+                bound_host=host,
+                is_loopback=listener.is_loopback(socket),
+                has_key=bool(api_key),
+            ),
             replica_key=replica_key,
             model=model,
             chat_template=chat_template,
@@ -77,11 +87,11 @@ def route(
             max_queued_requests=max_queued_requests,
             trace_log=trace_log,
             explain_text=explain_text,
-            is_open=ipaddress.ip_address(socket.getsockname()[0]).is_loopback and not api_key,
+            is_open=listener.is_loopback(socket) and not (api_key or tenant_header),
         )
         if not (addresses or options.is_open or admin_key):
             raise SetupError("give a --replica, or an --admin-key with which to add one")
         router = Router(options)
         sys.setswitchinterval(_SWITCH_S)
         app = create_app(router, lambda: list(map(router.replicas.add, addresses)))
-        listener.run(app, socket, _GRACE_S)
+        listener.run(app, socket, shutdown_timeout)

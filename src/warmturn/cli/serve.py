@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from warmturn.cli.listening import SHUTDOWN_TIMEOUT_S, AllowedHosts, AllowedOrigins, ShutdownTimeout
 from warmturn.engine.options import Options
 from warmturn.errors import SetupError
 
@@ -25,6 +26,9 @@ def serve(
     tenant_header: Annotated[
         str | None, Option(help="A header, set by your gateway, that keeps tenants' state apart.")
     ] = None,
+    allowed_hosts: AllowedHosts = None,
+    allowed_origins: AllowedOrigins = None,
+    shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT_S,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
     device: Annotated[str, Option(help="auto, cpu or cuda. auto takes the CPU.")] = Options.device,
@@ -150,10 +154,20 @@ def serve(
     from warmturn.observe.monitor import Monitor
     from warmturn.server import listener
     from warmturn.server.access import Access
+    from warmturn.server.browsers import BrowserRules
 
     access = Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header)
+    if access.has_no_admin and role != "both":
+        raise SetupError(f"--role {role} with --tenant-header needs --admin-key")
     monitor = Monitor(served_model_name or model)
     with listener.bind(host, port) as socket:
+        rules = BrowserRules(
+            allowed_hosts=allowed_hosts or (),
+            allowed_origins=allowed_origins or (),
+            bound_host=host,
+            is_loopback=listener.is_loopback(socket),
+            has_key=bool(api_key),
+        )
         from warmturn.engine.loop import EngineLoop
         from warmturn.server.app import create_app
         from warmturn.server.publisher import open_publisher
@@ -164,7 +178,8 @@ def serve(
             if publisher:
                 publisher.start(engine.loaded.feed, engine.loaded.limits.geometry.layout)
             most_sequences = max_num_seqs + max_queued_requests
-            listener.run(create_app(engine, monitor, access, most_sequences), socket)
+            app = create_app(engine, monitor, access, rules, most_sequences)
+            listener.run(app, socket, shutdown_timeout)
         finally:
             engine.close()
             if (

@@ -21,8 +21,10 @@ from warmturn.protocol.limits import load
 from warmturn.protocol.messages.body import Messages
 from warmturn.protocol.responses.body import Responses
 from warmturn.server import inspection
+from warmturn.server.browsers import guard_against_browsers
 from warmturn.server.errors import handle_errors
 from warmturn.server.reading import bytes_of, off_the_loop
+from warmturn.server.shutdown import handle_shutdown
 
 BODIES: dict[str, type[Generate]] = {
     "/v1/chat/completions": Chat,
@@ -46,14 +48,20 @@ def create_app(router: Router, populate: Callable[[], object]) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         router.start()
         populate()
-        await router.get_ready()
-        yield
-        await router.close()
+        try:
+            await router.get_ready()
+            for refusal in router.replicas.refusals():
+                raise refusal
+            yield
+        finally:
+            await router.close()
 
     app, access = FastAPI(openapi_url=None, lifespan=lifespan), router.options.access
     app.include_router(_inference(router), dependencies=[Depends(access.check_user)])
-    app.include_router(_operation(router), dependencies=[Depends(access.check_operator)])
+    app.include_router(_operation(router), dependencies=[Depends(access.check_explainer)])
     handle_errors(app)
+    handle_shutdown(app)
+    guard_against_browsers(app, router.options.browser_rules)
 
     @app.get("/health")
     async def health() -> Response:
@@ -108,13 +116,15 @@ def _inference(router: Router) -> APIRouter:
 
 def _operation(router: Router) -> APIRouter:
     routes, options = APIRouter(dependencies=[Depends(router.recorder.catch_up)]), router.options
-    routes.include_router(inspection.routes(router.monitor, router.status, options.access.viewer))
+    access = options.access
+    routes.include_router(inspection.routes(router.monitor, router.status, access))
+    operator, admin = ([Depends(check)] for check in (access.check_operator, access.check_admin))
 
-    @routes.get("/cache")
+    @routes.get("/cache", dependencies=operator)
     async def cache() -> Response:
         return JSONResponse(await router.status())
 
-    @routes.post("/reset_prefix_cache")
+    @routes.post("/reset_prefix_cache", dependencies=admin)
     async def reset_prefix_cache(request: Request) -> Response:
         status, body = max(await _broadcast(router, request), key=lambda each: each[0])
         if status == 200:
@@ -123,7 +133,7 @@ def _operation(router: Router) -> APIRouter:
                 replica.guessed.clear("device")
         return JSONResponse(body, status)
 
-    @routes.get("/replicas")
+    @routes.get("/replicas", dependencies=operator)
     async def replicas() -> Response:
         return JSONResponse({"replicas": (await router.status())["replicas"]})
 
@@ -139,13 +149,13 @@ def _operation(router: Router) -> APIRouter:
         except SetupError as error:
             raise RequestError(str(error), param="url") from error
 
-    @routes.post("/replicas")
+    @routes.post("/replicas", dependencies=admin)
     async def add(request: Request) -> Response:
         router.replicas.add(await address(request))
         await router.get_ready()
         return await replicas()
 
-    @routes.post("/replicas/remove")
+    @routes.post("/replicas/remove", dependencies=admin)
     async def remove(request: Request) -> Response:
         if not router.replicas.remove(url := (await address(request)).url):
             raise RequestError(f"{url} was never added, or was found by a name", code="not_found")

@@ -27,7 +27,7 @@ from warmturn.fleet.replicas import DISCOVER_S
 from warmturn.fleet.router import Router
 from warmturn.fleet.watching import PATIENCE_S
 
-_DRAIN_S = 30
+_STOP_S = 30  # beyond the drain, for a server to flush its stores
 _QUIET = {"enable_access_log": False}
 # The server ends when its input does, so it cannot outlive an actor that is killed.
 _SERVER = """
@@ -51,6 +51,7 @@ class Spec:
     gpus: float
     disk_dir: str | None
     is_local: bool
+    shutdown_timeout_s: float
     variables: Mapping[str, str] = field(repr=False)
 
 
@@ -60,7 +61,9 @@ class Server:
     def __init__(self, spec: Spec):
         host = "127.0.0.1" if spec.is_local else ray.util.get_node_ip_address()
         command = [sys.executable, "-c", _SERVER, "serve", *spec.arguments]
-        command += ["--host", host, "--port", "0"]
+        # `__del__` drains it while it still answers the router, so none of that is left to it.
+        command += ["--host", host, "--port", "0", "--shutdown-timeout", "0"]
+        self._drain_s = spec.shutdown_timeout_s
         if spec.disk_dir:  # one that is restarted has the rank of the one that it replaces
             folder = f"replica-{serve.get_replica_context().rank.rank}"
             command += ["--disk-dir", str(Path(spec.disk_dir) / folder)]
@@ -99,8 +102,8 @@ class Server:
 
     async def __del__(self) -> None:
         with suppress(httpx.HTTPError, AttributeError):
+            until_s = time.monotonic() + self._drain_s
             await asyncio.sleep(DISCOVER_S)  # until the router has missed it
-            until_s = time.monotonic() + _DRAIN_S
             while time.monotonic() < until_s and await self._requests():
                 await asyncio.sleep(0.2)
         self._process.terminate()
@@ -122,7 +125,7 @@ def application(spec: Spec, options: RouterOptions) -> Any:
         name="replica",
         ray_actor_options={"num_cpus": spec.cpus, "num_gpus": spec.gpus},
         health_check_period_s=2,
-        graceful_shutdown_timeout_s=2 * _DRAIN_S,
+        graceful_shutdown_timeout_s=spec.shutdown_timeout_s + _STOP_S,
         logging_config=_QUIET,
         **count,
     )(Server)
@@ -141,7 +144,7 @@ def application(spec: Spec, options: RouterOptions) -> Any:
         name="router",
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=2 * options.max_queued_requests,
-        graceful_shutdown_timeout_s=_DRAIN_S,
+        graceful_shutdown_timeout_s=spec.shutdown_timeout_s + _STOP_S,
         logging_config=_QUIET,
     )(serve.ingress(build)())
     return ingress.bind(servers.bind(spec))

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 
 from warmturn.server.access import Access
+from warmturn.server.browsers import BrowserRules
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterOptions:
     access: Access = field(default_factory=Access, repr=False)
+    browser_rules: BrowserRules = field(default_factory=BrowserRules)
     replica_key: str | None = field(default=None, repr=False)
     model: str | None = None
     chat_template: str | None = None
@@ -21,4 +23,4 @@ class RouterOptions:
     @property
     def operator_key(self) -> str | None:
         """That replicas are taken to want for their events."""
-        return self.replica_key or self.access.admin_key or self.access.api_key
+        return self.replica_key or self.access.operator_key

@@ -74,6 +74,7 @@ class Reader:
         self._renderer: Estimated | Exact = Estimated()
         if model is not None:
             self._renderer = Exact(Source(model).folder, template, size_bytes)
+        self._is_given = self._is_current = model is not None
         self._learning = asyncio.Lock()
         self.responses = ResponseStore(size_bytes, access.tenant_of)
         self._sequels = sequels.Sequels(size_bytes)
@@ -83,11 +84,20 @@ class Reader:
         return isinstance(self._renderer, Exact)
 
     async def learn(self, fetch: Callable[[], Awaitable[Json]]) -> None:
-        """Takes a replica's tokenizer, if it has none."""
+        """Takes a replica's tokenizer, unless it has that of the replicas' model."""
         async with self._learning:
-            if not self.is_exact:
+            if not self._is_current:
                 given = await fetch(), self._template, self._size_bytes
                 self._renderer = await asyncio.to_thread(Exact.of_replica, *given)
+                self._is_current, self._is_given = True, False
+                self._sequels = sequels.Sequels(self._size_bytes)
+
+    def forget_model(self) -> None:
+        """The replicas serve another. `--model` stands only until one of them gives its own."""
+        self._is_current, self._template = False, None
+        self._sequels = sequels.Sequels(self._size_bytes)
+        if not self._is_given:
+            self._renderer = Estimated()
 
     def glance(self, kind: type[Generate], data: bytes, request: Request) -> Reading:
         """It refuses only what is beyond the limits, or is no tenant's."""

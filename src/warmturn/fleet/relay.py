@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext
 
 import aiohttp
 from fastapi import Request, Response
@@ -12,13 +12,16 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from warmturn.errors import RequestError
+from warmturn.fleet import salting
 from warmturn.fleet.reading import Reading
 from warmturn.fleet.recording import Ended
 from warmturn.fleet.replica import Replica
 from warmturn.fleet.router import Legs, Router
-from warmturn.fleet.tap import Tap
+from warmturn.fleet.tap import LONGEST_LINE, Tap
 from warmturn.server.errors import api_of
 from warmturn.server.handover import KEY_HEADER, PREFILL_HEADER
+from warmturn.server.reading import off_the_loop
+from warmturn.server.shutdown import Shutdown
 
 REPLICA_HEADER = "x-warmturn-replica"
 MOST_TRIES = 3  # so that a request which kills its replica cannot kill them all
@@ -38,6 +41,7 @@ class Relay(Response):
         self._router, self._request, self._data, self._reading = router, request, data, reading
         self._arrived_s, self._first_token_s = time.monotonic(), 0.0
         self._excluded: set[Replica] = set()
+        self._shutdown = Shutdown.of(request.app)
         self._breaks: Counter[Replica] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,8 +59,9 @@ class Relay(Response):
             self._router.in_flight -= 1
             watch.cancel()
             work.cancel()
-        with suppress(asyncio.CancelledError):
-            await work
+            await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
 
     async def _run(self, send: Send) -> None:
         router = self._router
@@ -80,16 +85,16 @@ class Relay(Response):
         headers = forwarded(router, request)
         if len(legs) > 1:
             headers.append((PREFILL_HEADER, legs[1][0].url))
-            headers += [(KEY_HEADER, key)] if (key := router.options.operator_key) else []
+            headers += [(KEY_HEADER, key)] if (key := replica.identity.handover_key) else []
         others, upstream = router.candidates({replica, *self._excluded}), None
+        data = await self._body_for(replica, bool(others))
         try:
             try:
-                async with asyncio.timeout(None) as deadline:
-                    flight.deadline = deadline if others else None
+                async with flight.waiting() if others else nullcontext():
                     upstream = await router.client.request(
                         request.method,
                         target(replica, request),
-                        data=self._data or None,
+                        data=data or None,
                         headers=headers,
                         allow_redirects=False,
                     )
@@ -98,10 +103,7 @@ class Relay(Response):
             except _BROKEN as error:
                 tap.has_failed = True
                 raise self._broken(replica, error) from error
-            finally:
-                flight.deadline = None
-            # Only one has a stored response, so the others would say 404 for its 429.
-            if others and upstream.status in ((404,) if self._reading.stored_id else _BUSY):
+            if upstream.status in self._retried() and router.candidates({replica, *self._excluded}):
                 self._excluded.add(replica)
                 raise _RetryError
             tap.has_failed, flight.has_begun = upstream.status >= 400, True
@@ -123,6 +125,27 @@ class Relay(Response):
             if upstream:
                 upstream.close()
 
+    def _retried(self) -> tuple[int, ...]:
+        """Only one has a stored response, so the others would say 404 for its 429. For a prompt,
+        a 404 may be from a replica that has just restarted with another model."""
+        if self._reading.stored_id:
+            return (404,)
+        return (*_BUSY, 404) if self._reading.glance or self._reading.body else _BUSY
+
+    async def _body_for(self, replica: Replica, has_others: bool) -> bytes:
+        """With tenants, a server of another make gets only what it can keep apart."""
+        route, salt = self._request.scope["path"], self._reading.line.salt
+        is_harmless = self._request.method != "POST" or route in salting.UNCACHED_ROUTES
+        if replica.salted_routes is None or is_harmless:
+            return self._data
+        if route in replica.salted_routes and salt:
+            return await off_the_loop(lambda data: salting.with_salt(data, salt), self._data)
+        if has_others:
+            self._excluded.add(replica)
+            raise _RetryError
+        message = f"the replicas take no cache_salt on {route!r:.200}, so tenants cannot use it"
+        raise RequestError(message, code="unsupported_parameter")
+
     async def _stream(
         self,
         legs: Legs,
@@ -131,8 +154,9 @@ class Relay(Response):
         tap: Tap,
         send: Send,
     ) -> bytes:
-        """Returns what is to end it: an error in the API's own shape, if the replica broke off."""
-        replica, flight = legs[0]
+        """Returns what is to end it: an error in the API's own shape, if it was cut short.
+        The start of a line is held back until its end has come, as an error cannot follow it."""
+        (replica, flight), held = legs[0], bytearray()
         while chunk:
             tap.feed(chunk)
             if tap.has_output and not self._first_token_s:
@@ -140,17 +164,34 @@ class Relay(Response):
                 for _, each in legs:
                     each.prefilled_s = self._first_token_s
             self._note(replica, tap)
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            held += chunk
+            if b"\n" in chunk or len(held) > LONGEST_LINE:
+                end = held.rfind(b"\n") + 1 or len(held)
+                lines, held = bytes(held[:end]), held[end:]
+                await send({"type": "http.response.body", "body": lines, "more_body": True})
+            if self._shutdown.has_timed_out:
+                return self._failure(Shutdown.error(), tap)
             try:
-                async with asyncio.timeout(None) as flight.deadline:
-                    chunk = await upstream.content.readany()
+                async with flight.waiting():
+                    with self._shutdown.on_timeout(lambda: flight.give_up_at(0)):
+                        chunk = await upstream.content.readany()
             except _BROKEN:
-                tap.has_failed, api = True, api_of(self._request)
-                error = RequestError("the replica broke off its reply", code="unavailable")
-                return f"\n\n{api.encode([{'type': 'error'} | api.error_body(error)])}".encode()
-            finally:
-                flight.deadline = None
-        return b""
+                broken = RequestError("the replica broke off its reply", code="unavailable")
+                error = Shutdown.error() if self._shutdown.has_timed_out else broken
+                return self._failure(error, tap)
+        return bytes(held)
+
+    def _failure(self, error: RequestError, tap: Tap) -> bytes:
+        """Nothing, if the reply has ended after all."""
+        if tap.response:
+            return b"\n"
+        tap.has_failed, api = True, api_of(self._request)
+        event = {"type": "error"} | api.error_body(error)
+        if tap.begun:  # of the Responses API
+            failed = {"status": "failed", "error": {"code": error.code, "message": str(error)}}
+            event = {"type": "response.failed", "sequence_number": tap.events}
+            event["response"] = tap.begun | failed
+        return f"\n{api.encode([event])}".encode()
 
     def _broken(self, replica: Replica, error: Exception) -> Exception:
         """A connection that was kept open may have been closed, so it gets a second chance."""
@@ -194,7 +235,7 @@ def target(replica: Replica, request: Request) -> URL:
 
 
 def forwarded(router: Router, request: Request) -> list[tuple[str, str]]:
-    dropped = {PREFILL_HEADER, KEY_HEADER}
+    dropped = {PREFILL_HEADER, KEY_HEADER, "origin"}  # the router has judged the last
     if key := router.options.replica_key:
         dropped |= {"authorization", "x-api-key"}
     try:

@@ -1,24 +1,30 @@
 """All that the router knows of one replica, and what it bids for a request."""
 
 import asyncio
+import errno
 import logging
 import math
 import time
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import aiohttp
 
 from warmturn.cache.keys import KEY_TOKENS, Line
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.fleet.address import Address
+from warmturn.fleet.identity import Identity
 from warmturn.fleet.index import TIERS, Costs, Index, Key, Search
 from warmturn.routing import Bid
 
 log = logging.getLogger(__name__)
 
 _UNMEASURED_TOKEN_S = 1e-3
-_SILENCE_S = 30  # after which a stream is cut, once its replica is down
+_SILENCE_S = 30  # after which a request is given up, once its replica is down
 _PLAIN = Costs(Layout(1), {"device": 0.0})
 
 
@@ -34,8 +40,22 @@ class Flight:
     resume: int = 0  # where those begin
     elsewhere: int = 0  # that another could have resumed at, if that is further
     prefilled_s: float = math.inf
-    deadline: asyncio.Timeout | None = None  # while it waits, and could do better than that
     has_begun: bool = False
+    _deadline: asyncio.Timeout | None = None
+
+    @asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        """Around a wait for the replica, which `give_up_at` can end with a TimeoutError."""
+        async with asyncio.timeout(None) as self._deadline:
+            try:
+                yield
+            finally:
+                self._deadline = None
+
+    def give_up_at(self, when_s: float) -> None:
+        if self._deadline and not self._deadline.expired():
+            due_s = self._deadline.when()
+            self._deadline.reschedule(when_s if due_s is None else min(when_s, due_s))
 
     def is_queued(self, now_s: float) -> bool:
         return now_s < min(self.due_s, self.prefilled_s)
@@ -49,12 +69,15 @@ class Replica:
     address: Address
     index: Index  # from its events
     guessed: Index  # from what it was sent, where its events do not say
-    remote: Index  # which all replicas share
+    remote: Index  # which replicas of one model and numerics share
     role: str
     source: Literal["events", "zmq", "memory"] = "memory"
     layout: Layout = _PLAIN.layout
     replay_tokens: int | None = None
     fault: str | None = "it has not answered yet"
+    identity: Identity = field(default_factory=Identity)  # when it last answered
+    first_root: str | None = None  # of its model, since the fleet's model last changed
+    salted_routes: frozenset[str] | None = None  # if its bodies need the tenant as `cache_salt`
     is_draining: bool = False
     lost: asyncio.Event = field(default_factory=asyncio.Event)
     flights: set[Flight] = field(default_factory=set)
@@ -149,10 +172,14 @@ class Replica:
             log.warning("Replica %s is down: %s", self.url, fault)
         self.fault = fault
         self.lost.set()
+        # One that has closed its port has died, and its requests break by themselves, or it is
+        # shutting down, and finishing them.
+        has_closed = isinstance(cause, aiohttp.ServerDisconnectedError) or (
+            isinstance(cause, OSError) and cause.errno in (errno.ECONNREFUSED, errno.ECONNRESET)
+        )
         now_s = asyncio.get_running_loop().time()
         for flight in self.flights:
-            if flight.deadline and flight.deadline.when() is None:
-                flight.deadline.reschedule(now_s + _SILENCE_S * flight.has_begun)
+            flight.give_up_at(now_s + _SILENCE_S * (flight.has_begun or has_closed))
 
     def describe(self) -> dict[str, Any]:
         state = "down" if self.fault else "draining" if self.is_draining else "up"

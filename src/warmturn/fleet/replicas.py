@@ -3,9 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
+from warmturn.errors import SetupError
 from warmturn.fleet.address import Address
+from warmturn.fleet.identity import Identity
 from warmturn.fleet.index import Index
 from warmturn.fleet.replica import Replica
 from warmturn.fleet.watching import CHECK_S, Watcher
@@ -18,9 +22,18 @@ DISCOVER_S = 2.0
 
 
 class Replicas:
-    def __init__(self, most_keys: int, watcher: Callable[[Replica], Watcher]):
+    """They all serve one model: that of the first, until none that serves it is left."""
+
+    def __init__(
+        self,
+        most_keys: int,
+        watcher: Callable[[Replica], Watcher],
+        on_new_model: Callable[[], None],
+    ):
         self._most_keys, self._watcher = most_keys, watcher
-        self._remote = Index(most_keys)
+        self._on_new_model = on_new_model
+        self._model = Identity()
+        self._remotes: dict[str | None, Index] = {}  # by numerics
         self.all: dict[str, Replica] = {}  # by URL
         self._watchers: dict[str, tuple[Watcher, asyncio.Task[None]]] = {}
         self._wanted: dict[str, set[str]] = {}  # the URLs that each source gave last
@@ -48,6 +61,49 @@ class Replicas:
         del self._wanted[url]
         return is_known
 
+    async def admit(self, replica: Replica) -> None:
+        """Call when a replica has given its identity. Raises if its model is another.
+
+        One that is down still counts for the model that it had, or else a fault would hand the
+        clients to the wrong one. A prefill worker's state is checked by the decoder."""
+        own = replica.identity
+        replica.first_root = replica.first_root or own.root
+        if replica.role != "prefill":
+            if not self._model.names:  # so that the one that was given first decides
+                for url in list(takewhile(replica.url.__ne__, self._watchers)):
+                    if url in self._watchers:
+                        await self._watchers[url][0].has_tried.wait()
+            if difference := self._difference(replica):
+                if any(map(self._serves_the_model, self.all.values())):
+                    raise SetupError(difference)
+                log.warning("The replicas now serve another model: %s", min(own.names))
+                self._model, self._remotes = own, {}
+                for each in self.all.values():
+                    each.first_root = each.identity.root
+                self._on_new_model()
+            known = self._model if self._model.names else own
+            self._model = replace(known, model_digest=known.model_digest or own.model_digest)
+        replica.remote = self._remotes.setdefault(own.numerics_id, Index(0))
+        self._share_keys()
+
+    def _difference(self, replica: Replica) -> str | None:
+        """Machines may keep one model in different folders, so only a change of folder counts."""
+        if (root := replica.identity.root) not in (None, replica.first_root, self._model.root):
+            return f"it has restarted with the model in {root!r}"
+        return replica.identity.difference(self._model)
+
+    def _serves_the_model(self, replica: Replica) -> bool:
+        counts = replica.identity.names and replica.role != "prefill" and not replica.is_draining
+        return bool(counts) and not self._difference(replica)
+
+    def refusals(self) -> list[SetupError]:
+        """Of the replicas that can never be used with the router's options."""
+        return [
+            SetupError(f"cannot use {url}: {watcher.refusal}")
+            for url, (watcher, _) in self._watchers.items()
+            if watcher.refusal
+        ]
+
     async def have_been_tried(self) -> None:
         for _, tried in list(self._finders.values()):
             await tried.wait()
@@ -64,7 +120,7 @@ class Replicas:
         self._wanted[source] = set(by_url)
         for url, address in by_url.items():
             if url not in self.all:
-                replica = Replica(address, Index(0), Index(0), self._remote, address.role)
+                replica = Replica(address, Index(0), Index(0), Index(0), address.role)
                 watcher, self.all[url] = self._watcher(replica), replica
                 self._watchers[url] = watcher, asyncio.create_task(watcher.run())
         wanted = set[str]().union(*self._wanted.values())
@@ -73,7 +129,8 @@ class Replicas:
         self._share_keys()
 
     def _share_keys(self) -> None:
-        indexes = [self._remote, *(i for r in self.all.values() for i in (r.index, r.guessed))]
+        indexes = [index for each in self.all.values() for index in (each.index, each.guessed)]
+        indexes += self._remotes.values()
         for index in indexes:
             index.most_keys = max(1, self._most_keys // len(indexes))
             index.trim()

@@ -9,6 +9,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -26,6 +27,7 @@ from warmturn.fleet.replicas import Replicas
 from warmturn.fleet.watching import PATIENCE_S, Watcher
 from warmturn.observe.monitor import Monitor
 from warmturn.routing import Bid, Routing, make_routing
+from warmturn.server import lanes
 from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
@@ -66,7 +68,15 @@ class Router:
             auto_decompress=False,
         )
         given = self.client, self.options.operator_key, self.options.access.tenant_header
-        self.replicas = Replicas(self._most_keys, lambda each: Watcher(each, *given, self.reader))
+
+        def watcher(replica: Replica) -> Watcher:
+            return Watcher(replica, *given, self.reader, self.replicas.admit)
+
+        self.replicas: Replicas = Replicas(self._most_keys, watcher, self._forget_model)
+
+    def _forget_model(self) -> None:
+        self.reader.forget_model()
+        self.recorder.reset()
 
     async def get_ready(self) -> None:
         with suppress(TimeoutError):
@@ -92,12 +102,13 @@ class Router:
         is_found = 0 < reading.settled < max(bid.resume for bid in bids) + KEY_TOKENS
         is_alone = len(bids) == 1 and candidates[0].role != "decode"
         if reading.glance and not (is_found or is_alone):
-            reading = await asyncio.to_thread(self.reader.read, reading)
+            reading = await lanes.for_body(
+                reading.glance.size_bytes, partial(self.reader.read, reading)
+            )
             bids = self._bids(reading, self._serving_candidates(reading, excluded))
         last = self.homes.take(reading.line)
         legs = [self._leg(self._serving, reading, bids, *last)]
-        prefills = [each for each in self._up(()) if each.role == "prefill"]
-        if legs[0][0].role == "decode" and prefills:
+        if prefills := self._workers_for(legs[0][0]):
             legs[0][1].tokens = 0
             legs.append(self._leg(self._prefilling, reading, self._bids(reading, prefills), *last))
         return reading, legs
@@ -128,6 +139,12 @@ class Router:
     def _up(self, excluded: Collection[Replica]) -> list[Replica]:
         replicas = self.replicas.all.values()
         return [r for r in replicas if not (r.fault or r.is_draining or r in excluded)]
+
+    def _workers_for(self, replica: Replica) -> list[Replica]:
+        own = replica.identity
+        if replica.role != "decode" or not own.handover_key:
+            return []
+        return [r for r in self._up(()) if r.role == "prefill" and own.takes_state_from(r.identity)]
 
     def _serving_candidates(self, reading: Reading, excluded: Collection[Replica]) -> list[Replica]:
         holder = self.replicas.all.get(self._holders.get(hash(reading.stored_id), ""))

@@ -13,6 +13,7 @@ from warmturn.dialogue import Json
 _SETTINGS = (
     *("model", "tools", "system", "instructions", "chat_template_kwargs", "thinking"),
     *("reasoning", "reasoning_effort", "previous_response_id"),
+    *("enable_thinking", "output_config", "context_management"),
 )
 _TOKEN_BYTES, _OWN_BYTES = 6, 1000  # of a line, with its digests
 

@@ -8,11 +8,12 @@ import msgspec
 from warmturn.cache.ending import Stop
 from warmturn.dialogue import Json
 
-_LONGEST_LINE = 64 << 20
+LONGEST_LINE = 64 << 20
 _STOPS: dict[str, Stop] = {
     **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "tool"),
     **dict.fromkeys(("length", "max_tokens", "model_context_window_exceeded"), "length"),
 }
+_MALFORMED = ValueError, TypeError, KeyError, AttributeError, RecursionError, msgspec.DecodeError
 _NOT_TEXT = ("reasoning_content", "reasoning", "tool_calls", "function_call", "refusal")
 
 
@@ -29,12 +30,14 @@ class Tap:
         self.report: Json | None = None
         self.response: Json | None = None  # of the Responses API, once it is whole
         self.item_ids: list[str] = []  # of that response's output
+        self.begun: Json = {}  # that response, as its stream first gave it
+        self.events = 0
         self._rest = bytearray()
 
     def feed(self, chunk: bytes) -> None:
         """Takes the next part of a stream."""
         self._rest += chunk
-        if b"\n" in chunk or len(self._rest) > _LONGEST_LINE:
+        if b"\n" in chunk or len(self._rest) > LONGEST_LINE:
             *lines, self._rest = (self._rest + b"\n" * (b"\n" not in chunk)).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:"):
@@ -42,9 +45,11 @@ class Tap:
 
     def take(self, data: bytes | bytearray) -> None:
         """Takes an event, or a whole response."""
-        with suppress(ValueError, TypeError, AttributeError, RecursionError, msgspec.DecodeError):
+        with suppress(*_MALFORMED):
             event = msgspec.json.decode(data)
-            kind = event.get("type") or ""
+            kind, self.events = event.get("type") or "", self.events + 1
+            if kind == "response.created":
+                self.begun = dict(event["response"])
             self.has_output |= kind.endswith((".delta", "block_delta", "item.added", "block_start"))
             self.has_text |= "text" in (event.get("delta") or {}) if "block" in kind else False
             for each in (event, event.get("response"), event.get("message"), event.get("delta")):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,7 +12,8 @@ import aiohttp
 import msgspec
 
 from warmturn.errors import SetupError
-from warmturn.fleet import events, vllm_events
+from warmturn.fleet import events, salting, vllm_events
+from warmturn.fleet.identity import Identity
 from warmturn.fleet.index import Index
 from warmturn.fleet.reading import Reader
 from warmturn.fleet.replica import Replica
@@ -32,7 +33,10 @@ class Watcher:
         key: str | None,
         tenant_header: str | None,
         reader: Reader,
+        admit: Callable[[Replica], Awaitable[None]],
     ):
+        self._key, self._admit = key, admit
+        self.refusal: salting.NoSaltError | None = None
         self._replica, self._client, self._reader = replica, client, reader
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._tenant_header = tenant_header
@@ -45,7 +49,7 @@ class Watcher:
             try:
                 await self._check()
                 follow = await self._meet()
-                replica.fault = None
+                replica.fault = self.refusal = None
                 replica.lost.clear()
                 log.info("Replica %s is up, and known by %s", replica.url, replica.source)
                 self.has_tried.set()
@@ -55,6 +59,7 @@ class Watcher:
                     for task in tasks:
                         task.cancel()
             except Exception as error:  # another server can answer anything
+                self.refusal = error if isinstance(error, salting.NoSaltError) else None
                 replica.fail(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
             self.has_tried.set()
             await asyncio.sleep(CHECK_S)
@@ -68,6 +73,19 @@ class Watcher:
         while True:
             await asyncio.sleep(CHECK_S)
             await self._check()
+            if self._replica.source != "events":  # which would show a restart
+                await self._check_model()
+
+    async def _check_model(self) -> None:
+        """It may have been restarted between two checks."""
+        was = self._replica.identity
+        with suppress(TimeoutError):
+            status, body = await self._get("/identity" if was.epoch else "/v1/models", PATIENCE_S)
+            if status != 200:
+                return
+            now = Identity.of_warmturn(body, self._key) if was.epoch else Identity.of_models(body)
+            if (now.epoch, now.root) != (was.epoch, was.root) or now.difference(was):
+                raise ConnectionError("it has been restarted")
 
     async def _meet(self) -> list[Callable[[], Any]]:
         replica = self._replica
@@ -77,49 +95,78 @@ class Watcher:
                 break
         else:
             raise SetupError("it has neither /health nor /v1/models: is the URL's path right?")
+        status, said = await self._get("/identity", _SNAPSHOT_S)
+        if status == 200 and "model_digest" in said:
+            return await self._meet_warmturn(said)
+        return await self._meet_other(refuses_key=status in (401, 403))
+
+    async def _meet_warmturn(self, said: dict[str, Any]) -> list[Callable[[], Any]]:
+        replica, given = self._replica, self._replica.address.role
+        if (said["tenant_header"] or "").lower() != (self._tenant_header or "").lower():
+            raise SetupError("its --tenant-header is not the router's")
+        if given not in ("both", said["role"]):
+            raise SetupError(f"its --role is {said['role']}, and not {given}")
+        replica.role, replica.salted_routes = said["role"], None
+        replica.identity = Identity.of_warmturn(said, self._key)
+        await self._admit(replica)
+        if replica.role == "decode" and not replica.identity.handover_key:
+            log.warning(
+                "Decoder %s prefills for itself: a hand-over between machines needs --admin-key",
+                replica.url,
+            )
+        await self._reader.learn(partial(self._json, "/tokenizer", _SNAPSHOT_S))
+        start = await self._take_snapshot()
+        await self._ask_status()
+        if start is None:
+            log.warning("Replica %s tells of its cache only to an --admin-key", replica.url)
+            replica.source, replica.index = "memory", Index(replica.index.most_keys)
+            return [self._keep_asking_status]
+        replica.source = "events"
+        return [partial(self._follow, start), self._keep_asking_status]
+
+    async def _meet_other(self, refuses_key: bool) -> list[Callable[[], Any]]:
+        """Also a warmturn replica that refuses the router's key, and so tells nothing more."""
+        replica = self._replica
+        status, models = await self._get("/v1/models", PATIENCE_S)
+        identity, refuses_key = Identity.of_models(models), refuses_key or status in (401, 403)
+        if replica.address.role != "both":
+            raise SetupError(f"it did not say that its --role is {replica.address.role}")
+        if self._tenant_header:
+            if refuses_key and identity.make in (None, "warmturn"):
+                raise SetupError("it refuses the key, so its tenants may share: see --replica-key")
+            make = "vllm" if replica.address.events else identity.make
+            openapi = (await self._get("/openapi.json", PATIENCE_S))[1]
+            replica.salted_routes = salting.salted_routes(make, openapi)
+        replica.identity, replica.role = identity, "both"
+        await self._admit(replica)
         if replica.address.events:
             replica.source = "zmq"
             return [partial(vllm_events.follow, replica)]
-        status, snapshot = await self._snapshot()
-        if snapshot:
-            replica.source = "events"
-            await self._reader.learn(partial(self._json, "/tokenizer", _SNAPSHOT_S))
-            place = await self._take_snapshot(snapshot)
-            await self._ask_status()
-            return [partial(self._follow, *place), self._keep_asking_status]
-        if status in (401, 403):
+        if refuses_key:
             log.warning("Replica %s refuses the key for its events: see --replica-key", replica.url)
-        if replica.address.role != "both":
-            raise SetupError(f"it did not say that its --role is {replica.address.role}")
-        replica.source = "memory"
+        replica.source, replica.index = "memory", Index(replica.index.most_keys)
         return []
 
-    async def _snapshot(self) -> tuple[int, dict[str, Any] | None]:
+    async def _take_snapshot(self) -> int | None:
+        """Returns the number of the next event, or None if the replica refuses to tell."""
         path = f"/cache/snapshot?most={self._replica.index.most_keys}"
-        status, body = await self._get(path, _SNAPSHOT_S)
-        return status, body if status == 200 and "epoch" in body else None
+        status, snapshot = await self._get(path, _SNAPSHOT_S)
+        if status == 401:
+            return None
+        if snapshot.get("epoch") != self._replica.identity.epoch:
+            raise ConnectionError(f"it has been restarted, or gives no snapshot ({status})")
+        await events.take_snapshot(self._replica, snapshot)
+        return int(snapshot["next"])
 
-    async def _take_snapshot(self, snapshot: dict[str, Any]) -> tuple[str, int]:
-        replica, given = self._replica, self._replica.address.role
-        if (snapshot["tenant_header"] or "").lower() != (self._tenant_header or "").lower():
-            raise SetupError("its --tenant-header is not the router's")
-        if given not in ("both", snapshot["role"]):
-            raise SetupError(f"its --role is {snapshot['role']}, and not {given}")
-        replica.role = snapshot["role"]
-        await events.take_snapshot(replica, snapshot)
-        return snapshot["epoch"], snapshot["next"]
-
-    async def _follow(self, epoch: str, start: int) -> None:
+    async def _follow(self, start: int) -> None:
         replica = self._replica
         while True:
             asked_s, wait_s = time.monotonic(), 0 if replica.is_behind else _POLL_S
             path = f"/cache/events?start={start}&wait_s={wait_s}"
             page = await self._json(path, _POLL_S + PATIENCE_S)
-            if page["missed"] or page["epoch"] != epoch:
+            if page["missed"] or page["epoch"] != replica.identity.epoch:
                 replica.counts.update(resyncs=1)
-                if not (snapshot := (await self._snapshot())[1]):
-                    raise ConnectionError("it no longer gives a snapshot")
-                epoch, start = await self._take_snapshot(snapshot)
+                start = await self._take_snapshot() or 0
                 continue
             for event in page["events"]:
                 events.take_event(replica, event)

@@ -1,6 +1,7 @@
 """Bounds on a request. Each is well above what real agents send."""
 
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,17 @@ TOOLS = 1024
 SCHEMA_BYTES = 256 << 10
 PROPERTIES = 1000  # the time to compile a schema grows with their square
 STOP_STRINGS, STOP_CHARACTERS = 64, 1024
+LONE_SURROGATES = 100_000
+SALT_CHARACTERS = 1024  # of a salt, and of a tenant's name
+LOGPROBS = 4_000_000  # in a response that is not streamed
+UNREAD_BYTES, ALL_UNREAD_BYTES = 32 << 20, 128 << 20  # that wait for one stream's reader, and all
 
 _STRICT = json.JSONEncoder(allow_nan=False)
 _STRUCTURE = b'"[]{}:,'
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])"
+    rb"|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F][0-9a-fA-F]{2})"
+)
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(_STRUCTURE))
 
 
@@ -44,7 +53,7 @@ def load(data: bytes) -> Json:
 def parse(data: bytes) -> Json:
     _check_structure(data)
     try:
-        body = from_json(data)
+        body = _from_json(data)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from error
     if not isinstance(body, dict):
@@ -57,6 +66,19 @@ def check_finite(body: Json) -> Json:
         param = next(name for name, value in body.items() if not _is_finite(value))
         raise RequestError(f"{param} has a number that is not finite", param=param)
     return body
+
+
+def _from_json(data: bytes) -> Any:
+    """Half of a surrogate pair, which is left when a client cuts a text, becomes U+FFFD."""
+    try:
+        return from_json(data)
+    except ValueError:
+        unambiguous = data.replace(b"\\\\", rb"\u005c")  # each backslash now begins an escape
+        mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", unambiguous, LONE_SURROGATES + 1)
+        if not count:
+            raise
+    check(count, LONE_SURROGATES, "or more halves of surrogate pairs")
+    return from_json(mended)
 
 
 def _check_structure(data: bytes) -> None:

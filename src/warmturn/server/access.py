@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import ipaddress
 import json
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from fastapi import Request
 
 from warmturn.errors import RequestError, SetupError
 from warmturn.observe.journal import Viewer
+from warmturn.protocol import limits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,18 +28,42 @@ class Access:
     async def check_user(self, request: Request) -> None:
         _check(request, self.api_key, "API")
 
+    @property
+    def operator_key(self) -> str | None:
+        return self.admin_key or self.api_key
+
+    @property
+    def has_no_admin(self) -> bool:
+        """Whether there are tenants, and nothing that tells the operator from one of them."""
+        return bool(self.tenant_header and not self.admin_key)
+
+    async def check_explainer(self, request: Request) -> None:
+        """For explanations, which `viewer` confines to the tenant who asks."""
+        _check(request, self.operator_key, "admin" if self.admin_key else "API")
+
     async def check_operator(self, request: Request) -> None:
-        _check(request, self.admin_key or self.api_key, "admin" if self.admin_key else "API")
+        """For the server's totals. A request that names a tenant has come through the gateway."""
+        await self.check_explainer(request)
+        if self.has_no_admin and self.tenant_header in request.headers:
+            raise _needs_admin_key(request)
+
+    async def check_admin(self, request: Request) -> None:
+        """For what changes all tenants' state, or tells of their prompts."""
+        await self.check_explainer(request)
+        if self.has_no_admin:
+            raise _needs_admin_key(request)
 
     def salt(self, request: Request, in_body: str | None = None) -> str | None:
         """A tenant's own salts can only divide what is the tenant's."""
         own = header(request, "x-cache-salt") if in_body is None else in_body
         if own == "":
             raise RequestError("cache_salt must be text, and not empty", param="cache_salt")
+        limits.check(len(own or ""), limits.SALT_CHARACTERS, "characters", "cache_salt")
         if not self.tenant_header:
             return own
         if not (tenant := header(request, self.tenant_header)):
             raise RequestError(f"the {self.tenant_header} header is missing or empty")
+        limits.check(len(tenant), limits.SALT_CHARACTERS, "characters", self.tenant_header)
         return json.dumps([tenant, own])
 
     def tenant_of(self, salt: str | None) -> str | None:
@@ -56,6 +82,19 @@ def header(request: Request, name: str) -> str | None:
     if len(values) > 1:
         raise RequestError(f"the {name} header is given more than once")
     return values[0].encode("latin-1").decode(errors="surrogateescape") if values else None
+
+
+def is_from_this_machine(request: Request) -> bool:
+    """Behind a proxy here, the client is the one that its `X-Forwarded-For` names."""
+    client, server = (request.scope.get(end) or [""] for end in ("client", "server"))
+    with suppress(ValueError):
+        return ipaddress.ip_address(client[0]).is_loopback or client[0] == server[0]
+    return False
+
+
+def _needs_admin_key(request: Request) -> RequestError:
+    message = f"with --tenant-header, {request.url.path} needs --admin-key"
+    return RequestError(message, code="invalid_api_key")
 
 
 def _check(request: Request, key: str | None, kind: str) -> None:

@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import time
 from typing import Any
 
@@ -23,30 +22,34 @@ from warmturn.protocol.responses.store import ResponseStore
 from warmturn.request import token_array
 from warmturn.server import events, inspection
 from warmturn.server.access import Access
+from warmturn.server.browsers import BrowserRules, guard_against_browsers
+from warmturn.server.decoding import Decoder
 from warmturn.server.errors import handle_errors
 from warmturn.server.generation import Generation
 from warmturn.server.prefilling import Prefiller
+from warmturn.server.reading import in_its_lane
+from warmturn.server.shutdown import handle_shutdown
 
 
 def create_app(
-    engine: EngineLoop, monitor: Monitor, access: Access, most_sequences: int
+    engine: EngineLoop, monitor: Monitor, access: Access, rules: BrowserRules, most_sequences: int
 ) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    generation = Generation(engine, monitor.model_name, access, most_sequences)
+    decoder = Decoder(engine, access) if engine.options.role == "decode" else None
+    generation = Generation(engine, monitor.model_name, access, most_sequences, decoder)
     for routes in (
         _inference(engine, generation),
         _responses(generation, access),
         _model(engine, generation, monitor.model_name),
     ):
         app.include_router(routes, dependencies=[Depends(access.check_user)])
-    app.include_router(
-        _cache(engine, monitor, access), dependencies=[Depends(access.check_operator)]
-    )
+    app.include_router(_cache(engine, monitor, access))
+    app.include_router(events.routes(engine, monitor.model_name, access, decoder))
     if engine.options.role == "prefill":
-        app.include_router(
-            Prefiller(engine).routes(), dependencies=[Depends(access.check_operator)]
-        )
+        app.include_router(Prefiller(engine, access).routes())
     handle_errors(app)
+    handle_shutdown(app)
+    guard_against_browsers(app, rules)
 
     @app.get("/health")
     async def health() -> Response:
@@ -90,7 +93,7 @@ def _responses(generation: Generation, access: Access) -> APIRouter:
     @routes.post("/v1/responses")
     async def create(request: Request) -> Response:
         body = await generation.read(request, Responses)
-        await asyncio.to_thread(body.recall, store)
+        await in_its_lane(request, lambda: body.recall(store))
         return await generation.respond(request, body, ResponsesReply)
 
     @routes.get("/v1/responses/{response_id}")
@@ -123,19 +126,20 @@ def _model(engine: EngineLoop, generation: Generation, model_name: str) -> APIRo
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body = await read(request, Tokenize)
-        ids = await asyncio.to_thread(body.token_ids, tokenizer, template)
+        ids = await in_its_lane(request, lambda: body.token_ids(tokenizer, template))
         return JSONResponse({"count": len(ids), "max_model_len": limits.context, "tokens": ids})
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await read(request, Detokenize)
         token_array(body.tokens, limits.vocab_size, "tokens")
-        return JSONResponse({"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens)})
+        text = await in_its_lane(request, lambda: tokenizer.decode(body.tokens))
+        return JSONResponse({"prompt": text})
 
     @routes.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         body = await read(request, Messages)
-        prompt = await asyncio.to_thread(lambda: template.render(body.dialogue()))
+        prompt = await in_its_lane(request, lambda: template.render(body.dialogue()))
         return JSONResponse({"input_tokens": len(prompt.token_ids)})
 
     return routes
@@ -145,14 +149,13 @@ def _cache(engine: EngineLoop, monitor: Monitor, access: Access) -> APIRouter:
     async def status() -> dict[str, Any]:
         return await engine.ask(Engine.status)
 
-    routes = inspection.routes(monitor, status, access.viewer)
-    routes.include_router(events.routes(engine, access.tenant_header))
+    routes = inspection.routes(monitor, status, access)
 
-    @routes.get("/cache")
+    @routes.get("/cache", dependencies=[Depends(access.check_operator)])
     async def cache() -> Response:
         return JSONResponse(await status())
 
-    @routes.post("/reset_prefix_cache")
+    @routes.post("/reset_prefix_cache", dependencies=[Depends(access.check_admin)])
     async def reset_prefix_cache(request: Request) -> Response:
         every_tier = request.query_params.get("reset_external", "").lower() in ("true", "1")
         if not await engine.ask(lambda engine: engine.reset_cache(every_tier)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -16,7 +17,7 @@ from warmturn.cache.report import Report
 from warmturn.engine.choice import Accepted
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
-from warmturn.server.access import Access, header
+from warmturn.server.access import Access, header, is_from_this_machine
 from warmturn.server.exchange import Preparation
 from warmturn.server.handover import (
     KEY_HEADER,
@@ -33,11 +34,13 @@ from warmturn.tiers.peer import Peer
 
 class Decoder:
     def __init__(self, engine: EngineLoop, access: Access):
-        loaded, self._key = engine.loaded, access.admin_key or access.api_key
+        loaded, key = engine.loaded, access.operator_key
+        self._is_keyless = key is None
+        self._key = key or secrets.token_urlsafe()
         assert loaded.transfers
         self._engine, self._transfers = engine, loaded.transfers
         self._peers = [each.lower.peer for each in loaded.residencies if each.lower.peer]
-        headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
+        headers = {"authorization": f"Bearer {key}"} if key else {}
         self._orders = httpx.AsyncClient(
             headers=headers,
             timeout=PATIENCE_S,
@@ -46,12 +49,16 @@ class Decoder:
         )
         self._pushes = httpx.Client(headers=headers, timeout=2 * PATIENCE_S, trust_env=False)
 
+    def key_for(self, request: Request) -> str | None:
+        """Without a key from its operator it makes one up, for a router on its own machine."""
+        return self._key if self._is_keyless and is_from_this_machine(request) else None
+
     def preparation(self, request: Request) -> Preparation | None:
         """Whoever names a prefill worker decides the answer, so that takes the operator's key."""
         if not (url := header(request, PREFILL_HEADER)):
             return None
         given = request.headers.get(KEY_HEADER, "").encode("latin-1")
-        if self._key and not hmac.compare_digest(given, self._key.encode()):
+        if not hmac.compare_digest(given, self._key.encode()):
             raise RequestError(f"{KEY_HEADER} is missing or wrong", code="invalid_api_key")
         return partial(self._prefilled, url)
 

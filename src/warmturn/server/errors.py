@@ -14,14 +14,18 @@ from warmturn.protocol.reply import Reply, status_of
 
 def handle_errors(app: FastAPI) -> None:
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
+        app.add_exception_handler(kind, _handle)
 
 
 def api_of(request: Request) -> type[Reply[Any]]:
     return MessagesReply if request.url.path.startswith("/v1/messages") else Reply
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _handle(request: Request, error: Exception) -> Response:
+    return error_response(request, error)
+
+
+def error_response(request: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
         headers |= error.headers or {}

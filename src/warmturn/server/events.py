@@ -1,31 +1,76 @@
-"""What a router follows: a snapshot of the cache, the events since, and the tokenizer."""
+"""What a router asks: which model this is, its tokenizer, a snapshot of the cache, and events."""
 
 import asyncio
+import hashlib
+import json
 import time
 from dataclasses import asdict
+from functools import cache
+from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Depends, Request
 from fastapi.responses import JSONResponse, Response
 
 from warmturn.engine.loop import EngineLoop
-from warmturn.errors import RequestError
+from warmturn.errors import RequestError, SetupError
 from warmturn.observe.feed import PAGE_EVENTS
+from warmturn.server.access import Access
+from warmturn.server.decoding import Decoder
+from warmturn.server.shutdown import Shutdown
 
-LONGEST_WAIT_S = 4  # which is less than a server that stops gives its requests
+LONGEST_WAIT_S = 4
 _POLL_S = 0.02
 
 
-def routes(engine: EngineLoop, tenant_header: str | None) -> APIRouter:
-    router, loaded, feed = APIRouter(), engine.loaded, engine.loaded.feed
+def routes(
+    engine: EngineLoop, model_name: str, access: Access, decoder: Decoder | None
+) -> APIRouter:
+    router = APIRouter(dependencies=[Depends(access.check_operator)])
+    loaded, feed = engine.loaded, engine.loaded.feed
+    of_prompts = [Depends(access.check_admin)]  # a guessed prompt can be hashed, and looked for
 
-    @router.get("/cache/snapshot")
+    def tokenizer_files() -> dict[str, Any]:
+        return {"files": loaded.tokenizer.files(), "chat_template": loaded.template.override}
+
+    @cache
+    def model_digest() -> asyncio.Task[str]:
+        """Of all that decides an answer's text. It reads the weights, so only a router asks."""
+
+        def digest() -> str:
+            given = tokenizer_files()
+            given["files"].pop("config.json", None)  # the weights' digest has what matters of it
+            described = json.dumps(given, sort_keys=True).encode()
+            return hashlib.sha256(loaded.weights_digest() + described).hexdigest()[:32]
+
+        return asyncio.create_task(asyncio.to_thread(digest))
+
+    @router.get("/identity")
+    async def identity(request: Request) -> Response:
+        try:
+            digest = await asyncio.shield(model_digest())
+        except SetupError:  # its files have gone since it loaded them
+            digest = None
+        body = {
+            "epoch": feed.epoch,
+            "model": model_name,
+            "model_digest": digest,
+            "numerics_id": loaded.numerics_id,
+            "reuse_inexact": engine.options.reuse_inexact,
+            "role": engine.options.role,
+            "tenant_header": access.tenant_header,
+            "has_key": bool(access.operator_key),
+            "handover_key": decoder and decoder.key_for(request),
+        }
+        return JSONResponse(body, headers={"cache-control": "no-store"})
+
+    @router.get("/cache/snapshot", dependencies=of_prompts)
     async def snapshot(request: Request) -> Response:
         most = _number(request, "most") or None
         held = await engine.ask(lambda engine: {"tiers": engine.holdings(most), "next": feed.next})
         body = {
             "epoch": feed.epoch,
             "role": engine.options.role,
-            "tenant_header": tenant_header,
+            "tenant_header": access.tenant_header,
             "layout": asdict(loaded.limits.geometry.layout),
             "replay_tokens": loaded.residency.lower.planner.replay_tokens,
         }
@@ -33,17 +78,16 @@ def routes(engine: EngineLoop, tenant_header: str | None) -> APIRouter:
 
     @router.get("/tokenizer")
     async def tokenizer() -> Response:
-        files = await asyncio.to_thread(loaded.tokenizer.files)
-        body = {"files": files, "chat_template": loaded.template.override}
-        return await asyncio.to_thread(JSONResponse, body)
+        return await asyncio.to_thread(lambda: JSONResponse(tokenizer_files()))
 
-    @router.get("/cache/events")
+    @router.get("/cache/events", dependencies=of_prompts)
     async def events(request: Request) -> Response:
         start, wait_s = (_number(request, name) for name in ("start", "wait_s"))
         until_s = time.monotonic() + min(wait_s, LONGEST_WAIT_S)
         while True:
             first, found = feed.read(start, PAGE_EVENTS)
-            if found or first != start or time.monotonic() >= until_s:
+            is_over = time.monotonic() >= until_s or Shutdown.of(request.app).has_begun
+            if found or first != start or is_over:
                 break
             await asyncio.sleep(_POLL_S)
         numbered = [{"seq": first + i} | event.to_json() for i, event in enumerate(found)]

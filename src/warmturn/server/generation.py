@@ -1,35 +1,53 @@
 """Serves one body of any API: from its bytes to a whole response or a stream."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
+from warmturn import request as internal
+from warmturn.dialogue import Json
 from warmturn.engine.choice import Accepted
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
+from warmturn.protocol import limits
 from warmturn.protocol.body import Addressed, Body, Generate
 from warmturn.protocol.naming import conversation_name
 from warmturn.protocol.reply import Reply, Served
+from warmturn.server import lanes
 from warmturn.server.access import Access
 from warmturn.server.decoding import Decoder
 from warmturn.server.exchange import Exchange
-from warmturn.server.reading import bytes_of, off_the_loop
+from warmturn.server.reading import bytes_of, in_its_lane, off_the_loop
+from warmturn.server.shutdown import Shutdown
 
 B = TypeVar("B", bound=Body)
 G = TypeVar("G", bound=Generate)
 
+_FEW_LOGPROBS = 100  # tokens with scores, whose response takes a few milliseconds to write
+_SWEEP_S = 1.0
+
 
 class Generation:
-    def __init__(self, engine: EngineLoop, model_name: str, access: Access, most_sequences: int):
+    def __init__(
+        self,
+        engine: EngineLoop,
+        model_name: str,
+        access: Access,
+        most_sequences: int,
+        decoder: Decoder | None,
+    ):
         """`most_sequences` counts those that run and those that wait."""
         self._engine, self._access, self._most_sequences = engine, access, most_sequences
         self._served = Served(model_name, engine.loaded.numerics_id, engine.loaded.tokenizer)
         self._exchanges: set[Exchange] = set()
-        self._decoder = Decoder(engine, access) if engine.options.role == "decode" else None
+        self._decoder = decoder
+        self._sweeper: asyncio.Task[None] | None = None
 
     def check_model(self, name: str | None) -> None:
         if name and name != self._served.model:
@@ -45,47 +63,77 @@ class Generation:
 
     async def respond(self, request: Request, body: G, kind: type[Reply[G]]) -> Response:
         self._check_queue()
-        reply, accepted = await asyncio.to_thread(self._prepare, request, body, kind)
-        self._check_queue()
         preparation = self._decoder.preparation(request) if self._decoder else None
+        accepted = await self._accept(request, body, kind.new_id())
+        reply = kind(body, [each.request for each in accepted], self._served)
+        self._check_queue()
         exchange = Exchange(self._engine, accepted, request.receive, bool(body.stream), preparation)
         self._exchanges.add(exchange)
         exchange.ended.add_done_callback(lambda _: self._exchanges.remove(exchange))
+        self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
         headers = {"x-request-id": reply.id, "request-id": reply.id}
         if body.stream:
             headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
-            return StreamingResponse(_stream(reply, exchange), 200, headers, "text/event-stream")
+            events = _stream(reply, exchange, Shutdown.of(request.app))
+            return StreamingResponse(events, 200, headers, "text/event-stream")
         outputs = [output async for output in exchange.outputs() if output]
-        return JSONResponse(reply.whole(sorted(outputs, key=lambda each: each.index)), 200, headers)
+        outputs.sort(key=lambda each: each.index)
+        if sum(len(each.scores) + len(each.prompt_scores) for each in outputs) <= _FEW_LOGPROBS:
+            return JSONResponse(reply.whole(outputs), 200, headers)
+        data = await asyncio.to_thread(lambda: _json_by_choice(reply.whole(outputs)))
+        return Response(data, 200, headers, "application/json")
 
-    def _prepare(
-        self, request: Request, body: G, kind: type[Reply[G]]
-    ) -> tuple[Reply[G], list[Accepted]]:
-        loaded, reply_id = self._engine.loaded, kind.new_id()
+    async def _accept(self, request: Request, body: Generate, reply_id: str) -> list[Accepted]:
+        loaded = self._engine.loaded
         sender: dict[str, Any] = {
             "id": reply_id,
             "cache_salt": body.cache_salt,
             "conversation": conversation_name(body, request.headers),
             "hint": body.cache_hints and body.cache_hints.hint,
         }
-        requests = body.requests(loaded.tokenizer, loaded.template)
-        accepted = [loaded.limits.accept(replace(each, **sender)) for each in requests]
-        return kind(body, [each.request for each in accepted], self._served), accepted
+        requests: list[internal.Request] = []
+
+        def accept() -> list[Accepted]:
+            return [loaded.limits.accept(replace(each, **sender)) for each in requests]
+
+        def render() -> list[Accepted] | None:
+            requests.extend(body.requests(loaded.tokenizer, loaded.template, loaded.limits.context))
+            return None if any(each.form and each.form.is_forced for each in requests) else accept()
+
+        return await in_its_lane(request, render) or await lanes.for_grammar(accept)
+
+    async def _sweep(self) -> None:
+        """Many streams that are each within their limit must not fill the memory either."""
+        while self._exchanges:
+            while sum(each.unread_bytes for each in self._exchanges) > limits.ALL_UNREAD_BYTES:
+                max(self._exchanges, key=lambda each: each.unread_bytes).give_up_on_reader()
+            await asyncio.sleep(_SWEEP_S)
+        self._sweeper = None
 
     def _check_queue(self) -> None:
         if sum(exchange.sequences for exchange in self._exchanges) >= self._most_sequences:
             raise RequestError("the queue is full (--max-queued-requests)", code="queue_full")
 
 
-async def _stream(reply: Reply[Any], exchange: Exchange) -> AsyncIterator[str]:
+def _json_by_choice(whole: Json) -> bytes:
+    """The encoder holds the GIL until it returns, so it is given one choice at a time."""
+    encode = partial(json.dumps, separators=(",", ":"), allow_nan=False)
+    if "choices" not in whole:
+        return encode(whole).encode()
+    choices = ",".join(map(encode, whole.pop("choices")))
+    return f'{encode(whole)[:-1]},"choices":[{choices}]}}'.encode()
+
+
+async def _stream(reply: Reply[Any], exchange: Exchange, shutdown: Shutdown) -> AsyncIterator[str]:
     yield reply.encode(reply.opening())
     silent = True  # since the last tick
     try:
-        async for output in exchange.outputs():
-            events = reply.events(output) if output else reply.keep_alive() if silent else ()
-            if text := reply.encode(events):
-                yield text
-            silent = not output or (silent and not text)
+        with shutdown.on_timeout(lambda: exchange.fail(shutdown.error())):
+            async for output in exchange.outputs():
+                events = reply.events(output) if output else reply.keep_alive() if silent else ()
+                if text := reply.encode(events):
+                    yield text
+                silent = not output or (silent and not text)
     except RequestError as error:
         yield reply.encode(reply.failure(error))
     yield reply.END

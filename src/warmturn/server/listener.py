@@ -1,20 +1,27 @@
 """The socket and the process around the routes."""
 
+import asyncio
 import gc
+import ipaddress
 import logging
 import signal
 import socket
 import sys
+import time
+from contextlib import AsyncExitStack
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
 
 from warmturn.errors import SetupError
+from warmturn.server.shutdown import Shutdown
 
 log = logging.getLogger(__name__)
 
-_SHUTDOWN_GRACE_S = 5
 _KEEP_ALIVE_S = 300  # longer than clients keep theirs, so that they are the ones to close
+_LAST_WORDS_S = 2  # for clients to read the errors that end their replies
+_POLL_S = 0.05
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -31,20 +38,62 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(app: FastAPI, listener: socket.socket, grace_s: int = _SHUTDOWN_GRACE_S) -> None:
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def run(app: FastAPI, listener: socket.socket, shutdown_timeout_s: float) -> None:
     host, port = listener.getsockname()[:2]
     try:
         listener.listen()
     except OSError as error:  # another server took the port while the model loaded
         raise SetupError(f"cannot listen on {host}:{port}: {error}") from error
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=grace_s,
-    )
     gc.freeze()  # a full collection would stall a step to walk all of torch's objects
-    log.info("Ready on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     # uvicorn raises the signal again once it has stopped, which must leave time to flush stores.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    uvicorn.Server(config).run([listener])
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    _Server(app, url, shutdown_timeout_s).run([listener])
+
+
+class _Server(uvicorn.Server):
+    """It runs the app's lifespan itself, so that a `SetupError` there reaches the command."""
+
+    def __init__(self, app: FastAPI, url: str, shutdown_timeout_s: float):
+        super().__init__(
+            uvicorn.Config(
+                app, log_level="warning", timeout_keep_alive=_KEEP_ALIVE_S, lifespan="off"
+            )
+        )
+        self._app = app
+        self._url = url
+        self._timeout_s = shutdown_timeout_s
+        self._lifespan = AsyncExitStack()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._lifespan.enter_async_context(self._app.router.lifespan_context(self._app))
+        await super().startup(sockets)
+        log.info("Ready on %s", self._url)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the wait."""
+        if self.should_exit and sig == signal.SIGINT:
+            self._timeout_s = 0
+        else:
+            super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn stops listening, and waits for every connection to close."""
+        shutdown, began_s = Shutdown.of(self._app), time.monotonic()
+        shutdown.has_begun = True
+        closing = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([closing], timeout=min(self._timeout_s, 4 * _POLL_S))
+        if self._timeout_s and self.server_state.tasks:
+            log.info("Stopping: running requests have %g s to finish", self._timeout_s)
+        while not closing.done() and time.monotonic() < began_s + self._timeout_s:
+            await asyncio.wait([closing], timeout=_POLL_S)
+        shutdown.time_out()
+        await asyncio.wait([closing], timeout=_LAST_WORDS_S)
+        for connection in list(self.server_state.connections):  # whose clients are not reading
+            connection.transport.abort()
+        await closing
+        await self._lifespan.aclose()

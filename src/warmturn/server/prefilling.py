@@ -1,12 +1,14 @@
 """The routes of `--role prefill`."""
 
 import asyncio
+import ipaddress
+import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from warmturn import request as internal
@@ -15,6 +17,8 @@ from warmturn.cache.report import Report
 from warmturn.engine.choice import Accepted
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
+from warmturn.protocol.limits import SALT_CHARACTERS, check
+from warmturn.server.access import Access, is_from_this_machine
 from warmturn.server.exchange import Exchange
 from warmturn.server.handover import PREFIXES, TICK_S, Order, Prefilled, Push
 from warmturn.server.reading import bytes_of, off_the_loop
@@ -24,6 +28,7 @@ from warmturn.tiers.peer import Peer, lacking
 T = TypeVar("T")
 
 _POLL_S = 0.002
+_SALT_CHARACTERS = 25 * SALT_CHARACTERS  # a tenant and a salt, escaped as JSON
 
 
 class _Stream(Response):
@@ -42,18 +47,19 @@ class _Stream(Response):
 
 
 class Prefiller:
-    def __init__(self, engine: EngineLoop):
-        loaded = engine.loaded
+    def __init__(self, engine: EngineLoop, access: Access):
+        loaded, self._access = engine.loaded, access
         assert loaded.transfers
         self._engine, self._transfers = engine, loaded.transfers
         self._held: list[dict[str, Bytes]] = []
 
     def routes(self) -> APIRouter:
-        routes, loaded = APIRouter(), self._engine.loaded
+        routes, loaded = APIRouter(dependencies=[Depends(self._check)]), self._engine.loaded
 
         @routes.post("/handover")
         async def prefill(request: Request) -> Response:
             order = await _read(request, Order)
+            check(len(order.salt or ""), _SALT_CHARACTERS, "characters", "salt")
             if order.fingerprint != loaded.residency.lower.codec.fingerprint.hex():
                 raise RequestError("the prefill worker has other weights, or another KV dtype")
             offers = {at: r for at, r in order.boundaries.items() if 0 < at <= len(order.prompt)}
@@ -67,6 +73,8 @@ class Prefiller:
         @routes.post("/handover/push")
         async def push(request: Request) -> Response:
             order = await _read(request, Push)
+            if not (self._access.operator_key or _is_here(order.peer)):
+                raise _needs_key()
             held = (each for each in self._held if all(name in each for name in order.names))
             if not (order.names and (records := next(held, None))):
                 raise RequestError("those records are not held here", code="not_found")
@@ -78,6 +86,11 @@ class Prefiller:
             return Response()
 
         return routes
+
+    async def _check(self, request: Request) -> None:
+        await self._access.check_admin(request)
+        if not (self._access.operator_key or is_from_this_machine(request)):
+            raise _needs_key()
 
     async def _serve(
         self, order: Order, accepted: Accepted, receive: Receive
@@ -133,6 +146,21 @@ class Prefiller:
             codec, peer = residency.lower.codec, residency.lower.peer
             if peer and fingerprint == codec.fingerprint.hex():
                 yield prefix, peer, lacking(codec.geometry.layout, line, held, len(line.ids))
+
+
+def _is_here(peer: str) -> bool:
+    """Whether that Transfer Engine is on this machine: only its addresses can be bound to."""
+    try:
+        address = ipaddress.IPv4Address(peer.rpartition(":")[0])
+        with socket.socket() as probe:
+            probe.bind((str(address), 0))
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _needs_key() -> RequestError:
+    return RequestError("a hand-over between machines needs --admin-key", code="invalid_api_key")
 
 
 async def _hang_up(receive: Receive) -> dict[str, str]:

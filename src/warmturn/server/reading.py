@@ -1,13 +1,14 @@
 """A request's body, within its limit."""
 
-import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request
 
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
+from warmturn.server import lanes
 
 T = TypeVar("T")
 
@@ -17,7 +18,14 @@ _SMALL_BYTES = 16 << 10  # parsing these takes less than handing them to a threa
 async def off_the_loop(
     parse: Callable[[bytes], T], data: bytes, small_bytes: int = _SMALL_BYTES
 ) -> T:
-    return parse(data) if len(data) <= small_bytes else await asyncio.to_thread(parse, data)
+    if len(data) <= small_bytes:
+        return parse(data)
+    return await lanes.for_body(len(data), partial(parse, data))
+
+
+async def in_its_lane(request: Request, work: Callable[[], T]) -> T:
+    """Work on a body that `bytes_of` has read."""
+    return await lanes.for_body(request.state.body_bytes, work)
 
 
 async def bytes_of(request: Request) -> bytes:
@@ -28,6 +36,7 @@ async def bytes_of(request: Request) -> bytes:
             if len(data) > limits.BODY_BYTES:
                 break
         else:
+            request.state.body_bytes = len(data)
             return bytes(data)
     message = f"the body is too large; the limit is {limits.BODY_BYTES:,} bytes"
     raise RequestError(message, code="request_too_large")

@@ -1,0 +1,58 @@
+"""What a replica says that it is, and which model it serves."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from warmturn.dialogue import Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """What it has not said is None or empty, and agrees with anything."""
+
+    make: str | None = None  # such as warmturn, vllm or sglang
+    names: frozenset[str] = frozenset()  # that it answers to
+    root: str | None = None  # where vLLM and SGLang loaded the model from
+    # Only warmturn tells of the rest.
+    epoch: str | None = None  # which is new at each start
+    model_digest: str | None = None  # of its weights, tokenizer and chat template
+    numerics_id: str | None = None
+    reuse_inexact: bool = False
+    handover_key: str | None = field(default=None, repr=False)  # that lets a router name a worker
+
+    @classmethod
+    def of_warmturn(cls, body: Json, operator_key: str | None) -> Self:
+        """Takes what `/identity` gave."""
+        return cls(
+            make="warmturn",
+            names=frozenset([body["model"]]),
+            epoch=body["epoch"],
+            model_digest=body["model_digest"],
+            numerics_id=body["numerics_id"],
+            reuse_inexact=body["reuse_inexact"],
+            handover_key=operator_key if body["has_key"] else body["handover_key"],
+        )
+
+    @classmethod
+    def of_models(cls, body: Json) -> Self:
+        """Takes what `/v1/models` gave. Any adapters come after the model itself."""
+        listed = body["data"] if isinstance(body.get("data"), list) else []
+        if not (cards := [each for each in listed if isinstance(each, dict) and each.get("id")]):
+            return cls()
+        make, root = (cards[0].get(name) for name in ("owned_by", "root"))
+        return cls(
+            make=str(make).lower() if make else None,
+            names=frozenset(str(card["id"]) for card in cards),
+            root=str(root) if root else None,
+        )
+
+    def difference(self, other: "Identity") -> str | None:
+        """How its model is not the other's, if that is known."""
+        if self.names and other.names and self.names.isdisjoint(other.names):
+            return f"it serves {min(self.names)!r}, and not {min(other.names)!r}"
+        if self.model_digest and other.model_digest and self.model_digest != other.model_digest:
+            return "its weights, tokenizer or chat template are not those of the other replicas"
+        return None
+
+    def takes_state_from(self, worker: "Identity") -> bool:
+        return self.reuse_inexact or self.numerics_id == worker.numerics_id

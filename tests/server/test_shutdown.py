@@ -1,0 +1,100 @@
+"""SIGTERM: running replies may finish, and the rest end with their API's error."""
+
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from tests.support.server import routing, serving, wait_for
+from tests.support.talk import user
+
+SMALL = ("--device", "cpu", "--threads", "1", "--device-cache", "256MiB")
+ENDLESS = {"ignore_eos": True, "max_tokens": 60_000}
+BODIES = {
+    "chat/completions": ENDLESS | {"messages": [user("Hi")]},
+    "completions": ENDLESS | {"prompt": "Hi"},
+    "messages": ENDLESS | {"messages": [user("Hi")]},
+    "responses": ENDLESS | {"input": "Hi"},
+}
+
+
+@pytest.fixture
+def start(talker):
+    """Gives the server, and what is in front: that or a router. The options are the latter's."""
+    with ExitStack() as stack:
+
+        def start(front, *options):
+            if front == "server":
+                return [stack.enter_context(serving(talker, *SMALL, *options))] * 2
+            server = stack.enter_context(serving(talker, *SMALL))
+            return server, stack.enter_context(routing("--replica", server.url, *options))
+
+        yield start
+
+
+def ask(front, path, body):
+    return httpx.post(f"{front.url}/v1/{path}", json=body, timeout=120)
+
+
+def is_closed(server):
+    try:
+        httpx.get(f"{server.url}/health")
+    except httpx.TransportError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("front", ["server", "router"])
+def test_replies_that_outlast_the_timeout_end_with_their_apis_error(start, front):
+    server, front = start(front, "--shutdown-timeout", "0.3")
+    address = httpx.URL(front.url)
+    with ThreadPoolExecutor(8) as threads, socket.socket() as half_sent:
+        half_sent.connect((address.host, address.port))
+        half_sent.sendall(b"POST /v1/messages HTTP/1.1\r\ncontent-length: 9\r\n\r\n{")
+        replies = {
+            (path, stream): threads.submit(ask, front, path, body | {"stream": stream})
+            for path, body in BODIES.items()
+            for stream in (False, True)
+        }
+        wait_for(lambda: server.status()["running"] == 8)
+        front.process.terminate()
+        assert half_sent.recv(100).startswith(b"HTTP/1.1 503")
+    for (path, stream), reply in replies.items():
+        response = reply.result()
+        assert response.status_code == (200 if stream else 503)
+        lines = [line[6:] for line in response.text.split("\n") if line.startswith("data: {")]
+        last = [json.loads(line) for line in lines][-1] if stream else response.json()
+        if (path, stream) == ("responses", True):
+            assert last["type"] == "response.failed"
+            last = last["response"]
+        assert last["error"]["message"] == "the server is shutting down"
+        assert (last["error"].get("type") == "overloaded_error") == (path == "messages")
+    assert front.process.wait(60) == 0
+    assert "ERROR" not in front.log.read_text()
+
+
+@pytest.mark.parametrize("front", ["server", "router"])
+def test_running_reply_finishes_while_new_ones_are_refused(start, front):
+    server, front = start(front)
+    with ThreadPoolExecutor(1) as threads:
+        body = BODIES["completions"] | {"max_tokens": 1500}
+        reply = threads.submit(ask, front, "completions", body)
+        wait_for(lambda: server.status()["running"])
+        front.process.terminate()
+        wait_for(lambda: is_closed(front))
+    assert reply.result().json()["usage"]["completion_tokens"] == 1500
+    assert front.process.wait(60) == 0
+
+
+def test_second_interrupt_ends_the_wait_even_for_a_client_that_does_not_read(start):
+    server, _ = start("server", "--shutdown-timeout", "3600")
+    body = BODIES["completions"] | {"stream": True, "n": 32, "logprobs": 20}
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=body):
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: is_closed(server))
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(60)
