@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from warmturn.chat.formats import Syntax
 from warmturn.chat.grammar import grammar
+from warmturn.chat.leniency import enforceable
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Form
 from warmturn.errors import RequestError
@@ -62,8 +63,10 @@ class Constraints:
     def compile(self, form: Form, thinking: bool | None) -> Constraint | None:
         if not form.is_forced:
             return None
-        matcher = self._matcher(form, False)
-        matcher.compute_bitmask()  # which finds a schema that nothing can satisfy
+        matcher = self._checked_matcher(form)
+        if matcher.is_error():
+            form = enforceable(form, self._error)
+            matcher = self._checked_matcher(form)
         if matcher.is_error():
             param = "tools" if form.must_call else "response_format"
             message = f"the schema in {param} cannot be followed: {_cause(matcher)}"
@@ -73,6 +76,16 @@ class Constraints:
         thought = self._syntax.thought
         closer = self._tokenizer.encode(thought.closer, False) if thought else []
         return Constraint(matcher, self._vocab_size, closer)
+
+    def _error(self, form: Form) -> str | None:
+        matcher = self._checked_matcher(form)
+        return _cause(matcher) if matcher.is_error() else None
+
+    def _checked_matcher(self, form: Form) -> LLMatcher:
+        """Computing the first mask finds a schema that nothing can satisfy."""
+        matcher = self._matcher(form, False)
+        matcher.compute_bitmask()
+        return matcher
 
     def _matcher(self, form: Form, thinking: bool | None) -> LLMatcher:
         source = LLMatcher.grammar_from_lark(grammar(form, self._syntax, thinking))
