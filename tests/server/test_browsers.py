@@ -69,7 +69,7 @@ def test_server_and_router_refuse_pages_but_for_those_allowed(qwen):
         for url in (qwen.url, router.url):
             for headers, option in (({"origin": PAGE}, "origins"), ({"host": REBOUND}, "hosts")):
                 refused = httpx.post(f"{url}/reset_prefix_cache", headers=headers)
-                assert refused.is_client_error
+                assert refused.status_code == 403
                 assert f"--allowed-{option}" in refused.json()["error"]["message"]
         url, allowed = f"{router.url}/v1/completions", {"origin": "https://app.example"}
         asking = {"access-control-request-method": "POST", "access-control-request-headers": "x-a"}

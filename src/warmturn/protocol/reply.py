@@ -19,6 +19,7 @@ B = TypeVar("B", bound=Generate)
 
 _STATUS = {
     "invalid_api_key": 401,
+    "forbidden": 403,
     "model_not_found": 404,
     "not_found": 404,
     "previous_response_not_found": 404,
