@@ -17,6 +17,7 @@ from warmturn.observe.journal import Viewer
 from warmturn.observe.monitor import Monitor
 from warmturn.observe.turn import Change, Turn
 from warmturn.server import inspection
+from warmturn.server.access import Access
 
 MIB = 1 << 20
 _numbers = count()
@@ -64,7 +65,7 @@ class Site:
             "counters": counters,
         }
         self.app = FastAPI(dependencies=[Depends(self._authorise)])
-        self.app.include_router(inspection.routes(self.monitor, self.read_status, _viewer))
+        self.app.include_router(inspection.routes(self.monitor, self.read_status, _Access()))
         self.app.add_exception_handler(RequestError, _error)
         self._port = 0
 
@@ -102,11 +103,13 @@ class Site:
             raise HTTPException(401, headers={"www-authenticate": "Basic"})
 
 
-def _viewer(request):
-    if tenant := request.headers.get("x-tenant"):
-        return Viewer(tenant, confined=True)
-    salt = request.headers.get("x-cache-salt")
-    return Viewer(salt and salt.encode("latin-1").decode())
+class _Access(Access):
+    """Salts are the headers' own values, so that a test can write them into its turns."""
+
+    def viewer(self, request):
+        if tenant := request.headers.get("x-tenant"):
+            return Viewer(tenant, confined=True)
+        return super().viewer(request)
 
 
 def _error(request, error):

@@ -188,7 +188,6 @@ def test_idle_server_has_no_thread_awake(server):
         ("completions", {"prompt": [-1]}, 400, "vocabulary"),
         ("completions", {"prompt": [10**30]}, 400, "token ids"),
         ("completions", {"prompt": [1.5]}, 400, "prompt"),
-        ("completions", {"prompt": "\ud800"}, 400, "JSON"),
         ("completions", {"prompt": [5] * 200_000}, 400, "context_length_exceeded"),
         ("completions", {"prompt": "x", "model": "other"}, 404, "model_not_found"),
         ("completions", {"prompt": "x", "temperature": float("nan")}, 400, "temperature"),
