@@ -76,6 +76,8 @@ def tags(body):
         (JSON, tags(r'{"name": "f", "arguments": {"a": "\d\'\u"}}'), [("f", {"a": r"\d'\u"})]),
         (JSON, tags(r'{"name":"f","arguments":{"a":"\ud83d\ude00\ud83d"}}'), [("f", {"a": "😀�"})]),
         (JSON, tags("{'name': 'f', 'arguments': {'any': [True,],}}"), [("f", {"any": [True]})]),
+        (JSON, CALLS[JSON].replace('"x"', '"""x = "y"\n"""'), [("f", {"a": 'x = "y"\n'})]),
+        (JSON, CALLS[JSON].replace('"x"', "'''it's\\n'''"), [("f", {"a": "it's\n"})]),
         (JSON, tags('{"arguments": {"a": "x"}, "name": "f"}'), [F]),
         (JSON, tags(r'{"name": "f", "arguments": "{\"a\": \"x\"}"}'), [F]),
         (JSON, tags('{"type": "function", "function": {"name": "g", "arguments": null}}'), [G]),

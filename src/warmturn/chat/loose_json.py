@@ -1,7 +1,7 @@
 """Turns JSON as models write it into strict JSON, piece by piece.
 
-Beyond JSON it takes raw line breaks and unknown escapes in strings, single quotes, keys without
-quotes, trailing commas, and Python's `True`, `False` and `None`. It never guesses where an
+Beyond JSON it takes raw line breaks and unknown escapes in strings, keys without quotes, trailing
+commas, and Python's single and triple quotes, `True`, `False` and `None`. It never guesses where an
 unclosed string or bracket should end. Its output is spelled as `json.dumps` would spell it.
 """
 
@@ -17,6 +17,7 @@ from warmturn.dialogue import well_formed
 
 _MAX_DEPTH = 48  # so that a request can bring the call back, within the limit on a body's depth
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"} | {c: c for c in "\"'\\/"}
+_QUOTES = ('"""', "'''", '"', "'")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _CODE_UNIT = re.compile("[0-9a-fA-F]{4}")
 
@@ -51,7 +52,7 @@ class LooseJson:
             write("[")
             yield from self._listed("]", write, lambda: self.value(write, depth + 1))
             write("]")
-        elif quote := (yield from self.scanner.take(self.raw_quote, '"', "'")):
+        elif quote := (yield from self.scanner.take(self.raw_quote, *_QUOTES)):
             write('"')
             yield from self._string(quote, lambda text: write(string_body(text)))
             write('"')
