@@ -15,7 +15,8 @@ WORKERS ?= logical
 SIDE_BY_SIDE := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
 PYTEST := $(BIN)/pytest $(SIDE_BY_SIDE)
 
-.PHONY: serve test test-slow test-gpu test-lowest lint test-arm64 test-agents test-vllm vllm bench
+.PHONY: serve test test-slow test-gpu test-lowest lint test-arm64 test-agents test-trained
+.PHONY: test-vllm vllm bench
 
 serve: .venv/installed
 	$(BIN)/warmturn serve $(MODEL) --disk-dir $(DISK_DIR) $(ARGS)
@@ -50,6 +51,10 @@ test-agents: .venv/installed-dev
 	$(BIN)/pytest -q tests/chat/test_template.py  # which downloads the tokenizer
 	HF_HUB_OFFLINE=1 PATH="$(abspath $(AGENTS))/node_modules/.bin:$$PATH" \
 		unshare -rn sh -c 'ip link set lo up && $(BIN)/pytest -m opt_in tests/agents $(ARGS)'
+
+# Downloads SmolLM3-3B, which is 6 GB.
+test-trained: .venv/installed-dev
+	$(BIN)/pytest -m opt_in tests/trained $(ARGS)
 
 # Needs unshare and ip. vLLM runs where there is no network but loopback.
 test-vllm: .venv/installed-dev vllm
