@@ -18,6 +18,9 @@ from warmturn.dialogue import Call, Message, well_formed
 # Both are printable, so that they survive a template's `tojson` or `string`. Where the client's
 # text has one of them itself, it is written as the second and a digit.
 _MARK, _LITERAL = "\u2bfe", "\u2bfd"
+# A template may delete a word from within a token, as SmolLM3's does with "/think". So these are
+# marked whatever follows them, and only the rendered text shows which marks are needed.
+_BRACKETS = "<["
 
 
 class Escaper:
@@ -27,12 +30,15 @@ class Escaper:
         tokens = sorted(token for token in control_tokens if len(token) > 2)
         # A template may supply a token's first or last character, as in '<' ~ key ~ '>'. A plain
         # word is left alone there, as the template may be comparing it.
-        self._after_first = []
+        self._brackets, self._after_first = "", []
         for first, run in groupby(tokens, lambda token: token[0]):
-            rest = _rest_of(list(run))
-            self._after_first.append((re.compile(f"{re.escape(first)}(?={rest})"), first))
+            if first in _BRACKETS:
+                self._brackets += first
+            else:
+                rest = _rest_of(list(run))
+                self._after_first.append((re.compile(f"{re.escape(first)}(?={rest})"), first))
         self._at_start = re.compile(rf"\s*+(?={_rest_of(tokens)})")
-        self._needless = re.compile(f"{_MARK}(?!{_any_of(token[1:] for token in tokens)})")
+        self._needed = re.compile(f"{_MARK}(?={_any_of(token[1:] for token in tokens)})")
         self._reply_markers = {self._text(marker): marker for marker in reply_markers if marker}
 
     def escape(self, value: Any) -> Any:
@@ -60,13 +66,15 @@ class Escaper:
 
     def unescape(self, text: str) -> str:
         """Gives what `Tokenizer.encode_prompt` takes."""
-        text = self._needless.sub("", text).replace(_MARK, BREAK)
+        text = self._needed.sub(BREAK, text).replace(_MARK, "")
         return text.replace(_LITERAL + "1", _MARK).replace(_LITERAL + "0", _LITERAL)
 
     def _text(self, text: str) -> str:
         if not text.isascii():
             text = well_formed(text).replace(_LITERAL, _LITERAL + "0")
             text = text.replace(_MARK, _LITERAL + "1")
+        for bracket in self._brackets:
+            text = text.replace(bracket, bracket + _MARK)
         for pattern, first in self._after_first:
             text = pattern.sub(first.replace("\\", r"\\") + _MARK, text)
         start = self._at_start.match(text)
