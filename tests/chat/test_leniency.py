@@ -49,6 +49,12 @@ def test_other_keywords_are_still_enforced(rig):
     assert re.fullmatch("[0-9]{3}", call.arguments["pattern"])
 
 
+def test_reference_to_another_argument_is_enforced(rig):
+    properties = {"from": {"enum": ["main"]}, "to": {"$ref": "#/properties/from"}}
+    (call,) = ask(rig, [user("Go.")], **request(properties, strict=True)).output.calls
+    assert call.arguments == {"from": "main", "to": "main"}
+
+
 def test_strict_tool_is_refused_by_its_name(rig):
     with pytest.raises(RequestError, match="the tool 'branch' cannot be followed"):
         send(rig, [user("Go.")], **request({"name": LOOK_AHEAD}, strict=True))

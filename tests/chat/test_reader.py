@@ -87,6 +87,19 @@ def tags(body):
         (JSON, tags('{"name": "unknown"}'), [("unknown", {})]),
         (JSON, CALLS[JSON].removesuffix("</tool_call>") * 2, [F, F]),
         (JSON, CALLS[JSON] + "\n</tool_call>\n</think>\n", [F]),
+        (JSON, "<tool_call>\n" + CALLS[JSON], [F]),
+        (JSON, tags('```json\n{"name": "f", "arguments": {"a": "x"}}\n```'), [F]),
+        (JSON, tags('{{"name": "f", "arguments": {"a": "x"}}}'), [F]),
+        (JSON, tags('{"id": 0, "name": "g", "arguments": {}, "index": 0}'), [G]),
+        (TAGGED, CALLS[JSON], [F]),
+        (TAGGED, "<tool_call>\n" + CALLS[TAGGED], [F]),
+        (TAGGED, CALLS[TAGGED].replace("</parameter>\n</function>\n", ""), [F]),
+        (TAGGED, CALLS[TAGGED].removesuffix("</function>\n</tool_call>"), [F]),
+        (
+            TAGGED,
+            CALLS[TAGGED].replace("x", "Use <parameter=n>.\n</tool_call>"),
+            [("f", {"a": "Use <parameter=n>.\n</tool_call>"})],
+        ),
         (TAGGED, CALLS[TAGGED].removeprefix("<tool_call>\n"), [F]),
         (TAGGED, "<function=g></function>\n<function=f><parameter=a>x</function>", [G, F]),
         (TAGGED, CALLS[TAGGED].replace("</parameter>\n", ""), [F]),
@@ -110,6 +123,12 @@ def tags(body):
         ),
         (GEMMA, f"<|tool_call>:f{{{Q}a{Q}: x}}<tool_call|><tool_call|>", [F]),
         (GEMMA, "<|tool_call>call:g<tool_call|>", [G]),
+        (
+            GEMMA,
+            f"<|tool_call>call:g{{page[size]:5,xml:lang:{Q}en{Q},at:12:30}}<tool_call|>",
+            [("g", {"page[size]": 5, "xml:lang": "en", "at": "12:30"})],
+        ),
+        (LLAMA, f"{CALLS[LLAMA]} ; {CALLS[LLAMA]}", [F, F]),
         (KIMI, "<|tool_call_begin|>g:1<|tool_call_argument_begin|><|tool_call_end|>", [G]),
         (LLAMA, f'\n{CALLS[LLAMA]}; {{"name": "g", "arguments": {{}}}};', [F, G]),
         (LLAMA, '{"type": "function", "name": "f", "parameters": {"a": "x"}}}', [F]),
@@ -129,9 +148,12 @@ def test_slips_that_leave_no_doubt_are_read(syntax, reply, calls):
         (JSON, tags('{"name": "f", "arguments": {"a": ' + "[" * 5000 + "]" * 5000 + "}}")),
         (JSON, "Write `<tool_call>`, and then `</tool_call>` or `</think>` after it."),
         (TAGGED, "#include <function=unknown> and </function> in a line."),
+        (JSON, tags('{"name": "f", "id": "42"}')),
+        (JSON, "End it so:\n```\n</think>\n</tool_call>\n```"),
+        (TAGGED, '<function name="a">\n  <body/>\n</function>\nThat is the XML.'),
         (LLAMA, '{"name": "f"} {"name": "unknown", "parameters": {}} f() { return; }'),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_what_is_in_doubt_stays_text(syntax, reply):
     assert read(syntax, reply) == ("", reply, [])
@@ -152,6 +174,14 @@ def test_argument_without_a_type_has_its_json_type(key, text, value):
     assert read(TAGGED, reply)[2] == [("f", {key: value})]
 
 
+@pytest.mark.parametrize("reference", ["#/properties/b", "#/properties/c/anyOf/0"])
+def test_argument_has_the_type_of_another_that_it_refers_to(reference):
+    properties = {"a": {"$ref": reference}, "b": {"type": "string"}}
+    properties["c"] = {"anyOf": [{"type": "string"}]}
+    form = Form((Tool("f", parameters={"properties": properties}),))
+    assert read(TAGGED, CALLS[TAGGED].replace("x", "123"), form=form)[2] == [("f", {"a": "123"})]
+
+
 @THINKERS
 @pytest.mark.parametrize("closes", [False, True])
 def test_call_with_which_reasoning_ends_is_made_once(syntax, closes):
@@ -160,6 +190,8 @@ def test_call_with_which_reasoning_ends_is_made_once(syntax, closes):
     assert read(syntax, reply) == ("Hm.", "", [F])
     if closes:
         assert read(syntax, reply + call) == ("Hm.", "", [F])
+        doubled = reply.replace(closer, syntax.calls.closer + closer)
+        assert read(syntax, doubled + "Wait.") == ("Hm.", "Wait.", [F])
         assert read(syntax, reply + "Wait." + call.replace("x", "y")) == (
             ("Hm.", "Wait.", [F, ("f", {"a": "y"})])
         )

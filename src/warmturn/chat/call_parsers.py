@@ -19,27 +19,21 @@ _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 
 
 def json_in_tags(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
-    """One pair of tags may hold several calls, in a list or not."""
-    yield from scanner.expect(written.opener)
-    yield from scanner.take_run(r"\s\[")
-    while True:
-        yield from _json_call(scanner, builder, has_markers=True)
-        yield from scanner.take_run(r"\s,;\]}")
-        if not (yield from scanner.peek("{")):
-            break
-        builder.end()
-    yield from _close(written.closer, scanner, builder)
+    yield from _open(written.opener, scanner)
+    yield from _json_calls(written.closer, scanner, builder)
 
 
 def bare_json(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
     yield from _json_call(scanner, builder, has_markers=False)
     builder.end()
-    yield from scanner.take_run(r";,}")
+    end = scanner.position
+    yield from scanner.take_run(" ")
+    if not (yield from scanner.take_run(r";,}")):
+        scanner.position = end
 
 
 def gemma(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
-    yield from scanner.expect(written.opener)
-    yield from scanner.take_run()
+    yield from _open(written.opener, scanner)
     yield from scanner.expect("call:", ":")
     name = yield from scanner.take_run(r"^{<\n")
     has_arguments = not (yield from scanner.peek(written.closer))
@@ -69,8 +63,10 @@ def kimi(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing
 
 def tagged(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
     """Each argument is text between tags, and only the tool's schema says of what type."""
-    has_markers = bool((yield from scanner.take(written.opener)))
-    yield from scanner.take_run()
+    has_markers = yield from _open(written.opener, scanner)
+    if (yield from scanner.peek("{")):  # as the family's earlier models wrote calls
+        yield from _json_calls(written.closer, scanner, builder)
+        return
     yield from scanner.expect(written.inner[0])
     tool = builder.begin((yield from _rest_of_tag(scanner)), has_markers)
     schemas, given = ArgumentSchemas(tool.parameters), set[str]()
@@ -90,7 +86,8 @@ def tagged(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsi
         value.end()
         yield from scanner.take_run()
     if not (yield from scanner.take(written.inner[1])):
-        yield from scanner.expect(written.closer)
+        if not (given and _has_stopped(scanner)):
+            yield from scanner.expect(written.closer)
         builder.end()
         return
     yield from scanner.take_run()
@@ -114,10 +111,26 @@ def json_arguments(scanner: Scanner, write: Write) -> Parsing[None]:
         raise MalformedError
 
 
+def _json_calls(closer: str, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """One pair of tags may hold several calls, in a list or a code block or neither."""
+    yield from scanner.take("```json", "```")
+    yield from scanner.take_run(r"\s\[")
+    while True:
+        yield from _json_call(scanner, builder, has_markers=True)
+        yield from scanner.take_run(r"\s,;\]}`")
+        if not (yield from scanner.peek("{")):
+            break
+        builder.end()
+    yield from _close(closer, scanner, builder)
+
+
 def _json_call(scanner: Scanner, builder: CallBuilder, has_markers: bool) -> Parsing[None]:
     """An object with a name and arguments in either order, which may be nested as in the API."""
     parser, name, has_arguments, depth = LooseJson(scanner), None, False, 1
+    has_labels = False  # which, in a call without arguments, may be arguments out of their place
     yield from scanner.expect("{")
+    if has_markers:  # early copies of Qwen2.5's template show the braces doubled
+        yield from scanner.take("{")
     while depth:
         yield from scanner.take_run(r"\s,")
         if (yield from scanner.take("}")):
@@ -135,12 +148,28 @@ def _json_call(scanner: Scanner, builder: CallBuilder, has_markers: bool) -> Par
                 builder.begin(name, has_markers)
             yield from json_arguments(scanner, builder.write)
             has_arguments = True
-        elif key not in ("type", "id") or not isinstance((yield from parser.load()), str):
+        elif key in ("type", "id", "index"):
+            has_labels |= (yield from parser.load()) != "function"
+        else:
             raise MalformedError  # it may be an argument that is out of its place
-    if not (has_arguments or has_markers):
+    if not has_arguments and (has_labels or not has_markers):
         raise MalformedError
     if not builder.name:
         builder.begin(name, has_markers)
+
+
+def _open(opener: str, scanner: Scanner) -> Parsing[bool]:
+    """Returns whether the opener was there. It may be written twice."""
+    is_found = False
+    while (yield from scanner.take(opener)):
+        is_found = True
+        yield from scanner.take_run()
+    return is_found
+
+
+def _has_stopped(scanner: Scanner) -> bool:
+    """Whether the model itself has ended the reply here."""
+    return scanner.is_exhausted and scanner.finish_reason == "stop"
 
 
 def _close(closer: str, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
@@ -164,13 +193,19 @@ def _free_value(
     """A value may itself hold any tag, so a tag ends it only if the call goes on from there. Its
     own closing tag may be missing."""
     end_function = written.inner[1]
+    marks = (_END_PARAMETER, _PARAMETER, end_function, written.closer)
+    has_own_lines = scanner.text[scanner.position - 1] == "\n"
     while True:
-        mark = yield from scanner.take_until((_END_PARAMETER, _PARAMETER, end_function), write)
+        mark = yield from scanner.take_until(marks, write)
         start = scanner.position
         yield from scanner.expect(mark)
         if mark == _PARAMETER:
             key = yield from scanner.take_run(r"^<>\n")
-            ends = key not in given and schemas.may_have(key)
+            is_quoted = has_own_lines and scanner.text[start - 1] != "\n"
+            ends = key not in given and schemas.may_have(key) and not is_quoted
+        elif mark == written.closer:
+            yield from scanner.take_run()
+            ends = _has_stopped(scanner)
         else:
             yield from scanner.take_run()
             own = (_PARAMETER, end_function) if mark == _END_PARAMETER else written.starts

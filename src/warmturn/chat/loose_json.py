@@ -74,8 +74,8 @@ class LooseJson:
         pieces: list[str] = []
         if quote := (yield from self.scanner.take(self.raw_quote, '"', "'")):
             yield from self._string(quote, pieces.append)
-        elif bare := (yield from self.scanner.take_run(r"^:,{}\[\]<\"\n")).strip():
-            pieces.append(bare)
+        elif bare := (yield from self.scanner.take_run(r"^:,{}<\"\n")).strip():
+            pieces += [bare, (yield from self._rest_of_key())]
         else:
             raise MalformedError
         yield from self.scanner.take_run()
@@ -87,6 +87,17 @@ class LooseJson:
         pieces: list[str] = []
         yield from self.value(pieces.append)
         return json.loads("".join(pieces))
+
+    def _rest_of_key(self) -> Parsing[str]:
+        """A key such as `xml:lang` holds a colon, which shows if a raw string follows it."""
+        scanner, start = self.scanner, self.scanner.position
+        if self.raw_quote:
+            rest = yield from scanner.take_run(r"\w:.\-")
+            if rest.endswith(":") and (yield from scanner.peek(self.raw_quote)):
+                scanner.position -= 1
+                return rest[:-1]
+        scanner.position = start
+        return ""
 
     def _listed(self, end: str, write: Write, item: Callable[[], Parsing[None]]) -> Parsing[None]:
         separator = ""

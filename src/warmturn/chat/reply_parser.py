@@ -60,8 +60,8 @@ class ReplyParser:
                 while (yield from scanner.peek(*starts)):
                     yield from self._format.parse(self._format, scanner, builder)
                     yield from scanner.take_run()
-                    yield from scanner.take(self._format.section[1])
-                    yield from scanner.take_run()
+                    while (yield from scanner.take(*self._format.ends)):
+                        yield from scanner.take_run()
                 is_well_formed = True
             if is_well_formed and ((yield from scanner.peek(closer)) or scanner.is_exhausted):
                 self._made_in_reasoning += builder.calls
@@ -123,12 +123,18 @@ class ReplyParser:
         before = scanner.text[max(0, scanner.position - len(mark) - 1)]
         is_apart = before in "\n>" or not self._writer.has_text
         is_apart = is_apart or bool((yield from scanner.peek("\n"))) or scanner.is_exhausted
-        if self._has_unread_markup or not is_apart:
+        if self._has_unread_markup or not is_apart or _is_content(mark, self._text.so_far):
             self._text.write(mark)
             return
         self._text.drop_space()
         if not self._writer.has_text:
             yield from scanner.take_run(r"\n")
+
+
+def _is_content(closer: str, before: str) -> bool:
+    """Whether it is in a code block, or closes an element in the text: `<function id=1>`."""
+    opener = closer.replace("/", "").removesuffix(">")
+    return before.count("```") % 2 == 1 or before.count(opener) > before.count(closer)
 
 
 class _Trimmer:
@@ -138,8 +144,10 @@ class _Trimmer:
         self._write = write
         self._holds = holds
         self._space = ""
+        self.so_far = ""
 
     def write(self, text: str) -> None:
+        self.so_far += text
         text = self._space + text
         kept = text.rstrip() if self._holds else text
         self._space = text[len(kept) :]

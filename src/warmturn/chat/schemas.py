@@ -1,5 +1,7 @@
 """What a tool's JSON schema says of its arguments. A client's schema may have any shape."""
 
+import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, product
@@ -16,6 +18,8 @@ _LONGEST_WORD = len("false")  # that is a value of its own
 _STRING_RULES = {"enum", "const", "pattern", "format", "minLength", "maxLength"}
 DEFINITIONS = ("$defs", "definitions")
 _MOST_SHAPES = 16
+_WHOLE = "whole-schema"
+_INTO_BODY = re.compile(r'"\$ref": "#(?!/(?:\$defs|definitions)/)(?=[/"])')
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Shape:
 
 def shapes(root: Json | None) -> list[Shape]:
     """The sets of arguments that a tool takes. There is one, unless its schema is a union."""
-    top, followed = root or {}, set()
+    top, followed = _with_references_defined(root or {}), set()
     shared = {key: top[key] for key in DEFINITIONS if key in top}
 
     def of(schema: Any) -> list[Shape]:
@@ -50,6 +54,16 @@ def shapes(root: Json | None) -> list[Shape]:
         ]
 
     return of(top)
+
+
+def _with_references_defined(root: Json) -> Json:
+    """An argument's schema is used apart from the rest, with only the definitions. So a reference
+    to anything else, such as zod's `#/properties/from`, is led through those."""
+    text, count = _INTO_BODY.subn(f'"$ref": "#/$defs/{_WHOLE}', json.dumps(root))
+    if not count:
+        return root
+    whole: Json = json.loads(text)
+    return whole | {"$defs": of_type(whole, "$defs", dict) | {_WHOLE: whole}}
 
 
 class ArgumentSchemas:
@@ -141,5 +155,7 @@ def resolve(root: Json, reference: str) -> Any:
     target: Any = root
     for key in reference.split("/")[1:]:
         key = unquote(key).replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): each for index, each in enumerate(target)}
         target = target.get(key, {}) if isinstance(target, dict) else {}
     return target
