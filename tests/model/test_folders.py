@@ -102,6 +102,8 @@ def test_block_pasted_above_a_null_of_the_same_name_counts(folder):
         ({"rope_parameters": PLAIN | {"rope_theta": 0}}, "rope_theta=0"),
         ({"rope_scaling": LINEAR | {"factor": "4"}}, "factor"),
         ({"rope_scaling": "yarn"}, "rope"),
+        ({"rope_parameters": PLAIN, "rope_theta": 5e5}, "rope_theta=500000.0 has no effect"),
+        ({"rope_parameters": LINEAR}, "lost its rope_theta"),
         ({"rope_scaling": LINEAR, "text_config": {}}, "move it into text_config"),
         ({"eos_token_id": "<|im_end|>"}, "eos_token_id"),
         ({"num_hidden_layers": 2.5}, "num_hidden_layers"),

@@ -11,6 +11,7 @@ Settings = dict[str, Any]
 # The rope parameters that belong to the model, whatever scaling is laid over them.
 _UNSCALED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _FULL = "full_attention"
+_DEFAULT_THETA = 10_000  # which transformers 4 adds when it saves a config of transformers 5
 
 
 def read_json(path: Path) -> Settings:
@@ -28,11 +29,29 @@ def read_settings(folder: Path) -> Settings:
     raw = read_json(folder / "config.json")
     is_gemma = str(raw.get("model_type")).startswith("gemma")
     if not isinstance(text := raw.get("text_config"), dict):
-        return _with_scaling(raw, is_gemma)
+        return _with_one_theta(_with_scaling(raw, is_gemma))
     for field in ("rope_scaling", "rope_parameters", "rope_theta"):
         if raw.get(field) not in (None, {}, text.get(field)):
             raise SetupError(f"the config's {field} has no effect there: move it into text_config")
-    return raw | {"text_config": _with_scaling(text, is_gemma)}
+    return raw | {"text_config": _with_one_theta(_with_scaling(text, is_gemma))}
+
+
+def _with_one_theta(section: Settings) -> Settings:
+    """Refuses a theta that transformers would pass over, or would replace with its default."""
+    parameters, outer = section.get("rope_parameters"), section.get("rope_theta")
+    if isinstance(parameters, dict):
+        parameters = parameters.get(_FULL, parameters)
+    if not isinstance(parameters, dict):
+        return section
+    inner = parameters.get("rope_theta")
+    if inner is not None and outer not in (None, inner, _DEFAULT_THETA):
+        raise SetupError(
+            f"the config's rope_theta={outer!r} has no effect, as rope_parameters has {inner!r}"
+        )
+    is_scaled = parameters.get("rope_type") in ("linear", "llama3", "yarn")
+    if is_scaled and inner is None and outer is None:
+        raise SetupError("the config's rope_parameters has a scaling, but has lost its rope_theta")
+    return section
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Settings:
