@@ -133,6 +133,7 @@ def _is_log(transcripts: list[Transcript], read_as: ReadAs) -> bool | None:
         return None
     # In a log, the history of a record is most often another record.
     wholes = {_spoken(each.messages) for each in transcripts}
+    wholes |= {_spoken(each.messages[: each.ends[-1]]) for each in transcripts}  # less any reply
     tails = {_tail(each.messages, len(each.messages)) for each in transcripts}
 
     def goes_on(transcript: Transcript) -> bool:

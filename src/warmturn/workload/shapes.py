@@ -189,6 +189,8 @@ def _part(given: Any) -> Json:
     text = source.get("data") if _kind(source) == "text" and source else fields.get("text")
     if isinstance(text, str):
         return {"type": "text", "text": text}
+    if source and _kind(source) == "content":
+        return {"type": "text", "text": text_of({"content": _content(source.get("content"))})}
     if kind in (*_MEDIA, *_OTHER_MEDIA) or "image" in fields:
         return {"type": "text", "text": _LEFT_OUT}
     kept = {key: value for key, value in fields.items() if key != "cache_control"}

@@ -21,6 +21,7 @@ _T = TypeVar("_T")
 _WRAPPERS = ("request", "body", "params", "request_body", "requestBody")  # that hold a body
 _RESPONSES = ("response", "response_body", "responseBody")
 _OPTIONS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "stream", "temperature")
+_ROUTES = ("url", "path", "endpoint")
 _UNCACHED_ROUTES = ("/embeddings", "/moderations", "/count_tokens")
 
 
@@ -46,7 +47,7 @@ def is_transcript(value: Any) -> bool:
     """Whether the value has one of the shapes that `TranscriptReader` reads."""
     if not isinstance(value, dict):
         return isinstance(value, list)
-    body = _body(value)
+    body = _layers(value)[-1]
     has_prompt = ("input" in body or "prompt" in body) and ("model" in body or body is not value)
     return "messages" in body or "conversations" in body or has_prompt
 
@@ -67,11 +68,14 @@ class TranscriptReader:
                     'expected a list of messages, or an object with one under "messages"'
                 )
             outer = record.value if isinstance(record.value, dict) else {"messages": record.value}
-            if str(outer.get("url")).partition("?")[0].endswith(_UNCACHED_ROUTES):
+            layers = _layers(outer)
+            routes = (str(layer.get(name)) for layer in layers for name in _ROUTES)
+            if any(route.partition("?")[0].endswith(_UNCACHED_ROUTES) for route in routes):
                 return None
-            return self._transcript(replace(record, value=None), outer, _body(outer))
+            return self._transcript(replace(record, value=None), layers)
 
-    def _transcript(self, source: Record, outer: Json, body: Json) -> Transcript | None:
+    def _transcript(self, source: Record, layers: list[Json]) -> Transcript | None:
+        outer, body = layers[0], layers[-1]
         is_sharegpt = "conversations" in body and "messages" not in body
         system, history, times_s = self._messages(body)
         messages = system + history
@@ -87,7 +91,7 @@ class TranscriptReader:
         is_request = body is not outer or bool(response) or "messages" not in body
         is_request &= not is_sharegpt
         tools = tuple(shapes.tools(body.get("tools") or body.get("functions") or []))
-        sent_s = timestamps.start_s(outer)
+        sent_s = next((each for each in map(timestamps.start_s, layers) if each is not None), None)
         salt, model = (body.get(name) for name in ("cache_salt", "model"))
         return Transcript(
             source,
@@ -95,7 +99,7 @@ class TranscriptReader:
             ends,
             tuple(self._kept(tools, tools)[0]),
             {len(system) + index: time_s for index, time_s in times_s.items()},
-            timestamps.start_s(body) if sent_s is None else sent_s,
+            sent_s,
             timestamps.end_s(outer),
             reply,
             salt if isinstance(salt, str) else None,
@@ -156,12 +160,12 @@ class TranscriptReader:
         return self._known[digest], is_new
 
 
-def _body(outer: Json) -> Json:
-    """The request's body, where a logger or a batch file has wrapped it."""
+def _layers(outer: Json) -> list[Json]:
+    """Whatever a logger or a batch file has wrapped around a request's body, and then the body."""
     if "messages" in outer or "conversations" in outer:
-        return outer
+        return [outer]
     inner = _nested(outer, _WRAPPERS)
-    return _body(inner) if inner else outer
+    return [outer, *_layers(inner)] if inner else [outer]
 
 
 def _nested(holder: Json, names: tuple[str, ...]) -> Json | None:

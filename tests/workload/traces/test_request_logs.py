@@ -125,6 +125,30 @@ def test_log_is_known_when_its_client_rewrites_the_system_prompt_and_old_results
     assert awaited(read(*bodies)) == [[], [], [0], [1], [2], [3], [4], [5]]
 
 
+@pytest.mark.parametrize("key", ["url", "path"])
+def test_route_and_time_are_found_beside_a_body_that_is_wrapped_twice(key, read):
+    records = [
+        {"request": {"timestamp": START_S + 60 * number, key: route, "body": body}}
+        for number, body in enumerate(log(anthropic))
+        for route in ("/v1/messages/count_tokens?beta=true", "/v1/messages")
+    ]
+    times_s = [entry.time_s for entry in read(*records).entries]
+    assert [each - times_s[0] for each in times_s] == list(range(0, 480, 60))
+
+
+def test_log_is_known_when_its_replies_come_back_without_their_reasoning(read):
+    reply = {"role": "assistant", "content": "Reading.", "reasoning_content": "Hm."}
+    bodies = [body | {"messages": [*body["messages"], reply]} for body in log()]
+    assert len(read(*bodies).entries) == 8
+
+
+def test_document_that_is_made_of_text_blocks_is_counted(read):
+    text = {"type": "text", "text": "word " * 400}
+    document = {"type": "document", "source": {"type": "content", "content": [text]}}
+    given, plain = ({"messages": [{"role": "user", "content": [p]}]} for p in (document, text))
+    assert rows(read(given)) == rows(read(plain))
+
+
 def test_log_is_known_when_each_line_ends_with_its_reply(read):
     bodies = [body | {"messages": body["messages"][:-1]} for body in log()[2:]]
     assert [entry.output_tokens > 0 for entry in read(*bodies).entries] == [True] * 6
