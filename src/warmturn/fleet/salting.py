@@ -1,4 +1,8 @@
-"""Keeps tenants apart on servers of other makes, which know of `cache_salt` but of no tenants."""
+"""Keeps tenants from sharing a prefix cache on replicas that are not warmturn, such as vLLM.
+
+Those servers ignore `--tenant-header`, but some accept `cache_salt`. So the router finds out which
+of a replica's routes accept it, and writes a salt for the tenant into each body that it forwards.
+"""
 
 import hashlib
 import json
@@ -8,18 +12,23 @@ from warmturn.dialogue import Json
 from warmturn.errors import SetupError
 from warmturn.protocol import limits
 
-_MAKES = ("vllm", "sglang")
+_MAKES = ("vllm", "sglang")  # the servers that are known to accept `cache_salt`
 _OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+# These routes never touch the prefix cache, so they need no salt.
 UNCACHED_ROUTES = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 
 
 class NoSaltError(SetupError):
-    """A server would let tenants share its cache."""
+    """A replica is not known to accept `cache_salt`, so tenants would share its prefix cache."""
 
 
 def salted_routes(make: str | None, openapi: Json) -> frozenset[str]:
-    """The routes that take `cache_salt`. Which those are depends on the server's version, so its
-    OpenAPI description is believed where it has one; a server ignores a field that it lacks."""
+    """The routes on which a replica accepts `cache_salt`. Raises `NoSaltError` if there are none.
+
+    `make` is the server's software, such as "vllm", and `openapi` is its `/openapi.json`. Support
+    varies by version, and a server silently ignores a field that it does not know. So where
+    `openapi` describes a route, that overrides what is assumed from `make`.
+    """
     routes = set(_OPENAI_ROUTES if make in _MAKES else ())
     for route in (*_OPENAI_ROUTES, "/v1/messages"):
         with suppress(LookupError, TypeError, AttributeError):
@@ -35,6 +44,9 @@ def salted_routes(make: str | None, openapi: Json) -> frozenset[str]:
 
 
 def with_salt(data: bytes, salt: str) -> bytes:
-    """The body, with a digest of the tenant and its own salt in place of any that it had."""
+    """The request body, with its `cache_salt` set to the SHA-256 digest of `salt`.
+
+    `salt` comes from `Access.salt`, and combines the tenant with any salt that the client sent.
+    """
     digest = hashlib.sha256(salt.encode()).hexdigest()
     return json.dumps(limits.parse(data) | {"cache_salt": digest}).encode()

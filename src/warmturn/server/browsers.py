@@ -1,9 +1,12 @@
-"""Keeps web pages away from a server that has no key.
+"""Middleware that refuses cross-origin and DNS-rebinding requests from web pages.
 
-A page that the user has open can send requests to any address that their browser reaches. Such a
-request names the page in `Origin`, unless the page has pointed its own DNS name at the server, and
-then that name is in `Host`. Starlette's middleware judges both; its CORS only withholds the answer,
-though, so the refusal is made here, before the request has had any effect.
+A page that the user has open can send requests to any address that their browser reaches, which
+matters most when the server has no API key. A cross-origin request names the page in `Origin`. With
+DNS rebinding, the page points its own domain at the server, and that domain is in `Host`.
+
+Starlette's middleware does the matching for both headers. Its CORS middleware still runs a simple
+request and only keeps the page from reading the response, so this module sends the 403 itself,
+before the request has had any effect.
 """
 
 import ipaddress
@@ -25,7 +28,7 @@ from warmturn.server.errors import error_response
 _LOCAL_HOSTS = ("localhost", "*.localhost", "localhost.localdomain", "*.internal")
 _HOST = re.compile(r"\*|(\*\.)?[\w.-]+|\[?[0-9a-f]*:[0-9a-f.]*:[0-9a-f:.]*\]?")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+")
-# A page of this machine's own, or an editor or desktop application, which has a scheme of its own.
+# A page on localhost, or an application with its own URL scheme, such as `vscode-webview://`.
 _LOCAL_ORIGIN = re.compile(
     r"https?://(([\w-]+\.)*localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!https?:)[a-z][a-z0-9+.-]*://.*"
 )
@@ -33,13 +36,17 @@ _LOCAL_ORIGIN = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class BrowserRules:
-    """`--allowed-hosts` and `--allowed-origins`, with what their defaults depend on."""
+    """Which `Host` and `Origin` headers a server accepts.
+
+    The first two fields are `--allowed-hosts` and `--allowed-origins`. When one is empty, the other
+    fields decide whether its header is checked at all.
+    """
 
     allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
     bound_host: str = "127.0.0.1"  # as `--host` gives it
     is_loopback: bool = True
-    has_key: bool = False
+    has_key: bool = False  # whether `--api-key` is set; `--admin-key` alone does not count
 
     def __post_init__(self) -> None:
         hosts = [host.lower() for host in self.allowed_hosts]
@@ -57,19 +64,24 @@ class BrowserRules:
 
     @property
     def checks_host(self) -> bool:
-        """A server on a public address cannot know all of its names."""
+        """Whether `Host` is checked. By default only a keyless server on loopback checks it, since
+        a server on a public address cannot know all the names that it is reached by."""
         return bool(self.allowed_hosts) or (self.is_loopback and not self.has_key)
 
     @property
     def checks_origin(self) -> bool:
+        """Whether `Origin` is checked. By default only a keyless server checks it."""
         return bool(self.allowed_origins) or not self.has_key
 
 
 def guard_against_browsers(app: FastAPI, rules: BrowserRules) -> None:
+    """Adds the middleware that enforces `rules` to the app."""
     app.add_middleware(_Guard, rules=rules)
 
 
 class _Guard:
+    """Answers 403 to a request that breaks the rules, and adds CORS headers for listed origins."""
+
     def __init__(self, app: ASGIApp, rules: BrowserRules):
         self._rules = rules
         own_names = (rules.bound_host.lower(), socket.gethostname().lower())
@@ -104,7 +116,8 @@ class _Guard:
         return RequestError(message, code="forbidden")
 
     async def _is_own_host(self, request: Request) -> bool:
-        """An address cannot be pointed elsewhere, and a browser always sends the header."""
+        """Whether `Host` names this server. An IP address passes, because DNS rebinding needs a
+        domain name. A request with no `Host` passes, because a browser always sends one."""
         host = request.headers.get("host")
         if host is None or _is_address(re.sub(r":\d*$", "", host).strip("[]")):
             return True
@@ -114,8 +127,9 @@ class _Guard:
             passed.append(True)
 
         async def discard(_: Any) -> None:
-            """Its own refusal is plain text that names no remedy."""
+            """Drops Starlette's own error response, which does not mention `--allowed-hosts`."""
 
+        # Starlette offers its host matching only as middleware, so see whether it calls `note`.
         judge = TrustedHostMiddleware(note, self._hosts, www_redirect=False)
         await judge(request.scope, request.receive, discard)
         return bool(passed)

@@ -1,6 +1,7 @@
-"""Threads for the work that comes before the engine: parsing, tokenising and compiling grammars.
+"""Thread pools that parse and tokenise requests and compile their grammars, off the event loop.
 
-Work of each size has its own, so that a client with huge bodies holds up only other huge bodies.
+A lane is the pool for one range of request body sizes. Keeping the sizes apart means that a huge
+body delays only other huge bodies. Grammars have a pool of their own.
 """
 
 import asyncio
@@ -10,7 +11,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_BY_SIZE = [  # the largest body of each lane. A context of 200,000 tokens is about 1 MiB
+# Each lane's largest body in bytes, and its pool. A context of 200,000 tokens is about 1 MiB.
+_BY_SIZE = [
     (64 << 10, ThreadPoolExecutor(4, "warmturn small bodies")),
     (512 << 10, ThreadPoolExecutor(2, "warmturn medium bodies")),
     (2 << 20, ThreadPoolExecutor(2, "warmturn large bodies")),
@@ -20,10 +22,12 @@ _GRAMMARS = ThreadPoolExecutor(2, "warmturn grammars")
 
 
 async def for_body(size_bytes: int, work: Callable[[], T]) -> T:
+    """Runs `work` in the lane for a request body of this size, and returns its result."""
     lane = next((lane for most_bytes, lane in _BY_SIZE if size_bytes <= most_bytes), _HUGE)
     return await asyncio.get_running_loop().run_in_executor(lane, work)
 
 
 async def for_grammar(work: Callable[[], T]) -> T:
-    """A short schema can take a second to compile."""
+    """Runs `work`, which compiles a grammar, in the grammar pool. The body's size says little
+    about that cost, since even a short schema can take a second to compile."""
     return await asyncio.get_running_loop().run_in_executor(_GRAMMARS, work)

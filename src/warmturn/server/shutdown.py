@@ -1,4 +1,8 @@
-"""Lets running requests finish when the server is told to stop, and then ends the rest."""
+"""Ends the requests that are still running when `--shutdown-timeout` has passed.
+
+`listener.py` handles the signal, waits for running requests, and then calls `Shutdown.time_out`. A
+request whose response has not begun gets a 503. A stream that has begun ends with an error event.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -12,30 +16,39 @@ from warmturn.server.errors import error_response
 
 
 class Shutdown:
-    """The state of an app's shutdown. It belongs to the event loop."""
+    """How far an app's shutdown has got, and the callbacks that end its running requests.
+
+    It is not thread-safe, so use it only on the event loop.
+    """
 
     def __init__(self) -> None:
-        self.has_begun = False
+        self.has_begun = False  # the server has been told to stop
         self.has_timed_out = False
         self._callbacks: set[Callable[[], None]] = set()
 
     @staticmethod
     def of(app: FastAPI) -> "Shutdown":
+        """The instance that `handle_shutdown` gave this app."""
         shutdown: Shutdown = app.state.shutdown
         return shutdown
 
     @staticmethod
     def error() -> RequestError:
+        """The 503 error for a request that the shutdown cuts short."""
         return RequestError("the server is shutting down", code="unavailable")
 
     def time_out(self) -> None:
+        """Ends the grace period, and runs each `on_timeout` callback once."""
         self.has_timed_out = True
         while self._callbacks:
             self._callbacks.pop()()
 
     @contextmanager
     def on_timeout(self, callback: Callable[[], None]) -> Iterator[None]:
-        """A stream that has begun uses this to end itself with `error()`, in its API's way."""
+        """Calls `callback` if the grace period ends during the block, or at once if it has ended.
+
+        A stream uses this to send `error()` as its last event, in the format of its API.
+        """
         self._callbacks.add(callback)
         try:
             if self.has_timed_out:
@@ -46,12 +59,13 @@ class Shutdown:
 
 
 def handle_shutdown(app: FastAPI) -> None:
+    """Gives the app its `Shutdown`, and the middleware that ends unanswered requests."""
     app.state.shutdown = Shutdown()
     app.add_middleware(_EndUnanswered, shutdown=app.state.shutdown)
 
 
 class _EndUnanswered:
-    """Answers 503 to each request whose response has not begun when the time is up."""
+    """Answers 503 to each request whose response has not begun when the grace period ends."""
 
     def __init__(self, app: ASGIApp, shutdown: Shutdown):
         self._app = app
@@ -70,7 +84,7 @@ class _EndUnanswered:
 
         def end() -> None:
             if not has_begun:
-                deadline.reschedule(0)
+                deadline.reschedule(0)  # a time in the past, which cancels the handler
 
         try:
             async with asyncio.timeout(None) as deadline:
