@@ -18,7 +18,9 @@ _STRUCTURE |= {"additionalProperties"}
 
 
 def enforceable(form: Form, error_of: Callable[[Form], str | None]) -> Form:
-    """For a form that has failed to compile. A strict tool that is the cause is refused by name."""
+    """Returns the form with each non-strict tool's schema loosened until it compiles. Call it after
+    the form has failed to compile. Raises `RequestError`, naming the tool, if a strict tool does
+    not compile."""
     tools = []
     for tool in form.tools:
         error = None

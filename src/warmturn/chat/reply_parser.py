@@ -44,8 +44,9 @@ class ReplyParser:
             self._text.flush()
 
     def _reasoning(self, beginning: str = "") -> Parsing[None]:
-        """Calls with which the reasoning ends are made. Any that the model goes on to think about
-        are drafts, which count only if the reply has nothing else."""
+        """Parses the reasoning. Tool calls at its very end are sent to the client. A call that is
+        followed by more reasoning is a draft, which is sent only if the reply has no text and no
+        other call."""
         assert self._thought
         scanner, closer = self._scanner, self._thought.closer
         reasoning = _Trimmer(self._writer.reasoning, holds=True)
@@ -118,7 +119,8 @@ class ReplyParser:
                 self._writer.whole_call(call)
 
     def _closer(self, mark: str) -> Parsing[None]:
-        """One that closes nothing is dropped, unless it is within a line, as a quoted one is."""
+        """Handles a closing tag that has no opening tag. It is dropped, unless it looks like
+        content, as in the middle of a line or in a code block."""
         scanner = self._scanner
         before = scanner.text[max(0, scanner.position - len(mark) - 1)]
         is_apart = before in "\n>" or not self._writer.has_text

@@ -1,7 +1,7 @@
 """Reads a text that is still being generated.
 
-A parser is a generator that yields whenever it needs more text. So it is written like a parser of
-a whole text, with `yield from` before each step, and it sees each character once.
+A parser is a generator that yields whenever it needs more text. It is written like a parser of a
+whole text, with `yield from` before each step, and resumes where it stopped when more text arrives.
 """
 
 import re

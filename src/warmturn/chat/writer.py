@@ -73,8 +73,9 @@ class CallBuilder:
         self._pieces = ["{"]
 
     def begin(self, name: object, has_markers: bool = True) -> Tool:
-        """A client answers an unknown name with an error, from which the model can learn. But
-        without markers around it, such a call is only text."""
+        """Starts a call and returns its tool. An unknown name is passed on, so that the client can
+        answer with an error. Raises `MalformedError` instead if the call has no tags around it, or
+        if `tool_choice` excludes the name."""
         tool = next((tool for tool in self.form.tools if tool.name == name), None)
         is_allowed = tool or (has_markers and not self.form.exclusive)
         if self.name or not (is_allowed and name and isinstance(name, str)):
@@ -91,7 +92,8 @@ class CallBuilder:
             self._writer.call_delta(self._id, self.name, members, is_first=False)
 
     def end(self) -> None:
-        """Only now do the streamed arguments become valid JSON, so no client can run less."""
+        """Completes the call. The closing brace is streamed only now, so a client cannot mistake
+        partial arguments for valid JSON and run them."""
         self.write("}")
         call = Call(self._id, self.name, json.loads("".join(self._pieces)))
         self.calls.append(call)

@@ -25,7 +25,8 @@ def read_json(path: Path) -> Settings:
 
 
 def read_settings(folder: Path) -> Settings:
-    """`config.json`, with a `rope_scaling` that transformers would misread put in its place."""
+    """Reads `config.json`, and rewrites `rope_scaling` where transformers would misread it. Raises
+    `SetupError` for a RoPE field that would be ignored, or a `rope_theta` that has been lost."""
     raw = read_json(folder / "config.json")
     is_gemma = str(raw.get("model_type")).startswith("gemma")
     if not isinstance(text := raw.get("text_config"), dict):

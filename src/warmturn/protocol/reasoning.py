@@ -46,8 +46,8 @@ class Templated(Body):
 
 
 def without_old_reasoning(messages: tuple[Message, ...], turns: int) -> tuple[Message, ...]:
-    """Keeps that of the assistant's last turns. A turn runs from one user's message to the next,
-    and with 0 only one that is still going on is kept."""
+    """Removes the reasoning from all but the last `turns` assistant turns. A turn runs from one
+    user message to the next. With 0, only the reasoning after the last user message is kept."""
     starts = [i for i, each in enumerate(messages) if each.role == "user"]
     if turns:
         ends = [*starts[1:], len(messages)]

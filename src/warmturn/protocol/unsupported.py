@@ -1,5 +1,9 @@
-"""Fields that would change the answer and are not served. Each is refused by name, unless it has
-a value that changes nothing. Any other unknown field is ignored."""
+"""Request fields that are refused, because ignoring them would change the answer.
+
+The lists apply only to fields that an API's body class does not declare, so `tools` is refused in
+`/v1/completions` but served in chat. A value that changes nothing is allowed, and any other unknown
+field is ignored.
+"""
 
 from collections.abc import Mapping
 from typing import Any

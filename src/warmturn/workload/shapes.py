@@ -30,7 +30,7 @@ _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
 
 
 def text_of(message: Message) -> str:
-    """Of one that this module has made. Images and files are left out."""
+    """Returns the text of a message that this module has converted, without images or files."""
     if isinstance(content := message["content"] or "", str):
         return content
     return "\n".join(part["text"] for part in content if part["type"] == "text")
@@ -43,7 +43,7 @@ def has_media(message: Message) -> bool:
 
 
 def from_chat(index: int, given: Any) -> list[Message]:
-    """Of OpenAI's or Anthropic's message. Each of Anthropic's tool results becomes a message.
+    """Converts an OpenAI or Anthropic message. Each Anthropic tool result becomes a message.
 
     It leaves out the keys that loggers add and the nulls that SDKs dump, which servers may refuse.
     """
@@ -71,7 +71,7 @@ def from_chat(index: int, given: Any) -> list[Message]:
 
 
 def from_sharegpt(index: int, given: Any) -> list[Message]:
-    """Of an item of ShareGPT's `conversations`."""
+    """Converts one item of a ShareGPT `conversations` list."""
     if not (isinstance(given, dict) and "from" in given):
         return from_chat(index, given)
     speaker, text = str(given["from"]).strip().lower(), given.get("value")
@@ -91,7 +91,7 @@ def from_sharegpt(index: int, given: Any) -> list[Message]:
 
 
 def from_items(items: Any) -> list[Message]:
-    """Of the `input` or `output` of the Responses API, where one reply is several items."""
+    """Converts the `input` or `output` of the Responses API, and merges the items of one reply."""
     if not isinstance(items, list):
         return from_chat(0, {"role": "user", "content": items})
     messages: list[Message] = []

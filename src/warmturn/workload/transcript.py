@@ -143,7 +143,9 @@ class TranscriptReader:
         return self._histories[str(response_id)] if response_id else []
 
     def _kept_message(self, message: Message) -> Message:
-        """Clients send one message now as text and now as parts, to move a cache breakpoint."""
+        """Returns the one shared copy of this message. Text is compared without regard to its
+        parts, because clients switch between a string and a list of parts to move a cache
+        breakpoint."""
         has_media = shapes.has_media(message)
         key = message if has_media else message | {"content": shapes.text_of(message)}
         kept, is_new = self._kept(message, key)

@@ -31,7 +31,8 @@ class WeightsWatch:
     """
 
     def __init__(self, model: torch.nn.Module | None, moves_experts: bool = False):
-        """With `moves_experts`, vLLM rearranges them to balance its load, which changes nothing."""
+        """`moves_experts` says that vLLM's expert load balancer is on. It moves expert weights
+        without changing the model's output, so those tensors are not watched."""
         self._model, self._moves_experts = model, moves_experts
         self._has_loaded = self._is_after_reset = False
         self._awaits_reset = False  # vLLM's own cache may still hold state of the old weights
