@@ -4,8 +4,10 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 
+import psutil
 import pytest
 
 
@@ -26,3 +28,15 @@ def rerun_isolated(file, module):
     done = subprocess.run([*unshare, command], capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stdout[-5000:]
     assert "skipped" not in done.stdout
+
+
+def hosts_that_answer(pid):
+    """For each port that the process listens on, the loopback addresses that reach it."""
+    answers = []
+    for each in psutil.net_connections("tcp"):
+        if (each.pid, each.status) == (pid, psutil.CONN_LISTEN):
+            answers.append(hosts := set())
+            for host in ("127.0.0.1", "127.0.0.2", "::1"):
+                with suppress(OSError), socket.create_connection((host, each.laddr.port), 1):
+                    hosts.add(host)
+    return answers

@@ -1,9 +1,11 @@
 """Against real stores. Mooncake's cases run in a network namespace, by way of the last test."""
 
+import os
+
 import pytest
 import redis
 
-from tests.support.namespace import rerun_isolated
+from tests.support.namespace import hosts_that_answer, rerun_isolated
 from tests.support.rig import tokens
 from tests.support.server import wait_for
 from tests.support.stores import PASSWORD, Gate, MooncakeStore, RedisStore
@@ -46,6 +48,15 @@ def test_second_server_resumes_what_only_the_first_has_seen(store, family, make_
     assert third.report["reused"] == {"device": 307, "remote": 108}
     assert_cold(two, second)
     assert_cold(one, third)
+
+
+@pytest.mark.opt_in
+@pytest.mark.parametrize("store", [MooncakeStore], indirect=True)
+def test_mooncakes_client_answers_only_at_its_own_address(store, make_rig):
+    rig = make_rig("llama", remote_cache=store.url)
+    rig.run(tokens(100))
+    assert rig.tier("remote").stored_bytes["full"]
+    assert set(map(frozenset, hosts_that_answer(os.getpid()))) == {frozenset(["127.0.0.1"])}
 
 
 @pytest.mark.parametrize("fault", ["dies", "hangs"])

@@ -4,7 +4,6 @@ They go from a slot of the sender's to a slot of the receiver's. Slots are never
 ever copied out of, so a transfer that lands late can fail a checksum and do nothing else.
 """
 
-import ipaddress
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ import msgspec
 import numpy as np
 
 from warmturn.errors import SetupError
+from warmturn.storage.confinement import listening_only_at
 from warmturn.storage.record import Bytes
 
 SLOTS = 4
@@ -44,14 +44,14 @@ class Transfers:
         os.environ.setdefault("MC_TRANSFER_TIMEOUT", _TIMEOUT_S)
         if config.protocol == "tcp":
             os.environ.setdefault("MC_FORCE_TCP", "1")
-        if ipaddress.ip_address(host).is_loopback:
-            os.environ.setdefault("MC_TCP_BIND_ADDRESS", host)
+        os.environ.setdefault("MC_TCP_BIND_ADDRESS", host)
         try:
             from mooncake.engine import TransferEngine
         except ImportError as error:
             raise SetupError(f"--role needs the extra [mooncake]: {error}") from error
         self._engine, self._memory = TransferEngine(), np.empty((SLOTS, slot_bytes), np.uint8)
-        code = self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, config.devices)
+        with listening_only_at(host):
+            code = self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, config.devices)
         if code := code or self._engine.register_memory(
             self._memory.ctypes.data, self._memory.size
         ):

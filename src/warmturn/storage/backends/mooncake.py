@@ -1,6 +1,5 @@
 """Records in Mooncake Store, which spreads them over the memory that its clients lend."""
 
-import ipaddress
 import os
 import socket
 import threading
@@ -12,6 +11,7 @@ import numpy as np
 from mooncake.store import MooncakeDistributedStore
 
 from warmturn.sizes import parse_size
+from warmturn.storage.confinement import listening_only_at
 from warmturn.storage.record import Bytes
 
 _DEFAULTS = {
@@ -76,17 +76,18 @@ class Mooncake:
         try:  # Mooncake itself would keep trying for a long time
             with socket.create_connection(self._master, _TIMEOUT_S) as probe:
                 local = options["local"] or probe.getsockname()[0]
-                is_loopback = ipaddress.ip_address(probe.getsockname()[0]).is_loopback
         except OSError as error:
             raise ConnectionError(f"cannot reach the master: {error}") from None
         if options["protocol"] == "tcp":
             os.environ.setdefault("MC_FORCE_TCP", "1")
-        if is_loopback:
-            os.environ.setdefault("MC_TCP_BIND_ADDRESS", local)
+        # Peers are told of `local`, or through a metadata server of what this variable names.
+        own = local.partition(":")[0]
+        advertised = os.environ.setdefault("MC_TCP_BIND_ADDRESS", own)
         store, master = MooncakeDistributedStore(), "{}:{}".format(*self._master)
         sizes = (self._segment_bytes, 2 * len(self._buffer))
         transport = (options["protocol"], options["devices"])
-        code = store.setup(local, options["metadata"], *sizes, *transport, master)
+        with listening_only_at(own if options["metadata"] == "P2PHANDSHAKE" else advertised):
+            code = store.setup(local, options["metadata"], *sizes, *transport, master)
         if code := code or store.register_buffer(self._buffer.ctypes.data, len(self._buffer)):
             store.close()
             raise ConnectionError(f"cannot join the store (error {code})")
