@@ -15,7 +15,7 @@ import pytest
 from tests.fleet.other import Other
 from tests.fleet.talking import SMALL, chat, go_on, replicas, words
 from tests.support.mtp import save_with_head
-from tests.support.namespace import require_isolation, rerun_isolated
+from tests.support.namespace import hosts_that_answer, require_isolation, rerun_isolated
 from tests.support.server import routing, serving, wait_for
 from tests.support.talk import user
 
@@ -190,6 +190,10 @@ def test_worker_with_other_weights_is_not_believed_and_only_the_operator_names_o
         routing("--replica", prefill.url, "--replica", decode.url, *keys) as router,
     ):
         response = chat(router, [user(words(100))], key := {"x-api-key": "user"})
+        assert response.data["cache_report"]["computed"].keys() == {"new"}
+        assert f"does not use worker {prefill.url}" in router.log.read_text()
+        named = key | {"x-warmturn-prefill": prefill.url, "x-warmturn-key": "admin"}
+        response = chat(decode, [user(words(100))], named)
         assert response.data["cache_report"]["computed"]["load_failed"] > 100
         assert "other weights" in Path(decode.log).read_text()
         headers, url = key | {"x-warmturn-prefill": prefill.url}, f"{decode.url}/v1/completions"
@@ -217,6 +221,47 @@ def test_decoder_refuses_what_a_worker_with_other_numerics_sends(folder_of):
             assert chat(router, [user(words(100))]).data["cache_report"]["computed"].keys() == {
                 "new"
             }
+
+
+@isolated
+def test_router_pairs_each_decoder_with_the_workers_whose_state_it_takes(folder_of):
+    require_isolation("Mooncake")
+    folder, theirs = folder_of("llama"), ("--kernels", "reference")
+    with ExitStack() as stack:
+
+        def start(role, *options):
+            return stack.enter_context(serving(folder, *SMALL, "--role", role, *options))
+
+        def working(decoder):
+            """The workers that are given any of eight cold prompts."""
+            before = [each.status()["counters"]["prefill_tokens"] for each in workers]
+            named = [part for each in workers for part in ("--prefill", each.url)]
+            with routing(*named, "--decode", decoder.url, "--routing", "round-robin") as router:
+                for _ in range(8):
+                    report = chat(router, [user(words(100))]).data["cache_report"]
+                    assert report["computed"].keys() == {"new"}
+            after = [each.status()["counters"]["prefill_tokens"] for each in workers]
+            return [now > was for was, now in zip(before, after, strict=True)]
+
+        others = theirs, ("--kv-cache-dtype", "float32")
+        workers = [start("prefill", *options) for options in ((), *others)]
+        assert working(start("decode")) == [True, False, False]
+        assert working(start("decode", *theirs)) == [False, True, False]
+        assert working(start("decode", "--reuse-inexact")) == [True, True, False]
+
+
+@isolated
+def test_transfer_engine_answers_only_at_the_servers_host(folder_of):
+    require_isolation("Mooncake")
+    folder = folder_of("llama")
+    with (
+        serving(folder, *SMALL, "--role", "prefill") as prefill,
+        serving(folder, *SMALL, "--role", "decode", "--host", "127.0.0.2") as decode,
+        routing("--prefill", prefill.url, "--decode", decode.url) as router,
+    ):
+        assert chat(router, [user(words(100))]).data["cache_report"]["moved_bytes"]["full"]
+        for server, host in ((prefill, "127.0.0.1"), (decode, "127.0.0.2")):
+            assert hosts_that_answer(server.process.pid) == [{host}] * 3  # with the HTTP port
 
 
 @isolated

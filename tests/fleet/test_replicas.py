@@ -1,5 +1,6 @@
 """The router in front of real warmturn replicas."""
 
+import asyncio
 import json
 import signal
 import subprocess
@@ -10,12 +11,18 @@ from contextlib import ExitStack
 
 import anthropic
 import httpx
+import numpy as np
 import pytest
 
 from tests.fleet.talking import SMALL, cached, chat, go_on, replicas, wait_until_known, words
+from tests.support.rig import tokens
 from tests.support.server import COMMAND, routing, serving, wait_for
 from tests.support.stores import RedisStore
 from tests.support.talk import CLOCK, TOOLS, WEATHER, system, user
+from warmturn.cache.keys import Line
+from warmturn.fleet.address import Address
+from warmturn.fleet.options import RouterOptions
+from warmturn.fleet.router import Router
 from warmturn.workload.traces import read_trace
 
 
@@ -242,6 +249,41 @@ def test_dead_replicas_conversations_resume_elsewhere_from_a_shared_remote(folde
         wait_for(lambda: replicas(router)[again.url]["state"] == "up")
         wait_for(lambda: replicas(router)[again.url]["index_keys"])
         assert chat(router, go_on(messages)).replica == again.url
+
+
+def test_replica_bids_with_only_the_remote_state_that_it_would_load(folder_of):
+    kinds = {
+        "writer": (),
+        "alike": (),
+        "other numerics": ("--kernels", "reference"),
+        "inexact": ("--kernels", "reference", "--reuse-inexact"),
+        "other dtype": ("--kv-cache-dtype", "float32", "--reuse-inexact"),
+    }
+
+    async def bids(servers, line):
+        router = Router(RouterOptions())
+        router.start()
+        try:
+            for server in servers.values():
+                router.replicas.add(Address.parse(server.url))
+            await router.replicas.have_been_tried()
+            found = {name: router.replicas.all[each.url] for name, each in servers.items()}
+            return {name: each.bid(line, 1.0, 0).resume for name, each in found.items()}
+        finally:
+            await router.close()
+
+    (store := RedisStore()).start()
+    with ExitStack() as stack:
+        stack.callback(store.stop)
+        options = (folder_of("llama"), *SMALL, "--remote-cache", store.url)
+        servers = {
+            name: stack.enter_context(serving(*options, *own)) for name, own in kinds.items()
+        }
+        servers["writer"].post("/v1/completions", prompt=(prompt := tokens(640)), max_tokens=1)
+        wait_for(lambda: not servers["writer"].status()["pending_stores"])
+        line = Line(np.array([*prompt, 5], np.int32), None)
+        resumes = asyncio.run(bids(servers, line))
+    assert resumes == dict.fromkeys(kinds, 640) | {"other numerics": 0, "other dtype": 0}
 
 
 def test_gap_in_the_events_is_mended_by_a_snapshot(folder_of):

@@ -16,6 +16,7 @@ class Identity:
     # Only warmturn tells of the rest.
     epoch: str | None = None  # which is new at each start
     model_digest: str | None = None  # of its weights, tokenizer and chat template
+    fingerprint: str | None = None  # in its records: of its weights, quantisation and KV dtype
     numerics_id: str | None = None
     reuse_inexact: bool = False
     handover_key: str | None = field(default=None, repr=False)  # that lets a router name a worker
@@ -28,6 +29,7 @@ class Identity:
             names=frozenset([body["model"]]),
             epoch=body["epoch"],
             model_digest=body["model_digest"],
+            fingerprint=body["fingerprint"] or None,
             numerics_id=body["numerics_id"],
             reuse_inexact=body["reuse_inexact"],
             handover_key=operator_key if body["has_key"] else body["handover_key"],
@@ -54,5 +56,12 @@ class Identity:
             return "its weights, tokenizer or chat template are not those of the other replicas"
         return None
 
-    def takes_state_from(self, worker: "Identity") -> bool:
-        return self.reuse_inexact or self.numerics_id == worker.numerics_id
+    @property
+    def state_kind(self) -> tuple[str | None, str | None]:
+        """Servers of one kind write the same records for the same prompt."""
+        return self.fingerprint, self.numerics_id
+
+    def takes_state_from(self, other: "Identity") -> bool:
+        """Whether it would load the other's records, from a hand-over or from a remote tier."""
+        is_exact = self.numerics_id == other.numerics_id
+        return self.fingerprint == other.fingerprint and (is_exact or self.reuse_inexact)

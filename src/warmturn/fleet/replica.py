@@ -71,6 +71,7 @@ class Replica:
     guessed: Index  # from what it was sent, where its events do not say
     remote: Index  # which replicas of one model and numerics share
     role: str
+    inexact_remotes: list[Index] = field(default_factory=list)  # that --reuse-inexact lets it load
     source: Literal["events", "zmq", "memory"] = "memory"
     layout: Layout = _PLAIN.layout
     replay_tokens: int | None = None
@@ -113,7 +114,8 @@ class Replica:
         options += Search(line, [self.index], costs).options()
         if len(byte_s) > 1:
             every = replace(costs, byte_s=byte_s)
-            options += Search(line, [self.index, self.remote], every).options()
+            indexes = [self.index, self.remote, *self.inexact_remotes]
+            options += Search(line, indexes, every).options()
         best = max([(0, 0.0), *options], key=lambda each: each[0] * token_s - each[1])
         coming = sum(each.queued_before(end, now_s) for each, end in shared.items())
         return Bid(self, token_s, self._wait_s(token_s, now_s), *best, shared_s=coming * token_s)

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
+from itertools import product, takewhile
 
 from warmturn.errors import SetupError
 from warmturn.fleet.address import Address
@@ -33,7 +33,8 @@ class Replicas:
         self._most_keys, self._watcher = most_keys, watcher
         self._on_new_model = on_new_model
         self._model = Identity()
-        self._remotes: dict[str | None, Index] = {}  # by numerics
+        # What the remote tier holds of each kind of state, with a server that writes that kind.
+        self._remotes: dict[Hashable, tuple[Identity, Index]] = {}
         self.all: dict[str, Replica] = {}  # by URL
         self._watchers: dict[str, tuple[Watcher, asyncio.Task[None]]] = {}
         self._wanted: dict[str, set[str]] = {}  # the URLs that each source gave last
@@ -65,7 +66,7 @@ class Replicas:
         """Call when a replica has given its identity. Raises if its model is another.
 
         One that is down still counts for the model that it had, or else a fault would hand the
-        clients to the wrong one. A prefill worker's state is checked by the decoder."""
+        clients to the wrong one. A prefill worker serves only decoders that take its state."""
         own = replica.identity
         replica.first_root = replica.first_root or own.root
         if replica.role != "prefill":
@@ -77,14 +78,31 @@ class Replicas:
                 if any(map(self._serves_the_model, self.all.values())):
                     raise SetupError(difference)
                 log.warning("The replicas now serve another model: %s", min(own.names))
-                self._model, self._remotes = own, {}
+                self._model = own
                 for each in self.all.values():
                     each.first_root = each.identity.root
                 self._on_new_model()
             known = self._model if self._model.names else own
             self._model = replace(known, model_digest=known.model_digest or own.model_digest)
-        replica.remote = self._remotes.setdefault(own.numerics_id, Index(0))
+        if own.fingerprint:
+            replica.remote = self._remotes.setdefault(own.state_kind, (own, Index(0)))[1]
+        else:  # it has no lower tier
+            replica.remote = Index(0)
         self._share_keys()
+        self._warn_of_mismatches(replica)
+
+    def _warn_of_mismatches(self, replica: Replica) -> None:
+        known = [each for each in self.all.values() if each.identity.fingerprint]
+        for decoder, worker in product(known, repeat=2):
+            is_pair = (decoder.role, worker.role) == ("decode", "prefill")
+            is_new = is_pair and replica in (decoder, worker)
+            if is_new and not decoder.identity.takes_state_from(worker.identity):
+                log.warning(
+                    "Decoder %s does not use worker %s, which has other weights, another KV dtype "
+                    "or other numerics",
+                    decoder.url,
+                    worker.url,
+                )
 
     def _difference(self, replica: Replica) -> str | None:
         """Machines may keep one model in different folders, so only a change of folder counts."""
@@ -128,9 +146,23 @@ class Replicas:
             replica.is_draining = url not in wanted
         self._share_keys()
 
+    def _share_remotes(self) -> None:
+        """A kind of state is forgotten once no replica would load it."""
+        used: set[Hashable] = set()
+        for replica in self.all.values():
+            taken = {
+                kind: index
+                for kind, (writer, index) in self._remotes.items()
+                if replica.identity.takes_state_from(writer)
+            }
+            replica.inexact_remotes = [i for i in taken.values() if i is not replica.remote]
+            used.update(taken)
+        self._remotes = {kind: each for kind, each in self._remotes.items() if kind in used}
+
     def _share_keys(self) -> None:
+        self._share_remotes()
         indexes = [index for each in self.all.values() for index in (each.index, each.guessed)]
-        indexes += self._remotes.values()
+        indexes += (index for _, index in self._remotes.values())
         for index in indexes:
             index.most_keys = max(1, self._most_keys // len(indexes))
             index.trim()

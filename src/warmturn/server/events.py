@@ -54,6 +54,7 @@ def routes(
             "epoch": feed.epoch,
             "model": model_name,
             "model_digest": digest,
+            "fingerprint": loaded.residency.lower.codec.fingerprint.hex(),
             "numerics_id": loaded.numerics_id,
             "reuse_inexact": engine.options.reuse_inexact,
             "role": engine.options.role,
