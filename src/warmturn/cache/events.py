@@ -1,6 +1,7 @@
 """What has come into each tier and gone from it, by class of state."""
 
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ class Event:
     kind: Literal["stored", "removed", "cleared"]
     tier: str
     addresses: list[Address]  # of one class; if they came, each follows the one before
-    token_ids: list[int] | None = None
+    token_ids: Sequence[int] | None = None
 
     def to_json(self) -> dict[str, Any]:
         head = {"type": self.kind, "tier": self.tier}
@@ -51,10 +52,9 @@ def events_of(
             yield from [Event("removed", tier, own)] if own else ()
             continue
         for run in _runs(own):
-            told = with_tokens and line.salt is None
-            yield Event(
-                "stored", tier, run, line.ids[run[0].start : run[-1].end].tolist() if told else None
-            )
+            ids, told = line.ids[run[0].start : run[-1].end], with_tokens and line.salt is None
+            # A list would take nine times the memory, for as long as the event is kept.
+            yield Event("stored", tier, run, array("i", ids.tolist()) if told else None)
 
 
 def _runs(addresses: list[Address]) -> list[list[Address]]:

@@ -27,6 +27,7 @@ _PRIOR_HAZARD = 0.05  # the same in every bin, which orders by least recent use
 _PRIOR_RETURNS = 4.0  # what a trait must be seen to do before it is half believed
 _FIRST_RETURNS = 0.5  # the same for the first, which has only the prior hazard to go by
 _MOST_OPEN = 1 << 14
+_MOST_ROWS, _GENERAL_TRAITS = 8000, 2  # after so many kinds of wait, new ones keep so few traits
 _HALF_LIFE = 1 << 15  # in waits
 
 
@@ -47,6 +48,8 @@ class Returns:
 
     def open(self, traits: Traits, now_s: float) -> Wait:
         """Traits go from the most general on. Every wait has as many."""
+        if len(self._rows) >= _MOST_ROWS and traits not in self._rows:
+            traits = traits[:_GENERAL_TRAITS] + (None,) * len(traits[_GENERAL_TRAITS:])
         row = self._rows.setdefault(traits, len(self._rows))
         if row == self._closed.shape[1]:
             self._closed = np.concatenate([self._closed, np.zeros_like(self._closed)], axis=1)

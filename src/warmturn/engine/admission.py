@@ -8,6 +8,8 @@ import msgspec
 
 from warmturn.chat.constraint import Constraints
 from warmturn.engine.choice import Accepted
+from warmturn.engine.footprint import footprint_bytes
+from warmturn.engine.idle import PLANS_BYTES
 from warmturn.errors import ContextFullError, RequestError, SetupError
 from warmturn.model.fields import token_ids
 from warmturn.model.settings import read_json
@@ -116,7 +118,10 @@ class Limits:
         form, thinking = request.form, request.prompt.thinking
         constraint = self.constraints.compile(form, thinking) if form else None
         request = replace(request, sampling=sampling)
-        return Accepted(request, prompt, max_tokens, frozenset(stop_ids), suppressed, constraint)
+        dialogue_bytes = footprint_bytes(request.prompt.dialogue, PLANS_BYTES)
+        return Accepted(
+            request, prompt, max_tokens, frozenset(stop_ids), suppressed, constraint, dialogue_bytes
+        )
 
     def _too_long(self, tokens: int) -> str:
         message = f"the prompt has {tokens} tokens and needs {tokens + 1} with one of output."

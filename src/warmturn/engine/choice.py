@@ -29,6 +29,7 @@ class Accepted:
     stop_ids: frozenset[int]
     suppressed_ids: list[int]
     constraint: Constraint | None = None  # that each choice forks
+    dialogue_bytes: int = 0  # of memory, measured off the engine's thread
     failed_until: int = 0  # a prefill worker was to have computed that much
     prefill_report: Report | None = None  # a prefill worker's, of all but the prompt's last token
 

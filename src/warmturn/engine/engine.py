@@ -23,7 +23,7 @@ from warmturn.engine.pacing import GrammarPacer
 from warmturn.engine.scheduler import Batch, Scheduler
 from warmturn.engine.sequence import Sequence
 from warmturn.engine.speculation.speculator import Speculator
-from warmturn.engine.warming import warming_chores
+from warmturn.engine.warming import LastTurn, warming_chores
 from warmturn.errors import RequestError
 from warmturn.kernels.step import Floats, Ints
 from warmturn.observe.conversations import Tip
@@ -297,10 +297,9 @@ class Engine:
             def supersede(after: int) -> None:
                 self._history.supersede(tip, after, self.clock())
 
-            heard = supersede, partial(self._history.foresee, tip)
-            self.idle.plan(
-                tip, partial(warming_chores, self.loaded, request, first.reply, line, *heard)
-            )
+            turn, foresee = LastTurn.of(request, first.reply, line), self._history.foresee
+            make = partial(warming_chores, self.loaded, turn, supersede, partial(foresee, tip))
+            self.idle.plan(tip, make, turn.size_bytes(job.accepted.dialogue_bytes))
         self.prefetcher.watch(tip, first.sequence, self.clock())
         if request.hint:
             self._apply(tip, request.hint)

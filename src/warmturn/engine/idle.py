@@ -15,7 +15,7 @@ from warmturn.tiers.planning import Plan
 log = logging.getLogger(__name__)
 
 STEP_TOKENS = 16  # a request that arrives waits for no more than these
-MOST_PLANS = 64
+MOST_PLANS, PLANS_BYTES = 64, 64 << 20  # each holds its conversation until it has been run
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class _Plan:
     """Its chores are worked out on another thread, once its time has come."""
 
     make: Callable[[], list[Chore]]
+    size_bytes: int
     chores: Future[list[Chore]] | None = None
 
 
@@ -64,10 +65,14 @@ class Idle:
     def postponed(self) -> int:
         return len(self._later)
 
-    def plan(self, key: Hashable, make: Callable[[], list[Chore]]) -> None:
-        self._plans[key] = _Plan(make)
-        if len(self._plans) > MOST_PLANS:
-            self.cancel(next(iter(self._plans)))
+    def plan(self, key: Hashable, make: Callable[[], list[Chore]], size_bytes: int) -> None:
+        """`size_bytes` is the memory that `make` holds. The oldest plans give way to it."""
+        if size_bytes > PLANS_BYTES:
+            return
+        plans = self._plans
+        plans[key] = _Plan(make, size_bytes)
+        while len(plans) > MOST_PLANS or sum(p.size_bytes for p in plans.values()) > PLANS_BYTES:
+            self.cancel(next(iter(plans)))
 
     def postpone(self, chore: Chore) -> None:
         """For what no conversation is waiting on."""

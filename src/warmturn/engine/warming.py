@@ -1,40 +1,63 @@
 """Prefills a conversation's history in idle time, as the template will render it next."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 
 from warmturn.cache.tree import Ids, common_prefix
 from warmturn.chat.foresight import next_prompts
-from warmturn.engine.idle import Chore
+from warmturn.dialogue import Dialogue
+from warmturn.engine.footprint import footprint_bytes
+from warmturn.engine.idle import PLANS_BYTES, Chore
 from warmturn.engine.loading import Loaded
 from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.request import Output, Request
 
 
+@dataclass(frozen=True)
+class LastTurn:
+    """What is kept of a request and its reply until there is idle time."""
+
+    dialogue: Dialogue
+    salt: str | None
+    settled: int  # the prompt's tokens before its generation prompt
+    reply: Output
+    line: Ids  # the prompt with the reply
+
+    @classmethod
+    def of(cls, request: Request, reply: Output, line: Ids) -> Self:
+        prompt = request.prompt
+        assert prompt.dialogue
+        said = Output(0, reply.text, reasoning=reply.reasoning, calls=reply.calls)
+        settled = len(prompt.token_ids) - prompt.generation_tokens
+        return cls(prompt.dialogue, request.cache_salt, settled, said, line)
+
+    def size_bytes(self, dialogue_bytes: int) -> int:
+        rest = self.salt, self.reply.text, self.reply.reasoning, self.reply.calls
+        return dialogue_bytes + self.line.nbytes + footprint_bytes(rest, PLANS_BYTES)
+
+
 def warming_chores(
     loaded: Loaded,
-    request: Request,
-    reply: Output,
-    line: Ids,
+    turn: LastTurn,
     supersede: Callable[[int], None],
     done: Callable[[Ids], None],
 ) -> list[Chore]:
-    """One for each way in which the template may rewrite `line`, the prompt with its reply. This
-    runs beside the engine, and touches no state.
+    """One for each way in which the template may rewrite the turn's line. This runs beside the
+    engine, and touches no state.
 
     `supersede` will hear past which position no next turn is expected to use the line, and `done`
     will hear each prediction.
     """
-    prompt = request.prompt
-    assert prompt.dialogue
-    foreseen = next_prompts(loaded.template, prompt.dialogue, reply)
+    line, settled = turn.line, turn.settled
+    foreseen = next_prompts(loaded.template, turn.dialogue, turn.reply)
     lines = [np.array(each.token_ids, np.int32) for each in foreseen]
     shared = [common_prefix(ids, line) for ids in lines]
     # What comes before the generation prompt also serves a regenerate, or an edit.
-    settled = len(prompt.token_ids) - prompt.generation_tokens
     used = max([settled, *shared])
     chores: dict[bytes, Chore] = {}
     for each, ids, same in zip(foreseen, lines, shared, strict=True):
@@ -46,7 +69,7 @@ def warming_chores(
         if loaded.limits.geometry.layout.has_checkpoints:
             same = min(same, settled)
         chores[ids.tobytes()] = Chore(
-            Sequence.unasked(ids, request.cache_salt, each.boundaries),
+            Sequence.unasked(ids, turn.salt, each.boundaries),
             "idle_prefill_tokens",
             lambda _, ids=ids: done(ids),  # type: ignore[misc]
             least_resume=same - PAGE_TOKENS,

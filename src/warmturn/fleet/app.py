@@ -23,7 +23,7 @@ from warmturn.protocol.responses.body import Responses
 from warmturn.server import inspection
 from warmturn.server.browsers import guard_against_browsers
 from warmturn.server.errors import handle_errors
-from warmturn.server.reading import bytes_of, off_the_loop
+from warmturn.server.reading import bytes_of, limit_headers, off_the_loop
 from warmturn.server.shutdown import handle_shutdown
 
 BODIES: dict[str, type[Generate]] = {
@@ -62,6 +62,7 @@ def create_app(router: Router, populate: Callable[[], object]) -> FastAPI:
     handle_errors(app)
     handle_shutdown(app)
     guard_against_browsers(app, router.options.browser_rules)
+    limit_headers(app)
 
     @app.get("/health")
     async def health() -> Response:

@@ -12,8 +12,10 @@ from warmturn.cache.report import Report, in_fleet
 from warmturn.fleet.tap import Tap
 
 _ENOUGH_COUNTS = 4  # distinct ones, from which a server's block is taken to show
+_MOST_LABELS = 64  # tiers and causes, each of which is a series of the metrics for good
 
-_Counts = dict[str, Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+_Label = Annotated[str, msgspec.Meta(max_length=64)]
+_Counts = dict[_Label, Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
 
 
 class _Told(msgspec.Struct):
@@ -32,6 +34,7 @@ class Causes:
         self._most_keys = most_keys
         self._sent: OrderedDict[bytes, _Sent] = OrderedDict()  # by the digest of a page
         self._counts: set[int] = set()  # of cached tokens, with the same divisors as all so far
+        self._labels: set[str] = set()
 
     def report(self, line: Line, tap: Tap, elsewhere: int, times_s: tuple[float, float]) -> Report:
         """In the server's tokens. History that has changed is still `new`. Another replica could
@@ -47,12 +50,18 @@ class Causes:
         while len(self._sent) > self._most_keys:
             self._sent.popitem(last=False)
         elsewhere = min(known, int(elsewhere * sent.scale))
-        if told := _told(tap):
+        if (told := _told(tap)) and self._takes_labels_of(told):
             return in_fleet(told, elsewhere, known)
         return self._inferred(tap, length, elsewhere, known)
 
     def clear(self) -> None:
         self._sent.clear()
+
+    def _takes_labels_of(self, report: Report) -> bool:
+        labels = self._labels.union(report.reused, report.computed)
+        if fits := len(labels) <= _MOST_LABELS:
+            self._labels = labels
+        return fits
 
     def _inferred(self, tap: Tap, length: int, elsewhere: int, known: int) -> Report:
         """Some servers give no count when it is 0, so only the lack of any shows that."""

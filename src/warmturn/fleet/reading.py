@@ -38,7 +38,6 @@ class Glance:
 
     kind: type[Generate]
     given: Json
-    size_bytes: int
     digests: list[int]
     headers: Mapping[str, str]
 
@@ -54,6 +53,7 @@ class Reading:
     is_stream: bool = False
     stored_id: str | None = None  # of a response or an item, which only one replica has
     glance: Glance | None = None
+    size_bytes: int = 0  # of the body
     name: str | None = None
     body: Generate | None = None
     dialogue: Dialogue | None = None
@@ -104,7 +104,7 @@ class Reader:
         given = kind.load(data)
         own = given.get("cache_salt")
         salt = self._access.salt(request, own if isinstance(own, str) else None)
-        glance = Glance(kind, given, len(data), sequels.digests(given, salt), request.headers)
+        glance = Glance(kind, given, sequels.digests(given, salt), request.headers)
         earlier = self._sequels.take(glance.digests)
         line, settled, known_bytes = earlier or (Line(np.empty(0, np.int32), salt), 0, 0)
         return Reading(
@@ -114,6 +114,7 @@ class Reader:
             given.get("stream") is True,
             _stored_id(given) if kind is Responses else None,
             glance,
+            len(data),
         )
 
     def read(self, glanced: Reading) -> Reading:
@@ -134,7 +135,7 @@ class Reader:
         reading.line.chain()
         for digest in glance.digests[-1:] if reading.body else ():
             self._sequels.put(
-                digest, sequels.Earlier(reading.line, reading.settled, glance.size_bytes)
+                digest, sequels.Earlier(reading.line, reading.settled, reading.size_bytes)
             )
         return reading
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from threading import Semaphore
+from threading import Lock
 
 from warmturn.cache.ending import Ending
 from warmturn.dialogue import Call
@@ -26,6 +26,7 @@ from warmturn.workload.tracing import Served, Tracer
 log = logging.getLogger(__name__)
 
 _MOST_PENDING = 256
+_PENDING_BYTES = 256 << 20  # of their bodies
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,18 @@ class Recorder:
         self._reader = reader
         self._conversations, self._causes = Conversations(), Causes(most_keys)
         self._thread = ThreadPoolExecutor(1, "warmturn recorder")
-        self._room, self.skipped = Semaphore(_MOST_PENDING), 0
+        self._lock = Lock()
+        self._pending = self._pending_bytes = self.skipped = 0
 
     def add(self, ended: Ended, settle: Callable[[Reading], None]) -> None:
         """`settle` hears, on the event loop, all that is going to be read of its prompt."""
-        if self._room.acquire(blocking=False):
+        size_bytes = ended.reading.size_bytes
+        with self._lock:
+            has_room = self._pending < _MOST_PENDING and self._pending_bytes < _PENDING_BYTES
+            if has_room:
+                self._pending += 1
+                self._pending_bytes += size_bytes
+        if has_room:
             post = asyncio.get_running_loop().call_soon_threadsafe
             self._thread.submit(self._try, ended, lambda reading: post(settle, reading))
         else:
@@ -97,7 +105,9 @@ class Recorder:
         except Exception:
             log.exception("A turn could not be explained")
         finally:
-            self._room.release()
+            with self._lock:
+                self._pending -= 1
+                self._pending_bytes -= ended.reading.size_bytes
 
     def _record(self, ended: Ended) -> None:
         reading, tap = ended.reading, ended.tap

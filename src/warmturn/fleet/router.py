@@ -102,9 +102,7 @@ class Router:
         is_found = 0 < reading.settled < max(bid.resume for bid in bids) + KEY_TOKENS
         is_alone = len(bids) == 1 and candidates[0].role != "decode"
         if reading.glance and not (is_found or is_alone):
-            reading = await lanes.for_body(
-                reading.glance.size_bytes, partial(self.reader.read, reading)
-            )
+            reading = await lanes.for_body(reading.size_bytes, partial(self.reader.read, reading))
             bids = self._bids(reading, self._serving_candidates(reading, excluded))
         last = self.homes.take(reading.line)
         legs = [self._leg(self._serving, reading, bids, *last)]

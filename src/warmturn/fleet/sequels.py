@@ -1,5 +1,6 @@
 """Recognises a body that goes on from an earlier one, without rendering either."""
 
+import sys
 import threading
 from collections import OrderedDict
 from typing import NamedTuple
@@ -61,4 +62,4 @@ class Sequels:
 
 
 def _size_bytes(earlier: Earlier) -> int:
-    return _OWN_BYTES + _TOKEN_BYTES * len(earlier.line.ids)
+    return _OWN_BYTES + _TOKEN_BYTES * len(earlier.line.ids) + sys.getsizeof(earlier.line.salt)

@@ -1,5 +1,6 @@
 """Recognises which conversation a prompt belongs to, by its name or else by its messages."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from warmturn.request import Output, Prompt, Request
 REMEMBERED_IDS = 1 << 24
 _TIP_COST_IDS = 1024  # a tip's own memory, and that of one message in it
 _MESSAGE_COST_IDS = 32
+_ID_BYTES = 4
 _TIPS_FOR_A_KEY = 8
 
 _Key = tuple[str | None, str | None, int | None]  # a salt, a name, and a message's digest
@@ -77,6 +79,8 @@ class Conversations:
         tip.lines = lines
         if tip in self._tips:
             cost = sum(map(len, lines)) + _TIP_COST_IDS + _MESSAGE_COST_IDS * tip.outline.size
+            names = tip.conversation.salt, tip.conversation.name
+            cost += sum(map(sys.getsizeof, names)) // _ID_BYTES
             self._room_ids, tip.cost_ids = self._room_ids + tip.cost_ids - cost, cost
             while self._room_ids < 0:
                 self._forget(next(iter(self._tips)))

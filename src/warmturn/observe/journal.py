@@ -1,5 +1,6 @@
 """Recent turns, and who may see what of them."""
 
+import hashlib
 import threading
 from collections import deque
 from dataclasses import dataclass, replace
@@ -22,10 +23,15 @@ class Journal:
         self._lock = threading.Lock()
 
     def add(self, turn: Turn) -> None:
-        if turn.name and len(turn.name) > _NAME_CHARACTERS:
-            turn = replace(turn, name=turn.name[:_NAME_CHARACTERS] + "…")
-        if turn.change and (role := turn.change.role) and len(role) > _NAME_CHARACTERS:
-            turn = replace(turn, change=replace(turn.change, role=role[:_NAME_CHARACTERS] + "…"))
+        """All of its text may be a client's: vLLM makes a response's id from `X-Request-Id`."""
+        change = turn.change
+        turn = replace(
+            turn,
+            request_id=_cut(turn.request_id),
+            name=turn.name and _cut(turn.name),
+            salt=_digest(turn.salt),
+            change=change and replace(change, role=change.role and _cut(change.role)),
+        )
         with self._lock:
             self._turns.append(turn)
 
@@ -33,9 +39,18 @@ class Journal:
         """Oldest first. Turns of other salts, if the viewer sees them, lack the client's text."""
         with self._lock:
             turns = list(self._turns)
+        salt = _digest(viewer.salt)
         if viewer.confined:
-            return [turn for turn in turns if turn.salt == viewer.salt]
-        return [turn if turn.salt == viewer.salt else _without_text(turn) for turn in turns]
+            return [turn for turn in turns if turn.salt == salt]
+        return [turn if turn.salt == salt else _without_text(turn) for turn in turns]
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _NAME_CHARACTERS else text[:_NAME_CHARACTERS] + "…"
+
+
+def _digest(salt: str | None) -> str | None:
+    return salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
 
 
 def _without_text(turn: Turn) -> Turn:

@@ -11,6 +11,7 @@ from warmturn.dialogue import Json
 from warmturn.errors import RequestError
 
 BODY_BYTES = 32 << 20
+HEADER_BYTES = 64 << 10  # of all headers together
 DEPTH = 64
 FIELDS = 300_000  # of objects, with the objects and the lists themselves
 VALUES = 2_000_000

@@ -27,7 +27,7 @@ from warmturn.server.decoding import Decoder
 from warmturn.server.errors import handle_errors
 from warmturn.server.generation import Generation
 from warmturn.server.prefilling import Prefiller
-from warmturn.server.reading import in_its_lane
+from warmturn.server.reading import in_its_lane, limit_headers
 from warmturn.server.shutdown import handle_shutdown
 
 
@@ -50,6 +50,7 @@ def create_app(
     handle_errors(app)
     handle_shutdown(app)
     guard_against_browsers(app, rules)
+    limit_headers(app)
 
     @app.get("/health")
     async def health() -> Response:

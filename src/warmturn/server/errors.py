@@ -18,7 +18,7 @@ def handle_errors(app: FastAPI) -> None:
 
 
 def api_of(request: Request) -> type[Reply[Any]]:
-    return MessagesReply if request.url.path.startswith("/v1/messages") else Reply
+    return MessagesReply if request.scope["path"].startswith("/v1/messages") else Reply
 
 
 async def _handle(request: Request, error: Exception) -> Response:

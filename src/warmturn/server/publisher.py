@@ -109,7 +109,7 @@ def as_vllm(event: Event, layout: Layout) -> list[dict[str, Any]]:
     is_window = first.state_class is StateClass.WINDOW
     stored = {
         "parent_block_hash": _hash(first.parent) if first.start else None,
-        "token_ids": event.token_ids or [],
+        "token_ids": list(event.token_ids or ()),
         "block_size": KEY_TOKENS if first.is_whole_page else first.end - first.start,
         "lora_id": None,
         "lora_name": None,

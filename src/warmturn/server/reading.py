@@ -1,14 +1,16 @@
-"""A request's body, within its limit."""
+"""A request's headers and body, within their limits."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from fastapi import Request
+from fastapi import FastAPI, Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
 from warmturn.server import lanes
+from warmturn.server.errors import error_response
 
 T = TypeVar("T")
 
@@ -40,3 +42,23 @@ async def bytes_of(request: Request) -> bytes:
             return bytes(data)
     message = f"the body is too large; the limit is {limits.BODY_BYTES:,} bytes"
     raise RequestError(message, code="request_too_large")
+
+
+def limit_headers(app: FastAPI) -> None:
+    """Call last, so that it acts first. With httptools, uvicorn has no limit of its own, and
+    urllib keeps the URLs that it has parsed, with their `Host`."""
+    app.add_middleware(_LimitHeaders)
+
+
+class _LimitHeaders:
+    def __init__(self, app: ASGIApp):
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size_bytes = sum(len(name) + len(value) for name, value in scope.get("headers", ()))
+        if scope["type"] != "http" or size_bytes <= limits.HEADER_BYTES:
+            await self._app(scope, receive, send)
+            return
+        message = f"the headers are too large; the limit is {limits.HEADER_BYTES:,} bytes"
+        refusal = RequestError(message, code="request_too_large")
+        await error_response(Request(scope), refusal)(scope, receive, send)

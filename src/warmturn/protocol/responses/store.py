@@ -179,4 +179,9 @@ class ResponseStore:
 
 
 def _size_bytes(salt: Salt, value: Encoded) -> int:
-    return _ENTRY_BYTES + len(value.data) + len(value.id or "") + len(salt or "")
+    return _ENTRY_BYTES + len(value.data) + _text_bytes(value.id) + _text_bytes(salt)
+
+
+def _text_bytes(text: str | None) -> int:
+    """One wide character makes Python keep each in up to four bytes."""
+    return len(text) * (1 if text.isascii() else 4) if text else 0

@@ -1,0 +1,21 @@
+"""Measures the memory that a client's messages take, so that keeping them can be bounded."""
+
+import sys
+from dataclasses import is_dataclass
+
+
+def footprint_bytes(value: object, enough_bytes: int) -> int:
+    """Of dataclasses and JSON values, with all that they hold. It stops once it has seen enough."""
+    total_bytes, pending = 0, [value]
+    while pending and total_bytes <= enough_bytes:
+        each = pending.pop()
+        total_bytes += sys.getsizeof(each)
+        if isinstance(each, str):
+            continue
+        if isinstance(each, dict):
+            pending += (*each, *each.values())
+        elif isinstance(each, list | tuple):
+            pending += each
+        elif is_dataclass(each):
+            pending += getattr(each, "__dict__", {}).values()
+    return total_bytes
