@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
 
@@ -32,11 +33,15 @@ def rerun_isolated(file, module):
 
 def hosts_that_answer(pid):
     """For each port that the process listens on, the loopback addresses that reach it."""
-    answers = []
-    for each in psutil.net_connections("tcp"):
-        if (each.pid, each.status) == (pid, psutil.CONN_LISTEN):
-            answers.append(hosts := set())
-            for host in ("127.0.0.1", "127.0.0.2", "::1"):
-                with suppress(OSError), socket.create_connection((host, each.laddr.port), 1):
-                    hosts.add(host)
-    return answers
+
+    def reaching(port):
+        hosts = set()
+        for host in ("127.0.0.1", "127.0.0.2", "::1"):
+            with suppress(OSError), socket.create_connection((host, port), 2):
+                hosts.add(host)
+        return hosts
+
+    own = [each for each in psutil.net_connections("tcp") if each.pid == pid]
+    ports = [each.laddr.port for each in own if each.status == psutil.CONN_LISTEN]
+    with ThreadPoolExecutor(64) as threads:
+        return list(threads.map(reaching, ports))
