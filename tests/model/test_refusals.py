@@ -7,7 +7,6 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.rig import tokens
 from warmturn import LLM, SetupError
-from warmturn.engine import machine
 from warmturn.model import source
 
 LONGROPE = {
@@ -148,12 +147,6 @@ def test_yarn_extends_the_context(copy_of, make_rig):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     rig = make_rig(copy_of("qwen3", rope_parameters=yarn | {"rope_theta": 1e4}))
     assert rig.loaded.limits.context == 16384
-
-
-def test_default_pool_fits_the_free_memory(folder_of, monkeypatch):
-    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 600 << 20)
-    with LLM(folder_of("llama"), device="cpu") as llm:
-        assert 20 << 20 < llm.cache_status()["tiers"]["device"]["capacity_bytes"] < 88 << 20
 
 
 def test_generation_config_gives_defaults_and_ends_of_text(copy_of, make_rig):

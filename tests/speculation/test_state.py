@@ -129,7 +129,7 @@ def test_a_hint_keeps_the_drafters_state_too(make_drafting):
 
 
 def test_the_default_pool_is_not_shared_with_the_drafter(make_rig, drafter_of, monkeypatch):
-    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 600 << 20)
+    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 1200 << 20)
     configs = None, {"method": "ngram"}, drafter_of("granite")
     rigs = [
         make_rig("all_three", kernels="native", device_cache=None, speculative_config=c)

@@ -13,6 +13,17 @@ from warmturn.kernels.step import Capacity
 from warmturn.sizes import format_size, parse_size
 
 _WORKING_BYTES = 512 << 20  # beside the weights and the pool: activations, requests, reading files
+# What each record of past requests can grow to. Each has a bound of its own, and drops its oldest.
+BOOKKEEPING_MIB = {
+    "responses": 256,
+    "conversations": 64,
+    "idle_plans": 64,
+    "events": 48,
+    "journal": 32,
+    "evicted": 128,  # for each tier but the remote one, with its policy's statistics
+    "remote_names": 256,
+    "trace_log": 48,
+}
 _DEFAULT_POOL_SHARE = 0.5  # of the memory that is left; the rest is for other programs
 _LEAST_TOKENS = 2
 _DRAFTER_SLACK = 1.25  # the two pools evict apart, and the drafter's should not be the first
@@ -23,6 +34,7 @@ class Budget:
     pool_bytes: int
     draft_share: float  # a drafter gets that much of each tier, on top
     ring_bytes: int
+    short_bytes: int  # that the bookkeeping would lack, once it has filled
 
 
 def capacity(model: Model, options: Options, is_drafter: bool = False) -> Capacity:
@@ -32,6 +44,17 @@ def capacity(model: Model, options: Options, is_drafter: bool = False) -> Capaci
     outputs = sequences if is_drafter else max(sequences, min(rows, sequences * (1 + longest)))
     has_rings = slots and model.recording.layout.recurrent_bytes
     return Capacity(rows, outputs, sequences if has_rings else 0, max(1, slots))
+
+
+def bookkeeping_bytes(options: Options, has_drafter: bool = False) -> int:
+    """The host memory that records of past requests take once they are all full."""
+    models = 1 + has_drafter
+    copies = {
+        "evicted": models * (1 + bool(options.host_cache) + bool(options.disk_dir)),
+        "remote_names": models * bool(options.remote_cache),
+        "trace_log": int(options.trace_log is not None),
+    }
+    return sum(mib * copies.get(name, 1) for name, mib in BOOKKEEPING_MIB.items()) << 20
 
 
 def share_out(
@@ -55,9 +78,8 @@ def share_out(
             f"but {format_size(host_free_bytes)} is free"
         )
     # So that speculation shortens no hit, the default is taken from what is left without it.
-    spare_bytes = (
-        free_bytes - (not cuda) * own_host_bytes - model.weights.size_bytes - _WORKING_BYTES
-    )
+    spare_bytes = free_bytes - model.weights.size_bytes - _WORKING_BYTES
+    spare_bytes -= 0 if cuda else own_host_bytes + bookkeeping_bytes(options)
     free_bytes -= 0 if cuda else host_bytes
     left_bytes = int((free_bytes - weight_bytes - _WORKING_BYTES - ring_bytes) / (1 + share))
     least_bytes = geometry.request_bytes(_LEAST_TOKENS)
@@ -78,7 +100,9 @@ def share_out(
             f"a --device-cache of {format_size(pool_bytes)}{more} and "
             f"{format_size(_WORKING_BYTES)} to work in, but {format_size(free_bytes)} is free"
         )
-    return Budget(pool_bytes, share, ring_bytes)
+    unused_bytes = host_free_bytes - host_bytes if cuda else (left_bytes - pool_bytes) * (1 + share)
+    short_bytes = max(0, bookkeeping_bytes(options, bool(drafter)) - int(unused_bytes))
+    return Budget(pool_bytes, share, ring_bytes, short_bytes)
 
 
 def _ring_bytes(model: Model, capacity: Capacity) -> int:

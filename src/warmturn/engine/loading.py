@@ -99,6 +99,12 @@ def _load(name: str, options: Options, opened: ExitStack) -> Loaded:
         vocab_size, max_model_len, pool_tokens, pool_bytes, geometry, generation, constraints
     )
     _describe(model, limits, options)
+    if budget.short_bytes:
+        log.warning(
+            "Memory may run out, by up to %s, once the records of past requests have filled: "
+            "give a smaller --device-cache",
+            format_size(budget.short_bytes),
+        )
     if not template.has_tools:
         log.info("Tools: the chat template has no known format, so they go in the system prompt")
     feed = Feed()
