@@ -13,6 +13,7 @@ UNENFORCEABLE = {
     "look-ahead": LOOK_AHEAD,
     "back-reference": {"type": "string", "pattern": r"^(a)\1$", "maxLength": 8},
     "nested": {"type": "array", "items": LOOK_AHEAD, "maxItems": 1},
+    "unknown type": {"type": "int", "enum": [1, 2]},
     "missing definition": {"type": "boolean", "$ref": "#/$defs/missing"},
     "empty range": {"type": "boolean", "allOf": [{"minimum": 5, "maximum": 1, "type": "integer"}]},
 }

@@ -15,6 +15,7 @@ _MAPS_OF_SCHEMAS = ("properties", "patternProperties", *DEFINITIONS)
 _VALUES = ("enum", "const", "default", "examples", "required")
 _STRUCTURE = {"type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf"}
 _STRUCTURE |= {"additionalProperties"}
+_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 
 def enforceable(form: Form, error_of: Callable[[Form], str | None]) -> Form:
@@ -38,7 +39,7 @@ def _ever_looser(tool: Tool) -> Iterator[Tool]:
     yield tool
     if not tool.strict:
         yield replace(tool, parameters=_pruned(tool.parameters, _is_no_bad_pattern))
-        yield replace(tool, parameters=_pruned(tool.parameters, lambda key, _: key in _STRUCTURE))
+        yield replace(tool, parameters=_pruned(tool.parameters, _is_structure))
         yield replace(tool, parameters={"type": "object"})
 
 
@@ -57,6 +58,13 @@ def _pruned(schema: Any, keeps: Callable[[str, Any], bool]) -> Any:
         else:
             kept[key] = value if key in _VALUES else _pruned(value, keeps)
     return kept
+
+
+def _is_structure(key: str, value: Any) -> bool:
+    """A type that JSON lacks, such as Python's `int`, is passed over too."""
+    if key != "type":
+        return key in _STRUCTURE
+    return all(each in _TYPES for each in (value if isinstance(value, list) else [value]))
 
 
 def _is_no_bad_pattern(key: str, value: Any) -> bool:
