@@ -239,3 +239,24 @@ def test_effort_is_the_templates_nearest_level(published, tokenizer, name, effor
 def test_reasoning_is_turned_off_by_any_name(published, fields):
     template, question = published("qwen3_8"), [user("Go.")]
     assert text(template, question, **fields) == text(template, question, reasoning_effort="none")
+
+
+STEP = {"$ref": "#/$defs/Step"}
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gptoss"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "items": STEP},
+        {"type": "array", "items": {"anyOf": [STEP, {"type": "string"}]}},
+        {"type": "array", "prefixItems": [STEP]},
+        {"type": "object", "additionalProperties": STEP},
+    ],
+    ids=["list", "list of a union", "tuple", "map"],
+)
+def test_objects_within_a_collection_are_shown(name, schema, published):
+    fields = {key: {"type": "string"} for key in ("title", "owner", "deadline", "outcome")}
+    definitions = {"Step": {"type": "object", "properties": fields}}
+    parameters = {"type": "object", "properties": {"steps": schema}, "$defs": definitions}
+    assert "deadline" in text(published(name), [user("A")], tools=[tool(parameters)])

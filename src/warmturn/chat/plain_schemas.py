@@ -14,6 +14,7 @@ from warmturn.dialogue import Json
 # References can multiply a schema, so past these one is shown as a bare object.
 _MAX_DEPTH = 24
 _MAX_EXPANDED_CHARACTERS = 1 << 20  # over all the tools of a request
+_MAX_NOTE_CHARACTERS = 4096
 _STRUCTURE = ("properties", "items", "enum")
 
 
@@ -25,6 +26,12 @@ def plain_tools(tools: Sequence[Json]) -> list[Json]:
             function = function | {"parameters": rewriter.plain(root, root, (), 0)}
         plain.append(tool | {"function": function})
     return plain
+
+
+def with_note(schema: Json, label: str, shown: Any) -> Json:
+    """Adds to the description what the template would not print."""
+    note = f"{label}: {json.dumps(shown, ensure_ascii=False)}"[:_MAX_NOTE_CHARACTERS]
+    return schema | {"description": f"{schema.get('description') or ''} {note}".lstrip()}
 
 
 class _Rewriter:
@@ -44,6 +51,10 @@ class _Rewriter:
             own["properties"] = {key: inner(each) for key, each in own["properties"].items()}
         if isinstance(own.get("items"), dict):
             own["items"] = inner(own["items"])
+        if isinstance(values := own.get("additionalProperties"), dict) and values:
+            own = with_note(own, "Each value", inner(own.pop("additionalProperties")))
+        if members := _members(own, "prefixItems"):
+            own = with_note(own, "Its items", list(map(inner, members)))
         if isinstance(reference := own.pop("$ref", None), str):
             own = _combined(self._target(reference, root, followed, depth), own)
         for member in _members(own, "allOf"):
@@ -98,7 +109,8 @@ def _united(members: list[Json]) -> Json:
         united["required"] = [key for key in lists[0] if all(key in each for each in lists)]
     elif any(key in each for each in others for key in _STRUCTURE):
         shown = [{k: v for k, v in each.items() if k != "description"} for each in others]
-        united["description"] = f"One of {json.dumps(shown, ensure_ascii=False)}."[:4096]
+        note = f"One of {json.dumps(shown, ensure_ascii=False)}."
+        united["description"] = note[:_MAX_NOTE_CHARACTERS]
     return united
 
 

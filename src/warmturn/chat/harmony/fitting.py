@@ -13,6 +13,8 @@ from warmturn.chat.harmony.markup import (
     FINAL,
     without_markup,
 )
+from warmturn.chat.plain_schemas import with_note
+from warmturn.chat.schemas import of_type
 from warmturn.dialogue import Call, Json, Message
 
 # The model cannot be told not to reason, so with this it is shown as having done so already.
@@ -45,7 +47,7 @@ def fit_tool(tool: Json) -> Json:
     """The template adds a description, and the default of a choice, to a string."""
     function = {"description": ""} | tool["function"]
     if isinstance(given := function.get("parameters", {}).get("properties"), dict):
-        properties = {key: _with_default_as_text(schema) for key, schema in given.items()}
+        properties = {key: _with_default_as_text(_with_items(each)) for key, each in given.items()}
         function["parameters"] = function["parameters"] | {"properties": properties}
     return tool | {"function": function}
 
@@ -77,6 +79,22 @@ def _reply(message: Message) -> Message:
 
 def _unmarked(text: str) -> str:
     return without_markup(text).strip() if ANALYSIS in text or FINAL in text else text
+
+
+def _with_items(schema: Any) -> Any:
+    """The template prints a list of all but the smallest objects as `any[]`."""
+    if not _lists_objects(schema):
+        return schema
+    return with_note(schema, "Schema", {k: v for k, v in schema.items() if k != "description"})
+
+
+def _lists_objects(schema: Any, is_item: bool = False) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    properties = of_type(schema, "properties", dict).values()
+    if is_item and (properties or isinstance(schema.get("type"), list)):
+        return True
+    return _lists_objects(schema.get("items"), True) or any(map(_lists_objects, properties))
 
 
 def _with_default_as_text(schema: Any) -> Any:
