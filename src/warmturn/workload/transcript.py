@@ -22,7 +22,7 @@ _WRAPPERS = ("request", "body", "params", "request_body", "requestBody")  # that
 _RESPONSES = ("response", "response_body", "responseBody")
 _OPTIONS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "stream", "temperature")
 _ROUTES = ("url", "path", "endpoint")
-_UNCACHED_ROUTES = ("/embeddings", "/moderations", "/count_tokens")
+_UNCACHED_ROUTES = ("/embeddings", "/moderations", "/count_tokens", "/models", "/health")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,13 @@ def is_transcript(value: Any) -> bool:
         return isinstance(value, list)
     body = _layers(value)[-1]
     has_prompt = ("input" in body or "prompt" in body) and ("model" in body or body is not value)
-    return "messages" in body or "conversations" in body or has_prompt
+    return "messages" in body or "conversations" in body or has_prompt or _is_uncached(value)
+
+
+def _is_uncached(record: Json) -> bool:
+    """Whether a logged request is for a route that uses no KV cache. It may have no body."""
+    routes = (str(layer.get(name)) for layer in _layers(record) for name in _ROUTES)
+    return any(route.partition("?")[0].endswith(_UNCACHED_ROUTES) for route in routes)
 
 
 class TranscriptReader:
@@ -68,11 +74,9 @@ class TranscriptReader:
                     'expected a list of messages, or an object with one under "messages"'
                 )
             outer = record.value if isinstance(record.value, dict) else {"messages": record.value}
-            layers = _layers(outer)
-            routes = (str(layer.get(name)) for layer in layers for name in _ROUTES)
-            if any(route.partition("?")[0].endswith(_UNCACHED_ROUTES) for route in routes):
+            if _is_uncached(outer):
                 return None
-            return self._transcript(replace(record, value=None), layers)
+            return self._transcript(replace(record, value=None), _layers(outer))
 
     def _transcript(self, source: Record, layers: list[Json]) -> Transcript | None:
         outer, body = layers[0], layers[-1]
