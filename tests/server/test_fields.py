@@ -184,6 +184,8 @@ def test_truncation_drops_old_turns_at_a_place_that_the_next_turn_keeps(qwen):
         (CHAT, {"guided_json": {"type": "object"}}, "guided_json"),
         (CHAT, {"regex": "a+"}, "regex"),
         (CHAT, {"mirostat": 2}, "mirostat"),
+        (CHAT, {"think": False}, "think"),
+        (MESSAGES, {"resumption": {"type": "enabled"}}, "resumption"),
         (CHAT, {"verbosity": "low"}, "verbosity"),
         (CHAT, {"functions": [{"name": "a"}]}, "functions"),
         (CHAT, {"reasoning": {"max_tokens": 5}}, "reasoning.max_tokens"),

@@ -51,7 +51,8 @@ _LLAMA_CPP: Unsupported = {
     "top_n_sigma": (-1, 0),
     "lora": ([],),
 }
-EVERYWHERE: Unsupported = {**_OPENAI, **_VLLM, **_SGLANG, **_LLAMA_CPP}
+_OLLAMA: Unsupported = {"think": ()}
+EVERYWHERE: Unsupported = {**_OPENAI, **_VLLM, **_SGLANG, **_LLAMA_CPP, **_OLLAMA}
 
 
 def refuse_unsupported(

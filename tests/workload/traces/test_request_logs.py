@@ -142,6 +142,11 @@ def test_log_is_known_when_its_replies_come_back_without_their_reasoning(read):
     assert len(read(*bodies).entries) == 8
 
 
+def test_requests_without_a_body_are_passed_over(read):
+    lines = [line for body in log() for line in ({"url": "/v1/models"}, {"body": body})]
+    assert len(read(*lines).entries) == 8
+
+
 def test_document_that_is_made_of_text_blocks_is_counted(read):
     text = {"type": "text", "text": "word " * 400}
     document = {"type": "document", "source": {"type": "content", "content": [text]}}

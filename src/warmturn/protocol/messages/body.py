@@ -78,7 +78,12 @@ class _ContextManagement(Shape):
 
 
 class Messages(Generate, Templated):
-    UNSUPPORTED: ClassVar[Unsupported] = {"mcp_servers": ([],), "compaction": (), "container": ()}
+    UNSUPPORTED: ClassVar[Unsupported] = {
+        "mcp_servers": ([],),
+        "compaction": (),
+        "container": (),
+        "resumption": ({"type": "disabled"},),
+    }
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
     system: Content = None
