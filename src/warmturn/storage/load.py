@@ -153,14 +153,16 @@ class Load:
             return
         self.took_s = max(self.took_s, result.ended_s - self.started_s)
         self.is_foreign |= result.is_foreign
-        # Another load may have found, since this one was planned, that a name is not ours.
-        taken = [a for a in result.missing if a.name in tier.foreign and a.name not in tier.present]
+        # Another load may have found, since this one was planned, that a name is not ours. A lookup
+        # that was already under way may then have listed the other's record again.
+        unchecked = [a for a in result.missing if not tier.present.get(a.name)]
+        taken = [a for a in unchecked if a.name in tier.foreign]
         refused = {*result.foreign, *taken} - {*result.good, *result.damaged}
         self.is_refused |= bool(refused)
         self.has_failed |= len(result.good) + len(refused) < len(batch)
         if result.foreign:
             tier.met_foreign(result.foreign)
-            tier.lost(refused)
+        tier.lost(refused)
         tier.saw((a.name for a in result.good if a.name in tier.present), is_checked=True)
         for address in result.good:
             self.moved_bytes[address.state_class] += self._codec.payload_bytes(address)
