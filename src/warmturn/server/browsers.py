@@ -131,7 +131,9 @@ class _Guard:
 
         # Starlette offers its host matching only as middleware, so see whether it calls `note`.
         judge = TrustedHostMiddleware(note, self._hosts, www_redirect=False)
-        await judge(request.scope, request.receive, discard)
+        # Older releases of Starlette compare host names with regard to case.
+        scope = {**request.scope, "headers": [(b"host", host.lower().encode("latin-1", "replace"))]}
+        await judge(scope, request.receive, discard)
         return bool(passed)
 
 
