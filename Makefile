@@ -59,7 +59,7 @@ test-trained: .venv/installed-dev
 # Needs unshare and ip. vLLM runs where there is no network but loopback.
 test-vllm: .venv/installed-dev vllm
 	unshare -rn sh -c 'ip link set lo up && \
-		$(BIN)/pytest -m opt_in tests/connector tests/fleet/test_in_vllm.py \
+		$(BIN)/pytest -m opt_in tests/connector tests/router/test_in_vllm.py \
 		--vllm $(VLLM)/bin/python $(ARGS)'
 
 vllm: $(VLLM)/installed

@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks import models, servers
 from warmturn.engine.budget import bookkeeping_bytes
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
 
 AT_ONCE, POOL_MIB, ROWS = 8, 16, 12
 WARM_UP = 800  # requests, which fill the pool
@@ -59,7 +59,7 @@ def main():
             sizes_mib.append(resident_mib_after(server, range(start + 1, start + step + 1)))
             print(f"| {start + step:,} | {sizes_mib[-1]:.0f} |", flush=True)
     rise_mib, last_mib = max(sizes_mib) - sizes_mib[0], sizes_mib[-1] - sizes_mib[-1 - ROWS // 4]
-    budget_mib = bookkeeping_bytes(Options()) / 2**20
+    budget_mib = bookkeeping_bytes(EngineOptions()) / 2**20
     print(f"\nIt rose by {rise_mib:.0f} MiB, of which {last_mib:.0f} in the last quarter.")
     print(f"The budget sets {budget_mib:.0f} MiB aside.")
     if last_mib > LEVEL_MIB or rise_mib > budget_mib:

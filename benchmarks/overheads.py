@@ -11,16 +11,16 @@ import numpy as np
 
 from benchmarks import models, servers
 from warmturn.cache.checkpoint import SPACING_TOKENS, Rank
-from warmturn.cache.core import Cache
 from warmturn.cache.ending import Ending
+from warmturn.cache.held_state import HeldState
 from warmturn.cache.layout import Layout
 from warmturn.cache.policies.named import POLICIES
+from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.store import CountingStore
-from warmturn.cache.tier import Tier
 from warmturn.engine.engine import Engine
 from warmturn.engine.job import Job
-from warmturn.engine.loading import load
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
+from warmturn.engine.startup import load
 from warmturn.request import Prompt, Request, Sampling
 
 POOL_BYTES = 128 << 20  # small enough that most steps must evict
@@ -29,7 +29,7 @@ rng = np.random.default_rng(0)
 
 def bookkeeping_share(folder, conversations):
     """The scheduler, cache and pool's share of the time, in multi-turn chats that fill the pool."""
-    options = Options(device="cpu", device_cache=POOL_BYTES)
+    options = EngineOptions(device="cpu", device_cache=POOL_BYTES)
     engine, spent = Engine(load(str(folder), options), options), Counter()
 
     def timed(function):
@@ -75,8 +75,8 @@ def bookkeeping_share(folder, conversations):
 
 def lookup_s(layout, tokens=200_000, turn_tokens=400):
     """A hit on a conversation of many turns, each with the checkpoints that a chat leaves."""
-    tier = Tier("device", layout, CountingStore(layout, 1 << 60), POLICIES["adaptive"]())
-    cache, ids = Cache(layout, [tier]), rng.integers(0, 100_000, tokens, np.int32)
+    tier = HeldState("device", layout, CountingStore(layout, 1 << 60), POLICIES["adaptive"]())
+    cache, ids = PrefixCache(layout, [tier]), rng.integers(0, 100_000, tokens, np.int32)
     for start in range(0, tokens, turn_tokens):
         prompt, end = start + turn_tokens // 2, start + turn_tokens
         offers = {at: Rank.SPACING for at in range(start + 1, end) if at % SPACING_TOKENS == 0}

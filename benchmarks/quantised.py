@@ -13,12 +13,12 @@ import numpy as np
 
 from benchmarks import models, servers
 from benchmarks.speed import parser_beside_peer
-from warmturn.engine.loading import load
 from warmturn.engine.machine import usable_cores
 from warmturn.engine.models import outline
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.sequence import Sequence
+from warmturn.engine.startup import load
 from warmturn.model.config import read_config
 from warmturn.model.source import Source
 
@@ -65,7 +65,7 @@ def speed(arguments, name, ours):
 
 def logprobs(folder, quantization, chunks):
     """The rows that llama-perplexity counts: those of each chunk's second half but its last."""
-    options = Options(device="cpu", quantization=quantization, max_num_seqs=PROMPT)
+    options = EngineOptions(device="cpu", quantization=quantization, max_num_seqs=PROMPT)
     with closing(load(str(folder), options)) as loaded:
         scheduler = Scheduler(loaded.residency, options)
         for ids in chunks:
@@ -78,7 +78,7 @@ def logprobs(folder, quantization, chunks):
 
 
 def size_bytes(folder, quantization):
-    options = Options(quantization=quantization)
+    options = EngineOptions(quantization=quantization)
     return outline(Source(str(folder)), read_config(folder), options).weights.size_bytes
 
 

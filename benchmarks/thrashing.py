@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 
 from benchmarks import models, servers
-from warmturn.sizing import read_sizing
+from warmturn.plan.sizing import read_sizing
 
 AT_ONCE, REPLY_TOKENS, GOAL = 12, 4, 2
 _VOCABULARY = "add call case check class code copy data date error field file find fix form group"

@@ -19,8 +19,8 @@ import numpy as np
 import redis
 
 from benchmarks import models, servers, talks
-from warmturn.storage.codec import BATCH_BYTES
-from warmturn.storage.folder import SUBFOLDER
+from warmturn.offload.codec import BATCH_BYTES
+from warmturn.offload.folder import SUBFOLDER
 
 HISTORY_TOKENS, ROUNDS, READERS, RECORDS = 8000, 7, 2, 100_000
 rng = np.random.default_rng(0)

@@ -7,15 +7,15 @@ import pytest
 from tests.support import trees
 from tests.support.simulation import Simulation
 from warmturn.cache.layout import Layout
-from warmturn.engine.residency import Residency
+from warmturn.engine.cache_manager import CacheManager
 from warmturn.kernels.step import PAGE_TOKENS
-from warmturn.storage.blocks import StaleHandleError
-from warmturn.storage.load import Load
-from warmturn.storage.pool import Pool
+from warmturn.offload.load import Load
+from warmturn.pool.blocks import StaleHandleError
+from warmturn.pool.pages import PagePool
 
 
 def free_a_page_that_is_referenced(monkeypatch):
-    split = Pool.split
+    split = PagePool.split
 
     def split_without_counting(pool, span, at):
         upper, lower = split(pool, span, at)
@@ -23,11 +23,11 @@ def free_a_page_that_is_referenced(monkeypatch):
             pool._release(span.state_class, lower.table[:1])
         return upper, lower
 
-    monkeypatch.setattr(Pool, "split", split_without_counting)
+    monkeypatch.setattr(PagePool, "split", split_without_counting)
 
 
 def file_a_checkpoint_one_token_off(monkeypatch):
-    make_chunk = Residency.chunk
+    make_chunk = CacheManager.chunk
 
     def snapshot_early(*arguments):
         chunk = make_chunk(*arguments)
@@ -35,7 +35,7 @@ def file_a_checkpoint_one_token_off(monkeypatch):
         chunk.snapshots = {at - (at - 1 in early): page for at, page in chunk.snapshots.items()}
         return chunk
 
-    monkeypatch.setattr(Residency, "chunk", snapshot_early)
+    monkeypatch.setattr(CacheManager, "chunk", snapshot_early)
 
 
 def keep_a_window_one_token_short(monkeypatch):
@@ -57,7 +57,7 @@ def let_a_cancelled_load_land(monkeypatch):
 
 
 def skip_the_checksum(monkeypatch):
-    monkeypatch.setattr("warmturn.storage.record._checksum", lambda *_: bytes(16))
+    monkeypatch.setattr("warmturn.offload.record._checksum", lambda *_: bytes(16))
 
 
 @pytest.mark.parametrize("plant", [*BUGS, let_a_cancelled_load_land, skip_the_checksum])

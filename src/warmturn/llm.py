@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from warmturn.engine.engine import Engine
 from warmturn.engine.loop import EngineLoop
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
 from warmturn.errors import RequestError
 from warmturn.protocol.completions.bodies import Conversation
 from warmturn.request import Output, Prompt, Request, Sampling
@@ -35,7 +35,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any):
-        self._open: EngineLoop | None = EngineLoop(os.fspath(model), Options(**options))
+        self._open: EngineLoop | None = EngineLoop(os.fspath(model), EngineOptions(**options))
         self._close = weakref.finalize(self, self._open.close)
 
     def chat(

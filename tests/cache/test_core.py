@@ -9,13 +9,13 @@ import pytest
 
 from tests.support.simulation import check_index, spans_of
 from warmturn.cache.checkpoint import Rank
-from warmturn.cache.core import Cache
 from warmturn.cache.ending import Ending
+from warmturn.cache.held_state import HeldState
 from warmturn.cache.layout import Layout
 from warmturn.cache.policies.named import POLICIES
+from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.report import causes
 from warmturn.cache.store import CountingStore
-from warmturn.cache.tier import Tier
 from warmturn.cache.tree import path_to
 
 BLOCK = 64
@@ -27,10 +27,10 @@ ALL_THREE = Layout(1, 2, 200, 10 * BLOCK, BLOCK)
 
 def make_cache(layout, policy="adaptive", remembered_ids=1 << 20, **capacity_blocks):
     tiers = [
-        Tier(name, layout, CountingStore(layout, blocks * BLOCK), POLICIES[policy]())
+        HeldState(name, layout, CountingStore(layout, blocks * BLOCK), POLICIES[policy]())
         for name, blocks in capacity_blocks.items()
     ]
-    return Cache(layout, tiers, remembered_ids)
+    return PrefixCache(layout, tiers, remembered_ids)
 
 
 def serve(cache, blocks, offers=None, salt=None, pause_s=1.0, stop="stop"):

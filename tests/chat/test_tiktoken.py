@@ -15,7 +15,7 @@ from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Dialogue, Message
 from warmturn.errors import SetupError
-from warmturn.fleet.rendering import Exact
+from warmturn.router.rendering import Exact
 
 PATTERN = "|".join(  # as the checkpoint's code gives it to tiktoken
     [

@@ -16,7 +16,7 @@ from warmturn.cache.keys import Paging
 from warmturn.cache.layout import StateClass
 from warmturn.integrations.vllm import identity
 from warmturn.integrations.vllm.groups import Groups
-from warmturn.storage.folder import SUBFOLDER
+from warmturn.offload.folder import SUBFOLDER
 
 TENSOR = torch.zeros(4, 2, 16, dtype=torch.bfloat16)
 

@@ -24,9 +24,9 @@ from safetensors.torch import save_file
 from benchmarks import vllm_server
 from tests.support import models, vllm
 from tests.support.stores import RedisStore
-from warmturn.cache.keys import Address
-from warmturn.storage import record
-from warmturn.storage.folder import SUBFOLDER
+from warmturn.cache.keys import RecordAddress
+from warmturn.offload import record
+from warmturn.offload.folder import SUBFOLDER
 
 pytestmark = pytest.mark.opt_in
 
@@ -163,7 +163,7 @@ def test_zeroing_a_class_under_a_sound_checksum_shows(rig, letter):
     for file in [file for file in files if file.name.split("-")[1][0] == letter]:
         header = record.parse(encoded := np.fromfile(file, np.uint8))
         encoded[record.HEADER_BYTES :] = 0
-        address = Address.named(file.name.partition("-")[2])
+        address = RecordAddress.named(file.name.partition("-")[2])
         record.seal(encoded, address, header.fingerprint, header.numerics_id)
         encoded.tofile(file)
     rig.server.reset()

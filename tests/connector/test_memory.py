@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.connector import mock_modules as mock
-from warmturn.cache.keys import Line
+from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import StateClass
 from warmturn.errors import SetupError
 from warmturn.integrations.vllm.groups import Groups
@@ -24,7 +24,7 @@ ARRANGEMENTS = {
 
 
 def address(groups, state_class):
-    return Line(np.arange(16), None, groups.paging).address(state_class, 16)
+    return TokenKeys(np.arange(16), None, groups.paging).address(state_class, 16)
 
 
 @pytest.mark.parametrize("kind", [open_memory, AcceleratorMemory])

@@ -15,7 +15,7 @@ from tests.support.server import wait_for
 from tests.support.stores import Gate, RedisStore
 from warmturn.integrations.vllm.blocks import Blocks
 from warmturn.integrations.vllm.scheduler import Scheduler
-from warmturn.storage.folder import SUBFOLDER
+from warmturn.offload.folder import SUBFOLDER
 from warmturn.workload.traces import read_trace
 
 # Each way in which a failed load comes to no harm.
@@ -99,7 +99,7 @@ def test_blocks_are_held_until_their_copy_is_done(start):
 
 
 def test_store_that_waits_only_for_its_copies_survives_a_shortage_of_blocks(start, monkeypatch):
-    monkeypatch.setattr("warmturn.storage.codec.BATCH_BYTES", 1000)
+    monkeypatch.setattr("warmturn.offload.codec.BATCH_BYTES", 1000)
     engine = start("full", blocks=90, host_cache="1MiB")
     worker, gate = engine.workers[0]._worker, Gate(engine.workers[0]._memory, "read")
     worker.lower.stores._context = replace(worker.lower.context, queue_bytes=2000)
@@ -157,7 +157,7 @@ def test_record_that_goes_between_lookup_and_load_gives_a_recompute(start, versi
 
 @each_way
 def test_slow_load_holds_up_no_step_and_is_given_up(start, tmp_path, monkeypatch, way):
-    monkeypatch.setattr("warmturn.tiers.fetching.PATIENCE_S", 0.2)
+    monkeypatch.setattr("warmturn.offload.fetching.PATIENCE_S", 0.2)
     engine = start("window", disk_dir=tmp_path, **way)
     engine.ask(text(200), 2)
     engine.reset()
@@ -196,7 +196,7 @@ def test_slow_tier_is_passed_over_when_recomputing_is_faster(start, tmp_path, mo
     engine = start("full", disk_dir=tmp_path)
     engine.ask(text(200), 3)
     engine.reset()
-    monkeypatch.setattr("warmturn.tiers.planning.ALLOWANCE_S", 0.05)
+    monkeypatch.setattr("warmturn.offload.lookup.ALLOWANCE_S", 0.05)
     disk = tier(engine, "disk")
     disk.read_speed.note(1, 100, disk._context.clock())
     assert engine.ask(text(200)).report["computed"]["cheaper_than_loading"] == 192

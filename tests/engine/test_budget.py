@@ -11,20 +11,20 @@ import pytest
 from tests.observe.site import turn
 from tests.support.talk import ask, user
 from warmturn import LLM
-from warmturn.cache import core
-from warmturn.cache.keys import Line
+from warmturn.cache import prefix_cache
+from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import StateClass
 from warmturn.cache.returns import Returns
 from warmturn.dialogue import Dialogue, Message
 from warmturn.engine import machine
+from warmturn.engine.background import PLANS_BYTES
 from warmturn.engine.budget import BOOKKEEPING_MIB
-from warmturn.engine.idle import PLANS_BYTES
 from warmturn.observe import conversations, feed, journal
 from warmturn.observe.turn import Change
+from warmturn.offload import tier
+from warmturn.offload.workers import Mailbox
 from warmturn.protocol.responses import store
 from warmturn.request import Output, Prompt, Request, Sampling
-from warmturn.storage import lower
-from warmturn.storage.workers import Mailbox
 from warmturn.workload import tracing
 
 SCALE = 32  # each bound is divided by it, so that the record fills quickly
@@ -97,7 +97,7 @@ def test_events_keep_within_their_share(tokens):
     events.with_tokens = True
     with measured() as kept:
         for number in range(200_000 // tokens):
-            line = Line(np.arange(number + 1000, number + 1000 + tokens, dtype=np.int32), None)
+            line = TokenKeys(np.arange(number + 1000, number + 1000 + tokens, dtype=np.int32), None)
             events.announce("device", line.pages(StateClass.FULL, 0, tokens), line)
     assert kept.mib * SCALE < BOOKKEEPING_MIB["events"]
 
@@ -115,7 +115,7 @@ def test_journal_keeps_within_its_share():
 @pytest.mark.slow
 def test_memory_of_evicted_tokens_keeps_within_its_share(make_rig, monkeypatch):
     """Prompts of two tokens, each with a salt of its own, cost the most for what they count."""
-    monkeypatch.setattr(core, "_REMEMBERED_IDS", core._REMEMBERED_IDS // SCALE)
+    monkeypatch.setattr(prefix_cache, "_REMEMBERED_IDS", prefix_cache._REMEMBERED_IDS // SCALE)
     monkeypatch.setattr("warmturn.cache.returns._MOST_OPEN", (1 << 14) // SCALE)
     rig = make_rig("llama", device_cache="128KiB")
     rig.loaded.feed._room = 0
@@ -137,12 +137,12 @@ def test_statistics_of_returns_keep_within_their_share():
 
 
 def test_names_in_a_remote_tier_keep_within_their_share(monkeypatch):
-    monkeypatch.setattr(lower, "REMEMBERED_NAMES", lower.REMEMBERED_NAMES // SCALE)
-    context = lower.Context(Mailbox(), float, print, make_workers=lambda *_: None)
-    tier = lower.LowerTier("remote", None, context)
+    monkeypatch.setattr(tier, "REMEMBERED_NAMES", tier.REMEMBERED_NAMES // SCALE)
+    context = tier.TierContext(Mailbox(), float, print, make_workers=lambda *_: None)
+    remote = tier.OffloadTier("remote", None, context)
     with measured() as kept:
         for number in range(100_000):
-            tier.saw([f"f100000-{number:016x}-{number:032x}"])
+            remote.saw([f"f100000-{number:016x}-{number:032x}"])
     assert kept.mib * SCALE < BOOKKEEPING_MIB["remote_names"]
 
 
@@ -151,7 +151,7 @@ def test_trace_log_keeps_within_its_share(monkeypatch, tmp_path):
     tracer = tracing.Tracer(tmp_path / "trace.jsonl", None)
     with measured() as kept:
         for number in range(12):
-            tracer.told(Line(np.full(32_000, number, np.int32), None), 0, return_in_s=1)
+            tracer.told(TokenKeys(np.full(32_000, number, np.int32), None), 0, return_in_s=1)
         tracer.close()
     assert kept.mib * SCALE < BOOKKEEPING_MIB["trace_log"]
 

@@ -17,7 +17,7 @@ NEXT_TURN = 60  # bytes, which are tokens here, of the next message and its mark
 @pytest.fixture
 def rig_for(make_rig, template_of, monkeypatch):
     """Its pool holds about that many of the conversations below."""
-    monkeypatch.setattr("warmturn.tiers.planning.ALLOWANCE_S", 30.0)
+    monkeypatch.setattr("warmturn.offload.lookup.ALLOWANCE_S", 30.0)
 
     def rig_for(family, conversations, **options):
         options |= {"chat_template": template_of("qwen3"), "window_offload": "store"}

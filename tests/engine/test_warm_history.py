@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.talk import TOOLS, ask, assistant, result, returned, send, system, user
-from warmturn.engine.idle import STEP_TOKENS
+from warmturn.engine.background import STEP_TOKENS
 from warmturn.protocol.messages.body import Messages
 
 LONG = "The quick brown fox jumps over the lazy dog. " * 12

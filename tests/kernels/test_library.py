@@ -8,8 +8,8 @@ import torch
 
 from setup import SOURCES
 from warmturn import SetupError
-from warmturn.engine.options import Options
-from warmturn.engine.runners import choose_kernels
+from warmturn.engine.kernel_backend import choose_kernels
+from warmturn.engine.options import EngineOptions
 from warmturn.kernels.library import open_library
 
 
@@ -41,7 +41,7 @@ def test_file_that_is_no_library_is_named(tmp_path):
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_device_auto_takes_the_cpu_beside_a_gpu_and_says_so(kernels, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    chosen = choose_kernels(Options(kernels=kernels))
+    chosen = choose_kernels(EngineOptions(kernels=kernels))
     assert (chosen.device.type, bool(chosen.library)) == ("cpu", kernels == "auto")
     assert "Using the CPU although there is a CUDA device" in caplog.text
-    assert choose_kernels(Options(device="cuda")).numerics_id == "reference-cuda"
+    assert choose_kernels(EngineOptions(device="cuda")).numerics_id == "reference-cuda"

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import models
 from tests.support.rig import tokens
 from warmturn import LLM, SetupError
-from warmturn.engine.admission import read_generation
+from warmturn.engine.limits import read_generation
 from warmturn.model.config import read_config
 from warmturn.model.fingerprint import fingerprint
 

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import models, trees
 from tests.support.rig import tokens
-from warmturn.engine import runners
+from warmturn.engine import kernel_backend
 from warmturn.engine.models import outline
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
 from warmturn.kernels.coding import CODINGS, encode
 from warmturn.kernels.library import libraries
 from warmturn.model import weights
@@ -43,7 +43,9 @@ def test_the_codes_that_stored_state_depends_on(quantization, folder_of):
     """If either figure changes, the scheme needs a new name."""
     coding, folder = CODINGS[quantization], folder_of("all_three")
     rows = (torch.arange(4096) ** 2 % 1009 - 500).view(4, -1) / 512
-    sized = outline(Source(str(folder)), read_config(folder), Options(quantization=quantization))
+    sized = outline(
+        Source(str(folder)), read_config(folder), EngineOptions(quantization=quantization)
+    )
     found = zlib.crc32(encode(rows, coding).decode().numpy()), sized.weights.size_bytes
     assert found == {"int8": (882744273, 195256), "int4z": (2860583073, 155576)}[coding.scheme]
 
@@ -77,7 +79,7 @@ def test_reference_kernels_match_transformers_with_the_same_weights(
 def test_a_wide_model_has_fewer_bits_a_weight(quantization, make_rig, tmp_path):
     shape = {"hidden_size": 2048, "intermediate_size": 2048, "head_dim": 16, "num_hidden_layers": 1}
     folder = models.save(models.make_model("llama", **shape).bfloat16(), tmp_path)
-    options = Options(quantization=quantization)
+    options = EngineOptions(quantization=quantization)
     sized = outline(Source(str(folder)), read_config(folder), options).weights
     assert 8 * sized.size_bytes / sized.parameters < {"int8": 8.6, "int4": 4.8}[quantization]
     native, reference = (
@@ -103,7 +105,7 @@ def test_native_kernels_match_the_reference(family, terms, quantization, make_ri
 
 @pytest.mark.parametrize("library", libraries(), ids=lambda library: library.instruction_set)
 def test_each_build_that_this_processor_runs(library, quantization, make_rig, monkeypatch):
-    monkeypatch.setattr(runners, "libraries", lambda: [library])
+    monkeypatch.setattr(kernel_backend, "libraries", lambda: [library])
     native, in_pieces, reference = (
         logprobs(
             make_rig("qwen2", quantization=quantization, kernels=k, max_num_batched_tokens=rows)

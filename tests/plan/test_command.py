@@ -19,11 +19,11 @@ from warmturn.cache.layout import Layout
 from warmturn.plan.admission import least_device_bytes
 from warmturn.plan.ladder import working_set_bytes
 from warmturn.plan.setup import Case, Setup
+from warmturn.plan.sizing import read_sizing
 from warmturn.plan.tally import Run
 from warmturn.plan.target import INFINITE_BYTES, Search
 from warmturn.plan.units import count_text, size_text, time_text
 from warmturn.sizes import parse_size
-from warmturn.sizing import read_sizing
 from warmturn.workload.trace import Entry
 from warmturn.workload.traces import read_trace
 

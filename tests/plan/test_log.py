@@ -133,7 +133,7 @@ def test_version_1_with_every_kind_of_line_is_planned_as_it_was_served():
     log = Path(__file__).with_name("log-1-every-kind.jsonl")
     kinds = {aside.kind for asides in read_trace(log).asides.values() for aside in asides}
     assert kinds == {"idle", "hint", "retire", "reset"}
-    model = Path(__file__).parents[1] / "tiers/format-1/model"
+    model = Path(__file__).parents[1] / "offload/format-1/model"
     (run,) = plan(log, model, "--device-cache", "24MiB", "--policy", "adaptive")["runs"]
     assert (run["reused"], run["idle_tokens"]) == ({"device": 66}, 23)
     assert +Counter(run["computed"]) == {"new": 255, "prompt_logprobs": 68}

@@ -5,12 +5,12 @@ import numpy as np
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.named import POLICIES
 from warmturn.kernels.step import PAGE_TOKENS
-from warmturn.storage.backends.host import Host
-from warmturn.storage.codec import Codec
-from warmturn.storage.lower import Context, LowerTier
-from warmturn.storage.workers import Mailbox
-from warmturn.tiers.lower import Lower
-from warmturn.tiers.opening import add_local
+from warmturn.offload.backends.host import Host
+from warmturn.offload.codec import RecordCodec
+from warmturn.offload.manager import OffloadManager
+from warmturn.offload.opening import add_local
+from warmturn.offload.tier import OffloadTier, TierContext
+from warmturn.offload.workers import Mailbox
 
 SLOT_BYTES = 8
 
@@ -96,18 +96,18 @@ class Below:
         self.announced = set()
         size_bytes, trouble = pool.geometry.request_bytes(longest), random.choice([0, 0.03, 0.2])
         self.trouble, queue_bytes = trouble, random.choice([size_bytes // 4, 1 << 30, 1 << 30])
-        context = Context(
+        context = TierContext(
             Mailbox(), lambda: self.now_s, self._hear, self._workers, queue_bytes=queue_bytes
         )
         offload = random.choice(["auto", "store", "rebuild" if replay_tokens else "auto"])
-        codec = Codec(pool.geometry, memory, bytes(16), "simulated")
-        self.lower = lower = Lower(pool, codec, context, replay_tokens, offload)
+        codec = RecordCodec(pool.geometry, memory, bytes(16), "simulated")
+        self.lower = lower = OffloadManager(pool, codec, context, replay_tokens, offload)
         kinds = random.choice([(), ("host",), ("remote",), ("host", "remote")])
         if "host" in kinds:
             backend, policy = Unreliable(random, trouble, False), random.choice(list(POLICIES))
             add_local(lower, "host", backend, random.choice([1, 3, 30]) * size_bytes, policy)
         if "remote" in kinds:
-            lower.tiers.append(LowerTier("remote", Unreliable(random, trouble, True), context))
+            lower.tiers.append(OffloadTier("remote", Unreliable(random, trouble, True), context))
         if kinds:
             self._watch_pins(lower.stores)
 

@@ -8,8 +8,8 @@ import torch
 from tests.support.models import VOCAB
 from warmturn.engine.engine import Engine
 from warmturn.engine.job import Job
-from warmturn.engine.loading import load
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
+from warmturn.engine.startup import load
 from warmturn.errors import RequestError
 from warmturn.request import Output, Prompt, Request, Sampling
 
@@ -54,7 +54,9 @@ class Ticket:
 
 class Rig:
     def __init__(self, folder, **options):
-        options = Options(**{"device": "cpu", "device_cache": "24MiB", "threads": 1} | options)
+        options = EngineOptions(
+            **{"device": "cpu", "device_cache": "24MiB", "threads": 1} | options
+        )
         self.now_s = 0.0
         self.loaded = load(str(folder), options)
         self.turns = []  # it is the engine's observer

@@ -16,13 +16,13 @@ from warmturn.cache.ending import Ending
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.policies.named import POLICIES
 from warmturn.cache.tree import path_to
-from warmturn.engine.options import Options
-from warmturn.engine.prefetching import LEAD_S
-from warmturn.engine.residency import Residency
+from warmturn.engine.cache_manager import CacheManager
+from warmturn.engine.options import EngineOptions
+from warmturn.engine.prefetch import LEAD_S
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import PAGE_TOKENS
-from warmturn.storage.pool import Geometry, Pool
+from warmturn.pool.pages import Geometry, PagePool
 
 POISON, JUNK, LONGEST, SLIDING_LAYERS = -1, -2, 260, 2
 BLOCK_BYTES = PAGE_TOKENS * SLOT_BYTES
@@ -74,14 +74,16 @@ class Simulation:
         blocks = int(geometry.request_bytes(LONGEST) // BLOCK_BYTES * r.choice([1, 1.5, 3, 8]))
         self.memory = np.full((blocks, PAGE_TOKENS), POISON)
         memory = SlotMemory(self.memory)
-        self.pool = Pool(geometry, blocks, memory)
+        self.pool = PagePool(geometry, blocks, memory)
         self._reclaim, self.pool.blocks._reclaim = self.pool.blocks._reclaim, self._poison
         replay_tokens = SLIDING_LAYERS * (width - 1) if width and not recurrent else None
         self.below = Below(r, self.pool, memory, replay_tokens, LONGEST)
-        self.residency = Residency(self.pool, r.choice(list(POLICIES.values()))(), self.below.lower)
+        self.residency = CacheManager(
+            self.pool, r.choice(list(POLICIES.values()))(), self.below.lower
+        )
         self.cache = self.residency.cache
         self.cache.tree._remembered_ids = r.choice([0, 1000, 1 << 20])
-        options = Options(
+        options = EngineOptions(
             max_num_seqs=r.choice([1, 3, 8]),
             max_num_batched_tokens=r.choice([7, 32, 100]),
             prefill_decode_interval=r.choice([0, 2]),

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from warmturn.cache.keys import Address, Line
+from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import StateClass
 
-Announce = Callable[[str, list[Address] | None, Line | None], None]
+Announce = Callable[[str, list[RecordAddress] | None, TokenKeys | None], None]
 """Takes a tier, and addresses: with their line if they came, and without if they went. With no
 addresses, the tier has been cleared."""
 
@@ -17,7 +17,7 @@ addresses, the tier has been cleared."""
 class Event:
     kind: Literal["stored", "removed", "cleared"]
     tier: str
-    addresses: list[Address]  # of one class; if they came, each follows the one before
+    addresses: list[RecordAddress]  # of one class; if they came, each follows the one before
     token_ids: Sequence[int] | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -40,7 +40,7 @@ class Event:
 
 
 def events_of(
-    tier: str, addresses: list[Address] | None, line: Line | None, with_tokens: bool
+    tier: str, addresses: list[RecordAddress] | None, line: TokenKeys | None, with_tokens: bool
 ) -> Iterator[Event]:
     """A salted line's tokens are never told."""
     if addresses is None:
@@ -57,9 +57,9 @@ def events_of(
             yield Event("stored", tier, run, array("i", ids.tolist()) if told else None)
 
 
-def _runs(addresses: list[Address]) -> list[list[Address]]:
+def _runs(addresses: list[RecordAddress]) -> list[list[RecordAddress]]:
     """Whole pages of KV in a row are one run. Anything else is one by itself."""
-    runs: list[list[Address]] = []
+    runs: list[list[RecordAddress]] = []
     for address in sorted(addresses, key=lambda each: (not each.is_whole_page, each.end)):
         if runs and address.is_whole_page and address.parent == runs[-1][-1].digest:
             runs[-1].append(address)

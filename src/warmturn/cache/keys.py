@@ -26,7 +26,7 @@ class Paging(NamedTuple):
 PAGING = Paging()
 
 
-class Address(NamedTuple):
+class RecordAddress(NamedTuple):
     """Of a page of KV, whole or up to `end`, or of the recurrent state at `end`."""
 
     name: str
@@ -57,7 +57,7 @@ def page_start(end: int, page_tokens: int = KEY_TOKENS) -> int:
     return (end - 1) // page_tokens * page_tokens
 
 
-class Line:
+class TokenKeys:
     """Hashes each whole page once. The ids may still be growing past what is asked about."""
 
     def __init__(
@@ -71,7 +71,7 @@ class Line:
         self.ids, self.salt, self.paging, self.inputs = ids, salt, paging, inputs or {}
         seed = b"" if salt is None else b"s" + salt.encode(errors="surrogatepass")
         self._digests = [blake2b(seed, digest_size=16, person=b"warmturn salt").digest()]
-        self._whole: dict[tuple[StateClass, int], Address] = {}
+        self._whole: dict[tuple[StateClass, int], RecordAddress] = {}
 
     @classmethod
     def after(cls, digest: bytes, ids: Ids) -> Self:
@@ -95,18 +95,18 @@ class Line:
             self._digests[page + 1 : page + 2] = [digest]  # right even if two threads get here
         return self._hash(pages, end) if rest else self._digests[pages]
 
-    def address(self, state_class: StateClass, end: int) -> Address:
+    def address(self, state_class: StateClass, end: int) -> RecordAddress:
         if address := self._whole.get((state_class, end)):
             return address
         size = self.paging.tokens(state_class)
         digest, parent = self.digest(end), self.digest(page_start(end, size))
         name = f"{state_class[0]}{end}-{parent[:8].hex()}-{digest.hex()}"
-        address = Address(name, state_class, end, digest, parent, size)
+        address = RecordAddress(name, state_class, end, digest, parent, size)
         if end % size == 0:
             self._whole[state_class, end] = address
         return address
 
-    def pages(self, state_class: StateClass, start: int, end: int) -> list[Address]:
+    def pages(self, state_class: StateClass, start: int, end: int) -> list[RecordAddress]:
         """Those that hold the tokens from `start` to `end`."""
         if start >= end:
             return []
@@ -114,7 +114,7 @@ class Line:
         ends = range(page_start(start + 1, size) + size, end, size)
         return [self.address(state_class, each) for each in (*ends, end)]
 
-    def whole_pages(self, state_class: StateClass, start: int, end: int) -> list[Address]:
+    def whole_pages(self, state_class: StateClass, start: int, end: int) -> list[RecordAddress]:
         return self.pages(state_class, start, end - end % self.paging.tokens(state_class))
 
     def _hash(self, page: int, end: int) -> bytes:

@@ -10,20 +10,20 @@ from warmturn.cache.layout import Layout
 from warmturn.cache.turn import Turn
 
 
-class View(Protocol):
+class CacheView(Protocol):
     layout: Layout
     capacity_bytes: int
 
     def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, float, bool]: ...
 
 
-class Policy(ABC):
+class EvictionPolicy(ABC):
     """Told of every checkpoint in one tier, it names the one to give up."""
 
-    view: View
+    view: CacheView
     forecast: Forecast
 
-    def attach(self, view: View, forecast: Forecast) -> None:
+    def attach(self, view: CacheView, forecast: Forecast) -> None:
         self.view, self.forecast = view, forecast
 
     def wants(self, turn: Turn, position: int, rank: Rank) -> bool:

@@ -32,28 +32,28 @@ _HALF_LIFE = 1 << 15  # in waits
 
 
 @dataclass(eq=False, slots=True)
-class Wait:
+class Absence:
     since_s: float
     traits: Traits
 
 
 class Returns:
     def __init__(self) -> None:
-        self._open: dict[Wait, int] = {}  # oldest first, with their rows
+        self._open: dict[Absence, int] = {}  # oldest first, with their rows
         self._rows: dict[Traits, int] = {}
         self._closed = np.zeros((2, 16, _BINS))  # by row and last bin: given up, and returned
         self._factors: list[dict[Hashable, Floats]] = []  # for each trait, by its value
         self._rates: dict[Traits, list[float]] = {}
         self._waits = self._fitted_waits = 0
 
-    def open(self, traits: Traits, now_s: float) -> Wait:
+    def open(self, traits: Traits, now_s: float) -> Absence:
         """Traits go from the most general on. Every wait has as many."""
         if len(self._rows) >= _MOST_ROWS and traits not in self._rows:
             traits = traits[:_GENERAL_TRAITS] + (None,) * len(traits[_GENERAL_TRAITS:])
         row = self._rows.setdefault(traits, len(self._rows))
         if row == self._closed.shape[1]:
             self._closed = np.concatenate([self._closed, np.zeros_like(self._closed)], axis=1)
-        self._open[wait := Wait(now_s, traits)] = row
+        self._open[wait := Absence(now_s, traits)] = row
         if len(self._open) > _MOST_OPEN:
             self.close(next(iter(self._open)), now_s, has_returned=False)
         self._waits += 1
@@ -61,11 +61,11 @@ class Returns:
             self._fit(now_s)
         return wait
 
-    def close(self, wait: Wait, now_s: float, has_returned: bool) -> None:
+    def close(self, wait: Absence, now_s: float, has_returned: bool) -> None:
         if (row := self._open.pop(wait, None)) is not None:
             self._closed[int(has_returned), row, _bin(now_s - wait.since_s)] += 1
 
-    def rate(self, wait: Wait, now_s: float) -> tuple[float, float]:
+    def rate(self, wait: Absence, now_s: float) -> tuple[float, float]:
         """The best ratio, over all horizons, of the chance of a return to the seconds waited for
         it; and the time until which that holds."""
         if (rates := self._rates.get(wait.traits)) is None:
@@ -76,7 +76,7 @@ class Returns:
         soon_s = min(0.1 / rate if rate else math.inf, age_s + 1)
         return rate, wait.since_s + max(_ENDS_S[index], age_s + soon_s)
 
-    def due_s(self, wait: Wait, chance: float) -> float | None:
+    def due_s(self, wait: Absence, chance: float) -> float | None:
         """When it will have returned with that chance, if it ever will."""
         gone = 1 - np.cumprod(1 - self._hazards(wait.traits))
         index = int(np.searchsorted(gone, chance))

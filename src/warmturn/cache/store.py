@@ -19,7 +19,7 @@ class Span:
     end: int
 
 
-class Store(Protocol):
+class SpanStore(Protocol):
     """Spans passed to `split`, `join`, `renew` and `drop` are spent, and must not be used again."""
 
     @property

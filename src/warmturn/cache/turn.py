@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from warmturn.cache.ending import Ending
-from warmturn.cache.returns import Wait
+from warmturn.cache.returns import Absence
 
 
 def log_pause(pause_s: float) -> float:
@@ -15,7 +15,7 @@ def log_pause(pause_s: float) -> float:
 class Habit:
     """What comes back again and again: a conversation, or a place where prompts part."""
 
-    wait: Wait | None = None
+    wait: Absence | None = None
     returns: int = 0
     pace: float = 0.0  # moving averages of the log of its pauses: of the last few, and of more
     usual_pace: float = 0.0

@@ -10,8 +10,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from warmturn.errors import SetupError
+from warmturn.offload.folder import DiskFolder
 from warmturn.sizes import format_size, parse_size
-from warmturn.storage.folder import Folder
 
 app = Typer(help="Inspect and maintain a disk tier.")
 
@@ -21,7 +21,7 @@ Dir = Annotated[Path, Argument(metavar="DIR", help="The server's --disk-dir.")]
 @app.command()
 def ls(folder: Dir, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
     """Show what is stored for each model."""
-    from warmturn.storage.upkeep import summarise
+    from warmturn.offload.upkeep import summarise
 
     with _opened(folder) as opened:
         rows = summarise(opened)
@@ -39,7 +39,7 @@ def ls(folder: Dir, as_json: Annotated[bool, Option("--json", help="Print JSON."
 @app.command()
 def verify(folder: Dir) -> None:
     """Check every record, and exit with 1 if any is damaged."""
-    from warmturn.storage import upkeep
+    from warmturn.offload import upkeep
 
     checked = damaged = 0
     with _opened(folder) as opened:
@@ -61,7 +61,7 @@ def prune(
     ] = None,
 ) -> None:
     """Delete what is damaged or unfinished. No server may be using the folder."""
-    from warmturn.storage import upkeep
+    from warmturn.offload import upkeep
 
     size_bytes = None if max_size is None else parse_size(max_size)
     with _opened(folder) as opened:
@@ -75,8 +75,8 @@ def prune(
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Folder]:
-    folder = Folder(path)
+def _opened(path: Path) -> Iterator[DiskFolder]:
+    folder = DiskFolder(path)
     if not folder.path.parent.is_dir():
         raise SetupError(f"{path} is not a folder")
     try:

@@ -85,10 +85,10 @@ def cluster(
         from ray import serve
         from ray.serve.exceptions import RayServeException
 
-        from warmturn.fleet.cluster import Spec, application
+        from warmturn.router.cluster import Spec, application
     except ImportError as error:
         raise SetupError(f"warmturn cluster needs the extra [ray]: {error}") from error
-    from warmturn.fleet.options import RouterOptions
+    from warmturn.router.options import RouterOptions
 
     is_local, key = address is None, secrets.token_urlsafe()
     cpus = cpus or (max(1, usable_cores() // most) if is_local else 1)

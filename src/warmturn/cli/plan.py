@@ -104,9 +104,9 @@ def plan(
     from warmturn.plan import page, terminal
     from warmturn.plan.replay import Replayer
     from warmturn.plan.served import as_served
+    from warmturn.plan.sizing import read_sizing
     from warmturn.plan.summary import Inputs, summarise
     from warmturn.plan.sweep import Question, sweep
-    from warmturn.sizing import read_sizing
     from warmturn.workload.traces import read_trace
 
     if not 0 <= warmup < 1:

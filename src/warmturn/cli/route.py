@@ -53,10 +53,10 @@ def route(
     ] = False,
 ) -> None:
     """Send each turn to the replica that has its history, or explain one server's misses."""
-    from warmturn.fleet.address import Address
-    from warmturn.fleet.app import create_app
-    from warmturn.fleet.options import RouterOptions
-    from warmturn.fleet.router import Router
+    from warmturn.router.address import Address
+    from warmturn.router.app import create_app
+    from warmturn.router.options import RouterOptions
+    from warmturn.router.router import Router
     from warmturn.server import listener
     from warmturn.server.access import Access
     from warmturn.server.browsers import BrowserRules

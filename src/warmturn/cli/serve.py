@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from warmturn.cli.listening import SHUTDOWN_TIMEOUT_S, AllowedHosts, AllowedOrigins, ShutdownTimeout
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
 
 _EXIT_S = 5
@@ -31,12 +31,14 @@ def serve(
     shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT_S,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
-    device: Annotated[str, Option(help="auto, cpu or cuda. auto takes the CPU.")] = Options.device,
-    kernels: Annotated[str, Option(help="auto, native or reference.")] = Options.kernels,
+    device: Annotated[
+        str, Option(help="auto, cpu or cuda. auto takes the CPU.")
+    ] = EngineOptions.device,
+    kernels: Annotated[str, Option(help="auto, native or reference.")] = EngineOptions.kernels,
     threads: Annotated[int | None, Option(help="By default, the usable physical cores.")] = None,
     kv_cache_dtype: Annotated[
         str, Option(help="auto, bfloat16 or float32. auto is bfloat16 for 16-bit weights.")
-    ] = Options.kv_cache_dtype,
+    ] = EngineOptions.kv_cache_dtype,
     quantization: Annotated[
         str | None, Option(help="int8 or int4, to quantise the weights while loading.")
     ] = None,
@@ -67,7 +69,7 @@ def serve(
     ] = None,
     window_offload: Annotated[
         str, Option(help="Whether windows are stored or rebuilt: auto, store or rebuild.")
-    ] = Options.window_offload,
+    ] = EngineOptions.window_offload,
     reuse_inexact: Annotated[
         bool, Option("--reuse-inexact", help="Also reuse stored state that other kernels computed.")
     ] = False,
@@ -76,13 +78,13 @@ def serve(
     ] = None,
     role: Annotated[
         str, Option(help="both, or one side of a hand-over: prefill or decode.")
-    ] = Options.role,
+    ] = EngineOptions.role,
     transfer_config: Annotated[
         str | None, Option(help="JSON with the host, protocol and devices of a hand-over.")
     ] = None,
     policy: Annotated[
         str, Option(help="adaptive, lru, lru-interval or FILE.py:Class.")
-    ] = Options.policy,
+    ] = EngineOptions.policy,
     trace_log: Annotated[
         str | None, Option(help="A file to add hashes, lengths and times to, for warmturn plan.")
     ] = None,
@@ -93,13 +95,13 @@ def serve(
     max_model_len: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
     max_num_seqs: Annotated[
         int, Option(help="The most sequences that run at once.")
-    ] = Options.max_num_seqs,
+    ] = EngineOptions.max_num_seqs,
     max_num_batched_tokens: Annotated[
         int, Option(help="The most tokens in one step.")
-    ] = Options.max_num_batched_tokens,
+    ] = EngineOptions.max_num_batched_tokens,
     prefill_decode_interval: Annotated[
         int, Option(help="Steps of decoding alone after each step with prefill.")
-    ] = Options.prefill_decode_interval,
+    ] = EngineOptions.prefill_decode_interval,
     queue_timeout: Annotated[
         float | None, Option(help="Abort a request that has not started in this many seconds.")
     ] = None,
@@ -115,13 +117,13 @@ def serve(
     ] = False,
     audit: Annotated[
         float, Option(help="The fraction of hits to recompute in idle time, and compare.")
-    ] = Options.audit,
+    ] = EngineOptions.audit,
     explain_text: Annotated[
         bool, Option("--explain-text", help="Keep the text around changes, for warmturn explain.")
     ] = False,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""
-    options = Options(
+    options = EngineOptions(
         device=device,
         kernels=kernels,
         threads=threads,

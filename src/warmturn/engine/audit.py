@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from warmturn.engine.idle import Chore, Idle
-from warmturn.engine.residency import Residency
+from warmturn.engine.background import Chore, Idle
+from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import Floats
 from warmturn.request import Request
@@ -22,7 +22,7 @@ _POOL_SHARE = 0.5  # that the copy may take
 
 
 class Auditor:
-    def __init__(self, residency: Residency, idle: Idle, counters: Counter[str], share: float):
+    def __init__(self, residency: CacheManager, idle: Idle, counters: Counter[str], share: float):
         self._residency, self._idle, self._counters, self._share = residency, idle, counters, share
         counters.update(audits=0, audit_mismatches=0, audits_skipped=0, audit_tokens=0)
 

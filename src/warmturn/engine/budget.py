@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from warmturn.engine import machine
-from warmturn.engine.models import Model
-from warmturn.engine.options import Options
+from warmturn.engine.models import ModelSpec
+from warmturn.engine.options import EngineOptions
 from warmturn.engine.rings import REPLAY_SLOTS
 from warmturn.errors import SetupError
 from warmturn.kernels.step import Capacity
@@ -37,7 +37,7 @@ class Budget:
     short_bytes: int  # that the bookkeeping would lack, once it has filled
 
 
-def capacity(model: Model, options: Options, is_drafter: bool = False) -> Capacity:
+def capacity(model: ModelSpec, options: EngineOptions, is_drafter: bool = False) -> Capacity:
     rows, sequences = options.max_num_batched_tokens, options.max_num_seqs
     longest = options.speculation.longest_draft if options.speculation else 0
     slots = longest + REPLAY_SLOTS * (options.use_replayssm and not is_drafter)
@@ -46,7 +46,7 @@ def capacity(model: Model, options: Options, is_drafter: bool = False) -> Capaci
     return Capacity(rows, outputs, sequences if has_rings else 0, max(1, slots))
 
 
-def bookkeeping_bytes(options: Options, has_drafter: bool = False) -> int:
+def bookkeeping_bytes(options: EngineOptions, has_drafter: bool = False) -> int:
     """The host memory that records of past requests take once they are all full."""
     models = 1 + has_drafter
     copies = {
@@ -58,7 +58,11 @@ def bookkeeping_bytes(options: Options, has_drafter: bool = False) -> int:
 
 
 def share_out(
-    model: Model, drafter: Model | None, options: Options, device: torch.device, context: int
+    model: ModelSpec,
+    drafter: ModelSpec | None,
+    options: EngineOptions,
+    device: torch.device,
+    context: int,
 ) -> Budget:
     geometry, cuda = model.geometry, device.type == "cuda"
     weight_bytes, share = model.weights.size_bytes, 0.0
@@ -105,5 +109,5 @@ def share_out(
     return Budget(pool_bytes, share, ring_bytes, short_bytes)
 
 
-def _ring_bytes(model: Model, capacity: Capacity) -> int:
+def _ring_bytes(model: ModelSpec, capacity: Capacity) -> int:
     return 4 * model.recording.program.ring_floats * capacity.ring_slots * capacity.rings

@@ -20,7 +20,7 @@ from warmturn.request import Output, Request, TokenScore
 
 
 @dataclass(frozen=True)
-class Accepted:
+class AcceptedRequest:
     """A request that has been checked, with the model's defaults filled in."""
 
     request: Request
@@ -35,7 +35,7 @@ class Accepted:
 
 
 class Choice:
-    def __init__(self, accepted: Accepted, index: int, tokenizer: Tokenizer, syntax: Syntax):
+    def __init__(self, accepted: AcceptedRequest, index: int, tokenizer: Tokenizer, syntax: Syntax):
         request, prompt = accepted.request, accepted.prompt
         self._accepted, self._index, self._sampling = accepted, index, request.sampling
         self._sampler = Sampler(

@@ -13,17 +13,17 @@ from typing import Any
 
 from warmturn.cache.report import handed_over
 from warmturn.engine.audit import Auditor
+from warmturn.engine.background import Idle
 from warmturn.engine.choice import Choice
-from warmturn.engine.history import LONGEST_PAUSE_S, History
-from warmturn.engine.idle import Idle
+from warmturn.engine.conversations import LONGEST_PAUSE_S, ConversationTracker
+from warmturn.engine.idle_prefill import LastTurn, warming_chores
 from warmturn.engine.job import Job
-from warmturn.engine.loading import Loaded
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
 from warmturn.engine.pacing import GrammarPacer
 from warmturn.engine.scheduler import Batch, Scheduler
 from warmturn.engine.sequence import Sequence
 from warmturn.engine.speculation.speculator import Speculator
-from warmturn.engine.warming import LastTurn, warming_chores
+from warmturn.engine.startup import LoadedModel
 from warmturn.errors import RequestError
 from warmturn.kernels.step import Floats, Ints
 from warmturn.observe.conversations import Tip
@@ -40,8 +40,8 @@ _WATCH_S = 0.1
 class Engine:
     def __init__(
         self,
-        loaded: Loaded,
-        options: Options,
+        loaded: LoadedModel,
+        options: EngineOptions,
         clock: Callable[[], float] = time.monotonic,
         observer: Observer | None = None,
         keeps_text: bool = False,
@@ -58,7 +58,9 @@ class Engine:
             self.scheduler.escort = shadows.escort
         self.idle = Idle(residency, loaded.runner, counters, rows, clock, shadows)
         self._auditor = Auditor(residency, self.idle, counters, options.audit)
-        self._history = History(loaded.residencies, loaded.tokenizer if keeps_text else None)
+        self._history = ConversationTracker(
+            loaded.residencies, loaded.tokenizer if keeps_text else None
+        )
         self._pacer = GrammarPacer(clock)
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
         self._passed_over: set[Sequence] = set()  # those that the last step could have run

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmturn.cache.report import Report
-from warmturn.engine.choice import Accepted, Choice
-from warmturn.engine.history import Visit
+from warmturn.engine.choice import AcceptedRequest, Choice
+from warmturn.engine.conversations import Arrival
 from warmturn.errors import RequestError
 from warmturn.observe.turn import Outcome, Turn
 from warmturn.request import Output
@@ -18,7 +18,7 @@ Listener = Callable[[Output | RequestError], None]
 class Job:
     """Its listener hears each output, or else one error that ends it."""
 
-    accepted: Accepted
+    accepted: AcceptedRequest
     listener: Listener
     arrived_s: float = 0.0  # this and the next two are by the engine's clock
     started_s: float | None = None
@@ -26,7 +26,7 @@ class Job:
     report: Report | None = None  # once any choice has started
     found_tokens: int = 0  # on the device when it arrived, if a prefill worker has had it first
     choices: list[Choice] = field(default_factory=list)
-    visit: Visit = field(init=False)
+    visit: Arrival = field(init=False)
 
     def turn(self, outcome: Outcome, now_s: float) -> Turn:
         request, length = self.accepted.request, len(self.accepted.prompt)

@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from warmturn.engine.choice import Accepted
+from warmturn.engine.choice import AcceptedRequest
 from warmturn.engine.engine import Engine
 from warmturn.engine.job import Job, Listener
-from warmturn.engine.loading import load
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
+from warmturn.engine.startup import load
 from warmturn.errors import RequestError
 from warmturn.observe.turn import Observer
 
@@ -25,7 +25,7 @@ class EngineLoop:
     def __init__(
         self,
         model: str,
-        options: Options,
+        options: EngineOptions,
         observer: Observer | None = None,
         keeps_text: bool = False,
     ):
@@ -40,7 +40,9 @@ class EngineLoop:
         self._thread = threading.Thread(target=self._run, name="warmturn engine", daemon=True)
         self._thread.start()
 
-    def submit(self, accepted: Accepted, listener: Listener, arrived_s: float | None = None) -> Job:
+    def submit(
+        self, accepted: AcceptedRequest, listener: Listener, arrived_s: float | None = None
+    ) -> Job:
         """The listener is called on the engine's thread."""
         job = Job(accepted, listener, arrived_s or self._engine.clock())
 

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from warmturn.chat.tokenizer import Tokenizer
-from warmturn.engine.options import Options
+from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import CODINGS
 from warmturn.model.config import ModelConfig, read_config
@@ -16,11 +16,11 @@ from warmturn.model.decoder import EMBEDDING, HEAD, Decoder, Recording, record
 from warmturn.model.fingerprint import fingerprint, of_part
 from warmturn.model.source import Source
 from warmturn.model.weights import Weights
-from warmturn.storage.pool import Geometry
+from warmturn.pool.pages import Geometry
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSpec:
     source: Source
     config: ModelConfig
     files: list[Path]
@@ -47,14 +47,14 @@ class Model:
         return fingerprint(self.source.folder, self.files, self.kv_dtype_name, *variants)
 
 
-def outline(source: Source, config: ModelConfig, options: Options) -> Model:
+def outline(source: Source, config: ModelConfig, options: EngineOptions) -> ModelSpec:
     """The least that it could need, from its config alone."""
     return _record(source, config, [], options.quantization, options)
 
 
 def read_models(
-    source: Source, config: ModelConfig, tokenizer: Tokenizer, options: Options
-) -> tuple[Model, Model | None]:
+    source: Source, config: ModelConfig, tokenizer: Tokenizer, options: EngineOptions
+) -> tuple[ModelSpec, ModelSpec | None]:
     speculation, drafter = options.speculation, None
     head = _head(config) if speculation and speculation.method == "mtp" else None
     files = source.weight_files()
@@ -80,8 +80,8 @@ def _head(config: ModelConfig) -> Decoder:
 
 
 def _draft_model(
-    source: Source, quantization: str | None, tokenizer: Tokenizer, options: Options
-) -> Model:
+    source: Source, quantization: str | None, tokenizer: Tokenizer, options: EngineOptions
+) -> ModelSpec:
     config = read_config(source.folder)
     if not tokenizer.agrees_with(Tokenizer(source.folder)):
         raise SetupError("its tokenizer has another vocabulary")
@@ -95,9 +95,9 @@ def _record(
     config: ModelConfig,
     files: list[Path],
     quantization: str | None,
-    options: Options,
+    options: EngineOptions,
     all_hidden: bool = False,
-) -> Model:
+) -> ModelSpec:
     weights, asked = Weights(files, CODINGS.get(quantization)), options.kv_cache_dtype
     if config.tied:
         weights.stand_in(HEAD, EMBEDDING)
@@ -106,4 +106,4 @@ def _record(
     )
     kv_dtype = torch.float32 if is_wide else torch.bfloat16
     recording = record(config.decoder, weights, config.tied, kv_dtype.itemsize, all_hidden)
-    return Model(source, config, files, quantization, weights, kv_dtype, recording)
+    return ModelSpec(source, config, files, quantization, weights, kv_dtype, recording)

@@ -8,8 +8,8 @@ from typing import Any
 
 from warmturn.engine.speculation.config import Speculation, read_speculation
 from warmturn.errors import SetupError
+from warmturn.offload.options import TierOptions
 from warmturn.sizes import parse_size
-from warmturn.tiers.options import TierOptions
 
 DEFAULT_HOLD_S = 30
 _CHOICES = {
@@ -29,7 +29,7 @@ _RANGES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TierOptions):
+class EngineOptions(TierOptions):
     device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
@@ -65,7 +65,7 @@ class Options(TierOptions):
         super().__post_init__()
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
-            unset = value is None and getattr(Options, name) is None
+            unset = value is None and getattr(EngineOptions, name) is None
             if not (unset or (isinstance(value, int) and low <= value <= high)):
                 raise self._refusal(name, f"a whole number from {low} to {high:,}")
         if self.queue_timeout is not None and not self.queue_timeout > 0:

@@ -4,20 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warmturn.engine.sequence import Running
-from warmturn.kernels.step import Chunk, Ring, Runner
+from warmturn.engine.sequence import Allocation
+from warmturn.kernels.step import Chunk, KernelRunner, Ring
 
 REPLAY_SLOTS = 8  # tokens between two writes of the whole state, with --use-replayssm
 
 
 @dataclass
 class Rings:
-    runner: Runner
+    runner: KernelRunner
     free: list[int]
     slots: int
     is_lazy: bool = False  # a decoding sequence stores its state only when its ring is full
 
-    def lend(self, running: Running, chunk: Chunk, sure_end: int) -> None:
+    def lend(self, running: Allocation, chunk: Chunk, sure_end: int) -> None:
         """Call just before a chunk runs, whose tokens from `sure_end` on may be taken back."""
         last = running.ring
         stored_at = last.store_at if last else chunk.position
@@ -28,7 +28,7 @@ class Rings:
             number = last.number if last else self.free.pop()
             chunk.ring = running.ring = Ring(number, stored_at, store_at)
 
-    def flush(self, running: Running) -> None:
+    def flush(self, running: Allocation) -> None:
         """Brings the stored state up to the sequence's position."""
         last, position = running.ring, running.state.position
         if last and last.store_at < position:
@@ -39,6 +39,6 @@ class Rings:
                 Chunk(tokens, position, 0, full, window, recurrent, {}, ring=running.ring)
             )
 
-    def take_back(self, running: Running) -> None:
+    def take_back(self, running: Allocation) -> None:
         if running.ring:
             self.free.append(running.ring.number)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from warmturn.cache.checkpoint import Rank, add_offer
 from warmturn.cache.ending import Ending
 from warmturn.cache.tree import common_prefix
-from warmturn.engine.holding import Holding, is_cold
-from warmturn.engine.options import Options
-from warmturn.engine.prefetching import Prefetcher
-from warmturn.engine.residency import Residency
+from warmturn.engine.cache_manager import CacheManager
+from warmturn.engine.hold_back import ThrashDetector, is_cold
+from warmturn.engine.options import EngineOptions
+from warmturn.engine.prefetch import Prefetcher
 from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import Chunk
 
@@ -19,7 +19,7 @@ _LOOKED_AT = 32
 
 
 class Scheduler:
-    def __init__(self, residency: Residency, options: Options):
+    def __init__(self, residency: CacheManager, options: EngineOptions):
         self._residency, self._options = residency, options
         self.waiting: list[Sequence] = []  # both oldest first
         self.running: list[Sequence] = []
@@ -31,7 +31,7 @@ class Scheduler:
             held_back_requests=0,
         )
         self.prefetcher = Prefetcher(residency, self.counters)
-        self._holding = Holding(options.longest_hold_s)
+        self._holding = ThrashDetector(options.longest_hold_s)
         # Hears who is running before each step is shared out, and may hold some of them.
         self.escort: Callable[[list[Sequence], float], None] = lambda *_: None
         self._decode_steps_due = 0

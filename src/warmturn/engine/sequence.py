@@ -7,16 +7,16 @@ from typing import Self
 import numpy as np
 
 from warmturn.cache.checkpoint import Offers, Rank, prompt_offers, turn_start
-from warmturn.cache.core import Lease
 from warmturn.cache.ending import Ending
-from warmturn.cache.keys import Line
+from warmturn.cache.keys import TokenKeys
+from warmturn.cache.prefix_cache import Lease
 from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids
 from warmturn.cache.turn import Turn
 from warmturn.kernels.step import Ring
-from warmturn.storage.load import Load
-from warmturn.storage.pool import RequestState
-from warmturn.tiers.seeker import Seeker
+from warmturn.offload.load import Load
+from warmturn.offload.seeker import Seeker
+from warmturn.pool.pages import RequestState
 from warmturn.workload.tracing import Served
 
 
@@ -37,7 +37,7 @@ class Sequence(Seeker):
         self.is_scored, self.boundaries = score_prompt, boundaries or {}
         logits_from = 0 if score_prompt else len(prompt) - 1
         offers = prompt_offers(len(prompt), self.boundaries)
-        super().__init__(Line(self._tokens, salt), len(prompt), logits_from, offers)
+        super().__init__(TokenKeys(self._tokens, salt), len(prompt), logits_from, offers)
         # Where it is built to be shared, as at the end of its system prompt.
         self.joints = {at for at, rank in self.boundaries.items() if rank == Rank.FORK}
         self.turn_start, self.is_asked = turn_start(self.offers), True
@@ -47,7 +47,7 @@ class Sequence(Seeker):
 
         self.computed = 0
         self.furthest = 0  # that `computed` has been, before any pre-emption
-        self.running: Running | None = None
+        self.running: Allocation | None = None
         self.report: Report | None = None
         self.waiting_since_s = 0.0
         self.may_end_here = False  # its last token may begin a stop string
@@ -124,7 +124,7 @@ class Sequence(Seeker):
 
 
 @dataclass
-class Running:
+class Allocation:
     """What a sequence holds while it is admitted."""
 
     state: RequestState

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 PAGE_TOKENS = 32  # as in csrc/step.h
 
+Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
@@ -57,7 +58,7 @@ class Chunk:
         return (self.ring.stored_at, self.ring.store_at) if self.ring else (self.position, self.end)
 
 
-class Runner(Protocol):
+class KernelRunner(Protocol):
     def run(self, chunks: list[Chunk]) -> tuple[Floats, Floats]:
         """Returns logits as [output, vocabulary], and the log of each row's sum of exponentials.
 

@@ -6,7 +6,7 @@ from collections import deque
 from itertools import islice
 
 from warmturn.cache.events import Event, events_of
-from warmturn.cache.keys import Address, Line
+from warmturn.cache.keys import RecordAddress, TokenKeys
 
 KEPT_KEYS = 100_000
 PAGE_EVENTS = 1000  # the most in one answer
@@ -20,7 +20,9 @@ class Feed:
         self.next, self._room = 0, kept_keys
         self._changed = threading.Condition()
 
-    def announce(self, tier: str, addresses: list[Address] | None, line: Line | None) -> None:
+    def announce(
+        self, tier: str, addresses: list[RecordAddress] | None, line: TokenKeys | None
+    ) -> None:
         with self._changed:
             for event in events_of(tier, addresses, line, self.with_tokens):
                 self._events.append(event)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from warmturn.plan.setup import Setup
 from warmturn.plan.units import round_size_up
-from warmturn.storage.pool import Geometry
+from warmturn.pool.pages import Geometry
 from warmturn.workload.trace import Entry
 
 

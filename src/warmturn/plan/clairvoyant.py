@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from warmturn.cache.checkpoint import Checkpoint
 from warmturn.cache.policies.queue import Queue
-from warmturn.cache.policy import Policy
+from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.tree import Node, Tree, ancestry
 from warmturn.plan.setup import Setup
 from warmturn.workload.trace import Entry
@@ -47,7 +47,7 @@ def _cut(tree: Tree, last: Node | None, at: int) -> Node | None:
     return node and tree.cut(node, at)
 
 
-class Clairvoyant(Policy):
+class Clairvoyant(EvictionPolicy):
     def __init__(self) -> None:
         self._queue = Queue[Checkpoint]()
         self._uses: Mapping[int, float] = {}

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from warmturn.cache.checkpoint import prompt_offers, turn_start
-from warmturn.cache.homes import Homes
-from warmturn.cache.keys import Line
+from warmturn.cache.keys import TokenKeys
 from warmturn.cache.report import Report, in_fleet
 from warmturn.plan.clairvoyant import Future
 from warmturn.plan.level import Job
 from warmturn.plan.machine import Machine
 from warmturn.plan.setup import Case, Setup
-from warmturn.routing import Ask, Bid, Routing, make_routing
+from warmturn.router.affinity import Homes
+from warmturn.router.choice import Ask, Bid, Routing, make_routing
 from warmturn.workload.trace import Aside, Entry
 
 
@@ -28,7 +28,7 @@ class Fleet:
         if len(self.machines) == 1:
             return self.machines[0], self.machines[0].arrive(entry, now_s)
         ask, bids, known = self._ask(entry, now_s)
-        line = Line(entry.line[: entry.prompt_ids], entry.salt)
+        line = TokenKeys(entry.line[: entry.prompt_ids], entry.salt)
         home, ids = self._homes.take(line)
         bids = [replace(b, history=ids * self._per_id) if b.replica is home else b for b in bids]
         bid = self._routing.choose(ask, bids)

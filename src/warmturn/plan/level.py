@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from warmturn.cache.checkpoint import Offers, Rank
-from warmturn.cache.core import Cache, Lease, Match
+from warmturn.cache.held_state import HeldState
 from warmturn.cache.layout import Layout, StateClass
-from warmturn.cache.policy import Policy
+from warmturn.cache.policy import EvictionPolicy
+from warmturn.cache.prefix_cache import Lease, Match, PrefixCache
 from warmturn.cache.store import CountingStore
-from warmturn.cache.tier import Tier
 from warmturn.cache.tree import Ids, ancestry
 from warmturn.cache.turn import Turn
 from warmturn.plan.clairvoyant import Clairvoyant
@@ -33,11 +33,11 @@ class Job:
 
 
 class Level:
-    def __init__(self, name: str, layout: Layout, size_bytes: int, policy: Policy):
+    def __init__(self, name: str, layout: Layout, size_bytes: int, policy: EvictionPolicy):
         self.name, self.layout, self.size_bytes = name, layout, size_bytes
         self._store = CountingStore(layout, size_bytes)
-        self._tier = Tier(name, layout, self._store, policy)
-        self.cache = Cache(layout, [self._tier])
+        self._tier = HeldState(name, layout, self._store, policy)
+        self.cache = PrefixCache(layout, [self._tier])
         self._running: dict[Job, tuple[Lease, int]] = {}  # each with the bytes that it works in
         self._working_bytes = 0
 

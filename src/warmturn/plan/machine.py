@@ -10,11 +10,11 @@ from warmturn.cache.checkpoint import (
     prompt_offers,
     turn_start,
 )
-from warmturn.cache.core import Match
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.lru import INTERVAL_TOKENS
 from warmturn.cache.policies.named import make_policy
-from warmturn.cache.policy import Policy
+from warmturn.cache.policy import EvictionPolicy
+from warmturn.cache.prefix_cache import Match
 from warmturn.cache.report import ALLOWANCE_S, Report, causes
 from warmturn.cache.tree import Ids
 from warmturn.plan.clairvoyant import Clairvoyant, Future
@@ -43,7 +43,7 @@ class Machine:
         self._layout = setup.layout
         self._replay_tokens = None if setup.window_offload == "store" else setup.replay_tokens
 
-        def policy() -> Policy:
+        def policy() -> EvictionPolicy:
             return make_policy(case.policy, is_strict=True) if future is None else Clairvoyant()
 
         self.levels = [Level("device", self._layout, case.sizes[0], policy())]

@@ -7,23 +7,23 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from warmturn.cache.keys import Line
+from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import Layout
 from warmturn.cache.policies.named import make_policy
 from warmturn.cache.report import Report, causes
-from warmturn.engine.idle import Chore, Idle
-from warmturn.engine.options import Options
-from warmturn.engine.residency import Residency
+from warmturn.engine.background import Chore, Idle
+from warmturn.engine.cache_manager import CacheManager
+from warmturn.engine.options import EngineOptions
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.sequence import Sequence
 from warmturn.kernels.step import Chunk, Floats
+from warmturn.offload.codec import RecordCodec
+from warmturn.offload.manager import OffloadManager
+from warmturn.offload.tier import TierContext
+from warmturn.offload.workers import Mailbox
 from warmturn.plan.setup import CLAIRVOYANT, Case, Setup
-from warmturn.sizing import read_sizing
-from warmturn.storage.codec import Codec
-from warmturn.storage.lower import Context
-from warmturn.storage.pool import Geometry, Pool
-from warmturn.storage.workers import Mailbox
-from warmturn.tiers.lower import Lower
+from warmturn.plan.sizing import read_sizing
+from warmturn.pool.pages import Geometry, PagePool
 from warmturn.workload.trace import Aside, Entry, Trace
 
 _MOST_BLOCKS = 1 << 24  # beyond these a page makes no difference, and their counts take memory
@@ -85,13 +85,15 @@ class Served:
         assert server
         used = (server.block_bytes,) * server.recurrent_blocks
         geometry = Geometry(setup.layout, server.block_bytes, used)
-        self._pool = Pool(geometry, case.sizes[0] // server.block_bytes, _NoMemory())
-        codec = Codec(geometry, _NoMemory(), b"", "")  # type: ignore[arg-type]
-        context = Context(Mailbox(), lambda: 0.0, lambda *_: None)
-        lower = Lower(self._pool, codec, context, setup.replay_tokens, setup.window_offload)
-        self._residency = Residency(self._pool, make_policy(case.policy, is_strict=True), lower)
+        self._pool = PagePool(geometry, case.sizes[0] // server.block_bytes, _NoMemory())
+        codec = RecordCodec(geometry, _NoMemory(), b"", "")  # type: ignore[arg-type]
+        context = TierContext(Mailbox(), lambda: 0.0, lambda *_: None)
+        lower = OffloadManager(
+            self._pool, codec, context, setup.replay_tokens, setup.window_offload
+        )
+        self._residency = CacheManager(self._pool, make_policy(case.policy, is_strict=True), lower)
         self._scheduler = Scheduler(
-            self._residency, Options(max_num_batched_tokens=server.step_tokens)
+            self._residency, EngineOptions(max_num_batched_tokens=server.step_tokens)
         )
         self._step_tokens = server.step_tokens
 
@@ -115,7 +117,7 @@ class Served:
 
     def heed(self, aside: Aside) -> int:
         """Returns how many tokens that took."""
-        entry, line = aside.entry, Line(aside.entry.line, aside.entry.salt)
+        entry, line = aside.entry, TokenKeys(aside.entry.line, aside.entry.salt)
         if aside.kind == "idle":
             return self._work_ahead(entry)
         if aside.kind == "reset":

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from warmturn.cache.layout import StateClass
 from warmturn.plan.setup import TIERS, Setup, Speeds
+from warmturn.plan.sizing import Sizing
 from warmturn.plan.sweep import Findings
 from warmturn.plan.tally import Run
 from warmturn.plan.target import INFINITE_BYTES, Search, hit_rate
 from warmturn.plan.units import size_text
-from warmturn.sizing import Sizing
 from warmturn.workload.trace import Trace
 
 _DAY_S = 86400

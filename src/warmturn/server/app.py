@@ -23,10 +23,10 @@ from warmturn.request import token_array
 from warmturn.server import events, inspection
 from warmturn.server.access import Access
 from warmturn.server.browsers import BrowserRules, guard_against_browsers
-from warmturn.server.decoding import Decoder
+from warmturn.server.disagg.decoder import DecodeRole
+from warmturn.server.disagg.prefill_worker import PrefillRole
 from warmturn.server.errors import handle_errors
 from warmturn.server.generation import Generation
-from warmturn.server.prefilling import Prefiller
 from warmturn.server.reading import in_its_lane, limit_headers
 from warmturn.server.shutdown import handle_shutdown
 
@@ -35,7 +35,7 @@ def create_app(
     engine: EngineLoop, monitor: Monitor, access: Access, rules: BrowserRules, most_sequences: int
 ) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    decoder = Decoder(engine, access) if engine.options.role == "decode" else None
+    decoder = DecodeRole(engine, access) if engine.options.role == "decode" else None
     generation = Generation(engine, monitor.model_name, access, most_sequences, decoder)
     for routes in (
         _inference(engine, generation),
@@ -46,7 +46,7 @@ def create_app(
     app.include_router(_cache(engine, monitor, access))
     app.include_router(events.routes(engine, monitor.model_name, access, decoder))
     if engine.options.role == "prefill":
-        app.include_router(Prefiller(engine, access).routes())
+        app.include_router(PrefillRole(engine, access).routes())
     handle_errors(app)
     handle_shutdown(app)
     guard_against_browsers(app, rules)

@@ -15,7 +15,7 @@ from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError, SetupError
 from warmturn.observe.feed import PAGE_EVENTS
 from warmturn.server.access import Access
-from warmturn.server.decoding import Decoder
+from warmturn.server.disagg.decoder import DecodeRole
 from warmturn.server.shutdown import Shutdown
 
 LONGEST_WAIT_S = 4
@@ -23,7 +23,7 @@ _POLL_S = 0.02
 
 
 def routes(
-    engine: EngineLoop, model_name: str, access: Access, decoder: Decoder | None
+    engine: EngineLoop, model_name: str, access: Access, decoder: DecodeRole | None
 ) -> APIRouter:
     router = APIRouter(dependencies=[Depends(access.check_operator)])
     loaded, feed = engine.loaded, engine.loaded.feed

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.types import Receive
 
-from warmturn.engine.choice import Accepted
+from warmturn.engine.choice import AcceptedRequest
 from warmturn.engine.job import Job
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
@@ -21,7 +21,7 @@ TICK_S = 4.0  # a stream is silent for at most two
 _PREFILL_TOKENS = 4096  # of one body's prompts in the engine's queue, which is served in order
 _OUTPUT_BYTES, _LOGPROB_BYTES = 600, 130  # of memory
 
-Preparation = Callable[[Accepted], AbstractAsyncContextManager[Accepted]]
+Preparation = Callable[[AcceptedRequest], AbstractAsyncContextManager[AcceptedRequest]]
 """Is entered before a request reaches the engine, and left at its first output."""
 
 
@@ -31,7 +31,7 @@ class Exchange:
     def __init__(
         self,
         engine: EngineLoop,
-        accepted: list[Accepted],
+        accepted: list[AcceptedRequest],
         receive: Receive,
         stream: bool,
         preparation: Preparation | None = None,
@@ -94,7 +94,7 @@ class Exchange:
             self._prefill_tokens += len(accepted.prompt)
             self._starting.append(asyncio.create_task(self._start(first_index, accepted)))
 
-    async def _start(self, first_index: int, accepted: Accepted) -> None:
+    async def _start(self, first_index: int, accepted: AcceptedRequest) -> None:
         begun, is_first = asyncio.Event(), True
 
         def hear(event: Output | RequestError) -> None:

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from warmturn import request as internal
 from warmturn.dialogue import Json
-from warmturn.engine.choice import Accepted
+from warmturn.engine.choice import AcceptedRequest
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
@@ -21,7 +21,7 @@ from warmturn.protocol.naming import conversation_name
 from warmturn.protocol.reply import Reply, Served
 from warmturn.server import lanes
 from warmturn.server.access import Access
-from warmturn.server.decoding import Decoder
+from warmturn.server.disagg.decoder import DecodeRole
 from warmturn.server.exchange import Exchange
 from warmturn.server.reading import bytes_of, in_its_lane, off_the_loop
 from warmturn.server.shutdown import Shutdown
@@ -40,7 +40,7 @@ class Generation:
         model_name: str,
         access: Access,
         most_sequences: int,
-        decoder: Decoder | None,
+        decoder: DecodeRole | None,
     ):
         """`most_sequences` counts those that run and those that wait."""
         self._engine, self._access, self._most_sequences = engine, access, most_sequences
@@ -83,7 +83,9 @@ class Generation:
         data = await asyncio.to_thread(lambda: _json_by_choice(reply.whole(outputs)))
         return Response(data, 200, headers, "application/json")
 
-    async def _accept(self, request: Request, body: Generate, reply_id: str) -> list[Accepted]:
+    async def _accept(
+        self, request: Request, body: Generate, reply_id: str
+    ) -> list[AcceptedRequest]:
         loaded = self._engine.loaded
         sender: dict[str, Any] = {
             "id": reply_id,
@@ -93,10 +95,10 @@ class Generation:
         }
         requests: list[internal.Request] = []
 
-        def accept() -> list[Accepted]:
+        def accept() -> list[AcceptedRequest]:
             return [loaded.limits.accept(replace(each, **sender)) for each in requests]
 
-        def render() -> list[Accepted] | None:
+        def render() -> list[AcceptedRequest] | None:
             requests.extend(body.requests(loaded.tokenizer, loaded.template, loaded.limits.context))
             return None if any(each.form and each.form.is_forced for each in requests) else accept()
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from warmturn.cache.checkpoint import Offers
 from warmturn.cache.ending import Ending
-from warmturn.cache.keys import KEY_TOKENS, Line
+from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.errors import SetupError
 from warmturn.workload.trace import Server
 
@@ -67,7 +67,7 @@ class Tracer:
         )
         self._count, self._epoch_s, self._is_failing = 0, time.time() - time.monotonic(), False
 
-    def ended(self, line: Line, served: Served) -> None:
+    def ended(self, line: TokenKeys, served: Served) -> None:
         fields = {
             "kind": "request" if served.ending else "idle",
             "conversation": served.conversation,
@@ -83,17 +83,17 @@ class Tracer:
         length = max(served.prompt_tokens, served.computed_tokens)
         self._submit(line, length, served.arrived_s, fields)
 
-    def told(self, line: Line, now_s: float, **fields: float) -> None:
+    def told(self, line: TokenKeys, now_s: float, **fields: float) -> None:
         kind = "hint" if "return_in_s" in fields else "retire"
         self._submit(line, len(line.ids), now_s, {"kind": kind, **fields})
 
     def reset(self, now_s: float) -> None:
-        self._submit(Line(np.empty(0, np.int32), None), 0, now_s, {"kind": "reset"})
+        self._submit(TokenKeys(np.empty(0, np.int32), None), 0, now_s, {"kind": "reset"})
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _submit(self, line: Line, length: int, at_s: float, fields: dict[str, Any]) -> None:
+    def _submit(self, line: TokenKeys, length: int, at_s: float, fields: dict[str, Any]) -> None:
         self._count += 1
         head = {"warmturn_trace": VERSION, "t": self._epoch_s + at_s, "n": self._count}
         if self._room.acquire(blocking=False):
@@ -101,7 +101,7 @@ class Tracer:
         else:
             self._fail("the writer is too far behind")
 
-    def _write(self, line: Line, length: int, fields: dict[str, Any]) -> None:
+    def _write(self, line: TokenKeys, length: int, fields: dict[str, Any]) -> None:
         try:
             with self._path.open("ab") as file:
                 if not file.tell():  # it is new, or has been rotated
@@ -114,7 +114,7 @@ class Tracer:
         finally:
             self._room.release()
 
-    def _hashes(self, line: Line, length: int) -> dict[str, Any]:
+    def _hashes(self, line: TokenKeys, length: int) -> dict[str, Any]:
         pages, tokens = [], {}
         for start in range(0, length, KEY_TOKENS):
             end = min(length, start + KEY_TOKENS)

@@ -13,7 +13,7 @@ from warmturn.cache.checkpoint import Checkpoint, Rank
 from warmturn.cache.forecast import Forecast
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.queue import Queue
-from warmturn.cache.policy import Policy, View
+from warmturn.cache.policy import CacheView, EvictionPolicy
 from warmturn.cache.rewinds import keeps
 from warmturn.cache.turn import Turn
 
@@ -25,7 +25,7 @@ _position = attrgetter("checkpoint.node.end")
 
 
 @dataclass(eq=False, slots=True)
-class _Item:
+class _Ranked:
     """What is None has to be worked out again."""
 
     checkpoint: Checkpoint
@@ -35,16 +35,16 @@ class _Item:
     is_last: bool = False
 
 
-class Adaptive(Policy):
+class Adaptive(EvictionPolicy):
     def __init__(self) -> None:
-        self._items: dict[Checkpoint, _Item] = {}
-        self._lines: dict[Turn, list[_Item]] = {}  # in order
+        self._items: dict[Checkpoint, _Ranked] = {}
+        self._lines: dict[Turn, list[_Ranked]] = {}  # in order
         self._changed: dict[Turn, None] = {}
         self._by_worth, self._by_expiry = Queue[Turn](), Queue[Turn]()
-        self._weakest: dict[Turn, _Item] = {}
+        self._weakest: dict[Turn, _Ranked] = {}
         self._price: float | None = None  # the worth of the histories lately given up
 
-    def attach(self, view: View, forecast: Forecast) -> None:
+    def attach(self, view: CacheView, forecast: Forecast) -> None:
         super().attach(view, forecast)
         layout = view.layout
         self._id_bytes = layout.size_bytes(StateClass.FULL, 1)
@@ -72,7 +72,7 @@ class Adaptive(Policy):
         return hits * saved > self._price * size_bytes or cut_bytes > _MARGIN * size_bytes
 
     def add(self, checkpoint: Checkpoint) -> None:
-        item = self._items[checkpoint] = _Item(checkpoint, checkpoint.turn)
+        item = self._items[checkpoint] = _Ranked(checkpoint, checkpoint.turn)
         line = self._lines.setdefault(item.turn, [])
         line.insert(index := bisect_left(line, checkpoint.position, key=_position), item)
         self._change(item.turn, line, index)
@@ -110,7 +110,7 @@ class Adaptive(Policy):
             self._price += (worth - self._price) / 32
         return weakest.checkpoint
 
-    def _change(self, turn: Turn, line: list[_Item], index: int) -> None:
+    def _change(self, turn: Turn, line: list[_Ranked], index: int) -> None:
         """Those beside the index may now save more or less, and keep more or less."""
         for item in line[max(0, index - 1) : index + 2]:
             item.gain = None

@@ -43,7 +43,7 @@ class Policy:
         return candidate.now_s
 
 
-class Custom(policy.Policy):
+class Custom(policy.EvictionPolicy):
     def __init__(self, name: str, on_fault: Callable[[SetupError], None]):
         """After `on_fault`, if that returns, the base class answers for the user's."""
         self._name, self._on_fault = name, on_fault

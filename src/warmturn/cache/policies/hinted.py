@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from warmturn.cache.checkpoint import Checkpoint, Rank
 from warmturn.cache.forecast import Forecast
-from warmturn.cache.policy import Policy, View
+from warmturn.cache.policy import CacheView, EvictionPolicy
 from warmturn.cache.turn import Turn
 
 
@@ -18,17 +18,17 @@ class Promise:
     size_bytes: int  # of all that they hold
 
 
-class Hinted(Policy):
+class Hinted(EvictionPolicy):
     """Retired checkpoints go first, and promised ones last. Running requests can displace both."""
 
-    def __init__(self, policy: Policy, promised_limit_bytes: int):
+    def __init__(self, policy: EvictionPolicy, promised_limit_bytes: int):
         self._policy, self._room_bytes = policy, promised_limit_bytes
         self._retired: OrderedDict[Checkpoint, None] = OrderedDict()
         self._promises: dict[Hashable, Promise] = {}
         self._promised: dict[Checkpoint, Promise] = {}  # some may have been given up since
         self._kept: set[Checkpoint] = set()  # those of them that have not
 
-    def attach(self, view: View, forecast: Forecast) -> None:
+    def attach(self, view: CacheView, forecast: Forecast) -> None:
         self._policy.attach(view, forecast)
 
     def wants(self, turn: Turn, position: int, rank: Rank) -> bool:

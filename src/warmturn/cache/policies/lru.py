@@ -4,13 +4,13 @@ import math
 from collections import OrderedDict
 
 from warmturn.cache.checkpoint import Checkpoint, Rank
-from warmturn.cache.policy import Policy
+from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.turn import Turn
 
 INTERVAL_TOKENS = 8192
 
 
-class Lru(Policy):
+class Lru(EvictionPolicy):
     """Takes checkpoints only at the ends of prompts and replies."""
 
     def __init__(self) -> None:

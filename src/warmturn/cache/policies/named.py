@@ -6,19 +6,19 @@ from collections.abc import Callable
 from warmturn.cache.policies.adaptive import Adaptive
 from warmturn.cache.policies.custom import Custom
 from warmturn.cache.policies.lru import Lru, LruInterval
-from warmturn.cache.policy import Policy
+from warmturn.cache.policy import EvictionPolicy
 from warmturn.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-POLICIES: dict[str, Callable[[], Policy]] = {
+POLICIES: dict[str, Callable[[], EvictionPolicy]] = {
     "adaptive": Adaptive,
     "lru": Lru,
     "lru-interval": LruInterval,
 }
 
 
-def make_policy(name: str, is_strict: bool = False) -> Policy:
+def make_policy(name: str, is_strict: bool = False) -> EvictionPolicy:
     """A fault in a user's policy is raised if it is strict, and otherwise logged."""
 
     def on_fault(error: SetupError) -> None:

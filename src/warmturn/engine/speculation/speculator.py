@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from warmturn.cache.ending import Ending
-from warmturn.engine.loading import Loaded
 from warmturn.engine.scheduler import Batch
 from warmturn.engine.sequence import Sequence
 from warmturn.engine.speculation.config import Speculation
-from warmturn.engine.speculation.gain import Gain, Odds
+from warmturn.engine.speculation.draft_length import AcceptanceRates, DraftCosts
+from warmturn.engine.speculation.draft_model import Shadows
 from warmturn.engine.speculation.ngram import look_up
-from warmturn.engine.speculation.shadows import Shadows
+from warmturn.engine.startup import LoadedModel
 
 _REPORTED = {
     "drafted": "drafted_tokens",
@@ -25,7 +25,7 @@ _REPORTED = {
 
 @dataclass
 class _Track:
-    odds: Odds
+    odds: AcceptanceRates
     ledger: Counter[str] = field(default_factory=Counter)
     guess: list[int] = field(default_factory=list)  # its last, whether or not it was drafted
     guessed_at: int = 0
@@ -36,7 +36,7 @@ class Speculator:
     def __init__(
         self,
         config: Speculation,
-        loaded: Loaded,
+        loaded: LoadedModel,
         most_rows: int,
         counters: Counter[str],
         clock: Callable[[], float],
@@ -45,14 +45,14 @@ class Speculator:
         self._counters, self._clock = counters, clock
         model = loaded.runner, loaded.limits.vocab_size, most_rows
         self.shadows = Shadows(loaded.drafter, *model, self._count) if loaded.drafter else None
-        self.gain, self._odds = Gain(), Odds()
+        self.gain, self._odds = DraftCosts(), AcceptanceRates()
         self._tracks: dict[Sequence, _Track] = {}
         self._drafted: dict[Sequence, int] = {}  # for each that decodes in this step
         self._extended_s = self._drafting_s = 0.0
         counters.update(dict.fromkeys(["drafts", *_REPORTED.values(), "draft_moved_bytes"], 0))
 
     def add(self, sequence: Sequence) -> None:
-        self._tracks[sequence] = _Track(Odds(self._odds))
+        self._tracks[sequence] = _Track(AcceptanceRates(self._odds))
 
     def extend(self, batch: Batch) -> Batch:
         """The same batch, with drafts at the ends of its chunks."""

@@ -26,10 +26,10 @@ from warmturn.integrations.vllm.settings import (
 )
 from warmturn.integrations.vllm.weights import WeightsWatch, find_model
 from warmturn.integrations.vllm.worker import Worker
-from warmturn.storage.codec import Codec
-from warmturn.storage.lower import Context
-from warmturn.storage.workers import Mailbox
-from warmturn.tiers.opening import open_folder
+from warmturn.offload.codec import RecordCodec
+from warmturn.offload.opening import open_folder
+from warmturn.offload.tier import TierContext
+from warmturn.offload.workers import Mailbox
 from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
@@ -164,10 +164,10 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 fingerprint = identity.fingerprint(
                     vllm.__version__, model, pages, self._rank, self._ranks
                 )
-            codec = Codec(
+            codec = RecordCodec(
                 self._memory, self._memory, fingerprint, NUMERICS_ID, paging=groups.paging
             )
-            context = Context(Mailbox(), time.monotonic, lambda *_: None)
+            context = TierContext(Mailbox(), time.monotonic, lambda *_: None)
             if (running := find_model()) is None:
                 log.warning("warmturn cannot see the weights, so every reset will empty its tiers")
             weights = WeightsWatch(running, getattr(config.parallel_config, "enable_eplb", False))

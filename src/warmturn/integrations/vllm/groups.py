@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from warmturn.cache.keys import Address, Line, Paging
+from warmturn.cache.keys import Paging, RecordAddress, TokenKeys
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.errors import SetupError
 from warmturn.kernels.step import Ints
@@ -68,12 +68,12 @@ class Groups:
     def floor(self, position: int) -> int:
         return position - position % self.paging.grain
 
-    def checkpoint(self, line: Line, position: int) -> list[Address]:
+    def checkpoint(self, line: TokenKeys, position: int) -> list[RecordAddress]:
         """What is needed beside full KV to resume at a position."""
         tail = line.pages(WINDOW, self.outline.tail_start(position), position)
         return [*tail, line.address(RECURRENT, position)] if self.of[RECURRENT] else tail
 
-    def page(self, tables: Tables, address: Address) -> Ints:
+    def page(self, tables: Tables, address: RecordAddress) -> Ints:
         spans = [(g, g.span(address.start, address.end)) for g in self.of[address.state_class]]
         page = _joined([tables[group.number][span.start : span.stop] for group, span in spans])
         if len(page) != sum(len(span) for _, span in spans) or NO_BLOCK in page:

@@ -6,14 +6,14 @@ from dataclasses import replace
 from itertools import count
 
 from warmturn.cache.checkpoint import Offers, Rank
-from warmturn.cache.core import Cache, Match
 from warmturn.cache.ending import Ending
-from warmturn.cache.keys import Line
+from warmturn.cache.held_state import HeldState
+from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import Layout
 from warmturn.cache.policies.lru import Lru
+from warmturn.cache.prefix_cache import Match, PrefixCache
 from warmturn.cache.report import causes
 from warmturn.cache.store import CountingStore
-from warmturn.cache.tier import Tier
 from warmturn.cache.turn import Turn
 from warmturn.integrations.vllm.groups import Groups
 from warmturn.integrations.vllm.messages import Found
@@ -28,11 +28,13 @@ class History:
         self._groups = groups
         layout = Layout(1, recurrent_bytes=_CHECKPOINT_TOKENS * groups.outline.has_checkpoints)
         store = CountingStore(layout, _REMEMBERED_TOKENS)
-        self._cache = Cache(layout, [Tier("ideal", layout, store, Lru())], _REMEMBERED_TOKENS // 4)
+        self._cache = PrefixCache(
+            layout, [HeldState("ideal", layout, store, Lru())], _REMEMBERED_TOKENS // 4
+        )
         self._conversations: OrderedDict[Turn, int] = OrderedDict()
         self._numbers = count(1)
 
-    def begin(self, line: Line, now_s: float) -> tuple[Turn, int]:
+    def begin(self, line: TokenKeys, now_s: float) -> tuple[Turn, int]:
         """Its turn, and the number of the conversation that it seems to go on with."""
         last = self._match(line, len(line.ids)).last
         number = self._conversations.get(last.turn) if last and last.turn else None
@@ -42,22 +44,22 @@ class History:
             self._conversations.popitem(last=False)
         return turn, number
 
-    def add(self, turn: Turn, line: Line, computed: int, offers: Offers) -> None:
+    def add(self, turn: Turn, line: TokenKeys, computed: int, offers: Offers) -> None:
         match = self._match(line, computed)
         match = replace(match, tier=None, resume=min([match.held, *offers]))
         lease, _ = self._cache.acquire(match, line.salt, turn)
         self._cache.commit(lease, line.ids[:computed], dict.fromkeys(offers, Rank.END))
         self._cache.release(lease)
 
-    def end(self, turn: Turn, line: Line, computed: int, ending: Ending, now_s: float) -> None:
+    def end(self, turn: Turn, line: TokenKeys, computed: int, ending: Ending, now_s: float) -> None:
         self._cache.end(turn, line.ids[:computed], line.salt, ending, now_s)
 
-    def fork(self, line: Line, length: int) -> int:
+    def fork(self, line: TokenKeys, length: int) -> int:
         """The last place where a checkpoint would serve both this prompt and an earlier one."""
         return self._groups.floor(min(self._match(line, length).known, length - 1))
 
     def causes(
-        self, line: Line, length: int, position: int, found: list[Found], failed_until: int
+        self, line: TokenKeys, length: int, position: int, found: list[Found], failed_until: int
     ) -> dict[str, int]:
         """Of the tokens past the position that a prompt resumed at."""
         match, floor = self._match(line, length), self._groups.floor
@@ -77,5 +79,5 @@ class History:
     def clear(self) -> None:
         self._cache.clear()
 
-    def _match(self, line: Line, length: int) -> Match:
+    def _match(self, line: TokenKeys, length: int) -> Match:
         return self._cache.lookup(line.ids[:length], line.salt, limit=length - 1)

@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from warmturn.cache.keys import Line, Paging
+from warmturn.cache.keys import Paging, TokenKeys
 from warmturn.errors import SetupError
 from warmturn.integrations.vllm.groups import Groups
 from warmturn.model.fingerprint import IMMATERIAL, file_digest
@@ -99,7 +99,7 @@ class Lines:
         versions = self._adapters.items()
         self._adapters = {key: own for key, own in versions if own.files == _stat(key.path)}
 
-    def of(self, request: Any) -> Line:
+    def of(self, request: Any) -> TokenKeys:
         ids, inputs = np.array(request.prompt_token_ids, np.int32), {}
         for feature in request.mm_features or ():
             place = feature.mm_position
@@ -116,7 +116,7 @@ class Lines:
             request.cache_salt or None,
             [self._run, adapter] if lora or self._is_apart else None,
         ]
-        return Line(ids, json.dumps(salt) if any(salt) else None, self._paging, inputs)
+        return TokenKeys(ids, json.dumps(salt) if any(salt) else None, self._paging, inputs)
 
 
 def _name_of(lora: Any) -> _Adapter:

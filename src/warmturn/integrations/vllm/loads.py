@@ -6,34 +6,33 @@ from functools import partial
 
 import numpy as np
 
-from warmturn.cache.core import Match
-from warmturn.cache.keys import Address, Line
+from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import StateClass
+from warmturn.cache.prefix_cache import Match
 from warmturn.integrations.vllm import messages as m
 from warmturn.integrations.vllm.groups import Groups
-from warmturn.kernels.step import Ints
-from warmturn.storage.codec import Pages
-from warmturn.storage.load import Load
-from warmturn.storage.record import Bytes
-from warmturn.storage.workers import Workers
-from warmturn.tiers.fetching import MOST_LOADS
-from warmturn.tiers.lower import Lower
-from warmturn.tiers.planning import Plan, nearest
-from warmturn.tiers.seeker import Seeker
+from warmturn.kernels.step import Bytes, Ints
+from warmturn.offload.codec import PageMemory
+from warmturn.offload.fetching import MOST_LOADS
+from warmturn.offload.load import Load
+from warmturn.offload.lookup import ResumePlan, nearest
+from warmturn.offload.manager import OffloadManager
+from warmturn.offload.seeker import Seeker
+from warmturn.offload.workers import Workers
 
 
 class _Staging:
     """Stands in for the device, and keeps the payloads that a load has checked."""
 
-    def __init__(self, memory: Pages):
+    def __init__(self, memory: PageMemory):
         self.buffer, self.read = memory.buffer, memory.read
-        self.payloads: dict[Address, Bytes] = {}
+        self.payloads: dict[RecordAddress, Bytes] = {}
 
-    def write(self, page: Ints, address: Address, payload: Bytes) -> None:
+    def write(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
         self.payloads[address] = self.buffer(len(payload))
         self.payloads[address][:] = payload
 
-    def in_place(self, page: Ints, address: Address) -> None:
+    def in_place(self, page: Ints, address: RecordAddress) -> None:
         return None
 
 
@@ -43,8 +42,8 @@ class Loads:
 
     def __init__(
         self,
-        line: Line,
-        lower: Lower,
+        line: TokenKeys,
+        lower: OffloadManager,
         groups: Groups,
         copier: Workers | None,
         reply: Callable[[m.Reply], None],
@@ -52,7 +51,7 @@ class Loads:
         self._lower, self._groups, self._copier, self._reply = lower, groups, copier, reply
         self._seeker, self._failed_until = Seeker(line, 0, 0, {}), 0
         self._order: m.Look | m.Fetch | None = None  # that is yet to be answered
-        self._plan: Plan
+        self._plan: ResumePlan
         self._load: Load | None = None
         self._late_at_s = 0.0
         self._staging: _Staging | None = None
@@ -77,7 +76,7 @@ class Loads:
             return
         self._order = order
         if sources := nearest(wanted, self._lower.tiers):
-            plan = Plan(_on_device(order.since), order.position, sources)
+            plan = ResumePlan(_on_device(order.since), order.position, sources)
             self._start(plan, partial(groups.page, order.tables))
         else:  # some have been evicted since the lookup
             self._fail(order, is_late=False)
@@ -114,7 +113,10 @@ class Loads:
         self._order = self._load = self._staging = None
 
     def _start(
-        self, plan: Plan, page_of: Callable[[Address], Ints], into: Pages | None = None
+        self,
+        plan: ResumePlan,
+        page_of: Callable[[RecordAddress], Ints],
+        into: PageMemory | None = None,
     ) -> None:
         self._plan = plan
         self._load, self._late_at_s = self._lower.fetcher.start(plan, page_of, into)
@@ -125,11 +127,11 @@ class Loads:
         if isinstance(order, m.Look):  # and the tiers now know better
             self._order, self._failed_until = order, max(self._failed_until, self._plan.position)
 
-    def _answer(self, order: m.Look, plan: Plan) -> None:
+    def _answer(self, order: m.Look, plan: ResumePlan) -> None:
         position, self._order = plan.position if plan.sources else 0, None
         self._reply(m.Found(order, position, plan.stored, plan.held, self._failed_until))
 
-    def _copy(self, copier: Workers, order: m.Fetch, pages: dict[Address, Ints]) -> None:
+    def _copy(self, copier: Workers, order: m.Fetch, pages: dict[RecordAddress, Ints]) -> None:
         assert self._staging
         assert self._load
         payloads, memory = self._staging.payloads, self._lower.codec.memory
@@ -148,7 +150,7 @@ class Loads:
 
         copier.submit(copy)
 
-    def _fetched(self, order: m.Fetch, plan: Plan, load: Load) -> m.Fetched:
+    def _fetched(self, order: m.Fetch, plan: ResumePlan, load: Load) -> m.Fetched:
         reused = {tier: tokens for tier, tokens in plan.reused().items() if tier != "device"}
         moved_bytes = {each.value: size for each, size in load.moved_bytes.items()}
         return m.Fetched(order.request_id, [], reused, moved_bytes, load.took_s)

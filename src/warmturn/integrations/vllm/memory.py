@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from warmturn.cache.keys import Address
+from warmturn.cache.keys import RecordAddress
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.errors import SetupError
 from warmturn.integrations.vllm.groups import Group, Groups
-from warmturn.kernels.step import Ints
-from warmturn.storage.record import Bytes
+from warmturn.kernels.step import Bytes, Ints
 
 FULL, WINDOW, RECURRENT = StateClass
 
@@ -50,22 +49,22 @@ class Memory:
     def buffer(self, size_bytes: int) -> Bytes:
         return np.empty(size_bytes, np.uint8)
 
-    def read(self, page: Ints, address: Address, payload: Bytes) -> None:
+    def read(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
         if len(page):
             np.concatenate(self._pieces(page, address), out=payload)
 
-    def write(self, page: Ints, address: Address, payload: Bytes) -> None:
+    def write(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
         end = 0
         for piece in self._pieces(page, address):
             piece[:], end = payload[end : end + len(piece)], end + len(piece)
 
-    def in_place(self, page: Ints, address: Address) -> list[Bytes] | None:
+    def in_place(self, page: Ints, address: RecordAddress) -> list[Bytes] | None:
         return self._pieces(page, address)
 
     def _rows(self, view: torch.Tensor) -> Any:
         return view.numpy()
 
-    def _pieces(self, page: Ints, address: Address) -> list[Any]:
+    def _pieces(self, page: Ints, address: RecordAddress) -> list[Any]:
         columns = zip(page.tolist(), self._columns[address.state_class], strict=True)
         return [view[block] for block, column in columns for view in column]
 
@@ -92,20 +91,20 @@ class AcceleratorMemory(Memory):
         event.record(self._module.current_stream(self._device))
         self._fence = event
 
-    def read(self, page: Ints, address: Address, payload: Bytes) -> None:
+    def read(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
         for pieces, part in _lanefuls(self._pieces(page, address), payload):
             with self._lane() as (pinned, wait):
                 torch._foreach_copy_(_cut_like(pinned, pieces), pieces, non_blocking=True)
                 wait()
                 part[:] = pinned.numpy()[: len(part)]
 
-    def write(self, page: Ints, address: Address, payload: Bytes) -> None:
+    def write(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
         for pieces, part in _lanefuls(self._pieces(page, address), payload):
             with self._lane() as (pinned, _):
                 pinned.numpy()[: len(part)] = part
                 torch._foreach_copy_(pieces, _cut_like(pinned, pieces), non_blocking=True)
 
-    def in_place(self, page: Ints, address: Address) -> None:
+    def in_place(self, page: Ints, address: RecordAddress) -> None:
         return None
 
     def side_stream(self) -> AbstractContextManager[object]:

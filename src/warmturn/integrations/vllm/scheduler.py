@@ -12,7 +12,7 @@ import numpy as np
 
 from warmturn.cache.checkpoint import Rank
 from warmturn.cache.ending import Ending, Stop
-from warmturn.cache.keys import Line
+from warmturn.cache.keys import TokenKeys
 from warmturn.cache.report import Report
 from warmturn.cache.turn import Turn
 from warmturn.integrations.vllm import messages as m
@@ -32,7 +32,7 @@ _STOPS: dict[str, Stop] = {"stop": "stop", "length": "length", "abort": "abort"}
 @dataclass(eq=False)
 class _Track:
     request: Any
-    line: Line  # as the ranks have it
+    line: TokenKeys  # as the ranks have it
     turn: Turn
     conversation: int
     arrived_s: float

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from warmturn.errors import SetupError
+from warmturn.offload.options import TierOptions
 from warmturn.sizes import parse_size
-from warmturn.tiers.options import TierOptions
 
 log = logging.getLogger(__name__)
 

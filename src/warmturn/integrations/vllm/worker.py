@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
-from warmturn.cache.keys import Address, Line
+from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import StateClass
-from warmturn.cache.shelf import Shelf
 from warmturn.cache.turn import Turn
 from warmturn.integrations.vllm import messages as m
 from warmturn.integrations.vllm.groups import Groups
 from warmturn.integrations.vllm.loads import Loads
 from warmturn.integrations.vllm.weights import WeightsWatch
 from warmturn.kernels.step import Ints
-from warmturn.storage.codec import Codec
-from warmturn.storage.folder import Folder
-from warmturn.storage.lower import RETRY_S, Context
-from warmturn.tiers.lower import FLUSH_S, TIMED_TOKENS, Lower
-from warmturn.tiers.opening import open_tiers
-from warmturn.tiers.options import TierOptions
+from warmturn.offload.codec import RecordCodec
+from warmturn.offload.folder import DiskFolder
+from warmturn.offload.manager import FLUSH_S, TIMED_TOKENS, OffloadManager
+from warmturn.offload.opening import open_tiers
+from warmturn.offload.options import TierOptions
+from warmturn.offload.tier import RETRY_S, TierContext
+from warmturn.offload.tier_index import TierIndex
 
 
 class _Pins:
@@ -46,8 +46,8 @@ class _Pins:
 
 @dataclass(frozen=True)
 class _Visit:
-    line: Line
-    turns: dict[Shelf, Turn]
+    line: TokenKeys
+    turns: dict[TierIndex, Turn]
     loads: Loads
 
 
@@ -55,10 +55,10 @@ class Worker:
     def __init__(
         self,
         groups: Groups,
-        codec: Codec,
-        context: Context,
+        codec: RecordCodec,
+        context: TierContext,
         options: TierOptions,
-        folder: Folder | None,
+        folder: DiskFolder | None,
         verifies_first: bool,
         weights: WeightsWatch,
         on_device: Callable[[], AbstractContextManager[object]],
@@ -68,7 +68,7 @@ class Worker:
         self._is_outdated = False  # its keys are those of weights that have changed
         self._groups, self._mailbox, self._folder = groups, context.mailbox, folder
         self._pins = _Pins()
-        self.lower = Lower(self._pins, codec, context, None, "store")
+        self.lower = OffloadManager(self._pins, codec, context, None, "store")
         open_tiers(self.lower, options, folder)
         for tier in self.lower.tiers:  # a thread of vLLM's that is held up holds up its others
             tier.writer.give_way()
@@ -188,7 +188,7 @@ class Worker:
                     tier.clear()
 
     def _arrive(self, order: m.Arrive) -> None:
-        line = Line(order.prompt, order.salt, self._groups.paging, order.inputs)
+        line = TokenKeys(order.prompt, order.salt, self._groups.paging, order.inputs)
         start = self._groups.floor(len(line.ids) - 1)
         turns = {
             shelf: shelf.cache.begin(line.ids, line.salt, start, order.at_s)
@@ -211,7 +211,7 @@ class Worker:
         addresses = dict.fromkeys(line.pages(StateClass.FULL, 0, end))
         for position in order.offers:
             addresses |= dict.fromkeys(self._groups.checkpoint(line, position))
-        page_of: Callable[[Address], Ints] = partial(self._groups.page, order.tables)
+        page_of: Callable[[RecordAddress], Ints] = partial(self._groups.page, order.tables)
         self._pins.store, self._pins.pages[order.number] = order.number, 0
         # What a remote tier turns out to have lost goes with the conversation's next store.
         self.lower.store(line, addresses, page_of, if_gone=lambda: None)

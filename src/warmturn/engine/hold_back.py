@@ -1,0 +1,43 @@
+"""Decides which requests wait while the pool thrashes, so that those who are warm stay warm."""
+
+import math
+
+from warmturn.cache.report import Report
+from warmturn.engine.sequence import Sequence
+from warmturn.offload.lookup import ResumePlan
+
+_THRASHING_SHARE = 0.25  # of the tokens lately computed, that had been evicted
+_KEPT = 1 - 1 / 64  # of the past, at each request
+_HALF_LIFE_S = 120
+_LEAST_TOKENS = 2048  # of those, before anything is concluded
+_CHEAP_TOKENS = 128
+
+
+class ThrashDetector:
+    def __init__(self, longest_s: float):
+        self._longest_s = longest_s
+        self._lost_tokens = self._computed_tokens = self._noted_s = 0.0
+
+    def note(self, report: Report, now_s: float) -> None:
+        """Takes that of each request that is admitted."""
+        kept, self._noted_s = _KEPT * self._fading(now_s), now_s
+        self._lost_tokens = kept * self._lost_tokens + report.computed.get("evicted", 0)
+        self._computed_tokens = kept * self._computed_tokens + sum(report.computed.values())
+
+    def may_hold(self, sequence: Sequence, now_s: float) -> bool:
+        return (
+            not sequence.furthest
+            and now_s < sequence.arrived_s + self._longest_s
+            and self._lost_tokens > _THRASHING_SHARE * self._computed_tokens
+            and self._lost_tokens * self._fading(now_s) > _LEAST_TOKENS
+        )
+
+    def _fading(self, now_s: float) -> float:
+        return math.exp2(min(0.0, self._noted_s - now_s) / _HALF_LIFE_S)
+
+
+def is_cold(sequence: Sequence, plan: ResumePlan) -> bool:
+    """Whether it is a new conversation, or most of its work would be to redo its history."""
+    tokens = sequence.length - plan.position
+    is_lost = 2 * (plan.match.known - plan.position) > tokens
+    return tokens > _CHEAP_TOKENS and (is_lost or not sequence.turn.habit.returns)

@@ -1,0 +1,99 @@
+"""What a draft is likely to gain, from how guesses have fared and what steps have taken."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+GRADES = 12
+STALE_STEPS = 64  # after which a measure is taken again, even if that is expected to lose time
+_FIRST_ODDS, _PRIOR_TRIES = 0.7, 2
+
+
+class AcceptanceRates:
+    """That a guess is right if those before it were. Its grade is its place in the draft, plus the
+    length of any match that it came from."""
+
+    def __init__(self, prior: Self | None = None):
+        """A sequence's own odds forget quickly, and lean on those of all."""
+        self._prior, self._kept = prior, 0.9 if prior else 0.99
+        self._hits, self._tries = [0.0] * GRADES, [0.0] * GRADES
+
+    def __getitem__(self, grade: int) -> float:
+        grade = min(grade, GRADES - 1)
+        prior = self._prior[grade] if self._prior else _FIRST_ODDS
+        return (self._hits[grade] + _PRIOR_TRIES * prior) / (self._tries[grade] + _PRIOR_TRIES)
+
+    def note(self, grade: int, was_right: bool) -> None:
+        grade = min(grade, GRADES - 1)
+        self._hits[grade] = self._kept * self._hits[grade] + was_right
+        self._tries[grade] = self._kept * self._tries[grade] + 1
+        if self._prior:
+            self._prior.note(grade, was_right)
+
+    def best_length(self, grade: int, most: int, cost: float) -> int:
+        """That gives the most tokens for the time. `cost` is a drafted token's, in plain ones."""
+        chance = tokens = best_rate = 1.0
+        best = 0
+        for length in range(1, most + 1):
+            chance *= self[grade + length - 1]
+            tokens += chance
+            if (rate := tokens / (1 + cost * length)) > best_rate:
+                best, best_rate = length, rate
+        return best
+
+
+@dataclass
+class _StepCosts:
+    """Of steps in which some number of sequences decode, and none prefills."""
+
+    plain_s: float  # a step without drafts
+    token_s: float = 0.0  # to draft and check one more token
+    since_plain: int = 0  # steps
+    since_drafts: int = 0
+
+
+class DraftCosts:
+    def __init__(self) -> None:
+        self.saved_s = 0.0  # what accepted tokens would have taken, less all that drafts took
+        self._costs: dict[int, _StepCosts] = {}  # by the number of sequences
+        self._token_worth_s = 0.0  # in the last step
+
+    def length(self, odds: AcceptanceRates, grade: int, most: int, sequences: int) -> int:
+        """Now and then it is none, or one more than seems best, so that no measure goes stale."""
+        costs = self._costs.get(sequences)
+        if not costs or costs.since_plain >= STALE_STEPS:
+            return 0
+        cost = costs.token_s * sequences / costs.plain_s if costs.plain_s else 0
+        tries_more = costs.since_drafts >= STALE_STEPS or costs.since_plain == STALE_STEPS // 2
+        return min(most, odds.best_length(grade, most, cost) + tries_more)
+
+    def note_step(self, drafts: Collection[int], drafting_s: float, model_s: float | None) -> None:
+        """Takes each decoding sequence's draft length. `model_s` is None if others prefilled."""
+        sequences, drafted = len(drafts), sum(drafts)
+        if model_s is not None and not drafted:
+            self._costs.setdefault(sequences, _StepCosts(model_s))
+        self.saved_s -= drafting_s
+        # Fewer sequences take no longer, so this errs towards less saved.
+        if costs := self._costs.get(max((n for n in self._costs if n <= sequences), default=0)):
+            self._token_worth_s = costs.plain_s / sequences
+            if drafted:
+                self.saved_s -= (
+                    drafted * costs.token_s if model_s is None else model_s - costs.plain_s
+                )
+        if model_s is None or not (costs := self._costs.get(sequences)):
+            return
+        if drafted:
+            each_s = max(0.0, drafting_s + model_s - costs.plain_s) / drafted
+            costs.token_s = _towards(costs.token_s, each_s, costs.plain_s / 20)
+            costs.since_plain, costs.since_drafts = costs.since_plain + 1, 0
+        else:
+            costs.plain_s = _towards(costs.plain_s, model_s, 0)
+            costs.since_plain, costs.since_drafts = 0, costs.since_drafts + 1
+
+    def note_accepted(self) -> None:
+        self.saved_s += self._token_worth_s
+
+
+def _towards(mean_s: float, sample_s: float, slack_s: float) -> float:
+    """One slow step moves it little."""
+    return mean_s + (min(sample_s, 2 * mean_s + slack_s) - mean_s) / 4 if mean_s else sample_s

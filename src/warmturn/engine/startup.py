@@ -1,0 +1,164 @@
+"""Start-up: from a model's name and the options to everything that the engine runs on."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from warmturn.chat.constraint import Constraints
+from warmturn.chat.template import ChatTemplate
+from warmturn.chat.tokenizer import Tokenizer
+from warmturn.engine.assembly import Starter
+from warmturn.engine.budget import share_out
+from warmturn.engine.cache_manager import CacheManager
+from warmturn.engine.kernel_backend import choose_kernels
+from warmturn.engine.limits import Limits, read_generation
+from warmturn.engine.models import ModelSpec, outline, read_models
+from warmturn.engine.options import EngineOptions
+from warmturn.engine.speculation.draft_model import Drafter
+from warmturn.errors import SetupError
+from warmturn.kernels.memory import release_free_heap
+from warmturn.kernels.step import KernelRunner
+from warmturn.model.config import read_config
+from warmturn.model.decoder import EMBEDDING
+from warmturn.model.fingerprint import fingerprint
+from warmturn.model.source import Source
+from warmturn.observe.feed import Feed
+from warmturn.offload.transfer import Transfers, read_transfer_config
+from warmturn.pool.memory import DeviceMemory
+from warmturn.sizes import format_size
+from warmturn.workload.trace import Server
+from warmturn.workload.tracing import Tracer, check_writable
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    limits: Limits
+    memory: DeviceMemory
+    residency: CacheManager
+    runner: KernelRunner
+    drafter: Drafter | None
+    numerics_id: str
+    feed: Feed
+    transfers: Transfers | None
+    weights_digest: Callable[[], bytes]  # of the config and the files, which it reads whole
+    _opened: ExitStack
+
+    @property
+    def residencies(self) -> list[CacheManager]:
+        return [self.residency, self.drafter.residency] if self.drafter else [self.residency]
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+def load(name: str, options: EngineOptions) -> LoadedModel:
+    if options.trace_log is not None:
+        check_writable(options.trace_log)
+    with ExitStack() as opened:
+        return _load(name, options, opened)
+
+
+def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
+    starter = Starter(options, kernels := choose_kernels(options), opened)
+    folder, transfer_config = starter.open_folder(), read_transfer_config(options.transfer_config)
+    source = Source(name)
+    config = read_config(source.folder)
+    max_model_len = options.max_model_len or config.max_positions
+    tokenizer = Tokenizer(source.folder, max_model_len)
+    template = ChatTemplate(tokenizer, options.chat_template)
+    eos = (config.eos_token_id, tokenizer.pretrained.eos_token_id, template.stop_ids)
+    generation = read_generation(source.folder, config.decoder.vocab_size, *eos)
+    if max_model_len > config.max_positions:
+        raise SetupError(
+            f"--max-model-len {max_model_len} is more than the model's {config.max_positions} "
+            "(max_position_embeddings, or its YaRN extension)"
+        )
+    release_free_heap()  # parsing a large tokenizer leaves hundreds of MiB behind
+    # A model that cannot fit is refused before its download.
+    share_out(outline(source, config, options), None, options, kernels.device, max_model_len)
+    model, draft = read_models(source, config, tokenizer, options)
+    geometry, vocab_size = model.geometry, config.decoder.vocab_size
+    can_rebuild = model.recording.replay_tokens or not geometry.layout.window
+    if options.window_offload == "rebuild" and not can_rebuild:
+        raise SetupError(
+            "--window-offload rebuild is not possible for a model with recurrent layers"
+        )
+
+    budget = share_out(model, draft, options, kernels.device, max_model_len)
+    pool_bytes = budget.pool_bytes - budget.pool_bytes % geometry.block_bytes
+    pool_tokens = bisect_right(range(1, 2**31), pool_bytes, key=geometry.request_bytes)
+    constraints = Constraints(tokenizer, template.syntax, vocab_size)
+    limits = Limits(
+        vocab_size, max_model_len, pool_tokens, pool_bytes, geometry, generation, constraints
+    )
+    _describe(model, limits, options)
+    if budget.short_bytes:
+        log.warning(
+            "Memory may run out, by up to %s, once the records of past requests have filled: "
+            "give a smaller --device-cache",
+            format_size(budget.short_bytes),
+        )
+    if not template.has_tools:
+        log.info("Tools: the chat template has no known format, so they go in the system prompt")
+    feed = Feed()
+    started, drafter, transfers = starter.start(model, pool_bytes, folder, feed), None, None
+    kernels.describe()
+    if budget.ring_bytes:
+        log.info("Rings: up to %s, in proportion to --max-num-seqs", format_size(budget.ring_bytes))
+    elif options.use_replayssm:
+        log.warning("--use-replayssm does nothing for a model without recurrent layers")
+    if draft:
+        drafter = starter.start_drafter(draft, budget, limits.context, started.runner)
+    if options.role != "both":
+        codecs = [each.residency.lower.codec for each in (started, drafter) if each]
+        transfers = Transfers(transfer_config, max(each.largest_batch_bytes for each in codecs))
+        log.info("Role: %s, with transfers at %s", options.role, transfers.name)
+    if options.trace_log is not None:
+        started.residency.tracer = tracer = Tracer(options.trace_log, _server(model, options))
+        opened.callback(tracer.close)
+    served = (*started, drafter, kernels.numerics_id, feed, transfers)
+    weights_digest = partial(fingerprint, source.folder, model.files, "")
+    return LoadedModel(tokenizer, template, limits, *served, weights_digest, opened.pop_all())
+
+
+def _server(model: ModelSpec, options: EngineOptions) -> Server:
+    geometry, layout = model.geometry, model.geometry.layout
+    return Server(
+        layout.full_bytes_per_token,
+        layout.window_bytes_per_token,
+        layout.window,
+        layout.recurrent_bytes,
+        geometry.recurrent_blocks,
+        geometry.block_bytes,
+        "float32" if model.kv_dtype_name == "float32" else "bfloat16",
+        options.max_num_batched_tokens,
+    )
+
+
+def _describe(model: ModelSpec, limits: Limits, options: EngineOptions) -> None:
+    layout, weights = limits.geometry.layout, model.weights
+    stored = model.quantization or str(weights.dtype_of(EMBEDDING)).removeprefix("torch.")
+    log.info(
+        f"Model: %s ({model.config.model_type}), {weights.parameters / 1e6:,.0f}M parameters, "
+        f"{format_size(weights.size_bytes)} in {stored}",
+        model.source.name,
+    )
+    log.info(
+        f"State: full {layout.full_bytes_per_token:,} bytes/token; "
+        f"window {layout.window_bytes_per_token:,} bytes/token"
+        + (f" over {layout.window:,} tokens" if layout.window else "")
+        + f"; recurrent {layout.recurrent_bytes:,} bytes; KV in {model.kv_dtype_name}"
+    )
+    tokens = f"{limits.pool_tokens:,}" if layout.full_bytes_per_token else "any number of"
+    caching = f"policy {options.policy}" if options.enable_prefix_caching else "prefix caching off"
+    log.info(
+        f"Pool: {format_size(limits.pool_bytes)}, which holds {tokens} tokens; "
+        f"context {limits.context:,} tokens; {caching}"
+    )

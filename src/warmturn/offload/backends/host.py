@@ -1,0 +1,54 @@
+"""Records in this process's memory."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from warmturn.kernels.step import Bytes
+
+
+class Host:
+    def __init__(self) -> None:
+        self._records: dict[str, Bytes] = {}
+        self.used_bytes: Counter[str] = Counter()
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        return [name in self._records for name in names]
+
+    def read(self, sizes: Mapping[str, int]) -> Iterator[Bytes | None]:
+        return map(self._records.get, sizes)
+
+    def opened(self, name: str) -> AbstractContextManager[Callable[[list[Bytes]], bool]]:
+        def fill(pieces: list[Bytes]) -> bool:
+            record, end = self._records.get(name), 0
+            if record is None or len(record) != sum(map(len, pieces)):
+                return False
+            for piece in pieces:
+                piece[:], end = record[end : end + len(piece)], end + len(piece)
+            return True
+
+        return nullcontext(fill)
+
+    def write(self, records: Mapping[str, Bytes]) -> None:
+        for name, record in records.items():
+            self.used_bytes[name[0]] += len(record) - len(self._records.get(name, ()))
+            self._records[name] = record
+
+    def delete(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.used_bytes[name[0]] -= len(self._records.pop(name, ()))
+
+    def names(self) -> list[str]:
+        return []
+
+    def claim(self, names: Sequence[str]) -> None:
+        """It begins empty, so all that it has is claimed."""
+
+    def take_stock(self) -> None:
+        """Likewise."""
+
+    def pushed_out(self) -> list[str]:
+        return []
+
+    def room_bytes(self) -> float:
+        return float("inf")

@@ -1,0 +1,105 @@
+"""The two ends of a hand-over, each as a tier. Their fields belong to the engine's thread."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from warmturn.cache.keys import RecordAddress, TokenKeys, page_start
+from warmturn.cache.layout import Layout, StateClass
+from warmturn.kernels.step import Bytes
+from warmturn.offload.cost import Speed
+from warmturn.offload.tier import OffloadTier, TierContext
+
+FULL, WINDOW, RECURRENT = StateClass
+
+Pull = Callable[[Mapping[str, int]], list[Bytes]]  # records by name, with their sizes
+
+
+def lacking(layout: Layout, line: TokenKeys, held: int, position: int) -> list[str]:
+    """What a server that has full KV up to `held` needs in order to resume at a position."""
+    found = line.pages(FULL, page_start(held + 1), position) if held < position else []
+    found += line.pages(WINDOW, layout.tail_start(position), position)
+    found += [line.address(RECURRENT, position)] if layout.recurrent_bytes else []
+    return [address.name for address in found]
+
+
+class _PeerBackend:
+    def __init__(self) -> None:
+        self.records: dict[str, Bytes] = {}
+        self.pulls: dict[str, list[Pull]] = {}  # any of which can bring that name
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        return [name in self.pulls for name in names]
+
+    def read(self, sizes: Mapping[str, int]) -> Iterator[Bytes | None]:
+        shares: dict[Pull, dict[str, int]] = {}
+        for name, size_bytes in sizes.items():
+            for pull in self.pulls.get(name, [])[-1:]:
+                shares.setdefault(pull, {})[name] = size_bytes
+        found = {n: r for pull, own in shares.items() for n, r in zip(own, pull(own), strict=True)}
+        return map(found.get, sizes)
+
+    def write(self, records: Mapping[str, Bytes]) -> None:
+        self.records |= records
+
+    def delete(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.records.pop(name, None)
+
+
+class PeerTier(OffloadTier):
+    """It holds only what hand-overs under way need, and tells of none of it. It is never weighed
+    against recomputing, since the point is that the decoder does not prefill."""
+
+    is_remote, needs_windows = False, True
+
+    def __init__(self, context: TierContext):
+        self._records = _PeerBackend()
+        super().__init__("peer", self._records, replace(context, announce=lambda *_: None))
+        self.read_speed = Speed(fresh_s=-1)
+        self._wanted: Counter[str] = Counter()
+
+    # On a prefill worker.
+
+    def wants(self, name: str) -> bool:
+        return name in self._wanted
+
+    def want(self, names: Collection[str]) -> None:
+        self._wanted.update(names)
+
+    def stored(self, line: TokenKeys, addresses: list[RecordAddress]) -> None:
+        self._records.delete([each.name for each in addresses if each.name not in self._wanted])
+
+    def staged(self, names: Collection[str]) -> dict[str, Bytes] | None:
+        """None while any is on its way."""
+        records = self._records.records
+        is_over = self.pending.isdisjoint(names)
+        return {name: records[name] for name in names if name in records} if is_over else None
+
+    def unwant(self, names: Collection[str]) -> None:
+        self._wanted -= Counter(names)
+        self._records.delete([name for name in names if name not in self._wanted])
+
+    # On a decoder.
+
+    def offer(self, names: Collection[str], pull: Pull) -> None:
+        for name in names:
+            self._records.pulls.setdefault(name, []).append(pull)
+        self.saw(names)
+
+    def withdraw(self, names: Collection[str], pull: Pull) -> None:
+        pulls = self._records.pulls
+        for name in names:
+            pulls[name].remove(pull)
+            if not pulls[name]:
+                del pulls[name]
+                self.present.pop(name, None)
+                self.foreign.pop(name, None)
+
+    def status(self) -> dict[str, Any]:
+        used_bytes = sum(map(len, list(self._records.records.values())))
+        return super().status() | {"used_bytes": used_bytes}
+
+    def clear(self) -> None:
+        """It has nothing that outlasts its request."""

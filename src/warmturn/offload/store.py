@@ -1,0 +1,159 @@
+"""Stores in the background. A page stays pinned until it has been staged as a record."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from typing import Protocol
+
+from warmturn.cache.keys import RecordAddress, TokenKeys
+from warmturn.cache.layout import StateClass
+from warmturn.kernels.step import Bytes, Ints
+from warmturn.offload.codec import RecordCodec
+from warmturn.offload.tier import LocalTier, OffloadTier, TierContext
+
+log = logging.getLogger(__name__)
+
+
+class PagePins(Protocol):
+    def hold(self, page: Ints) -> None: ...
+
+    def let_go(self, state_class: StateClass, page: Ints) -> None: ...
+
+    def is_foreign(self, pages: Ints) -> bool: ...
+
+
+@dataclass
+class _Batch:
+    line: TokenKeys
+    pages: dict[RecordAddress, Ints]
+    foreign: set[RecordAddress]
+    wanted: dict[OffloadTier, list[RecordAddress]]
+
+
+class StoreQueue:
+    def __init__(self, pool: PagePins, codec: RecordCodec, context: TierContext):
+        self._pool, self._codec, self._context = pool, codec, context
+        self._stager = context.make_workers("stager", 1)
+        self._unstaged: deque[_Batch] = deque()
+        self._staging_bytes: Counter[OffloadTier] = Counter()  # of those queued for each
+        self.pinning = 0  # batches that have pages pinned
+
+    def add(
+        self,
+        line: TokenKeys,
+        wanted: dict[OffloadTier, list[RecordAddress]],
+        page_of: Callable[[RecordAddress], Ints],
+    ) -> None:
+        sets = {tier: set(addresses) for tier, addresses in wanted.items()}
+        for tier, addresses in wanted.items():
+            tier.pending.update(address.name for address in addresses)
+        every = sorted(set[RecordAddress]().union(*sets.values()), key=lambda address: address.end)
+        for addresses in self._codec.batches(every):
+            pages = {address: page_of(address).copy() for address in addresses}
+            for page in pages.values():
+                self._pool.hold(page)
+            foreign = {address for address, page in pages.items() if self._pool.is_foreign(page)}
+            shares = {
+                tier: [each for each in addresses if each in own] for tier, own in sets.items()
+            }
+            self._unstaged.append(
+                _Batch(line, pages, foreign, {t: s for t, s in shares.items() if s})
+            )
+            self.pinning += 1
+        self.pump()
+
+    def pump(self, hurry: bool = False) -> None:
+        """Stages what has room. In a hurry, a tier that is behind loses its share."""
+        while self._unstaged:
+            batch = self._unstaged[0]
+            sizes = {tier: self._size_bytes(share) for tier, share in batch.wanted.items()}
+            full = [
+                t
+                for t, size in sizes.items()
+                if 0 < t.queued_bytes > self._context.queue_bytes - size
+            ]
+            if any(not (tier.is_down or (hurry and self._is_behind(tier))) for tier in full):
+                return
+            for tier, size_bytes in sizes.items():
+                if tier in full or tier.is_down:
+                    share = batch.wanted.pop(tier)
+                    tier.end_stores(share)
+                    tier.fault("dropped", "it is too far behind to take more", len(share))
+                else:
+                    tier.queued_bytes += size_bytes
+                    self._staging_bytes[tier] += size_bytes
+            self._stager.submit(partial(self._stage, self._unstaged.popleft()))
+
+    def close(self) -> None:
+        self._stager.close()
+
+    def _is_behind(self, tier: OffloadTier) -> bool:
+        """Whether its queue is of records that it has yet to write, and not of copies to come."""
+        return 2 * self._staging_bytes[tier] < tier.queued_bytes
+
+    def _stage(self, batch: _Batch) -> None:
+        """On the stager's thread."""
+        records: dict[RecordAddress, Bytes] = {}
+        try:
+            for address in {address for share in batch.wanted.values() for address in share}:
+                page, is_foreign = batch.pages[address], address in batch.foreign
+                records[address] = self._codec.encode(address, page, is_foreign)
+        except Exception:  # memory has run out, and each write fails for the lack of its records
+            log.exception("A store could not be staged")
+        self._context.mailbox.post(partial(self._unpin, batch))
+        for tier, share in batch.wanted.items():
+            write = partial(self._write, tier, share, records)
+            tier.run(tier.writer, write, partial(self._written, tier, batch.line, share))
+
+    def _unpin(self, batch: _Batch) -> None:
+        for address, page in batch.pages.items():
+            self._pool.let_go(address.state_class, page)
+        for tier, share in batch.wanted.items():
+            self._staging_bytes[tier] -= self._size_bytes(share)
+        self.pinning -= 1
+
+    def _write(
+        self, tier: OffloadTier, share: list[RecordAddress], records: dict[RecordAddress, Bytes]
+    ) -> tuple[list[RecordAddress], list[RecordAddress]]:
+        """On the tier's thread. Returns what it now has, and what of that was written."""
+        if tier.is_down:
+            raise ConnectionError("it is down")
+        kept = [address for address in share if tier.wants(address.name)]
+        keys = {address: tier.key(address.name) for address in kept}
+        if kept and tier.is_remote:  # another server may have stored them
+            for address in compress(kept, tier.backend.has(list(keys.values()))):
+                if keys.pop(address) == address.name and tier.is_mixed:  # with other numerics
+                    keys[address] = tier.second_key(address.name)
+        if keys:
+            tier.backend.write({key: records[address] for address, key in keys.items()})
+        return kept, list(keys)
+
+    def _written(
+        self,
+        tier: OffloadTier,
+        line: TokenKeys,
+        share: list[RecordAddress],
+        result: tuple[list[RecordAddress], list[RecordAddress]] | Exception,
+        took_s: float,
+    ) -> None:
+        tier.queued_bytes -= self._size_bytes(share)
+        if isinstance(result, Exception):
+            tier.fault("write", result, len(share))
+            if isinstance(tier, LocalTier):  # some may have been written
+                tier.discard(share)
+        else:
+            kept, new = result
+            tier.stored(line, kept)
+            for address in new:
+                tier.stored_bytes[address.state_class] += self._codec.payload_bytes(address)
+            if new:
+                tier.write_speed.note(self._size_bytes(new), took_s, self._context.clock())
+        tier.end_stores(share)
+        if isinstance(tier, LocalTier):
+            tier.reconcile()
+
+    def _size_bytes(self, addresses: Sequence[RecordAddress]) -> int:
+        return sum(map(self._codec.record_bytes, addresses))

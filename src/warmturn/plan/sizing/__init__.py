@@ -1,0 +1,5 @@
+"""The size of a model's state, from its `config.json` alone."""
+
+from warmturn.plan.sizing.total import Sizing, read_sizing
+
+__all__ = ["Sizing", "read_sizing"]

@@ -1,0 +1,82 @@
+"""Adds a model's layers up, over all tensor-parallel ranks."""
+
+import math
+from dataclasses import dataclass
+
+from warmturn.cache.layout import Layout
+from warmturn.errors import SetupError
+from warmturn.plan.sizing import source, stack, vllm
+from warmturn.plan.sizing.config import Config
+from warmturn.plan.sizing.mixers import DTYPE_BYTES, Layer
+
+_KV_BYTES = {"auto": 2, **DTYPE_BYTES, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
+_SSM_DTYPE = (
+    "SSM state is counted in float32. The config names no dtype for it, so vLLM keeps it in "
+    "16 bits by default, and vLLM's block size follows from that."
+)
+
+
+@dataclass(frozen=True)
+class Sizing:
+    model_type: str
+    layout: Layout  # in bytes over all ranks
+    replay_tokens: int | None  # that rebuild a window exactly, if any do
+    vllm_block_tokens: int  # vLLM's checkpoints fall on multiples of this
+    max_positions: int | None
+    notes: tuple[str, ...]  # what a user must know of how it was counted
+
+
+def read_sizing(model: str, kv_cache_dtype: str = "auto", tensor_parallel_size: int = 1) -> Sizing:
+    """`model` is a config file, a folder that holds `config.json`, or a Hugging Face id."""
+    if kv_cache_dtype not in _KV_BYTES:
+        raise SetupError(
+            f"the KV cache dtype {kv_cache_dtype!r} is not one of {', '.join(_KV_BYTES)}"
+        )
+    if tensor_parallel_size < 1:
+        raise SetupError(f"the tensor-parallel size must be 1 or more, not {tensor_parallel_size}")
+    outer, kv_bytes = Config(source.read_json(model)), _KV_BYTES[kv_cache_dtype]
+    try:
+        family, config = stack.text_config(outer)
+        layers = stack.read_layers(family, config, tensor_parallel_size)
+        layout = _layout(layers, kv_bytes, tensor_parallel_size)
+        max_positions = _max_positions(config)
+    except SetupError as error:
+        raise SetupError(f"{model}: {error}") from None
+    notes = [note for layer in layers for note in layer.notes]
+    notes += [_SSM_DTYPE for layer in layers if layer.ssm and not layer.ssm_dtype]
+    # Each sliding layer widens what the tail depends on. Recurrent state cannot go back at all.
+    replay_tokens = sum(layer.window_tokens - 1 for layer in layers if layer.window_tokens)
+    return Sizing(
+        outer.get("model_type"),
+        layout,
+        replay_tokens=None if layout.recurrent_bytes else replay_tokens or None,
+        vllm_block_tokens=vllm.block_tokens(layers, kv_bytes),
+        max_positions=max_positions,
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _layout(layers: list[Layer], kv_bytes: int, ranks: int) -> Layout:
+    layout = Layout(
+        full_bytes_per_token=math.ceil(ranks * kv_bytes * sum(layer.full for layer in layers)),
+        window_bytes_per_token=ranks * kv_bytes * sum(layer.window for layer in layers),
+        window=max((layer.window_tokens for layer in layers if layer.window_tokens), default=None),
+        recurrent_bytes=ranks * sum(layer.recurrent_bytes("float32") for layer in layers),
+    )
+    if layout == Layout(0):
+        raise SetupError("no layer keeps any state")
+    return layout
+
+
+def _max_positions(config: Config) -> int | None:
+    """YaRN may be added to a config whose `max_position_embeddings` stays as it was."""
+    names = ("max_position_embeddings", "model_max_length")
+    if not config.has(*names):
+        return None
+    positions, rope = config.size(*names), config.section("rope_scaling", "rope_parameters")
+    if rope.get("rope_type", "type") != "yarn" or not rope.has("factor"):
+        return positions
+    if not isinstance(factor := rope.get("factor"), int | float) or not 0 < factor < 2**40:
+        raise rope.error("factor", "must be a number above 0")
+    name = "original_max_position_embeddings"
+    return max(positions, int(factor * (rope.size(name) if rope.has(name) else positions)))

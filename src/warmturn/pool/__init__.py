@@ -1,0 +1,1 @@
+"""The KV cache on the device: its blocks, its pages and their memory."""

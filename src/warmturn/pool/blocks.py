@@ -1,0 +1,71 @@
+"""Allocation of pages from equal blocks, with reference counts.
+
+A page is a row of block numbers, and its first block carries its counts. Pages of different classes
+have different numbers of blocks, so one budget serves all and nothing fragments. Every method
+takes a table of distinct pages, as [page, block].
+"""
+
+import numpy as np
+
+from warmturn.kernels.step import Ints
+
+
+class StaleHandleError(RuntimeError):
+    """A page was used after it was freed. This is always a bug."""
+
+
+class BlockAllocator:
+    def __init__(self, count: int):
+        self.count = self.free = count
+        self.pinned = 0  # blocks that running requests refer to
+        self._stack = np.arange(count, dtype=np.int32)[::-1].copy()  # the first `free` are free
+        self._references = np.zeros(count, np.int32)
+        self._pins = np.zeros(count, np.int32)
+        self._generations = np.zeros(count, np.int32)
+
+    def allocate(self, pages: int, width: int) -> Ints:
+        """New pages, with no reference yet."""
+        if pages * width > self.free:
+            raise RuntimeError("pages were allocated without making room")
+        self.free -= pages * width
+        return self._stack[self.free : self.free + pages * width][::-1].reshape(pages, width).copy()
+
+    def refer(self, table: Ints, pin: bool = False) -> None:
+        heads = table[:, :1]
+        self._references[heads] += 1
+        if pin:
+            self.pinned += int(np.count_nonzero(self._pins[heads] == 0)) * table.shape[1]
+            self._pins[heads] += 1
+
+    def release(self, table: Ints, pin: bool = False) -> int:
+        """Returns how many blocks that freed."""
+        if not table.size:
+            return 0
+        heads = table[:, 0]
+        if pin:
+            self._pins[heads] -= 1
+            self.pinned -= int(np.count_nonzero(self._pins[heads] == 0)) * table.shape[1]
+        left = self._references[heads] - 1
+        if left.min() < 0:
+            raise StaleHandleError("a free page was released")
+        self._references[heads] = left
+        freed = table[left == 0]
+        if freed.size:
+            self._reclaim(freed)
+        return int(freed.size)
+
+    def is_shared(self, page: Ints) -> bool:
+        return bool(page.size and self._references[page[0]] > 1)
+
+    def generations(self, table: Ints) -> Ints:
+        """How often each page's first block has been freed."""
+        return self._generations[table[:, :1]]
+
+    def check(self, table: Ints, generations: Ints) -> None:
+        if (self.generations(table) != generations).any():
+            raise StaleHandleError("a page was freed while a handle referred to it")
+
+    def _reclaim(self, table: Ints) -> None:
+        self._generations[table[:, 0]] += 1
+        self._stack[self.free : self.free + table.size] = table.ravel()[::-1]
+        self.free += table.size

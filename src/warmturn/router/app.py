@@ -1,0 +1,185 @@
+"""The router's routes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+
+from warmturn.errors import RequestError, SetupError
+from warmturn.protocol.body import Generate, Shape
+from warmturn.protocol.completions.bodies import Chat, Completion
+from warmturn.protocol.limits import load
+from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.responses.body import Responses
+from warmturn.router.address import Address
+from warmturn.router.reading import Reading
+from warmturn.router.relay import Relay, forwarded, target
+from warmturn.router.replica import Replica
+from warmturn.router.router import Router
+from warmturn.server import inspection
+from warmturn.server.browsers import guard_against_browsers
+from warmturn.server.errors import handle_errors
+from warmturn.server.reading import bytes_of, limit_headers, off_the_loop
+from warmturn.server.shutdown import handle_shutdown
+
+BODIES: dict[str, type[Generate]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completion,
+    "/v1/messages": Messages,
+    "/v1/responses": Responses,
+}
+_BROADCAST_S = 60
+_GLANCED_BYTES = 256 << 10  # in about a millisecond
+
+
+class _Joining(Shape):
+    url: str
+    role: str = "both"
+
+
+def create_app(router: Router, populate: Callable[[], object]) -> FastAPI:
+    """`populate` gives it its first replicas, once it has started."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        router.start()
+        populate()
+        try:
+            await router.get_ready()
+            for refusal in router.replicas.refusals():
+                raise refusal
+            yield
+        finally:
+            await router.close()
+
+    app, access = FastAPI(openapi_url=None, lifespan=lifespan), router.options.access
+    app.include_router(_inference(router), dependencies=[Depends(access.check_user)])
+    app.include_router(_operation(router), dependencies=[Depends(access.check_explainer)])
+    handle_errors(app)
+    handle_shutdown(app)
+    guard_against_browsers(app, router.options.browser_rules)
+    limit_headers(app)
+
+    @app.get("/health")
+    async def health() -> Response:
+        if not router.candidates():
+            raise RequestError("no replica is available", code="unavailable")
+        return JSONResponse({"status": "ok"})
+
+    return app
+
+
+def _inference(router: Router) -> APIRouter:
+    routes = APIRouter()
+
+    async def relay(request: Request, read: Callable[[bytes], Awaitable[Reading]]) -> Response:
+        data = await bytes_of(request)
+        if router.in_flight >= router.options.max_queued_requests:
+            raise RequestError("the queue is full (--max-queued-requests)", code="queue_full")
+        return Relay(router, request, data, await read(data))
+
+    async def generate(request: Request) -> Response:
+        kind = BODIES[request.scope["route"].path]
+
+        def read(data: bytes) -> Reading:
+            return router.reader.glance(kind, data, request)
+
+        return await relay(request, lambda data: off_the_loop(read, data, _GLANCED_BYTES))
+
+    for path in BODIES:
+        routes.post(path)(generate)
+
+    @routes.post("/v1/cache_hints")
+    async def cache_hints(request: Request) -> Response:
+        answers = await _broadcast(router, request)
+        status, body = max(answers, key=lambda each: (each[0] == 200, bool(each[1].get("known"))))
+        return JSONResponse(body, status)
+
+    @routes.post("/tokenize")
+    @routes.post("/detokenize")
+    @routes.api_route("/v1/{path:path}", methods=["GET", "POST", "DELETE"])
+    async def any_other(request: Request) -> Response:
+        steps = request.path_params.get("path", "").split("/")
+        if ".." in steps:
+            raise RequestError("Not Found", code="not_found")
+        reading = Reading(stored_id=steps[1] if steps[0] == "responses" and steps[1:] else None)
+        if reading.stored_id and request.method == "DELETE":
+            with suppress(RequestError):
+                router.reader.responses.delete(router.options.access.salt(request), steps[1])
+        return await relay(request, lambda _: asyncio.sleep(0, reading))
+
+    return routes
+
+
+def _operation(router: Router) -> APIRouter:
+    routes, options = APIRouter(dependencies=[Depends(router.recorder.catch_up)]), router.options
+    access = options.access
+    routes.include_router(inspection.routes(router.monitor, router.status, access))
+    operator, admin = ([Depends(check)] for check in (access.check_operator, access.check_admin))
+
+    @routes.get("/cache", dependencies=operator)
+    async def cache() -> Response:
+        return JSONResponse(await router.status())
+
+    @routes.post("/reset_prefix_cache", dependencies=admin)
+    async def reset_prefix_cache(request: Request) -> Response:
+        status, body = max(await _broadcast(router, request), key=lambda each: each[0])
+        if status == 200:
+            router.recorder.reset()
+            for replica in router.replicas.all.values():
+                replica.guessed.clear("device")
+        return JSONResponse(body, status)
+
+    @routes.get("/replicas", dependencies=operator)
+    async def replicas() -> Response:
+        return JSONResponse({"replicas": (await router.status())["replicas"]})
+
+    async def address(request: Request) -> Address:
+        """Whoever adds a replica gets others' prompts. No web page can send JSON here."""
+        if not (options.is_open or options.access.admin_key):
+            raise RequestError("changing the replicas needs --admin-key", code="invalid_api_key")
+        if not request.headers.get("content-type", "").startswith("application/json"):
+            raise RequestError("the content type must be application/json")
+        body = _Joining.of(load(await bytes_of(request)))
+        try:
+            return Address.parse(body.url, body.role)
+        except SetupError as error:
+            raise RequestError(str(error), param="url") from error
+
+    @routes.post("/replicas", dependencies=admin)
+    async def add(request: Request) -> Response:
+        router.replicas.add(await address(request))
+        await router.get_ready()
+        return await replicas()
+
+    @routes.post("/replicas/remove", dependencies=admin)
+    async def remove(request: Request) -> Response:
+        if not router.replicas.remove(url := (await address(request)).url):
+            raise RequestError(f"{url} was never added, or was found by a name", code="not_found")
+        return await replicas()
+
+    return routes
+
+
+async def _broadcast(router: Router, request: Request) -> list[tuple[int, dict[str, Any]]]:
+    data, headers = await bytes_of(request), forwarded(router, request)
+
+    async def ask(replica: Replica) -> tuple[int, dict[str, Any]]:
+        try:
+            sent = router.client.post(
+                target(replica, request), data=data, headers=headers, allow_redirects=False
+            )
+            async with asyncio.timeout(_BROADCAST_S), sent as response:
+                with suppress(RequestError):
+                    return response.status, load(await response.read())
+                return response.status, {}
+        except (aiohttp.ClientError, TimeoutError):
+            return 503, {"error": {"message": "a replica did not answer", "code": "unavailable"}}
+
+    if not (replicas := [each for each in router.replicas.all.values() if not each.fault]):
+        raise RequestError("no replica is available", code="unavailable")
+    return await asyncio.gather(*map(ask, replicas))

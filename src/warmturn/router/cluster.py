@@ -1,0 +1,150 @@
+"""The replicas and the router as a Ray Serve application. Ray places, restarts and scales them."""
+
+import asyncio
+import math
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import httpx
+import ray
+from fastapi import FastAPI
+from ray import serve
+
+from warmturn.errors import SetupError
+from warmturn.router.address import Address
+from warmturn.router.app import create_app
+from warmturn.router.options import RouterOptions
+from warmturn.router.replicas import DISCOVER_S
+from warmturn.router.router import Router
+from warmturn.router.watching import PATIENCE_S
+
+_STOP_S = 30  # beyond the drain, for a server to flush its stores
+_QUIET = {"enable_access_log": False}
+# The server ends when its input does, so it cannot outlive an actor that is killed.
+_SERVER = """
+import os, signal, sys, threading
+from warmturn.cli import main
+end = lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM))
+threading.Thread(target=end, daemon=True).start()
+main()
+"""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Of the replicas."""
+
+    arguments: Sequence[str]  # of `warmturn serve`
+    least: int
+    most: int
+    target_requests: int  # on each, above which Ray adds one
+    cpus: float
+    gpus: float
+    disk_dir: str | None
+    is_local: bool
+    shutdown_timeout_s: float
+    variables: Mapping[str, str] = field(repr=False)
+
+
+class Server:
+    """A `warmturn serve`, which the router reaches directly."""
+
+    def __init__(self, spec: Spec):
+        host = "127.0.0.1" if spec.is_local else ray.util.get_node_ip_address()
+        command = [sys.executable, "-c", _SERVER, "serve", *spec.arguments]
+        # `__del__` drains it while it still answers the router, so none of that is left to it.
+        command += ["--host", host, "--port", "0", "--shutdown-timeout", "0"]
+        self._drain_s = spec.shutdown_timeout_s
+        if spec.disk_dir:  # one that is restarted has the rank of the one that it replaces
+            folder = f"replica-{serve.get_replica_context().rank.rank}"
+            command += ["--disk-dir", str(Path(spec.disk_dir) / folder)]
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, **spec.variables},
+            text=True,
+            errors="replace",
+        )
+        log, line = self._process.stderr or (), ""
+        for line in log:
+            sys.stderr.write(line)
+            if ready := re.search(r"Ready on (\S+)", line):
+                break
+        else:
+            raise SetupError(line.removeprefix("warmturn: ").strip())
+        threading.Thread(target=sys.stderr.writelines, args=(log,), daemon=True).start()
+        key = {"x-api-key": spec.variables["WARMTURN_API_KEY"]}
+        self._url, self._target = ready[1], spec.target_requests
+        self._client = httpx.AsyncClient(base_url=self._url, headers=key, trust_env=False)
+
+    async def url(self) -> str:
+        return self._url
+
+    async def check_health(self) -> None:
+        (await self._client.get("/health")).raise_for_status()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"busy": await self._requests() / self._target}
+
+    async def _requests(self) -> int:
+        status = (await self._client.get("/cache")).json()
+        return int(status["running"] + status["waiting"])
+
+    async def __del__(self) -> None:
+        with suppress(httpx.HTTPError, AttributeError):
+            until_s = time.monotonic() + self._drain_s
+            await asyncio.sleep(DISCOVER_S)  # until the router has missed it
+            while time.monotonic() < until_s and await self._requests():
+                await asyncio.sleep(0.2)
+        self._process.terminate()
+        await asyncio.to_thread(self._process.wait)
+
+
+def replicas_needed(context: Any) -> tuple[float, dict[str, Any]]:
+    """Requests do not pass through Ray's handles, so it is told how busy the replicas are."""
+    busy = (context.aggregated_metrics or {}).get("busy")
+    return math.ceil(sum(busy.values())) if busy else context.target_num_replicas, {}
+
+
+def application(spec: Spec, options: RouterOptions) -> Any:
+    count: dict[str, Any] = {"num_replicas": spec.least}
+    if spec.most > spec.least:
+        bounds = {"min_replicas": spec.least, "max_replicas": spec.most}
+        count = {"autoscaling_config": bounds | {"policy": {"policy_function": replicas_needed}}}
+    servers = serve.deployment(
+        name="replica",
+        ray_actor_options={"num_cpus": spec.cpus, "num_gpus": spec.gpus},
+        health_check_period_s=2,
+        graceful_shutdown_timeout_s=spec.shutdown_timeout_s + _STOP_S,
+        logging_config=_QUIET,
+        **count,
+    )(Server)
+
+    def build() -> FastAPI:
+        router, handle = Router(options), serve.get_deployment_handle("replica")
+
+        async def discover() -> list[Address]:
+            asked = handle.broadcast("url")
+            urls = await asked.results_async(timeout_s=PATIENCE_S, return_exceptions=True)
+            return [Address.parse(url) for url in urls if isinstance(url, str)]
+
+        return create_app(router, lambda: router.replicas.follow("Ray", discover))
+
+    ingress = serve.deployment(
+        name="router",
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=2 * options.max_queued_requests,
+        graceful_shutdown_timeout_s=spec.shutdown_timeout_s + _STOP_S,
+        logging_config=_QUIET,
+    )(serve.ingress(build)())
+    return ingress.bind(servers.bind(spec))

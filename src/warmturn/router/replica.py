@@ -1,0 +1,227 @@
+"""All that the router knows of one replica, and what it bids for a request."""
+
+import asyncio
+import errno
+import logging
+import math
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import aiohttp
+
+from warmturn.cache.keys import KEY_TOKENS, TokenKeys
+from warmturn.cache.layout import Layout, StateClass
+from warmturn.router.address import Address
+from warmturn.router.choice import Bid
+from warmturn.router.identity import Identity
+from warmturn.router.index import TIERS, Costs, Index, Key, Search
+
+log = logging.getLogger(__name__)
+
+_UNMEASURED_TOKEN_S = 1e-3
+_SILENCE_S = 30  # after which a request is given up, once its replica is down
+_PLAIN = Costs(Layout(1), {"device": 0.0})
+
+
+@dataclass(eq=False)
+class Flight:
+    """A request at a replica."""
+
+    line: TokenKeys
+    settled: int
+    tokens: int  # that it is expected to compute there
+    sent_s: float
+    due_s: float  # of its first token. Infinite for a stream, which shows when that comes
+    resume: int = 0  # where those begin
+    elsewhere: int = 0  # that another could have resumed at, if that is further
+    prefilled_s: float = math.inf
+    has_begun: bool = False
+    _deadline: asyncio.Timeout | None = None
+
+    @asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        """Around a wait for the replica, which `give_up_at` can end with a TimeoutError."""
+        async with asyncio.timeout(None) as self._deadline:
+            try:
+                yield
+            finally:
+                self._deadline = None
+
+    def give_up_at(self, when_s: float) -> None:
+        if self._deadline and not self._deadline.expired():
+            due_s = self._deadline.when()
+            self._deadline.reschedule(when_s if due_s is None else min(when_s, due_s))
+
+    def is_queued(self, now_s: float) -> bool:
+        return now_s < min(self.due_s, self.prefilled_s)
+
+    def queued_before(self, end: int, now_s: float) -> int:
+        return min(self.tokens, max(0, end - self.resume)) if self.is_queued(now_s) else 0
+
+
+@dataclass(eq=False)
+class Replica:
+    address: Address
+    index: Index  # from its events
+    guessed: Index  # from what it was sent, where its events do not say
+    remote: Index  # which replicas of one model and numerics share
+    role: str
+    inexact_remotes: list[Index] = field(default_factory=list)  # that --reuse-inexact lets it load
+    source: Literal["events", "zmq", "memory"] = "memory"
+    layout: Layout = _PLAIN.layout
+    replay_tokens: int | None = None
+    fault: str | None = "it has not answered yet"
+    identity: Identity = field(default_factory=Identity)  # when it last answered
+    first_root: str | None = None  # of its model, since the fleet's model last changed
+    salted_routes: frozenset[str] | None = None  # if its bodies need the tenant as `cache_salt`
+    is_draining: bool = False
+    lost: asyncio.Event = field(default_factory=asyncio.Event)
+    flights: set[Flight] = field(default_factory=set)
+    counts: Counter[str] = field(default_factory=Counter)
+    _status: dict[str, Any] = field(default_factory=dict)
+    _others: tuple[int, int] = (0, 0)  # tokens and sequences that did not come through here
+    _promises: set[Flight] = field(default_factory=set)  # that its events may be yet to show
+
+    @property
+    def url(self) -> str:
+        return self.address.url
+
+    @property
+    def token_s(self) -> float | None:
+        return self._status.get("prefill_s_per_token")
+
+    @property
+    def tiers(self) -> dict[str, Any]:
+        return dict(self._status.get("tiers", {}))
+
+    def bid(self, line: TokenKeys, usual_token_s: float | None, now_s: float) -> "Bid[Replica]":
+        token_s = self.token_s or usual_token_s or _UNMEASURED_TOKEN_S
+        shared = {each: _shared(line, each) for each in self._promises}
+        options = [(length, 0.0) for length in shared.values()]
+        options += Search(line, [self.guessed], _PLAIN).options()
+        byte_s = {
+            name: tier.get("load_s_per_byte") or 0.0
+            for name, tier in self.tiers.items()
+            if name in TIERS and tier.get("up", True)
+        }
+        replay_s = self.replay_tokens and self.replay_tokens * token_s
+        costs = Costs(self.layout, _PLAIN.byte_s, replay_s or None)
+        options += Search(line, [self.index], costs).options()
+        if len(byte_s) > 1:
+            every = replace(costs, byte_s=byte_s)
+            indexes = [self.index, self.remote, *self.inexact_remotes]
+            options += Search(line, indexes, every).options()
+        best = max([(0, 0.0), *options], key=lambda each: each[0] * token_s - each[1])
+        coming = sum(each.queued_before(end, now_s) for each, end in shared.items())
+        return Bid(self, token_s, self._wait_s(token_s, now_s), *best, shared_s=coming * token_s)
+
+    def begin(self, flight: Flight) -> None:
+        self.flights.add(flight)
+        if len(flight.line.ids):
+            self._promises.add(flight)
+
+    def end(self, flight: Flight, is_served: bool, now_s: float) -> None:
+        """`settle` must follow if it was served."""
+        self.flights.discard(flight)
+        flight.prefilled_s = min(flight.prefilled_s, now_s)
+        if not is_served:
+            self._promises.discard(flight)
+
+    def settle(self, flight: Flight, line: TokenKeys, settled: int, counted: int | None) -> None:
+        """Takes its whole prompt, and the replica's own count of those tokens."""
+        flight.line, flight.settled = line, settled
+        self.counts.update(requests=1, prompt_tokens=len(line.ids))
+        self.index.touch(line)
+        if self.source == "memory" or counted not in (None, len(line.ids)):
+            self._promises.discard(flight)
+            self._guess(flight)
+        elif settled % KEY_TOKENS and not self.layout.recurrent_bytes:
+            # Events tell only of whole pages, and a short conversation may have none of its own.
+            self.index.add(StateClass.FULL, "device", [Key.at(line, settled)])
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether there are events that must have been sent, and may not have been read."""
+        return any(each.prefilled_s < math.inf for each in self._promises)
+
+    def catch_up(self, until_s: float) -> None:
+        """All its events from before then have been read."""
+        for flight in [each for each in self._promises if each.prefilled_s < until_s]:
+            self._promises.remove(flight)
+            # vLLM's say nothing that can be placed of what follows blocks from before they began.
+            if self.source == "zmq" and self.index.masks.keys().isdisjoint(flight.line.chain()):
+                self._guess(flight)
+
+    def forget(self) -> None:
+        """It has emptied its cache, so what it has served is not to be guessed at either."""
+        self.index.clear(*TIERS)
+        self.guessed.clear(*TIERS)
+        self._promises = {each for each in self._promises if each.prefilled_s == math.inf}
+
+    def hear(self, status: dict[str, Any], flights: set[Flight]) -> None:
+        """Takes its `/cache`, and the flights that it may have counted there."""
+        tokens = status["queued_tokens"] - sum(len(each.line.ids) for each in flights)
+        sequences = status["running"] + status["waiting"] - len(flights)
+        self._status, self._others = status, (max(0, tokens), max(0, sequences))
+
+    def fail(self, cause: object) -> None:
+        if self.fault != (fault := str(cause) or type(cause).__name__):
+            log.warning("Replica %s is down: %s", self.url, fault)
+        self.fault = fault
+        self.lost.set()
+        # One that has closed its port has died, and its requests break by themselves, or it is
+        # shutting down, and finishing them.
+        has_closed = isinstance(cause, aiohttp.ServerDisconnectedError) or (
+            isinstance(cause, OSError) and cause.errno in (errno.ECONNREFUSED, errno.ECONNRESET)
+        )
+        now_s = asyncio.get_running_loop().time()
+        for flight in self.flights:
+            flight.give_up_at(now_s + _SILENCE_S * (flight.has_begun or has_closed))
+
+    def describe(self) -> dict[str, Any]:
+        state = "down" if self.fault else "draining" if self.is_draining else "up"
+        return {
+            "url": self.url,
+            "role": self.role,
+            "state": state,
+            "fault": self.fault,
+            "known_by": self.source,
+            "in_flight": len(self.flights),
+            "queued_tokens": self._queued_tokens(time.monotonic()),
+            "index_keys": len(self.index.masks) + len(self.guessed.masks),
+        } | {name: self.counts[name] for name in ("requests", "prompt_tokens", "resyncs")}
+
+    def _queued_tokens(self, now_s: float) -> int:
+        return self._others[0] + sum(each.tokens for each in self.flights if each.is_queued(now_s))
+
+    def _wait_s(self, token_s: float, now_s: float) -> float:
+        tokens = self._queued_tokens(now_s)
+        slots = self._status.get("max_num_seqs", math.inf)
+        if (ahead := len(self.flights) + self._others[1] + 1 - slots) <= 0:
+            return tokens * token_s
+        # One that runs is taken to have as long to go as it has had, and at least a second.
+        age_s = max([1.0, *(now_s - each.sent_s for each in self.flights)])
+        return float(tokens * token_s + ahead / slots * age_s)
+
+    def _guess(self, flight: Flight) -> None:
+        if not flight.settled:
+            return
+        pages = enumerate(flight.line.chain(), 1)
+        keys = [Key(digest, page * KEY_TOKENS, b"") for page, digest in pages]
+        self.guessed.add(StateClass.FULL, "device", [*keys, Key.at(flight.line, flight.settled)])
+
+
+def _shared(line: TokenKeys, flight: Flight) -> int:
+    limit, settled = max(0, len(line.ids) - 1), flight.settled
+    if settled <= limit and line.digest(settled) == flight.line.digest(settled):
+        return settled
+    pages = range(min(limit, len(flight.line.ids)) // KEY_TOKENS)
+    ends = range(KEY_TOKENS, (len(pages) + 1) * KEY_TOKENS, KEY_TOKENS)
+    return KEY_TOKENS * bisect_left(
+        ends, True, key=lambda e: line.digest(e) != flight.line.digest(e)
+    )

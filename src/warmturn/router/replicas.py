@@ -1,0 +1,199 @@
+"""The replicas that there are, as they come and go."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from dataclasses import replace
+from functools import partial
+from itertools import product, takewhile
+
+from warmturn.errors import SetupError
+from warmturn.router.address import Address
+from warmturn.router.identity import Identity
+from warmturn.router.index import Index
+from warmturn.router.replica import Replica
+from warmturn.router.watching import CHECK_S, Watcher
+
+log = logging.getLogger(__name__)
+
+Discover = Callable[[], Awaitable[Iterable[Address]]]
+
+DISCOVER_S = 2.0
+
+
+class Replicas:
+    """They all serve one model: that of the first, until none that serves it is left."""
+
+    def __init__(
+        self,
+        most_keys: int,
+        watcher: Callable[[Replica], Watcher],
+        on_new_model: Callable[[], None],
+    ):
+        self._most_keys, self._watcher = most_keys, watcher
+        self._on_new_model = on_new_model
+        self._model = Identity()
+        # What the remote tier holds of each kind of state, with a server that writes that kind.
+        self._remotes: dict[Hashable, tuple[Identity, Index]] = {}
+        self.all: dict[str, Replica] = {}  # by URL
+        self._watchers: dict[str, tuple[Watcher, asyncio.Task[None]]] = {}
+        self._wanted: dict[str, set[str]] = {}  # the URLs that each source gave last
+        self._finders: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._sweeper = asyncio.create_task(self._sweep())
+
+    def add(self, address: Address) -> None:
+        if address.is_name:
+            self.follow(address.url, address.resolve)
+        else:
+            self._want(address.url, [address])
+
+    def follow(self, source: str, discover: Discover) -> None:
+        if source not in self._finders:
+            tried = asyncio.Event()
+            finder = self._find(discover, partial(self._want, source), source, tried)
+            self._finders[source] = asyncio.create_task(finder), tried
+
+    def remove(self, url: str) -> bool:
+        """It takes no more requests, and is forgotten once it has none. False if it is unknown."""
+        if finder := self._finders.pop(url, None):
+            finder[0].cancel()
+        is_known = bool(finder) or url in self._wanted
+        self._want(url, [])
+        del self._wanted[url]
+        return is_known
+
+    async def admit(self, replica: Replica) -> None:
+        """Call when a replica has given its identity. Raises if its model is another.
+
+        One that is down still counts for the model that it had, or else a fault would hand the
+        clients to the wrong one. A prefill worker serves only decoders that take its state."""
+        own = replica.identity
+        replica.first_root = replica.first_root or own.root
+        if replica.role != "prefill":
+            if not self._model.names:  # so that the one that was given first decides
+                for url in list(takewhile(replica.url.__ne__, self._watchers)):
+                    if url in self._watchers:
+                        await self._watchers[url][0].has_tried.wait()
+            if difference := self._difference(replica):
+                if any(map(self._serves_the_model, self.all.values())):
+                    raise SetupError(difference)
+                log.warning("The replicas now serve another model: %s", min(own.names))
+                self._model = own
+                for each in self.all.values():
+                    each.first_root = each.identity.root
+                self._on_new_model()
+            known = self._model if self._model.names else own
+            self._model = replace(known, model_digest=known.model_digest or own.model_digest)
+        if own.fingerprint:
+            replica.remote = self._remotes.setdefault(own.state_kind, (own, Index(0)))[1]
+        else:  # it has no lower tier
+            replica.remote = Index(0)
+        self._share_keys()
+        self._warn_of_mismatches(replica)
+
+    def _warn_of_mismatches(self, replica: Replica) -> None:
+        known = [each for each in self.all.values() if each.identity.fingerprint]
+        for decoder, worker in product(known, repeat=2):
+            is_pair = (decoder.role, worker.role) == ("decode", "prefill")
+            is_new = is_pair and replica in (decoder, worker)
+            if is_new and not decoder.identity.takes_state_from(worker.identity):
+                log.warning(
+                    "Decoder %s does not use worker %s, which has other weights, another KV dtype "
+                    "or other numerics",
+                    decoder.url,
+                    worker.url,
+                )
+
+    def _difference(self, replica: Replica) -> str | None:
+        """Machines may keep one model in different folders, so only a change of folder counts."""
+        if (root := replica.identity.root) not in (None, replica.first_root, self._model.root):
+            return f"it has restarted with the model in {root!r}"
+        return replica.identity.difference(self._model)
+
+    def _serves_the_model(self, replica: Replica) -> bool:
+        counts = replica.identity.names and replica.role != "prefill" and not replica.is_draining
+        return bool(counts) and not self._difference(replica)
+
+    def refusals(self) -> list[SetupError]:
+        """Of the replicas that can never be used with the router's options."""
+        return [
+            SetupError(f"cannot use {url}: {watcher.refusal}")
+            for url, (watcher, _) in self._watchers.items()
+            if watcher.refusal
+        ]
+
+    async def have_been_tried(self) -> None:
+        for _, tried in list(self._finders.values()):
+            await tried.wait()
+        for watcher, _ in list(self._watchers.values()):
+            await watcher.has_tried.wait()
+
+    def close(self) -> None:
+        tasks = [each[0] for each in self._finders.values()]
+        for task in (self._sweeper, *tasks, *(each[1] for each in self._watchers.values())):
+            task.cancel()
+
+    def _want(self, source: str, addresses: Iterable[Address]) -> None:
+        by_url = {address.url: address for address in addresses}
+        self._wanted[source] = set(by_url)
+        for url, address in by_url.items():
+            if url not in self.all:
+                replica = Replica(address, Index(0), Index(0), Index(0), address.role)
+                watcher, self.all[url] = self._watcher(replica), replica
+                self._watchers[url] = watcher, asyncio.create_task(watcher.run())
+        wanted = set[str]().union(*self._wanted.values())
+        for url, replica in self.all.items():
+            replica.is_draining = url not in wanted
+        self._share_keys()
+
+    def _share_remotes(self) -> None:
+        """A kind of state is forgotten once no replica would load it."""
+        used: set[Hashable] = set()
+        for replica in self.all.values():
+            taken = {
+                kind: index
+                for kind, (writer, index) in self._remotes.items()
+                if replica.identity.takes_state_from(writer)
+            }
+            replica.inexact_remotes = [i for i in taken.values() if i is not replica.remote]
+            used.update(taken)
+        self._remotes = {kind: each for kind, each in self._remotes.items() if kind in used}
+
+    def _share_keys(self) -> None:
+        self._share_remotes()
+        indexes = [index for each in self.all.values() for index in (each.index, each.guessed)]
+        indexes += (index for _, index in self._remotes.values())
+        for index in indexes:
+            index.most_keys = max(1, self._most_keys // len(indexes))
+            index.trim()
+
+    async def _find(
+        self,
+        discover: Discover,
+        want: Callable[[Iterable[Address]], None],
+        source: str,
+        tried: asyncio.Event,
+    ) -> None:
+        """While the source fails, those that it gave last stay."""
+        is_failing = False
+        while True:
+            try:
+                want(await discover())
+                is_failing = False
+            except Exception as error:
+                if not is_failing:
+                    log.warning("Cannot find the replicas of %s: %s", source, error)
+                is_failing = True
+            tried.set()
+            await asyncio.sleep(DISCOVER_S)
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_S)
+            for url in [u for u, each in self.all.items() if each.is_draining and not each.flights]:
+                del self.all[url]
+                watcher, task = self._watchers.pop(url)
+                task.cancel()
+                watcher.has_tried.set()
+                log.info("Replica %s has been removed", url)
+            self._share_keys()

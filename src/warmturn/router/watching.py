@@ -1,0 +1,203 @@
+"""Keeps what is known of one replica true: its health, its queue and its events."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from warmturn.errors import SetupError
+from warmturn.observe.feed import PAGE_EVENTS
+from warmturn.router import events, salting, vllm_events
+from warmturn.router.identity import Identity
+from warmturn.router.index import Index
+from warmturn.router.reading import Reader
+from warmturn.router.replica import Replica
+
+log = logging.getLogger(__name__)
+
+CHECK_S, PATIENCE_S = 0.5, 5.0
+_POLL_S, _SNAPSHOT_S = 4, 120.0
+
+
+class Watcher:
+    def __init__(
+        self,
+        replica: Replica,
+        client: aiohttp.ClientSession,
+        key: str | None,
+        tenant_header: str | None,
+        reader: Reader,
+        admit: Callable[[Replica], Awaitable[None]],
+    ):
+        self._key, self._admit = key, admit
+        self.refusal: salting.NoSaltError | None = None
+        self._replica, self._client, self._reader = replica, client, reader
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        self._tenant_header = tenant_header
+        self.has_tried = asyncio.Event()
+
+    async def run(self) -> None:
+        """Whatever goes wrong, the replica is down until it has been met afresh."""
+        replica = self._replica
+        while True:
+            try:
+                await self._check()
+                follow = await self._meet()
+                replica.fault = self.refusal = None
+                replica.lost.clear()
+                log.info("Replica %s is up, and known by %s", replica.url, replica.source)
+                self.has_tried.set()
+                async with asyncio.TaskGroup() as group:
+                    tasks = [group.create_task(each()) for each in (self._keep_checking, *follow)]
+                    await replica.lost.wait()
+                    for task in tasks:
+                        task.cancel()
+            except Exception as error:  # another server can answer anything
+                self.refusal = error if isinstance(error, salting.NoSaltError) else None
+                replica.fail(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
+            self.has_tried.set()
+            await asyncio.sleep(CHECK_S)
+
+    async def _check(self) -> None:
+        """A server that has no such route has still answered."""
+        if (status := (await self._get("/health", PATIENCE_S))[0]) >= 500:
+            raise ConnectionError(f"/health answered {status}")
+
+    async def _keep_checking(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_S)
+            await self._check()
+            if self._replica.source != "events":  # which would show a restart
+                await self._check_model()
+
+    async def _check_model(self) -> None:
+        """It may have been restarted between two checks."""
+        was = self._replica.identity
+        with suppress(TimeoutError):
+            status, body = await self._get("/identity" if was.epoch else "/v1/models", PATIENCE_S)
+            if status != 200:
+                return
+            now = Identity.of_warmturn(body, self._key) if was.epoch else Identity.of_models(body)
+            if (now.epoch, now.root) != (was.epoch, was.root) or now.difference(was):
+                raise ConnectionError("it has been restarted")
+
+    async def _meet(self) -> list[Callable[[], Any]]:
+        replica = self._replica
+        replica.guessed = Index(replica.guessed.most_keys)  # it may have been restarted
+        for path in ("/health", "/v1/models"):
+            if (await self._get(path, PATIENCE_S))[0] != 404:
+                break
+        else:
+            raise SetupError("it has neither /health nor /v1/models: is the URL's path right?")
+        status, said = await self._get("/identity", _SNAPSHOT_S)
+        if status == 200 and "model_digest" in said:
+            return await self._meet_warmturn(said)
+        return await self._meet_other(refuses_key=status in (401, 403))
+
+    async def _meet_warmturn(self, said: dict[str, Any]) -> list[Callable[[], Any]]:
+        replica, given = self._replica, self._replica.address.role
+        if (said["tenant_header"] or "").lower() != (self._tenant_header or "").lower():
+            raise SetupError("its --tenant-header is not the router's")
+        if given not in ("both", said["role"]):
+            raise SetupError(f"its --role is {said['role']}, and not {given}")
+        replica.role, replica.salted_routes = said["role"], None
+        replica.identity = Identity.of_warmturn(said, self._key)
+        await self._admit(replica)
+        if replica.role == "decode" and not replica.identity.handover_key:
+            log.warning(
+                "Decoder %s prefills for itself: a hand-over between machines needs --admin-key",
+                replica.url,
+            )
+        await self._reader.learn(partial(self._json, "/tokenizer", _SNAPSHOT_S))
+        start = await self._take_snapshot()
+        await self._ask_status()
+        if start is None:
+            log.warning("Replica %s tells of its cache only to an --admin-key", replica.url)
+            replica.source, replica.index = "memory", Index(replica.index.most_keys)
+            return [self._keep_asking_status]
+        replica.source = "events"
+        return [partial(self._follow, start), self._keep_asking_status]
+
+    async def _meet_other(self, refuses_key: bool) -> list[Callable[[], Any]]:
+        """Also a warmturn replica that refuses the router's key, and so tells nothing more."""
+        replica = self._replica
+        status, models = await self._get("/v1/models", PATIENCE_S)
+        identity, refuses_key = Identity.of_models(models), refuses_key or status in (401, 403)
+        if replica.address.role != "both":
+            raise SetupError(f"it did not say that its --role is {replica.address.role}")
+        if self._tenant_header:
+            if refuses_key and identity.make in (None, "warmturn"):
+                raise SetupError("it refuses the key, so its tenants may share: see --replica-key")
+            make = "vllm" if replica.address.events else identity.make
+            openapi = (await self._get("/openapi.json", PATIENCE_S))[1]
+            replica.salted_routes = salting.salted_routes(make, openapi)
+        replica.identity, replica.role = identity, "both"
+        await self._admit(replica)
+        if replica.address.events:
+            replica.source = "zmq"
+            return [partial(vllm_events.follow, replica)]
+        if refuses_key:
+            log.warning("Replica %s refuses the key for its events: see --replica-key", replica.url)
+        replica.source, replica.index = "memory", Index(replica.index.most_keys)
+        return []
+
+    async def _take_snapshot(self) -> int | None:
+        """Returns the number of the next event, or None if the replica refuses to tell."""
+        path = f"/cache/snapshot?most={self._replica.index.most_keys}"
+        status, snapshot = await self._get(path, _SNAPSHOT_S)
+        if status == 401:
+            return None
+        if snapshot.get("epoch") != self._replica.identity.epoch:
+            raise ConnectionError(f"it has been restarted, or gives no snapshot ({status})")
+        await events.take_snapshot(self._replica, snapshot)
+        return int(snapshot["next"])
+
+    async def _follow(self, start: int) -> None:
+        replica = self._replica
+        while True:
+            asked_s, wait_s = time.monotonic(), 0 if replica.is_behind else _POLL_S
+            path = f"/cache/events?start={start}&wait_s={wait_s}"
+            page = await self._json(path, _POLL_S + PATIENCE_S)
+            if page["missed"] or page["epoch"] != replica.identity.epoch:
+                replica.counts.update(resyncs=1)
+                start = await self._take_snapshot() or 0
+                continue
+            for event in page["events"]:
+                events.take_event(replica, event)
+            start = page["next"]
+            if len(page["events"]) < PAGE_EVENTS:
+                replica.catch_up(asked_s)
+
+    async def _ask_status(self) -> None:
+        flights = set(self._replica.flights)
+        with suppress(TimeoutError):  # it answers between steps, and one can be long
+            status = await self._json("/cache", PATIENCE_S)
+            self._replica.hear(status, flights | self._replica.flights)
+
+    async def _keep_asking_status(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_S)
+            await self._ask_status()
+
+    async def _json(self, path: str, timeout_s: float) -> dict[str, Any]:
+        status, body = await self._get(path, timeout_s)
+        if status != 200:
+            raise ConnectionError(f"{path.partition('?')[0]} answered {status}")
+        return body
+
+    async def _get(self, path: str, timeout_s: float) -> tuple[int, dict[str, Any]]:
+        url = self._replica.url + path
+        async with (
+            asyncio.timeout(timeout_s),
+            self._client.get(url, headers=self._headers, allow_redirects=False) as response,
+        ):
+            data = await response.read()
+        with suppress(msgspec.DecodeError):
+            return response.status, msgspec.json.decode(data, type=dict)
+        return response.status, {}

@@ -1,0 +1,1 @@
+"""Disaggregated prefill: a decoder has its prompts computed by a prefill worker."""

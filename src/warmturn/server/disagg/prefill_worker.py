@@ -1,0 +1,176 @@
+"""The routes of `--role prefill`."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+from fastapi import APIRouter, Depends, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from warmturn import request as internal
+from warmturn.cache.keys import TokenKeys
+from warmturn.cache.report import Report
+from warmturn.engine.choice import AcceptedRequest
+from warmturn.engine.loop import EngineLoop
+from warmturn.errors import RequestError
+from warmturn.kernels.step import Bytes
+from warmturn.offload.peer import PeerTier, lacking
+from warmturn.protocol.limits import SALT_CHARACTERS, check
+from warmturn.server.access import Access, is_from_this_machine
+from warmturn.server.disagg.messages import PREFIXES, TICK_S, Order, Prefilled, Push
+from warmturn.server.exchange import Exchange
+from warmturn.server.reading import bytes_of, off_the_loop
+
+T = TypeVar("T")
+
+_POLL_S = 0.002
+_SALT_CHARACTERS = 25 * SALT_CHARACTERS  # a tenant and a salt, escaped as JSON
+
+
+class _Stream(Response):
+    """Its body's clean-up runs as soon as the client hangs up."""
+
+    def __init__(self, body: Callable[[Receive], AsyncIterator[bytes]]):
+        super().__init__()
+        self._body = body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        with suppress(RequestError):
+            async for chunk in self._body(receive):
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+class PrefillRole:
+    def __init__(self, engine: EngineLoop, access: Access):
+        loaded, self._access = engine.loaded, access
+        assert loaded.transfers
+        self._engine, self._transfers = engine, loaded.transfers
+        self._held: list[dict[str, Bytes]] = []
+
+    def routes(self) -> APIRouter:
+        routes, loaded = APIRouter(dependencies=[Depends(self._check)]), self._engine.loaded
+
+        @routes.post("/handover")
+        async def prefill(request: Request) -> Response:
+            order = await _read(request, Order)
+            check(len(order.salt or ""), _SALT_CHARACTERS, "characters", "salt")
+            if order.fingerprint != loaded.residency.lower.codec.fingerprint.hex():
+                raise RequestError("the prefill worker has other weights, or another KV dtype")
+            offers = {at: r for at, r in order.boundaries.items() if 0 < at <= len(order.prompt)}
+            prompt, sampling = (
+                internal.Prompt(order.prompt, offers),
+                internal.Sampling(max_tokens=0),
+            )
+            accepted = loaded.limits.accept(internal.Request(prompt, sampling, order.salt))
+            return _Stream(lambda receive: self._serve(order, accepted, receive))
+
+        @routes.post("/handover/push")
+        async def push(request: Request) -> Response:
+            order = await _read(request, Push)
+            if not (self._access.operator_key or _is_here(order.peer)):
+                raise _needs_key()
+            held = (each for each in self._held if all(name in each for name in order.names))
+            if not (order.names and (records := next(held, None))):
+                raise RequestError("those records are not held here", code="not_found")
+            given = [records[name] for name in order.names], order.peer, order.address
+            try:
+                await asyncio.to_thread(self._transfers.send, *given)
+            except OSError as error:
+                raise RequestError(str(error), code="unavailable") from error
+            return Response()
+
+        return routes
+
+    async def _check(self, request: Request) -> None:
+        await self._access.check_admin(request)
+        if not (self._access.operator_key or is_from_this_machine(request)):
+            raise _needs_key()
+
+    async def _serve(
+        self, order: Order, accepted: AcceptedRequest, receive: Receive
+    ) -> AsyncIterator[bytes]:
+        engine, limits = self._engine, self._engine.loaded.limits
+        line, gone = TokenKeys(accepted.prompt, order.salt), asyncio.create_task(_hang_up(receive))
+        shares = await asyncio.to_thread(lambda: list(self._shares(order, line)))
+
+        async def until(task: asyncio.Future[T]) -> AsyncIterator[bytes]:
+            while not task.done():
+                await asyncio.wait((task, gone), timeout=TICK_S, return_when="FIRST_COMPLETED")
+                if gone.done():
+                    raise RequestError("the decoder hung up", code="cancelled")
+                yield b"\n"
+
+        async def stage() -> tuple[dict[str, Bytes], Report]:
+            # Decoders that are slow to take theirs must not fill this server's memory.
+            while sum(len(r) for each in self._held for r in each.values()) > limits.pool_bytes:
+                await asyncio.sleep(TICK_S / 10)
+            exchange = Exchange(engine, [accepted], lambda: asyncio.shield(gone), False)
+            (report,) = [each.report async for each in exchange.outputs() if each and each.report]
+            return {name: record for each in shares for name, record in await staged(*each)}, report
+
+        async def staged(prefix: str, peer: PeerTier, names: list[str]) -> list[tuple[str, Bytes]]:
+            while (found := await engine.ask(lambda _: peer.staged(names))) is None:
+                await asyncio.sleep(_POLL_S)
+            return [(prefix + name, record) for name, record in found.items()]
+
+        def tell_each(method: Callable[[PeerTier, list[str]], None]) -> None:
+            for _, peer, names in shares:
+                method(peer, names)
+
+        engine.call(lambda _: tell_each(PeerTier.want))
+        staging, records = asyncio.create_task(stage()), None
+        try:
+            async for tick in until(staging):
+                yield tick
+            records, report = staging.result()
+            self._held.append(records)
+            answer = Prefilled(list(records), report.reused, report.computed)
+            yield msgspec.json.encode(answer) + b"\n"
+            await gone
+        finally:
+            staging.cancel()
+            self._held = [each for each in self._held if each is not records]
+            engine.call(lambda _: tell_each(PeerTier.unwant))
+
+    def _shares(self, order: Order, line: TokenKeys) -> Iterator[tuple[str, PeerTier, list[str]]]:
+        """What is lacking of the model's state, and of the drafter's if both have the same."""
+        asked = (order.fingerprint, order.held), (order.draft_fingerprint, order.draft_held)
+        sides = zip(PREFIXES, self._engine.loaded.residencies, asked, strict=False)
+        for prefix, residency, (fingerprint, held) in sides:
+            codec, peer = residency.lower.codec, residency.lower.peer
+            if peer and fingerprint == codec.fingerprint.hex():
+                yield prefix, peer, lacking(codec.geometry.layout, line, held, len(line.ids))
+
+
+def _is_here(peer: str) -> bool:
+    """Whether that Transfer Engine is on this machine: only its addresses can be bound to."""
+    try:
+        address = ipaddress.IPv4Address(peer.rpartition(":")[0])
+        with socket.socket() as probe:
+            probe.bind((str(address), 0))
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _needs_key() -> RequestError:
+    return RequestError("a hand-over between machines needs --admin-key", code="invalid_api_key")
+
+
+async def _hang_up(receive: Receive) -> dict[str, str]:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    return {"type": "http.disconnect"}
+
+
+async def _read(request: Request, kind: type[T]) -> T:
+    try:
+        return await off_the_loop(msgspec.json.Decoder(kind).decode, await bytes_of(request))
+    except msgspec.DecodeError as error:
+        raise RequestError(str(error)) from error

@@ -1,5 +1,0 @@
-"""The size of a model's state, from its `config.json` alone."""
-
-from warmturn.sizing.total import Sizing, read_sizing
-
-__all__ = ["Sizing", "read_sizing"]

@@ -1,1 +1,0 @@
-"""The bytes behind the cache core."""

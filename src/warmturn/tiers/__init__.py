@@ -1,1 +1,0 @@
-"""The tiers below a device, whoever owns it: opening them, storing, and choosing what to load."""

@@ -1,0 +1,56 @@
+"""What the tests of more than one server share."""
+
+import random
+import string
+
+import httpx
+
+from tests.support.server import wait_for
+from warmturn.router.address import Address
+from warmturn.router.index import Index
+from warmturn.router.replica import Replica
+
+SMALL = ("--device", "cpu", "--threads", "1", "--device-cache", "64MiB")
+
+
+def words(length, seed=None):
+    return "".join(random.Random(seed).choices(string.ascii_lowercase + "   ", k=length))
+
+
+def chat(server, messages, headers=None, **fields):
+    """The response, with its body as `data` and its replica as `replica`."""
+    body = {"messages": messages, "max_tokens": 4, "temperature": 0, "ignore_eos": True} | fields
+    url = f"{server.url}/v1/chat/completions"
+    response = httpx.post(url, json=body, headers=headers, timeout=120)
+    assert response.status_code == 200, response.text
+    response.data, response.replica = response.json(), response.headers.get("x-warmturn-replica")
+    return response
+
+
+def cached(response):
+    return response.data["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def go_on(messages, length=20):
+    return [
+        *messages,
+        {"role": "assistant", "content": "Yes."},
+        {"role": "user", "content": words(length)},
+    ]
+
+
+def replicas(router, **headers):
+    listed = httpx.get(f"{router.url}/replicas", headers=headers, timeout=120).json()["replicas"]
+    return {each["url"]: each for each in listed}
+
+
+def wait_until_known(router, url, send):
+    """Sends something past the router, and waits until that has heard of it."""
+    before = replicas(router)[url]["index_keys"]
+    result = send()
+    wait_for(lambda: replicas(router)[url]["index_keys"] != before)
+    return result
+
+
+def lone_replica(url="http://replica", most_keys=1 << 20):
+    return Replica(Address.parse(url), Index(most_keys), Index(most_keys), Index(most_keys), "both")
