@@ -12,12 +12,10 @@ import numpy as np
 from benchmarks import models, servers
 from warmturn.cache.checkpoint import SPACING_TOKENS, Rank
 from warmturn.cache.ending import Ending
-from warmturn.cache.held_state import HeldState
 from warmturn.cache.layout import Layout
 from warmturn.cache.policies.named import POLICIES
 from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.store import CountingStore
-from warmturn.engine.engine import Engine
 from warmturn.engine.job import Job
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.startup import load
@@ -30,7 +28,8 @@ rng = np.random.default_rng(0)
 def bookkeeping_share(folder, conversations):
     """The scheduler, cache and pool's share of the time, in multi-turn chats that fill the pool."""
     options = EngineOptions(device="cpu", device_cache=POOL_BYTES)
-    engine, spent = Engine(load(str(folder), options), options), Counter()
+    loaded = load(str(folder), options)
+    engine, spent = loaded.make_engine(), Counter()
 
     def timed(function):
         def wrapper(*arguments):
@@ -44,7 +43,7 @@ def bookkeeping_share(folder, conversations):
 
         return wrapper
 
-    for name in ("overdue", "schedule", "advance", "remove"):
+    for name in ("admit", "schedule", "advance", "remove"):
         setattr(engine.scheduler, name, timed(getattr(engine.scheduler, name)))
     seconds = {"prefill": Counter(), "decode": Counter()}
     for _ in range(16 // conversations):
@@ -55,9 +54,7 @@ def bookkeeping_share(folder, conversations):
                 request = Request(
                     Prompt(history), Sampling(max_tokens=48, temperature=0, ignore_eos=True)
                 )
-                job = Job(
-                    engine.loaded.limits.accept(request), lambda o, h=history: h.extend(o.token_ids)
-                )
+                job = Job(loaded.limits.accept(request), lambda o, h=history: h.extend(o.token_ids))
                 engine.add(job)
             while not engine.is_idle:
                 prefilled, spent["seconds"] = engine.scheduler.counters["prefill_tokens"], 0
@@ -69,14 +66,14 @@ def bookkeeping_share(folder, conversations):
                     else "prefill"
                 )
                 seconds[kind].update(step=time.perf_counter() - start, cache=spent["seconds"])
-    engine.loaded.close()
+    loaded.close()
     return {kind: each["cache"] / each["step"] for kind, each in seconds.items()}
 
 
 def lookup_s(layout, tokens=200_000, turn_tokens=400):
     """A hit on a conversation of many turns, each with the checkpoints that a chat leaves."""
-    tier = HeldState("device", layout, CountingStore(layout, 1 << 60), POLICIES["adaptive"]())
-    cache, ids = PrefixCache(layout, [tier]), rng.integers(0, 100_000, tokens, np.int32)
+    cache = PrefixCache(layout, CountingStore(layout, 1 << 60), POLICIES["adaptive"]())
+    ids = rng.integers(0, 100_000, tokens, np.int32)
     for start in range(0, tokens, turn_tokens):
         prompt, end = start + turn_tokens // 2, start + turn_tokens
         offers = {at: Rank.SPACING for at in range(start + 1, end) if at % SPACING_TOKENS == 0}

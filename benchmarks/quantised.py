@@ -67,14 +67,16 @@ def logprobs(folder, quantization, chunks):
     """The rows that llama-perplexity counts: those of each chunk's second half but its last."""
     options = EngineOptions(device="cpu", quantization=quantization, max_num_seqs=PROMPT)
     with closing(load(str(folder), options)) as loaded:
-        scheduler = Scheduler(loaded.residency, options)
+        cache, offload, kernels = loaded.parts
+        scheduler = Scheduler(cache, offload, options)
         for ids in chunks:
             scheduler.add(sequence := Sequence(ids, PROMPT, score_prompt=True), 0)
+            scheduler.admit(0)
             batch = scheduler.schedule(0)
-            logits, log_totals = loaded.runner.run([chunk for _, chunk in batch])
+            logits = kernels.run([chunk for _, chunk in batch])
             scheduler.advance(batch)
             scheduler.remove(sequence, None, 0)
-            yield (logits - log_totals[:, None])[PROMPT // 2 : PROMPT - 1]
+            yield (logits.values - logits.log_totals[:, None])[PROMPT // 2 : PROMPT - 1]
 
 
 def size_bytes(folder, quantization):

@@ -42,7 +42,7 @@ def test_none_means_the_default(llm):
 
 
 def test_closed_engine_frees_its_memory_and_refuses(llm):
-    memory = weakref.ref(llm._loop.loaded.memory.tensor)
+    memory = weakref.ref(llm._loop.loaded.parts.offload.codec.memory.tensor)
     llm.close()
     assert memory() is None
     with pytest.raises(RequestError, match="closed"):
@@ -50,7 +50,7 @@ def test_closed_engine_frees_its_memory_and_refuses(llm):
 
 
 def test_fault_in_a_step_fails_requests_and_does_not_hang_them(llm):
-    llm._loop.loaded.runner.run = lambda chunks: 1 / 0
+    llm._loop.loaded.parts.kernels.run = lambda chunks: 1 / 0
     for _ in range(2):
         with pytest.raises(RequestError, match="ZeroDivisionError"):
             llm.complete("x")

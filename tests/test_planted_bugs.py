@@ -9,7 +9,7 @@ from tests.support.simulation import Simulation
 from warmturn.cache.layout import Layout
 from warmturn.engine.cache_manager import CacheManager
 from warmturn.kernels.step import PAGE_TOKENS
-from warmturn.offload.load import Load
+from warmturn.offload.load import Reads
 from warmturn.pool.blocks import StaleHandleError
 from warmturn.pool.pages import PagePool
 
@@ -53,7 +53,7 @@ BUGS = [
 
 
 def let_a_cancelled_load_land(monkeypatch):
-    monkeypatch.setattr(Load, "abandon", lambda load: None)
+    monkeypatch.setattr(Reads, "abandon", lambda load: None)
 
 
 def skip_the_checksum(monkeypatch):

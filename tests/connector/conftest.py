@@ -24,8 +24,9 @@ def weights(tmp_path):
 def start(monkeypatch, weights):
     """Takes a model's name, and the connector's options. It ends the last engine first."""
     engines = []
-    for module in ("lookup", "fetching"):  # there is no model, so prefill costs next to nothing
-        monkeypatch.setattr(f"warmturn.offload.{module}.ALLOWANCE_S", 30.0)
+    monkeypatch.setattr(
+        "warmturn.offload.cost.ALLOWANCE_S", 30.0
+    )  # there is no model, so prefill costs next to nothing
 
     def start(model, version="0.32.0", blocks=200, change=lambda config: None, **settings):
         if engines:

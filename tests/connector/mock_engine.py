@@ -20,7 +20,7 @@ import torch
 
 from tests.connector import mock_modules
 
-STEP_TOKENS, HASH_TOKENS, POISON = 80, 8, 0xEE
+BACKGROUND_STEP_TOKENS, HASH_TOKENS, POISON = 80, 8, 0xEE
 
 
 @dataclass(eq=False)
@@ -253,7 +253,7 @@ class Engine:
             assert local + tokens < request.num_tokens
             found, needed = self._cached(request, local), self._needed(local + tokens)
             # With some to spare, so that requests that have loaded can never all be stuck.
-            spare = len(self.groups) * (STEP_TOKENS // 8 + 2) * (len(self.loading) + 1)
+            spare = len(self.groups) * (BACKGROUND_STEP_TOKENS // 8 + 2) * (len(self.loading) + 1)
             if len(needed) + spare > len(self.pool.free):
                 return False
             request.tables, request.num_computed_tokens = [{} for _ in self.groups], local + tokens
@@ -299,7 +299,9 @@ class Engine:
         """Allocates its next step, and names the blocks that it will fill, as sparsely as vLLM."""
         start, last = request.num_computed_tokens, request.num_prompt_tokens - 1
         marks = {last - last % self.grain, request.shared_prefix_boundary}
-        end = min(start + STEP_TOKENS, request.num_tokens, *(at for at in marks if at > start))
+        end = min(
+            start + BACKGROUND_STEP_TOKENS, request.num_tokens, *(at for at in marks if at > start)
+        )
         needed = self._needed(end, start)
         for group, table in enumerate(request.tables):
             kept = {*needed, *self._needed(start)}

@@ -32,7 +32,7 @@ def text(length, seed=0):
 
 
 def tier(engine, name, rank=0):
-    return next(each for each in engine.workers[rank]._worker.lower.tiers if each.name == name)
+    return next(each for each in engine.workers[rank]._worker.offload.tiers if each.name == name)
 
 
 def records(folder, letter):
@@ -102,7 +102,7 @@ def test_store_that_waits_only_for_its_copies_survives_a_shortage_of_blocks(star
     monkeypatch.setattr("warmturn.offload.codec.BATCH_BYTES", 1000)
     engine = start("full", blocks=90, host_cache="1MiB")
     worker, gate = engine.workers[0]._worker, Gate(engine.workers[0]._memory, "read")
-    worker.lower.stores._context = replace(worker.lower.context, queue_bytes=2000)
+    worker.offload._stores._context = replace(worker.offload._context, queue_bytes=2000)
     for seed in range(2):
         engine.add(text(900, seed))
     engine.step_until(lambda: gate.reached.is_set() and worker._is_hurried)
@@ -134,7 +134,7 @@ def test_hit_is_where_every_rank_can_resume(start, tmp_path, way):
     for length in (100, 200, 300):
         engine.ask(text(length))
     assert engine.metric("warmturn:capacity_bytes") == 2 << 20
-    assert tier(engine, "disk").shelf.capacity_bytes == 1 << 20
+    assert tier(engine, "disk").index.capacity_bytes == 1 << 20
     engine.close()
     records(tmp_path / "rank-0", "r")[2].unlink()
     records(tmp_path / "rank-1", "r")[1].unlink()
@@ -157,7 +157,7 @@ def test_record_that_goes_between_lookup_and_load_gives_a_recompute(start, versi
 
 @each_way
 def test_slow_load_holds_up_no_step_and_is_given_up(start, tmp_path, monkeypatch, way):
-    monkeypatch.setattr("warmturn.offload.fetching.PATIENCE_S", 0.2)
+    monkeypatch.setattr("warmturn.offload.manager._TIMEOUT_S", 0.2)
     engine = start("window", disk_dir=tmp_path, **way)
     engine.ask(text(200), 2)
     engine.reset()
@@ -184,7 +184,7 @@ def test_cancelled_load_gives_its_blocks_back_and_never_lands(start, tmp_path):
     engine.settle()
     before = engine.memories[0].copy()
     gate.open()
-    mailbox = engine.workers[0]._worker.lower.context.mailbox
+    mailbox = engine.workers[0]._worker.offload._context.mailbox
     done = []
     for _ in range(2):  # one for each reader, after its own task
         tier(engine, "disk").readers.submit(partial(mailbox.post, partial(done.append, 1)))
@@ -196,7 +196,7 @@ def test_slow_tier_is_passed_over_when_recomputing_is_faster(start, tmp_path, mo
     engine = start("full", disk_dir=tmp_path)
     engine.ask(text(200), 3)
     engine.reset()
-    monkeypatch.setattr("warmturn.offload.lookup.ALLOWANCE_S", 0.05)
+    monkeypatch.setattr("warmturn.offload.cost.ALLOWANCE_S", 0.05)
     disk = tier(engine, "disk")
     disk.read_speed.note(1, 100, disk._context.clock())
     assert engine.ask(text(200)).report["computed"]["cheaper_than_loading"] == 192

@@ -8,10 +8,10 @@ HISTORY = tokens(100)
 
 def corrupt(rig, state_class, value):
     """Overwrites a page that the history's last checkpoint needs."""
-    held = rig.loaded.residency.device.held
+    held = rig.cache.prefix_cache.state.nodes
     last = held[max(held, key=lambda node: node.end)]
     span = {"full": last.full, "window": last.window, "recurrent": last.checkpoint.recurrent}
-    rig.loaded.memory.tensor[span[state_class].table[-1].tolist()] = value
+    rig.memory.tensor[span[state_class].table[-1].tolist()] = value
 
 
 def audited(rig):
@@ -25,7 +25,7 @@ def test_sound_hits_pass_and_leave_nothing_behind(make_rig):
     assert audited(rig) == (0, 0)
     second = rig.run(first.history + tokens(9))
     free_bytes = rig.pool.free_bytes
-    rig.engine.idle.step()
+    rig.engine.step()
     rig.run(tokens(1), max_tokens=0, salt="interrupts")
     assert audited(rig) == (1, 0)
     assert rig.counters["audit_tokens"] == len(second.prompt)

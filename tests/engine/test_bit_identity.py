@@ -46,8 +46,8 @@ def test_random_trees_match_lone_cold_runs_through_lower_tiers(family, make_rig,
             options["window_offload"] = ["auto", "store", "rebuild"][seed % 3]
         rig = make_rig(family, kernels="native", **options)
         trees.assert_same_as_cold(trees.grow_tree(rig, random.Random(seed // 2), 20), cold)
-        loaded += sum(tier.loaded_bytes.total() for tier in rig.lower.tiers)
-        assert not any(tier.faults["damaged"] for tier in rig.lower.tiers)
+        loaded += sum(tier.loaded_bytes.total() for tier in rig.offload.tiers)
+        assert not any(tier.faults["damaged"] for tier in rig.offload.tiers)
         rig.close()
     assert loaded
 

@@ -17,8 +17,8 @@ from warmturn.cache.layout import StateClass
 from warmturn.cache.returns import Returns
 from warmturn.dialogue import Dialogue, Message
 from warmturn.engine import machine
-from warmturn.engine.background import PLANS_BYTES
 from warmturn.engine.budget import BOOKKEEPING_MIB
+from warmturn.engine.footprint import LAST_TURNS_BYTES
 from warmturn.observe import conversations, feed, journal
 from warmturn.observe.turn import Change
 from warmturn.offload import tier
@@ -142,7 +142,7 @@ def test_names_in_a_remote_tier_keep_within_their_share(monkeypatch):
     remote = tier.OffloadTier("remote", None, context)
     with measured() as kept:
         for number in range(100_000):
-            remote.saw([f"f100000-{number:016x}-{number:032x}"])
+            remote.mark_present([f"f100000-{number:016x}-{number:032x}"])
     assert kept.mib * SCALE < BOOKKEEPING_MIB["remote_names"]
 
 
@@ -167,7 +167,7 @@ def test_idle_plans_keep_within_their_share(make_rig, template_of):
     with measured() as kept:
         for number in range(8):
             begin(number, 20)
-    assert PLANS_BYTES >> 20 == BOOKKEEPING_MIB["idle_plans"] > kept.mib
-    assert len(rig.engine.idle) == 3
+    assert LAST_TURNS_BYTES >> 20 == BOOKKEEPING_MIB["idle_plans"] > kept.mib
+    assert rig.engine.pending_idle_work == 3
     rig.rest()
     assert rig.counters["idle_prefill_tokens"]

@@ -25,7 +25,7 @@ def begin(rig, name, hint=None):
 
 def is_warm(rig, messages):
     ids = rig.loaded.template.render(Conversation(messages=messages).dialogue()).token_ids
-    return rig.loaded.residency.cache.lookup(np.array(ids, np.int32)).resume > 500
+    return rig.cache.prefix_cache.lookup(np.array(ids, np.int32)).resume > 500
 
 
 def crowd(rig, hint=None, count=20):

@@ -74,8 +74,7 @@ def test_nobody_is_held_once_the_pressure_is_over(make_busy, relief):
     if relief == "time":
         rig.now_s += 3600
     else:
-        residency = rig.loaded.residency
-        residency.cache.make_room(residency.device, lambda: rig.pool.capacity_bytes // 2)
+        rig.cache.prefix_cache.make_room(lambda: rig.pool.capacity_bytes // 2)
     cold = rig.submit(tokens(400))
     rig.step(10)
     assert len(cold.reply) == 8

@@ -17,7 +17,7 @@ NEXT_TURN = 60  # bytes, which are tokens here, of the next message and its mark
 @pytest.fixture
 def rig_for(make_rig, template_of, monkeypatch):
     """Its pool holds about that many of the conversations below."""
-    monkeypatch.setattr("warmturn.offload.lookup.ALLOWANCE_S", 30.0)
+    monkeypatch.setattr("warmturn.offload.cost.ALLOWANCE_S", 30.0)
 
     def rig_for(family, conversations, **options):
         options |= {"chat_template": template_of("qwen3"), "window_offload": "store"}
@@ -88,7 +88,7 @@ def test_longer_rewrite_takes_only_room_that_is_worth_less(other, is_whole, make
     size_bytes = make_rig("llama").pool.geometry.request_bytes(4500)
     rig = make_rig("llama", chat_template=template, device_cache=size_bytes)
     ask(rig, first := [user("b" * 2000)], max_tokens=1, name="b")
-    rig.engine.idle.clear()
+    rig.engine._idle_prefiller.clear(rig.now_s)
     messages = begin(rig, "a", pause_s=300)
     if other:
         rig.engine.hint(None, "b", other)
@@ -117,8 +117,8 @@ def test_request_that_arrives_during_its_load_takes_the_room(rig_for):
     readers, held = rig.tier("host").readers, []
     readers.submit = held.append
     while not held:
-        rig.engine.idle.step()
-    assert (rig.engine.idle.step(), rig.engine.patience_s) == (False, 0.1)
+        rig.engine.step()
+    assert (rig.engine.step(), rig.engine.poll_timeout_s) == (False, 0.1)
     del readers.submit
     ask(rig, [user("c" * 3000)], "", name="c", hint=Hint(math.inf), **OFF)
     for task in held:

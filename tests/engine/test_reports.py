@@ -59,7 +59,7 @@ def test_what_a_prefill_worker_has_just_computed_is_not_reused(
     here, prefill, reused, computed, make_rig, monkeypatch
 ):
     """The host tier stands in for the worker."""
-    monkeypatch.setattr("warmturn.offload.lookup.ALLOWANCE_S", 30.0)
+    monkeypatch.setattr("warmturn.offload.cost.ALLOWANCE_S", 30.0)
     rig, prompt = make_rig("llama", host_cache="8MiB"), tokens(200)
     rig.run(prompt[:-1], max_tokens=0)
     rig.engine.reset_cache()

@@ -50,10 +50,32 @@ def test_distribution_matches_transformers(options, processors):
     assert np.abs(found - expected).max() < 0.025
 
 
+def generate(one, logits, count):
+    token_ids = []
+    for _ in range(count):
+        token_ids.append(one.sample(logits))
+        one.append(token_ids[-1])
+    return token_ids
+
+
+def test_sampling_ahead_gives_the_same_tokens_and_changes_nothing():
+    options = {
+        "temperature": 1,
+        "seed": 3,
+        "frequency_penalty": 1,
+        "min_tokens": 4,
+        "stop_ids": [1],
+    }
+    one, ahead = sampler(**options), []
+    for _ in range(20):
+        ahead.append(one.sample(LOGITS, ahead=ahead))
+    assert ahead == generate(one, LOGITS, 20) == generate(sampler(**options), LOGITS, 20)
+
+
 def test_seed_repeats_and_choices_differ():
     def draws(**options):
         one = sampler(temperature=1, **options)
-        return [one.sample(LOGITS) for _ in range(30)]
+        return generate(one, LOGITS, 30)
 
     assert draws(seed=-5) == draws(seed=-5) != draws(seed=-5, choice=1)
     assert draws() != draws()
@@ -71,7 +93,7 @@ def test_seed_repeats_and_choices_differ():
 )
 def test_greedy_with_adjustments(options, expected):
     one, logits = sampler(temperature=0, **options), np.array([3, 2, 0], np.float32)
-    assert [one.sample(logits) for _ in range(4)] == expected
+    assert generate(one, logits, 4) == expected
 
 
 def test_suppressed_tokens_are_never_chosen(folder_of, make_rig, tmp_path):

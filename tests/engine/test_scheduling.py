@@ -80,7 +80,7 @@ def test_running_request_pins_one_window(make_rig):
     rig = make_rig("gemma3", max_num_batched_tokens=50)
     geometry, ticket = rig.pool.geometry, rig.submit(tokens(500), max_tokens=200)
     while rig.step() or not rig.engine.is_idle:
-        window = ticket.job.choices[0].sequence.running.state.tables[StateClass.WINDOW]
+        window = ticket.job.choices[0].sequence.allocation.state.tables[StateClass.WINDOW]
         assert len(window.used) <= geometry.layout.window // PAGE_TOKENS + 2
 
 
@@ -144,8 +144,8 @@ def test_logits_that_are_not_finite_fail_only_their_request(make_rig):
     rig = make_rig("llama")
     broken, healthy = rig.submit(tokens(9)), rig.submit(tokens(10))
     rig.step()
-    pages = broken.job.choices[0].sequence.running.state.tables[StateClass.FULL].used
-    rig.loaded.memory.tensor[pages.ravel().tolist()] = torch.nan
+    pages = broken.job.choices[0].sequence.allocation.state.tables[StateClass.FULL].used
+    rig.memory.tensor[pages.ravel().tolist()] = torch.nan
     rig.drain()
     assert "not finite" in str(broken.error)
     assert len(healthy.reply) == 8

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.talk import TOOLS, ask, assistant, result, returned, send, system, user
-from warmturn.engine.background import STEP_TOKENS
+from warmturn.engine.scheduler import BACKGROUND_STEP_TOKENS
 from warmturn.protocol.messages.body import Messages
 
 LONG = "The quick brown fox jumps over the lazy dog. " * 12
@@ -168,8 +168,8 @@ def test_idle_work_yields_at_once_and_goes_on_afterwards(rig_with):
     rig = rig_with("qwen3")
     first = ask(rig, OPENING, THOUGHT + LONG)
     while not rig.counters["idle_prefill_tokens"]:
-        rig.engine.idle.step()
-    assert rig.computed() == STEP_TOKENS
+        rig.engine.step()
+    assert rig.computed() == BACKGROUND_STEP_TOKENS
     other = send(rig, [user("Hello.")], "", hint=None)
     assert rig.pool.pinned_bytes == 0
     rig.drain()
@@ -184,10 +184,10 @@ def test_idle_work_ends_when_its_turn_arrives_and_can_be_turned_off(rig_with):
     rig = rig_with("qwen3")
     first = ask(rig, OPENING, THOUGHT + LONG)
     send(rig, [*OPENING, returned(first), user("And now?")], "")
-    assert len(rig.engine.idle) == 0
+    assert rig.engine.pending_idle_work == 0
     rig = rig_with("qwen3", idle_prefill=False)
     ask(rig, OPENING, THOUGHT + LONG)
-    assert len(rig.engine.idle) == 0
+    assert rig.engine.pending_idle_work == 0
 
 
 @pytest.mark.parametrize("where", ["system", "message", "tool"])

@@ -111,7 +111,9 @@ class Emulated(NativeRunner):
 
     def run(self, chunks):
         self.tables = [
-            t for c in chunks for t in (c.full, c.window, c.recurrent, *c.snapshots.values())
+            t
+            for c in chunks
+            for t in (c.tables.full, c.tables.window, c.tables.recurrent, *c.snapshots.values())
         ]
         return super().run(chunks)
 

@@ -240,14 +240,14 @@ def test_zeroing_a_class_changes_the_output(family, state_class, make_rig):
     rig = make_rig(family)
     prompt = rig.run(tokens(100)).history + tokens(20)
     intact = make_rig(family).run(prompt)
-    for holding in rig.loaded.residency.device.held.values():
+    for holding in rig.cache.prefix_cache.state.nodes.values():
         for span in (
             holding.full,
             holding.window,
             holding.checkpoint and holding.checkpoint.recurrent,
         ):
             if span and span.state_class is state_class:
-                rig.loaded.memory.tensor[span.table.ravel().tolist()] = 0
+                rig.memory.tensor[span.table.ravel().tolist()] = 0
     damaged = rig.run(prompt)
     assert damaged.cached > 100
     assert abs(damaged.output.scores[0].top[0][1] - intact.output.scores[0].top[0][1]) > 1e-2

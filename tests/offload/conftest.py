@@ -4,8 +4,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A busy machine must not make a tiny model prefer recomputing."""
-    for module in ("lookup", "fetching"):
-        monkeypatch.setattr(f"warmturn.offload.{module}.ALLOWANCE_S", 30.0)
+    monkeypatch.setattr("warmturn.offload.cost.ALLOWANCE_S", 30.0)
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ def test_turn_writes_only_its_new_range_and_its_checkpoints(on_disk):
 
 def test_store_survives_the_eviction_of_its_source(on_disk, assert_cold):
     rig = on_disk("all_three")
-    gate = Gate(rig.lower.codec.memory, "read")
+    gate = Gate(rig.memory, "read")
     first = rig.submit(tokens(300))
     rig.drain(settles=False)
     push_out(rig)  # freed pages are poisoned
@@ -134,7 +134,7 @@ def test_store_survives_the_eviction_of_its_source(on_disk, assert_cold):
 
 def test_tier_that_is_behind_has_a_bounded_queue_and_starves_no_request(make_rig):
     rig = make_rig("llama", device_cache="400KiB", host_cache="24MiB")
-    rig.lower.stores._context = replace(rig.lower.context, queue_bytes=300_000)
+    rig.offload._stores._context = replace(rig.offload._context, queue_bytes=300_000)
     gate, host = Gate(rig.tier("host").backend, "write"), rig.tier("host")
     for seed in range(10):
         ticket = rig.submit(tokens(300, seed))
@@ -193,8 +193,8 @@ def test_load_that_lands_after_a_cancel_touches_nothing(on_disk, held_up_in):
     rig.engine.cancel(second.job)
     assert rig.pool.free_bytes == rig.pool.capacity_bytes
     gate.open()
-    rig.lower.context.mailbox.wait(60)
-    assert (rig.loaded.memory._raw == 0xFF).all()
+    rig.offload.wait(60)
+    assert (rig.memory._raw == 0xFF).all()
 
 
 @pytest.mark.parametrize("missing", ["-r307", "-w288"])
@@ -225,17 +225,17 @@ def test_slow_tier_is_passed_over(on_disk):
     rig = on_disk("llama")
     first = rig.run(tokens(300))
     push_out(rig)
-    rig.tier("disk").read_speed.note(1, 100, rig.lower.context.clock())
+    rig.tier("disk").read_speed.note(1, 100, rig.offload._context.clock())
     assert rig.run(first.history).report["computed"] == {"cheaper_than_loading": 307, "new": 1}
 
 
 def test_long_step_is_not_taken_for_a_slow_load(on_disk, monkeypatch):
     first, now_s = on_disk("llama").run(tokens(300)), [0.0]
     rig = on_disk("llama")
-    monkeypatch.setattr(rig.lower.fetcher, "_clock", lambda: now_s[0])
+    monkeypatch.setattr(rig.offload, "_clock", lambda: now_s[0])
     second = rig.submit(first.history)
     rig.step()
-    wait_for(lambda: rig.lower.context.mailbox._posted.qsize())
+    wait_for(lambda: rig.offload._context.mailbox._posted.qsize())
     now_s[0] = 100.0
     rig.drain()
     assert (second.cached, "load_ms" in second.report) == (307, False)
@@ -255,8 +255,8 @@ def test_salts_and_resets(on_disk):
 def test_audit_clears_what_a_corrupt_page_has_left_on_disk(on_disk, assert_cold):
     rig = on_disk("llama", audit=1)
     first = rig.run(tokens(100))
-    rig.loaded.memory.tensor[
-        next(iter(rig.loaded.residency.device.held.values())).full.table[0].tolist()
+    rig.memory.tensor[
+        next(iter(rig.cache.prefix_cache.state.nodes.values())).full.table[0].tolist()
     ] = 3.0
     wrong = rig.run(first.history + tokens(100))
     rig.rest()
@@ -268,7 +268,7 @@ def test_audit_clears_what_a_corrupt_page_has_left_on_disk(on_disk, assert_cold)
 def test_store_that_cannot_be_staged_costs_only_itself(on_disk, monkeypatch):
     rig = on_disk("llama")
     with monkeypatch.context() as patch:
-        patch.setattr(rig.loaded.memory, "buffer", lambda size_bytes: bytearray(1 << 60))
+        patch.setattr(rig.memory, "buffer", lambda size_bytes: bytearray(1 << 60))
         rig.run(tokens(100))
     assert rig.tier("disk").faults["write"]
     first = rig.run(tokens(200))

@@ -16,7 +16,6 @@ from tests.support import models
 from tests.support.rig import tokens
 from tests.support.stores import Gate
 from warmturn import SetupError
-from warmturn.offload import fetching
 
 FIXTURE = Path(__file__).with_name("format-1")
 
@@ -100,7 +99,7 @@ def test_unfinished_file_that_could_not_be_deleted_at_first(on_disk, monkeypatch
 
 
 def test_disk_that_hangs(on_disk, monkeypatch, assert_cold):
-    monkeypatch.setattr(fetching, "PATIENCE_S", 0.01)
+    monkeypatch.setattr("warmturn.offload.manager._TIMEOUT_S", 0.01)
     first = on_disk("llama").run(tokens(100))
     rig = on_disk("llama")
     gate = Gate(rig.tier("disk").backend, "read")
@@ -213,14 +212,9 @@ def test_earlier_runs_make_room_oldest_conversation_first(on_disk):
     rig.run(tokens(150))
     assert sum(file.stat().st_size for file in on_disk.folder.iterdir()) <= size_bytes
     left = [
-        rig.loaded.residency.lower.fetcher.plan(*planned(rig, t.history)).position for t in tickets
+        rig.cache.match(rig.submit(t.history).job.choices[0].sequence).position for t in tickets
     ]
     assert 64 <= left[0] < left[1] == left[2] == 321
-
-
-def planned(rig, prompt):
-    sequence = rig.submit(prompt).job.choices[0].sequence
-    return sequence, rig.loaded.residency.lookup(sequence)
 
 
 def test_records_hold_nothing_that_was_left_in_their_pages(on_disk):

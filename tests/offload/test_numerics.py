@@ -19,7 +19,7 @@ def store(request):
 
 
 def faults(rig):
-    return sum(tier.faults.total() for tier in rig.lower.tiers)
+    return sum(tier.faults.total() for tier in rig.offload.tiers)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

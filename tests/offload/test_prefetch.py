@@ -15,14 +15,13 @@ def begin(rig, name, hint=None):
 
 def rest_until(rig, now_s):
     rig.now_s = now_s
-    wait_for(lambda: not rig.engine.rest() and not rig.engine.prefetcher.is_busy)
+    wait_for(lambda: not rig.engine.step() and not rig.engine.scheduler.background.tasks)
     rig.settle()
 
 
 def empty_the_pool(rig):
     """Unlike a reset, this leaves the memory of who was there."""
-    residency = rig.loaded.residency
-    assert residency.cache.make_room(residency.device, lambda: rig.pool.capacity_bytes)
+    assert rig.cache.prefix_cache.make_room(lambda: rig.pool.capacity_bytes)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "all_three"])
@@ -31,7 +30,7 @@ def test_history_is_back_before_its_hinted_time(family, on_disk, make_rig):
     messages = begin(rig, "a", Hint(60))
     empty_the_pool(rig)
     rest_until(rig, 50)
-    assert (rig.counters["prefetched_tokens"], rig.engine.patience_s) == (0, 8)
+    assert (rig.counters["prefetched_tokens"], rig.engine.poll_timeout_s) == (0, 8)
     rest_until(rig, 59)
     ticket = ask(rig, messages, name="a", max_tokens=4, logprobs=True)
     assert ticket.report["reused"] == {"device": rig.counters["prefetched_tokens"]}
@@ -72,7 +71,7 @@ def test_it_gives_way_to_a_request(on_disk, make_rig):
     held = []
     rig.tier("disk").readers.submit = held.append
     rig.now_s = 59
-    rig.engine.rest()
+    rig.engine.step()
     assert held
     assert rig.pool.pinned_bytes
     assert len(rig.run(tokens(500)).reply) == 8
@@ -83,4 +82,4 @@ def test_finished_conversation_is_not_waited_for(on_disk):
     rig = on_disk("llama")
     begin(rig, "a", Hint(60))
     rig.engine.hint(None, "a", Hint(math.inf))
-    assert rig.engine.patience_s is None
+    assert rig.engine.poll_timeout_s is None

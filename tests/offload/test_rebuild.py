@@ -26,7 +26,7 @@ def test_a_shorter_replay_would_be_wrong(on_disk, assert_cold):
     options = {"window_offload": "rebuild", "kernels": "native"}
     first = on_disk("gemma3", **options).run(tokens(400))
     rig = on_disk("gemma3", **options)
-    rig.lower.planner.replay_tokens -= 2
+    rig.offload.replay_tokens -= 2
     with pytest.raises(AssertionError):
         assert_cold(rig, rig.run(first.history))
 
@@ -84,7 +84,7 @@ def test_rebuilt_tail_that_shares_a_page_with_an_earlier_window(on_disk, is_mend
 
 def test_auto_follows_the_measured_speeds(on_disk):
     rig = on_disk("gemma3")
-    first, now_s = rig.run(tokens(400)), rig.lower.context.clock()
+    first, now_s = rig.run(tokens(400)), rig.offload._context.clock()
     assert rig.tier("disk").stored_bytes["window"]
     rig.engine.reset_cache()
     assert "rebuilt_tokens" not in rig.run(first.history).report

@@ -11,7 +11,6 @@ from tests.support.server import wait_for
 from tests.support.stores import PASSWORD, Gate, MooncakeStore, RedisStore
 from warmturn import SetupError
 from warmturn.cache.layout import StateClass
-from warmturn.offload import fetching
 
 
 @pytest.fixture(params=[RedisStore, pytest.param(MooncakeStore, marks=pytest.mark.opt_in)])
@@ -32,7 +31,7 @@ def only_redis():
 
 
 def wait_until_up(rig):
-    wait_for(lambda: rig.engine.scheduler.poll(rig.now_s) or not rig.lower.is_down)
+    wait_for(lambda: rig.engine.step() or not rig.offload.is_any_tier_down)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "all_three"])
@@ -61,7 +60,7 @@ def test_mooncakes_client_answers_only_at_its_own_address(store, make_rig):
 
 @pytest.mark.parametrize("fault", ["dies", "hangs"])
 def test_remote_that_fails_and_returns(store, fault, make_rig, assert_cold, caplog, monkeypatch):
-    monkeypatch.setattr(fetching, "PATIENCE_S", 0.3)
+    monkeypatch.setattr("warmturn.offload.manager._TIMEOUT_S", 0.3)
     rig = make_rig("all_three", remote_cache=store.url)
     first = rig.run(tokens(300))
     rig.engine.reset_cache()
@@ -167,7 +166,7 @@ def test_password_reaches_no_log_and_no_error(only_redis, make_rig, caplog, form
     try:
         rig = make_rig("llama", remote_cache=form.format(f"127.0.0.1:{only_redis.port}"))
         shown = str(rig.engine.status())
-        assert rig.lower.is_down
+        assert rig.offload.is_any_tier_down
     except SetupError as error:
         shown = str(error)
     assert "esame" not in shown + caplog.text

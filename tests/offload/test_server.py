@@ -61,7 +61,7 @@ def test_kill_9_in_the_midst_of_writes_and_then_sigterm(folder_of, tmp_path):
 
 def test_closing_waits_for_a_slow_store(folder_of, tmp_path, monkeypatch):
     with LLM(folder_of("llama"), device="cpu", disk_dir=tmp_path) as llm:
-        lower = llm._loop.loaded.residency.lower
+        lower = llm._loop.loaded.parts.offload
         gate, flush = Gate(lower.tiers[0].backend, "write"), lower.flush
         monkeypatch.setattr(lower, "flush", lambda: (gate.open(), flush()))
         llm.complete(tokens(3000), max_tokens=1)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.stores import RedisStore
-from warmturn.offload.backends import redis
+from warmturn.offload.backends.remote import redis
 
 PIECE_BYTES, PAUSE_S = 64 << 10, 0.004  # at most 16 MB/s
 
@@ -45,7 +45,7 @@ def slow_store():
 @pytest.fixture
 def backend(slow_store, monkeypatch):
     monkeypatch.setattr(redis, "TIMEOUT_S", 1.0)
-    return redis.Redis(slow_store.url, "test:")
+    return redis.RedisBackend(slow_store.url, "test:")
 
 
 RECORD = np.random.default_rng(0).integers(256, size=20 << 20, dtype=np.uint8)

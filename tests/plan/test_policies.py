@@ -72,9 +72,10 @@ def test_changing_the_future_leaves_past_decisions_alone(layout):
             machine.start(job := machine.arrive(each, each.time_s))
             machine.finish(job, each.time_s)
             yield [
-                sorted((node.start, node.ids, bool(h.checkpoint)) for node, h in tier.held.items())
+                sorted(
+                    (n.start, n.ids, bool(h.checkpoint)) for n, h in level.cache.state.nodes.items()
+                )
                 for level in machine.levels
-                for tier in level.cache.tiers
             ]
 
     entries = agents()

@@ -17,8 +17,11 @@ from warmturn.router.index import Index, Key
 
 def snapshot_of(rig):
     replica, loaded = lone_replica(), rig.engine.loaded
-    given = {"layout": asdict(loaded.limits.geometry.layout), "tiers": rig.engine.holdings(None)}
-    given["replay_tokens"] = loaded.residency.lower.planner.replay_tokens
+    given = {
+        "layout": asdict(loaded.limits.geometry.layout),
+        "tiers": rig.engine.record_names(None),
+    }
+    given["replay_tokens"] = loaded.parts.offload.replay_tokens
     asyncio.run(take_snapshot(replica, given))
     return replica
 

@@ -22,8 +22,8 @@ def timed(make_rig, folder_of):
     def timed(draft, draft_s, **config):
         config |= {"model": str(folder_of(draft)), "num_speculative_tokens": 4}
         rig = make_rig("llama", speculative_config=config)
-        charge(rig, rig.loaded.runner, 1, 0.05)
-        charge(rig, rig.loaded.drafter.runner, draft_s, 0)
+        charge(rig, rig.loaded.parts.kernels, 1, 0.05)
+        charge(rig, rig.loaded.drafter.kernels, draft_s, 0)
         ledger = rig.run(tokens(10), max_tokens=401).report["speculation"]
         plain_s = 401 + 410 * 0.05
         return ledger, plain_s - rig.now_s, rig.engine.status()["speculation"]["saved_s"]

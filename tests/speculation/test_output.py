@@ -56,8 +56,8 @@ def test_replayssm_writes_the_state_only_when_its_ring_is_full(make_rig):
     sequence = rig.submit(tokens(20), max_tokens=40).job.choices[0].sequence
     for _ in range(28):
         rig.step()
-        blocks = sequence.running.state.tables["recurrent"].rows.ravel().tolist()
-        states.add(rig.loaded.memory.tensor[blocks].cpu().view(torch.uint8).numpy().tobytes())
+        blocks = sequence.allocation.state.tables["recurrent"].rows.ravel().tolist()
+        states.add(rig.memory.tensor[blocks].cpu().view(torch.uint8).numpy().tobytes())
     assert len(states) == 4  # after the prompt, and after every ninth token
 
 

@@ -31,14 +31,14 @@ def watched(rig):
     """Its `drafts` has the logits of every token that was drafted."""
     rig.drafts = []
     if rig.loaded.drafter:
-        run = rig.loaded.drafter.runner.run
+        run = rig.loaded.drafter.kernels.run
 
         def recorded(chunks):
-            logits, log_totals = run(chunks)
-            rig.drafts.extend(row.tolist() for row in logits)
-            return logits, log_totals
+            logits = run(chunks)
+            rig.drafts.extend(row.tolist() for row in logits.values)
+            return logits
 
-        rig.loaded.drafter.runner.run = recorded
+        rig.loaded.drafter.kernels.run = recorded
     return rig
 
 

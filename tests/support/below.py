@@ -5,10 +5,10 @@ import numpy as np
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.named import POLICIES
 from warmturn.kernels.step import PAGE_TOKENS
-from warmturn.offload.backends.host import Host
+from warmturn.offload.backends.host import HostBackend
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.manager import OffloadManager
-from warmturn.offload.opening import add_local
+from warmturn.offload.opening import local_tier
 from warmturn.offload.tier import OffloadTier, TierContext
 from warmturn.offload.workers import Mailbox
 
@@ -49,7 +49,7 @@ def _tokens(address):
     )
 
 
-class Unreliable(Host):
+class Unreliable(HostBackend):
     def __init__(self, random, trouble, is_remote):
         super().__init__()
         self.random, self.trouble, self.is_remote = random, trouble, is_remote
@@ -97,19 +97,20 @@ class Below:
         size_bytes, trouble = pool.geometry.request_bytes(longest), random.choice([0, 0.03, 0.2])
         self.trouble, queue_bytes = trouble, random.choice([size_bytes // 4, 1 << 30, 1 << 30])
         context = TierContext(
-            Mailbox(), lambda: self.now_s, self._hear, self._workers, queue_bytes=queue_bytes
+            Mailbox(), lambda: self.now_s, self.hear, self._workers, queue_bytes=queue_bytes
         )
-        offload = random.choice(["auto", "store", "rebuild" if replay_tokens else "auto"])
+        windows = random.choice(["auto", "store", "rebuild" if replay_tokens else "auto"])
         codec = RecordCodec(pool.geometry, memory, bytes(16), "simulated")
-        self.lower = lower = OffloadManager(pool, codec, context, replay_tokens, offload)
-        kinds = random.choice([(), ("host",), ("remote",), ("host", "remote")])
+        kinds, tiers = random.choice([(), ("host",), ("remote",), ("host", "remote")]), []
         if "host" in kinds:
             backend, policy = Unreliable(random, trouble, False), random.choice(list(POLICIES))
-            add_local(lower, "host", backend, random.choice([1, 3, 30]) * size_bytes, policy)
+            host = "host", backend, random.choice([1, 3, 30]) * size_bytes
+            tiers.append(local_tier(codec, context, policy, windows != "rebuild", *host))
         if "remote" in kinds:
-            lower.tiers.append(OffloadTier("remote", Unreliable(random, trouble, True), context))
+            tiers.append(OffloadTier("remote", Unreliable(random, trouble, True), context))
+        self.offload = OffloadManager(tiers, pool, codec, context, replay_tokens, windows)
         if kinds:
-            self._watch_pins(lower.stores)
+            self._watch_pins(self.offload._stores)
 
     def work(self):
         r, self.now_s = self.random, self.now_s + 0.02
@@ -123,27 +124,27 @@ class Below:
 
     def settle(self):
         for _ in range(20_000):
-            if not self.lower.poll() and not self.lower.pending and not self._is_busy():
+            if not self.offload.poll() and not self.offload.pending_writes and not self._is_busy():
                 return
             self.work()
         raise AssertionError("stores are stuck")
 
     def check_at_rest(self):
         """Beliefs, events and bytes agree with what is there."""
-        for tier in self.lower.tiers:
+        for tier in self.offload.tiers:
             assert tier.queued_bytes == 0
             if not tier.is_remote:
                 assert set(tier.present) <= tier.backend._records.keys()
-                assert tier.backend.used_bytes.total() <= tier.shelf.capacity_bytes
+                assert tier.backend.used_bytes.total() <= tier.index.capacity_bytes
                 assert {name for t, name in self.announced if t == tier.name} == set(tier.present)
         assert not [name for tier, name in self.announced if tier == "device"]
 
     def _is_busy(self):
         return any(workers.tasks for workers in self.workers)
 
-    def _hear(self, tier, addresses, line):
+    def hear(self, tier, addresses, keys):
         named = {(tier, address.name) for address in addresses}
-        self.announced = self.announced | named if line else self.announced - named
+        self.announced = self.announced | named if keys else self.announced - named
 
     def _workers(self, name, count):
         self.workers.append(ByHand(count))

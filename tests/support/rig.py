@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from tests.support.models import VOCAB
-from warmturn.engine.engine import Engine
 from warmturn.engine.job import Job
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.startup import load
@@ -60,12 +59,15 @@ class Rig:
         self.now_s = 0.0
         self.loaded = load(str(folder), options)
         self.turns = []  # it is the engine's observer
-        self.engine = Engine(self.loaded, options, lambda: self.now_s, self, keeps_text=True)
-        self.pool, self.counters = self.loaded.residency.pool, self.engine.scheduler.counters
-        self.lower = self.loaded.residency.lower
+        self.engine = self.loaded.make_engine(
+            clock=lambda: self.now_s, observer=self, keeps_text=True
+        )
+        self.cache, self.offload, self.kernels = self.loaded.parts
+        self.pool, self.memory = self.cache.pool, self.offload.codec.memory
+        self.counters = self.engine.scheduler.counters
         self.steps = []  # for each, the position and length of its chunks
-        for each in self.loaded.residencies:
-            self._poison_free_pages(each.pool, each.lower.codec.memory)
+        for each in self.loaded.all_parts:
+            self._poison_free_pages(each.cache.pool, each.offload.codec.memory)
         self._record_steps()
 
     def submit(self, prompt, max_tokens=8, salt=None, score_prompt=False, **sampling):
@@ -95,22 +97,22 @@ class Rig:
             if self.engine.is_idle:
                 return self.settle() if settles else None
             if not self.engine.step():
-                self.lower.context.mailbox.wait(0.01)
+                self.offload.wait(0.01)
         raise AssertionError("the engine makes no progress")
 
     def settle(self):
         """Waits for pending stores."""
-        for each in self.loaded.residencies:
-            each.lower.flush()
-            assert (each.lower.pending, each.pool.pinned_bytes) == (0, 0)
+        for each in self.loaded.all_parts:
+            each.offload.flush()
+            assert (each.offload.pending_writes, each.cache.pool.pinned_bytes) == (0, 0)
 
     def tier(self, name):
-        return next(tier for tier in self.lower.tiers if tier.name == name)
+        return next(tier for tier in self.offload.tiers if tier.name == name)
 
     def rest(self):
         """Does all the work that waits for idle time."""
-        while len(self.engine.idle):
-            self.engine.idle.step()
+        while self.engine.pending_idle_work:
+            self.engine.step()
         self.settle()
 
     def run(self, *arguments, **options):
@@ -126,7 +128,7 @@ class Rig:
         return count
 
     def close(self):
-        self.engine.idle.close()
+        self.engine.close()
         self.loaded.close()
 
     def _poison_free_pages(self, pool, device):
@@ -140,10 +142,10 @@ class Rig:
         pool.blocks._reclaim = poison
 
     def _record_steps(self):
-        run = self.loaded.runner.run
+        run = self.kernels.run
 
         def recorded(chunks):
             self.steps.append([(chunk.position, len(chunk.tokens)) for chunk in chunks])
             return run(chunks)
 
-        self.loaded.runner.run = recorded
+        self.kernels.run = recorded

@@ -41,11 +41,11 @@ def save_talker(folder, special_markers=SPECIAL_MARKERS):
 def script(choice, tokenizer, reply):
     """A reply in several pieces is tokenised piece by piece, as a model may have written it."""
     pieces = [reply] if isinstance(reply, str) else reply
-    ids = iter([i for piece in pieces for i in tokenizer.encode(piece, False)])
+    ids = [i for piece in pieces for i in tokenizer.encode(piece, False)]
 
-    def sample(logits, allowed):
-        choice._sampler.generated += 1
-        return next(ids, models.EOS)
+    def sample(logits, allowed, ahead, best):
+        index = choice._sampler.generated + len(ahead)
+        return ids[index] if index < len(ids) else models.EOS
 
     choice._sampler.sample = sample
 

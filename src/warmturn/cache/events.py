@@ -9,8 +9,8 @@ from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import StateClass
 
 Announce = Callable[[str, list[RecordAddress] | None, TokenKeys | None], None]
-"""Takes a tier, and addresses: with their line if they came, and without if they went. With no
-addresses, the tier has been cleared."""
+"""Takes a tier's name and addresses. If the records came, it also takes the keys of their tokens,
+and if they went, None. With no addresses, the tier has been cleared."""
 
 
 @dataclass(frozen=True)
@@ -40,19 +40,19 @@ class Event:
 
 
 def events_of(
-    tier: str, addresses: list[RecordAddress] | None, line: TokenKeys | None, with_tokens: bool
+    tier: str, addresses: list[RecordAddress] | None, keys: TokenKeys | None, with_tokens: bool
 ) -> Iterator[Event]:
-    """A salted line's tokens are never told."""
+    """Yields the events for one announcement. The tokens of a salted prompt are never told."""
     if addresses is None:
         yield Event("cleared", tier, [])
         return
     for state_class in StateClass:
         own = [address for address in addresses if address.state_class is state_class]
-        if line is None:
+        if keys is None:
             yield from [Event("removed", tier, own)] if own else ()
             continue
         for run in _runs(own):
-            ids, told = line.ids[run[0].start : run[-1].end], with_tokens and line.salt is None
+            ids, told = keys.ids[run[0].start : run[-1].end], with_tokens and keys.salt is None
             # A list would take nine times the memory, for as long as the event is kept.
             yield Event("stored", tier, run, array("i", ids.tolist()) if told else None)
 

@@ -36,7 +36,7 @@ class Forecast:
     def begin(self, turn: Turn, node: Node) -> Turn | None:
         """The turn's prompt departs at the end of the node. Returns the turn that it follows."""
         earlier, was_fork = node.turn, node.fork
-        if turn.is_asked and (was_fork or node.children):
+        if turn.is_request and (was_fork or node.children):
             self.part(node)
         if not (earlier and (wait := earlier.habit.wait)):
             return None
@@ -44,8 +44,8 @@ class Forecast:
         is_passed = node.end >= earlier.end
         if not is_passed and node.end < earlier.start and (was_fork or _is_chance(earlier, node)):
             return None
-        self.returns.close(wait, self.now_s, has_returned=turn.is_asked)
-        if not turn.is_asked:
+        self.returns.close(wait, self.now_s, has_returned=turn.is_request)
+        if not turn.is_request:
             turn.habit = replace(earlier.habit, wait=None)
             turn.ending, turn.due_s = earlier.ending, earlier.due_s
         else:
@@ -55,12 +55,12 @@ class Forecast:
                 late = self._pauses.note(earlier, pause_s) if wait.traits[0] == "turn" else 0
                 turn.habit = earlier.habit.after(pause_s, earlier.ending.reply_tokens, late)
         if not is_passed:
-            kind = ("left", depth(earlier, node.end) // 4) if turn.is_asked else "ahead"
+            kind = ("left", depth(earlier, node.end) // 4) if turn.is_request else "ahead"
             self._wait(kind, earlier)
         return earlier
 
     def end(self, turn: Turn) -> None:
-        self._wait("turn" if turn.is_asked else "ahead", turn)
+        self._wait("turn" if turn.is_request else "ahead", turn)
 
     def part(self, node: Node) -> None:
         """Prompts part at the end of the node, or are built to."""

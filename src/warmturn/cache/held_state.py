@@ -1,4 +1,4 @@
-"""What one tier holds of the tree, and the order in which it lets go."""
+"""Which state is cached for each node of the tree, and the order in which it is evicted."""
 
 import math
 from collections import OrderedDict
@@ -15,7 +15,7 @@ from warmturn.cache.tree import Node, Tree, ancestry, walk
 
 @dataclass(slots=True)
 class NodeState:
-    """A node's state in one tier."""
+    """The state that is cached for one node."""
 
     full: Span
     window: Span | None = None
@@ -25,7 +25,7 @@ class NodeState:
 
 
 @dataclass(frozen=True)
-class Resume:
+class ResumeState:
     """All the state that a request needs to go on from `position`. Spans are in order."""
 
     position: int = 0
@@ -33,18 +33,26 @@ class Resume:
 
 
 class HeldState:
-    def __init__(self, name: str, layout: Layout, store: SpanStore, policy: EvictionPolicy):
-        self.name, self.layout, self.store, self.policy = name, layout, store, policy
+    """The cached state of a `PrefixCache`. If it holds a node, it also holds the node's parent.
+
+    Eviction takes first the window KV that no checkpoint needs, then full KV that no checkpoint
+    lies beyond, and only then the checkpoint that the policy names.
+    """
+
+    def __init__(self, layout: Layout, store: SpanStore, policy: EvictionPolicy):
+        self.layout = layout
+        self.store = store
+        self.policy = policy
         self.capacity_bytes = store.free_bytes
         # Stale KV serves no hit by itself, so it need not go a page at a time.
         self._least_trim_bytes = layout.has_checkpoints * self.capacity_bytes // 128
-        self.held: dict[Node, NodeState] = {}
+        self.nodes: dict[Node, NodeState] = {}
         # What goes before any checkpoint, oldest first:
         self._loose: OrderedDict[Node, None] = OrderedDict()  # windows that no checkpoint keeps
         self._stale: OrderedDict[Node, None] = OrderedDict()  # leaves without a checkpoint
 
     def holds(self, node: Node) -> bool:
-        return node in self.held
+        return node in self.nodes
 
     def reach(self, last: Node | None, limit: int) -> tuple[int, int]:
         """On the way to `last`: the last position up to `limit` that every class can serve, and
@@ -53,11 +61,11 @@ class HeldState:
         end, layout = last.end if last else 0, self.layout
         position = 0  # window KV is unbroken from the node to here
         for node in ancestry(last):
-            holding = self.held[node]
+            state = self.nodes[node]
             if layout.recurrent_bytes:
-                if holding.checkpoint and node.end <= limit:
+                if state.checkpoint and node.end <= limit:
                     return node.end, end
-            elif layout.window and not holding.window:
+            elif layout.window and not state.window:
                 position = 0
             elif node.start < limit:
                 position = position or min(node.end, limit)
@@ -65,41 +73,41 @@ class HeldState:
                     return position, end
         return 0, end
 
-    def resume(self, path: list[Node]) -> Resume:
+    def resume(self, path: list[Node]) -> ResumeState:
         """The state at the end of `path`, which `reach` has found to be whole."""
-        position, holdings = path[-1].end, [self.held[node] for node in path]
-        spans, tail_start = [holding.full for holding in holdings], self.layout.tail_start(position)
-        spans += [h.window for h in holdings if h.window and h.window.end > tail_start]
-        if checkpoint := holdings[-1].checkpoint:
+        position, states = path[-1].end, [self.nodes[node] for node in path]
+        spans, tail_start = [state.full for state in states], self.layout.tail_start(position)
+        spans += [h.window for h in states if h.window and h.window.end > tail_start]
+        if checkpoint := states[-1].checkpoint:
             checkpoint.resumes += 1
             self._renew(checkpoint, checkpoint.rank)
             spans += [checkpoint.recurrent] if checkpoint.recurrent else []
-        return Resume(position, spans)
+        return ResumeState(position, spans)
 
-    def full_kv(self, path: list[Node]) -> Resume:
-        return Resume(path[-1].end if path else 0, [self.held[node].full for node in path])
+    def full_kv(self, path: list[Node]) -> ResumeState:
+        return ResumeState(path[-1].end if path else 0, [self.nodes[node].full for node in path])
 
-    def checkpoint_state(self, node: Node) -> Resume:
+    def checkpoint_state(self, node: Node) -> ResumeState:
         """All but the full KV. Unlike resuming, this does not count as a use."""
-        checkpoint = self.held[node].checkpoint
-        spans = [self.held[each].window for each in self.tail(node)][::-1]
+        checkpoint = self.nodes[node].checkpoint
+        spans = [self.nodes[each].window for each in self.tail(node)][::-1]
         spans.append(checkpoint.recurrent if checkpoint else None)
-        return Resume(node.end, [span for span in spans if span])
+        return ResumeState(node.end, [span for span in spans if span])
 
     def keep_full(self, node: Node, source: object) -> None:
-        if holding := self.held.get(node):
-            holding.full = self.store.renew(holding.full, source)
+        if state := self.nodes.get(node):
+            state.full = self.store.renew(state.full, source)
             return
-        self.held[node] = NodeState(self.store.keep(source, StateClass.FULL, node.start, node.end))
-        if node.parent in self.held:
-            self.held[node.parent].children += 1
+        self.nodes[node] = NodeState(self.store.keep(source, StateClass.FULL, node.start, node.end))
+        if node.parent in self.nodes:
+            self.nodes[node.parent].children += 1
 
     def keep_window(self, node: Node, source: object) -> None:
-        holding = self.held[node]
-        if holding.window:
-            holding.window = self.store.renew(holding.window, source)
+        state = self.nodes[node]
+        if state.window:
+            state.window = self.store.renew(state.window, source)
         else:
-            holding.window = self.store.keep(source, StateClass.WINDOW, node.start, node.end)
+            state.window = self.store.keep(source, StateClass.WINDOW, node.start, node.end)
         self.review(node)
 
     def tail(self, node: Node) -> Iterator[Node]:
@@ -109,15 +117,15 @@ class HeldState:
 
     def add_checkpoint(self, node: Node, rank: Rank, source: object) -> None:
         """The tail must begin where a node does, and be held."""
-        holding = self.held[node]
-        if holding.checkpoint:
-            self._renew(holding.checkpoint, min(rank, holding.checkpoint.rank))
+        state = self.nodes[node]
+        if state.checkpoint:
+            self._renew(state.checkpoint, min(rank, state.checkpoint.rank))
             return
         recurrent = None
         if self.layout.recurrent_bytes:
             recurrent = self.store.keep(source, StateClass.RECURRENT, node.end, node.end)
-        holding.checkpoint = Checkpoint(node, rank, recurrent)
-        self.policy.add(holding.checkpoint)
+        state.checkpoint = Checkpoint(node, rank, recurrent)
+        self.policy.add(state.checkpoint)
         self._keep_tail(node, +1)
 
     def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, float, bool]:
@@ -125,20 +133,20 @@ class HeldState:
 
         Branches share the cost of their trunk, or each would look cheap for the other's sake.
         """
-        node, layout, held = checkpoint.node, self.layout, self.held
-        holding, tail_start = held[node], layout.tail_start(node.end)
-        is_last = not (holding.children or node.pins)
+        node, layout, held = checkpoint.node, self.layout, self.nodes
+        state, tail_start = held[node], layout.tail_start(node.end)
+        is_last = not (state.children or node.pins)
         share, full_ids, window_ids = float(is_last), 0.0, 0
         above = None
         while node.parent and (not above or node.end > tail_start):
-            if holding.checkpoint is not checkpoint:
-                above = above or holding.checkpoint
-                share = 0 if above or node.pins else share / holding.children
+            if state.checkpoint is not checkpoint:
+                above = above or state.checkpoint
+                share = 0 if above or node.pins else share / state.children
             full_ids += share * (node.end - node.start)
-            if holding.keepers == 1 and node.end > tail_start:
+            if state.keepers == 1 and node.end > tail_start:
                 window_ids += node.end - node.start
             node = node.parent
-            holding = held.get(node, holding)
+            state = held.get(node, state)
         size_bytes = layout.recurrent_bytes + layout.tokens_per_id * (
             full_ids * layout.full_bytes_per_token + window_ids * layout.window_bytes_per_token
         )
@@ -159,45 +167,45 @@ class HeldState:
 
     def drop_below(self, tree: Tree, top: Node) -> None:
         """Lets go of a node and all below it. None of them may be pinned."""
-        nodes = [node for node in walk(top) if node in self.held]
+        nodes = [node for node in walk(top) if node in self.nodes]
         for node in nodes:
-            if checkpoint := self.held[node].checkpoint:
+            if checkpoint := self.nodes[node].checkpoint:
                 self._drop_checkpoint(checkpoint)
         for node in reversed(nodes):
-            if self.held[node].window:
+            if self.nodes[node].window:
                 self._drop_window(node)
             self._trim(tree, node, 1 << 62)
 
     def review(self, node: Node) -> None:
         """Call when anything about a node changes."""
-        holding = self.held.get(node)
-        if holding and holding.window and not holding.keepers:
+        state = self.nodes.get(node)
+        if state and state.window and not state.keepers:
             self._loose[node] = None
         else:
             self._loose.pop(node, None)
-        if holding and not (holding.children or holding.checkpoint or node.pins):
+        if state and not (state.children or state.checkpoint or node.pins):
             self._stale[node] = None
         else:
             self._stale.pop(node, None)
 
     def split(self, upper: Node, lower: Node) -> None:
-        if below := self.held.get(lower):
+        if below := self.nodes.get(lower):
             full, below.full = self.store.split(below.full, upper.end)
-            above = self.held[upper] = NodeState(full, keepers=below.keepers, children=1)
+            above = self.nodes[upper] = NodeState(full, keepers=below.keepers, children=1)
             if below.window:
                 above.window, below.window = self.store.split(below.window, upper.end)
             self.review(upper)
 
     def can_fuse(self, upper: Node, lower: Node) -> bool:
-        above, below = self.held.get(upper), self.held.get(lower)
+        above, below = self.nodes.get(upper), self.nodes.get(lower)
         if not (above and below):
             return above is below
         alike = above.keepers == below.keepers and bool(above.window) == bool(below.window)
         return alike and not above.checkpoint
 
     def fuse(self, upper: Node, lower: Node) -> None:
-        if above := self.held.pop(upper, None):
-            below = self.held[lower]
+        if above := self.nodes.pop(upper, None):
+            below = self.nodes[lower]
             below.full = self.store.join(above.full, below.full)
             if below.window:
                 below.window = self.store.join(above.window, below.window)
@@ -210,7 +218,7 @@ class HeldState:
 
     def _keep_tail(self, node: Node, change: int) -> None:
         for kept in self.tail(node):
-            self.held[kept].keepers += change
+            self.nodes[kept].keepers += change
             self.review(kept)
         self.review(node)
 
@@ -218,19 +226,19 @@ class HeldState:
         self.policy.remove(checkpoint)
         if checkpoint.recurrent:
             self.store.drop(checkpoint.recurrent)
-        self.held[checkpoint.node].checkpoint = None
+        self.nodes[checkpoint.node].checkpoint = None
         self._keep_tail(checkpoint.node, -1)
 
     def _shorten(self, tree: Tree, mark: Checkpoint, size_bytes: int) -> bool:
         """Where full KV alone will do, the rest of a leaf is worth as much as it was."""
-        node, holding = mark.node, self.held[mark.node]
-        if self.layout.has_checkpoints or holding.children or node.pins:
+        node, state = mark.node, self.nodes[mark.node]
+        if self.layout.has_checkpoints or state.children or node.pins:
             return False
         at = node.end + size_bytes // -self.layout.size_bytes(StateClass.FULL, 1)
         if at < mark.turn.start < node.end:  # what comes before is more likely to be used
             at = mark.turn.start
         upper = tree.cut(node, at) if at > node.start else node.parent
-        above = self.held.get(upper) if upper else None
+        above = self.nodes.get(upper) if upper else None
         if (
             not (upper and above)
             or above.checkpoint
@@ -238,15 +246,15 @@ class HeldState:
             or upper.turn is not node.turn
         ):
             return False
-        mark.node, above.checkpoint, holding.checkpoint = upper, mark, None
+        mark.node, above.checkpoint, state.checkpoint = upper, mark, None
         self._trim(tree, node, 1 << 62)
         self.policy.revise(mark.turn, [])
         return True
 
     def _drop_window(self, node: Node) -> None:
-        holding = self.held[node]
-        self.store.drop(holding.window)
-        holding.window = None
+        state = self.nodes[node]
+        self.store.drop(state.window)
+        state.window = None
         self.review(node)
 
     def _trim(self, tree: Tree, node: Node, size_bytes: int) -> None:
@@ -255,10 +263,10 @@ class HeldState:
             at = node.end + size_bytes // -id_bytes
             if at > node.start:
                 tree.cut(node, at)
-        self.store.drop(self.held.pop(node).full)
+        self.store.drop(self.nodes.pop(node).full)
         self.review(node)
-        if node.parent in self.held:
-            self.held[node.parent].children -= 1
+        if node.parent in self.nodes:
+            self.nodes[node.parent].children -= 1
             self.review(node.parent)
         tree.review(node)
         if len(node.children) == 1:

@@ -1,7 +1,11 @@
-"""The cache: find a prompt's resume point, file what a request computes, and make room."""
+"""The prefix cache: finds where a prompt can resume, keeps what requests compute, and evicts.
+
+It is bookkeeping only. The bytes are in a `SpanStore`, which is the page pool in the server and a
+counter in the planner. Positions count ids, which are tokens in the server.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -9,26 +13,27 @@ from itertools import takewhile
 from warmturn.cache.checkpoint import Checkpoint, Offers, Rank
 from warmturn.cache.ending import Ending
 from warmturn.cache.forecast import Forecast, latest_s
-from warmturn.cache.held_state import HeldState, Resume
+from warmturn.cache.held_state import HeldState, ResumeState
 from warmturn.cache.layout import Layout, StateClass
+from warmturn.cache.policy import EvictionPolicy
+from warmturn.cache.store import SpanStore
 from warmturn.cache.tree import Ids, Node, Tree, add_shortcuts, ancestry, path_to
 from warmturn.cache.turn import Habit, Turn
 
-_REMEMBERED_IDS = 1 << 22  # at least, of what no tier holds
+_REMEMBERED_IDS = 1 << 22  # The tree remembers at least this many evicted ids, to explain misses.
 
 
 @dataclass(frozen=True)
 class Match:
-    """Valid until the cache next changes. Positions count ids."""
+    """How much of a prompt the cache has. It is valid until the cache next changes."""
 
-    last: Node | None  # that the ids run into
-    tier: HeldState | None  # that can serve `resume`
-    resume: int
-    held: int  # full KV is in some tier up to here
-    known: int  # it was computed before, up to here
+    last: Node | None  # The last node that the prompt runs into.
+    resume: int  # Every class of state is cached for this position.
+    held: int  # Full KV is cached up to here.
+    known: int  # The prompt has been computed before up to here, but may have been evicted.
 
     def forks(self) -> list[int]:
-        """Where prompts, this one too, have been seen to part, from the resume point on."""
+        """The positions, from the resume point on, at which prompts have been seen to part."""
         nodes = takewhile(lambda node: node.end >= self.resume, ancestry(self.last))
         ends = [node.end for node in nodes if len(node.children) > 1]
         if self.last and (self.known < self.last.end or self.last.children):
@@ -38,7 +43,7 @@ class Match:
 
 @dataclass(slots=True)
 class Lease:
-    """A running request's place in the tree. Full KV up to there cannot be evicted."""
+    """A running request's lock on a path of the tree. Full KV on that path cannot be evicted."""
 
     node: Node
     root: Node
@@ -50,99 +55,88 @@ class Lease:
 
 
 class PrefixCache:
-    """Tiers are listed nearest first. What a request computes is filed in all that have room."""
+    """A radix tree of prompts, the state that is cached for it, and a policy that evicts.
+
+    A request calls `begin`, `lookup`, `acquire`, `commit` as it computes, `release` and `end`.
+    """
 
     def __init__(
-        self, layout: Layout, tiers: Sequence[HeldState], remembered_ids: int | None = None
+        self,
+        layout: Layout,
+        store: SpanStore,
+        policy: EvictionPolicy,
+        remembered_ids: int | None = None,
     ):
+        self.layout = layout
+        self.store = store
+        self.policy = policy
+        self.state = HeldState(layout, store, policy)
         if remembered_ids is None:
             id_bytes = max(1, layout.size_bytes(StateClass.FULL, 1))
-            held_ids = max(tier.capacity_bytes for tier in tiers) // id_bytes
+            held_ids = self.state.capacity_bytes // id_bytes
             remembered_ids = min(max(4 * held_ids, _REMEMBERED_IDS), 4 * _REMEMBERED_IDS)
-        self.layout, self.tiers = layout, tiers
-        self.tree, self.forecast = Tree(tiers, remembered_ids), Forecast()
+        self.tree = Tree(self.state, remembered_ids)
+        self.forecast = Forecast()
         self.pinned_ids = 0
-        for tier in tiers:
-            tier.policy.attach(tier, self.forecast)
+        policy.attach(self.state, self.forecast)
 
     def begin(
-        self, prompt: Ids, salt: str | None, start: int, now_s: float, is_asked: bool = True
+        self, prompt: Ids, salt: str | None, start: int, now_s: float, is_request: bool = True
     ) -> Turn:
-        """Call when a request arrives, and `end` when it is over, whether or not it ever ran."""
+        """Tells the forecast that a request has arrived. `end` must follow, even if it never runs.
+
+        `start` is the position from which the next prompt may differ, and `is_request` is false for
+        background work.
+        """
         self.forecast.now_s = now_s
         rewinds = self.forecast.rewinds.shares()
-        turn = Turn(start, len(prompt), len(prompt), Habit(), rewinds, is_asked)
-        if node := self._find(prompt, salt):
+        turn = Turn(start, len(prompt), len(prompt), Habit(), rewinds, is_request)
+        if node := self._last_known_node(prompt, salt):
             if earlier := self.forecast.begin(turn, node):
-                self._revise(earlier)
+                self.policy.revise(earlier, [])
             path = path_to(node)
             turn.forks = {each.end: each.fork for each in path[:-1] if each.fork}
-            self._take(turn, path)
+            self._assign(turn, path)
         return turn
 
     def end(self, turn: Turn, ids: Ids, salt: str | None, ending: Ending, now_s: float) -> None:
-        """`ids` are those that it computed."""
-        self.forecast.now_s, node = now_s, self._find(ids, salt)
+        """Tells the forecast that the request is over, having computed `ids`."""
+        self.forecast.now_s = now_s
+        node = self._last_known_node(ids, salt)
         turn.end = node.end if node else 0
-        turn.start, turn.ending = min(turn.start, turn.end), ending
+        turn.start = min(turn.start, turn.end)
+        turn.ending = ending
         self.forecast.end(turn)
         turn.forks.clear()
-        self._take(turn, [each for each in path_to(node) if each.turn is not turn])
-        self._revise(turn)
+        self._assign(turn, [each for each in path_to(node) if each.turn is not turn])
+        self.policy.revise(turn, [])
 
     def expect(self, ids: Ids, salt: str | None, return_in_s: float, now_s: float) -> None:
-        """The client of the turn that ended with these ids has said when it will be back."""
+        """Notes when the client whose turn ended with these ids has said that it will be back."""
         last, known = self.tree.match(ids, salt)
         if last and last.turn and last.turn.end == known:
             last.turn.due_s = now_s + return_in_s, now_s + latest_s(return_in_s)
-            self._revise(last.turn)
+            self.policy.revise(last.turn, [])
 
     def hold_back(self, turn: Turn, longest_s: float) -> None:
+        """Notes that the scheduler may keep this request waiting, so its state is needed later."""
         turn.held_s = longest_s
-        self._revise(turn)
+        self.policy.revise(turn, [])
 
     def lookup(self, ids: Ids, salt: str | None = None, limit: int | None = None) -> Match:
-        """The longest prefix, of at most `limit` ids, that every class of state can serve."""
+        """Finds the longest prefix, of at most `limit` ids, that every class of state can serve."""
         last, known = self.tree.match(ids, salt)
-        best, resume, held = None, 0, 0
-        for tier in self.tiers:
-            position, end = tier.reach(last, known if limit is None else min(limit, known))
-            held = max(held, min(end, known))
-            if position > resume:
-                best, resume = tier, position
-        return Match(last, best, resume, held, known)
+        resume, held = self.state.reach(last, known if limit is None else min(limit, known))
+        return Match(last, resume, min(held, known), known)
 
-    def acquire(self, match: Match, salt: str | None, turn: Turn) -> tuple[Lease, Resume]:
-        """Pins the match up to its resume point, and returns the state to go on from."""
-        root = self.tree.root(salt)
-        path = [node for node in path_to(match.last) if node.start < match.resume]
-        if path:
-            path[-1] = self.tree.cut(path[-1], match.resume)
-        self._pin([root, *path], +1)
-        if turn.is_asked and match.resume < match.known and self.layout.has_checkpoints:
-            passed = takewhile(lambda node: node.end >= match.resume, ancestry(match.last))
-            self.forecast.fall_back(passed, match.known)
-        lease = Lease(path[-1] if path else root, root, turn)
-        return lease, match.tier.resume(path) if match.tier else Resume()
+    def acquire(self, match: Match, salt: str | None, turn: Turn) -> tuple[Lease, ResumeState]:
+        """Locks the match up to its resume point, and returns the state to go on from."""
+        lease, path = self._lock(match, match.resume, salt, turn)
+        return lease, self.state.resume(path) if path else ResumeState()
 
-    def checkpoints(
-        self, tier: HeldState, ids: Ids, salt: str | None, after: int = 0
-    ) -> list[Checkpoint]:
-        """Those along the ids and past a position, from the last back."""
-        last, known = self.tree.match(ids, salt)
-        nodes = takewhile(lambda node: node.end > after, ancestry(last))
-        holdings = (tier.held.get(node) for node in nodes if node.end <= known)
-        return [holding.checkpoint for holding in holdings if holding and holding.checkpoint]
-
-    def mark(self, tier: HeldState, ids: Ids, salt: str | None) -> None:
-        """Where that takes no state, puts a checkpoint at their end if there is none."""
-        node = None if self.layout.has_checkpoints else self._find(ids, salt)
-        if node and tier.holds(node) and not tier.held[node].checkpoint:
-            tier.add_checkpoint(node, Rank.END, None)
-
-    def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
-        """Whether any policy would have a checkpoint there."""
-        return any(tier.policy.wants(turn, position, rank) for tier in self.tiers)
+    def acquire_full_kv(self, match: Match, position: int, salt: str | None, turn: Turn) -> Lease:
+        """Locks only the full KV up to a position, for a caller that gets the rest elsewhere."""
+        return self._lock(match, position, salt, turn)[0]
 
     def commit(
         self,
@@ -152,21 +146,17 @@ class PrefixCache:
         source: object = None,
         window_start: int = 0,
     ) -> None:
-        """Files the state for `ids`, which go on from the lease's position, and moves the lease.
+        """Caches the state of `ids`, which go on from the lease's position, and moves the lease.
 
         `source` must have each checkpoint's recurrent state and window tail, and all window KV
         from `window_start` or the lease's position on, whichever is later.
         """
         start = lease.position
         for position, rank in sorted(checkpoints.items()):
-            if not position:
-                continue
-            tiers = [tier for tier in self.tiers if tier.policy.wants(lease.turn, position, rank)]
-            if not tiers:
+            if not (position and self.policy.wants(lease.turn, position, rank)):
                 continue
             self._advance(lease, ids, position, source, window_start)
-            for tier in tiers:
-                self._checkpoint(tier, lease.node, rank, source)
+            self._add_checkpoint(lease.node, rank, source)
             if rank == Rank.FORK and not lease.node.fork:
                 self.forecast.part(lease.node)
         self._advance(lease, ids, len(ids), source, window_start)
@@ -177,7 +167,7 @@ class PrefixCache:
             node = parent if node.parent is parent else node
 
     def release(self, lease: Lease) -> None:
-        """Unpins the path."""
+        """Unlocks the lease's path. Its state stays cached until it is evicted."""
         path = path_to(lease.node)
         self._pin([*reversed(path), lease.root], -1)
         for node in path:
@@ -185,103 +175,128 @@ class PrefixCache:
         add_shortcuts([node for node in path if node.parent])
         self.tree.prune()
 
-    def make_room(
-        self, tier: HeldState, need_bytes: Callable[[], int], below: float = math.inf
-    ) -> bool:
-        """Evicts until the need, which evicting may change, is free. False if what is left is
-        pinned, or is worth more than `below`."""
-        while (short := need_bytes() - tier.store.free_bytes) > 0:
-            if not tier.evict(self.tree, short, below):
+    def checkpoints(self, ids: Ids, salt: str | None, after: int = 0) -> list[Checkpoint]:
+        """The checkpoints along the ids and past a position, from the last back."""
+        last, known = self.tree.match(ids, salt)
+        nodes = takewhile(lambda node: node.end > after, ancestry(last))
+        states = (self.state.nodes.get(node) for node in nodes if node.end <= known)
+        return [state.checkpoint for state in states if state and state.checkpoint]
+
+    def mark(self, ids: Ids, salt: str | None) -> None:
+        """Puts a checkpoint at the end of the ids, if the model's checkpoints need no state."""
+        node = None if self.layout.has_checkpoints else self._last_known_node(ids, salt)
+        if node and self.state.holds(node) and not self.state.nodes[node].checkpoint:
+            self.state.add_checkpoint(node, Rank.END, None)
+
+    def make_room(self, need_bytes: Callable[[], int], below: float = math.inf) -> bool:
+        """Evicts until `need_bytes()`, which eviction may change, are free.
+
+        Returns False if all that is left is locked, or is worth more than `below`.
+        """
+        while (short_bytes := need_bytes() - self.store.free_bytes) > 0:
+            if not self.state.evict(self.tree, short_bytes, below):
                 return False
             self.tree.prune()
         return True
 
     def drop(self, ids: Ids, salt: str | None = None) -> None:
-        """Drops the state of everything that begins as `ids` does. No lease may be open."""
-        for tier in self.tiers:
-            for top in path_to(self.tree.match(ids, salt)[0])[:1]:
-                tier.drop_below(self.tree, top)
+        """Evicts every prompt that begins as `ids` does. No lease may be open."""
+        for top in path_to(self.tree.match(ids, salt)[0])[:1]:
+            self.state.drop_below(self.tree, top)
         self.tree.prune()
 
     def clear(self) -> None:
-        """Drops and forgets everything. No lease may be open."""
-        for tier in self.tiers:
-            while tier.evict(self.tree, 1 << 62):
-                pass
+        """Evicts and forgets everything. No lease may be open."""
+        while self.state.evict(self.tree, 1 << 62):
+            pass
         self.tree.prune(everything=True)
 
-    def _find(self, ids: Ids, salt: str | None) -> Node | None:
-        """The node that ends where the ids depart from all that is known."""
+    def _last_known_node(self, ids: Ids, salt: str | None) -> Node | None:
+        """The node that ends where the ids depart from the tree. A node is split if need be."""
         last, known = self.tree.match(ids, salt)
         return self.tree.cut(last, known) if last and known else None
 
-    def _take(self, turn: Turn, nodes: list[Node]) -> None:
+    def _assign(self, turn: Turn, nodes: list[Node]) -> None:
+        """Makes `turn` the last one to have run through those nodes."""
         for node in nodes:
             node.turn = turn
-        for tier in self.tiers:
-            holdings = filter(None, map(tier.held.get, nodes))
-            if taken := [each.checkpoint for each in holdings if each.checkpoint]:
-                tier.policy.revise(turn, taken)
+        states = filter(None, map(self.state.nodes.get, nodes))
+        if checkpoints := [each.checkpoint for each in states if each.checkpoint]:
+            self.policy.revise(turn, checkpoints)
 
-    def _revise(self, turn: Turn) -> None:
-        for tier in self.tiers:
-            tier.policy.revise(turn, [])
+    def _lock(
+        self, match: Match, position: int, salt: str | None, turn: Turn
+    ) -> tuple[Lease, list[Node]]:
+        root = self.tree.root(salt)
+        path = path_to(match.last)
+        while path and path[-1].start >= position:
+            path.pop()
+        if path:
+            path[-1] = self.tree.cut(path[-1], position)
+        self._pin([root, *path], +1)
+        if turn.is_request and position < match.known and self.layout.has_checkpoints:
+            passed = takewhile(lambda node: node.end >= position, ancestry(match.last))
+            self.forecast.fall_back(passed, match.known)
+        return Lease(path[-1] if path else root, root, turn), path
 
     def _pin(self, nodes: list[Node], change: int) -> None:
         for node in nodes:
             node.pins += change
-            if node.pins == (change > 0):  # its first pin came, or its last one went
+            if node.pins == (change > 0):  # Its first pin came, or its last one went.
                 self.pinned_ids += change * (node.end - node.start)
-                for tier in self.tiers:
-                    holding = tier.held.get(node)
-                    if not (holding and holding.children):  # or else the pin changes nothing
-                        self.tree.review(node)
-                        tier.review(node)
+                state = self.state.nodes.get(node)
+                if not (state and state.children):  # An inner node cannot be evicted anyway.
+                    self.tree.review(node)
+                    self.state.review(node)
 
     def _advance(self, lease: Lease, ids: Ids, end: int, source: object, window_start: int) -> None:
+        """Moves the lease to `end`, and caches the KV on the way."""
         while lease.position < end:
             has_window = lease.position >= window_start
             limit = end if has_window else min(end, window_start)
             node = lease.node = self.tree.descend(lease.node, ids, limit)
             self._pin([node], +1)
             if node.turn is not lease.turn:
-                self._take(lease.turn, [node])
-            for tier in self.tiers:
-                if self._hold(tier, node, source) and self.layout.window and has_window:
-                    # Window KV outside a checkpoint's tail displaces nothing.
-                    cost_bytes = tier.store.cost_bytes(StateClass.WINDOW, node.end - node.start)
-                    if cost_bytes <= tier.store.free_bytes:
-                        tier.keep_window(node, source)
+                self._assign(lease.turn, [node])
+            if self._keep_full_kv(node, source) and self.layout.window and has_window:
+                # Window KV outside a checkpoint's tail evicts nothing.
+                cost_bytes = self.store.cost_bytes(StateClass.WINDOW, node.end - node.start)
+                if cost_bytes <= self.store.free_bytes:
+                    self.state.keep_window(node, source)
 
-    def _hold(self, tier: HeldState, node: Node, source: object) -> bool:
-        """Files the node's full KV, and that of any ancestors which the tier lacks."""
-        if tier.holds(node):
-            tier.keep_full(node, source)
+    def _keep_full_kv(self, node: Node, source: object) -> bool:
+        """Caches the full KV of the node, and of any ancestors that lack it, if there is room."""
+        state = self.state
+        if state.holds(node):
+            state.keep_full(node, source)
             return True
-        for each in reversed(list(takewhile(lambda each: not tier.holds(each), ancestry(node)))):
-            cost_bytes = tier.store.cost_bytes(StateClass.FULL, each.end - each.start)
-            if not self.make_room(tier, partial(int, cost_bytes)):
+        lacking = list(takewhile(lambda each: not state.holds(each), ancestry(node)))
+        for each in reversed(lacking):
+            cost_bytes = self.store.cost_bytes(StateClass.FULL, each.end - each.start)
+            if not self.make_room(partial(int, cost_bytes)):
                 return False
-            tier.keep_full(each, source)
+            state.keep_full(each, source)
         return True
 
-    def _checkpoint(self, tier: HeldState, node: Node, rank: Rank, source: object) -> None:
-        if not tier.holds(node):
+    def _add_checkpoint(self, node: Node, rank: Rank, source: object) -> None:
+        state = self.state
+        if not state.holds(node):
             return
-        holding, start = tier.held[node], self.layout.tail_start(node.end)
-        tail = list(tier.tail(node))
+        own = state.nodes[node]
+        start = self.layout.tail_start(node.end)
+        tail = list(state.tail(node))
         if tail and tail[-1].start < start:
             self.tree.cut(tail[-1], start)
 
         def cost_bytes() -> int:
-            """Making room can take loose windows from this very tail."""
-            ids = sum(each.end - each.start for each in tail if not tier.held[each].window)
-            recurrent = 0 if holding.checkpoint else tier.store.cost_bytes(StateClass.RECURRENT, 0)
-            return recurrent + tier.store.cost_bytes(StateClass.WINDOW, ids)
+            """It is worked out again each time, because making room can evict from this tail."""
+            ids = sum(each.end - each.start for each in tail if not state.nodes[each].window)
+            recurrent = 0 if own.checkpoint else self.store.cost_bytes(StateClass.RECURRENT, 0)
+            return recurrent + self.store.cost_bytes(StateClass.WINDOW, ids)
 
-        if not self.make_room(tier, cost_bytes):
+        if not self.make_room(cost_bytes):
             return
         for each in tail:
-            if not tier.held[each].window:
-                tier.keep_window(each, source)
-        tier.add_checkpoint(node, rank, source)
+            if not state.nodes[each].window:
+                state.keep_window(each, source)
+        state.add_checkpoint(node, rank, source)

@@ -5,9 +5,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-# Moving bytes leaves the cores to other requests, so it wins unless it is slower by more than this.
-ALLOWANCE_S = 0.05
-
 
 @dataclass(frozen=True)
 class Divergence:

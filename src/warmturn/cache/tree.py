@@ -6,7 +6,7 @@ as bytes, so a match is exact and costs at most one comparison for each run.
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
@@ -39,7 +39,7 @@ class Node:
 
 
 class Holder(Protocol):
-    """A tier, as the tree sees it. If it holds a node, it holds the node's parent."""
+    """Whatever keeps state for the tree's nodes. It is told when they are split or fused."""
 
     def holds(self, node: Node) -> bool: ...
 
@@ -82,8 +82,11 @@ def add_shortcuts(path: list[Node]) -> None:
 
 
 class Tree:
-    def __init__(self, holders: Sequence[Holder], remembered_ids: int = 0):
-        self._holders = holders
+    """A radix tree for each salt. Nodes whose state has been evicted stay in it, up to
+    `remembered_ids`, so that a miss can be explained and an old fork recognised."""
+
+    def __init__(self, holder: Holder | None = None, remembered_ids: int = 0):
+        self._holder = holder
         self._roots: dict[bytes, Node] = {}
         self._dropped: OrderedDict[Node, int] = OrderedDict()  # costs of unheld nodes, oldest first
         self._dropped_ids = 0
@@ -134,8 +137,8 @@ class Tree:
         node.ids, node.start, node.parent = node.ids[offset:], at, upper
         node.key = node.ids[:_ID_BYTES]
         upper.children[node.key] = node
-        for holder in self._holders:
-            holder.split(upper, node)
+        if self._holder:
+            self._holder.split(upper, node)
         if node in self._dropped:
             self.review(node)
             self.review(upper)
@@ -148,11 +151,10 @@ class Tree:
             return
         if upper.pins != node.pins or upper.turn is not node.turn:
             return
-        for holder in self._holders:
-            if not holder.can_fuse(upper, node):
+        if self._holder:
+            if not self._holder.can_fuse(upper, node):
                 return
-        for holder in self._holders:
-            holder.fuse(upper, node)
+            self._holder.fuse(upper, node)
         node.ids, node.start, node.key = upper.ids + node.ids, upper.start, upper.key
         node.parent = upper.parent
         upper.parent.children[node.key] = node
@@ -169,9 +171,8 @@ class Tree:
             if not node.children:
                 del self._roots[node.key]
             return
-        for holder in self._holders:
-            if holder.holds(node):
-                return
+        if self._holder and self._holder.holds(node):
+            return
         self._dropped[node] = node.end - node.start + _NODE_COST_IDS
         self._dropped_ids += self._dropped[node]
 

@@ -49,7 +49,7 @@ class Turn:
     end: int
     habit: Habit
     rewinds: list[float]  # how far prompts went back, as that was known when it came
-    is_asked: bool = True  # by a client, and not work done ahead of one
+    is_request: bool = True  # by a client, and not work done ahead of one
     ending: Ending = field(default_factory=Ending)
     forks: dict[int, Habit] = field(default_factory=dict)  # in its prompt, until it is over
     held_s: float = 0.0  # how long its request may be kept waiting

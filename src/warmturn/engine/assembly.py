@@ -1,4 +1,4 @@
-"""Gives a model, or its drafter, a pool, lower tiers and kernels."""
+"""Assembles the cache manager, the offload manager and the kernels of a model or a drafter."""
 
 import logging
 import time
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from warmturn.cache.events import Announce
 from warmturn.cache.policies.named import make_policy
 from warmturn.engine.budget import Budget, capacity
 from warmturn.engine.cache_manager import CacheManager
@@ -16,7 +17,6 @@ from warmturn.engine.options import EngineOptions
 from warmturn.engine.rings import Rings
 from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.kernels.step import KernelRunner
-from warmturn.observe.feed import Feed
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.folder import DiskFolder
 from warmturn.offload.manager import OffloadManager
@@ -27,6 +27,7 @@ from warmturn.offload.workers import Mailbox
 from warmturn.pool.memory import DeviceMemory
 from warmturn.pool.pages import PagePool
 from warmturn.sizes import format_size, parse_size
+from warmturn.workload.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -34,65 +35,78 @@ DRAFTER_FOLDER = "warmturn-drafter"
 _LEAST_DRAFTER_TIER_BYTES = 16 << 20
 
 
-class Started(NamedTuple):
-    memory: DeviceMemory
-    residency: CacheManager
-    runner: KernelRunner
+class ModelParts(NamedTuple):
+    """The three things that the engine runs a model with."""
+
+    cache: CacheManager
+    offload: OffloadManager
+    kernels: KernelRunner
 
 
 @dataclass(frozen=True)
-class Starter:
+class Assembler:
+    """Makes `ModelParts` from the options. `opened` closes all that it opens."""
+
     options: EngineOptions
-    kernels: KernelBackend
-    opened: ExitStack  # which closes all that it opens
-    mixed_tiers: set[str] = field(default_factory=set)
+    backend: KernelBackend
+    opened: ExitStack
+    mixed_tiers: set[str] = field(default_factory=set)  # A model shares this with its drafter.
 
     def open_folder(self) -> DiskFolder | None:
         if folder := open_folder(self.options):
             self.opened.callback(folder.close)
         return folder
 
-    def start(
+    def assemble(
         self,
         model: ModelSpec,
         pool_bytes: int,
         folder: DiskFolder | None,
-        feed: Feed | None,
+        announce: Announce = lambda *_: None,
+        tracer: Tracer | None = None,
         drafts_for: KernelRunner | None = None,
-    ) -> Started:
-        options, kernels, geometry = self.options, self.kernels, model.geometry
+    ) -> ModelParts:
+        options, backend, geometry = self.options, self.backend, model.geometry
         blocks = pool_bytes // geometry.block_bytes
-        memory = DeviceMemory(blocks, geometry, model.kv_dtype, kernels.device)
+        memory = DeviceMemory(blocks, geometry, model.kv_dtype, backend.device)
         pool = PagePool(geometry, blocks, memory)
+
+        # The fingerprint reads all the weights, so it is taken only if records will need it.
         identity = model.fingerprint if options.has_lower_tiers or options.role != "both" else b""
-        codec = RecordCodec(geometry, memory, identity, kernels.numerics_id, options.reuse_inexact)
-        announce = feed.announce if feed else lambda *_: None
+        codec = RecordCodec(geometry, memory, identity, backend.numerics_id, options.reuse_inexact)
         context = TierContext(
             Mailbox(),
             time.monotonic,
             announce,
-            numerics_id=kernels.numerics_id,
+            title="Drafter's tier" if drafts_for else "Tier",
+            numerics_id=backend.numerics_id,
             mixed_tiers=self.mixed_tiers,
         )
-        if drafts_for:
-            context = replace(context, title="Drafter's tier")
-        lower = OffloadManager(
-            pool, codec, context, model.recording.replay_tokens, options.window_offload
-        )
-        self.opened.callback(lower.close)
-        open_tiers(lower, options, folder)
+        tiers = open_tiers(options, folder, codec, context, options.window_offload != "rebuild")
         if options.role != "both":
-            lower.tiers.append(PeerTier(context))
-        room = capacity(model, options, is_drafter=bool(drafts_for))
-        runner = kernels.start(model.recording.program, memory.tensor, room, drafts_for)
-        self.opened.callback(runner.close)
-        policy, caching = make_policy(options.policy), options.enable_prefix_caching
-        residency = CacheManager(pool, policy, lower, caching, exact=kernels.library is not None)
-        if numbers := list(reversed(range(room.rings))):
-            residency.rings = Rings(runner, numbers, room.ring_slots, options.use_replayssm)
-        return Started(memory, residency, runner)
+            tiers.append(PeerTier(context))
+        replay_tokens = model.recording.replay_tokens
+        offload = OffloadManager(tiers, pool, codec, context, replay_tokens, options.window_offload)
+        self.opened.callback(offload.close)
 
-    def start_drafter(
+        room = capacity(model, options, is_drafter=bool(drafts_for))
+        kernels = backend.start(model.recording.program, memory.tensor, room, drafts_for)
+        self.opened.callback(kernels.close)
+        free_rings = list(reversed(range(room.rings)))
+        rings = Rings(kernels, free_rings, room.ring_slots, options.use_replayssm)
+        cache = CacheManager(
+            pool,
+            make_policy(options.policy),
+            offload,
+            announce,
+            enable_prefix_caching=options.enable_prefix_caching,
+            is_exact=backend.library is not None,
+            rings=rings if free_rings else None,
+            tracer=tracer,
+        )
+        return ModelParts(cache, offload, kernels)
+
+    def assemble_drafter(
         self, draft: ModelSpec, budget: Budget, context: int, beside: KernelRunner
     ) -> Drafter:
         share_bytes = int(budget.pool_bytes * budget.draft_share)
@@ -104,12 +118,14 @@ class Starter:
             format_size(pool_bytes),
         )
         own = replace(self, options=_for_drafter(self.options, budget.draft_share))
-        _, residency, runner = own.start(draft, pool_bytes, own.open_folder(), None, beside)
+        parts = own.assemble(draft, pool_bytes, own.open_folder(), drafts_for=beside)
         given, vocab_size = draft.recording.program.given, draft.config.decoder.vocab_size
-        return Drafter(residency, runner, vocab_size, given.width if given else 0)
+        return Drafter(*parts, vocab_size, given.width if given else 0)
 
 
 def _for_drafter(options: EngineOptions, share: float) -> EngineOptions:
+    """The options for a drafter, whose local tiers are a share of the model's."""
+
     def scaled(size_bytes: int) -> int:
         return max(int(size_bytes * share), min(size_bytes, _LEAST_DRAFTER_TIER_BYTES))
 

@@ -8,56 +8,78 @@ from functools import partial
 
 import numpy as np
 
-from warmturn.engine.background import Chore, Idle
-from warmturn.engine.cache_manager import CacheManager
-from warmturn.engine.sequence import Sequence
+from warmturn.cache.prefix_cache import PrefixCache
+from warmturn.engine.background import BackgroundQueue, BackgroundTask
+from warmturn.engine.limits import Limits
+from warmturn.engine.sequence import Priority, Sequence
 from warmturn.kernels.step import Floats
-from warmturn.request import Request
+from warmturn.offload.manager import OffloadManager
 
 log = logging.getLogger(__name__)
 
-MOST_PENDING = 16
-TOLERANCE = 0.1  # of a logit, on kernels that are not exact
-_POOL_SHARE = 0.5  # that the copy may take
+_MOST_PENDING = 16
+_TOLERANCE = 0.1  # Of a logit, on kernels that are not exact.
+_POOL_SHARE = 0.5  # The cold copy may take at most this much of the KV cache.
 
 
 class Auditor:
-    def __init__(self, residency: CacheManager, idle: Idle, counters: Counter[str], share: float):
-        self._residency, self._idle, self._counters, self._share = residency, idle, counters, share
-        counters.update(audits=0, audit_mismatches=0, audits_skipped=0, audit_tokens=0)
+    """Queues an audit for a `share` of the hits. After a mismatch it drops the state in doubt."""
 
-    def consider(self, request: Request, hit: Sequence, logits: Floats) -> None:
-        """Takes the logits of the prompt's last token. Those that are not finite always count."""
-        if not (self._share and hit.report and hit.report.cached_tokens):
-            return
+    def __init__(
+        self,
+        share: float,
+        queue: BackgroundQueue,
+        cache: PrefixCache,
+        offload: OffloadManager,
+        limits: Limits,
+        counters: Counter[str],
+    ):
+        self._share = share
+        self._queue = queue
+        self._cache = cache
+        self._offload = offload
+        self._limits = limits
+        self._counters = counters
+        counters.update(audits=0, audit_mismatches=0, audits_skipped=0)
+
+    def wants_logits(self, sequence: Sequence) -> bool:
+        return bool(self._share and sequence.report and sequence.report.cached_tokens)
+
+    def consider(self, request_id: str, hit: Sequence, logits: Floats) -> None:
+        """Takes the logits of a hit's last prompt token. Any that are not finite force an audit."""
         if random.random() >= self._share and np.isfinite(logits).all():
             return
-        pool, ids = self._residency.pool, hit.tokens[: hit.prompt_length]
-        too_big = pool.geometry.request_bytes(len(ids)) > pool.capacity_bytes * _POOL_SHARE
-        if too_big or self._idle.postponed >= MOST_PENDING:
+        need_bytes = self._limits.geometry.request_bytes(hit.prompt_length)
+        is_too_big = need_bytes > self._limits.pool_bytes * _POOL_SHARE
+        if is_too_big or self._queue.count(Priority.AUDIT) >= _MOST_PENDING:
             self._counters["audits_skipped"] += 1
             return
-        cold = Sequence.unasked(ids, uuid.uuid4().hex, {}, with_logits=True)
-        compare = partial(self._compare, request.id, hit, cold, logits.copy())
-        self._idle.postpone(Chore(cold, "audit_tokens", compare, offloads=False))
+        prompt = hit.slice(0, hit.prompt_length)
+        cold = Sequence.background(Priority.AUDIT, prompt, uuid.uuid4().hex, {})
+        self._queue.add(BackgroundTask(cold, partial(self._compare, request_id, hit, cold, logits)))
 
     def _compare(
-        self, request_id: str, hit: Sequence, cold: Sequence, served: Floats, rows: Floats | None
+        self,
+        request_id: str,
+        hit: Sequence,
+        cold: Sequence,
+        served: Floats,
+        is_complete: bool,
+        recomputed: Floats | None,
     ) -> None:
-        cache = self._residency.cache
-        cache.drop(cold.tokens, cold.salt)
-        if rows is None:
+        self._cache.drop(cold.tokens, cold.salt)
+        if recomputed is None:
             self._counters["audits_skipped"] += 1
             return
         self._counters["audits"] += 1
-        tolerance = 0 if hit.report and hit.report.exact else TOLERANCE
-        if not np.allclose(served, rows[-1], rtol=0, atol=tolerance, equal_nan=True):
-            self._counters["audit_mismatches"] += 1
-            cache.drop(
-                cold.tokens, hit.salt
-            )  # the fault may lie in any page, and all that follow it
-            self._residency.lower.clear()  # where it would have gone under a sound checksum
-            log.error(
-                "Audit: request %s differed from a cold run; the state that it used was dropped",
-                request_id or "of the Python API",
-            )
+        tolerance = 0 if hit.report and hit.report.exact else _TOLERANCE
+        if np.allclose(served, recomputed, rtol=0, atol=tolerance, equal_nan=True):
+            return
+        self._counters["audit_mismatches"] += 1
+        # The fault may lie in any page, and will have been offloaded under a sound checksum.
+        self._cache.drop(cold.tokens, hit.salt)
+        self._offload.clear()
+        log.error(
+            "Audit: request %s differed from a cold run; the state that it used was dropped",
+            request_id or "of the Python API",
+        )

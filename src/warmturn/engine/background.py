@@ -1,171 +1,125 @@
-"""Work for when no request is in flight. It runs in small steps, and holds nothing meanwhile."""
+"""The scheduler's queue of background work: prefetches, idle prefills and audits."""
 
-import logging
-from collections import Counter
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from bisect import insort
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from warmturn.engine.cache_manager import CacheManager
-from warmturn.engine.sequence import Sequence
-from warmturn.engine.speculation.draft_model import Shadows
-from warmturn.kernels.step import Floats, KernelRunner
+from warmturn.engine.sequence import Priority, Sequence
+from warmturn.kernels.step import Floats
 from warmturn.offload.lookup import ResumePlan
-
-log = logging.getLogger(__name__)
-
-STEP_TOKENS = 16  # a request that arrives waits for no more than these
-MOST_PLANS, PLANS_BYTES = 64, 64 << 20  # each holds its conversation until it has been run
+from warmturn.offload.manager import OffloadManager
 
 
-@dataclass(frozen=True)
-class Chore:
+@dataclass(frozen=True, eq=False)
+class BackgroundTask:
+    """A sequence that no client is waiting for, and what its owner wants to hear of it."""
+
     sequence: Sequence
-    counter: str  # of its tokens
-    # Hears the last logits, which may have no rows, or None if it was given up.
-    done: Callable[[Floats | None], None]
-    offloads: bool = True  # whether its state is kept: in lower tiers, and for a drafter
-    least_resume: int = 0  # it is given up unless some tier can resume it here or later
-    prepare: Callable[[], None] = lambda: None  # is called when it is about to take room
-
-
-@dataclass
-class _Plan:
-    """Its chores are worked out on another thread, once its time has come."""
-
-    make: Callable[[], list[Chore]]
-    size_bytes: int
-    chores: Future[list[Chore]] | None = None
-
-
-class Idle:
-    def __init__(
-        self,
-        residency: CacheManager,
-        runner: KernelRunner,
-        counters: Counter[str],
-        step_tokens: int,
-        clock: Callable[[], float],
-        shadows: Shadows | None = None,
-    ):
-        self._residency, self._runner, self._counters = residency, runner, counters
-        self._clock, self._step_tokens = clock, min(STEP_TOKENS, step_tokens)
-        self._shadows = shadows
-        self._plans: dict[Hashable, _Plan] = {}  # oldest first; they come before `_later`
-        self._later: list[Chore] = []
-        self._current: Chore | None = None
-        self.is_held = False  # its last step found that it must wait for a lower tier
-        self._planner = ThreadPoolExecutor(1, "warmturn planner")
-        self.wake: Callable[[], object] = lambda: None  # when there is a step to take again
-
-    def __len__(self) -> int:
-        return len(self._plans) + len(self._later)
+    # It is called at the end, with whether the task is complete, and with an audit's last logits.
+    on_end: Callable[[bool, Floats | None], None]
+    # It is called with the plan and the time just before the task takes room, and may refuse.
+    accepts: Callable[[ResumePlan, float], bool] = lambda plan, now_s: True
+    good_resume: int = 0  # If the device can resume it here, the lower tiers are not asked.
 
     @property
-    def postponed(self) -> int:
-        return len(self._later)
+    def computes(self) -> bool:
+        return self.sequence.priority is not Priority.PREFETCH
 
-    def plan(self, key: Hashable, make: Callable[[], list[Chore]], size_bytes: int) -> None:
-        """`size_bytes` is the memory that `make` holds. The oldest plans give way to it."""
-        if size_bytes > PLANS_BYTES:
-            return
-        plans = self._plans
-        plans[key] = _Plan(make, size_bytes)
-        while len(plans) > MOST_PLANS or sum(p.size_bytes for p in plans.values()) > PLANS_BYTES:
-            self.cancel(next(iter(plans)))
 
-    def postpone(self, chore: Chore) -> None:
-        """For what no conversation is waiting on."""
-        self._later.append(chore)
+class BackgroundQueue:
+    """Holds tasks in order of priority, and admits one at a time.
 
-    def cancel(self, key: Hashable) -> None:
-        self.pause()
-        self._plans.pop(key, None)
+    A task that computes is admitted only while there are no requests. When one arrives it is
+    paused: what it has computed stays in the prefix cache, and it goes on from there later.
+    """
 
-    def clear(self) -> None:
-        self.pause()
-        self._plans.clear()
-        while self._later:
-            self._later.pop().done(None)
+    def __init__(self, cache: CacheManager, offload: OffloadManager):
+        self.tasks: list[BackgroundTask] = []
+        self.active: BackgroundTask | None = None  # It has been admitted.
+        self._cache = cache
+        self._offload = offload
 
-    def pause(self, offloads: bool = False) -> None:
-        """The cache keeps what has been done, and the chore goes on from there."""
-        if self._current:
-            self._residency.end(self._current.sequence, None, self._clock(), offloads)
-            if self._shadows:
-                self._shadows.end(self._current.sequence, None, self._clock(), offloads)
-            self._current = None
+    def add(self, task: BackgroundTask) -> None:
+        insort(self.tasks, task, key=lambda each: each.sequence.priority)
 
-    def step(self) -> bool:
-        """False if there is nothing to do for now."""
-        if self.is_held:
-            self._residency.lower.poll()
-        chores, self.is_held = self._later, False
-        if self._plans:
-            key, plan = next(iter(self._plans.items()))
-            if plan.chores is None:
-                plan.chores = self._planner.submit(plan.make)
-                plan.chores.add_done_callback(lambda _: self.wake())
-            if not plan.chores.done():
-                return False
-            if error := plan.chores.exception():  # it touched no state, and costs only time
-                log.error("Idle work could not be planned", exc_info=error)
-            chores = [] if error else plan.chores.result()
-            if not chores:
-                del self._plans[key]
-                return True
-        if not chores:
+    def count(self, priority: Priority) -> int:
+        return sum(task.sequence.priority is priority for task in self.tasks)
+
+    def admit(self, now_s: float, is_idle: bool) -> None:
+        """Makes the first task that may run the active one. Tasks that cannot start are ended."""
+        while self.tasks and (is_idle or not self.tasks[0].computes):
+            task = self.tasks[0]
+            allocation = task.sequence.allocation
+            if allocation and (task.computes or allocation.is_loading):
+                return
+            if allocation:
+                self.end(task, now_s, is_complete=True)
+                continue
+            self.pause(now_s)  # This is either a less urgent task, or this one after a failed load.
+            if not (plan := self._plan(task)):
+                return
+            if not self._start(task, plan, now_s):
+                self.end(task, now_s, is_complete=False)
+
+    def pause(self, now_s: float, offloads: bool = False) -> None:
+        """Frees the active task's pages. It stays in the queue."""
+        task, self.active = self.active, None
+        if task and task.computes:
+            self._cache.end(task.sequence, None, now_s, offloads)
+        elif task:
+            self._cache.free(task.sequence, offloads=False)
+
+    def give_way(self, now_s: float) -> bool:
+        """Gives up a prefetch for a request that needs room. Returns whether there was one."""
+        task = self.active
+        if task and not task.computes:
+            self.end(task, now_s, is_complete=False)
+            return True
+        return False
+
+    def end(
+        self, task: BackgroundTask, now_s: float, is_complete: bool, logits: Floats | None = None
+    ) -> None:
+        """Takes the task out of the queue, and offloads what an idle prefill has computed."""
+        self.cancel(task, now_s, offloads=task.sequence.priority is Priority.IDLE_PREFILL)
+        task.on_end(is_complete, logits)
+
+    def cancel(self, task: BackgroundTask, now_s: float, offloads: bool = False) -> None:
+        """Takes the task out of the queue without telling its owner."""
+        if task is self.active:
+            self.pause(now_s, offloads)
+        self._offload.cancel(task.sequence.load)
+        self.tasks.remove(task)
+
+    def clear(self, now_s: float) -> None:
+        while self.tasks:
+            self.end(self.tasks[0], now_s, is_complete=False)
+
+    def _plan(self, task: BackgroundTask) -> ResumePlan | None:
+        """Returns None if the task must wait for a lower tier."""
+        sequence = task.sequence
+        # Pages that stores have pinned cannot be evicted, so better ones would go in their place.
+        if (
+            task.computes
+            and self._offload.is_pinning
+            and not self._cache.fits_without_evicting(sequence)
+        ):
+            return None
+        match = self._cache.match_on_device(sequence)
+        if match.resume >= task.good_resume:
+            return ResumePlan(match, match.resume)
+        return self._cache.match(sequence)
+
+    def _start(self, task: BackgroundTask, plan: ResumePlan, now_s: float) -> bool:
+        sequence = task.sequence
+        has_work = plan.position < sequence.length if task.computes else bool(plan.sources)
+        if plan.replay_tokens or not (has_work and task.accepts(plan, now_s)):
             return False
-        over, logits = self._advance(chores[0])
-        if over:
-            self.pause(chores[0].offloads)
-            chores.pop(0).done(logits)
-        return not self.is_held
-
-    def close(self) -> None:
-        self._planner.shutdown()
-
-    def _advance(self, chore: Chore) -> tuple[bool, Floats | None]:
-        residency, sequence = self._residency, chore.sequence
-        if self._current is not chore and not self._start(chore):
-            return not self.is_held, None
-        running = sequence.running
-        assert running
-        if running.load and not residency.land(sequence):
-            self.pause()  # the next step looks for it again, in the tiers that are left
-            return False, None
-        if shadows := chore.offloads and self._shadows:
-            shadows.escort([sequence], self._clock())
-        if running.is_waiting:
-            self.is_held = True
-            return False, None
-        count = min(self._step_tokens, sequence.remaining)
-        while not residency.reserve(sequence, count):
-            if not (count := count // 2):
-                return True, None
-        logits, _ = self._runner.run([chunk := residency.chunk(sequence, count)])
-        residency.advance(sequence, count)
-        if shadows:
-            shadows.follow([(sequence, chunk)])
-        self._counters[chore.counter] += count
-        return not sequence.remaining, logits
-
-    def _start(self, chore: Chore) -> bool:
-        """False if it is given up, or is held."""
-        residency, sequence, lower = self._residency, chore.sequence, self._residency.lower
-        self.pause()
-        match = residency.lookup(sequence)
-        plan: ResumePlan | None = ResumePlan(match, match.resume)
-        if match.resume < chore.least_resume:
-            is_waiting = lower.fetcher.is_waiting(sequence)
-            plan = None if is_waiting else lower.fetcher.plan(sequence, match)
-        # Pages that are being copied out cannot be freed, so others would be evicted instead.
-        if not plan or (lower.is_pinning and not residency.is_roomy(sequence)):
-            self.is_held = True
-            return False
-        if plan.replay_tokens or not chore.least_resume <= plan.position < sequence.length:
-            return False
-        chore.prepare()
-        residency.begin(sequence, self._clock())
-        self._current = chore
-        return residency.admit(sequence, replace(plan, match=residency.lookup(sequence)))
+        if task.computes:  # A prefetch is not a turn of its own: it keeps that of its history.
+            self._cache.begin(sequence, now_s)
+        self.active = task
+        # Both calls above may have split nodes of the tree, so the match is made again.
+        return self._cache.admit(
+            sequence, replace(plan, match=self._cache.match_on_device(sequence))
+        )

@@ -1,4 +1,15 @@
-"""Moves sequences' state between the cache and the pool."""
+"""Gives each sequence its KV cache: from the prefix cache, from a lower tier, or as new pages.
+
+A sequence goes through these calls, in this order:
+
+    begin      it has arrived
+    match      where can it resume?
+    admit      lock that prefix, take pages for the rest, and start any load
+    allocate   make room for the tokens of one step; `chunk` then describes them to the kernels
+    advance    those tokens have been computed; `commit` lets other sequences find them
+    free       give up its pages, and offload what it computed. After a pre-emption, `match` is next
+    end        it is over
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -6,292 +17,296 @@ from typing import Any
 from warmturn.cache.addressed_store import AddressedStore
 from warmturn.cache.checkpoint import SPACING_TOKENS, Rank, add_offer
 from warmturn.cache.ending import Ending
-from warmturn.cache.held_state import HeldState, Resume
-from warmturn.cache.keys import RecordAddress, TokenKeys
+from warmturn.cache.events import Announce
+from warmturn.cache.held_state import ResumeState
+from warmturn.cache.keys import KEY_TOKENS, RecordAddress
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.hinted import Hinted
 from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.prefix_cache import Lease, Match, PrefixCache
 from warmturn.cache.report import Report
 from warmturn.cache.rewinds import keeps
-from warmturn.cache.tree import Ids, common_prefix, path_to
+from warmturn.cache.tree import path_to
+from warmturn.engine.retention import PROMISED_SHARE, Retention
 from warmturn.engine.rings import Rings
-from warmturn.engine.sequence import Allocation, Sequence
+from warmturn.engine.sequence import Allocation, Priority, Sequence
 from warmturn.kernels.step import PAGE_TOKENS, Chunk
-from warmturn.offload.fetching import MOST_LOADS
-from warmturn.offload.lookup import ResumePlan
+from warmturn.offload.load import LoadState
+from warmturn.offload.lookup import Query, ResumePlan
 from warmturn.offload.manager import OffloadManager
-from warmturn.offload.selection import Offloader
+from warmturn.offload.selection import TurnOffloader
 from warmturn.offload.tier_index import StoredTurn
 from warmturn.pool.pages import PagePool, RequestState
-from warmturn.workload.tracing import Tracer
+from warmturn.workload.tracing import Served, Tracer
 
-PROMISED_SHARE = 0.5  # of the pool, at most, is kept for conversations that said they will be back
+_FEW_PAGES = 8  # To hash this many takes less time than to find their keys in the tree.
 
 
 class CacheManager:
+    """Joins one model's prefix cache, its page pool and its offload tiers.
+
+    `is_exact` says whether the kernels make a hit bit-identical to a cold run. `announce` hears of
+    each page that comes to the device or leaves it.
+    """
+
     def __init__(
         self,
         pool: PagePool,
         policy: EvictionPolicy,
-        lower: OffloadManager,
-        caching: bool = True,
-        exact: bool = True,
+        offload: OffloadManager,
+        announce: Announce = lambda *_: None,
+        *,
+        enable_prefix_caching: bool = True,
+        is_exact: bool = True,
+        rings: Rings | None = None,
+        tracer: Tracer | None = None,
     ):
-        """`exact` is whether the kernels make a hit bit-identical to a cold run."""
-        self.pool, self.lower, self.caching, self.exact = pool, lower, caching, exact
-        self._layout, announce = pool.geometry.layout, lower.context.announce
-        self.policy = Hinted(policy, int(pool.capacity_bytes * PROMISED_SHARE))
-        self.labels = AddressedStore(
+        self.pool = pool
+        self.layout = pool.geometry.layout
+        self.has_rings = rings is not None
+        self._offload = offload
+        self._announce = announce
+        self._is_caching = enable_prefix_caching
+        self._is_exact = is_exact
+        self._rings = rings
+        self._tracer = tracer
+        self._store = AddressedStore(
             pool,
-            _label,
-            added=lambda state, new: announce("device", new, state.line),
+            _addresses_on_device,
+            added=lambda state, new: announce("device", new, state.keys),
             removed=lambda gone: announce("device", gone, None),
         )
-        self.device = HeldState("device", self._layout, self.labels, self.policy)
-        self.cache = PrefixCache(self._layout, [self.device])
-        self._offloader = Offloader(lower, pool, self.cache.tree, self.device)
-        self.tracer: Tracer | None = None
-        self.rings: Rings | None = None
+        hinted = Hinted(policy, int(pool.capacity_bytes * PROMISED_SHARE))
+        self.prefix_cache = PrefixCache(self.layout, self._store, hinted)
+        self.retention = Retention(self.prefix_cache, hinted, offload, tracer)
+        self._offloader = TurnOffloader(self.prefix_cache, pool, offload)
+        self._loading: dict[Sequence, None] = {}
 
     def begin(self, sequence: Sequence, now_s: float) -> None:
-        """It has arrived. `end` must follow, whether or not it is ever admitted."""
-        prompt, start = sequence.tokens[: sequence.prompt_length], sequence.turn_start
-        if sequence.is_optional:
-            sequence.worth = self._worth(sequence, now_s)
-        sequence.turn = self.cache.begin(prompt, sequence.salt, start, now_s, sequence.is_asked)
+        """Notes its arrival. `end` must follow, whether or not it is ever admitted."""
+        if sequence.priority is Priority.IDLE_PREFILL:
+            sequence.worth = self._worth_of_prefilling(sequence, now_s)
+        prompt = sequence.slice(0, sequence.prompt_length)
+        is_request = sequence.priority is Priority.REQUEST
+        sequence.turn = self.prefix_cache.begin(
+            prompt, sequence.salt, sequence.turn_start, now_s, is_request
+        )
         sequence.arrived_s = now_s
 
-    def end(
-        self, sequence: Sequence, ending: Ending | None, now_s: float, offloads: bool = True
-    ) -> None:
-        """The ending is None if no client asked for it."""
-        if sequence.running:
-            has_run = not sequence.running.load
-            self.release(sequence, offloads, ending, now_s)
-            if self.tracer and has_run:
-                self.tracer.ended(sequence.line, sequence.served(ending, now_s))
-        ids, turn = sequence.tokens[: max(sequence.computed, sequence.prompt_length)], sequence.turn
-        self.cache.end(turn, ids, sequence.salt, ending or turn.ending, now_s)
+    def match_on_device(self, sequence: Sequence) -> Match:
+        return self.prefix_cache.lookup(sequence.tokens, sequence.salt, sequence.logits_from)
 
-    def lookup(self, sequence: Sequence) -> Match:
-        return self.cache.lookup(sequence.tokens, sequence.salt, limit=sequence.outputs_from)
-
-    def is_roomy(self, sequence: Sequence) -> bool:
-        """Whether it would evict nothing."""
-        return self.pool.geometry.request_bytes(sequence.length) <= self.pool.free_bytes
+    def match(self, sequence: Sequence) -> ResumePlan | None:
+        """Plans where it resumes. Returns None while a lower tier has yet to answer."""
+        if sequence.load.state is LoadState.WAITING:
+            return None
+        match = self.match_on_device(sequence)
+        self._adopt_keys(sequence, match)
+        query = Query(sequence.keys, sequence.length, sequence.logits_from, match, sequence.offers)
+        return self._offload.lookup(sequence.load, query)
 
     def admit(self, sequence: Sequence, plan: ResumePlan) -> bool:
-        """Resumes the sequence, if there is room for all its tokens beside those running. An
-        optional one needs room only to begin, beside what is worth as much as it is."""
+        """Resumes it as planned, and starts any load. Returns False if there is no room.
+
+        A request needs room for its whole prompt. A prefetch or an idle prefill needs room only to
+        begin, since it can stop at any point.
+        """
         report, forks = self._report(sequence, plan), plan.match.forks()
         lease, state = self._open(sequence, plan)
         window_end = min(plan.position - plan.replay_tokens + 1, sequence.length)
-        full_end = window_end if sequence.is_optional else sequence.length
-        if not self._grow(state, max(full_end, plan.position), window_end, sequence.worth):
+        can_stop = sequence.priority in (Priority.PREFETCH, Priority.IDLE_PREFILL)
+        full_end = max(window_end if can_stop else sequence.length, plan.position)
+        if not self._grow(state, full_end, window_end, sequence.worth):
             self.pool.close(state)
             if lease:
-                self.cache.release(lease)
+                self.prefix_cache.release(lease)
             return False
-        running = sequence.running = Allocation(state, lease, plan.position)
-        running.replay_tokens, sequence.computed = plan.replay_tokens, plan.match.resume
-        sequence.has_asked_remote = sequence.has_awaited_stores = False
+        is_loading = bool(plan.sources)
+        own = Allocation(state, lease, plan.position, plan.replay_tokens, is_loading)
+        sequence.allocation = own
+        sequence.computed = plan.match.resume
         if not sequence.furthest:
             sequence.report = report
         for position in forks:
             add_offer(sequence.offers, position, Rank.FORK)
-        for position in sequence.joints:  # one that a second prompt comes to is as good as an end
+        for position in sequence.shared_ends:  # A second prompt has now come to it.
             if plan.position <= position <= plan.match.known:
                 add_offer(sequence.offers, position, Rank.END)
-        if plan.sources:
-            running.load, running.late_at_s = self.lower.fetcher.start(plan, state.page)
+        if is_loading:
+            self._offload.load(sequence.load, plan, state.page)
+            self._loading[sequence] = None
         else:
-            self._begin(sequence)
+            self._resume(sequence, own)
         return True
 
-    def land(self, sequence: Sequence) -> bool:
-        """Files a load that is complete. False if it has failed, is late, or is refused."""
-        running = sequence.running
-        assert running
-        assert running.load
-        load, lease, position = running.load, running.lease, running.resumed_at
-        if load.outstanding and self.lower.context.clock() < running.late_at_s:
-            return True
-        if load.outstanding or load.has_failed:
-            for tier in load.outstanding:
-                tier.give_up("a load")
-            sequence.failed_loads += MOST_LOADS if load.outstanding else 1
-            sequence.failed_until = max(sequence.failed_until, position)
-        if not load.is_complete:
-            return False
-        assert lease
-        running.load, running.state.position = None, position
-        running.state.is_foreign |= load.is_foreign
-        rank = sequence.offers.get(position, Rank.LAST_MESSAGE)
-        due = {} if running.replay_tokens else {position: min(rank, Rank.FORK)}
-        window_start = position if running.replay_tokens else self._layout.tail_start(position)
-        self.cache.commit(lease, sequence.tokens[:position], due, running.state, window_start)
-        if sequence.report and not sequence.furthest:
-            moved_bytes = {each.value: load.moved_bytes[each] for each in StateClass}
-            sequence.report = replace(
-                sequence.report, moved_bytes=moved_bytes, load_ms=1000 * load.took_s
-            )
-        self._begin(sequence)
-        return True
+    def finish_loads(self) -> list[Sequence]:
+        """Call after `OffloadManager.poll`. A sequence whose load is complete becomes runnable.
 
-    def can_share(self, leader: Sequence, position: int) -> bool:
-        """Whether a request could resume at a position that the leader is about to pass."""
-        rank = min(Rank.FORK, leader.offers.get(position, Rank.FORK))
-        return self.caching and (
-            not self._layout.recurrent_bytes or self.cache.wants(leader.turn, position, rank)
-        )
+        Returns those whose load has failed. They have been freed, and must be matched again.
+        """
+        failed = []
+        for sequence in list(self._loading):
+            if sequence.load.state is LoadState.LOADED:
+                self._finish_load(sequence)
+            elif sequence.load.state is LoadState.FAILED:
+                self.free(sequence)
+                failed.append(sequence)
+        return failed
 
-    def reserve(self, sequence: Sequence, count: int) -> bool:
-        """Makes room for the sequence's next tokens."""
-        assert sequence.running
-        state, end = sequence.running.state, sequence.computed + count
-        if sequence.may_end_here and self._layout.recurrent_bytes:
+    def allocate(self, sequence: Sequence, count: int) -> bool:
+        """Makes room for its next `count` tokens, by evicting if need be."""
+        own = sequence.allocation
+        assert own
+        if sequence.may_end_here and self.layout.recurrent_bytes:
             # The client never sees a stop string, so its next turn would depart here.
-            sequence.running.due[sequence.computed] = Rank.MESSAGE
+            own.new_checkpoints[sequence.computed] = Rank.MESSAGE
             sequence.stop_points.append(sequence.computed)
-            self.publish(sequence)
-            sequence.running.writable, sequence.may_end_here = 0, False
-        if end <= sequence.running.writable:
+            sequence.may_end_here = False
+            self.commit(sequence)
+            own.writable_end = 0
+        end = sequence.computed + count
+        if end <= own.writable_end:
             return True
-        if not self._grow(state, end, end, sequence.worth):
+        if not self._grow(own.state, end, end, sequence.worth):
             return False
-        sequence.running.writable = end + -end % PAGE_TOKENS
+        own.writable_end = end + -end % PAGE_TOKENS
         return True
 
-    def stretch(self, sequence: Sequence, count: int) -> int:
-        """Reserves up to so many tokens past its next, of which any may be taken back. They evict
-        nothing, and reach no place where a checkpoint could be taken."""
-        assert sequence.running
-        start, state = sequence.computed + 1, sequence.running.state
+    def allocate_lookahead(self, sequence: Sequence, count: int) -> int:
+        """Makes room for up to `count` drafted tokens after its next, and returns how many.
+
+        They may be rejected, so they evict nothing, and stop short of any regular checkpoint.
+        """
+        own, start = sequence.allocation, sequence.computed + 1
+        assert own
         end = min(start + count, start - start % SPACING_TOKENS + SPACING_TOKENS - 1)
-        is_short = end > sequence.running.writable
-        if is_short and self.pool.need_bytes(state, end, end) <= self.pool.free_bytes:
-            self.reserve(sequence, end - sequence.computed)
-        return min(end, sequence.running.writable) - start
+        if (
+            end > own.writable_end
+            and self.pool.need_bytes(own.state, end, end) <= self.pool.free_bytes
+        ):
+            self.allocate(sequence, end - sequence.computed)
+        return min(end, own.writable_end) - start
 
     def chunk(self, sequence: Sequence, count: int) -> Chunk:
-        """The reserved tokens as input for the kernels, with the checkpoints that have room."""
-        assert sequence.running
-        state, start, end = sequence.running.state, sequence.computed, sequence.computed + count
-        replays = bool(sequence.running.replay_tokens)
-        if self.caching and not replays:
-            offers = {
-                at: sequence.offers.get(at, Rank.SPACING)
-                for at in range(start + 1, end + 1)
-                if at in sequence.offers or at % SPACING_TOKENS == 0
-            }
-            for position, rank in sorted(offers.items(), key=lambda offer: offer[1]):
-                is_useful = self._layout.has_checkpoints or rank <= Rank.FORK
-                is_wanted = is_useful and self.cache.wants(sequence.turn, position, rank)
-                if is_wanted and self._snapshot(state, position, sequence.worth):
-                    sequence.running.due[position] = rank
-        full, window, recurrent = (table.rows for table in state.tables.values())
-        outputs = max(0, end - max(start, sequence.outputs_from))
-        tokens = sequence.tokens[start:end]
-        return Chunk(tokens, start, outputs, full, window, recurrent, state.snapshots, replays)
+        """Describes its next tokens to the kernels, with the checkpoints to write among them."""
+        own, start = sequence.allocation, sequence.computed
+        assert own
+        end, is_replay = start + count, own.replay_tokens > 0
+        may_have_offers = count > 1 or end in sequence.offers or end % SPACING_TOKENS == 0
+        if may_have_offers and self._is_caching and not is_replay:
+            self._place_checkpoints(sequence, own, start, end)
+        outputs = max(0, end - max(start, sequence.logits_from))
+        tokens, state = sequence.slice(start, end), own.state
+        return Chunk(tokens, start, outputs, state.page_tables, state.snapshots, is_replay)
+
+    def lend_ring(self, sequence: Sequence, chunk: Chunk, sure_end: int) -> None:
+        """Call just before a chunk runs, if its tokens from `sure_end` on may be rejected."""
+        if self._rings and sequence.allocation:
+            self._rings.lend(sequence.allocation, chunk, sure_end)
 
     def advance(self, sequence: Sequence, count: int) -> None:
-        """Call when a chunk has run."""
-        running = sequence.running
-        assert running
-        sequence.computed = running.state.position = sequence.computed + count
-        if running.replay_tokens and sequence.computed == running.resumed_at:
-            # Only the tail is right, and only a checkpoint there publishes any of it.
-            self.pool.end_replay(running.state)
-            running.replay_tokens, running.due[sequence.computed] = 0, Rank.LAST_MESSAGE
-        # While decoding it is enough to do this when a window page is left behind, or when
-        # a page fills.
-        behind = (
-            self._layout.tail_start(sequence.computed) if self._layout.window else sequence.computed
-        )
-        if count > 1 or running.due or behind % PAGE_TOKENS == 0 < behind:
-            self.publish(sequence)
+        """Notes that `count` more of its tokens have been computed."""
+        own = sequence.allocation
+        assert own
+        computed = sequence.computed = own.state.position = sequence.computed + count
+        if own.replay_tokens and computed == own.resumed_at:
+            # Only the window's tail is right, so only a checkpoint here may share any of it.
+            self.pool.end_replay(own.state)
+            own.replay_tokens = 0
+            own.new_checkpoints[computed] = Rank.LAST_MESSAGE
+        # In decoding it is enough to commit when a page fills, or a window's page is left behind.
+        behind = self.layout.tail_start(computed) if self.layout.window else computed
+        if count > 1 or own.new_checkpoints or behind % PAGE_TOKENS == 0 < behind:
+            self.commit(sequence)
 
-    def publish(self, sequence: Sequence) -> None:
-        """Files what the sequence has computed, so that others can find it."""
-        running = sequence.running
-        assert running
-        if running.load:
+    def commit(self, sequence: Sequence) -> None:
+        """Puts what it has computed in the prefix cache, where other sequences can find it."""
+        own = sequence.allocation
+        assert own
+        if own.is_loading:
             return
+        lease = own.lease
         if (
-            running.lease
-            and not running.replay_tokens
-            and (running.due or running.lease.position < sequence.computed)
+            lease
+            and not own.replay_tokens
+            and (own.new_checkpoints or lease.position < sequence.computed)
         ):
-            if self.rings and running.due:
-                self.rings.flush(running)
-            tokens = sequence.tokens[: sequence.computed]
-            self.cache.commit(running.lease, tokens, running.due, running.state)
-            running.due.clear()
-        self.pool.shed(running.state)
+            if self._rings and own.new_checkpoints:
+                self._rings.flush(own)
+            tokens = sequence.slice(0, sequence.computed)
+            self.prefix_cache.commit(lease, tokens, own.new_checkpoints, own.state)
+            own.new_checkpoints.clear()
+        self.pool.shed(own.state)
 
-    def release(
+    def free(
         self,
         sequence: Sequence,
         offloads: bool = True,
         ending: Ending | None = None,
         now_s: float | None = None,
     ) -> None:
-        """Frees the sequence's pages, and leaves a checkpoint where it got to."""
-        running, end = sequence.running, sequence.computed
-        assert running
-        if running.load:
-            running.load.abandon()
-        elif not running.replay_tokens:
-            running.due = {end: Rank.END}
-            self.publish(sequence)
-            if offloads and running.lease:
-                own = range(running.resumed_at + (running.resumed_at not in sequence.joints), end)
-                offers = {
-                    at: r for at, r in sequence.offers.items() if r <= Rank.FORK and at in own
-                }
-                times_s = sequence.arrived_s, self.cache.forecast.now_s if now_s is None else now_s
-                stay = StoredTurn(sequence.prompt_length, sequence.turn_start, *times_s, ending)
-                self._offloader.store(sequence.line, offers | {end: Rank.END}, stay)
-        self.pool.close(running.state)
-        if self.rings:
-            self.rings.take_back(running)
-        if running.lease:
-            self.cache.release(running.lease)
-        sequence.running = None
-
-    def retire(self, line: TokenKeys, after: int, now_s: float, everywhere: bool = True) -> None:
-        """Its checkpoints past a position are to go first, on the device or on every tier."""
-        if after >= len(line.ids) - 1:
+        """Cancels any lookup or load, and gives up its pages. What it computed stays cached, with a
+        checkpoint at its end, and with `offloads` also goes to the lower tiers."""
+        self._offload.cancel(sequence.load)
+        self._loading.pop(sequence, None)
+        if not (own := sequence.allocation):
             return
-        for shelf in self.lower.shelves if everywhere else ():
-            shelf.retire(line, after)
-        self.cache.mark(self.device, line.ids[:after], line.salt)  # so that the rest stays
-        self.policy.retire(self.cache.checkpoints(self.device, line.ids, line.salt, after))
-        if self.tracer:
-            self.tracer.told(line, now_s, retired_after=after)
+        if not (own.is_loading or own.replay_tokens):
+            own.new_checkpoints = {sequence.computed: Rank.END}
+            self.commit(sequence)
+            if offloads and own.lease:
+                self._store_turn(sequence, own, ending, now_s)
+        self.pool.close(own.state)
+        if self._rings:
+            self._rings.take_back(own)
+        if own.lease:
+            self.prefix_cache.release(own.lease)
+        sequence.allocation = None
 
-    def expect(self, line: TokenKeys, return_in_s: float, now_s: float) -> None:
-        """The client whose turn ended with the line has said when it will be back."""
-        self.cache.expect(line.ids, line.salt, return_in_s, now_s)
-        for shelf in self.lower.shelves:
-            shelf.expect(line, return_in_s, now_s)
-        if self.tracer:
-            self.tracer.told(line, now_s, return_in_s=return_in_s)
+    def end(
+        self, sequence: Sequence, ending: Ending | None, now_s: float, offloads: bool = True
+    ) -> None:
+        """Frees it for good. `ending` is None for background work."""
+        has_run = sequence.allocation and not sequence.allocation.is_loading
+        self.free(sequence, offloads, ending, now_s)
+        if self._tracer and has_run:
+            self._tracer.ended(sequence.keys, _for_trace_log(sequence, ending, now_s))
+        ids = sequence.slice(0, max(sequence.computed, sequence.prompt_length))
+        turn = sequence.turn
+        self.prefix_cache.end(turn, ids, sequence.salt, ending or turn.ending, now_s)
 
-    def held_bytes(self, lines: list[Ids], checkpoints: int) -> int:
-        """At most what that many checkpoints keep, on lines that branch from the first."""
-        tokens = len(lines[0]) + sum(len(line) - common_prefix(line, lines[0]) for line in lines)
-        size_bytes = self._layout.size_bytes
-        window_tokens = min(tokens, checkpoints * (self._layout.window or 0))
-        return (
-            size_bytes(StateClass.FULL, tokens + PAGE_TOKENS * checkpoints)
-            + size_bytes(StateClass.WINDOW, window_tokens + PAGE_TOKENS * checkpoints)
-            + self._layout.recurrent_bytes * checkpoints
+    # Questions that the scheduler asks before it admits a sequence.
+
+    def fits_without_evicting(self, sequence: Sequence) -> bool:
+        return self.pool.geometry.request_bytes(sequence.length) <= self.pool.free_bytes
+
+    def can_share(self, leader: Sequence, position: int) -> bool:
+        """Whether another sequence could resume at a position that `leader` is about to pass."""
+        rank = min(Rank.FORK, leader.offers.get(position, Rank.FORK))
+        return self._is_caching and (
+            not self.layout.recurrent_bytes
+            or self.prefix_cache.policy.wants(leader.turn, position, rank)
         )
 
+    def hold_back(self, sequence: Sequence, longest_s: float) -> None:
+        """Tells the policy that it may be kept waiting for that long."""
+        self.prefix_cache.hold_back(sequence.turn, longest_s)
+
+    # The cache as a whole.
+
+    def reset(self, now_s: float) -> None:
+        """Empties the device's cache. No sequence may be admitted."""
+        self.prefix_cache.clear()
+        if self._tracer:
+            self._tracer.reset(now_s)
+        self._announce("device", None, None)
+
+    def record_names(self) -> dict[str, int]:
+        """What the device has announced and still holds, oldest first."""
+        return self._store.counts
+
     def status(self) -> dict[str, Any]:
-        """Of each tier."""
+        """The status of each tier, beginning with the device."""
         pool = self.pool
         device = {
             "capacity_bytes": pool.capacity_bytes,
@@ -300,87 +315,157 @@ class CacheManager:
             "used_bytes_by_class": {each.value: pool.used_bytes(each) for each in StateClass},
             "moved_bytes_by_class": {each.value: pool.copied_bytes[each] for each in StateClass},
         }
-        return {"device": device} | {tier.name: tier.status() for tier in self.lower.tiers}
+        return {"device": device} | self._offload.status()
 
-    def _open(self, sequence: Sequence, plan: ResumePlan) -> tuple[Lease | None, RequestState]:
-        lease, resume, is_whole = None, Resume(), not (plan.sources or plan.replay_tokens)
-        if self.caching and is_whole:
-            lease, resume = self.cache.acquire(plan.match, sequence.salt, sequence.turn)
-        elif self.caching:
-            lease, _ = self.cache.acquire(
-                replace(plan.match, tier=None, resume=plan.base), sequence.salt, sequence.turn
-            )
-            resume = self.device.full_kv(path_to(lease.node))
-        state = self.pool.open(resume, sequence.max_length)
-        state.line = sequence.line
-        if not is_whole:
-            start = (
-                plan.position - plan.replay_tokens
-                if plan.replay_tokens
-                else self._layout.tail_start(plan.position)
-            )
-            self.pool.start_window(state, start)
-        return lease, state
-
-    def _begin(self, sequence: Sequence) -> None:
-        """Call once all that it resumes from is in the pool."""
-        running = sequence.running
-        assert running
-        sequence.computed = running.resumed_at - running.replay_tokens
-        if running.replay_tokens:
-            self.pool.start_replay(running.state, sequence.computed)
-        elif (rank := sequence.offers.get(sequence.computed)) in (Rank.END, Rank.FORK):
-            running.due[sequence.computed] = rank
-            self.publish(sequence)
-        if sequence.report and running.state.is_foreign and not sequence.furthest:
-            sequence.report = replace(sequence.report, exact=False)
+    def _adopt_keys(self, sequence: Sequence, match: Match) -> None:
+        """Takes the keys of the cached prefix from the tree, so that it is not hashed again."""
+        pages = match.held // KEY_TOKENS
+        if pages > sequence.keys.known_pages + _FEW_PAGES:
+            states = filter(None, map(self.prefix_cache.state.nodes.get, path_to(match.last)))
+            sequence.keys.adopt(self._store.addresses([each.full for each in states])[:pages])
 
     def _report(self, sequence: Sequence, plan: ResumePlan) -> Report:
-        report, held = plan.report(sequence.length, sequence.failed_until), plan.match.held
-        if sequence.outputs_from < sequence.length - 1:  # no cache holds logits
+        report = plan.report(sequence.length, sequence.load.failed_until)
+        if sequence.logits_from < sequence.length - 1:  # No cache holds logits.
+            held = plan.match.held
             report = Report({}, {"prompt_logprobs": held, "new": sequence.length - held})
-        return replace(report, exact=self.exact or not report.cached_tokens)
+        return replace(report, exact=self._is_exact or not report.cached_tokens)
 
-    def _worth(self, sequence: Sequence, now_s: float) -> float:
-        """Of the state that it would add, if its conversation came back for that as it would for
-        the end of its last turn."""
-        match, forecast = self.lookup(sequence), self.cache.forecast
-        if not (match.last and (turn := match.last.turn) and turn.habit.wait):
-            return 0.0
-        tokens, forecast.now_s = sequence.length - match.resume, now_s
-        size_bytes = self._layout.size_bytes(StateClass.FULL, tokens + PAGE_TOKENS)
-        hits_per_s = forecast.rate(turn)[0] * keeps(turn, turn.end)
-        return hits_per_s * tokens / (size_bytes + self._layout.checkpoint_bytes)
+    def _open(self, sequence: Sequence, plan: ResumePlan) -> tuple[Lease | None, RequestState]:
+        """Locks what the device has of the plan, and makes page tables that share those pages."""
+        cache, salt, turn = self.prefix_cache, sequence.salt, sequence.turn
+        lease, cached = None, ResumeState()
+        is_on_device = not (plan.sources or plan.replay_tokens)
+        if self._is_caching and is_on_device:
+            lease, cached = cache.acquire(plan.match, salt, turn)
+        elif self._is_caching:
+            lease = cache.acquire_full_kv(plan.match, plan.device_kv_end, salt, turn)
+            cached = cache.state.full_kv(path_to(lease.node))
+        state = self.pool.open(cached, sequence.max_length)
+        state.keys = sequence.keys
+        if plan.replay_tokens:
+            self.pool.start_window(state, plan.position - plan.replay_tokens)
+        elif plan.sources:
+            self.pool.start_window(state, self.layout.tail_start(plan.position))
+        return lease, state
+
+    def _finish_load(self, sequence: Sequence) -> None:
+        own, reads = sequence.allocation, sequence.load.reads
+        assert own
+        assert own.lease
+        assert reads
+        del self._loading[sequence]
+        position = own.resumed_at
+        own.is_loading = False
+        own.state.position = position
+        own.state.is_foreign |= reads.is_foreign
+        rank = min(sequence.offers.get(position, Rank.LAST_MESSAGE), Rank.FORK)
+        checkpoints = {} if own.replay_tokens else {position: rank}
+        window_start = position if own.replay_tokens else self.layout.tail_start(position)
+        tokens = sequence.slice(0, position)
+        self.prefix_cache.commit(own.lease, tokens, checkpoints, own.state, window_start)
+        if sequence.report and not sequence.furthest:
+            moved_bytes = {each.value: reads.moved_bytes[each] for each in StateClass}
+            load_ms = 1000 * reads.took_s
+            sequence.report = replace(sequence.report, moved_bytes=moved_bytes, load_ms=load_ms)
+        self._resume(sequence, own)
+
+    def _resume(self, sequence: Sequence, own: Allocation) -> None:
+        """Makes it runnable, once all the state that it resumes from is in the pool."""
+        sequence.computed = own.resumed_at - own.replay_tokens
+        if own.replay_tokens:
+            self.pool.start_replay(own.state, sequence.computed)
+        elif (rank := sequence.offers.get(sequence.computed)) in (Rank.END, Rank.FORK):
+            own.new_checkpoints[sequence.computed] = rank
+            self.commit(sequence)
+        if sequence.report and own.state.is_foreign and not sequence.furthest:
+            sequence.report = replace(sequence.report, exact=False)
+
+    def _place_checkpoints(self, sequence: Sequence, own: Allocation, start: int, end: int) -> None:
+        """Takes the offers in a chunk that the policy wants and has room for, the best first."""
+        offers = {
+            at: sequence.offers.get(at, Rank.SPACING)
+            for at in range(start + 1, end + 1)
+            if at in sequence.offers or at % SPACING_TOKENS == 0
+        }
+        size_bytes = self.pool.geometry.page_bytes(StateClass.RECURRENT)
+        for position, rank in sorted(offers.items(), key=lambda offer: offer[1]):
+            if (
+                (self.layout.has_checkpoints or rank <= Rank.FORK)
+                and self.prefix_cache.policy.wants(sequence.turn, position, rank)
+                and size_bytes <= self.pool.capacity_bytes - self.pool.pinned_bytes
+                and self.prefix_cache.make_room(lambda: size_bytes, sequence.worth)
+            ):
+                own.new_checkpoints[position] = rank
+                if size_bytes:
+                    self.pool.add_snapshot(own.state, position)
 
     def _grow(self, state: RequestState, full_end: int, window_end: int, worth: float) -> bool:
-        def need_bytes() -> int:
-            return self.pool.need_bytes(state, full_end, window_end)
-
-        # Evict only if that can be enough. A borrowed page needs no copy once the cache lets go.
-        least_bytes = self.pool.need_bytes(state, full_end, window_end, copies=False)
-        if least_bytes > self.pool.capacity_bytes - self.pool.pinned_bytes:
+        pool = self.pool
+        # Evict only if that can be enough. A shared page needs no copy once the cache has let go.
+        least_bytes = pool.need_bytes(state, full_end, window_end, copies=False)
+        if least_bytes > pool.capacity_bytes - pool.pinned_bytes:
             return False
-        if not self.cache.make_room(self.device, need_bytes, worth):
+        if not self.prefix_cache.make_room(
+            lambda: pool.need_bytes(state, full_end, window_end), worth
+        ):
             return False
-        self.pool.grow(state, full_end, window_end)
+        pool.grow(state, full_end, window_end)
         return True
 
-    def _snapshot(self, state: RequestState, position: int, worth: float) -> bool:
-        size_bytes = self.pool.geometry.page_bytes(StateClass.RECURRENT)
-        if size_bytes > self.pool.capacity_bytes - self.pool.pinned_bytes:
-            return False
-        if not self.cache.make_room(self.device, lambda: size_bytes, worth):
-            return False
-        if size_bytes:
-            self.pool.add_snapshot(state, position)
-        return True
+    def _store_turn(
+        self, sequence: Sequence, own: Allocation, ending: Ending | None, now_s: float | None
+    ) -> None:
+        """Offloads its end, and the better checkpoints among the tokens that it computed."""
+        if not self._offload.tiers:
+            return
+        first, end = (
+            own.resumed_at + (own.resumed_at not in sequence.shared_ends),
+            sequence.computed,
+        )
+        offers = {
+            at: r for at, r in sequence.offers.items() if first <= at < end and r <= Rank.FORK
+        }
+        ended_s = self.prefix_cache.forecast.now_s if now_s is None else now_s
+        turn = StoredTurn(
+            sequence.prompt_length, sequence.turn_start, sequence.arrived_s, ended_s, ending
+        )
+        self._offloader.store(sequence.keys, offers | {end: Rank.END}, turn)
+
+    def _worth_of_prefilling(self, sequence: Sequence, now_s: float) -> float:
+        """The tokens that its state is expected to save for each byte and second.
+
+        Its conversation is taken to be as likely to come back for it as for its last turn's end.
+        """
+        match, forecast = self.match_on_device(sequence), self.prefix_cache.forecast
+        if not (match.last and (turn := match.last.turn) and turn.habit.wait):
+            return 0.0
+        forecast.now_s = now_s
+        tokens = sequence.length - match.resume
+        size_bytes = self.layout.size_bytes(StateClass.FULL, tokens + PAGE_TOKENS)
+        hits_per_s = forecast.rate(turn)[0] * keeps(turn, turn.end)
+        return hits_per_s * tokens / (size_bytes + self.layout.checkpoint_bytes)
 
 
-def _label(
+def _addresses_on_device(
     state: RequestState, state_class: StateClass, start: int, end: int
 ) -> list[RecordAddress]:
-    """The device tells only of whole pages, each in the span where it ends."""
-    assert state.line
+    """The device announces only whole pages, each with the span in which it ends."""
+    assert state.keys
     if state_class is StateClass.RECURRENT:
-        return [state.line.address(state_class, end)]
-    return state.line.whole_pages(state_class, start, end)
+        return [state.keys.address(state_class, end)]
+    return state.keys.whole_pages(state_class, start, end)
+
+
+def _for_trace_log(sequence: Sequence, ending: Ending | None, now_s: float) -> Served:
+    return Served(
+        sequence.arrived_s,
+        now_s,
+        sequence.prompt_length,
+        sequence.computed,
+        ending,
+        sequence.conversation,
+        sequence.boundaries,
+        sequence.scores_prompt,
+        sequence.stop_points,
+    )

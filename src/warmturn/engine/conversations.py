@@ -1,4 +1,4 @@
-"""Tells the cache what is known of each conversation: which state has served, and which will."""
+"""Follows conversations from turn to turn, to tell the cache which state will be needed again."""
 
 import math
 from dataclasses import dataclass
@@ -8,40 +8,50 @@ from weakref import WeakKeyDictionary
 from warmturn.cache.checkpoint import Rank
 from warmturn.cache.forecast import latest_s
 from warmturn.cache.keys import TokenKeys
-from warmturn.cache.policies.hinted import Promise
 from warmturn.cache.tree import Ids, common_prefix
 from warmturn.chat.tokenizer import Tokenizer
-from warmturn.engine.cache_manager import CacheManager
+from warmturn.engine.retention import Retention
 from warmturn.observe.comparison import Comparison
 from warmturn.observe.conversations import Conversations, Tip
 from warmturn.observe.faults import explaining
 from warmturn.request import Hint, Output, Request
 
-LONGEST_PAUSE_S = 600
+LONGEST_PAUSE_S = 600  # A conversation that will be away for longer gives up its place.
 
 
 @dataclass(frozen=True)
 class Arrival:
-    tip: Tip
-    earlier: Tip | None
+    """A request's place in its conversation. A `Tip` is the latest turn of one branch."""
+
+    tip: Tip  # This request's own.
+    earlier: Tip | None  # The turn that it is most like.
     comparison: Comparison
 
 
 class ConversationTracker:
-    def __init__(self, residencies: list[CacheManager], excerpts_from: Tokenizer | None):
-        self._residencies, self._tokenizer = residencies, excerpts_from
+    """Retires state that a conversation has left behind, and protects state that a hint asks for.
+
+    There is one `Retention` for the model, and one for any drafter. With `excerpts_from`, an
+    explanation includes the text around a change.
+    """
+
+    def __init__(self, retentions: list[Retention], excerpts_from: Tokenizer | None):
+        self._retentions = retentions
+        self._tokenizer = excerpts_from
         self._conversations = Conversations()
-        self._until_s: WeakKeyDictionary[Tip, float] = WeakKeyDictionary()
+        self._protected_until_s: WeakKeyDictionary[Tip, float] = WeakKeyDictionary()
 
     def begin(self, request: Request, ids: Ids, now_s: float) -> Arrival:
-        self._expire(now_s)
+        """Finds the request's conversation, and what has changed since its last turn."""
+        for retention in self._retentions:
+            retention.expire(now_s)
         tip, earlier, comparison = self._conversations.begin(request, ids)
-        if earlier and comparison.goes_on:  # what it has not come back with is of no more use
-            self._withdraw(earlier)
-            for residency, line in product(self._residencies, earlier.lines):
-                residency.retire(
-                    TokenKeys(line, request.cache_salt), common_prefix(line, ids), now_s
-                )
+        if earlier and comparison.goes_on:  # What it has not come back with is of no more use.
+            for retention in self._retentions:
+                retention.unprotect(earlier)
+                for history in earlier.lines:
+                    keys = TokenKeys(history, request.cache_salt)
+                    retention.retire(keys, common_prefix(history, ids), now_s)
         if (tokenizer := self._tokenizer) and earlier:
             with explaining():
                 comparison = comparison.with_excerpts(
@@ -49,62 +59,54 @@ class ConversationTracker:
                 )
         return Arrival(tip, earlier, comparison)
 
-    def end(self, tip: Tip, request: Request, line: Ids, reply: Output) -> None:
-        self._conversations.end(tip, line, reply)
+    def end(self, tip: Tip, request: Request, history: Ids, reply: Output) -> None:
+        """Notes the end of a turn. `history` is its prompt followed by its reply."""
+        self._conversations.end(tip, history, reply)
         report = reply.report
         if tip.conversation.shared_tokens is None and report:
             forks = [at for at, rank in request.prompt.boundaries.items() if rank == Rank.FORK]
             found = len(request.prompt.token_ids) - report.computed.get("new", 0)
             tip.conversation.shared_tokens = max([found, *forks])
 
-    def foresee(self, tip: Tip, line: Ids) -> None:
-        """The line has been computed for the conversation's next turn."""
-        self._conversations.update(tip, [*tip.lines, line])
-        if tip in self._until_s:
-            self._promise(tip)
+    def add_prediction(self, tip: Tip, ids: Ids) -> None:
+        """Notes that idle prefill has computed those tokens for the conversation's next turn."""
+        self._conversations.update(tip, [*tip.lines, ids])
+        if tip in self._protected_until_s:
+            self._protect(tip)
 
     def supersede(self, tip: Tip, after: int, now_s: float) -> None:
-        """Its last turn will come back rewritten past that position, so the device can spare it."""
-        line = TokenKeys(tip.lines[0], tip.conversation.salt)
-        for residency in self._residencies:
-            residency.retire(line, after, now_s, everywhere=False)
+        """The template will rewrite the last turn past that position, so the device can drop it."""
+        keys = TokenKeys(tip.lines[0], tip.conversation.salt)
+        for retention in self._retentions:
+            retention.retire(keys, after, now_s, every_tier=False)
 
     def named(self, salt: str | None, name: str) -> list[Tip]:
         return self._conversations.named(salt, name)
 
-    def hint(self, tip: Tip, hint: Hint, now_s: float) -> None:
-        lines = [TokenKeys(ids, tip.conversation.salt) for ids in tip.lines]
+    def apply_hint(self, tip: Tip, hint: Hint, now_s: float) -> None:
+        """Protects the conversation's state if it will be back soon, and retires it if not."""
+        histories = [TokenKeys(ids, tip.conversation.salt) for ids in tip.lines]
         is_finished = hint.return_in_s == math.inf
         if not is_finished:
-            for residency, line in product(self._residencies, lines):
-                residency.expect(line, hint.return_in_s, now_s)
+            for retention, keys in product(self._retentions, histories):
+                retention.expect(keys, hint.return_in_s, now_s)
         if hint.return_in_s <= LONGEST_PAUSE_S:
-            self._until_s[tip] = now_s + latest_s(hint.return_in_s)
-            self._promise(tip)
+            self._protected_until_s[tip] = now_s + latest_s(hint.return_in_s)
+            self._protect(tip)
             return
-        self._until_s.pop(tip, None)
-        self._withdraw(tip)
-        after = tip.conversation.shared_tokens or 0
-        for residency, line in product(self._residencies, lines):
-            residency.retire(line, after, now_s, everywhere=is_finished)
+        self._protected_until_s.pop(tip, None)
+        shared_tokens = tip.conversation.shared_tokens or 0
+        for retention in self._retentions:
+            retention.unprotect(tip)
+            for keys in histories:
+                retention.retire(keys, shared_tokens, now_s, every_tier=is_finished)
 
     def clear(self) -> None:
         self._conversations.clear()
-        self._expire(math.inf)
+        for retention in self._retentions:
+            retention.expire(math.inf)
 
-    def _promise(self, tip: Tip) -> None:
+    def _protect(self, tip: Tip) -> None:
         salt, after = tip.conversation.salt, tip.outline.settled - 1
-        for residency in self._residencies:
-            cache, device = residency.cache, residency.device
-            found = [c for line in tip.lines for c in cache.checkpoints(device, line, salt, after)]
-            if ends := list(dict.fromkeys(c for c in found if c.rank <= Rank.LAST_MESSAGE)):
-                size_bytes = residency.held_bytes(tip.lines, len(ends))
-                residency.policy.promise(tip, Promise(ends, self._until_s[tip], size_bytes))
-
-    def _withdraw(self, tip: Tip) -> None:
-        for residency in self._residencies:
-            residency.policy.withdraw(tip)
-
-    def _expire(self, now_s: float) -> None:
-        for residency in self._residencies:
-            residency.policy.expire(now_s)
+        for retention in self._retentions:
+            retention.protect(tip, tip.lines, salt, after, self._protected_until_s[tip])

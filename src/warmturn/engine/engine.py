@@ -1,70 +1,155 @@
-"""The engine: each step schedules a batch, runs it, and hands out what it produced.
+"""The engine: each step schedules a batch, runs it, and hands out the tokens that it gives.
 
-It is not thread-safe; `loop.py` runs it on a thread of its own.
+It is not thread-safe. `loop.py` runs it on a thread of its own.
 """
 
 import logging
 import math
 import time
 from collections.abc import Callable, Reversible
-from functools import partial
 from itertools import islice
 from typing import Any
 
 from warmturn.cache.report import handed_over
+from warmturn.chat.template import ChatTemplate
+from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.audit import Auditor
-from warmturn.engine.background import Idle
+from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.choice import Choice
 from warmturn.engine.conversations import LONGEST_PAUSE_S, ConversationTracker
-from warmturn.engine.idle_prefill import LastTurn, warming_chores
+from warmturn.engine.idle_prefill import IdlePrefiller, LastTurn
 from warmturn.engine.job import Job
+from warmturn.engine.limits import Limits
+from warmturn.engine.model_runner import ModelRunner, RunnerOutput, SamplingInput
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.pacing import GrammarPacer
+from warmturn.engine.prefetch import Prefetcher
+from warmturn.engine.progress import ProgressLog
 from warmturn.engine.scheduler import Batch, Scheduler
-from warmturn.engine.sequence import Sequence
-from warmturn.engine.speculation.speculator import Speculator
-from warmturn.engine.startup import LoadedModel
+from warmturn.engine.sequence import Priority, Sequence
+from warmturn.engine.speculation.draft_model import Drafter, DraftModelProposer
+from warmturn.engine.speculation.ngram import NgramProposer
+from warmturn.engine.speculation.proposer import Proposer
+from warmturn.engine.speculation.speculator import Drafts, Speculator, with_draft
 from warmturn.errors import RequestError
-from warmturn.kernels.step import Floats, Ints
+from warmturn.kernels.step import Chunk
 from warmturn.observe.conversations import Tip
-from warmturn.observe.faults import explaining
+from warmturn.observe.faults import explaining, log_fault
 from warmturn.observe.turn import Observer, Outcome
-from warmturn.request import Hint
+from warmturn.offload.manager import OffloadManager
+from warmturn.request import Hint, Output
 
 log = logging.getLogger(__name__)
 
-PROGRESS_INTERVAL_S = 5.0
-_WATCH_S = 0.1
+_POLL_S = 0.1
+_LONGEST_SLEEP_S = 3600
 
 
 class Engine:
+    """Serves requests with one model.
+
+    `wake` may be called from any thread, when there is a reason to call `step` again. With
+    `keeps_text`, the explanations that `observer` gets include the text around each change.
+    """
+
     def __init__(
         self,
-        loaded: LoadedModel,
+        cache: CacheManager,
+        offload: OffloadManager,
+        runner: ModelRunner,
+        *,
         options: EngineOptions,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        limits: Limits,
+        drafter: Drafter | None = None,
         clock: Callable[[], float] = time.monotonic,
+        wake: Callable[[], object] = lambda: None,
         observer: Observer | None = None,
         keeps_text: bool = False,
     ):
-        self.loaded, self._options, self.clock, self._observer = loaded, options, clock, observer
-        residency, self._lower = loaded.residency, loaded.residency.lower
-        self.scheduler = Scheduler(residency, options)
-        counters, self.prefetcher = self.scheduler.counters, self.scheduler.prefetcher
-        counters.update(idle_prefill_tokens=0)
-        rows, self._speculator = options.max_num_batched_tokens, None
+        self.clock = clock
+        self.scheduler = Scheduler(cache, offload, options)
+        self._cache = cache
+        self._offload = offload
+        self._runner = runner
+        self._options = options
+        self._tokenizer = tokenizer
+        self._syntax = template.syntax
+        self._drafter = drafter
+        self._observer = observer
+        self._all_caches = [cache, drafter.cache] if drafter else [cache]
+        self._all_offloads = [offload, drafter.offload] if drafter else [offload]
+        for each in self._all_offloads:
+            each.wake_with(wake)
+
+        queue, counters = self.scheduler.background, self.scheduler.counters
+        retentions = [each.retention for each in self._all_caches]
+        self._conversations = ConversationTracker(retentions, tokenizer if keeps_text else None)
+        self._prefetcher = Prefetcher(queue, cache.prefix_cache, counters)
+        self._idle_prefiller = IdlePrefiller(queue, self._conversations, template, limits, wake)
+        self._auditor = Auditor(options.audit, queue, cache.prefix_cache, offload, limits, counters)
+        self._speculator = None
         if config := options.speculation:
-            self._speculator = Speculator(config, loaded, rows, counters, clock)
-        if shadows := self._speculator.shadows if self._speculator else None:
-            self.scheduler.escort = shadows.escort
-        self.idle = Idle(residency, loaded.runner, counters, rows, clock, shadows)
-        self._auditor = Auditor(residency, self.idle, counters, options.audit)
-        self._history = ConversationTracker(
-            loaded.residencies, loaded.tokenizer if keeps_text else None
-        )
+            step_tokens = options.max_num_batched_tokens
+            proposer: Proposer = NgramProposer(*config.lookup)
+            if drafter:
+                proposer = DraftModelProposer(
+                    drafter, runner, limits.vocab_size, step_tokens, counters
+                )
+            self._speculator = Speculator(config, proposer, cache, step_tokens, counters, clock)
         self._pacer = GrammarPacer(clock)
+        self._progress = ProgressLog(clock)
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
-        self._passed_over: set[Sequence] = set()  # those that the last step could have run
-        self._progress: dict[Sequence, tuple[float, int]] = {}  # when and where it was last logged
+        self._passed_over: set[Sequence] = set()  # The last step could have started these.
+        self._was_idle = True  # The last step had nothing to run.
+
+    def add(self, job: Job) -> None:
+        """Queues a request, as one sequence for each of its `n` choices."""
+        accepted, now_s = job.accepted, self.clock()
+        job.arrival = self._conversations.begin(accepted.request, accepted.prompt, now_s)
+        if (earlier := job.arrival.earlier) and job.arrival.comparison.goes_on:
+            self._idle_prefiller.cancel(earlier, now_s)
+            self._prefetcher.forget(earlier, now_s)
+        for index in range(accepted.request.sampling.n):
+            choice = Choice(accepted, index, self._tokenizer, self._syntax)
+            choice.sequence.conversation = job.arrival.tip.conversation.number
+            job.choices.append(choice)
+            self._live[choice.sequence] = job, choice
+            self.scheduler.add(choice.sequence, now_s)
+            if choice.sequence.awaits_mask:
+                self._pacer.add(job, choice)
+        if accepted.prefill_report:
+            job.found_tokens = self._cache.match_on_device(job.choices[0].sequence).resume
+
+    def cancel(self, job: Job, error: RequestError | None = None) -> None:
+        """Ends a request early. Its listener hears `error`, if there is one."""
+        live = [choice for choice in job.choices if choice.sequence in self._live]
+        for choice in live:
+            self._remove(choice)
+        if live:
+            self._end(job, "error" if error and error.code != "queue_timeout" else "abort")
+            if error:
+                job.listener(error)
+
+    def step(self) -> bool:
+        """Runs one batch. Returns False if there is nothing to do until `wake` is called, or
+        `poll_timeout_s` has passed."""
+        now_s = self.clock()
+        batch = self._schedule(now_s)
+        self._was_idle = not batch
+        if not batch:
+            return self._pacer.has_work
+        drafts = self._speculator.propose(batch) if self._speculator else {}
+        outputs = self._run(batch, drafts)
+        if not self._live:
+            self._end_background_task(batch[0][0], outputs[0])
+            return True
+        self._progress.note(batch, now_s)
+        for (sequence, chunk), output in zip(batch, outputs, strict=True):
+            if chunk.outputs and sequence in self._live:
+                self._take_output(sequence, output)
+        return True
 
     @property
     def jobs(self) -> set[Job]:
@@ -72,152 +157,113 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
+        """Whether there are no requests. There may still be background work."""
         return not self._live
 
     @property
-    def patience_s(self) -> float | None:
-        """How long it can be left alone. A lower tier that hangs or is down sends no word."""
-        is_down = any(each.lower.is_down for each in self.loaded.residencies)
-        if self._live or is_down or self.prefetcher.is_busy or self.idle.is_held:
-            return _WATCH_S
-        next_s = self.prefetcher.next_s
-        return None if next_s is None else min(max(0.0, next_s - self.clock()), 3600)
+    def pending_idle_work(self) -> int:
+        return len(self._idle_prefiller) + self.scheduler.background.count(Priority.AUDIT)
 
-    def add(self, job: Job) -> None:
-        accepted, now_s = job.accepted, self.clock()
-        self.idle.pause()
-        job.visit = self._history.begin(accepted.request, accepted.prompt, now_s)
-        if job.visit.comparison.goes_on:
-            self.idle.cancel(job.visit.earlier)
-            self.prefetcher.forget(job.visit.earlier)
-        if accepted.prefill_report:
-            cache, salt = self.loaded.residency.cache, accepted.request.cache_salt
-            job.found_tokens = cache.lookup(accepted.prompt[:-1], salt).resume
-        for index in range(accepted.request.sampling.n):
-            choice = Choice(accepted, index, self.loaded.tokenizer, self.loaded.template.syntax)
-            choice.sequence.conversation = job.visit.tip.conversation.number
-            job.choices.append(choice)
-            self._live[choice.sequence] = job, choice
-            self.scheduler.add(choice.sequence, now_s)
-            if self._speculator:
-                self._speculator.add(choice.sequence)
-
-    def cancel(self, job: Job, error: RequestError | None = None) -> None:
-        live = [choice.sequence for choice in job.choices if choice.sequence in self._live]
-        for sequence in live:
-            self._remove(sequence)
-        if live:
-            self._end(job, "error" if error and error.code != "queue_timeout" else "abort")
-            if error:
-                job.listener(error)
-
-    def step(self) -> bool:
-        """False if all requests are waiting for lower tiers."""
-        started_s = self.clock()
-        # Time that no step has had, such as a pause of the collector, turns nobody away.
-        overdue = [each for each in self.scheduler.overdue(started_s) if each in self._passed_over]
-        self._passed_over = set(self._live)
-        for job in {self._live[sequence][0] for sequence in overdue}:
-            if job.started_s is None:
-                limit = f"--queue-timeout, {self._options.queue_timeout} s"
-                self.cancel(
-                    job, RequestError(f"the request waited more than {limit}", code="queue_timeout")
-                )
-        batch = self.scheduler.schedule(started_s)
-        if not batch:
-            is_waiting = self._pacer.is_waiting
-            self._deliver_deferred(is_alone=True)
-            return is_waiting
-        for sequence, _ in batch:
-            if not sequence.furthest:
-                self._start(sequence, started_s)
-        extended = self._speculator.extend(batch) if self._speculator else batch
-        logits, log_totals = self._run(batch, extended)
-        self.scheduler.advance(batch)
-        if self._speculator:
-            self._speculator.has_run(extended)
-        self._log_progress(batch, started_s)
-        row = 0
-        for (sequence, chunk), (_, ran) in zip(batch, extended, strict=True):
-            start, end, row = row, row + chunk.outputs, row + ran.outputs
-            if chunk.outputs and sequence in self._live:
-                own = sequence, logits[start:end], log_totals[start:end]
-                if self._pacer.defers(self._live[sequence][0], *own):
-                    continue  # and any draft goes unused
-                self._deliver(*own)
-            if row > end:
-                self._accept(sequence, ran.tokens[1:], logits[end:row], log_totals[end:row])
-        self._deliver_deferred(is_alone=False)
-        return True
-
-    def rest(self) -> bool:
-        """Call instead of `step` while it is idle. False if there is nothing to do for now."""
-        self.scheduler.poll(self.clock())
-        if self.loaded.drafter:
-            self.loaded.drafter.residency.lower.poll()
-        return not self.prefetcher.is_busy and self.idle.step()
-
-    def flush(self, error: RequestError) -> None:
-        """Ends all work, and gives its state some time to reach the lower tiers."""
-        self.idle.pause()
-        for job in self.jobs:
-            self.cancel(job, error)
-        self.prefetcher.clear()
-        for residency in self.loaded.residencies:
-            residency.lower.flush()
+    @property
+    def poll_timeout_s(self) -> float | None:
+        """Seconds until `step` must be called again, since a hung tier posts no result."""
+        is_any_tier_down = any(each.is_any_tier_down for each in self._all_offloads)
+        if self._live or self.scheduler.background.tasks or is_any_tier_down:
+            return _POLL_S
+        due_s = self._prefetcher.next_due_s
+        return None if due_s is None else min(max(0.0, due_s - self.clock()), _LONGEST_SLEEP_S)
 
     def hint(self, salt: str | None, name: str, hint: Hint) -> bool:
-        """Returns whether a conversation of that name is known."""
-        tips = self._history.named(salt, name)
+        """Takes a client's word on when it will be back. Returns whether its name is known."""
+        tips = self._conversations.named(salt, name)
         for tip in tips if hint.return_in_s > LONGEST_PAUSE_S else tips[-1:]:
-            self._apply(tip, hint)
+            self._apply_hint(tip, hint)
         return bool(tips)
 
     def reset_cache(self, every_tier: bool = False) -> bool:
-        """Does nothing while requests are running, whose state would come straight back."""
+        """Empties the cache, unless requests are running, whose state would come straight back."""
         if self.scheduler.running:
             return False
-        self.idle.clear()
-        self.prefetcher.clear()
-        self._history.clear()
-        self.scheduler.escort([], self.clock())  # the shadow of one that was pre-empted may be left
-        for residency in self.loaded.residencies:
-            residency.cache.clear()
-            if every_tier:
-                residency.lower.clear()
-        if tracer := self.loaded.residency.tracer:
-            tracer.reset(self.clock())
-        self._lower.context.announce("device", None, None)
+        now_s = self.clock()
+        self._drop_background_work(now_s)
+        self._conversations.clear()
+        for offload in self._all_offloads if every_tier else ():
+            offload.clear()
+        for cache in self._all_caches:
+            cache.reset(now_s)
         return True
 
+    def shut_down(self, error: RequestError) -> None:
+        """Ends every request, and gives their state some time to reach the lower tiers."""
+        for job in self.jobs:
+            self.cancel(job, error)
+        self._drop_background_work(self.clock())
+        for offload in self._all_offloads:
+            offload.flush()
+
+    def close(self) -> None:
+        self._idle_prefiller.close()
+
     def status(self) -> dict[str, Any]:
+        """The body of `GET /cache`."""
         status = {
-            "tiers": self.loaded.residency.status(),
-            "pending_stores": sum(each.lower.pending for each in self.loaded.residencies),
-            "pending_idle_work": len(self.idle),
+            "tiers": self._cache.status(),
+            "pending_stores": sum(each.pending_writes for each in self._all_offloads),
+            "pending_idle_work": self.pending_idle_work,
             "running": len(self.scheduler.running),
             "waiting": len(self.scheduler.waiting),
             "max_num_seqs": self._options.max_num_seqs,
             "queued_tokens": self.scheduler.queued_tokens(),
-            "prefill_s_per_token": self._lower.planner.prefill.seconds(1, self.clock()),
+            "prefill_s_per_token": self._offload.prefill_s_per_token,
             "counters": dict(self.scheduler.counters),
-            "numerics_id": self.loaded.numerics_id,
+            "numerics_id": self._offload.numerics_id,
             "reuse_inexact": self._options.reuse_inexact,
         }
         if self._speculator:
-            tiers = self.loaded.drafter.residency.status() if self.loaded.drafter else {}
-            status["speculation"] = {"saved_s": self._speculator.gain.saved_s, "tiers": tiers}
+            tiers = self._drafter.cache.status() if self._drafter else {}
+            status["speculation"] = {"saved_s": self._speculator.costs.saved_s, "tiers": tiers}
         return status
 
-    def holdings(self, most: int | None) -> dict[str, list[str]]:
-        """The names of what each tier has told of, or the latest of them."""
-        tiers: dict[str, Reversible[str]] = {"device": self.loaded.residency.labels.counts}
-        tiers |= {t.name: t.present for t in self._lower.tiers if t is not self._lower.peer}
+    def record_names(self, most: int | None) -> dict[str, list[str]]:
+        """The names of the latest records in each tier, for a router's snapshot."""
+        tiers: dict[str, Reversible[str]] = {"device": self._cache.record_names()}
+        tiers |= self._offload.record_names()
         return {tier: list(islice(reversed(names), most)) for tier, names in tiers.items()}
 
+    # The parts of a step.
+
+    def _schedule(self, now_s: float) -> Batch:
+        if self._options.queue_timeout is not None:
+            self._time_out_requests(now_s, self._options.queue_timeout)
+        self._prefetcher.poll(now_s)
+        if not self._live:
+            self._idle_prefiller.poll()
+        self.scheduler.admit(now_s)
+        for job, error in self._pacer.compute_masks(self._was_idle).items():
+            self.cancel(job, error)
+        if self._speculator:
+            self._speculator.attach(self.scheduler.admitted, now_s)
+        batch = self.scheduler.schedule(now_s)
+        for sequence, _ in batch:
+            if not sequence.furthest and sequence in self._live:
+                self._start(sequence, now_s)
+        return batch
+
+    def _time_out_requests(self, now_s: float, timeout_s: float) -> None:
+        """Only a request that a step has passed over is turned away. So a pause of the whole
+        thread, as for the garbage collector, turns nobody away."""
+        overdue = [
+            each for each in self.scheduler.overdue(now_s, timeout_s) if each in self._passed_over
+        ]
+        self._passed_over = set(self._live)
+        message = f"the request waited more than --queue-timeout, {timeout_s} s"
+        for job in {self._live[sequence][0] for sequence in overdue}:
+            if job.started_s is None:
+                self.cancel(job, RequestError(message, code="queue_timeout"))
+
     def _start(self, sequence: Sequence, now_s: float) -> None:
-        """The request's report is that of whichever choice starts first, since the others resume
-        from its work. The first choice carries it to the client."""
+        """Gives the request the cache report of whichever choice starts first, since the others
+        resume from that one's work. The first choice carries the report to the client."""
         (job, choice), report = self._live[sequence], sequence.report
         assert report
         if job.started_s is None:
@@ -225,116 +271,143 @@ class Engine:
             with explaining():
                 if prefill := job.accepted.prefill_report:
                     report = handed_over(report, prefill, job.found_tokens)
-                report = job.visit.comparison.attribute(report, sequence.prompt_length)
+                report = job.arrival.comparison.attribute(report, sequence.prompt_length)
             job.report = report
         if choice is job.choices[0]:
             sequence.report = job.report
 
-    def _run(self, batch: Batch, extended: Batch) -> tuple[Floats, Floats]:
-        if rings := self.loaded.residency.rings:
-            for (sequence, chunk), (_, ran) in zip(batch, extended, strict=True):
-                assert sequence.running
-                rings.lend(sequence.running, ran, chunk.end)
-        chunks = [chunk for _, chunk in extended]
-        with self._lower.timing(sum(len(c.tokens) for c in chunks if c.outputs < len(c.tokens))):
-            return self.loaded.runner.run(chunks)
-
-    def _accept(self, sequence: Sequence, draft: Ints, logits: Floats, log_totals: Floats) -> None:
-        """A drafted token that the sequence has just chosen is computed already. So all goes on
-        as in plain steps, until one differs or needs a checkpoint before it."""
-        assert self._speculator
-        for row, token_id in enumerate(draft):
-            if (
-                sequence not in self._live
-                or sequence.may_end_here
-                or sequence.tokens[-1] != token_id
-            ):
-                return
-            self.scheduler.move_on(sequence, 1)
-            self._speculator.accept(sequence)
-            self._deliver(sequence, logits[row : row + 1], log_totals[row : row + 1])
-
-    def _deliver_deferred(self, is_alone: bool) -> None:
-        for deferred in self._pacer.due(is_alone):
-            self._deliver(*deferred)
-
-    def _deliver(self, sequence: Sequence, logits: Floats, log_totals: Floats) -> None:
-        job, choice = self._live[sequence]
+    def _run(self, batch: Batch, drafts: Drafts) -> list[RunnerOutput]:
+        inputs = [self._sampling_input(s, chunk, drafts.get(s) or []) for s, chunk in batch]
+        drafted = [(s, with_draft(chunk, drafts.get(s))) for s, chunk in batch] if drafts else batch
+        for sequence, chunk in drafted if self._cache.has_rings else ():
+            self._cache.lend_ring(sequence, chunk, chunk.end - len(drafts.get(sequence, ())))
+        chunks = [chunk for _, chunk in drafted]
+        started_s = time.monotonic()
+        self._runner.submit(chunks, inputs)
+        if self._live:  # Background steps are too small to say how fast prefill is.
+            prefill_tokens = sum([len(c.tokens) for c in chunks if c.outputs < len(c.tokens)])
+            self._offload.note_prefill(prefill_tokens, time.monotonic() - started_s)
+        self.scheduler.advance(batch)
         if self._speculator:
-            self._speculator.annotate(sequence)
-        if sequence.computed == sequence.prompt_length and choice is job.choices[0]:
-            self._auditor.consider(job.accepted.request, sequence, logits[-1])
-        try:
-            with self._pacer.timing(job):
-                output = choice.accept(logits, log_totals)
-        except RequestError as error:
-            self.cancel(job, error)
+            self._speculator.has_run(drafted, drafts)
+        return self._runner.collect()
+
+    def _sampling_input(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> SamplingInput:
+        if not (chunk.outputs and self._live):
+            return SamplingInput(keeps_logits=True)  # Only an audit has any.
+        job, choice = self._live[sequence]
+        if draft and job.accepted.constraint:
+            self._pacer.compute_draft_masks(job, choice, draft)
+        given = choice.sampling_input(chunk, draft)
+        if sequence.length == sequence.prompt_length == chunk.end and choice is job.choices[0]:
+            given.keeps_logits = self._auditor.wants_logits(sequence)
+        return given
+
+    def _take_output(self, sequence: Sequence, sampled: RunnerOutput) -> None:
+        """Appends a sequence's new tokens one by one, exactly as plain decoding would."""
+        job, choice = self._live[sequence]
+        if sampled.logits is not None:
+            self._auditor.consider(job.accepted.request.id, sequence, sampled.logits)
+        if sampled.error:
+            self._fail(job, sampled.error)
             return
-        except Exception as error:  # a choice touches no shared state, so the others can go on
-            log.exception("A request has failed")
-            self.cancel(job, RequestError(f"the request failed: {error}", code="internal_error"))
+        if sampled.prompt_scores:
+            choice.add_prompt_scores(sampled.prompt_scores)
+        if sequence.computed < sequence.length:
             return
-        if not output:
-            return
+        for index, token_id in enumerate(sampled.token_ids or [None]):
+            if index:  # The token before this one was drafted, so it has been computed already.
+                assert self._speculator
+                if sequence not in self._live or sequence.may_end_here or choice.must_end_reasoning:
+                    break
+                self.scheduler.advance_by(sequence, 1)
+                self._speculator.note_accepted(sequence)
+            if self._speculator:
+                self._speculator.update_report(sequence)
+            try:
+                output = choice.append(token_id, sampled.scores[index] if sampled.scores else None)
+            except Exception as error:  # A choice touches no shared state, so the others go on.
+                self._fail(job, error)
+                return
+            self._deliver(job, choice, output)
+        if sequence.awaits_mask and sequence in self._live:
+            self._pacer.add(job, choice)
+
+    def _deliver(self, job: Job, choice: Choice, output: Output) -> None:
         now_s = self.clock()
         if job.first_token_s is None:
             job.first_token_s = now_s
         if self._observer and choice.last_token_s is not None:
-            with explaining():
+            try:
                 self._observer.token_gap(now_s - choice.last_token_s)
+            except Exception:
+                log_fault()
         choice.last_token_s = now_s
-        if output.finish_reason:  # first, so that the next turn finds its history
-            self._remove(sequence)
+        if output.finish_reason:  # This comes first, so that the next turn finds its history.
+            self._remove(choice)
             if all(each.reply.finish_reason for each in job.choices):
                 self._end(job, output.finish_reason)
         job.listener(output)
 
+    def _end_background_task(self, sequence: Sequence, output: RunnerOutput) -> None:
+        """Ends the task that has just had a step, if that was its last."""
+        queue, now_s = self.scheduler.background, self.clock()
+        if queue.active and not sequence.remaining:
+            if self._speculator:
+                self._speculator.remove(sequence, None, now_s)
+            queue.end(queue.active, now_s, is_complete=True, logits=output.logits)
+
+    # The end of a request.
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            log.error("A request has failed", exc_info=error)
+            error = RequestError(f"the request failed: {error}", code="internal_error")
+        self.cancel(job, error)
+
+    def _remove(self, choice: Choice) -> None:
+        sequence, now_s = choice.sequence, self.clock()
+        self.scheduler.remove(sequence, choice.ending, now_s)
+        if self._speculator:
+            self._speculator.remove(sequence, choice.ending, now_s)
+        self._progress.remove(sequence)
+        self._pacer.remove(choice)
+        self._passed_over.discard(sequence)
+        del self._live[sequence]
+
     def _end(self, job: Job, outcome: Outcome) -> None:
-        request, tip, first = job.accepted.request, job.visit.tip, job.choices[0]
-        line, dialogue = first.sequence.tokens.copy(), request.prompt.dialogue
-        self._history.end(tip, request, line, first.reply)
-        replied = outcome in ("stop", "length") and dialogue and dialogue.add_generation_prompt
-        if replied and self._options.prefills_when_idle:
-
-            def supersede(after: int) -> None:
-                self._history.supersede(tip, after, self.clock())
-
-            turn, foresee = LastTurn.of(request, first.reply, line), self._history.foresee
-            make = partial(warming_chores, self.loaded, turn, supersede, partial(foresee, tip))
-            self.idle.plan(tip, make, turn.size_bytes(job.accepted.dialogue_bytes))
-        self.prefetcher.watch(tip, first.sequence, self.clock())
+        """Prepares for the conversation's next turn, and records this one."""
+        request, tip, first = job.accepted.request, job.arrival.tip, job.choices[0]
+        history, dialogue, now_s = (
+            first.sequence.tokens.copy(),
+            request.prompt.dialogue,
+            self.clock(),
+        )
+        self._conversations.end(tip, request, history, first.reply)
+        has_replied = outcome in ("stop", "length") and dialogue and dialogue.add_generation_prompt
+        if has_replied and self._options.prefills_when_idle:
+            turn = LastTurn.of(request, first.reply, history, job.accepted.dialogue_bytes)
+            self._idle_prefiller.add(tip, turn, now_s)
+        if self._offload.tiers:
+            self._prefetcher.watch(tip, first.sequence, now_s)
         if request.hint:
-            self._apply(tip, request.hint)
+            self._apply_hint(tip, request.hint)
         if self._observer:
             with explaining():
                 self._observer.record(job.turn(outcome, self.clock()))
 
-    def _apply(self, tip: Tip, hint: Hint) -> None:
+    def _apply_hint(self, tip: Tip, hint: Hint) -> None:
+        now_s = self.clock()
         if hint.return_in_s > LONGEST_PAUSE_S:
-            self.idle.cancel(tip)
-        self._history.hint(tip, hint, self.clock())
-        self.prefetcher.revise(tip, self.clock())
+            self._idle_prefiller.cancel(tip, now_s)
+        self._conversations.apply_hint(tip, hint, now_s)
+        self._prefetcher.reschedule(tip, now_s)
         if hint.return_in_s == math.inf:
-            self.prefetcher.forget(tip)
+            self._prefetcher.forget(tip, now_s)
 
-    def _remove(self, sequence: Sequence) -> None:
-        ending, now_s = self._live[sequence][1].ending, self.clock()
-        self.scheduler.remove(sequence, ending, now_s)
+    def _drop_background_work(self, now_s: float) -> None:
+        self._idle_prefiller.clear(now_s)
+        self._prefetcher.clear(now_s)
+        self.scheduler.background.clear(now_s)
         if self._speculator:
-            self._speculator.end(sequence, ending, now_s)
-        self._progress.pop(sequence, None)
-        self._pacer.forget(sequence)
-        self._passed_over.discard(sequence)
-        del self._live[sequence]
-
-    def _log_progress(self, batch: Batch, started_s: float) -> None:
-        for sequence, chunk in batch:
-            if sequence.remaining:
-                since_s, since = self._progress.setdefault(sequence, (started_s, chunk.position))
-                now_s, done = self.clock(), sequence.computed
-                if now_s - since_s >= PROGRESS_INTERVAL_S:
-                    speed = (done - since) / (now_s - since_s)
-                    log.info(
-                        f"Prefill: {done:,} of {sequence.length:,} tokens, {speed:,.0f} tokens/s"
-                    )
-                    self._progress[sequence] = now_s, done
+            self._speculator.attach([], now_s)  # This ends the drafter's side of paused sequences.

@@ -3,9 +3,11 @@
 import sys
 from dataclasses import is_dataclass
 
+LAST_TURNS_BYTES = 64 << 20  # The most that the turns kept for idle prefill may take.
+
 
 def footprint_bytes(value: object, enough_bytes: int) -> int:
-    """Of dataclasses and JSON values, with all that they hold. It stops once it has seen enough."""
+    """Measures a dataclass or a JSON value with all that it holds, but stops at `enough_bytes`."""
     total_bytes, pending = 0, [value]
     while pending and total_bytes <= enough_bytes:
         each = pending.pop()

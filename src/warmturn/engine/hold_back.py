@@ -1,4 +1,4 @@
-"""Decides which requests wait while the pool thrashes, so that those who are warm stay warm."""
+"""Holding back: while the KV cache thrashes, cold requests wait so that warm ones stay warm."""
 
 import math
 
@@ -14,17 +14,20 @@ _CHEAP_TOKENS = 128
 
 
 class ThrashDetector:
+    """Measures how much of the recent prefill was of tokens that had been evicted."""
+
     def __init__(self, longest_s: float):
         self._longest_s = longest_s
         self._lost_tokens = self._computed_tokens = self._noted_s = 0.0
 
     def note(self, report: Report, now_s: float) -> None:
-        """Takes that of each request that is admitted."""
+        """Takes the cache report of each request that is admitted."""
         kept, self._noted_s = _KEPT * self._fading(now_s), now_s
         self._lost_tokens = kept * self._lost_tokens + report.computed.get("evicted", 0)
         self._computed_tokens = kept * self._computed_tokens + sum(report.computed.values())
 
     def may_hold(self, sequence: Sequence, now_s: float) -> bool:
+        """Whether the cache is thrashing, and the request has yet to start or to wait its limit."""
         return (
             not sequence.furthest
             and now_s < sequence.arrived_s + self._longest_s

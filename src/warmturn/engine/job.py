@@ -16,7 +16,8 @@ Listener = Callable[[Output | RequestError], None]
 
 @dataclass(eq=False)
 class Job:
-    """Its listener hears each output, or else one error that ends it."""
+    """A request inside the engine. Its listener hears each output, or else one error that ends
+    it."""
 
     accepted: AcceptedRequest
     listener: Listener
@@ -26,16 +27,17 @@ class Job:
     report: Report | None = None  # once any choice has started
     found_tokens: int = 0  # on the device when it arrived, if a prefill worker has had it first
     choices: list[Choice] = field(default_factory=list)
-    visit: Arrival = field(init=False)
+    arrival: Arrival = field(init=False)
 
     def turn(self, outcome: Outcome, now_s: float) -> Turn:
+        """The record of it for `warmturn explain` and the metrics."""
         request, length = self.accepted.request, len(self.accepted.prompt)
-        first, comparison = self.choices[0].sequence, self.visit.comparison
+        first, comparison = self.choices[0].sequence, self.arrival.comparison
         report = first.report if first.furthest else self.report
         arrived_s = self.arrived_s
         return Turn(
             request_id=request.id,
-            conversation=self.visit.tip.conversation.number,
+            conversation=self.arrival.tip.conversation.number,
             name=request.conversation,
             salt=request.cache_salt,
             ended_at=time.time(),

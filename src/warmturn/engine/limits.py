@@ -7,9 +7,8 @@ from typing import Any
 import msgspec
 
 from warmturn.chat.constraint import Constraints
-from warmturn.engine.background import PLANS_BYTES
 from warmturn.engine.choice import AcceptedRequest
-from warmturn.engine.footprint import footprint_bytes
+from warmturn.engine.footprint import LAST_TURNS_BYTES, footprint_bytes
 from warmturn.errors import ContextFullError, RequestError, SetupError
 from warmturn.model.fields import token_ids
 from warmturn.model.settings import read_json
@@ -81,6 +80,8 @@ def read_generation(
 
 @dataclass(frozen=True)
 class Limits:
+    """What a request is checked against: the model, the options and the size of the KV cache."""
+
     vocab_size: int
     max_model_len: int
     pool_tokens: int  # the longest sequence that the pool holds
@@ -94,6 +95,8 @@ class Limits:
         return min(self.max_model_len, self.pool_tokens)
 
     def accept(self, request: Request) -> AcceptedRequest:
+        """Checks a request, fills in its defaults and compiles its grammar. It may be called on any
+        thread, and raises `RequestError`."""
         prompt = token_array(request.prompt.token_ids, self.vocab_size, "prompt")
         if not len(prompt):
             raise RequestError("the prompt is empty", param="prompt")
@@ -120,7 +123,7 @@ class Limits:
         form, thinking = request.form, request.prompt.thinking
         constraint = self.constraints.compile(form, thinking) if form else None
         request = replace(request, sampling=sampling)
-        dialogue_bytes = footprint_bytes(request.prompt.dialogue, PLANS_BYTES)
+        dialogue_bytes = footprint_bytes(request.prompt.dialogue, LAST_TURNS_BYTES)
         return AcceptedRequest(
             request, prompt, max_tokens, frozenset(stop_ids), suppressed, constraint, dialogue_bytes
         )

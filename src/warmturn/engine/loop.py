@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class EngineLoop:
+    """Loads a model, and steps its engine on a thread until `close`."""
+
     def __init__(
         self,
         model: str,
@@ -29,21 +31,21 @@ class EngineLoop:
         observer: Observer | None = None,
         keeps_text: bool = False,
     ):
-        self.loaded, self.options = load(model, options), options
-        self._engine = Engine(self.loaded, options, observer=observer, keeps_text=keeps_text)
+        self.loaded = load(model, options)
+        self.options = options
+        self.error: RequestError | None = None  # Why it has stopped.
         self._inbox: SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]] | None] = SimpleQueue()
-        self._lock = threading.Lock()  # nothing enters the inbox after `error` is set
-        self.error: RequestError | None = None  # why it has stopped
-        self._engine.idle.wake = lambda: self.call(lambda _: None)
-        for residency in self.loaded.residencies:
-            residency.lower.context.mailbox.wake = self._engine.idle.wake
+        self._lock = threading.Lock()  # Nothing enters the inbox after `error` is set.
+        self._engine = self.loaded.make_engine(
+            wake=lambda: self.call(lambda _: None), observer=observer, keeps_text=keeps_text
+        )
         self._thread = threading.Thread(target=self._run, name="warmturn engine", daemon=True)
         self._thread.start()
 
     def submit(
         self, accepted: AcceptedRequest, listener: Listener, arrived_s: float | None = None
     ) -> Job:
-        """The listener is called on the engine's thread."""
+        """Adds a request to the engine. Its listener is called on the engine's thread."""
         job = Job(accepted, listener, arrived_s or self._engine.clock())
 
         def pass_on_failure(added: Future[None]) -> None:
@@ -78,17 +80,17 @@ class EngineLoop:
         error, future = RequestError("the engine has been closed", code="unavailable"), None
         try:
             while True:
-                if self._inbox.empty() and self._work():
+                if self._inbox.empty() and self._engine.step():
                     continue
                 try:
-                    entry = self._inbox.get(timeout=self._engine.patience_s)
+                    entry = self._inbox.get(timeout=self._engine.poll_timeout_s)
                 except Empty:
                     continue
                 if entry:
                     function, future = entry
                     future.set_result(function(self._engine))
                 else:
-                    self._engine.flush(error)
+                    self._engine.shut_down(error)
                     break
         except Exception as cause:
             # Its state can no longer be trusted, and a wrong answer is worse than none.
@@ -103,8 +105,5 @@ class EngineLoop:
                 entry[1].set_exception(error)
         for job in self._engine.jobs:
             job.listener(error)
-        self._engine.idle.close()
+        self._engine.close()
         self.loaded.close()
-
-    def _work(self) -> bool:
-        return self._engine.rest() if self._engine.is_idle else self._engine.step()

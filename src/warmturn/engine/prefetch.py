@@ -1,116 +1,107 @@
-"""Brings a history back from the lower tiers just before its conversation is expected."""
+"""Loads a history back from the lower tiers just before its conversation is expected."""
 
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from warmturn.cache.policies.queue import Queue
+from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.tree import Ids
 from warmturn.cache.turn import Turn
-from warmturn.engine.cache_manager import CacheManager
-from warmturn.engine.sequence import Sequence
+from warmturn.engine.background import BackgroundQueue, BackgroundTask
+from warmturn.engine.sequence import Priority, Sequence
+from warmturn.offload.lookup import ResumePlan
 
-LEAD_S = 2.0
-MOST_WATCHED = 256
-_CHANCES = (0.1, 0.4, 0.7)  # of its being back: it is tried once before each
+LEAD_S = 2.0  # A load starts this long before the conversation is due.
+_MOST_WATCHED = 256
+_CHANCES = (0.1, 0.4, 0.7)  # Without a hint, it is due when the chance of its return reaches each.
 
 
-@dataclass(frozen=True)
-class _Watch:
+@dataclass
+class _Watched:
+    """A history that may be asked for again, and its prefetch if one is queued."""
+
     ids: Ids
     salt: str | None
     turn: Turn
+    task: BackgroundTask | None = None
 
 
 class Prefetcher:
-    """One at a time. It displaces only what the policy knows to be worth less, and gives way to
-    any request that needs its room."""
+    """Queues a prefetch for each watched history when it is due. `owner` names a conversation."""
 
-    def __init__(self, residency: CacheManager, counters: Counter[str]):
-        self._residency, self._counters = residency, counters
-        self._watches: dict[Hashable, _Watch] = {}  # oldest first
+    def __init__(self, queue: BackgroundQueue, cache: PrefixCache, counters: Counter[str]):
+        self._queue = queue
+        self._forecast = cache.forecast
+        self._layout = cache.layout
+        self._counters = counters
+        self._watched: dict[Hashable, _Watched] = {}  # Oldest first.
         self._due = Queue[Hashable]()
-        self._current: tuple[Hashable, Sequence] | None = None
-        self._tokens = 0  # that the current load adds
         counters.update(prefetched_tokens=0)
 
     @property
-    def is_busy(self) -> bool:
-        return self._current is not None
-
-    @property
-    def next_s(self) -> float | None:
+    def next_due_s(self) -> float | None:
         return self._due.first()[0] if self._due else None
 
-    def watch(self, key: Hashable, sequence: Sequence, now_s: float) -> None:
-        """Takes a sequence that has just ended."""
-        if self._residency.lower.tiers and sequence.computed:
-            ids = sequence.tokens[: sequence.computed].copy()
-            self._watches[key] = _Watch(ids, sequence.salt, sequence.turn)
-            self.revise(key, now_s)
-            if len(self._watches) > MOST_WATCHED:
-                self.forget(next(iter(self._watches)))
+    def watch(self, owner: Hashable, sequence: Sequence, now_s: float) -> None:
+        """Starts to watch a request that has just ended."""
+        if sequence.computed:
+            ids = sequence.slice(0, sequence.computed).copy()
+            self._watched[owner] = _Watched(ids, sequence.salt, sequence.turn)
+            self.reschedule(owner, now_s)
+            if len(self._watched) > _MOST_WATCHED:
+                self.forget(next(iter(self._watched)), now_s)
 
-    def revise(self, key: Hashable, now_s: float) -> None:
-        """Sets when it is next tried, if ever."""
-        if not (watch := self._watches.get(key)):
+    def reschedule(self, owner: Hashable, now_s: float) -> None:
+        """Works out when its history is next due, if ever."""
+        if not (watched := self._watched.get(owner)):
             return
-        turn, returns = watch.turn, self._residency.cache.forecast.returns
+        turn = watched.turn
         assert turn.habit.wait
         if turn.due_s:
             times_s: list[float | None] = [turn.due_s[0], turn.due_s[0] + LEAD_S]
         else:
-            times_s = [returns.due_s(turn.habit.wait, chance) for chance in _CHANCES]
+            times_s = [self._forecast.returns.due_s(turn.habit.wait, each) for each in _CHANCES]
         if later := [each - LEAD_S for each in times_s if each and each - LEAD_S > now_s]:
-            self._due.put(key, later[0])
+            self._due.put(owner, later[0])
         else:
-            self._due.discard(key)
+            self._due.discard(owner)
 
-    def forget(self, key: Hashable) -> None:
-        if self._current and self._current[0] is key:
-            self.give_way()
-        self._watches.pop(key, None)
-        self._due.discard(key)
+    def forget(self, owner: Hashable, now_s: float) -> None:
+        watched = self._watched.pop(owner, None)
+        if watched and watched.task:
+            self._queue.cancel(watched.task, now_s)
+        self._due.discard(owner)
 
-    def clear(self) -> None:
-        for key in list(self._watches):
-            self.forget(key)
+    def clear(self, now_s: float) -> None:
+        for owner in list(self._watched):
+            self.forget(owner, now_s)
 
-    def give_way(self) -> bool:
-        """Returns whether that has freed any room."""
-        sequence, self._current = self._current and self._current[1], None
-        if not (sequence and sequence.running):
-            return False
-        self._residency.release(sequence, offloads=False)
-        return True
+    def poll(self, now_s: float) -> None:
+        """Queues the prefetches that have come due."""
+        while (due_s := self.next_due_s) is not None and due_s <= now_s:
+            owner = self._due.first()[1]
+            self.reschedule(owner, now_s)
+            if not (watched := self._watched[owner]).task:
+                watched.task = self._task(watched)
+                self._queue.add(watched.task)
 
-    def step(self, now_s: float) -> None:
-        while self._current or ((next_s := self.next_s) is not None and next_s <= now_s):
-            if not self._current:
-                watch = self._watches[key := self._due.first()[1]]
-                self.revise(key, now_s)
-                self._current = key, Sequence.unasked(watch.ids, watch.salt, {})
-                self._current[1].turn = watch.turn
-            if self._is_under_way(self._current[1], now_s):
-                return
-            self.give_way()
+    def _task(self, watched: _Watched) -> BackgroundTask:
+        sequence = Sequence.background(Priority.PREFETCH, watched.ids, watched.salt, {})
+        sequence.turn = watched.turn
+        tokens = 0  # That the load adds to what the device can resume.
 
-    def _is_under_way(self, sequence: Sequence, now_s: float) -> bool:
-        residency, fetcher = self._residency, self._residency.lower.fetcher
-        if sequence.running:
-            if not residency.land(sequence):
-                return False
-            self._counters["prefetched_tokens"] += 0 if sequence.running.load else self._tokens
-            return sequence.running.load is not None
-        if fetcher.is_waiting(sequence):
+        def accepts(plan: ResumePlan, now_s: float) -> bool:
+            nonlocal tokens
+            tokens = plan.position - plan.match.resume
+            kv_bytes = (plan.position - plan.device_kv_end) * self._layout.full_bytes_per_token
+            self._forecast.now_s = now_s
+            saved_per_s = self._forecast.rate(sequence.turn)[0] * tokens
+            sequence.worth = saved_per_s / max(1, kv_bytes + self._layout.checkpoint_bytes)
             return True
-        if (plan := fetcher.plan(sequence, residency.lookup(sequence))) is None:
-            return True
-        if not plan.sources or plan.replay_tokens:
-            return False
-        self._tokens, forecast = plan.position - plan.match.resume, residency.cache.forecast
-        layout, forecast.now_s = residency.cache.layout, now_s
-        size_bytes = (plan.position - plan.base) * layout.full_bytes_per_token
-        saved = forecast.rate(sequence.turn)[0] * self._tokens
-        sequence.worth = saved / max(1, size_bytes + layout.checkpoint_bytes)
-        return residency.admit(sequence, plan)
+
+        def on_end(is_complete: bool, _: object) -> None:
+            watched.task = None
+            self._counters["prefetched_tokens"] += tokens if is_complete else 0
+
+        return BackgroundTask(sequence, on_end, accepts, good_resume=sequence.length)

@@ -1,4 +1,8 @@
-"""Lets a sequence's stored recurrent state lag, so that tokens can be taken back."""
+"""Lets a sequence's stored recurrent state lag, so that drafted tokens can be taken back.
+
+A recurrent layer cannot undo a token. So the kernels write the latest tokens' updates to a small
+ring buffer, and apply them to the stored state only once they are certain.
+"""
 
 from dataclasses import dataclass
 
@@ -12,33 +16,34 @@ REPLAY_SLOTS = 8  # tokens between two writes of the whole state, with --use-rep
 
 @dataclass
 class Rings:
-    runner: KernelRunner
+    """Lends the kernels' ring buffers to sequences."""
+
+    kernels: KernelRunner
     free: list[int]
     slots: int
     is_lazy: bool = False  # a decoding sequence stores its state only when its ring is full
 
-    def lend(self, running: Allocation, chunk: Chunk, sure_end: int) -> None:
+    def lend(self, own: Allocation, chunk: Chunk, sure_end: int) -> None:
         """Call just before a chunk runs, whose tokens from `sure_end` on may be taken back."""
-        last = running.ring
+        last = own.ring
         stored_at = last.store_at if last else chunk.position
         is_decoding = chunk.position > 0 and chunk.outputs == len(chunk.tokens)
         can_wait = self.is_lazy and is_decoding and chunk.end - stored_at <= self.slots
         store_at = stored_at if can_wait else sure_end
         if last or store_at < chunk.end:
             number = last.number if last else self.free.pop()
-            chunk.ring = running.ring = Ring(number, stored_at, store_at)
+            chunk.ring = own.ring = Ring(number, stored_at, store_at)
 
-    def flush(self, running: Allocation) -> None:
+    def flush(self, own: Allocation) -> None:
         """Brings the stored state up to the sequence's position."""
-        last, position = running.ring, running.state.position
+        last, position = own.ring, own.state.position
         if last and last.store_at < position:
-            running.ring = Ring(last.number, last.store_at, position)
-            full, window, recurrent = (table.rows for table in running.state.tables.values())
-            tokens = np.empty(0, np.int32)
-            self.runner.flush(
-                Chunk(tokens, position, 0, full, window, recurrent, {}, ring=running.ring)
+            own.ring = Ring(last.number, last.store_at, position)
+            no_tokens = np.empty(0, np.int32)
+            self.kernels.flush(
+                Chunk(no_tokens, position, 0, own.state.page_tables, {}, ring=own.ring)
             )
 
-    def take_back(self, running: Allocation) -> None:
-        if running.ring:
-            self.free.append(running.ring.number)
+    def take_back(self, own: Allocation) -> None:
+        if own.ring:
+            self.free.append(own.ring.number)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,18 @@ _GREEDY_BELOW = 1e-5
 
 
 def score(logits: Floats, log_total: np.float32, token_id: int, top: int) -> TokenScore:
+    """The log-probability of a token, and of the `top` likeliest ones."""
     best = [(int(i), float(logits[i] - log_total)) for i in _largest(logits, top)]
     return TokenScore(token_id, float(logits[token_id] - log_total), best)
 
 
 class Sampler:
+    """One sequence's sampling parameters, with the state that they need.
+
+    `sample` changes nothing, and only `append` moves it on. So a token may be sampled ahead, after
+    a draft, and then thrown away without changing what a seed gives.
+    """
+
     def __init__(
         self,
         sampling: Sampling,
@@ -27,57 +35,90 @@ class Sampler:
         stop_ids: frozenset[int],
         suppressed_ids: Sequence[int] = (),
     ):
-        self._suppressed_ids = list(suppressed_ids)
-        self._sampling, self._stop_ids = sampling, list(stop_ids)
-        seed = None if sampling.seed is None else [int(sampling.seed) % 2**64, choice]
-        self._random = np.random.default_rng(seed)
-        self._counts: Counter[int] = Counter()
-        self._repeats = (sampling.repetition_penalty or 1.0) != 1.0
-        self._prompt_ids = np.unique(prompt if self._repeats else prompt[:0])
         self.generated = 0
+        self._sampling = sampling
+        self._stop_ids = list(stop_ids)
+        self._suppressed_ids = list(suppressed_ids)
+        self._seed = None if sampling.seed is None else [int(sampling.seed) % 2**64, choice]
+        self._draws: list[float] = []  # The random numbers of the next tokens.
+        self._counts: Counter[int] = Counter()
+        self._penalises_repeats = (sampling.repetition_penalty or 1.0) != 1.0
+        self._prompt_ids = np.unique(prompt) if self._penalises_repeats else prompt[:0]
+        self._adjusts = bool(
+            sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.logit_bias
+            or self._penalises_repeats
+        )
+        self._is_greedy = (sampling.temperature or 0.0) < _GREEDY_BELOW
 
-    def sample(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
-        adjusted, temperature = self._adjust(logits), self._sampling.temperature or 0.0
+    def sample(
+        self,
+        logits: Floats,
+        allowed: NDArray[np.bool_] | None = None,
+        ahead: Sequence[int] = (),
+        best: int | None = None,
+    ) -> int:
+        """Chooses the token that follows those appended so far, and then those `ahead`.
+
+        `best` is the index of the largest logit, if the kernels have found it.
+        """
+        original = logits
+        if self._adjusts:
+            logits = self._adjusted(
+                logits, self._counts + Counter(ahead) if ahead else self._counts
+            )
         if allowed is not None:
             if not allowed.any():
                 raise ValueError("its grammar allows no token")
-            adjusted = np.where(allowed, adjusted, np.float32(-np.inf))
-        logits = _without(adjusted, self._suppressed_ids)
-        if self.generated < self._sampling.min_tokens:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
+        if self._suppressed_ids:
+            logits = _without(logits, self._suppressed_ids)
+        if self.generated + len(ahead) < self._sampling.min_tokens:
             logits = _without(logits, self._stop_ids)
-        greedy = temperature < _GREEDY_BELOW
-        token_id = int(logits.argmax()) if greedy else self._draw(logits, temperature)
-        self._counts[token_id] += 1
-        self.generated += 1
-        return token_id
+        if self._is_greedy:
+            return best if best is not None and logits is original else int(logits.argmax())
+        while len(self._draws) <= len(ahead):
+            self._draws.append(self._random.random())
+        return self._draw(logits, self._draws[len(ahead)])
 
-    def _adjust(self, logits: Floats) -> Floats:
+    def append(self, token_id: int) -> None:
+        """Notes that a token which it sampled has become part of the sequence."""
+        self.generated += 1
+        if self._adjusts:
+            self._counts[token_id] += 1
+        del self._draws[:1]
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(self._seed)
+
+    def _adjusted(self, logits: Floats, counts: Counter[int]) -> Floats:
+        """Applies the penalties and the logit bias."""
         s = self._sampling
-        if not (s.presence_penalty or s.frequency_penalty or self._repeats or s.logit_bias):
-            return logits
-        logits, generated = logits.copy(), np.fromiter(self._counts, np.int32)
-        if s.repetition_penalty and self._repeats:
+        logits, generated = logits.copy(), np.fromiter(counts, np.int32)
+        if s.repetition_penalty and self._penalises_repeats:
             seen = np.concatenate([self._prompt_ids, generated])
             values, penalty = logits[seen], s.repetition_penalty
             logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-        counts = np.fromiter(self._counts.values(), np.float32)
-        logits[generated] -= (s.presence_penalty or 0) + (s.frequency_penalty or 0) * counts
+        times = np.fromiter(counts.values(), np.float32)
+        logits[generated] -= (s.presence_penalty or 0) + (s.frequency_penalty or 0) * times
         logits[list(s.logit_bias)] += np.fromiter(s.logit_bias.values(), np.float32)
         return logits
 
-    def _draw(self, logits: Floats, temperature: float) -> int:
+    def _draw(self, logits: Floats, uniform: float) -> int:
         """Applies top-k, top-p and min-p, in the order that transformers does."""
         s = self._sampling
         ids = _largest(logits, s.top_k) if s.top_k and 0 < s.top_k < len(logits) else None
         weights = (logits if ids is None else logits[ids]) - logits.max()
-        weights = np.exp(weights / np.float32(temperature))
+        weights = np.exp(weights / np.float32(s.temperature))
         floor = s.min_p or 0.0
         if s.top_p is not None and s.top_p < 1:
             floor = max(floor, _nucleus_floor(weights, s.top_p))
         if floor:
             kept = np.flatnonzero(weights >= floor)
             ids, weights = kept if ids is None else ids[kept], weights[kept]
-        index = _pick(weights, self._random.random())
+        index = _pick(weights, uniform)
         return index if ids is None else int(ids[index])
 
 

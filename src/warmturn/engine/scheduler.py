@@ -1,223 +1,266 @@
 """Decides which tokens run in each step. It touches no tensor, and is told the time."""
 
 from collections import Counter
-from collections.abc import Callable
 
 from warmturn.cache.checkpoint import Rank, add_offer
 from warmturn.cache.ending import Ending
 from warmturn.cache.tree import common_prefix
+from warmturn.engine.background import BackgroundQueue
 from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.hold_back import ThrashDetector, is_cold
 from warmturn.engine.options import EngineOptions
-from warmturn.engine.prefetch import Prefetcher
-from warmturn.engine.sequence import Sequence
+from warmturn.engine.sequence import Priority, Sequence
 from warmturn.kernels.step import Chunk
+from warmturn.offload.load import LoadState
+from warmturn.offload.manager import OffloadManager
 
 Batch = list[tuple[Sequence, Chunk]]
 
-_LOOKED_AT = 32
+BACKGROUND_STEP_TOKENS = 16  # A request that arrives waits for no more than this many.
+_MATCHED_FOR_STATUS = 32
+_TOKEN_COUNTERS = {
+    Priority.REQUEST: "prefill_tokens",
+    Priority.IDLE_PREFILL: "idle_prefill_tokens",
+    Priority.AUDIT: "audit_tokens",
+}
 
 
 class Scheduler:
-    def __init__(self, residency: CacheManager, options: EngineOptions):
-        self._residency, self._options = residency, options
-        self.waiting: list[Sequence] = []  # both oldest first
-        self.running: list[Sequence] = []
+    """Continuous batching with chunked prefill, for requests and then for background work.
+
+    Each step calls `admit`, then `schedule`, and when the batch has run, `advance`.
+    """
+
+    def __init__(self, cache: CacheManager, offload: OffloadManager, options: EngineOptions):
+        self.waiting: list[Sequence] = []  # Requests, oldest first.
+        self.running: list[Sequence] = []  # The same. Some may be waiting for their loads.
+        self.background = BackgroundQueue(cache, offload)
         self.counters = Counter(
             prefill_tokens=0,
             preemptions=0,
             recomputed_after_preemption=0,
             rebuilt_tokens=0,
             held_back_requests=0,
+            idle_prefill_tokens=0,
+            audit_tokens=0,
         )
-        self.prefetcher = Prefetcher(residency, self.counters)
-        self._holding = ThrashDetector(options.longest_hold_s)
-        # Hears who is running before each step is shared out, and may hold some of them.
-        self.escort: Callable[[list[Sequence], float], None] = lambda *_: None
-        self._decode_steps_due = 0
-        self._blocked: Sequence | None = None  # found no room, and nothing has left since
+        self._cache = cache
+        self._offload = offload
+        self._options = options
+        self._thrashing = ThrashDetector(options.longest_hold_s)
+        self._decode_only_steps = 0  # Those that `--prefill-decode-interval` still asks for.
+        self._out_of_room: Sequence | None = None  # It did not fit, and nothing has left since.
 
     def add(self, sequence: Sequence, now_s: float) -> None:
+        """Queues a request, and pauses any background work that computes."""
+        if (task := self.background.active) and task.computes:
+            self.background.pause(now_s)
         sequence.waiting_since_s = now_s
-        self._residency.begin(sequence, now_s)
+        self._cache.begin(sequence, now_s)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence, ending: Ending | None, now_s: float) -> None:
-        """It has finished or been cancelled. The cache keeps the work that it did."""
-        if sequence.running:
-            self._blocked = None
-        (self.running if sequence.running else self.waiting).remove(sequence)
-        self._residency.end(sequence, ending, now_s)
+        """Removes a request that has finished or been cancelled. The cache keeps its work."""
+        if sequence.allocation:
+            self._out_of_room = None
+        (self.running if sequence.allocation else self.waiting).remove(sequence)
+        self._cache.end(sequence, ending, now_s)
+
+    def admit(self, now_s: float) -> None:
+        """Takes in what the lower tiers have done, and admits whatever can now start."""
+        if self._offload.poll():
+            self._out_of_room = None  # A store may have unpinned its pages.
+        for sequence in reversed(self._cache.finish_loads()):
+            if sequence.priority is Priority.REQUEST:
+                self._requeue(sequence)
+        self.background.admit(now_s, is_idle=not (self.waiting or self.running))
+        if self.waiting:
+            self._admit_requests(now_s)
+
+    @property
+    def admitted(self) -> list[Sequence]:
+        """The sequences that the next batch is drawn from."""
+        task = self.background.active
+        return [task.sequence] if task and task.computes else self.running
+
+    def schedule(self, now_s: float) -> Batch:
+        """Shares out one step's tokens, and allocates their pages."""
+        counts = [
+            (sequence, self._allocate(sequence, wanted, now_s))
+            for sequence, wanted in self._share_tokens()
+        ]
+        return [(sequence, self._cache.chunk(sequence, n)) for sequence, n in counts if n]
+
+    def advance(self, batch: Batch) -> None:
+        """Call when the batch has run, before its new tokens are appended."""
+        self._decode_only_steps = max(0, self._decode_only_steps - 1)
+        for sequence, chunk in batch:
+            start, count = chunk.position, len(chunk.tokens)
+            if not sequence.is_decoding:
+                self._decode_only_steps = self._options.prefill_decode_interval
+                counter = "rebuilt_tokens" if chunk.replays else _TOKEN_COUNTERS[sequence.priority]
+                self.counters[counter] += count
+            if start < sequence.furthest and not chunk.replays:
+                self.counters["recomputed_after_preemption"] += min(
+                    count, sequence.furthest - start
+                )
+            self.advance_by(sequence, count)
+
+    def advance_by(self, sequence: Sequence, count: int) -> None:
+        """Notes that `count` more of its tokens have been computed, as by an accepted draft."""
+        self._cache.advance(sequence, count)
+        if sequence.computed > sequence.furthest and sequence.priority is Priority.REQUEST:
+            sequence.furthest = sequence.computed
+            sequence.logits_from = max(sequence.logits_from, sequence.computed)
 
     def queued_tokens(self) -> int:
-        """Of prefill. Those far back in the queue are taken to be cold."""
-        found = sum(self._residency.lookup(each).resume for each in self.waiting[:_LOOKED_AT])
+        """Counts the tokens to be prefilled. Requests far back in the queue count as cold."""
+        first = self.waiting[:_MATCHED_FOR_STATUS]
+        cached = sum(self._cache.match_on_device(each).resume for each in first)
         running = sum(each.remaining for each in self.running if not each.is_decoding)
-        return running + sum(each.length for each in self.waiting) - found
+        return running + sum(each.length for each in self.waiting) - cached
 
-    def overdue(self, now_s: float) -> list[Sequence]:
-        """Those that have waited too long. To wait for a prefix or a tier is to be served."""
-        timeout_s, late = self._options.queue_timeout, []
-        if timeout_s is None:
-            return []
+    def overdue(self, now_s: float, timeout_s: float) -> list[Sequence]:
+        """The requests that have not started in time. Waiting for a leader or a tier is exempt."""
+        late = []
         for sequence in self.waiting + self.running:
             if sequence.furthest:
                 continue
             follows = sequence.leader and sequence.leader[0].furthest and sequence.is_following
-            if follows or sequence.wait or (sequence.running and sequence.running.is_waiting):
+            if follows or sequence.is_blocked or sequence.load.state is LoadState.WAITING:
                 sequence.waiting_since_s = now_s
             elif now_s - sequence.waiting_since_s > timeout_s:
                 late.append(sequence)
         return late
 
-    def poll(self, now_s: float) -> None:
-        """Takes in what the lower tiers have done."""
-        if self._residency.lower.poll():
-            self._blocked = None  # a store may have let go of its pages
-        for sequence in self.running[::-1]:
-            if sequence.running and sequence.running.load and not self._residency.land(sequence):
-                self._requeue(sequence)
-        self.prefetcher.step(now_s)
+    def _admit_requests(self, now_s: float) -> None:
+        """Admits in order of arrival, but passes over those that wait for a leader or a tier.
 
-    def schedule(self, now_s: float) -> Batch:
-        self.poll(now_s)
-        self._admit(now_s)
-        self.escort(self.running, now_s)
-        counts: dict[Sequence, int] = {}
-        wanted = self._share_out()
-        for sequence in list(self.running):
-            if sequence in wanted and (count := self._reserve(sequence, wanted[sequence])):
-                counts[sequence] = count
-        return [(s, self._residency.chunk(s, count)) for s, count in counts.items()]
+        While the cache thrashes, a cold request is held back until nothing else is running.
+        """
+        thrashing = self._thrashing
 
-    def advance(self, batch: Batch) -> None:
-        """Call when the batch has run, before new tokens are appended."""
-        self._decode_steps_due = max(0, self._decode_steps_due - 1)
-        for sequence, chunk in batch:
-            start, end = chunk.position, chunk.position + len(chunk.tokens)
-            if not sequence.is_decoding:
-                self._decode_steps_due = self._options.prefill_decode_interval
-                self.counters["rebuilt_tokens" if chunk.replays else "prefill_tokens"] += (
-                    end - start
-                )
-            if start < sequence.furthest and not chunk.replays:
-                self.counters["recomputed_after_preemption"] += min(end, sequence.furthest) - start
-            self.move_on(sequence, end - start)
+        def is_held_back(sequence: Sequence) -> bool:
+            return sequence.turn.held_s > 0 and thrashing.may_hold(sequence, now_s)
 
-    def move_on(self, sequence: Sequence, count: int) -> None:
-        """That many more of its tokens have been computed."""
-        self._residency.advance(sequence, count)
-        sequence.furthest = max(sequence.furthest, sequence.computed)
-        sequence.outputs_from = max(sequence.outputs_from, sequence.computed)
-
-    def _admit(self, now_s: float) -> None:
-        """In order of arrival, except for those that wait for a shared prefix or a tier. While the
-        pool thrashes, a cold one waits until nothing else is running."""
-        fetcher, holding = self._residency.lower.fetcher, self._holding
-        for sequence in sorted(
-            self.waiting, key=lambda s: s.turn.held_s > 0 and holding.may_hold(s, now_s)
-        ):
-            if len(self.running) == self._options.max_num_seqs or sequence is self._blocked:
+        for sequence in sorted(self.waiting, key=is_held_back):
+            if len(self.running) == self._options.max_num_seqs or sequence is self._out_of_room:
                 return
-            may_hold = self.running and holding.may_hold(sequence, now_s)
-            if may_hold and sequence.turn.held_s:
+            if self.running and is_held_back(sequence):
                 return
-            if sequence.is_following or fetcher.is_waiting(sequence):
+            if sequence.is_following or sequence.load.state is LoadState.WAITING:
                 continue
             for other in self.running:
-                self._residency.publish(other)
-            plan = fetcher.plan(sequence, self._residency.lookup(sequence))
-            if plan is None:
+                self._cache.commit(other)
+            if not (plan := self._cache.match(sequence)):
                 continue
-            # To follow is better than to load or rebuild the same.
+            # To follow a leader is better than to load or rebuild the same tokens.
             sequence.leader = self._find_leader(sequence, max(plan.match.resume, plan.position - 1))
             if sequence.leader:
                 continue
-            if may_hold and is_cold(sequence, plan) and not self._residency.is_roomy(sequence):
-                self._residency.cache.hold_back(sequence.turn, self._options.longest_hold_s)
+            may_hold = self.running and thrashing.may_hold(sequence, now_s)
+            if (
+                may_hold
+                and is_cold(sequence, plan)
+                and not self._cache.fits_without_evicting(sequence)
+            ):
+                self._cache.hold_back(sequence, self._options.longest_hold_s)
                 self.counters["held_back_requests"] += 1
-                continue
-            if not self._residency.admit(sequence, plan):
-                if self.prefetcher.give_way():
-                    self._admit(now_s)
-                    return
-                is_storing = self._residency.lower.hurry()
-                assert self.running or is_storing, (
-                    "a request that was accepted does not fit an empty pool"
-                )
-                self._blocked = sequence
+            elif self._cache.admit(sequence, plan):
+                self._start(sequence, now_s)
+            elif self.background.give_way(now_s):
+                self._admit_requests(now_s)
                 return
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            if sequence.report and not sequence.furthest:
-                holding.note(sequence.report, now_s)
-            if sequence.turn.held_s:
-                self._free_followers(sequence)
+            else:
+                is_storing = self._offload.hurry()
+                assert self.running or is_storing, "an accepted request does not fit an empty pool"
+                self._out_of_room = sequence
+                return
 
-    def _free_followers(self, leader: Sequence) -> None:
-        """Those held back that share most of its prompt are cold no more."""
-        for other in self.waiting:
-            if other.turn.held_s and 2 * common_prefix(other.tokens, leader.tokens) > other.length:
-                self._residency.cache.hold_back(other.turn, 0.0)
+    def _start(self, sequence: Sequence, now_s: float) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        if sequence.report and not sequence.furthest:
+            self._thrashing.note(sequence.report, now_s)
+        # Held-back requests that share most of its prompt are no longer cold.
+        for other in self.waiting if sequence.turn.held_s else ():
+            if (
+                other.turn.held_s
+                and 2 * common_prefix(other.tokens, sequence.tokens) > other.length
+            ):
+                self._cache.hold_back(other, 0.0)
 
     def _find_leader(self, sequence: Sequence, resume: int) -> tuple[Sequence, int] | None:
-        """The running sequence that is about to compute the most of this one's prefix."""
-        prefix, best, leader = sequence.tokens[: sequence.outputs_from], resume, None
+        """Finds the running request that is about to compute the most of this one's prefix, and
+        asks it for a checkpoint there."""
+        prefix, best, leader = sequence.slice(0, sequence.logits_from), resume, None
         for other in self.running:
             if other.salt == sequence.salt and other.remaining:
                 shared = common_prefix(prefix, other.tokens)
                 if shared > max(best, other.computed):
                     best, leader = shared, other
-        if leader is None or not self._residency.can_share(leader, best):
+        if leader is None or not self._cache.can_share(leader, best):
             return None
         add_offer(leader.offers, best, Rank.FORK)
         return leader, best
 
-    def _share_out(self) -> dict[Sequence, int]:
-        """Decoding comes first, then the shortest prefills: a warm turn need not wait for a cold
-        one. Half of what is left is kept for the oldest prefill, which therefore cannot starve."""
-        budget, outputs = self._options.max_num_batched_tokens, self._options.max_num_seqs
-        ready = [sequence for sequence in self.running if sequence.runnable]
-        counts = dict.fromkeys([s for s in ready if s.is_decoding][:budget], 1)
-        prefills = [s for s in ready if not s.is_decoding]
-        if not prefills or (counts and self._decode_steps_due):
-            return counts
+    def _share_tokens(self) -> list[tuple[Sequence, int]]:
+        """Returns how many tokens each sequence gets, oldest first.
+
+        Decoding comes first, then the shortest prefills, so a warm turn need not wait for a cold
+        one. Half of what decoding leaves is kept for the oldest prefill, so it cannot starve.
+        """
+        budget = self._options.max_num_batched_tokens
+        if not self.running:
+            budget = min(budget, BACKGROUND_STEP_TOKENS)
+        ready = [sequence for sequence in self.admitted if sequence.runnable]
+        prefills = [sequence for sequence in ready if not sequence.is_decoding]
+        if not prefills:
+            return [(sequence, 1) for sequence in ready[:budget]]
+        counts = dict.fromkeys([sequence for sequence in ready if sequence.is_decoding][:budget], 1)
+        if counts and self._decode_only_steps:
+            return list(counts.items())
         budget -= len(counts)
-        outputs -= len(self.running)  # each has one row of logits; scoring a prompt takes the rest
+        # Each sequence has one row of logits. The rest are for those that score their prompts.
+        spare_rows = self._options.max_num_seqs - len(self.admitted)
         kept = min(prefills[0].remaining, (budget + 1) // 2)
         to_go = {sequence: sequence.remaining for sequence in prefills}
         for leader, position in (s.leader for s in self.waiting if s.leader and s.is_following):
-            if leader in to_go:  # it is as urgent as the prefix that another waits for is short
+            if leader in to_go:  # A leader counts as short if its follower's prefix is.
                 to_go[leader] = min(to_go[leader], position - leader.computed)
         for sequence in sorted(prefills, key=to_go.__getitem__):
             if sequence is prefills[0]:
                 kept = 0
-            silent = sequence.outputs_from - sequence.computed
-            count = min(sequence.runnable, budget - kept, silent + 1 + outputs)
+            without_logits = sequence.logits_from - sequence.computed
+            count = min(sequence.runnable, budget - kept, without_logits + 1 + spare_rows)
             if count > 0:
                 counts[sequence] = count
                 budget -= count
-                outputs -= max(0, count - silent - 1)
-        return counts
+                spare_rows -= max(0, count - without_logits - 1)
+        return [(sequence, counts[sequence]) for sequence in ready if sequence in counts]
 
-    def _reserve(self, sequence: Sequence, count: int) -> int:
-        """Finds room by taking fewer tokens, then by pre-empting the youngest, be it this one."""
-        while sequence.running:
-            if self._residency.reserve(sequence, count):
+    def _allocate(self, sequence: Sequence, count: int, now_s: float) -> int:
+        """Returns how many tokens have room. If the pool is full it takes fewer, and then pre-empts
+        the youngest request, which may be this one. Background work ends instead."""
+        while sequence.allocation:
+            if self._cache.allocate(sequence, count):
                 return count
-            if self.prefetcher.give_way():
+            if self.background.give_way(now_s):
                 continue
             if count > 1:
                 count //= 2
-            elif self._residency.lower.hurry():  # stores are about to let go of their pages
+            elif task := self.background.active:
+                self.background.end(task, now_s, is_complete=False)
+            elif self._offload.hurry():  # Stores are about to unpin their pages.
                 break
             else:
-                self._requeue(self.running[-1])
+                self._cache.free(youngest := self.running[-1])
+                self._requeue(youngest)
                 self.counters["preemptions"] += 1
         return 0
 
     def _requeue(self, sequence: Sequence) -> None:
+        """Puts a request that has been freed at the head of the queue."""
         self.running.remove(sequence)
-        self._residency.release(sequence)
-        self._blocked = None
         self.waiting.insert(0, sequence)
+        self._out_of_room = None

@@ -1,27 +1,54 @@
-"""One line of tokens, as the scheduler sees it."""
+"""One sequence of tokens, as the scheduler and the cache manager see it."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Self
 
 import numpy as np
 
 from warmturn.cache.checkpoint import Offers, Rank, prompt_offers, turn_start
-from warmturn.cache.ending import Ending
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.prefix_cache import Lease
 from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids
 from warmturn.cache.turn import Turn
 from warmturn.kernels.step import Ring
-from warmturn.offload.load import Load
-from warmturn.offload.seeker import Seeker
+from warmturn.offload.load import LoadRequest
 from warmturn.pool.pages import RequestState
-from warmturn.workload.tracing import Served
 
 
-class Sequence(Seeker):
-    """There are no phases: the computed tokens catch up with the known ones."""
+class Priority(IntEnum):
+    """Why a sequence runs, the most urgent first. All but the first are background work."""
+
+    REQUEST = 0
+    PREFETCH = 1  # It only loads, so it may be under way beside requests.
+    IDLE_PREFILL = 2
+    AUDIT = 3
+
+
+@dataclass(slots=True)
+class Allocation:
+    """What a sequence holds from its admission until it ends or is pre-empted."""
+
+    state: RequestState  # Its page tables.
+    lease: Lease | None  # None when prefix caching is off.
+    resumed_at: int
+    replay_tokens: int  # It is still rebuilding its window from this far before `resumed_at`.
+    is_loading: bool
+    writable_end: int = 0  # It has pages of its own up to this position.
+    new_checkpoints: dict[int, Rank] = field(default_factory=dict)  # These are not yet committed.
+    ring: Ring | None = None  # Of its last chunk.
+    awaits_drafter: bool = False  # Its drafter's state is being loaded.
+
+
+class Sequence:
+    """A prompt and the tokens generated after it.
+
+    There are no prefill and decode phases: each step lets `computed` catch up with `length`.
+    `boundaries` are the prompt's message boundaries, where checkpoints may be taken.
+    """
 
     def __init__(
         self,
@@ -33,47 +60,58 @@ class Sequence(Seeker):
     ):
         self._tokens = np.empty(max_length, np.int32)
         self._tokens[: len(prompt)] = prompt
-        self.prompt_length, self.max_length, self.salt = len(prompt), max_length, salt
-        self.is_scored, self.boundaries = score_prompt, boundaries or {}
-        logits_from = 0 if score_prompt else len(prompt) - 1
-        offers = prompt_offers(len(prompt), self.boundaries)
-        super().__init__(TokenKeys(self._tokens, salt), len(prompt), logits_from, offers)
-        # Where it is built to be shared, as at the end of its system prompt.
-        self.joints = {at for at, rank in self.boundaries.items() if rank == Rank.FORK}
-        self.turn_start, self.is_asked = turn_start(self.offers), True
-        self.turn: Turn  # from when the cache is told of it
-        self.arrived_s = 0.0
+        self.keys = TokenKeys(self._tokens, salt)
+        self.salt = salt
+        self.prompt_length = len(prompt)
+        self.length = len(prompt)
+        self.max_length = max_length
+        self.scores_prompt = score_prompt
+        self.priority = Priority.REQUEST
         self.conversation: int | None = None
 
+        # Its progress.
         self.computed = 0
-        self.furthest = 0  # that `computed` has been, before any pre-emption
-        self.running: Allocation | None = None
-        self.report: Report | None = None
+        self.furthest = 0  # The most that `computed` has been. A pre-emption does not lower it.
+        self.logits_from = 0 if score_prompt else len(prompt) - 1  # It can resume no later.
+        self.allocation: Allocation | None = None
+        self.load = LoadRequest()
+        self.leader: tuple[Sequence, int] | None = None  # It waits for that one to get there.
+        self.awaits_mask = False  # Its grammar has yet to say which tokens may come next.
+        self.arrived_s = 0.0
         self.waiting_since_s = 0.0
-        self.may_end_here = False  # its last token may begin a stop string
-        self.stop_points: list[int] = []  # where that has been so
-        self.leader: tuple[Sequence, int] | None = None  # is computing its prefix, up to there
-        self.failed_until = 0
-        # Work done ahead of a request evicts only what is worth less, as `Policy.victim` counts.
-        self.is_optional, self.worth = False, math.inf
+        self.report: Report | None = None
+        self.draft_counts: Counter[str] = Counter()
+
+        # What the prefix cache needs to place its checkpoints, and to evict.
+        self.boundaries = boundaries or {}
+        self.offers = prompt_offers(len(prompt), self.boundaries)
+        self.shared_ends = {at for at, rank in self.boundaries.items() if rank == Rank.FORK}
+        self.turn_start = turn_start(self.offers)
+        self.turn: Turn  # It is set by `CacheManager.begin`.
+        self.may_end_here = False  # Its last token may be the start of a stop string.
+        self.stop_points: list[int] = []  # The positions at which that has been so.
+        self.worth = math.inf  # It evicts only what the policy values less than this.
 
     @classmethod
-    def unasked(
-        cls, ids: Ids, salt: str | None, boundaries: Offers, with_logits: bool = False
-    ) -> Self:
-        """One that is no client's: it has no reply to regenerate, and is not a return."""
+    def background(cls, priority: Priority, ids: Ids, salt: str | None, boundaries: Offers) -> Self:
+        """A sequence that generates nothing. Only an audit needs its last logits."""
         sequence = cls(ids, len(ids), salt, boundaries)
-        sequence.offers, sequence.joints, sequence.is_asked = dict(boundaries), set(), False
-        sequence.outputs_from, sequence.is_optional = len(ids) - with_logits, not with_logits
+        sequence.priority = priority
+        sequence.offers = dict(boundaries)
+        sequence.shared_ends = set()
+        sequence.logits_from = len(ids) - (priority is Priority.AUDIT)
         return sequence
 
-    def twin(self) -> Self:
-        """The same line for another model's state. It gets new tokens by taking its `length`."""
+    def for_drafter(self) -> Self:
+        """A sequence that shares this one's tokens and keys, for the drafter's own cache."""
         twin = type(self)(self.tokens[: self.prompt_length], self.max_length, self.salt)
-        twin._tokens, twin.line, twin.length = self._tokens, self.line, self.length
-        twin.offers, twin.joints = dict(self.offers), self.joints
-        twin.turn_start, twin.is_asked = self.turn_start, self.is_asked
-        twin.is_optional = self.is_optional
+        twin._tokens = self._tokens
+        twin.keys = self.keys
+        twin.length = self.length
+        twin.priority = self.priority
+        twin.offers = dict(self.offers)
+        twin.shared_ends = self.shared_ends
+        twin.turn_start = self.turn_start
         return twin
 
     @property
@@ -86,58 +124,33 @@ class Sequence(Seeker):
 
     @property
     def is_decoding(self) -> bool:
-        return self.remaining == 1 and self.length > self.prompt_length
+        return self.length - self.computed == 1 and self.length > self.prompt_length
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it has been admitted, but waits for a load or for its grammar."""
+        own = self.allocation
+        return own is not None and (own.is_loading or own.awaits_drafter or self.awaits_mask)
 
     @property
     def runnable(self) -> int:
-        """How many tokens a step may take: none during a load, and a replay only to its end."""
-        if self.running and self.running.is_waiting:
+        """The most tokens that the next step may compute."""
+        if self.allocation is None or self.is_blocked:
             return 0
-        if self.running and self.running.replay_tokens:
-            return self.running.resumed_at - self.computed
-        return self.remaining
+        end = self.allocation.resumed_at if self.allocation.replay_tokens else self.length
+        return end - self.computed
 
     @property
     def is_following(self) -> bool:
-        """Whether its leader has yet to get there."""
+        """Whether its leader has yet to compute the prefix that they share."""
         if not self.leader:
             return False
         leader, position = self.leader
-        return bool(leader.running) and leader.computed < position
+        return bool(leader.allocation) and leader.computed < position
 
-    def served(self, ending: Ending | None, now_s: float) -> Served:
-        return Served(
-            self.arrived_s,
-            now_s,
-            self.prompt_length,
-            self.computed,
-            ending,
-            self.conversation,
-            self.boundaries,
-            self.is_scored,
-            self.stop_points,
-        )
+    def slice(self, start: int, end: int) -> Ids:
+        return self._tokens[start:end]
 
     def append(self, token_id: int) -> None:
         self._tokens[self.length] = token_id
         self.length += 1
-
-
-@dataclass
-class Allocation:
-    """What a sequence holds while it is admitted."""
-
-    state: RequestState
-    lease: Lease | None  # None when prefix caching is off
-    resumed_at: int
-    due: dict[int, Rank] = field(default_factory=dict)  # checkpoints in the step in flight
-    load: Load | None = None  # until it has landed
-    late_at_s: float = 0.0
-    replay_tokens: int = 0  # until the replay is over
-    writable: int = 0  # its pages are its own up to here
-    ring: Ring | None = None  # of its last chunk
-    is_held: bool = False  # for its drafter's state
-
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self.load) or self.is_held

@@ -6,28 +6,28 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
-from warmturn.engine.assembly import Starter
+from warmturn.engine.assembly import Assembler, ModelParts
 from warmturn.engine.budget import share_out
-from warmturn.engine.cache_manager import CacheManager
+from warmturn.engine.engine import Engine
 from warmturn.engine.kernel_backend import choose_kernels
 from warmturn.engine.limits import Limits, read_generation
+from warmturn.engine.model_runner import ModelRunner
 from warmturn.engine.models import ModelSpec, outline, read_models
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.errors import SetupError
 from warmturn.kernels.memory import release_free_heap
-from warmturn.kernels.step import KernelRunner
 from warmturn.model.config import read_config
 from warmturn.model.decoder import EMBEDDING
 from warmturn.model.fingerprint import fingerprint
 from warmturn.model.source import Source
 from warmturn.observe.feed import Feed
 from warmturn.offload.transfer import Transfers, read_transfer_config
-from warmturn.pool.memory import DeviceMemory
 from warmturn.sizes import format_size
 from warmturn.workload.trace import Server
 from warmturn.workload.tracing import Tracer, check_writable
@@ -37,28 +37,45 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model that is ready to serve. Only the engine's thread may use its `parts`."""
+
+    options: EngineOptions
     tokenizer: Tokenizer
     template: ChatTemplate
     limits: Limits
-    memory: DeviceMemory
-    residency: CacheManager
-    runner: KernelRunner
+    parts: ModelParts
     drafter: Drafter | None
     numerics_id: str
     feed: Feed
     transfers: Transfers | None
-    weights_digest: Callable[[], bytes]  # of the config and the files, which it reads whole
+    weights_digest: Callable[[], bytes]  # It reads the config and all the weights.
     _opened: ExitStack
 
     @property
-    def residencies(self) -> list[CacheManager]:
-        return [self.residency, self.drafter.residency] if self.drafter else [self.residency]
+    def all_parts(self) -> list[ModelParts | Drafter]:
+        """Those of the model, and then those of any drafter."""
+        return [self.parts, self.drafter] if self.drafter else [self.parts]
+
+    def make_engine(self, **more: Any) -> Engine:
+        """`more` are further arguments of `Engine`."""
+        return Engine(
+            self.parts.cache,
+            self.parts.offload,
+            ModelRunner(self.parts.kernels),
+            options=self.options,
+            tokenizer=self.tokenizer,
+            template=self.template,
+            limits=self.limits,
+            drafter=self.drafter,
+            **more,
+        )
 
     def close(self) -> None:
         self._opened.close()
 
 
 def load(name: str, options: EngineOptions) -> LoadedModel:
+    """Loads a model from its id or its folder. Raises `SetupError` if it cannot be served."""
     if options.trace_log is not None:
         check_writable(options.trace_log)
     with ExitStack() as opened:
@@ -66,8 +83,8 @@ def load(name: str, options: EngineOptions) -> LoadedModel:
 
 
 def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
-    starter = Starter(options, kernels := choose_kernels(options), opened)
-    folder, transfer_config = starter.open_folder(), read_transfer_config(options.transfer_config)
+    assembler = Assembler(options, kernels := choose_kernels(options), opened)
+    folder, transfer_config = assembler.open_folder(), read_transfer_config(options.transfer_config)
     source = Source(name)
     config = read_config(source.folder)
     max_model_len = options.max_model_len or config.max_positions
@@ -107,25 +124,27 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
         )
     if not template.has_tools:
         log.info("Tools: the chat template has no known format, so they go in the system prompt")
-    feed = Feed()
-    started, drafter, transfers = starter.start(model, pool_bytes, folder, feed), None, None
+    feed, tracer, drafter, transfers = Feed(), None, None, None
+    if options.trace_log is not None:
+        tracer = Tracer(options.trace_log, _server(model, options))
+        opened.callback(tracer.close)
+    parts = assembler.assemble(model, pool_bytes, folder, feed.announce, tracer)
     kernels.describe()
     if budget.ring_bytes:
         log.info("Rings: up to %s, in proportion to --max-num-seqs", format_size(budget.ring_bytes))
     elif options.use_replayssm:
         log.warning("--use-replayssm does nothing for a model without recurrent layers")
     if draft:
-        drafter = starter.start_drafter(draft, budget, limits.context, started.runner)
+        drafter = assembler.assemble_drafter(draft, budget, limits.context, parts.kernels)
     if options.role != "both":
-        codecs = [each.residency.lower.codec for each in (started, drafter) if each]
+        codecs = [each.offload.codec for each in (parts, drafter) if each]
         transfers = Transfers(transfer_config, max(each.largest_batch_bytes for each in codecs))
         log.info("Role: %s, with transfers at %s", options.role, transfers.name)
-    if options.trace_log is not None:
-        started.residency.tracer = tracer = Tracer(options.trace_log, _server(model, options))
-        opened.callback(tracer.close)
-    served = (*started, drafter, kernels.numerics_id, feed, transfers)
+    served = (parts, drafter, kernels.numerics_id, feed, transfers)
     weights_digest = partial(fingerprint, source.folder, model.files, "")
-    return LoadedModel(tokenizer, template, limits, *served, weights_digest, opened.pop_all())
+    return LoadedModel(
+        options, tokenizer, template, limits, *served, weights_digest, opened.pop_all()
+    )
 
 
 def _server(model: ModelSpec, options: EngineOptions) -> Server:

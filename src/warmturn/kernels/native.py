@@ -16,7 +16,7 @@ from warmturn.kernels.coding import GROUP, Codes
 from warmturn.kernels.library import Library
 from warmturn.kernels.memory import Slabs
 from warmturn.kernels.ops import Buffer, Matmul, Matrix, Op, Program, Tiles, Vector, View
-from warmturn.kernels.step import Capacity, Chunk, Floats
+from warmturn.kernels.step import Capacity, Chunk, Floats, Logits
 
 _WIDEST_PANEL = 32
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/vec.h
@@ -74,7 +74,7 @@ class NativeRunner:
         self._weights: dict[Matrix | Vector, Structure | int] = beside._weights if beside else {}
         self._program = np.array([self._compile(op) for op in program.ops], np.int64)
         self._logits, self._hidden = self._array(program.logits), self._array(program.hidden)
-        self._log_totals = self._array(program.log_total)[:, 0]
+        self._summaries = self._array(program.summary)
         self._given = self._array(program.given) if program.given else None
         self._ring_bytes = 4 * _padded(program.ring_floats * capacity.ring_slots)
         self._rings = self._allocate(capacity.rings * self._ring_bytes).ctypes.data
@@ -106,30 +106,33 @@ class NativeRunner:
             byref(self._step),
         )
 
-    def run(self, chunks: list[Chunk]) -> tuple[Floats, Floats]:
-        row = outputs = 0
+    def run(self, chunks: list[Chunk]) -> Logits:
+        row = 0
+        described: list[int] = []  # The chunks, as csrc/step.h lays them out.
+        output_rows: list[int] = []
         self._snapshots.fill(0)
-        for index, chunk in enumerate(chunks):
-            end = row + len(chunk.tokens)
-            tables = (table.ctypes.data for table in (chunk.full, chunk.window, chunk.recurrent))
-            widths = chunk.full.shape[1], chunk.window.shape[1]
-            ring = self._rings + chunk.ring.number * self._ring_bytes if chunk.ring else 0
-            self._chunks[index] = (
-                *(row, end - row, chunk.position, *tables, *widths),
-                *(chunk.replays, ring, *chunk.stored),
-            )
+        for chunk in chunks:
+            count, position = len(chunk.tokens), chunk.position
+            described += (row, count, position, *chunk.tables.for_c, chunk.replays)
+            if ring := chunk.ring:
+                address = self._rings + ring.number * self._ring_bytes
+                described += (address, ring.stored_at, ring.store_at)
+            else:
+                described += (0, position, position + count)
+            for at, blocks in chunk.snapshots.items():
+                self._snapshots[row + at - position - 1] = blocks.ctypes.data
             if self._given is not None:
-                self._given[row:end] = chunk.given
-            self._tokens[row:end] = chunk.tokens
-            for position, blocks in chunk.snapshots.items():
-                self._snapshots[row + position - chunk.position - 1] = blocks.ctypes.data
-            for output_row in range(end - chunk.outputs, end):
-                self._output_rows[outputs] = output_row
-                outputs += 1
-            row = end
+                self._given[row : row + count] = chunk.given
+            row += count
+            output_rows += range(row - chunk.outputs, row)
+        outputs = len(output_rows)
+        self._chunks.reshape(-1)[: len(described)] = described
+        self._output_rows[:outputs] = output_rows
+        np.concatenate([chunk.tokens for chunk in chunks], out=self._tokens[:row])
         self._step.rows, self._step.outputs, self._step.chunk_count = row, outputs, len(chunks)
         self._c.run_step(*self._arguments)
-        return self._logits[:outputs], self._log_totals[:outputs]
+        log_totals, best = self._summaries[:outputs].T
+        return Logits(self._logits[:outputs], log_totals, best.astype(np.int32))
 
     def flush(self, chunk: Chunk) -> None:
         self.run([chunk])

@@ -270,7 +270,8 @@ class Select:
 
 @dataclass(frozen=True)
 class LogSumExp:
-    """x = softcap * tanh(x / softcap) unless softcap is 0, then out = log(sum(exp(x)))"""
+    """x = softcap * tanh(x / softcap) unless softcap is 0, then
+    out = [log(sum(exp(x))), argmax(x)]"""
 
     out: View
     x: View
@@ -287,7 +288,7 @@ Op = (
 class Program:
     ops: tuple[Op, ...]
     logits: View
-    log_total: View
+    summary: View  # of each row of logits, as `LogSumExp` gives it
     ring_floats: int  # in one slot
     hidden: View  # what the logits are made from
     given: View | None = None  # that the chunks fill

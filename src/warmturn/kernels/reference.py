@@ -6,6 +6,7 @@ from functools import singledispatchmethod
 from itertools import chain
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 from warmturn.kernels import ops
 from warmturn.kernels.coding import Codes, Coding
 from warmturn.kernels.ops import Activation, Buffer, Matrix, Program, Tiles, Vector, View
-from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints
+from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints, Logits
 
 NUMERICS_ID = "reference"
 _TEMPORARY_FLOATS = 1 << 22  # bounds widened weights and attention scores
@@ -54,14 +55,14 @@ class ReferenceRunner:
             elif isinstance(value, Matrix) and value not in self._matrices:
                 self._matrices[value] = self._load(value)
 
-    def run(self, chunks: list[Chunk]) -> tuple[Floats, Floats]:
+    def run(self, chunks: list[Chunk]) -> Logits:
         self._chunks, self._buffers = chunks, {}
         if given := self._program.given:
             self[given][:] = torch.cat([torch.tensor(chunk.given) for chunk in chunks])
         for op in self._program.ops:
             self._apply(op)
-        logits, log_totals = self[self._program.logits], self[self._program.log_total][:, 0]
-        return logits.cpu().numpy(), log_totals.cpu().numpy()
+        log_totals, best = self[self._program.summary].cpu().numpy().T
+        return Logits(self[self._program.logits].cpu().numpy(), log_totals, best.astype(np.int32))
 
     def flush(self, chunk: Chunk) -> None:
         last_run, self._chunks, self._buffers = self._buffers, [chunk], {}
@@ -124,7 +125,9 @@ class ReferenceRunner:
         return (starts[:, None] // 4 + within).flatten(1)
 
     def _read_state(self, tiles: Tiles, chunk: Chunk) -> Tensor:
-        state = self._pool.view(torch.float32).view(-1)[self._state_index(tiles, chunk.recurrent)]
+        state = self._pool.view(torch.float32).view(-1)[
+            self._state_index(tiles, chunk.tables.recurrent)
+        ]
         return state if chunk.stored[0] else torch.zeros_like(state)
 
     def _since_stored(self, tiles: Tiles, chunk: Chunk, inputs: Tensor) -> Tensor:
@@ -243,7 +246,9 @@ class ReferenceRunner:
             seen = self._range(
                 max(0, chunk.position - op.window + 1) if op.window else 0, chunk.end
             )
-            pages = self._index(chunk.window if op.window else chunk.full)[seen // PAGE_TOKENS]
+            pages = self._index(chunk.tables.window if op.window else chunk.tables.full)[
+                seen // PAGE_TOKENS
+            ]
             for stored, new, own in (
                 (keys, op.k, pieces),
                 (values, op.v, pieces + (not op.latent)),
@@ -277,7 +282,7 @@ class ReferenceRunner:
             y = (inputs.unfold(0, kept + 1, 1) * self._vectors[op.weight].T).sum(-1)
             y = y[chunk.position - start :]
             self[op.x][rows] = F.silu(y + self._vectors[op.bias] if op.bias else y)
-            for position, blocks in (*chunk.snapshots.items(), (store_at, chunk.recurrent)):
+            for position, blocks in (*chunk.snapshots.items(), (store_at, chunk.tables.recurrent)):
                 self._write_state(op.state, blocks, inputs[position - start :][:kept])
 
     @_apply.register
@@ -321,7 +326,7 @@ class ReferenceRunner:
                 if position in chunk.snapshots:
                     self._write_state(op.state, chunk.snapshots[position], state.flatten(1))
                 if position == store_at:
-                    self._write_state(op.state, chunk.recurrent, state.flatten(1))
+                    self._write_state(op.state, chunk.tables.recurrent, state.flatten(1))
         if op.skip:
             out += self._vectors[op.skip][:, None] * self[op.v].unflatten(1, (heads, -1))
 
@@ -335,4 +340,4 @@ class ReferenceRunner:
         x = self[op.x]
         if op.softcap:
             x[:] = torch.tanh(x / op.softcap) * op.softcap
-        self[op.out][:] = x.logsumexp(1, keepdim=True)
+        self[op.out][:, 0], self[op.out][:, 1] = x.logsumexp(1), x.argmax(1)

@@ -1,7 +1,8 @@
 """What the kernels are given for one step, and what they give back."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,16 +34,37 @@ class Capacity:
     ring_slots: int = 1
 
 
+@dataclass(frozen=True)
+class PageTables:
+    """The pool's blocks that hold one sequence's state. The tables are filled in as it grows."""
+
+    full: Ints  # [page, block]
+    window: Ints  # [page, block]
+    recurrent: Ints  # [1, block]
+
+    @cached_property
+    def for_c(self) -> tuple[int, ...]:
+        """The address of each table, and then the blocks in a page of full and of window KV."""
+        addresses = (table.ctypes.data for table in (self.full, self.window, self.recurrent))
+        return (*addresses, self.full.shape[1], self.window.shape[1])
+
+
+class Logits(NamedTuple):
+    """What a step gives for each of its outputs. It is valid until the next step."""
+
+    values: Floats  # [output, vocabulary]
+    log_totals: Floats  # The log of each row's sum of exponentials.
+    best: Ints  # The index of each row's largest value, and the first of equal ones.
+
+
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of one sequence, and the pool blocks that hold its state."""
+    """Consecutive tokens of one sequence, and where its state is."""
 
     tokens: Ints
     position: int  # of the first token
     outputs: int  # how many of the last tokens need logits
-    full: Ints  # [page, block]
-    window: Ints  # [page, block]
-    recurrent: Ints  # [1, block]
+    tables: PageTables
     snapshots: dict[int, Ints]  # blocks that get the recurrent state as it is at a position
     replays: bool = False  # its full KV is in the pool already, and must be left as it is
     ring: Ring | None = None
@@ -59,11 +81,10 @@ class Chunk:
 
 
 class KernelRunner(Protocol):
-    def run(self, chunks: list[Chunk]) -> tuple[Floats, Floats]:
-        """Returns logits as [output, vocabulary], and the log of each row's sum of exponentials.
+    """Runs one model's forward pass, on the native kernels or on the reference ones."""
 
-        Both are valid until the next call.
-        """
+    def run(self, chunks: list[Chunk]) -> Logits:
+        """Computes the chunks' tokens, and writes their state to the pool."""
 
     def flush(self, chunk: Chunk) -> None:
         """Runs a chunk that has a ring and no tokens. What `run` returned stays valid."""

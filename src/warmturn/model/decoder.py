@@ -136,7 +136,7 @@ def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) ->
     # As in transformers, a stored head that differs from the embedding wins over tying.
     shared = tied and weights.drop_if_copy(HEAD, EMBEDDING)
     head = embedding if shared else weights.matrix(Rows(HEAD, shape), precision=Precision.BYTES)
-    logits, log_total = selected.like("logits", decoder.vocab_size), selected.like("log total", 1)
+    logits, summary = selected.like("logits", decoder.vocab_size), selected.like("summary", 2)
     graph.add(ops.Matmul(logits, selected, head, scale=decoder.logit_scale))
-    graph.add(ops.LogSumExp(log_total, logits, decoder.logit_softcap))
-    return Program(tuple(graph.ops), logits, log_total, graph.ring_floats, x, graph.given)
+    graph.add(ops.LogSumExp(summary, logits, decoder.logit_softcap))
+    return Program(tuple(graph.ops), logits, summary, graph.ring_floats, x, graph.given)

@@ -13,4 +13,9 @@ def explaining() -> Iterator[None]:
     try:
         yield
     except Exception:
-        log.exception("A turn could not be explained")
+        log_fault()
+
+
+def log_fault() -> None:
+    """Logs the exception in hand, for code that runs too often to afford `explaining`."""
+    log.exception("A turn could not be explained")

@@ -21,10 +21,10 @@ class Feed:
         self._changed = threading.Condition()
 
     def announce(
-        self, tier: str, addresses: list[RecordAddress] | None, line: TokenKeys | None
+        self, tier: str, addresses: list[RecordAddress] | None, keys: TokenKeys | None
     ) -> None:
         with self._changed:
-            for event in events_of(tier, addresses, line, self.with_tokens):
+            for event in events_of(tier, addresses, keys, self.with_tokens):
                 self._events.append(event)
                 self.next, self._room = self.next + 1, self._room - len(event.addresses) - 1
             while self._room < 0 and len(self._events) > 1:

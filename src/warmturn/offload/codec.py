@@ -1,5 +1,6 @@
 """Turns pages of a device into records, and back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,14 +14,18 @@ BATCH_BYTES = 8 << 20  # of records that move together, unless one alone is larg
 
 
 class PageSizes(Protocol):
+    """How large a model's pages are."""
+
     @property
     def layout(self) -> Layout: ...
 
     def page_bytes(self, state_class: StateClass) -> int:
-        """Of a whole one."""
+        """The bytes in a whole page of that class."""
 
 
 class PageMemory(Protocol):
+    """The device's memory, as the tiers' threads copy to and from it."""
+
     def buffer(self, size_bytes: int) -> Bytes: ...
 
     def read(self, page: Ints, address: RecordAddress, payload: Bytes) -> None: ...
@@ -33,6 +38,8 @@ class PageMemory(Protocol):
 
 @dataclass(frozen=True)
 class RecordCodec:
+    """Encodes one model's pages as records, and checks and decodes its records."""
+
     geometry: PageSizes
     memory: PageMemory
     fingerprint: bytes
@@ -49,6 +56,9 @@ class RecordCodec:
     def record_bytes(self, address: RecordAddress) -> int:
         return HEADER_BYTES + self.payload_bytes(address)
 
+    def total_bytes(self, addresses: Iterable[RecordAddress]) -> int:
+        return sum(map(self.record_bytes, addresses))
+
     @property
     def largest_batch_bytes(self) -> int:
         return max(BATCH_BYTES, HEADER_BYTES + max(map(self.geometry.page_bytes, StateClass)))
@@ -62,7 +72,8 @@ class RecordCodec:
         return encoded
 
     def is_foreign(self, address: RecordAddress, encoded: Bytes, *rest: Bytes) -> bool:
-        """Raises `BadRecordError` unless it is the record of that address."""
+        """Checks a record, and returns whether other kernels computed it. Raises `BadRecordError`
+        unless it is the whole record of that address."""
         header = record.check(
             encoded, address, self.fingerprint, self.payload_bytes(address), *rest
         )

@@ -1,46 +1,68 @@
-"""Chooses where a request resumes: by loading, rebuilding or recomputing, whichever costs least."""
+"""Finds what the tiers hold of a prompt, and chooses the cheapest way to resume it.
+
+A record's name follows from the salt and the tokens before it. So a lookup only computes names and
+asks which of them exist, and it works alike on every tier, before a restart or after.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress, islice, takewhile
 
-from warmturn.cache.keys import RecordAddress, page_start
+from warmturn.cache.keys import RecordAddress, TokenKeys, page_start
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.prefix_cache import Match
-from warmturn.cache.report import ALLOWANCE_S, Report, causes
-from warmturn.offload.codec import RecordCodec
-from warmturn.offload.cost import Speed
-from warmturn.offload.seeker import Seeker
-from warmturn.offload.survey import Question, Stock, survey
+from warmturn.cache.report import Report, causes
 from warmturn.offload.tier import OffloadTier
 
-UNMEASURED_S_PER_TOKEN = 0.01
+FULL, WINDOW, RECURRENT = StateClass
+
+Exists = Callable[[list[RecordAddress]], list[bool]]  # Each call may be a round trip.
+Sources = dict[OffloadTier, list[RecordAddress]]  # The records to load from each tier.
+
+# A checkpoint can be anywhere, so every position this far back from the end of full KV is tried:
+# first the near ones, and only then the far ones.
+_NEAR_POSITIONS, _FAR_POSITIONS = 64, 4096
+_MOST_TAILS = 8  # It gives up after this many checkpoints whose window tail is incomplete.
+
+
+@dataclass(frozen=True)
+class Query:
+    """A prompt to look for, and how much of it the device already has."""
+
+    keys: TokenKeys
+    length: int
+    limit: int  # It may resume no later than here, because it needs the logits that follow.
+    match: Match  # On the device.
+    boundaries: Collection[int] = ()  # Positions further back where a checkpoint is likely.
 
 
 @dataclass(frozen=True)
 class ResumePlan:
+    """Where a request resumes, and what must be loaded or rebuilt first."""
+
     match: Match
-    position: int  # that it resumes at
-    sources: dict[OffloadTier, list[RecordAddress]] = field(default_factory=dict)
-    replay_tokens: int = 0  # before `position`, to rebuild the window
-    held: int = 0  # some tier has full KV up to here
-    stored: int = 0  # and it could have resumed here, at a price
-    inexact: int = 0  # or here, from state of other numerics
+    position: int
+    sources: Sources = field(default_factory=dict)
+    replay_tokens: int = 0  # This many tokens before `position` run again to rebuild the window.
+    # The rest explain the tokens past `position`.
+    held: int = 0  # Some tier has full KV up to here.
+    stored: int = 0  # A load could have resumed here, but recomputing is cheaper.
+    inexact: int = 0  # State that other kernels computed could have resumed here.
 
     @property
-    def base(self) -> int:
-        """How much of the device's full KV it takes. A page is loaded whole, or not at all."""
-        return (
-            self.position if self.position <= self.match.held else page_start(self.match.held + 1)
-        )
+    def device_kv_end(self) -> int:
+        """How much of the device's full KV is used. A page is loaded whole, or not at all."""
+        is_enough = self.position <= self.match.held
+        return self.position if is_enough else page_start(self.match.held + 1)
 
     def reused(self) -> dict[str, int]:
-        """Tokens, by the tier that their full KV is from."""
+        """Counts the reused tokens by the tier that their full KV comes from."""
         on_device = min(self.match.held, self.position)
         reused = Counter(device=on_device)
         for tier, addresses in self.sources.items():
             for each in addresses:
-                if each.state_class is StateClass.FULL and each.end > on_device:
+                if each.state_class is FULL and each.end > on_device:
                     reused[tier.name] += min(each.end, self.position) - max(each.start, on_device)
         return dict(reused)
 
@@ -51,105 +73,132 @@ class ResumePlan:
         return Report(self.reused(), computed, rebuilt_tokens=self.replay_tokens)
 
 
-class Planner:
-    def __init__(self, layout: Layout, replay_tokens: int | None, codec: RecordCodec):
-        """`replay_tokens` is None if windows cannot or may not be rebuilt."""
-        self._layout, self.replay_tokens, self._codec = layout, replay_tokens, codec
-        self.prefill = Speed(fresh_s=float("inf"))
+@dataclass(frozen=True)
+class StoredState:
+    """What the tiers have of a prompt, beyond what the device has."""
 
-    def compute_s(self, tokens: int, now_s: float) -> float:
-        measured_s = self.prefill.seconds(tokens, now_s)
-        return tokens * UNMEASURED_S_PER_TOKEN if measured_s is None else measured_s
-
-    def load_s(self, sources: dict[OffloadTier, list[RecordAddress]], now_s: float) -> float:
-        took_s = 0.0
-        for tier, addresses in sources.items():
-            size_bytes = sum(map(self._codec.record_bytes, addresses))
-            latency_s = tier.latency.seconds(1, now_s) or 0
-            took_s += max(latency_s, tier.read_speed.seconds(size_bytes, now_s) or 0)
-        return took_s
-
-    def prefers_storing(self, tier: OffloadTier, window_bytes: int, now_s: float) -> bool:
-        """Whether to write a window's tail and read it back costs less than to rebuild it."""
-        speeds = (tier.write_speed, tier.read_speed)
-        moving_s = sum(speed.seconds(window_bytes, now_s) or 0 for speed in speeds)
-        return not self.replay_tokens or moving_s - ALLOWANCE_S <= self.compute_s(
-            self.replay_tokens, now_s
-        )
-
-    def plan(
-        self,
-        seeker: Seeker,
-        match: Match,
-        tiers: Sequence[OffloadTier],
-        pending: bool,
-        now_s: float,
-    ) -> ResumePlan:
-        """With `pending`, stores that are under way count as done."""
-
-        def option(position: int, rest: list[RecordAddress], replay_tokens: int = 0) -> ResumePlan:
-            full = [a for a in stock.full if a.start < position] if position > match.held else []
-            sources = nearest(full + rest, tiers, pending)
-            assert sources is not None
-            return ResumePlan(match, position, sources, replay_tokens)
-
-        def has(addresses: list[RecordAddress]) -> list[bool]:
-            return [bool(_source(address, tiers, pending)) for address in addresses]
-
-        def has_any_numerics(addresses: list[RecordAddress]) -> list[bool]:
-            found = zip(addresses, has(addresses), strict=True)
-            return [is_ours or any(a.name in t.foreign for t in tiers) for a, is_ours in found]
-
-        def cost_s(plan: ResumePlan) -> float:
-            tokens = seeker.length - plan.position + plan.replay_tokens
-            return self.compute_s(tokens, now_s) + max(
-                0, self.load_s(plan.sources, now_s) - ALLOWANCE_S
-            )
-
-        stock = Stock(match.held)
-        if tiers:
-            stock = survey(self._layout, question(seeker, match), has)
-        options = [ResumePlan(match, match.resume)]
-        if stock.resume > match.resume:
-            options.append(option(stock.resume, stock.rest))
-        for held in {match.held, stock.held}:
-            position = min(held, seeker.outputs_from)
-            if self.replay_tokens and position - self.replay_tokens > match.resume:
-                options.append(option(position, [], self.replay_tokens))
-        best = min(options, key=cost_s)
-        stored = max((each.position for each in options if each.sources), default=0)
-        inexact = 0
-        if any(tier.foreign for tier in tiers):
-            wider = survey(self._layout, question(seeker, match), has_any_numerics)
-            if self._reach(wider) > self._reach(stock):
-                inexact = self._reach(wider)
-        return replace(best, held=stock.held, stored=stored, inexact=inexact)
-
-    def _reach(self, stock: Stock) -> int:
-        """How far it saves a prompt from being computed."""
-        needs_checkpoint = self._layout.has_checkpoints and not self.replay_tokens
-        return stock.resume if needs_checkpoint else stock.held
+    held: int  # Full KV is complete up to here.
+    full: list[RecordAddress] = field(default_factory=list)  # From the device's last page on.
+    resume: int = 0  # Every class of state is there for this position.
+    checkpoint: list[RecordAddress] = field(default_factory=list)  # The rest of the state there.
 
 
-def nearest(
-    addresses: list[RecordAddress], tiers: Sequence[OffloadTier], pending: bool = False
-) -> dict[OffloadTier, list[RecordAddress]] | None:
-    """Where to load each from. None if any is nowhere."""
-    sources: dict[OffloadTier, list[RecordAddress]] = {}
+def plan_resume(
+    layout: Layout,
+    query: Query,
+    tiers: Sequence[OffloadTier],
+    cost_s: Callable[[ResumePlan], float],
+    replay_tokens: int | None,
+    counts_pending: bool,
+) -> ResumePlan:
+    """Chooses among resuming on the device, loading a checkpoint, and rebuilding a window.
+
+    `replay_tokens` is None if windows may not be rebuilt. With `counts_pending`, a record that is
+    still being stored counts as stored.
+    """
+    match = query.match
+
+    def exists(addresses: list[RecordAddress]) -> list[bool]:
+        return [bool(_nearest_tier(each, tiers, counts_pending)) for each in addresses]
+
+    def exists_in_any_numerics(addresses: list[RecordAddress]) -> list[bool]:
+        found = zip(addresses, exists(addresses), strict=True)
+        return [is_ours or any(a.name in t.foreign for t in tiers) for a, is_ours in found]
+
+    def option(position: int, checkpoint: list[RecordAddress], replay: int = 0) -> ResumePlan:
+        full = [a for a in stored.full if a.start < position] if position > match.held else []
+        sources = nearest_sources(full + checkpoint, tiers, counts_pending)
+        assert sources is not None
+        return ResumePlan(match, position, sources, replay)
+
+    def reach(found: StoredState) -> int:
+        return found.resume if layout.has_checkpoints and not replay_tokens else found.held
+
+    stored = find_stored(layout, query, exists) if tiers else StoredState(match.held)
+    options = [ResumePlan(match, match.resume)]
+    if stored.resume > match.resume:
+        options.append(option(stored.resume, stored.checkpoint))
+    for held in {match.held, stored.held}:
+        position = min(held, query.limit)
+        if replay_tokens and position - replay_tokens > match.resume:
+            options.append(option(position, [], replay_tokens))
+    inexact = 0
+    if any(tier.foreign for tier in tiers):
+        inexact = reach(find_stored(layout, query, exists_in_any_numerics))
+    return replace(
+        min(options, key=cost_s),
+        held=stored.held,
+        stored=max((each.position for each in options if each.sources), default=0),
+        inexact=inexact if inexact > reach(stored) else 0,
+    )
+
+
+def nearest_sources(
+    addresses: list[RecordAddress], tiers: Sequence[OffloadTier], counts_pending: bool = False
+) -> Sources | None:
+    """Groups records by the nearest tier that has each. Returns None if any is in no tier."""
+    sources: Sources = {}
     for address in addresses:
-        if not (tier := _source(address, tiers, pending)):
+        if not (tier := _nearest_tier(address, tiers, counts_pending)):
             return None
         sources.setdefault(tier, []).append(address)
     return sources
 
 
-def _source(
-    address: RecordAddress, tiers: Sequence[OffloadTier], pending: bool
+def find_stored(layout: Layout, query: Query, exists: Exists) -> StoredState:
+    """Finds the longest run of full KV, and then the last complete checkpoint within it."""
+    full = _full_kv(query, exists)
+    held = full[-1].end if full else query.match.held
+    if not layout.has_checkpoints:
+        return StoredState(held, full, min(held, query.limit))
+    for last in islice(_checkpoint_records(layout, query, held, exists), _MOST_TAILS):
+        resume = min(last.end, query.limit)
+        tail = []
+        if layout.window:
+            pages = query.keys.pages(WINDOW, layout.tail_start(resume), last.end)
+            tail = [address for address in pages if address.start < resume]
+        if not tail or all(exists(tail)):
+            return StoredState(
+                held, full, resume, [*tail, last] if layout.recurrent_bytes else tail
+            )
+    return StoredState(held, full)
+
+
+def _nearest_tier(
+    address: RecordAddress, tiers: Sequence[OffloadTier], counts_pending: bool
 ) -> OffloadTier | None:
-    name = address.name
-    return next((t for t in tiers if name in t.present or (pending and name in t.pending)), None)
+    for tier in tiers:
+        if address.name in tier.present or (counts_pending and address.name in tier.pending):
+            return tier
+    return None
 
 
-def question(seeker: Seeker, match: Match) -> Question:
-    limits = (seeker.length, seeker.outputs_from, match.resume, match.held)
-    return Question(seeker.line, *limits, tuple(seeker.offers))
+def _full_kv(query: Query, exists: Exists) -> list[RecordAddress]:
+    """The longest run of whole pages past the device's, and then the longest partial page."""
+    keys, held = query.keys, query.match.held
+    size, grain = keys.paging.full, keys.paging.grain
+    start = page_start(held + 1, size)
+    pages = keys.whole_pages(FULL, start, query.length)
+    run = pages[: sum(takewhile(bool, exists(pages)))]
+    start += size * len(run)
+    ends = range(max(start, held) + grain, min(start + size - 1, query.length) + 1, grain)
+    partial = [keys.address(FULL, end) for end in ends]
+    return run + list(compress(partial, exists(partial)))[-1:]
+
+
+def _checkpoint_records(
+    layout: Layout, query: Query, held: int, exists: Exists
+) -> Iterator[RecordAddress]:
+    """Yields stored recurrent states, or else the last pages of windows, from the latest back."""
+    state_class = RECURRENT if layout.recurrent_bytes else WINDOW
+    top = min(held, query.limit) if layout.recurrent_bytes else held
+    bottom = query.match.resume
+    if min(top, query.limit) <= bottom:
+        return
+    grain = query.keys.paging.grain
+    near = max(bottom, top - _NEAR_POSITIONS * grain)
+    far = max(bottom, top - _FAR_POSITIONS * grain)
+    likely = sorted((at for at in query.boundaries if bottom < at <= far), reverse=True)
+    for ends in (range(top, near, -grain), [*range(near, far, -grain), *likely]):
+        addresses = [query.keys.address(state_class, end) for end in ends]
+        yield from compress(addresses, exists(addresses))

@@ -1,4 +1,4 @@
-"""Opens the lower tiers that the options ask for."""
+"""Opens the tiers that the options ask for."""
 
 import errno
 import logging
@@ -10,12 +10,11 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.named import make_policy
 from warmturn.errors import SetupError
-from warmturn.offload.backends import Backend, LocalBackend
-from warmturn.offload.backends.disk import BLOCK_BYTES, Disk
-from warmturn.offload.backends.host import Host
+from warmturn.offload.backends import LocalBackend, remote
+from warmturn.offload.backends.disk import BLOCK_BYTES, DiskBackend
+from warmturn.offload.backends.host import HostBackend
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.folder import DiskFolder
-from warmturn.offload.manager import OffloadManager
 from warmturn.offload.options import TierOptions
 from warmturn.offload.record import HEADER_BYTES
 from warmturn.offload.tier import LocalTier, OffloadTier, TierContext
@@ -24,12 +23,13 @@ from warmturn.sizes import format_size, parse_size
 
 log = logging.getLogger(__name__)
 
-_REMOTE_READERS = 8  # they mostly wait
+_REMOTE_READERS = 8  # They mostly wait for the network.
+_FIRST_PROBE_S = 10
 _UNWRITABLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM)
 
 
 def open_folder(options: TierOptions) -> DiskFolder | None:
-    """Done before the model loads, so that a folder in use is refused at once."""
+    """Locks the disk tier's folder. Call it before the model loads, to refuse a busy one early."""
     if options.disk_dir is None or not options.has_lower_tiers:
         return None
     folder = DiskFolder(options.disk_dir)
@@ -43,81 +43,74 @@ def open_folder(options: TierOptions) -> DiskFolder | None:
     return folder
 
 
-def open_tiers(lower: OffloadManager, options: TierOptions, folder: DiskFolder | None) -> None:
-    codec, context = lower.codec, lower.context
+def open_tiers(
+    options: TierOptions,
+    folder: DiskFolder | None,
+    codec: RecordCodec,
+    context: TierContext,
+    stores_windows: bool = True,
+) -> list[OffloadTier]:
+    """Returns the host, disk and remote tiers, as far as there are any, in that order."""
     if not options.has_lower_tiers:
-        return
+        return []
+    tiers: list[OffloadTier] = []
+    url = options.remote_cache
+    prefix = f"warmturn:{codec.fingerprint[:8].hex()}-"
+    backend = remote.connect(url, prefix, codec.largest_batch_bytes) if url else None
+    local = partial(local_tier, codec, context, options.policy, stores_windows)
     if options.host_cache is not None:
-        add_local(lower, "host", Host(), parse_size(options.host_cache), options.policy)
-        log.info("%s host: %s", context.title, format_size(parse_size(options.host_cache)))
+        size_bytes = parse_size(options.host_cache)
+        tiers.append(local("host", HostBackend(), size_bytes))
+        log.info("%s host: %s", context.title, format_size(size_bytes))
     if folder:
-        size_bytes = options.disk_bytes
-        disk = Disk(folder, codec.fingerprint, size_bytes)
-        tier = add_local(lower, "disk", disk, size_bytes, options.policy, BLOCK_BYTES)
-        where, found = folder.path.parent, len(tier.present)
-        size = format_size(size_bytes)
-        log.info(f"{context.title} disk: {size} in %s, with {found:,} records", where)
+        disk = DiskBackend(folder, codec.fingerprint, options.disk_bytes)
+        tiers.append(tier := local("disk", disk, options.disk_bytes, BLOCK_BYTES))
+        size, found = format_size(options.disk_bytes), len(tier.present)
+        log.info(f"{context.title} disk: {size} in %s, with {found:,} records", folder.path.parent)
         if others := disk.of_other_models:
             cause = f"{others:,} records are of other weights or another KV dtype, and go unused"
             tier.fault("other_model", cause, others)
-    if url := options.remote_cache:
-        backend = _remote(url, codec)
-        lower.tiers.append(
-            OffloadTier(
-                "remote", backend, replace(context, secrets=_secrets(url), readers=_REMOTE_READERS)
-            )
-        )
+    if url and backend:
+        own = replace(context, secrets=_secrets(url), readers=_REMOTE_READERS)
+        tiers.append(OffloadTier("remote", backend, own))
         log.info("%s remote: %s", context.title, _without_secrets(url))
-        _reach(lower.tiers[-1], context)
+        _await_first_probe(tiers[-1], context)
+    return tiers
 
 
-def add_local(
-    lower: OffloadManager,
+def local_tier(
+    codec: RecordCodec,
+    context: TierContext,
+    policy: str,
+    stores_windows: bool,
     name: str,
     backend: LocalBackend,
     size_bytes: int,
-    policy: str,
     unit_bytes: int = 1,
 ) -> LocalTier:
-    geometry = lower.codec.geometry
+    """Makes a tier of a fixed size, in which each record takes a multiple of `unit_bytes`."""
+    geometry = codec.geometry
 
     def record_bytes(state_class: StateClass) -> int:
         page_bytes = geometry.page_bytes(state_class)
-        is_stored = page_bytes and (lower.stores_windows or state_class is not StateClass.WINDOW)
-        if not (is_stored or state_class is StateClass.FULL):  # empty pages still make the chain
+        is_stored = page_bytes and (stores_windows or state_class is not StateClass.WINDOW)
+        # A model without full KV still stores empty pages of it, since a lookup follows those.
+        if not (is_stored or state_class is StateClass.FULL):
             return 0
         return -(-(HEADER_BYTES + page_bytes) // unit_bytes) * unit_bytes
 
-    paging, window = lower.codec.paging, geometry.layout.window
-    make_shelf = partial(TierIndex, record_bytes, paging, window, size_bytes, make_policy(policy))
-    lower.tiers.append(tier := LocalTier(name, backend, lower.context, make_shelf))
-    return tier
+    window = geometry.layout.window
+    index = partial(TierIndex, record_bytes, codec.paging, window, size_bytes, make_policy(policy))
+    return LocalTier(name, backend, context, index)
 
 
-def _remote(url: str, codec: RecordCodec) -> Backend:
-    prefix, scheme = f"warmturn:{codec.fingerprint[:8].hex()}-", url.partition(":")[0]
-    extra = "mooncake" if scheme == "mooncake" else "redis"
-    try:
-        if extra == "redis":
-            from warmturn.offload.backends.redis import Redis
-
-            return Redis(url, prefix)
-        from warmturn.offload.backends.mooncake import Mooncake
-
-        return Mooncake(url, prefix, codec.largest_batch_bytes)
-    except ImportError as error:
-        raise SetupError(f"{scheme}:// needs the extra [{extra}]: {error}") from error
-    except (ValueError, TypeError):  # its message may quote part of a password
-        raise SetupError("--remote-cache has a malformed address, or an unknown option") from None
-
-
-def _reach(remote: OffloadTier, context: TierContext, patience_s: float = 10) -> None:
-    """The server starts without it, if need be, and keeps trying."""
-    remote.check()
-    until_s = context.clock() + patience_s
-    while remote.is_checking and context.clock() < until_s:
+def _await_first_probe(tier: OffloadTier, context: TierContext) -> None:
+    """If the store does not answer, the server starts without it and keeps trying."""
+    tier.probe()
+    until_s = context.clock() + _FIRST_PROBE_S
+    while tier.is_probing and context.clock() < until_s:
         context.mailbox.wait(0.1)
-    remote.is_down |= remote.is_checking
+    tier.is_down |= tier.is_probing
 
 
 def _secrets(url: str) -> list[str]:

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 
 from warmturn.cache.policies.named import make_policy
 from warmturn.errors import SetupError
+from warmturn.offload.backends import remote
 from warmturn.sizes import parse_size
 
 DEFAULT_DISK_CACHE = "10GiB"
-_SCHEMES = ("redis://", "rediss://", "mooncake://")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TierOptions:
+    """The options that the server and the vLLM connector share."""
+
     policy: str = "adaptive"
     host_cache: int | str | None = None
     disk_dir: str | os.PathLike[str] | None = None
@@ -26,8 +28,9 @@ class TierOptions:
                 parse_size(size)
         if self.disk_dir == "" or (self.disk_cache is not None and self.disk_dir is None):
             raise SetupError("--disk-dir must name a folder for the disk tier")
-        if self.remote_cache is not None and not self.remote_cache.startswith(_SCHEMES):
-            raise SetupError(f"--remote-cache must begin with one of {', '.join(_SCHEMES)}")
+        prefixes = tuple(f"{scheme}://" for scheme in remote.schemes())
+        if self.remote_cache is not None and not self.remote_cache.startswith(prefixes):
+            raise SetupError(f"--remote-cache must begin with one of {', '.join(prefixes)}")
 
     @property
     def has_lower_tiers(self) -> bool:

@@ -1,4 +1,4 @@
-"""The two ends of a hand-over, each as a tier. Their fields belong to the engine's thread."""
+"""Disaggregated prefill as a tier. A prefill worker stores to it, and a decoder loads from it."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,15 +16,18 @@ FULL, WINDOW, RECURRENT = StateClass
 Pull = Callable[[Mapping[str, int]], list[Bytes]]  # records by name, with their sizes
 
 
-def lacking(layout: Layout, line: TokenKeys, held: int, position: int) -> list[str]:
+def lacking(layout: Layout, keys: TokenKeys, held: int, position: int) -> list[str]:
     """What a server that has full KV up to `held` needs in order to resume at a position."""
-    found = line.pages(FULL, page_start(held + 1), position) if held < position else []
-    found += line.pages(WINDOW, layout.tail_start(position), position)
-    found += [line.address(RECURRENT, position)] if layout.recurrent_bytes else []
+    found = keys.pages(FULL, page_start(held + 1), position) if held < position else []
+    found += keys.pages(WINDOW, layout.tail_start(position), position)
+    found += [keys.address(RECURRENT, position)] if layout.recurrent_bytes else []
     return [address.name for address in found]
 
 
 class _PeerBackend:
+    """On a prefill worker it keeps records in memory. On a decoder it pulls them from the
+    worker."""
+
     def __init__(self) -> None:
         self.records: dict[str, Bytes] = {}
         self.pulls: dict[str, list[Pull]] = {}  # any of which can bring that name
@@ -49,8 +52,11 @@ class _PeerBackend:
 
 
 class PeerTier(OffloadTier):
-    """It holds only what hand-overs under way need, and tells of none of it. It is never weighed
-    against recomputing, since the point is that the decoder does not prefill."""
+    """One end of a hand-over. It holds only what hand-overs in progress need, and announces none of
+    it.
+
+    Its speed is never measured, so a load from it always wins: the decoder is not meant to prefill.
+    """
 
     is_remote, needs_windows = False, True
 
@@ -68,7 +74,7 @@ class PeerTier(OffloadTier):
     def want(self, names: Collection[str]) -> None:
         self._wanted.update(names)
 
-    def stored(self, line: TokenKeys, addresses: list[RecordAddress]) -> None:
+    def mark_stored(self, keys: TokenKeys, addresses: list[RecordAddress]) -> None:
         self._records.delete([each.name for each in addresses if each.name not in self._wanted])
 
     def staged(self, names: Collection[str]) -> dict[str, Bytes] | None:
@@ -86,7 +92,7 @@ class PeerTier(OffloadTier):
     def offer(self, names: Collection[str], pull: Pull) -> None:
         for name in names:
             self._records.pulls.setdefault(name, []).append(pull)
-        self.saw(names)
+        self.mark_present(names)
 
     def withdraw(self, names: Collection[str], pull: Pull) -> None:
         pulls = self._records.pulls

@@ -1,12 +1,12 @@
-"""Chooses what of a turn goes to the lower tiers, and finds its pages in the pool."""
+"""Chooses which of a finished turn's state is offloaded, and finds its pages in the pool."""
 
 from functools import partial
 
 from warmturn.cache.checkpoint import Offers, Rank
-from warmturn.cache.held_state import HeldState
 from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import StateClass
-from warmturn.cache.tree import Node, Tree, path_to
+from warmturn.cache.prefix_cache import PrefixCache
+from warmturn.cache.tree import Node, path_to
 from warmturn.kernels.step import Ints
 from warmturn.offload.manager import OffloadManager
 from warmturn.offload.tier_index import StoredTurn
@@ -14,72 +14,73 @@ from warmturn.pool.pages import PagePool, RequestState
 
 FULL, WINDOW, RECURRENT = StateClass
 
-NEAR_TOKENS = 16  # recurrent state is not worth storing twice within these
+_NEAR_TOKENS = 16  # Recurrent state is not worth storing twice within this many tokens.
 
 
-class Offloader:
-    def __init__(self, lower: OffloadManager, pool: PagePool, tree: Tree, device: HeldState):
-        self._lower, self._pool, self._tree, self._device = lower, pool, tree, device
-        self._layout = pool.geometry.layout
+class TurnOffloader:
+    """Stores turns from the device's prefix cache to the tiers below it."""
 
-    def store(self, line: TokenKeys, offers: Offers, stay: StoredTurn, verify: bool = True) -> None:
-        """Of the offers, it takes those that the device's cache has the state for."""
-        if not self._lower.tiers:
+    def __init__(self, cache: PrefixCache, pool: PagePool, offload: OffloadManager):
+        self._cache = cache
+        self._pool = pool
+        self._offload = offload
+        self._layout = cache.layout
+
+    def store(
+        self, keys: TokenKeys, offers: Offers, turn: StoredTurn, is_retry: bool = False
+    ) -> None:
+        """Stores the offered checkpoints that the device has, with the full KV before them.
+
+        It is tried once more if a remote tier turns out to have lost some of the earlier pages.
+        """
+        if not self._offload.tiers:
             return
-        last, known = self._tree.match(line.ids[: max(offers)], line.salt)
-        path = [node for node in path_to(last) if self._device.holds(node)]
-        held = min(known, path[-1].end) if path else 0
-        checkpoints = {node.end: node for node in path if self._device.held[node].checkpoint}
-        offers = self._spread(
-            {at: rank for at, rank in offers.items() if 0 < at <= held}, checkpoints
-        )
-        if not offers:
+        held_state = self._cache.state
+        match = self._cache.lookup(keys.ids[: max(offers)], keys.salt)
+        path = [node for node in path_to(match.last) if node in held_state.nodes]
+        checkpoints = {n.end: n for n in path if n.end in offers and held_state.nodes[n].checkpoint}
+        offers = {at: rank for at, rank in offers.items() if 0 < at <= match.held}
+        if not (offers := self._spread_out(offers, checkpoints)):
             return
-        states = {0: self._pool.open(self._device.full_kv(path), path[-1].end)}
-        states |= {at: self._open(checkpoints[at]) for at in offers if at in checkpoints}
-        owners = self._records(line, offers, states)
+        full_kv = held_state.full_kv(path).spans
+        addresses = keys.whole_pages(FULL, 0, max(offers))
+        addresses += [keys.address(FULL, at) for at in offers if at % keys.paging.full]
+        states = [
+            self._pool.open(held_state.checkpoint_state(checkpoints[at]), at)
+            for at in offers
+            if at in checkpoints
+        ]
+        owners = {each: state for state in states for each in self._checkpoint_records(keys, state)}
 
         def page_of(address: RecordAddress) -> Ints:
-            return states[owners[address]].page(address)
+            if address.state_class is FULL:
+                return self._pool.cached_page(full_kv, address)
+            return owners[address].page(address)
 
-        for tier in self._lower.local if verify else ():  # or else this is the remote's second try
-            tier.shelf.file(line, offers, stay)
+        for tier in () if is_retry else self._offload.local_tiers:
+            tier.index.add_turn(keys, offers, turn)
             tier.check_fit(max(offers))
-        again = partial(self.store, line, offers, stay, verify=False) if verify else None
-        self._lower.store(line, owners, page_of, again)
-        for state in states.values():
+        retry = None if is_retry else partial(self.store, keys, offers, turn, is_retry=True)
+        self._offload.store(keys, [*addresses, *owners], page_of, retry)
+        for state in states:
             self._pool.close(state)
 
-    def _spread(self, offers: Offers, checkpoints: dict[int, Node]) -> dict[int, Rank]:
-        """Of recurrent checkpoints close together the first serves all. The turn's end stays."""
+    def _spread_out(self, offers: Offers, checkpoints: dict[int, Node]) -> dict[int, Rank]:
+        """Keeps only the first of recurrent checkpoints that are close together, and the last."""
         if not self._layout.recurrent_bytes:
             return dict(offers)
-        spread: dict[int, Rank] = {}
+        kept: dict[int, Rank] = {}
         for at in sorted(offers.keys() & checkpoints.keys()):
-            before = max(spread, default=-NEAR_TOKENS)
-            if at - before < NEAR_TOKENS and at < max(offers) and offers[before] < Rank.FORK:
-                spread[before] = min(spread[before], offers[at])
+            before = max(kept, default=-_NEAR_TOKENS)
+            if at - before < _NEAR_TOKENS and at < max(offers) and offers[before] < Rank.FORK:
+                kept[before] = min(kept[before], offers[at])
             else:
-                spread[at] = offers[at]
-        return spread
+                kept[at] = offers[at]
+        return kept
 
-    def _open(self, node: Node) -> RequestState:
-        return self._pool.open(self._device.checkpoint_state(node), node.end)
-
-    def _records(
-        self, line: TokenKeys, offers: Offers, states: dict[int, RequestState]
-    ) -> dict[RecordAddress, int]:
-        """Each with the key of the state that has its page."""
-        owners = dict.fromkeys(line.pages(FULL, 0, max(offers)), 0)
-        for at in offers:
-            owners[line.address(FULL, at)] = 0
-            if at not in states:
-                continue
-            if self._layout.recurrent_bytes:
-                owners[line.address(RECURRENT, at)] = at
-            tail = (
-                line.pages(WINDOW, self._layout.tail_start(at), at) if self._layout.window else []
-            )
-            if tail and self._pool.is_whole(states[at].page(tail[0])):  # a rebuilt one is not
-                owners |= dict.fromkeys(tail, at)
-        return owners
+    def _checkpoint_records(self, keys: TokenKeys, state: RequestState) -> list[RecordAddress]:
+        at = state.position
+        records = [keys.address(RECURRENT, at)] if self._layout.recurrent_bytes else []
+        tail = keys.pages(WINDOW, self._layout.tail_start(at), at)
+        # The first page of a window that was rebuilt begins with wrong tokens.
+        return records + tail if tail and self._pool.is_whole(state.page(tail[0])) else records

@@ -1,8 +1,12 @@
-"""Stores in the background. A page stays pinned until it has been staged as a record."""
+"""Writes records to the tiers in the background.
+
+A store has two stages. One thread copies each page off the device into a record, and until then the
+page is pinned. Each tier's writer then writes the records that it wants.
+"""
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -18,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class PagePins(Protocol):
+    """What keeps a page on the device from being freed while it is being copied."""
+
     def hold(self, page: Ints) -> None: ...
 
     def let_go(self, state_class: StateClass, page: Ints) -> None: ...
@@ -27,15 +33,21 @@ class PagePins(Protocol):
 
 @dataclass
 class _Batch:
-    line: TokenKeys
+    """Pages that are copied together, and the records of them that each tier wants."""
+
+    keys: TokenKeys
     pages: dict[RecordAddress, Ints]
     foreign: set[RecordAddress]
     wanted: dict[OffloadTier, list[RecordAddress]]
 
 
 class StoreQueue:
+    """The stores of one model that have yet to be copied or written."""
+
     def __init__(self, pool: PagePins, codec: RecordCodec, context: TierContext):
-        self._pool, self._codec, self._context = pool, codec, context
+        self._pool = pool
+        self._codec = codec
+        self._context = context
         self._stager = context.make_workers("stager", 1)
         self._unstaged: deque[_Batch] = deque()
         self._staging_bytes: Counter[OffloadTier] = Counter()  # of those queued for each
@@ -43,10 +55,11 @@ class StoreQueue:
 
     def add(
         self,
-        line: TokenKeys,
+        keys: TokenKeys,
         wanted: dict[OffloadTier, list[RecordAddress]],
         page_of: Callable[[RecordAddress], Ints],
     ) -> None:
+        """Pins the pages of the records that each tier wants, and queues them in batches."""
         sets = {tier: set(addresses) for tier, addresses in wanted.items()}
         for tier, addresses in wanted.items():
             tier.pending.update(address.name for address in addresses)
@@ -60,16 +73,17 @@ class StoreQueue:
                 tier: [each for each in addresses if each in own] for tier, own in sets.items()
             }
             self._unstaged.append(
-                _Batch(line, pages, foreign, {t: s for t, s in shares.items() if s})
+                _Batch(keys, pages, foreign, {t: s for t, s in shares.items() if s})
             )
             self.pinning += 1
         self.pump()
 
     def pump(self, hurry: bool = False) -> None:
-        """Stages what has room. In a hurry, a tier that is behind loses its share."""
+        """Starts to copy batches for as long as their tiers' queues have room. With `hurry`, a tier
+        that is behind loses its share of a batch instead of holding it up."""
         while self._unstaged:
             batch = self._unstaged[0]
-            sizes = {tier: self._size_bytes(share) for tier, share in batch.wanted.items()}
+            sizes = {tier: self._codec.total_bytes(share) for tier, share in batch.wanted.items()}
             full = [
                 t
                 for t, size in sizes.items()
@@ -106,54 +120,52 @@ class StoreQueue:
         self._context.mailbox.post(partial(self._unpin, batch))
         for tier, share in batch.wanted.items():
             write = partial(self._write, tier, share, records)
-            tier.run(tier.writer, write, partial(self._written, tier, batch.line, share))
+            tier.run(tier.writer, write, partial(self._written, tier, batch.keys, share))
 
     def _unpin(self, batch: _Batch) -> None:
         for address, page in batch.pages.items():
             self._pool.let_go(address.state_class, page)
         for tier, share in batch.wanted.items():
-            self._staging_bytes[tier] -= self._size_bytes(share)
+            self._staging_bytes[tier] -= self._codec.total_bytes(share)
         self.pinning -= 1
 
     def _write(
         self, tier: OffloadTier, share: list[RecordAddress], records: dict[RecordAddress, Bytes]
     ) -> tuple[list[RecordAddress], list[RecordAddress]]:
-        """On the tier's thread. Returns what it now has, and what of that was written."""
+        """Runs on the tier's thread. Returns the records that the tier now has, and those of them
+        that were written."""
         if tier.is_down:
             raise ConnectionError("it is down")
         kept = [address for address in share if tier.wants(address.name)]
-        keys = {address: tier.key(address.name) for address in kept}
-        if kept and tier.is_remote:  # another server may have stored them
-            for address in compress(kept, tier.backend.has(list(keys.values()))):
-                if keys.pop(address) == address.name and tier.is_mixed:  # with other numerics
-                    keys[address] = tier.second_key(address.name)
-        if keys:
-            tier.backend.write({key: records[address] for address, key in keys.items()})
-        return kept, list(keys)
+        names = {address: tier.key(address.name) for address in kept}
+        if kept and tier.is_remote:  # Another server may have stored them.
+            for address in compress(kept, tier.backend.has(list(names.values()))):
+                if names.pop(address) == address.name and tier.is_mixed:  # With other kernels.
+                    names[address] = tier.second_key(address.name)
+        if names:
+            tier.backend.write({name: records[address] for address, name in names.items()})
+        return kept, list(names)
 
     def _written(
         self,
         tier: OffloadTier,
-        line: TokenKeys,
+        keys: TokenKeys,
         share: list[RecordAddress],
         result: tuple[list[RecordAddress], list[RecordAddress]] | Exception,
         took_s: float,
     ) -> None:
-        tier.queued_bytes -= self._size_bytes(share)
+        tier.queued_bytes -= self._codec.total_bytes(share)
         if isinstance(result, Exception):
             tier.fault("write", result, len(share))
             if isinstance(tier, LocalTier):  # some may have been written
                 tier.discard(share)
         else:
             kept, new = result
-            tier.stored(line, kept)
+            tier.mark_stored(keys, kept)
             for address in new:
                 tier.stored_bytes[address.state_class] += self._codec.payload_bytes(address)
             if new:
-                tier.write_speed.note(self._size_bytes(new), took_s, self._context.clock())
+                tier.write_speed.note(self._codec.total_bytes(new), took_s, self._context.clock())
         tier.end_stores(share)
         if isinstance(tier, LocalTier):
             tier.reconcile()
-
-    def _size_bytes(self, addresses: Sequence[RecordAddress]) -> int:
-        return sum(map(self._codec.record_bytes, addresses))

@@ -1,6 +1,6 @@
-"""A tier below the device: what it is believed to hold, and whether it works.
+"""One tier below the device: what it is believed to hold, how fast it is, and whether it works.
 
-Its fields belong to the engine's thread. Only `backend` is used on others.
+A tier's fields belong to the engine's thread. Only its back end is used on worker threads.
 """
 
 import logging
@@ -21,64 +21,68 @@ from warmturn.offload.workers import Mailbox, Workers
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Done = Callable[[T | Exception, float], object]  # Takes a task's result, and the time that it took.
 
 FAULTS = ("damaged", "read", "write", "dropped", "late", "unreachable", "other_model")
-RETRY_S = 0.5  # between tries to reach one that is down
-REMEMBERED_NAMES = 1 << 20  # of a remote tier
-_QUIET_S = 10.0  # between two log lines about one kind of fault
+RETRY_S = 0.5  # Between probes of a tier that is down.
+REMEMBERED_NAMES = 1 << 20  # The most records that a remote tier is believed to hold.
+_QUIET_S = 10.0  # Between two log lines about one kind of fault.
+_DELETES_PER_CALL = 1000
 
 
 @dataclass(frozen=True)
 class TierContext:
-    """What the tiers of one server share."""
+    """What the tiers of one model share."""
 
     mailbox: Mailbox
     clock: Callable[[], float]
     announce: Announce
     make_workers: Callable[[str, int], Workers] = Workers
-    readers: int = 2  # of each tier
-    queue_bytes: int = 256 << 20  # of staged records that wait for one tier; one may exceed it
-    title: str = "Tier"  # with which their log lines begin
+    readers: int = 2  # Threads for each tier.
+    queue_bytes: int = 256 << 20  # Of copies that wait for one tier. One batch may exceed it.
+    title: str = "Tier"  # Their log lines begin with this.
     numerics_id: str = ""
-    # The tiers that have shown records of other numerics, to the model or to its drafter.
+    # The tiers in which the model or its drafter has found records from other kernels.
     mixed_tiers: set[str] = field(default_factory=set)
-    secrets: Sequence[str] = field(default=(), repr=False)  # that no log line may hold
+    secrets: Sequence[str] = field(default=(), repr=False)  # These are masked in log lines.
 
 
 class OffloadTier:
-    """By itself it is a remote one, which evicts as it sees fit, and which others write to."""
+    """A back end, with its threads, its counters and the names that it is believed to hold.
+
+    This class by itself is a remote tier: other servers write to it, and it evicts as it likes.
+    """
 
     is_remote = True
-    needs_windows = False  # even those that would be cheaper to rebuild
+    needs_windows = False  # Whether it takes even those windows that are cheaper to rebuild.
 
     def __init__(self, name: str, backend: Backend, context: TierContext):
-        self.name, self.backend, self._context = name, backend, context
+        self.name = name
+        self.backend = backend
         self.writer = context.make_workers(f"{name} writer", 1)
         self.readers = context.make_workers(f"{name} reader", context.readers)
-        # Least recently seen first, each with whether this server has written or loaded it.
+        # Least recently seen first. True means that this server has written or loaded the record.
         self.present: OrderedDict[str, bool] = OrderedDict()
-        self.foreign: OrderedDict[str, None] = OrderedDict()  # names that other numerics have taken
-        self.pending: set[str] = set()  # of stores that have been scheduled
-        self._cancelled: set[str] = set()  # of those
-        self._undeleted: list[str] = []
-        self.queued_bytes = 0  # of those that have been staged
-        self.changing = 0  # other tasks of its writer
-        self.latency, self.read_speed, self.write_speed = Speed(memory=0), Speed(), Speed()
+        self.foreign: OrderedDict[str, None] = OrderedDict()  # Other kernels computed these.
+        self.pending: set[str] = set()  # These are on their way there.
+        self.queued_bytes = 0  # Of the pending records that have been copied off the device.
+        self.other_writes = 0  # The writer's tasks that are not stores, such as deletions.
+        self.latency = Speed(decay=0)
+        self.read_speed = Speed()
+        self.write_speed = Speed()
         self.stored_bytes: Counter[StateClass] = Counter()
         self.loaded_bytes: Counter[StateClass] = Counter()
         self.load_s = 0.0
         self.faults = Counter(dict.fromkeys(FAULTS, 0))
         self.is_down = False
-        self._retry_at_s: float | None = 0.0  # None while a try is under way
+        self._context = context
+        self._cancelled: set[str] = set()  # Pending stores that a reset has overtaken.
+        self._undeleted: list[str] = []  # Deletions that it missed while it was down.
+        self._probe_at_s: float | None = 0.0  # None while a probe is under way.
         self._logged_s: dict[str, float] = {}
 
-    def run(
-        self,
-        workers: Workers,
-        task: Callable[[], T],
-        done: Callable[[T | Exception, float], object],
-    ) -> None:
-        """`done` hears, on the engine's thread, the result and how long it took."""
+    def run(self, workers: Workers, task: Callable[[], T], done: Done[T]) -> None:
+        """Runs `task` on a worker thread, and then `done` on the engine's."""
         clock, mailbox = self._context.clock, self._context.mailbox
 
         def attempt() -> None:
@@ -86,92 +90,115 @@ class OffloadTier:
             result: T | Exception
             try:
                 result = task()
-            except Exception as error:  # a store's client can raise anything
+            except Exception as error:  # A back end's client can raise anything.
                 result = error.with_traceback(None)
             mailbox.post(partial(done, result, clock() - started_s))
 
         workers.submit(attempt)
 
-    def run_pending(
-        self, task: Callable[[], T], done: Callable[[T | Exception, float], object]
-    ) -> None:
-        """Runs a task after the writer's others, and counts it until it is done."""
-
-        def counted(result: T | Exception, took_s: float) -> None:
-            self.changing -= 1
-            done(result, took_s)
-
-        self.changing += 1
-        self.run(self.writer, task, counted)
+    # What it is believed to hold.
 
     def wants(self, name: str) -> bool:
+        """Whether a record of this name should be stored here."""
         return name not in self._cancelled
 
-    @property
-    def is_mixed(self) -> bool:
-        return self.name in self._context.mixed_tiers
+    def lacking(self, addresses: list[RecordAddress]) -> list[RecordAddress]:
+        """Those that it wants, and neither has nor is being sent."""
+        present = self.present
+        if self.is_mixed:  # A record that we have only seen listed may be from other kernels.
+            absent = [each for each in addresses if not present.get(each.name)]
+        else:
+            absent = [each for each in addresses if each.name not in present]
+        return [each for each in absent if each.name not in self.pending and self.wants(each.name)]
 
-    def lacks(self, name: str) -> bool:
-        """Once it has shown a record of other numerics, any that is only listed may be another."""
-        is_there = self.present.get(name, False) if self.is_mixed else name in self.present
-        return not (is_there or name in self.pending)
-
-    def key(self, name: str) -> str:
-        """What the back end calls this server's record of that name."""
-        return self.second_key(name) if name in self.foreign else name
-
-    def second_key(self, name: str) -> str:
-        """For a name that other numerics have taken. Their servers may still use a remote tier, so
-        there the two records are kept side by side. Elsewhere ours replaces theirs."""
-        return f"{name}-{self._context.numerics_id}" if self.is_remote else name
-
-    def has(self, names: Sequence[str]) -> list[bool]:
-        """Asks the back end, so it is for a worker's thread."""
-        return self.backend.has(list(map(self.key, names)))
-
-    def met_foreign(self, addresses: list[RecordAddress]) -> None:
-        """A load has found that those names hold records of other numerics."""
-        self._context.mixed_tiers.add(self.name)
-        self.foreign |= dict.fromkeys(address.name for address in addresses)
-        while len(self.foreign) > REMEMBERED_NAMES:
-            self.present.pop(self.foreign.popitem(last=False)[0], None)
-
-    def saw(self, names: Iterable[str], is_checked: bool = False) -> None:
+    def mark_present(self, names: Iterable[str], is_checked: bool = False) -> None:
         for name in names:
             self.present[name] = is_checked or self.present.get(name, False)
             self.present.move_to_end(name)
         while self.is_remote and len(self.present) > REMEMBERED_NAMES:
             self.present.popitem(last=False)
 
-    def stored(self, line: TokenKeys, addresses: list[RecordAddress]) -> None:
+    def mark_stored(self, keys: TokenKeys, addresses: list[RecordAddress]) -> None:
+        """A write has succeeded. Records that are no longer wanted are deleted again."""
         kept = [address for address in addresses if self.wants(address.name)]
-        self.saw((address.name for address in kept), is_checked=True)
-        self._context.announce(self.name, kept, line)
+        self.mark_present((address.name for address in kept), is_checked=True)
+        self._context.announce(self.name, kept, keys)
         self._delete([address.name for address in {*addresses} - {*kept}])
 
     def end_stores(self, addresses: list[RecordAddress]) -> None:
+        """Those records are no longer pending, whether or not they were written."""
         for address in addresses:
             self.pending.discard(address.name)
             self._cancelled.discard(address.name)
 
-    def lost(self, addresses: Iterable[RecordAddress]) -> None:
+    def mark_lost(self, addresses: Iterable[RecordAddress]) -> None:
         if gone := [each for each in addresses if self.present.pop(each.name, None) is not None]:
             self._context.announce(self.name, gone, None)
 
+    def verify(self, addresses: list[RecordAddress], if_gone: Callable[[], None]) -> None:
+        """Asks the back end about those that it is believed to have."""
+        believed = [each for each in addresses if each.name in self.present]
+
+        def done(found: list[bool] | Exception, took_s: float) -> None:
+            if isinstance(found, Exception):
+                self.fault("read", found)
+                return
+            self.latency.note(1, took_s, self._context.clock())
+            if not all(found):
+                self.mark_lost(a for a, exists in zip(believed, found, strict=True) if not exists)
+                if_gone()
+
+        if believed:
+            self._run_after_writes(lambda: self.has([each.name for each in believed]), done)
+
     def discard(self, addresses: list[RecordAddress]) -> None:
-        self.lost(addresses)
+        self.mark_lost(addresses)
         self._delete([address.name for address in addresses])
 
     def clear(self) -> None:
-        """Of what this server has written or seen there, and what it is about to write."""
+        """Deletes what this server has written or seen there, and cancels its pending stores."""
         self._cancelled |= self.pending
         self._delete([*self.present, *self.foreign.keys() - self.present.keys()])
         self.present.clear()
         self._context.announce(self.name, None, None)
 
+    # Records from other kernels. A name does not say which kernels computed a record: a load finds
+    # that in its header.
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether any record from other kernels has been found in it."""
+        return self.name in self._context.mixed_tiers
+
+    def mark_foreign(self, addresses: list[RecordAddress]) -> None:
+        self._context.mixed_tiers.add(self.name)
+        self.foreign |= dict.fromkeys(address.name for address in addresses)
+        while len(self.foreign) > REMEMBERED_NAMES:
+            self.present.pop(self.foreign.popitem(last=False)[0], None)
+
+    def key(self, name: str) -> str:
+        """The key in the back end of this server's record of that name."""
+        return self.second_key(name) if name in self.foreign else name
+
+    def second_key(self, name: str) -> str:
+        """The key to use when a record from other kernels has taken the name.
+
+        Their servers may still use a remote tier, so there ours goes beside it. In a local tier,
+        ours replaces it.
+        """
+        return f"{name}-{self._context.numerics_id}" if self.is_remote else name
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        """Asks the back end, so it must be called on a worker thread."""
+        return self.backend.has(list(map(self.key, names)))
+
+    # Its health.
+
     def fault(self, kind: str, cause: object, count: int = 1) -> None:
+        """Counts and logs a fault. A remote tier that cannot be reached is marked down."""
         if isinstance(cause, ConnectionError) and self.is_remote:
-            kind, self.is_down = "unreachable", True
+            kind = "unreachable"
+            self.is_down = True
         self.faults[kind] += count
         now_s, text = self._context.clock(), str(cause)
         if now_s - self._logged_s.get(kind, -_QUIET_S) >= _QUIET_S:
@@ -180,19 +207,19 @@ class OffloadTier:
                 text = text.replace(secret, "***")
             log.warning("%s %s, fault '%s': %s", self._context.title, self.name, kind, text)
 
-    def give_up(self, what: str) -> None:
+    def mark_late(self, what: str) -> None:
         self.fault("late", f"{what} took too long")
         self.is_down |= self.is_remote
 
-    def check(self) -> None:
-        """Tries to reach it, if it is time to."""
-        if self._retry_at_s is not None and self._context.clock() >= self._retry_at_s:
-            self._retry_at_s = None
-            self.run(self.readers, partial(self.backend.has, ["probe"]), self._checked)
+    def probe(self) -> None:
+        """Tries to reach the back end, unless that was tried a moment ago."""
+        if self._probe_at_s is not None and self._context.clock() >= self._probe_at_s:
+            self._probe_at_s = None
+            self.run(self.readers, partial(self.backend.has, ["probe"]), self._finish_probe)
 
     @property
-    def is_checking(self) -> bool:
-        return self._retry_at_s is None
+    def is_probing(self) -> bool:
+        return self._probe_at_s is None
 
     def status(self) -> dict[str, Any]:
         stored, loaded = self.stored_bytes, self.loaded_bytes
@@ -204,7 +231,7 @@ class OffloadTier:
                 for key, sizes in by_class.items()
             },
             "load_s": self.load_s,
-            "load_s_per_byte": self.read_speed.seconds(1, self._context.clock()),
+            "load_s_per_byte": self.read_speed.s_per_unit(self._context.clock()),
             "queued_bytes": self.queued_bytes,
             "up": not self.is_down,
             "faults": dict(self.faults),
@@ -214,46 +241,56 @@ class OffloadTier:
         self.writer.close()
         self.readers.close()
 
-    def _checked(self, result: object, took_s: float) -> None:
-        self._retry_at_s = self._context.clock() + RETRY_S
+    def _finish_probe(self, result: object, took_s: float) -> None:
+        self._probe_at_s = self._context.clock() + RETRY_S
         if isinstance(result, Exception):
             self.fault("unreachable", result)
             self.is_down = True
         elif self.is_down:
-            self.is_down, self.latency, self.read_speed = False, Speed(memory=0), Speed()
+            self.is_down = False
+            self.latency = Speed(decay=0)
+            self.read_speed = Speed()
             names, self._undeleted = self._undeleted, []
             self._delete(names)
             log.info("%s %s is back", self._context.title, self.name)
 
     def _delete(self, names: list[str]) -> None:
-        """What a remote tier misses while it is down is done when it is back."""
         for name in names:
             self.foreign.pop(name, None)
-        for start in range(0, len(names), 1000):
-            some = names[start : start + 1000]
+        for start in range(0, len(names), _DELETES_PER_CALL):
+            some = names[start : start + _DELETES_PER_CALL]
             keys = list(dict.fromkeys([*some, *map(self.second_key, some)]))
-            self._change(partial(self.backend.delete, keys), partial(self._miss, some))
+            self._change(partial(self.backend.delete, keys), undeleted=some)
 
-    def _miss(self, names: list[str]) -> None:
-        self._undeleted += names
+    def _change(self, task: Callable[[], object], undeleted: Sequence[str] = ()) -> None:
+        """Runs a task that changes the back end. If the tier is down, `undeleted` are the names to
+        delete when it is back."""
 
-    def _change(
-        self, task: Callable[[], object], missed: Callable[[], None] = lambda: None
-    ) -> None:
         def done(result: object, took_s: float) -> None:
             if isinstance(result, Exception):
                 self.fault("write", result)
                 if self.is_down:
-                    missed()
+                    self._undeleted += undeleted
 
         if self.is_down:
-            missed()
+            self._undeleted += undeleted
         else:
-            self.run_pending(task, done)
+            self._run_after_writes(task, done)
+
+    def _run_after_writes(self, task: Callable[[], T], done: Done[T]) -> None:
+        def counted(result: T | Exception, took_s: float) -> None:
+            self.other_writes -= 1
+            done(result, took_s)
+
+        self.other_writes += 1
+        self.run(self.writer, task, counted)
 
 
 class LocalTier(OffloadTier):
-    """This server's own, with a shelf to keep it within its size."""
+    """A tier that this server has to itself, such as host memory or a disk.
+
+    Its `index` runs the eviction policy, and so decides which records it wants.
+    """
 
     is_remote = False
 
@@ -262,51 +299,54 @@ class LocalTier(OffloadTier):
         name: str,
         backend: LocalBackend,
         context: TierContext,
-        make_shelf: Callable[..., TierIndex],
+        make_index: Callable[..., TierIndex],
     ):
         super().__init__(name, backend, context)
         self.local = backend
-        self.shelf = make_shelf(added=self._claim, removed=self._let_go)
-        self._size_bytes = self.shelf.capacity_bytes
+        self.index = make_index(added=self._claim, removed=self._evict)
+        self._size_bytes = self.index.capacity_bytes
         self.present = OrderedDict.fromkeys(backend.names(), False)
-        self._change(backend.take_stock)
+        self._change(backend.scan)
         self.reconcile()
 
     def wants(self, name: str) -> bool:
-        return self.shelf.owns(name) and super().wants(name)
+        return self.index.owns(name) and super().wants(name)
 
-    def stored(self, line: TokenKeys, addresses: list[RecordAddress]) -> None:
-        super().stored(line, addresses)
+    def mark_stored(self, keys: TokenKeys, addresses: list[RecordAddress]) -> None:
+        super().mark_stored(keys, addresses)
         for address in addresses:
             self.foreign.pop(address.name, None)
 
     def check_fit(self, position: int) -> None:
-        if not self.shelf.fits(position):
+        """Counts a fault if a history of that length is too large for the whole tier."""
+        if not self.index.fits(position):
             self.fault("dropped", f"a history of {position:,} tokens is larger than it is")
 
+    def reconcile(self) -> None:
+        """Learns what the back end has deleted by itself, and how much room it has."""
+
+        def done(found: tuple[list[str], float] | Exception, took_s: float) -> None:
+            if not isinstance(found, Exception):
+                deleted, room_bytes = found
+                self.mark_lost(map(RecordAddress.named, deleted))
+                self.index.resize(int(min(self._size_bytes, room_bytes)))
+
+        self._run_after_writes(lambda: (self.local.pushed_out(), self.local.room_bytes()), done)
+
     def clear(self) -> None:
-        self.shelf.clear()
+        self.index.clear()
         super().clear()
 
     def status(self) -> dict[str, Any]:
         used = {each.value: self.local.used_bytes[each.value[0]] for each in StateClass}
-        sizes = {"capacity_bytes": self.shelf.capacity_bytes, "used_bytes": sum(used.values())}
+        sizes = {"capacity_bytes": self.index.capacity_bytes, "used_bytes": sum(used.values())}
         return sizes | {"used_bytes_by_class": used} | super().status()
 
     def _claim(self, addresses: list[RecordAddress]) -> None:
+        """Keeps records of an earlier run that the index has now taken in."""
         if found := [a.name for a in addresses if a.name in self.present or a.name in self.foreign]:
             self._change(partial(self.local.claim, found))
 
-    def _let_go(self, addresses: list[RecordAddress]) -> None:
-        """Those that are being stored are seen to when that is done."""
+    def _evict(self, addresses: list[RecordAddress]) -> None:
+        """A record that is still pending is deleted by `mark_stored` instead."""
         self.discard([address for address in addresses if address.name not in self.pending])
-
-    def reconcile(self) -> None:
-        """Learns what the back end has deleted unasked, and what room it has, after its tasks."""
-
-        def done(found: tuple[list[str], float] | Exception, took_s: float) -> None:
-            if not isinstance(found, Exception):
-                self.lost(map(RecordAddress.named, found[0]))
-                self.shelf.resize(int(min(self._size_bytes, found[1])))
-
-        self.run_pending(lambda: (self.local.pushed_out(), self.local.room_bytes()), done)

@@ -16,7 +16,7 @@ Future = dict[Entry, dict[int, int]]
 
 
 def read_future(entries: list[Entry], setup: Setup) -> Future:
-    tree, ends = Tree([]), []
+    tree, ends = Tree(), []
     for entry in entries:
         ids = entry.line
         last, known = tree.match(ids[: entry.limit], entry.salt)

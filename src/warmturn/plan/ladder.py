@@ -28,7 +28,7 @@ def ladder(entries: list[Entry], layout: Layout, least_bytes: int) -> list[int]:
 
 def working_set_bytes(entries: list[Entry], layout: Layout) -> int:
     """The most state at one time that is in use or will be again, with a checkpoint on each tip."""
-    tree = Tree([])
+    tree = Tree()
     users: dict[Node, list[int]] = {}  # indices of requests, its first and last among them
     for index, entry in enumerate(entries):
         users.setdefault(_insert(tree, entry), []).append(index)

@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from warmturn.cache.checkpoint import Offers, Rank
-from warmturn.cache.held_state import HeldState
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.prefix_cache import Lease, Match, PrefixCache
@@ -28,7 +27,7 @@ class Job:
     offers: dict[int, Rank]
     start: int  # of its turn
     uses: Mapping[int, float]  # for the clairvoyant
-    is_asked: bool = True
+    is_request: bool = True
     turns: dict[object, Turn] = field(default_factory=dict)  # by level
 
 
@@ -36,8 +35,7 @@ class Level:
     def __init__(self, name: str, layout: Layout, size_bytes: int, policy: EvictionPolicy):
         self.name, self.layout, self.size_bytes = name, layout, size_bytes
         self._store = CountingStore(layout, size_bytes)
-        self._tier = HeldState(name, layout, self._store, policy)
-        self.cache = PrefixCache(layout, [self._tier])
+        self.cache = PrefixCache(layout, self._store, policy)
         self._running: dict[Job, tuple[Lease, int]] = {}  # each with the bytes that it works in
         self._working_bytes = 0
 
@@ -47,7 +45,7 @@ class Level:
 
     def arrive(self, job: Job, now_s: float) -> None:
         job.turns[self] = self.cache.begin(
-            job.prompt, job.entry.salt, job.start, now_s, job.is_asked
+            job.prompt, job.entry.salt, job.start, now_s, job.is_request
         )
 
     def has_room(self, job: Job, match: Match, working_bytes: int) -> bool:
@@ -63,19 +61,18 @@ class Level:
         One that takes no time has no working bytes. It needs no room until it is over.
         """
         offers = {at: rank for at, rank in job.offers.items() if at >= position}
-        if position > match.resume:
-            match = replace(match, tier=None, resume=min(match.held, position))
+        kv_end = min(match.held, position) if position > match.resume else None
         if not self.layout.has_checkpoints:  # a mark can be put anywhere
             offers = job.offers
-        lease = self._acquire(job, match, offers)
+        lease = self._acquire(job, match, offers, kv_end)
         if working_bytes is None:
             working_bytes = -_PLENTY_BYTES
         else:
             lacking_bytes = self.layout.size_bytes(StateClass.FULL, len(job.ids) - match.held)
             need_bytes = max(0, lacking_bytes) + working_bytes
-            self.cache.make_room(self._tier, lambda: need_bytes)
+            self.cache.make_room(lambda: need_bytes)
             working_bytes = min(working_bytes, self._store.free_bytes)
-        window_start = 0 if match.tier else self.layout.tail_start(position)
+        window_start = 0 if match.resume and kv_end is None else self.layout.tail_start(position)
         if self._store.free_bytes < sum(
             self.layout.size_bytes(each, len(job.ids) - position) for each in StateClass
         ):
@@ -88,12 +85,12 @@ class Level:
         lease, working_bytes = self._running.pop(job)
         self._work_in(-working_bytes)
         self._end(job, lease, now_s)
-        self.cache.make_room(self._tier, lambda: 0)
+        self.cache.make_room(lambda: 0)
 
     def store(self, job: Job, offers: Offers, now_s: float) -> None:
         """As a lower tier does when a turn is over: of window KV it takes only the tails."""
         match = self.cache.lookup(job.ids, job.entry.salt)
-        lease = self._acquire(job, replace(match, tier=None, resume=match.held), offers)
+        lease = self._acquire(job, match, offers, match.held)
         end = max(offers, default=0)
         self.cache.commit(lease, job.ids[:end], offers, window_start=end)
         self._end(job, lease, now_s)
@@ -102,18 +99,18 @@ class Level:
         self._store.free_bytes -= size_bytes
         self._working_bytes += size_bytes
 
-    def _acquire(self, job: Job, match: Match, offers: Offers) -> Lease:
-        if isinstance(policy := self._tier.policy, Clairvoyant):
-            policy.foresee(
-                job.uses, self.cache.checkpoints(self._tier, job.entry.line, job.entry.salt)
-            )
-        first = min(offers, default=match.resume)
-        if first < match.resume:
-            match = replace(match, tier=None, resume=first)
-        return self.cache.acquire(match, job.entry.salt, job.turns[self])[0]
+    def _acquire(self, job: Job, match: Match, offers: Offers, kv_end: int | None) -> Lease:
+        """With `kv_end` it locks only full KV, up to there."""
+        if isinstance(policy := self.cache.policy, Clairvoyant):
+            policy.foresee(job.uses, self.cache.checkpoints(job.entry.line, job.entry.salt))
+        salt, turn = job.entry.salt, job.turns[self]
+        if kv_end is None and min(offers, default=match.resume) >= match.resume:
+            return self.cache.acquire(match, salt, turn)[0]
+        position = min([match.resume if kv_end is None else kv_end, *offers])
+        return self.cache.acquire_full_kv(match, position, salt, turn)
 
     def _end(self, job: Job, lease: Lease, now_s: float) -> None:
         entry = job.entry
         self.cache.release(lease)
         turn, ending = job.turns[self], entry.ending._replace(reply_tokens=entry.output_tokens)
-        self.cache.end(turn, job.ids, entry.salt, ending if job.is_asked else turn.ending, now_s)
+        self.cache.end(turn, job.ids, entry.salt, ending if job.is_request else turn.ending, now_s)

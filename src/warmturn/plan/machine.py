@@ -15,8 +15,9 @@ from warmturn.cache.policies.lru import INTERVAL_TOKENS
 from warmturn.cache.policies.named import make_policy
 from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.prefix_cache import Match
-from warmturn.cache.report import ALLOWANCE_S, Report, causes
+from warmturn.cache.report import Report, causes
 from warmturn.cache.tree import Ids
+from warmturn.offload.cost import ALLOWANCE_S
 from warmturn.plan.clairvoyant import Clairvoyant, Future
 from warmturn.plan.level import Job, Level
 from warmturn.plan.setup import TIERS, Case, Setup
@@ -55,7 +56,7 @@ class Machine:
                 self.levels.append(Level(name, layout, size_bytes, policy()))
         self._positions: dict[Job, int] = {}  # that those running resumed at
 
-    def arrive(self, entry: Entry, now_s: float, is_asked: bool = True) -> Job:
+    def arrive(self, entry: Entry, now_s: float, is_request: bool = True) -> Job:
         setup, ids = self._setup, entry.line
         end = len(ids) - entry.undone_ids
         if self._layout.tokens_per_id == 1:
@@ -69,7 +70,13 @@ class Machine:
                 ahead_s = self._entries[index].time_s - entry.time_s
                 uses[at] = now_s + ahead_s if setup.is_closed_loop else index
         job = Job(
-            entry, ids[: entry.prompt_ids], ids[:end], offers, setup.aligned(start), uses, is_asked
+            entry,
+            ids[: entry.prompt_ids],
+            ids[:end],
+            offers,
+            setup.aligned(start),
+            uses,
+            is_request,
         )
         for level in self.levels:
             level.arrive(job, now_s)
@@ -117,7 +124,7 @@ class Machine:
                 level.cache.expect(entry.line, entry.salt, aside.return_in_s, entry.time_s)
         if aside.kind != "idle" or self._future is not None:
             return 0
-        started = self.start(job := self.arrive(entry, entry.time_s, is_asked=False))
+        started = self.start(job := self.arrive(entry, entry.time_s, is_request=False))
         assert started
         self.finish(job, entry.time_s + entry.served_s)
         return sum(started[0].computed.values())

@@ -1,22 +1,16 @@
 """Replays a server's own log through that server's scheduler and pool, to the page."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain, repeat
-
-import numpy as np
 
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import Layout
 from warmturn.cache.policies.named import make_policy
 from warmturn.cache.report import Report, causes
-from warmturn.engine.background import Chore, Idle
+from warmturn.engine.background import BackgroundTask
 from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.scheduler import Scheduler
-from warmturn.engine.sequence import Sequence
-from warmturn.kernels.step import Chunk, Floats
+from warmturn.engine.sequence import Priority, Sequence
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.manager import OffloadManager
 from warmturn.offload.tier import TierContext
@@ -63,20 +57,6 @@ class _NoMemory:
     zero = copy_tokens = copy
 
 
-class _NoKernels:
-    def run(self, chunks: Iterable[Chunk]) -> tuple[Floats, Floats]:
-        return np.empty(0, np.float32), np.empty(0, np.float32)
-
-    def flush(self, chunk: Chunk) -> None:
-        pass
-
-    def hidden(self) -> Floats:
-        return np.empty(0, np.float32)
-
-    def close(self) -> None:
-        pass
-
-
 class Served:
     """One request runs at a time."""
 
@@ -88,14 +68,16 @@ class Served:
         self._pool = PagePool(geometry, case.sizes[0] // server.block_bytes, _NoMemory())
         codec = RecordCodec(geometry, _NoMemory(), b"", "")  # type: ignore[arg-type]
         context = TierContext(Mailbox(), lambda: 0.0, lambda *_: None)
-        lower = OffloadManager(
-            self._pool, codec, context, setup.replay_tokens, setup.window_offload
+        offload = OffloadManager(
+            [], self._pool, codec, context, setup.replay_tokens, setup.window_offload
         )
-        self._residency = CacheManager(self._pool, make_policy(case.policy, is_strict=True), lower)
-        self._scheduler = Scheduler(
-            self._residency, EngineOptions(max_num_batched_tokens=server.step_tokens)
-        )
-        self._step_tokens = server.step_tokens
+        self._cache = CacheManager(self._pool, make_policy(case.policy, is_strict=True), offload)
+        options = EngineOptions(max_num_batched_tokens=server.step_tokens)
+        self._scheduler = Scheduler(self._cache, offload, options)
+
+    def _step(self, now_s: float) -> None:
+        self._scheduler.admit(now_s)
+        self._scheduler.advance(self._scheduler.schedule(now_s))
 
     def serve(self, entry: Entry) -> Report:
         ids, length, scheduler = entry.line, entry.prompt_tokens, self._scheduler
@@ -103,14 +85,16 @@ class Served:
             ids[:length], len(ids) + 1, entry.salt, entry.boundaries, entry.is_scored
         )
         if self._pool.geometry.request_bytes(len(ids)) > self._pool.capacity_bytes:
-            return Report({}, causes(0, length, 0, 0, 0, self._residency.lookup(sequence).known))
+            return Report(
+                {}, causes(0, length, 0, 0, 0, self._cache.match_on_device(sequence).known)
+            )
         scheduler.add(sequence, entry.time_s)
-        scheduler.advance(scheduler.schedule(entry.time_s))
+        self._step(entry.time_s)
         while sequence.computed < len(ids) - entry.undone_ids:
             if not sequence.remaining:
                 sequence.append(int(ids[sequence.length]))
                 sequence.may_end_here = sequence.computed in entry.stop_points
-            scheduler.advance(scheduler.schedule(entry.time_s))
+            self._step(entry.time_s)
         scheduler.remove(sequence, entry.ending, entry.time_s + entry.served_s)
         assert sequence.report
         return sequence.report
@@ -121,23 +105,24 @@ class Served:
         if aside.kind == "idle":
             return self._work_ahead(entry)
         if aside.kind == "reset":
-            self._residency.cache.clear()
+            self._cache.reset(entry.time_s)
         elif aside.kind == "retire":
-            self._residency.retire(line, aside.after, entry.time_s)
+            self._cache.retention.retire(line, aside.after, entry.time_s)
         else:
-            self._residency.expect(line, aside.return_in_s, entry.time_s)
+            self._cache.retention.expect(line, aside.return_in_s, entry.time_s)
         return 0
 
     def _work_ahead(self, entry: Entry) -> int:
         """It gets as far as it did on the server."""
-        sequence, counters = (
-            Sequence.unasked(entry.line, entry.salt, entry.boundaries),
-            Counter[str](),
+        queue, counters = self._scheduler.background, self._scheduler.counters
+        sequence = Sequence.background(
+            Priority.IDLE_PREFILL, entry.line, entry.salt, entry.boundaries
         )
-        times_s = chain([entry.time_s], repeat(entry.time_s + entry.served_s))
-        idle = Idle(self._residency, _NoKernels(), counters, self._step_tokens, times_s.__next__)
-        idle.postpone(Chore(sequence, "tokens", lambda logits: None))
-        while idle.step() and sequence.computed < sequence.length - entry.undone_ids:
-            pass
-        idle.pause()
-        return counters["tokens"]
+        queue.add(task := BackgroundTask(sequence, lambda *_: None))
+        before = counters["idle_prefill_tokens"]
+        self._step(entry.time_s)
+        while queue.tasks and sequence.computed < sequence.length - entry.undone_ids:
+            self._step(entry.time_s + entry.served_s)
+        if queue.tasks:
+            queue.cancel(task, entry.time_s + entry.served_s)
+        return counters["idle_prefill_tokens"] - before

@@ -8,18 +8,21 @@ The first page of a rebuilt window is the exception: its first tokens are wrong.
 for an earlier span's page, it is mended from that one.
 """
 
+from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Protocol
+from operator import attrgetter
+from typing import Any, Protocol
 
 import numpy as np
 
-from warmturn.cache.held_state import Resume
+from warmturn.cache.held_state import ResumeState
 from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import Heads, Layout, StateClass
 from warmturn.cache.store import Span
-from warmturn.kernels.step import PAGE_TOKENS, Ints
+from warmturn.kernels.step import PAGE_TOKENS, Ints, PageTables
 from warmturn.pool.blocks import BlockAllocator, StaleHandleError
 
 FULL, WINDOW, RECURRENT = StateClass
@@ -31,6 +34,8 @@ def _pages_up_to(position: int) -> int:
 
 @dataclass(frozen=True)
 class Geometry:
+    """How a model's state is cut into pages and blocks."""
+
     layout: Layout
     block_bytes: int
     recurrent_used: tuple[int, ...]  # bytes of each block of the recurrent state
@@ -60,6 +65,8 @@ class Geometry:
 
 @dataclass(eq=False, slots=True)
 class PageSpan(Span):
+    """The pages that the prefix cache holds for a run of tokens."""
+
     table: Ints
     generations: Ints
     spent: bool = False
@@ -85,11 +92,14 @@ class PageTable:
 
 @dataclass(slots=True)
 class RequestState:
+    """The pages of one running sequence."""
+
     tables: dict[StateClass, PageTable]
+    page_tables: PageTables  # The rows of those same tables, for the kernels.
     position: int  # of the recurrent state
     snapshots: dict[int, Ints] = field(default_factory=dict)  # to be written by the next step
     is_foreign: bool = False  # some of it was computed by other kernels
-    line: TokenKeys | None = None  # that it is the state of
+    keys: TokenKeys | None = None  # Of the tokens that it is the state of.
 
     def page(self, address: RecordAddress) -> Ints:
         index = 0 if address.state_class is RECURRENT else address.start // PAGE_TOKENS
@@ -98,6 +108,8 @@ class RequestState:
 
 
 class PageCopier(Protocol):
+    """What the pool needs of the device's memory."""
+
     def copy(self, sources: Ints, targets: Ints) -> None: ...
 
     def zero(self, page: Ints) -> None: ...
@@ -106,6 +118,8 @@ class PageCopier(Protocol):
 
 
 class PagePool:
+    """Allocates pages to running sequences, and is the prefix cache's `SpanStore`."""
+
     def __init__(self, geometry: Geometry, blocks: int, memory: PageCopier):
         self.geometry = geometry
         self.blocks = BlockAllocator(blocks)
@@ -134,7 +148,7 @@ class PagePool:
 
     # For running requests.
 
-    def open(self, resume: Resume, max_tokens: int) -> RequestState:
+    def open(self, resume: ResumeState, max_tokens: int) -> RequestState:
         """Tables that share the resume point's pages. It allocates nothing."""
         tables = {}
         for state_class, width in self._widths.items():
@@ -146,7 +160,8 @@ class PagePool:
             if spans:
                 self._fill(table, spans, resume.position)
         is_foreign = any(self.is_foreign(table.used) for table in tables.values())
-        return RequestState(tables, resume.position, is_foreign=is_foreign)
+        rows = PageTables(*(table.rows for table in tables.values()))
+        return RequestState(tables, rows, resume.position, is_foreign=is_foreign)
 
     def start_window(self, state: RequestState, position: int) -> None:
         """For a request that was opened without one, and will load or rebuild it from there."""
@@ -209,6 +224,13 @@ class PagePool:
         state.tables.clear()
 
     # For stores, with one page at a time.
+
+    def cached_page(self, spans: Sequence[Any], address: RecordAddress) -> Ints:
+        """The page of a record of full KV, among a path's spans, which are in order."""
+        span: PageSpan = spans[bisect_left(spans, address.end, key=attrgetter("end"))]
+        self._check(span)
+        page: Ints = span.table[address.start // PAGE_TOKENS - span.first_page]
+        return page
 
     def hold(self, page: Ints) -> None:
         self.blocks.refer(page[None], pin=True)
@@ -312,10 +334,13 @@ class PagePool:
     def _span(self, state_class: StateClass, start: int, end: int, pages: Ints) -> PageSpan:
         return PageSpan(state_class, start, end, pages.copy(), self.blocks.generations(pages))
 
-    def _spend(self, span: PageSpan) -> None:
+    def _check(self, span: PageSpan) -> None:
         if span.spent:
             raise StaleHandleError("a span was used after it was spent")
         self.blocks.check(span.table, span.generations)
+
+    def _spend(self, span: PageSpan) -> None:
+        self._check(span)
         span.spent = True
 
     def _allocate(self, state_class: StateClass, pages: int) -> Ints:

@@ -54,7 +54,7 @@ def routes(
             "epoch": feed.epoch,
             "model": model_name,
             "model_digest": digest,
-            "fingerprint": loaded.residency.lower.codec.fingerprint.hex(),
+            "fingerprint": loaded.parts.offload.codec.fingerprint.hex(),
             "numerics_id": loaded.numerics_id,
             "reuse_inexact": engine.options.reuse_inexact,
             "role": engine.options.role,
@@ -67,13 +67,15 @@ def routes(
     @router.get("/cache/snapshot", dependencies=of_prompts)
     async def snapshot(request: Request) -> Response:
         most = _number(request, "most") or None
-        held = await engine.ask(lambda engine: {"tiers": engine.holdings(most), "next": feed.next})
+        held = await engine.ask(
+            lambda engine: {"tiers": engine.record_names(most), "next": feed.next}
+        )
         body = {
             "epoch": feed.epoch,
             "role": engine.options.role,
             "tenant_header": access.tenant_header,
             "layout": asdict(loaded.limits.geometry.layout),
-            "replay_tokens": loaded.residency.lower.planner.replay_tokens,
+            "replay_tokens": loaded.parts.offload.replay_tokens,
         }
         return await asyncio.to_thread(JSONResponse, body | held)
 

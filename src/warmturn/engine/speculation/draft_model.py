@@ -1,12 +1,13 @@
-"""Keeps a drafter's state in step with the model's, and drafts from it.
+"""Drafts with a smaller model or an MTP head, whose state is cached like the model's own.
 
-Each running sequence has a shadow: the same tokens, in the drafter's own pool and tiers. It resumes
-where its sequence does if it can, takes the same checkpoints, and is never ahead.
+The drafter has its own `CacheManager` and `OffloadManager`. Each admitted sequence has a twin there
+with the same tokens. The twin resumes where its sequence does if it can, takes the same
+checkpoints, and is never ahead.
 """
 
+import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,193 +16,230 @@ from warmturn.cache.checkpoint import Rank
 from warmturn.cache.ending import Ending
 from warmturn.cache.layout import StateClass
 from warmturn.engine.cache_manager import CacheManager
-from warmturn.engine.sequence import Allocation, Sequence
-from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints, KernelRunner
-
-RECURRENT = StateClass.RECURRENT
+from warmturn.engine.model_runner import ModelRunner
+from warmturn.engine.scheduler import Batch
+from warmturn.engine.sequence import Allocation, Priority, Sequence
+from warmturn.engine.speculation.proposer import Proposer
+from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints, KernelRunner, Logits
+from warmturn.offload.load import LoadState
+from warmturn.offload.manager import OffloadManager
 
 
 @dataclass(frozen=True)
 class Drafter:
-    residency: CacheManager
-    runner: KernelRunner
+    """A draft model or an MTP head, ready to run."""
+
+    cache: CacheManager
+    offload: OffloadManager
+    kernels: KernelRunner
     vocab_size: int
-    given_width: int  # of the model's hidden state, if it is a head that takes that
+    hidden_width: int  # An MTP head takes the model's hidden states. For a draft model this is 0.
 
 
 @dataclass(eq=False)
-class _Shadow:
-    of: Sequence
-    during: Allocation
-    own: Sequence
-    given: dict[int, Floats] = field(default_factory=dict)  # by the position that each foretold
-    is_ready: bool = False
+class _Twin:
+    """A sequence in the drafter's cache, for as long as its target keeps one allocation."""
+
+    sequence: Sequence
+    target: Sequence
+    target_allocation: Allocation
+    is_ready: bool = False  # It has been admitted, and any load is complete.
+    hidden: dict[int, Floats] = field(default_factory=dict)  # By the position that each predicted.
 
     @property
     def lag(self) -> int:
-        return 0 if self.during.load else max(0, self.during.state.position - self.own.computed)
+        """How many tokens its target is ahead."""
+        target = self.target_allocation
+        return 0 if target.is_loading else max(0, target.state.position - self.sequence.computed)
 
 
-class Shadows:
+class DraftModelProposer(Proposer):
+    """Keeps the drafter's state in step with the model's, and drafts greedily from it."""
+
     def __init__(
         self,
         drafter: Drafter,
-        model: KernelRunner,
+        model: ModelRunner,
         vocab_size: int,
-        most_rows: int,
-        count: Callable[[Sequence, str, int], None],
+        step_tokens: int,
+        counters: Counter[str],
     ):
-        """`count` hears of draft_prefill_tokens and draft_moved_bytes."""
-        self._drafter, self._residency, self._model = drafter, drafter.residency, model
-        self._vocab_size, self._most_rows, self._count = vocab_size, most_rows, count
-        self._shadows: dict[Sequence, _Shadow] = {}
-        self._unknown = np.zeros(drafter.given_width, np.float32)
+        self._drafter = drafter
+        self._cache = drafter.cache
+        self._offload = drafter.offload
+        self._model = model
+        self._vocab_size = vocab_size
+        self._step_tokens = step_tokens
+        self._counters = counters
+        self._twins: dict[Sequence, _Twin] = {}
+        self._unknown_hidden = np.zeros(drafter.hidden_width, np.float32)
 
-    def escort(self, running: Iterable[Sequence], now_s: float) -> None:
-        """Holds each sequence until its shadow has been loaded. One that finds no room tries again
-        at each step, and its sequence goes on meanwhile."""
-        self._residency.lower.poll()
-        for sequence in [
-            s for s, shadow in self._shadows.items() if s.running is not shadow.during
-        ]:
-            self.end(sequence, None, now_s)
-        for sequence in running:
-            assert sequence.running
-            if sequence not in self._shadows:
-                own = sequence.twin()
-                own.outputs_from, sequence.running.is_held = sequence.running.resumed_at, True
-                self._shadows[sequence] = _Shadow(sequence, sequence.running, own)
-                self._residency.begin(own, now_s)
-            if not (shadow := self._shadows[sequence]).is_ready:
-                sequence.running.is_held &= self._must_wait(shadow)
+    def attach(self, admitted: Iterable[Sequence], now_s: float) -> None:
+        """Gives each new sequence a twin, and blocks it while the twin's state is being loaded.
 
-    def follow(self, ran: list[tuple[Sequence, Chunk]], later: Collection[Sequence] = ()) -> None:
-        """Call when the model has run those chunks and advanced. Some can be followed `later`."""
-        if self._drafter.given_width:
-            hidden, end = self._model.hidden(), 0
-            for sequence, chunk in ran:
-                start, end, shadow = end, end + len(chunk.tokens), self._shadows[sequence]
-                if not chunk.replays:
-                    shadow.given.update(enumerate(hidden[start:end].copy(), chunk.position + 1))
-        due = [self._shadows[sequence] for sequence, _ in ran if sequence not in later]
-        for _ in range(2 * bool(due)):  # so that one that is behind gains on its sequence
+        A twin that finds no room tries again at each step, and its sequence goes on without it.
+        """
+        self._offload.poll()
+        self._cache.finish_loads()
+        for target, twin in list(self._twins.items()):
+            if target.allocation is not twin.target_allocation:  # It was pre-empted or paused.
+                self._end(target, None, now_s, offloads=target.priority is Priority.REQUEST)
+        for target in admitted:
+            allocation = target.allocation
+            assert allocation
+            if target.priority is Priority.AUDIT:
+                continue
+            if target not in self._twins:
+                own = target.for_drafter()
+                own.logits_from = allocation.resumed_at
+                self._twins[target] = _Twin(own, target, allocation)
+                self._cache.begin(own, now_s)
+                allocation.awaits_drafter = True
+            if not (twin := self._twins[target]).is_ready:
+                allocation.awaits_drafter &= self._resume(twin)
+
+    def propose(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """A twin whose sequence wants no draft catches up only once it is a page behind."""
+        wanted = {self._twins[target]: length for target, length in lengths.items()}
+        due = [twin for twin, length in wanted.items() if length or twin.lag >= PAGE_TOKENS]
+        chunks, logits = self._catch_up(due, wanted)
+        drafts: dict[_Twin, list[int]] = {}
+        while logits and (asked := [each for each in chunks.items() if each[1].outputs]):
+            chunks = {}
+            for row, (twin, last) in enumerate(asked):
+                token_id = int(logits.best[row])
+                if token_id >= self._vocab_size:  # The drafter's vocabulary is padded further.
+                    token_id = int(logits.values[row, : self._vocab_size].argmax())
+                drafts.setdefault(twin, []).append(token_id)
+                if len(drafts[twin]) < wanted[twin]:
+                    chunk = Chunk(np.array([token_id], np.int32), last.end, 1, last.tables, {})
+                    if self._drafter.hidden_width:
+                        chunk.given = self._drafter.kernels.hidden()[row : row + 1].copy()
+                    chunks[twin] = chunk
+            logits = self._run(chunks, Counter())
+        return {twin.target: tokens for twin, tokens in drafts.items()}
+
+    def follow(self, batch: Batch, can_wait: Collection[Sequence]) -> None:
+        if self._drafter.hidden_width:
+            hidden, end = self._model.hidden_states(), 0
+            for target, chunk in batch:
+                start, end = end, end + len(chunk.tokens)
+                if (twin := self._twins.get(target)) and not chunk.replays:
+                    twin.hidden.update(enumerate(hidden[start:end].copy(), chunk.position + 1))
+        due = [self._twins[s] for s, _ in batch if s in self._twins and s not in can_wait]
+        if due:  # It takes two steps, so that a twin that is behind gains on its sequence.
+            self._catch_up(due, {})
             self._catch_up(due, {})
 
-    def draft(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Takes all that are about to decode. One that wants no draft is followed page by page."""
-        wanted = {self._shadows[sequence]: length for sequence, length in lengths.items()}
-        due = [shadow for shadow, length in wanted.items() if length or shadow.lag >= PAGE_TOKENS]
-        chunks, logits = self._catch_up(due, wanted)
-        drafts: dict[_Shadow, list[int]] = {}
-        while guesses := list(self._guesses(chunks, logits)):
-            chunks = {}
-            for shadow, last, token_id, hidden in guesses:
-                drafts.setdefault(shadow, []).append(token_id)
-                if len(drafts[shadow]) < wanted[shadow]:
-                    tables = last.full, last.window, last.recurrent
-                    chunks[shadow] = Chunk(np.array([token_id], np.int32), last.end, 1, *tables, {})
-                    chunks[shadow].given = hidden
-            logits = self._run(chunks, Counter())
-        return {shadow.of: tokens for shadow, tokens in drafts.items()}
+    def remove(self, sequence: Sequence, ending: Ending | None, now_s: float) -> None:
+        self._end(sequence, ending, now_s, offloads=True)
 
-    def end(
-        self, sequence: Sequence, ending: Ending | None, now_s: float, offloads: bool = True
-    ) -> None:
-        if shadow := self._shadows.pop(sequence, None):
-            self._catch_up([shadow], {})
-            self._residency.end(shadow.own, ending, now_s, offloads)
+    def _end(self, target: Sequence, ending: Ending | None, now_s: float, offloads: bool) -> None:
+        if twin := self._twins.get(target):
+            self._catch_up([twin], {})
+            del self._twins[target]
+            self._cache.end(twin.sequence, ending, now_s, offloads)
 
-    def _must_wait(self, shadow: _Shadow) -> bool:
-        residency, fetcher, own = self._residency, self._residency.lower.fetcher, shadow.own
-        if not own.running:
-            if fetcher.is_waiting(own):
+    def _resume(self, twin: _Twin) -> bool:
+        """Admits the twin if it can. Returns whether it is waiting for a lower tier."""
+        own = twin.sequence
+        if not own.allocation:
+            if own.load.state is LoadState.WAITING:
                 return True
-            for other in self._shadows.values():
+            for other in self._twins.values():
                 if other.is_ready:
-                    residency.publish(other.own)
-            if not (plan := fetcher.plan(own, residency.lookup(own))):
+                    self._cache.commit(other.sequence)
+            if not (plan := self._cache.match(own)):
                 return True
-            if not residency.admit(own, plan):
-                return residency.lower.hurry()
-        assert own.running
-        if load := own.running.load:
-            if not residency.land(own):
-                residency.release(own)
-            if not own.running or own.running.load:
-                return True
-            self._count(shadow.of, "draft_moved_bytes", sum(load.moved_bytes.values()))
-        own.outputs_from, shadow.is_ready = own.max_length, True
-        if self._drafter.given_width and own.computed:
-            shadow.given[own.computed] = self._read_hidden(own)
+            if not self._cache.admit(own, plan):
+                return self._offload.hurry()
+        if own.is_blocked:
+            return True
+        if reads := own.load.reads:
+            self._count(twin, "draft_moved_bytes", reads.moved_bytes.total())
+        own.logits_from = own.max_length
+        twin.is_ready = True
+        if self._drafter.hidden_width and own.computed:
+            twin.hidden[own.computed] = self._read_hidden(own)
         return False
 
     def _catch_up(
-        self, shadows: list[_Shadow], lengths: dict[_Shadow, int]
-    ) -> tuple[dict[_Shadow, Chunk], Floats | None]:
-        """One step, nearest first. One that gets there and wants a draft runs its next token."""
-        chunks: dict[_Shadow, Chunk] = {}
-        sure: Counter[_Shadow] = Counter()
-        rows = self._most_rows
-        for shadow in sorted((each for each in shadows if each.is_ready), key=lambda s: s.lag):
-            own, count = shadow.own, min(shadow.lag, rows)
-            own.length = shadow.of.length
-            own.offers |= dict.fromkeys(shadow.of.stop_points, Rank.MESSAGE) | shadow.of.offers
-            length = lengths.get(shadow, 0) if count < rows else 0
-            while count + length and not self._residency.reserve(own, count + length):
-                count, length = count if length else count // 2, 0
-            if not count + length:
-                continue
-            chunk = chunks[shadow] = self._residency.chunk(own, count)
-            chunk.outputs, sure[shadow] = min(1, length), count
-            tokens = own.tokens[chunk.position : chunk.end + chunk.outputs]
-            chunk.tokens = np.where(tokens < self._drafter.vocab_size, tokens, 0)
-            if self._drafter.given_width:
-                at = range(chunk.position, chunk.end)
-                chunk.given = np.stack([shadow.given.get(each, self._unknown) for each in at])
-            rows -= len(tokens)
-        logits = self._run(chunks, sure)
-        for shadow, chunk in chunks.items():
-            start, end = chunk.position, chunk.position + sure[shadow]
-            if self._drafter.given_width:
-                for position, page in (*chunk.snapshots.items(), (end, chunk.recurrent)):
-                    self._write_hidden(shadow, position, page[0])
-                for position in range(start, end):
-                    shadow.given.pop(position, None)
-            self._residency.advance(shadow.own, end - start)
-            if (prefilled := min(end, shadow.own.prompt_length) - start) > 0:
-                self._count(shadow.of, "draft_prefill_tokens", prefilled)
+        self, twins: list[_Twin], draft_lengths: dict[_Twin, int]
+    ) -> tuple[dict[_Twin, Chunk], Logits | None]:
+        """Runs one step of the drafter, for the twins that are least behind first.
+
+        A twin that catches up and wants a draft also runs its next token, for the first guess.
+        """
+        chunks: dict[_Twin, Chunk] = {}
+        sure_counts: Counter[_Twin] = Counter()  # The tokens that the model has computed too.
+        spare_tokens = self._step_tokens
+        for twin in sorted((each for each in twins if each.is_ready), key=lambda each: each.lag):
+            own, target = twin.sequence, twin.target
+            own.length = target.length
+            own.offers |= dict.fromkeys(target.stop_points, Rank.MESSAGE) | target.offers
+            count = min(twin.lag, spare_tokens)
+            lookahead = draft_lengths.get(twin, 0) if count < spare_tokens else 0
+            while count + lookahead and not self._cache.allocate(own, count + lookahead):
+                count, lookahead = count if lookahead else count // 2, 0
+            if count + lookahead:
+                chunks[twin] = self._chunk(twin, count, guesses=lookahead > 0)
+                sure_counts[twin] = count
+                spare_tokens -= len(chunks[twin].tokens)
+        logits = self._run(chunks, sure_counts)
+        for twin, chunk in chunks.items():
+            self._advance(twin, chunk, sure_counts[twin])
         return chunks, logits
 
-    def _run(self, chunks: dict[_Shadow, Chunk], sure: Counter[_Shadow]) -> Floats | None:
+    def _chunk(self, twin: _Twin, count: int, guesses: bool) -> Chunk:
+        chunk = self._cache.chunk(twin.sequence, count)
+        chunk.outputs = int(guesses)
+        tokens = twin.sequence.tokens[chunk.position : chunk.end + chunk.outputs]
+        chunk.tokens = np.where(tokens < self._drafter.vocab_size, tokens, 0)
+        if self._drafter.hidden_width:
+            positions = range(chunk.position, chunk.end)
+            chunk.given = np.stack([twin.hidden.get(at, self._unknown_hidden) for at in positions])
+        return chunk
+
+    def _run(self, chunks: dict[_Twin, Chunk], sure_counts: Counter[_Twin]) -> Logits | None:
         if not chunks:
             return None
-        for shadow, chunk in chunks.items():
-            if (rings := self._residency.rings) and shadow.own.running:
-                rings.lend(shadow.own.running, chunk, shadow.own.computed + sure[shadow])
-        # A head cannot recompute what it lacks, so that must never seem cheaper than to load it.
-        is_timed = not self._drafter.given_width
-        with self._residency.lower.timing(sure.total()) if is_timed else nullcontext():
-            return self._drafter.runner.run(list(chunks.values()))[0]
+        for twin, chunk in chunks.items():
+            self._cache.lend_ring(twin.sequence, chunk, twin.sequence.computed + sure_counts[twin])
+        started_s = time.monotonic()
+        logits = self._drafter.kernels.run(list(chunks.values()))
+        # A head cannot recompute what it lacks, so that must never seem cheaper than a load.
+        if not self._drafter.hidden_width:
+            self._offload.note_prefill(sure_counts.total(), time.monotonic() - started_s)
+        return logits
 
-    def _guesses(
-        self, chunks: dict[_Shadow, Chunk], logits: Floats | None
-    ) -> Iterator[tuple[_Shadow, Chunk, int, Floats | None]]:
-        asking = [(shadow, chunk) for shadow, chunk in chunks.items() if chunk.outputs]
-        for row, (shadow, chunk) in enumerate(asking):
-            assert logits is not None
-            runner, is_head = self._drafter.runner, self._drafter.given_width
-            hidden = runner.hidden()[row : row + 1].copy() if is_head else None
-            yield shadow, chunk, int(logits[row, : self._vocab_size].argmax()), hidden
+    def _advance(self, twin: _Twin, chunk: Chunk, count: int) -> None:
+        start, end = chunk.position, chunk.position + count
+        if self._drafter.hidden_width:
+            for position, page in (*chunk.snapshots.items(), (end, chunk.tables.recurrent)):
+                self._write_hidden(twin, position, page[0])
+            for position in range(start, end):
+                twin.hidden.pop(position, None)
+        self._cache.advance(twin.sequence, count)
+        prefilled = min(end, twin.sequence.prompt_length) - start
+        self._count(twin, "draft_prefill_tokens", max(0, prefilled))
+
+    def _count(self, twin: _Twin, counter: str, amount: int) -> None:
+        self._counters[counter] += amount
+        twin.target.draft_counts[counter] += amount
+
+    # To resume at a position, a head needs the model's hidden state of the token before it. That
+    # is kept as the head's recurrent state, so it is checkpointed and offloaded like any other.
 
     def _read_hidden(self, own: Sequence) -> Floats:
-        assert own.running
-        codec, address = self._residency.lower.codec, own.line.address(RECURRENT, own.computed)
+        assert own.allocation
+        codec, address = self._offload.codec, own.keys.address(StateClass.RECURRENT, own.computed)
         payload = codec.memory.buffer(codec.payload_bytes(address))
-        codec.memory.read(own.running.state.page(address), address, payload)
-        return payload.view(np.float32)[: self._drafter.given_width].copy()
+        codec.memory.read(own.allocation.state.page(address), address, payload)
+        return payload.view(np.float32)[: self._drafter.hidden_width].copy()
 
-    def _write_hidden(self, shadow: _Shadow, position: int, page: Ints) -> None:
-        codec, address = self._residency.lower.codec, shadow.own.line.address(RECURRENT, position)
+    def _write_hidden(self, twin: _Twin, position: int, page: Ints) -> None:
+        codec = self._offload.codec
+        address = twin.sequence.keys.address(StateClass.RECURRENT, position)
         payload = np.zeros(codec.payload_bytes(address) // 4, np.float32)
-        payload[: self._drafter.given_width] = shadow.given.get(position, self._unknown)
+        payload[: self._drafter.hidden_width] = twin.hidden.get(position, self._unknown_hidden)
         codec.memory.write(page, address, payload.view(np.uint8))

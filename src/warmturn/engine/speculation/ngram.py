@@ -3,6 +3,20 @@
 import numpy as np
 
 from warmturn.cache.tree import Ids
+from warmturn.engine.sequence import Sequence
+from warmturn.engine.speculation.proposer import Outlook, Proposer
+
+
+class NgramProposer(Proposer):
+    """Prompt lookup, with matches of between `shortest` and `longest` tokens."""
+
+    def __init__(self, shortest: int, longest: int):
+        self._shortest = shortest
+        self._longest = longest
+
+    def outlook(self, sequence: Sequence, most: int) -> Outlook:
+        guess, match_length = look_up(sequence.tokens, self._shortest, self._longest, most)
+        return Outlook(len(guess), match_length, guess.tolist())
 
 
 def look_up(tokens: Ids, least: int, most: int, count: int) -> tuple[Ids, int]:

@@ -2,12 +2,10 @@
 the real ones, and knows where prompts part."""
 
 from collections import OrderedDict
-from dataclasses import replace
 from itertools import count
 
 from warmturn.cache.checkpoint import Offers, Rank
 from warmturn.cache.ending import Ending
-from warmturn.cache.held_state import HeldState
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import Layout
 from warmturn.cache.policies.lru import Lru
@@ -28,9 +26,7 @@ class History:
         self._groups = groups
         layout = Layout(1, recurrent_bytes=_CHECKPOINT_TOKENS * groups.outline.has_checkpoints)
         store = CountingStore(layout, _REMEMBERED_TOKENS)
-        self._cache = PrefixCache(
-            layout, [HeldState("ideal", layout, store, Lru())], _REMEMBERED_TOKENS // 4
-        )
+        self._cache = PrefixCache(layout, store, Lru(), _REMEMBERED_TOKENS // 4)
         self._conversations: OrderedDict[Turn, int] = OrderedDict()
         self._numbers = count(1)
 
@@ -46,8 +42,7 @@ class History:
 
     def add(self, turn: Turn, line: TokenKeys, computed: int, offers: Offers) -> None:
         match = self._match(line, computed)
-        match = replace(match, tier=None, resume=min([match.held, *offers]))
-        lease, _ = self._cache.acquire(match, line.salt, turn)
+        lease = self._cache.acquire_full_kv(match, min([match.held, *offers]), line.salt, turn)
         self._cache.commit(lease, line.ids[:computed], dict.fromkeys(offers, Rank.END))
         self._cache.release(lease)
 

@@ -18,7 +18,7 @@ from warmturn.integrations.vllm.weights import WeightsWatch
 from warmturn.kernels.step import Ints
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.folder import DiskFolder
-from warmturn.offload.manager import FLUSH_S, TIMED_TOKENS, OffloadManager
+from warmturn.offload.manager import FLUSH_S, OffloadManager
 from warmturn.offload.opening import open_tiers
 from warmturn.offload.options import TierOptions
 from warmturn.offload.tier import RETRY_S, TierContext
@@ -46,7 +46,7 @@ class _Pins:
 
 @dataclass(frozen=True)
 class _Visit:
-    line: TokenKeys
+    keys: TokenKeys
     turns: dict[TierIndex, Turn]
     loads: Loads
 
@@ -68,9 +68,9 @@ class Worker:
         self._is_outdated = False  # its keys are those of weights that have changed
         self._groups, self._mailbox, self._folder = groups, context.mailbox, folder
         self._pins = _Pins()
-        self.lower = OffloadManager(self._pins, codec, context, None, "store")
-        open_tiers(self.lower, options, folder)
-        for tier in self.lower.tiers:  # a thread of vLLM's that is held up holds up its others
+        tiers = open_tiers(options, folder, codec, context)
+        self.offload = OffloadManager(tiers, self._pins, codec, context)
+        for tier in self.offload.tiers:  # a thread of vLLM's that is held up holds up its others
             tier.writer.give_way()
         self._copier = context.make_workers("copier", 1) if verifies_first else None
         self._visits: dict[str, _Visit] = {}
@@ -100,7 +100,7 @@ class Worker:
         self._mailbox.post(partial(setattr, self, "_is_closing", True))
         if self._thread.is_alive():
             self._thread.join(2 * FLUSH_S)
-        self.lower.close()
+        self.offload.close()
         if self._copier:
             self._copier.close()
         if self._folder:
@@ -110,8 +110,8 @@ class Worker:
 
     def work(self) -> None:
         """Does all that can be done without waiting."""
-        self.lower.poll()
-        self._is_hurried = self._is_hurried and self.lower.hurry()
+        self.offload.poll()
+        self._is_hurried = self._is_hurried and self.offload.hurry()
         for loads in list(self._busy):
             loads.advance()
             if not loads.is_busy:
@@ -119,8 +119,8 @@ class Worker:
         for number in [number for number, pages in self._pins.pages.items() if not pages]:
             del self._pins.pages[number]
             self._replies.put(m.Copied(number))
-        tiers = {tier.name: tier.status() for tier in self.lower.tiers}
-        if (status := m.Status(self._orders, self.lower.pending, tiers)) != self._status:
+        tiers = self.offload.status()
+        if (status := m.Status(self._orders, self.offload.pending_writes, tiers)) != self._status:
             self._status = status
             self._replies.put(status)
 
@@ -132,7 +132,7 @@ class Worker:
                     self._mailbox.wait(RETRY_S)
             for visit in self._visits.values():
                 visit.loads.drop()
-            self.lower.flush()
+            self.offload.flush()
         except Exception as error:  # vLLM would wait for ever, or go on with blocks half written
             self._fault = error
 
@@ -158,7 +158,7 @@ class Worker:
             case m.Arrive():
                 self._arrive(order)
             case m.Extend():
-                self._visits[order.request_id].line.extend(order.ids)
+                self._visits[order.request_id].keys.extend(order.ids)
             case m.Look() if self._is_outdated:
                 pass
             case m.Store() if self._is_outdated:
@@ -172,30 +172,31 @@ class Worker:
             case m.Leave():
                 visit = self._visits.pop(order.request_id)
                 visit.loads.drop()
-                ids, salt = visit.line.ids[: order.computed], visit.line.salt
-                for shelf, turn in visit.turns.items():
-                    shelf.cache.end(turn, ids, salt, order.ending, order.at_s)
+                ids, salt = visit.keys.ids[: order.computed], visit.keys.salt
+                for index, turn in visit.turns.items():
+                    index.cache.end(turn, ids, salt, order.ending, order.at_s)
             case m.Prefilled(tokens, took_s):
-                if tokens >= TIMED_TOKENS:
-                    self.lower.planner.prefill.note(tokens, took_s, self.lower.context.clock())
+                self.offload.note_prefill(tokens, took_s)
             case m.Hurry():
                 self._is_hurried = True
             case m.Reset():
                 self._weights.note_reset()
             case m.Clear():  # a remote tier's records are other servers' too
                 self._is_outdated = False
-                for tier in self.lower.local:
+                for tier in self.offload.local_tiers:
                     tier.clear()
 
     def _arrive(self, order: m.Arrive) -> None:
-        line = TokenKeys(order.prompt, order.salt, self._groups.paging, order.inputs)
-        start = self._groups.floor(len(line.ids) - 1)
+        keys = TokenKeys(order.prompt, order.salt, self._groups.paging, order.inputs)
+        start = self._groups.floor(len(keys.ids) - 1)
         turns = {
-            shelf: shelf.cache.begin(line.ids, line.salt, start, order.at_s)
-            for shelf in self.lower.shelves
+            tier.index: tier.index.cache.begin(keys.ids, keys.salt, start, order.at_s)
+            for tier in self.offload.local_tiers
         }
-        loads = Loads(line, self.lower, self._groups, self._copier, self._replies.put)
-        self._visits[order.request_id] = _Visit(line, turns, loads)
+        loads = Loads(
+            keys, self.offload, self._groups, self._copier, self._mailbox.post, self._replies.put
+        )
+        self._visits[order.request_id] = _Visit(keys, turns, loads)
 
     def _engage(self, request_id: str) -> Loads:
         loads = self._visits[request_id].loads
@@ -203,15 +204,15 @@ class Worker:
         return loads
 
     def _store(self, visit: _Visit, order: m.Store) -> None:
-        line, end = visit.line, max(order.offers)
+        keys, end = visit.keys, max(order.offers)
         visit.loads.drop()  # what it has staged, if vLLM has done without
-        for tier in self.lower.local:
-            tier.shelf.keep(visit.turns[tier.shelf], line, order.offers)
+        for tier in self.offload.local_tiers:
+            tier.index.add_checkpoints(visit.turns[tier.index], keys, order.offers)
             tier.check_fit(end)
-        addresses = dict.fromkeys(line.pages(StateClass.FULL, 0, end))
+        addresses = dict.fromkeys(keys.pages(StateClass.FULL, 0, end))
         for position in order.offers:
-            addresses |= dict.fromkeys(self._groups.checkpoint(line, position))
+            addresses |= dict.fromkeys(self._groups.checkpoint(keys, position))
         page_of: Callable[[RecordAddress], Ints] = partial(self._groups.page, order.tables)
         self._pins.store, self._pins.pages[order.number] = order.number, 0
         # What a remote tier turns out to have lost goes with the conversation's next store.
-        self.lower.store(line, addresses, page_of, if_gone=lambda: None)
+        self.offload.store(keys, list(addresses), page_of, if_gone=lambda: None)

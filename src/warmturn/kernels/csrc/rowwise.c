@@ -153,9 +153,14 @@ static void logsumexp_row(const void *context, const step *s, i64 row) {
   if (op->softcap)
     for (i64 i = 0; i < n; i++) x[i] = tanhf(x[i] / op->softcap) * op->softcap;
   for (i64 i = n; i % LANES; i++) x[i] = -INFINITY;  // the row's padding
-  vec tops = splat(-INFINITY);
-  for (i64 i = 0; i < n; i += LANES) tops = vmax(tops, load(x + i));
-  float top = max_lanes(tops);
+  float top = -INFINITY;
+  i64 best = 0;  // at first, the start of the span that has the first largest value
+  for (i64 start = 0; start < n; start += 512) {
+    vec tops = splat(-INFINITY);
+    for (i64 i = start; i < min(n, start + 512); i += LANES) tops = vmax(tops, load(x + i));
+    if (max_lanes(tops) > top) top = max_lanes(tops), best = start;
+  }
+  while (best < n - 1 && x[best] != top) best++;
   double total = 0;
   for (i64 start = 0; start < n; start += 1024) {  // short float sums keep the error small
     vec part = {0};
@@ -163,7 +168,9 @@ static void logsumexp_row(const void *context, const step *s, i64 row) {
       part += exp_negative(load(x + i) - top);
     total += sum_lanes(part);
   }
-  *row_of(&op->out, row) = (float)(top + log(total));
+  float *out = row_of(&op->out, row);
+  out[0] = (float)(top + log(total));
+  out[1] = (float)best;
 }
 
 OP(logsumexp) { for_rows(logsumexp_row, op, s, s->outputs, op->x.width); }

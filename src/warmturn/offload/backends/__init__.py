@@ -1,4 +1,7 @@
-"""Where a lower tier's records are. Each back end maps names to bytes, and checks nothing."""
+"""Where a tier's records are kept. A back end maps names to bytes, and checks nothing.
+
+`host.py` and `disk.py` are the local back ends. `remote/` has the others, and says how to add one.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,38 +12,52 @@ from warmturn.kernels.step import Bytes
 
 
 class Backend(Protocol):
-    """Called from several threads. A fault is an `OSError`: a `ConnectionError` if nothing at all
-    is likely to work for now."""
+    """A store of immutable records. Its methods may block, and are called from several threads.
 
-    def has(self, names: Sequence[str]) -> list[bool]: ...
+    A method raises `OSError` on a fault, and the request then recomputes. If nothing is likely to
+    work for now it raises `ConnectionError`, and the tier is left alone until `has` works again.
+    Records are arrays of `uint8`. Their checksums are verified by the caller.
+    """
+
+    def has(self, names: Sequence[str]) -> list[bool]:
+        """Says for each name whether its record is there."""
 
     def read(self, sizes: Mapping[str, int]) -> Iterator[Bytes | None]:
-        """Takes names, with the size that each should have. Each is valid until the next."""
+        """Yields the record of each name in order, or None if it is not there.
 
-    def write(self, records: Mapping[str, Bytes]) -> None: ...
+        `sizes` gives the bytes that each should have. A record need stay valid only until the next
+        is yielded, so one buffer can serve them all.
+        """
 
-    def delete(self, names: Sequence[str]) -> None: ...
+    def write(self, records: Mapping[str, Bytes]) -> None:
+        """Stores each record under its name."""
+
+    def delete(self, names: Sequence[str]) -> None:
+        """Deletes those records. A name that is not there is no fault."""
 
 
 class LocalBackend(Backend, Protocol):
-    """One that this server has to itself."""
+    """A back end that this server has to itself. The tier's policy decides what it keeps."""
 
-    used_bytes: Counter[str]  # by the first letter of a name, which is its class
+    used_bytes: Counter[str]  # By the first letter of a name, which is its state class.
 
     def opened(self, name: str) -> AbstractContextManager[Callable[[list[Bytes]], bool]]:
-        """Gives a read into pieces that never waits. It says whether the record filled them."""
+        """Gives a function that reads the record into buffers without ever waiting for I/O.
+
+        The function returns whether the record filled them exactly.
+        """
 
     def names(self) -> list[str]:
-        """What it began with."""
+        """The records that an earlier run has left."""
 
     def claim(self, names: Sequence[str]) -> None:
-        """These now stay until they are deleted. Others may go whenever room is needed."""
+        """Keeps those records of an earlier run. Unclaimed ones go whenever room is needed."""
 
-    def take_stock(self) -> None:
-        """Done before any change."""
+    def scan(self) -> None:
+        """Counts what is there. It is called once, before any change."""
 
     def pushed_out(self) -> list[str]:
-        """What has gone to make room since the last call."""
+        """The unclaimed records that it has deleted since the last call."""
 
     def room_bytes(self) -> float:
         """The most that it can hold for now."""

@@ -19,8 +19,8 @@ _KEPT_BUFFER_BYTES = 16 << 20
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 
 
-class Disk:
-    """Only one thread may change it."""
+class DiskBackend:
+    """The disk tier's records. Many threads may read it, but only one may change it."""
 
     def __init__(self, folder: DiskFolder, fingerprint: bytes, capacity_bytes: int):
         self._folder, self._size_bytes = folder, capacity_bytes
@@ -37,13 +37,13 @@ class Disk:
     def names(self) -> list[str]:
         try:
             files = [file for file in self._folder.files() if not file.endswith(UNFINISHED)]
-        except OSError:  # `take_stock` will say why
+        except OSError:  # `scan` will say why
             return []
         ours = self._ours(files)
         self.of_other_models = len(files) - len(ours)
         return ours
 
-    def take_stock(self) -> None:
+    def scan(self) -> None:
         entries = least_useful_first(list(self._folder.entries()))
         for entry in entries:
             self._account(entry.file, entry.size_bytes)
@@ -97,7 +97,7 @@ class Disk:
                 OrderedDict(),
                 Counter(dict.fromkeys(CLASSES, 0)),
             )
-            self.take_stock()
+            self.scan()
         for name, record in records.items():
             file, path = self._prefix + name, self._path + name
             if not self._make_room(_in_blocks(len(record)) - self._sizes.get(file, 0)):

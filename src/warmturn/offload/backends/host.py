@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 from warmturn.kernels.step import Bytes
 
 
-class Host:
+class HostBackend:
+    """The host tier's records, in a dictionary."""
+
     def __init__(self) -> None:
         self._records: dict[str, Bytes] = {}
         self.used_bytes: Counter[str] = Counter()
@@ -44,8 +46,8 @@ class Host:
     def claim(self, names: Sequence[str]) -> None:
         """It begins empty, so all that it has is claimed."""
 
-    def take_stock(self) -> None:
-        """Likewise."""
+    def scan(self) -> None:
+        """It begins empty, so there is nothing to count."""
 
     def pushed_out(self) -> list[str]:
         return []

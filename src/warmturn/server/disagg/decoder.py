@@ -39,7 +39,7 @@ class DecodeRole:
         self._key = key or secrets.token_urlsafe()
         assert loaded.transfers
         self._engine, self._transfers = engine, loaded.transfers
-        self._peers = [each.lower.peer for each in loaded.residencies if each.lower.peer]
+        self._peers = [each.offload.peer for each in loaded.all_parts if each.offload.peer]
         headers = {"authorization": f"Bearer {key}"} if key else {}
         self._orders = httpx.AsyncClient(
             headers=headers,
@@ -68,12 +68,14 @@ class DecodeRole:
     ) -> AsyncIterator[AcceptedRequest]:
         """Within it, the peer tier has all of the prompt that is lacking but its last token."""
         engine, request = self._engine, accepted.request
-        ids, salt, sides = accepted.prompt[:-1], request.cache_salt, engine.loaded.residencies
-        match, *draft = await engine.ask(lambda _: [each.cache.lookup(ids, salt) for each in sides])
+        ids, salt, sides = accepted.prompt[:-1], request.cache_salt, engine.loaded.all_parts
+        match, *draft = await engine.ask(
+            lambda _: [each.cache.prefix_cache.lookup(ids, salt) for each in sides]
+        )
         if match.resume == len(ids) or request.score_prompt:
             yield accepted
             return
-        fingerprints = [each.lower.codec.fingerprint.hex() for each in sides]
+        fingerprints = [each.offload.codec.fingerprint.hex() for each in sides]
         offers = dict(request.prompt.boundaries)
         order = Order(fingerprints[0], ids.tolist(), salt, offers, match.held)
         if draft:

@@ -60,7 +60,7 @@ class PrefillRole:
         async def prefill(request: Request) -> Response:
             order = await _read(request, Order)
             check(len(order.salt or ""), _SALT_CHARACTERS, "characters", "salt")
-            if order.fingerprint != loaded.residency.lower.codec.fingerprint.hex():
+            if order.fingerprint != loaded.parts.offload.codec.fingerprint.hex():
                 raise RequestError("the prefill worker has other weights, or another KV dtype")
             offers = {at: r for at, r in order.boundaries.items() if 0 < at <= len(order.prompt)}
             prompt, sampling = (
@@ -96,8 +96,8 @@ class PrefillRole:
         self, order: Order, accepted: AcceptedRequest, receive: Receive
     ) -> AsyncIterator[bytes]:
         engine, limits = self._engine, self._engine.loaded.limits
-        line, gone = TokenKeys(accepted.prompt, order.salt), asyncio.create_task(_hang_up(receive))
-        shares = await asyncio.to_thread(lambda: list(self._shares(order, line)))
+        keys, gone = TokenKeys(accepted.prompt, order.salt), asyncio.create_task(_hang_up(receive))
+        shares = await asyncio.to_thread(lambda: list(self._shares(order, keys)))
 
         async def until(task: asyncio.Future[T]) -> AsyncIterator[bytes]:
             while not task.done():
@@ -138,14 +138,14 @@ class PrefillRole:
             self._held = [each for each in self._held if each is not records]
             engine.call(lambda _: tell_each(PeerTier.unwant))
 
-    def _shares(self, order: Order, line: TokenKeys) -> Iterator[tuple[str, PeerTier, list[str]]]:
+    def _shares(self, order: Order, keys: TokenKeys) -> Iterator[tuple[str, PeerTier, list[str]]]:
         """What is lacking of the model's state, and of the drafter's if both have the same."""
         asked = (order.fingerprint, order.held), (order.draft_fingerprint, order.draft_held)
-        sides = zip(PREFIXES, self._engine.loaded.residencies, asked, strict=False)
-        for prefix, residency, (fingerprint, held) in sides:
-            codec, peer = residency.lower.codec, residency.lower.peer
+        sides = zip(PREFIXES, self._engine.loaded.all_parts, asked, strict=False)
+        for prefix, parts, (fingerprint, held) in sides:
+            codec, peer = parts.offload.codec, parts.offload.peer
             if peer and fingerprint == codec.fingerprint.hex():
-                yield prefix, peer, lacking(codec.geometry.layout, line, held, len(line.ids))
+                yield prefix, peer, lacking(codec.geometry.layout, keys, held, len(keys.ids))
 
 
 def _is_here(peer: str) -> bool:

@@ -26,7 +26,13 @@ _NOT_FOUND = -704
 _TIMEOUT_S = 2.0
 
 
-class Mooncake:
+def connect(url: str, prefix: str, largest_batch_bytes: int) -> "MooncakeBackend":
+    return MooncakeBackend(url, prefix, largest_batch_bytes)
+
+
+class MooncakeBackend:
+    """A client of Mooncake Store. It joins the store when it is first used."""
+
     def __init__(self, url: str, prefix: str, most_bytes: int):
         """`most_bytes` is the most that one call moves."""
         parts, self._prefix = urlsplit(url), prefix

@@ -12,6 +12,8 @@ def test_invariants_hold_after_every_step(first_seed):
         print("seed", seed)
         simulation = Simulation(seed)
         simulation.run()
-        seen += simulation.reused + simulation.causes + simulation.scheduler.counters
+        seen += simulation.reused + simulation.causes + simulation.counters
     assert all(seen[each] for each in ("device", "preemptions", "prefetched_tokens"))
+    assert all(seen[f"complete {each}"] for each in ("IDLE_PREFILL", "AUDIT"))
+    assert all(seen[each] for each in ("draft_prefill_tokens", "draft_moved_bytes", "guesses"))
     assert seen["host"] + seen["remote"]

@@ -16,7 +16,13 @@ TIMEOUT_S = 2.0  # of silence
 _SEND_BYTES = 128 << 10
 
 
-class Redis:
+def connect(url: str, prefix: str, largest_batch_bytes: int) -> "RedisBackend":
+    return RedisBackend(url, prefix)
+
+
+class RedisBackend:
+    """A record is one string value, under the prefix and its name."""
+
     def __init__(self, url: str, prefix: str):
         self._prefix = prefix
         self._client: Any = redis.Redis.from_url(

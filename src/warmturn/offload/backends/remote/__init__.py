@@ -1,0 +1,37 @@
+"""Remote stores. `--remote-cache SCHEME://...` is served by the module `SCHEME.py` in this folder.
+
+To add a store, write that module. It needs one function, which returns a `Backend`:
+
+    def connect(url: str, prefix: str, largest_batch_bytes: int) -> Backend
+
+`prefix` goes before every name, and keeps models apart. No call moves more than
+`largest_batch_bytes`. `connect` raises `ValueError` for a malformed URL, and must not wait for the
+network, because the server starts even while its store is down. The module is imported only when
+its scheme is used, so it may import an optional dependency.
+"""
+
+import importlib
+import pkgutil
+
+from warmturn.errors import SetupError
+from warmturn.offload.backends import Backend
+
+_TLS_SCHEMES = {"rediss": "redis"}  # These are served by the module of the plain scheme.
+
+
+def schemes() -> list[str]:
+    return sorted([*(module.name for module in pkgutil.iter_modules(__path__)), *_TLS_SCHEMES])
+
+
+def connect(url: str, prefix: str, largest_batch_bytes: int) -> Backend:
+    """Makes the back end that the URL's scheme names."""
+    scheme = url.partition(":")[0]
+    name = _TLS_SCHEMES.get(scheme, scheme)
+    try:
+        module = importlib.import_module(f"{__name__}.{name}")
+        backend: Backend = module.connect(url, prefix, largest_batch_bytes)
+    except ImportError as error:
+        raise SetupError(f"{scheme}:// needs the extra [{name}]: {error}") from error
+    except (ValueError, TypeError):  # The message may quote part of a password.
+        raise SetupError("--remote-cache has a malformed address, or an unknown option") from None
+    return backend
