@@ -19,6 +19,8 @@ def well_formed(text: str) -> str:
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool that the model may call, whichever API defined it."""
+
     name: str  # as the model sees it, with any namespace
     description: str | None = None
     parameters: Json | None = None  # a JSON schema
@@ -37,6 +39,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call, with its arguments parsed."""
+
     id: str
     name: str
     arguments: Json
@@ -48,6 +52,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a conversation, whichever API it came from."""
+
     role: str
     content: str = ""
     reasoning: str = ""

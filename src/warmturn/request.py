@@ -106,6 +106,8 @@ class Extent:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt's tokens, and where its messages lie among them."""
+
     token_ids: Sequence[int]
     boundaries: Offers = field(default_factory=dict)  # between messages
     extents: Sequence[Extent] = ()
@@ -118,11 +120,15 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Hint:
+    """A client's word on when its conversation will be back."""
+
     return_in_s: float  # infinite if the conversation is finished
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt, with how to generate from it and how to cache it."""
+
     prompt: Prompt
     sampling: Sampling
     cache_salt: str | None = None

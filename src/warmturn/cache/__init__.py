@@ -1,1 +1,1 @@
-"""The cache core: which state is where, and what to give up. No tensors, I/O or threads."""
+"""The prefix cache and its eviction policies. It has no tensors, I/O, threads or clock."""

@@ -6,6 +6,8 @@ Stop = Literal["tool", "stop", "length", "abort", "unknown"]
 
 
 class Ending(NamedTuple):
+    """How a reply ended. A tool call, for example, means that the next turn is coming soon."""
+
     stop: Stop = "unknown"
     has_text: bool = False  # beside its reasoning and its calls
     reply_tokens: int = 0

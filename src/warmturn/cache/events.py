@@ -15,6 +15,8 @@ and if they went, None. With no addresses, the tier has been cleared."""
 
 @dataclass(frozen=True)
 class Event:
+    """Records that were stored in a tier or removed from it, or the clearing of that tier."""
+
     kind: Literal["stored", "removed", "cleared"]
     tier: str
     addresses: list[RecordAddress]  # of one class; if they came, each follows the one before

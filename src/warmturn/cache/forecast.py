@@ -1,7 +1,7 @@
-"""Which turn each request follows, and from that, when and where the next will come.
+"""Learns when conversations come back, and how much of their history they come back with.
 
-It needs no names: a request follows the last turn that ran through the place where it departs.
-Where prompts have parted before, it is the fork that has had a return instead.
+It needs no conversation ids: a request follows the last turn that ran through the node at which it
+departs from the tree. Where prompts have parted before, the return is credited to that fork.
 """
 
 import math
@@ -19,6 +19,7 @@ _CHANCE_SHARE = 1 / 32
 
 
 def latest_s(return_in_s: float) -> float:
+    """How long a conversation is waited for, when its client has said `return_in_s`."""
     return return_in_s * (1 + _GRACE_SHARE) + _GRACE_S
 
 
@@ -29,8 +30,12 @@ def _is_chance(earlier: Turn, node: Node) -> bool:
 
 
 class Forecast:
+    """What the `adaptive` policy and the prefetcher know of the future."""
+
     def __init__(self) -> None:
-        self.returns, self.rewinds, self._pauses = Returns(), Rewinds(), Pauses()
+        self.returns = Returns()
+        self.rewinds = Rewinds()
+        self._pauses = Pauses()
         self.now_s = 0.0  # of the last thing that it was told
 
     def begin(self, turn: Turn, node: Node) -> Turn | None:
@@ -47,7 +52,8 @@ class Forecast:
         self.returns.close(wait, self.now_s, has_returned=turn.is_request)
         if not turn.is_request:
             turn.habit = replace(earlier.habit, wait=None)
-            turn.ending, turn.due_s = earlier.ending, earlier.due_s
+            turn.ending = earlier.ending
+            turn.due_s = earlier.due_s
         else:
             # A prompt that is all known still runs its last id.
             self.rewinds.note(earlier, max(1, min(node.end, turn.prompt - 1)))
@@ -80,7 +86,8 @@ class Forecast:
                 self.part(node)
 
     def rate(self, turn: Turn) -> tuple[float, float]:
-        """Of its returns, for each second that it is waited for; and until when that holds."""
+        """The turn's expected returns for each second that it is kept, and the time until which
+        that estimate holds."""
         assert turn.habit.wait
         if turn.due_s and self.now_s < turn.due_s[1]:
             left_s = max(turn.due_s[0] - self.now_s, _GRACE_S)

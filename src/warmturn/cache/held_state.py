@@ -246,7 +246,9 @@ class HeldState:
             or upper.turn is not node.turn
         ):
             return False
-        mark.node, above.checkpoint, state.checkpoint = upper, mark, None
+        mark.node = upper
+        above.checkpoint = mark
+        state.checkpoint = None
         self._trim(tree, node, 1 << 62)
         self.policy.revise(mark.turn, [])
         return True

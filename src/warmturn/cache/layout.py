@@ -5,6 +5,9 @@ from enum import StrEnum
 
 
 class StateClass(StrEnum):
+    """The kinds of state that layers keep: full-attention KV, sliding-window KV, and recurrent
+    state."""
+
     FULL = "full"
     WINDOW = "window"
     RECURRENT = "recurrent"
@@ -21,7 +24,11 @@ class Heads:
 
 @dataclass(frozen=True)
 class Layout:
-    """The core counts in ids: an id is one token in the server, and a block of them in a trace."""
+    """How many bytes of each class of state a model has.
+
+    The prefix cache counts in ids. An id is one token in the server, and a block of tokens in some
+    traces.
+    """
 
     full_bytes_per_token: int
     window_bytes_per_token: int = 0

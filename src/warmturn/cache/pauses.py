@@ -16,6 +16,8 @@ _KEPT = 1 - 1 / 256  # of the past, at each fit
 
 
 class Pauses:
+    """A running linear regression of the log of a turn's pause on its conversation's past."""
+
     def __init__(self) -> None:
         self._moments = np.zeros((_TERMS, _TERMS + 1))  # of the terms, with them and the pause
         self._weights = [0.0] * _TERMS
@@ -26,14 +28,15 @@ class Pauses:
         self._rows.append(row := (*_terms(turn), log_pause(pause_s)))
         late = row[-1] - sum(map(mul, self._weights, row))
         if len(self._rows) == _RETURNS_PER_FIT:
-            rows, self._rows = np.array(self._rows), []
+            rows = np.array(self._rows)
+            self._rows = []
             self._moments = _KEPT * self._moments + np.einsum("ra,rb->ab", rows[:, :-1], rows)
             squares, products = self._moments[:, :-1], self._moments[:, -1]
             self._weights = np.linalg.solve(squares + np.eye(_TERMS), products).tolist()
         return late
 
     def guess(self, turn: Turn) -> float:
-        """Its log."""
+        """The expected log of the pause after this turn."""
         guess: float = sum(map(mul, self._weights, _terms(turn)))
         return guess
 

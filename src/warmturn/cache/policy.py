@@ -1,4 +1,4 @@
-"""What a tier asks of its policy, and what the policy may ask of the tier."""
+"""The interface between the prefix cache and its eviction policy."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,6 +11,8 @@ from warmturn.cache.turn import Turn
 
 
 class CacheView(Protocol):
+    """What a policy may ask of the cache."""
+
     layout: Layout
     capacity_bytes: int
 
@@ -18,13 +20,14 @@ class CacheView(Protocol):
 
 
 class EvictionPolicy(ABC):
-    """Told of every checkpoint in one tier, it names the one to give up."""
+    """Hears of every checkpoint in one cache, and names the one to evict."""
 
     view: CacheView
     forecast: Forecast
 
     def attach(self, view: CacheView, forecast: Forecast) -> None:
-        self.view, self.forecast = view, forecast
+        self.view = view
+        self.forecast = forecast
 
     def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
         """Whether to take a checkpoint that is on offer, room allowing."""
@@ -32,15 +35,15 @@ class EvictionPolicy(ABC):
 
     @abstractmethod
     def add(self, checkpoint: Checkpoint) -> None:
-        """It is new, or has just been used."""
+        """The checkpoint is new, or has just been used."""
 
     @abstractmethod
     def remove(self, checkpoint: Checkpoint) -> None: ...
 
     def revise(self, turn: Turn, taken: list[Checkpoint]) -> None:  # noqa: B027
-        """There is news of the turn, whose line now has those checkpoints too."""
+        """Something about the turn has changed, and those checkpoints now belong to it."""
 
     @abstractmethod
     def victim(self, below: float = math.inf) -> Checkpoint | None:
-        """What to give up, if anything is known to save fewer tokens than that for each byte and
-        second. Running requests set no bound, and must be able to displace every checkpoint."""
+        """The checkpoint to evict, if any is known to save fewer than `below` tokens for each byte
+        and second. A request sets no bound, and must be able to evict every checkpoint."""

@@ -8,12 +8,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Divergence:
+    """The first token, and its message, at which a prompt differs from its conversation's last."""
+
     token: int
     message: int | None  # None for a prompt without messages
 
 
 @dataclass(frozen=True)
 class Report:
+    """The cache report of one request."""
+
     reused: dict[str, int]  # tokens by tier
     computed: dict[str, int]  # tokens by cause
     exact: bool = True

@@ -33,11 +33,15 @@ _HALF_LIFE = 1 << 15  # in waits
 
 @dataclass(eq=False, slots=True)
 class Absence:
+    """One wait for a conversation or a fork to be asked for again."""
+
     since_s: float
     traits: Traits
 
 
 class Returns:
+    """A survival model of absences, which is fitted again as more are seen."""
+
     def __init__(self) -> None:
         self._open: dict[Absence, int] = {}  # oldest first, with their rows
         self._rows: dict[Traits, int] = {}
@@ -90,7 +94,9 @@ class Returns:
 
     def _fit(self, now_s: float) -> None:
         self._closed *= 0.5 ** ((self._waits - self._fitted_waits) / _HALF_LIFE)
-        self._fitted_waits, self._factors, self._rates = self._waits, [], {}
+        self._fitted_waits = self._waits
+        self._factors = []
+        self._rates = {}
         given_up, returned = self._closed[:, : len(self._rows)].copy()
         ages_s = now_s - np.array([wait.since_s for wait in self._open])
         bins = np.maximum(0, np.searchsorted(_EDGES_S, ages_s, "right") - 1)

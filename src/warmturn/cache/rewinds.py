@@ -15,6 +15,7 @@ _HALF_LIFE = 4096  # in returns
 
 
 def depth(turn: Turn, position: int) -> float:
+    """How far back into a turn a position lies, on the scale described above."""
     if position >= turn.end:
         return 0
     if position >= turn.prompt:
@@ -33,6 +34,8 @@ def keeps(turn: Turn, position: int) -> float:
 
 
 class Rewinds:
+    """A histogram of how far back into the last turn the next prompt departs."""
+
     def __init__(self) -> None:
         self._counts = _PRIOR.copy()
 
@@ -42,6 +45,6 @@ class Rewinds:
             self._counts = [(a + b) / 2 for a, b in zip(self._counts, _PRIOR, strict=True)]
 
     def shares(self) -> list[float]:
-        """Of the returns that went no deeper than each depth."""
+        """For each depth, the share of prompts that went back no further."""
         total = sum(self._counts)
         return [count / total for count in accumulate([*self._counts, 0])]

@@ -1,4 +1,4 @@
-"""What the core asks of whatever holds a tier's bytes."""
+"""What the prefix cache asks of whatever holds its bytes."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -20,7 +20,8 @@ class Span:
 
 
 class SpanStore(Protocol):
-    """Spans passed to `split`, `join`, `renew` and `drop` are spent, and must not be used again."""
+    """Holds the bytes of a prefix cache. A span that is passed to `split`, `join`, `renew` or
+    `drop` is spent, and must not be used again."""
 
     @property
     def free_bytes(self) -> int: ...
@@ -29,7 +30,7 @@ class SpanStore(Protocol):
         """How much must be free for `keep`."""
 
     def keep(self, source: Any, state_class: StateClass, start: int, end: int) -> Span:
-        """Holds on to state that a request has computed. `source` is opaque to the core."""
+        """Holds on to state that a request has computed. `source` is opaque to the cache."""
 
     def split(self, span: Any, at: int) -> tuple[Span, Span]: ...
 
@@ -42,7 +43,7 @@ class SpanStore(Protocol):
 
 
 class EmptyStore:
-    """Its spans hold nothing."""
+    """A base for stores whose spans hold nothing."""
 
     def keep(self, source: object, state_class: StateClass, start: int, end: int) -> Span:
         return Span(state_class, start, end)

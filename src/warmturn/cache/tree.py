@@ -25,6 +25,8 @@ _SHORTCUT_NODES = 64
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A run of ids, from position `start` to `end`, that prompts have in common."""
+
     ids: bytes
     start: int
     end: int
@@ -132,9 +134,12 @@ class Tree:
         assert node.parent
         offset = (at - node.start) * _ID_BYTES
         upper = Node(node.ids[:offset], node.start, at, node.parent, node.key)
-        upper.pins, upper.turn = node.pins, node.turn
+        upper.pins = node.pins
+        upper.turn = node.turn
         node.parent.children[node.key] = upper
-        node.ids, node.start, node.parent = node.ids[offset:], at, upper
+        node.ids = node.ids[offset:]
+        node.start = at
+        node.parent = upper
         node.key = node.ids[:_ID_BYTES]
         upper.children[node.key] = node
         if self._holder:
@@ -155,7 +160,9 @@ class Tree:
             if not self._holder.can_fuse(upper, node):
                 return
             self._holder.fuse(upper, node)
-        node.ids, node.start, node.key = upper.ids + node.ids, upper.start, upper.key
+        node.ids = upper.ids + node.ids
+        node.start = upper.start
+        node.key = upper.key
         node.parent = upper.parent
         upper.parent.children[node.key] = node
         upper.parent = None

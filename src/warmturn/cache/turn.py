@@ -13,7 +13,7 @@ def log_pause(pause_s: float) -> float:
 
 @dataclass(eq=False, slots=True)
 class Habit:
-    """What comes back again and again: a conversation, or a place where prompts part."""
+    """The pattern of returns of a conversation, or of a place where prompts part."""
 
     wait: Absence | None = None
     returns: int = 0
@@ -42,7 +42,7 @@ class Habit:
 
 @dataclass(eq=False, slots=True)
 class Turn:
-    """Positions count ids."""
+    """One request, as the forecast and the policies see it. Positions count ids."""
 
     start: int  # of what the next prompt may well write otherwise, such as the generation prompt
     prompt: int

@@ -64,7 +64,8 @@ class BackgroundQueue:
 
     def pause(self, now_s: float, offloads: bool = False) -> None:
         """Frees the active task's pages. It stays in the queue."""
-        task, self.active = self.active, None
+        task = self.active
+        self.active = None
         if task and task.computes:
             self._cache.end(task.sequence, None, now_s, offloads)
         elif task:

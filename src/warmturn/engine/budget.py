@@ -1,4 +1,4 @@
-"""Shares out the memory that is free."""
+"""Divides the free memory among the weights, the KV cache, a drafter and the bookkeeping."""
 
 from dataclasses import dataclass
 
@@ -31,6 +31,8 @@ _DRAFTER_SLACK = 1.25  # the two pools evict apart, and the drafter's should not
 
 @dataclass(frozen=True)
 class Budget:
+    """The sizes that `share_out` has chosen."""
+
     pool_bytes: int
     draft_share: float  # a drafter gets that much of each tier, on top
     ring_bytes: int
@@ -38,6 +40,7 @@ class Budget:
 
 
 def capacity(model: ModelSpec, options: EngineOptions, is_drafter: bool = False) -> Capacity:
+    """The largest step that the kernels must be able to run."""
     rows, sequences = options.max_num_batched_tokens, options.max_num_seqs
     longest = options.speculation.longest_draft if options.speculation else 0
     slots = longest + REPLAY_SLOTS * (options.use_replayssm and not is_drafter)
@@ -64,6 +67,7 @@ def share_out(
     device: torch.device,
     context: int,
 ) -> Budget:
+    """Sizes the KV cache, or raises `SetupError` if the model does not fit."""
     geometry, cuda = model.geometry, device.type == "cuda"
     weight_bytes, share = model.weights.size_bytes, 0.0
     ring_bytes = _ring_bytes(model, capacity(model, options))

@@ -122,7 +122,8 @@ class Choice:
         sequence = self.sequence
         output = Output(self.reply.index, report=sequence.report)
         if self._prompt_scores:
-            output.prompt_scores, self._prompt_scores = self._prompt_scores, []
+            output.prompt_scores = self._prompt_scores
+            self._prompt_scores = []
         if score:
             output.scores.append(score)
         stops = token_id is not None and self._add_token(output, token_id)

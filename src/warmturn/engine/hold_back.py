@@ -22,7 +22,8 @@ class ThrashDetector:
 
     def note(self, report: Report, now_s: float) -> None:
         """Takes the cache report of each request that is admitted."""
-        kept, self._noted_s = _KEPT * self._fading(now_s), now_s
+        kept = _KEPT * self._fading(now_s)
+        self._noted_s = now_s
         self._lost_tokens = kept * self._lost_tokens + report.computed.get("evicted", 0)
         self._computed_tokens = kept * self._computed_tokens + sum(report.computed.values())
 

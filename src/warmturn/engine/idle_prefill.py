@@ -114,7 +114,8 @@ class IdlePrefiller:
                 self._rendering.add_done_callback(lambda _: self._wake())
             if not self._rendering.done():
                 return
-            rendering, self._rendering = self._rendering, None
+            rendering = self._rendering
+            self._rendering = None
             if error := rendering.exception():  # It touched no state, so this costs only time.
                 log.error("Idle work could not be planned", exc_info=error)
             for task in [] if error else rendering.result():

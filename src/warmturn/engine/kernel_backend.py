@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class KernelBackend:
+    """The kernels that the options and the machine allow: native, or the PyTorch reference."""
+
     device: torch.device
     library: Library | None  # None for the reference kernels
     threads: int | None
@@ -33,7 +35,8 @@ class KernelBackend:
     def start(
         self, program: Program, pool: torch.Tensor, capacity: Capacity, beside: Any = None
     ) -> KernelRunner:
-        """It shares threads and weights with a runner that it is started `beside`."""
+        """Loads a model into the kernels. With `beside`, it shares that one's threads and
+        weights."""
         if self.library is None:
             if self.threads:
                 torch.set_num_threads(self.threads)

@@ -54,7 +54,8 @@ class ModelRunner:
     def collect(self) -> list[RunnerOutput]:
         """Returns an output for each chunk of the batch that was last submitted."""
         assert self._submitted
-        (chunks, inputs, logits), self._submitted = self._submitted, None
+        (chunks, inputs, logits) = self._submitted
+        self._submitted = None
         rows = _Rows(logits)
         outputs, first_row = [], 0
         for chunk, given in zip(chunks, inputs, strict=True):

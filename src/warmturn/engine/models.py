@@ -21,6 +21,8 @@ from warmturn.pool.pages import Geometry
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model as its files describe it, before any weight has been read."""
+
     source: Source
     config: ModelConfig
     files: list[Path]

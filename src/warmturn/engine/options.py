@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from warmturn.engine.speculation.config import Speculation, read_speculation
+from warmturn.engine.speculation.config import SpeculativeConfig, read_speculation
 from warmturn.errors import SetupError
 from warmturn.offload.options import TierOptions
 from warmturn.sizes import parse_size
@@ -30,6 +30,8 @@ _RANGES = {
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(TierOptions):
+    """The options of `warmturn serve` and `LLM` that concern the engine. They are checked here."""
+
     device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
@@ -81,7 +83,7 @@ class EngineOptions(TierOptions):
             raise SetupError(f"--role {self.role} needs prefix caching")
 
     @property
-    def speculation(self) -> Speculation | None:
+    def speculation(self) -> SpeculativeConfig | None:
         given = self.speculative_config
         return None if given is None else read_speculation(given)
 

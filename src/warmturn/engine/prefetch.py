@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from warmturn.cache.policies.queue import Queue
+from warmturn.cache.policies.queue import PriorityQueue
 from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.tree import Ids
 from warmturn.cache.turn import Turn
@@ -36,7 +36,7 @@ class Prefetcher:
         self._layout = cache.layout
         self._counters = counters
         self._watched: dict[Hashable, _Watched] = {}  # Oldest first.
-        self._due = Queue[Hashable]()
+        self._due = PriorityQueue[Hashable]()
         counters.update(prefetched_tokens=0)
 
     @property

@@ -16,6 +16,8 @@ _REBUILD = "build the kernels again, with `pip install -e .` in the checkout"
 
 @dataclass(frozen=True)
 class Library:
+    """One build of the C kernels, for one instruction set."""
+
     functions: ctypes.CDLL
     instruction_set: str
 

@@ -37,5 +37,6 @@ class Slabs:
         padded = size_bytes + -size_bytes % 128
         if padded > len(self._rest):
             self._rest = reserve(max(padded, _SLAB_BYTES))
-        taken, self._rest = self._rest[:size_bytes], self._rest[padded:]
+        taken = self._rest[:size_bytes]
+        self._rest = self._rest[padded:]
         return taken

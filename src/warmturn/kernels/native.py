@@ -41,6 +41,8 @@ def _padded(width: int) -> int:
 
 
 class _Step(Structure):
+    """The `step` of csrc/step.h."""
+
     _fields_ = [
         (name, c_int64)
         for name in (
@@ -51,6 +53,8 @@ class _Step(Structure):
 
 
 class NativeRunner:
+    """Compiles a program to C structs, and runs each step in one call without the GIL."""
+
     def __init__(
         self,
         program: Program,
@@ -62,7 +66,8 @@ class NativeRunner:
         beside: Self
         | None = None,  # whose threads and weights it shares, and which must outlive it
     ):
-        self._c, self._has_own_team = library.functions, beside is None
+        self._c = library.functions
+        self._has_own_team = beside is None
         for name in ("start_team", "scratch_floats", "packed_rows", "packed_bytes"):
             getattr(self._c, name).restype = c_int64
         self._rounds_inputs = pool.dtype == torch.bfloat16 and hasattr(self._c, "has_pairs")
@@ -129,7 +134,9 @@ class NativeRunner:
         self._chunks.reshape(-1)[: len(described)] = described
         self._output_rows[:outputs] = output_rows
         np.concatenate([chunk.tokens for chunk in chunks], out=self._tokens[:row])
-        self._step.rows, self._step.outputs, self._step.chunk_count = row, outputs, len(chunks)
+        self._step.rows = row
+        self._step.outputs = outputs
+        self._step.chunk_count = len(chunks)
         self._c.run_step(*self._arguments)
         log_totals, best = self._summaries[:outputs].T
         return Logits(self._logits[:outputs], log_totals, best.astype(np.int32))

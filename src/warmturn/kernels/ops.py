@@ -81,6 +81,8 @@ class Tiles:
 
 
 class Activation(IntEnum):
+    """The activations that `Gate` can apply."""
+
     SILU = 0
     GELU_TANH = 1
     SIGMOID = 2
@@ -286,6 +288,8 @@ Op = (
 
 @dataclass(frozen=True)
 class Program:
+    """A model's forward pass, as a list of ops that any back end can run."""
+
     ops: tuple[Op, ...]
     logits: View
     summary: View  # of each row of logits, as `LogSumExp` gives it

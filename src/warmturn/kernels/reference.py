@@ -37,6 +37,8 @@ class _Coded:
 
 
 class ReferenceRunner:
+    """Interprets a program with PyTorch, on any device."""
+
     def __init__(self, program: Program, pool: Tensor, beside: Self | None = None):
         """It shares the weights of `beside`."""
         self._program = program
@@ -56,7 +58,8 @@ class ReferenceRunner:
                 self._matrices[value] = self._load(value)
 
     def run(self, chunks: list[Chunk]) -> Logits:
-        self._chunks, self._buffers = chunks, {}
+        self._chunks = chunks
+        self._buffers = {}
         if given := self._program.given:
             self[given][:] = torch.cat([torch.tensor(chunk.given) for chunk in chunks])
         for op in self._program.ops:
@@ -65,7 +68,9 @@ class ReferenceRunner:
         return Logits(self[self._program.logits].cpu().numpy(), log_totals, best.astype(np.int32))
 
     def flush(self, chunk: Chunk) -> None:
-        last_run, self._chunks, self._buffers = self._buffers, [chunk], {}
+        last_run = self._buffers
+        self._chunks = [chunk]
+        self._buffers = {}
         for op in self._program.ops:
             if isinstance(op, ops.Conv | ops.Scan):
                 self._apply(op)

@@ -30,7 +30,9 @@ class Kv:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionLayer:
+    """A layer of grouped-query attention, full or with a sliding window."""
+
     heads: int
     kv_heads: int
     head_dim: int

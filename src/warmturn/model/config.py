@@ -25,6 +25,8 @@ _QUANTISATION = ("quantization_config", "quantization", "compression_config")
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """What is served of `config.json`."""
+
     model_type: str
     decoder: Decoder
     tied: bool

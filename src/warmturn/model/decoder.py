@@ -9,7 +9,7 @@ from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Buffer, Program, View
 from warmturn.kernels.step import PAGE_TOKENS
-from warmturn.model.attention import Attention, Kv
+from warmturn.model.attention import AttentionLayer, Kv
 from warmturn.model.graph import Graph
 from warmturn.model.latent import LatentAttention
 from warmturn.model.parts import Block, Out, RMSNorm
@@ -30,6 +30,8 @@ class Norms:
 
 @dataclass(frozen=True)
 class Decoder:
+    """A decoder-only transformer, described layer by layer. Each family builds one."""
+
     vocab_size: int
     hidden_size: int
     mixers: tuple[Block, ...]  # one for each layer
@@ -52,6 +54,8 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Recording:
+    """A model's program, with the sizes of the state that it keeps."""
+
     program: Program
     layout: Layout
     block_bytes: int
@@ -68,7 +72,7 @@ def record(
         mixer.kv
         for mixer in decoder.mixers
         if isinstance(mixer, LatentAttention)
-        or (isinstance(mixer, Attention) and not mixer.borrows_kv)
+        or (isinstance(mixer, AttentionLayer) and not mixer.borrows_kv)
     ]
     full, window = ([kv for kv in cached if bool(kv.window) == slides] for slides in (False, True))
     block_bytes = _block_elements(full, window) * PAGE_TOKENS * kv_element_bytes

@@ -16,6 +16,8 @@ _L2_EPS = 1e-6
 
 @dataclass(frozen=True)
 class GatedDelta:
+    """A Gated DeltaNet layer, as in Qwen3.5 and Qwen3-Next."""
+
     key_heads: int
     value_heads: int
     key_dim: int
@@ -56,7 +58,7 @@ class GatedDelta:
 
 @dataclass(frozen=True)
 class KimiDelta:
-    """Each row of a head's state has its own decay."""
+    """A Kimi Delta Attention layer, in which each row of a head's state has its own decay."""
 
     heads: int
     dim: int

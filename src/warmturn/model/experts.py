@@ -17,8 +17,9 @@ _SILU = partial(ops.Gate, activation=Activation.SILU)
 
 
 @dataclass(frozen=True)
-class Router:
-    """`ops.Route` says what these mean. The names are of weights, within the layer."""
+class ExpertRouter:
+    """Chooses each token's experts, as `ops.Route` describes. The names are those of its
+    weights."""
 
     chosen: int
     name: str = "mlp.gate"
@@ -32,9 +33,11 @@ class Router:
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture-of-experts layer, with any shared expert."""
+
     count: int
     width: int
-    router: Router
+    router: ExpertRouter
     gate: Callable[[View, View], ops.Gate] = _SILU
     shared: Mlp | None = None
     name: str = "mlp.experts"

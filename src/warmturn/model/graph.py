@@ -10,12 +10,12 @@ from warmturn.model.weights import Weights
 
 
 class Graph:
+    """Collects the ops of a forward pass as its layers record them, and lays out their state."""
+
     def __init__(self, weights: Weights, block_bytes: int, kv_element_bytes: int):
-        self.weights, self.block_bytes, self._kv_element_bytes = (
-            weights,
-            block_bytes,
-            kv_element_bytes,
-        )
+        self.weights = weights
+        self.block_bytes = block_bytes
+        self._kv_element_bytes = kv_element_bytes
         self.ops: list[Op] = []
         self.given: View | None = None
         self.recurrent_bytes = 0  # the state itself

@@ -25,6 +25,8 @@ _NORM = RMSNorm(1e-6)  # whatever the config has for the others
 
 @dataclass(frozen=True)
 class LatentAttention:
+    """A layer of multi-head latent attention (MLA), which caches one latent for all heads."""
+
     heads: int
     rank: int
     key_dim: int  # that each head makes of the latent

@@ -12,6 +12,8 @@ from warmturn.model.parts import Out, convolve, linear, project, whole
 
 @dataclass(frozen=True)
 class Mamba2:
+    """A Mamba-2 layer."""
+
     heads: int
     head_dim: int
     groups: int

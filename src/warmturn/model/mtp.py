@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 
 from warmturn.kernels.ops import SCAN_COLUMNS, View
-from warmturn.model.attention import Attention
+from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder
 from warmturn.model.graph import Graph
 from warmturn.model.parts import Out, RMSNorm, project
 
 
-def mtp_head(decoder: Decoder, attention: Attention) -> Decoder:
+def mtp_head(decoder: Decoder, attention: AttentionLayer) -> Decoder:
     mixers, fuse = (replace(attention, first=1),), partial(_fuse, decoder.norm)
     return replace(decoder, mixers=mixers, prefix="mtp.", after_embedding=fuse)
 
@@ -23,7 +23,8 @@ def _fuse(norm: RMSNorm, graph: Graph, x: View) -> None:
     """The head's recurrent state is the last hidden state, unbroken from the start of its first
     block. No op touches that: the drafter does."""
     graph.state(1, x.width, SCAN_COLUMNS)
-    graph.given, both = x.like("given"), x.like("both", 2 * x.width)
+    graph.given = x.like("given")
+    both = x.like("both", 2 * x.width)
     token, hidden = both.split(x.width, x.width)
     norm.record(graph, "mtp.pre_fc_norm_embedding", token, x)
     norm.record(graph, "mtp.pre_fc_norm_hidden", hidden, graph.given)

@@ -82,6 +82,8 @@ def constant(value: float, width: int) -> Vector:
 
 @dataclass(frozen=True)
 class RMSNorm:
+    """Root-mean-square normalisation."""
+
     eps: float
     offset: float = 0.0  # added to the stored weights
 
@@ -100,6 +102,8 @@ class RMSNorm:
 
 @dataclass(frozen=True)
 class Mlp:
+    """A gated MLP."""
+
     width: int
     activation: Activation
     bias: bool = False

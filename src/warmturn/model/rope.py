@@ -25,6 +25,8 @@ _KNOWN = {
 
 @dataclass(frozen=True)
 class Rope:
+    """A rotary position embedding."""
+
     angles: ops.Angles
 
     def record(self, graph: Graph, x: View, head_dim: int) -> None:

@@ -20,7 +20,8 @@ _METADATA = [
 
 
 class Source:
-    """Fetches the small files at once, and the weights only when asked."""
+    """A model's folder or Hugging Face repository. It fetches the small files at once, and the
+    weights only when asked."""
 
     def __init__(self, model: str):
         self.name = model

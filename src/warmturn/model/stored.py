@@ -29,6 +29,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor in a safetensors file, which is read only when asked for."""
+
     path: Path
     key: str
     shape: tuple[int, ...]

@@ -30,11 +30,12 @@ class Precision(Enum):
 
 
 class Weights:
-    """Nothing is read until it is used. With no files it only notes what is asked for, which sizes
-    a model before its download."""
+    """A checkpoint's tensors, each of which is read when it is used. With no files it only notes
+    what is asked for, which sizes a model before its download."""
 
     def __init__(self, files: Sequence[Path] = (), coding: Coding | None = None):
-        self._stored, self._coding = list_tensors(files), coding
+        self._stored = list_tensors(files)
+        self._coding = coding
         self._expected: dict[str, tuple[int, ...]] = {}
         self._packed: set[str] = set()  # those of them that hold MXFP4
         self._matrices: dict[tuple[Rows, ...], Matrix] = {}

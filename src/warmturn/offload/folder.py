@@ -17,6 +17,8 @@ _NAME = re.compile(r"([0-9a-f]{16})-([fwr])([0-9]{1,10})-([0-9a-f]{16})-([0-9a-f
 
 
 class RecordFile(NamedTuple):
+    """A file in the disk tier, with what its name and its size say about it."""
+
     file: str
     model: str  # the start of its fingerprint
     letter: str  # of its class
@@ -29,7 +31,8 @@ class RecordFile(NamedTuple):
 
 
 class DiskFolder:
-    """It touches only regular files that have a record's name, in a subfolder of its own."""
+    """The disk tier's folder and its lock. It touches only regular files that have a record's name,
+    in a subfolder of its own."""
 
     def __init__(self, parent: str | os.PathLike[str]):
         self.path = Path(parent).expanduser() / SUBFOLDER

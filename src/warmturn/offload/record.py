@@ -18,11 +18,13 @@ HEADER_BYTES = _SEAL.size + _FIELDS.size
 
 
 class BadRecordError(ValueError):
-    """It is not what was asked for, whole."""
+    """The bytes are not the whole of the record that was asked for."""
 
 
 @dataclass(frozen=True)
 class Header:
+    """The fields that say which state a record holds, and what computed it."""
+
     fingerprint: bytes
     digest: bytes
     end: int
@@ -40,7 +42,7 @@ def seal(record: Bytes, address: RecordAddress, fingerprint: bytes, numerics_id:
 
 
 def parse(record: Bytes, *rest: Bytes) -> Header:
-    """Of a record that is whole. It may go on in other pieces."""
+    """Checks a record's checksum and returns its header. The record may go on in `rest`."""
     if len(record) < HEADER_BYTES:
         raise BadRecordError("it is truncated")
     magic, version, checksum = _SEAL.unpack_from(record.data)
@@ -63,6 +65,7 @@ def parse(record: Bytes, *rest: Bytes) -> Header:
 def check(
     record: Bytes, address: RecordAddress, fingerprint: bytes, payload_bytes: int, *rest: Bytes
 ) -> Header:
+    """Like `parse`, but also checks that it is the record of that address and model."""
     header = parse(record, *rest)
     if header.fingerprint != fingerprint:
         raise BadRecordError("it is of other weights")

@@ -250,7 +250,8 @@ class OffloadTier:
             self.is_down = False
             self.latency = Speed(decay=0)
             self.read_speed = Speed()
-            names, self._undeleted = self._undeleted, []
+            names = self._undeleted
+            self._undeleted = []
             self._delete(names)
             log.info("%s %s is back", self._context.title, self.name)
 

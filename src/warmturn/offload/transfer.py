@@ -23,6 +23,8 @@ _TIMEOUT_S = "5"  # the least that Mooncake takes
 
 
 class TransferConfig(msgspec.Struct, forbid_unknown_fields=True):
+    """The value of `--transfer-config`."""
+
     host: str | None = None
     protocol: Literal["tcp", "rdma"] = "tcp"
     devices: str = ""
@@ -36,6 +38,8 @@ def read_transfer_config(given: str | None) -> TransferConfig:
 
 
 class Transfers:
+    """Moves records between a prefill worker and a decoder, with Mooncake's Transfer Engine."""
+
     def __init__(self, config: TransferConfig, slot_bytes: int):
         try:
             host = socket.gethostbyname(config.host or socket.gethostname())
@@ -49,14 +53,16 @@ class Transfers:
             from mooncake.engine import TransferEngine
         except ImportError as error:
             raise SetupError(f"--role needs the extra [mooncake]: {error}") from error
-        self._engine, self._memory = TransferEngine(), np.empty((SLOTS, slot_bytes), np.uint8)
+        self._engine = TransferEngine()
+        self._memory = np.empty((SLOTS, slot_bytes), np.uint8)
         with listening_only_at(host):
             code = self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, config.devices)
         if code := code or self._engine.register_memory(
             self._memory.ctypes.data, self._memory.size
         ):
             raise SetupError(f"the Transfer Engine did not start over {config.protocol} ({code})")
-        self.name, self.slot_bytes = f"{host}:{self._engine.get_rpc_port()}", slot_bytes
+        self.name = f"{host}:{self._engine.get_rpc_port()}"
+        self.slot_bytes = slot_bytes
         self._free: SimpleQueue[Bytes] = SimpleQueue()
         for slot in self._memory:
             self._free.put(slot)

@@ -12,8 +12,8 @@ _NICENESS = 10
 
 
 class Workers:
-    """They are daemons, so that a store that hangs cannot keep the process from ending. One alone
-    runs its tasks in order."""
+    """A pool of daemon threads, so that a store that hangs cannot keep the process from ending. A
+    pool of one runs its tasks in order."""
 
     def __init__(self, name: str, count: int):
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
@@ -25,7 +25,7 @@ class Workers:
         self._tasks.put(task)
 
     def give_way(self) -> None:
-        """One alone then runs in the gaps that other threads leave, if there are any."""
+        """Lowers the priority of a pool of one, so that it runs when other threads leave a gap."""
         if sys.platform == "linux":  # elsewhere the whole process would
             self.submit(lambda: os.nice(_NICENESS))
 
@@ -40,7 +40,7 @@ class Workers:
 
 
 class Mailbox:
-    """All bookkeeping is done on the engine's thread, by what the workers post here."""
+    """Carries the workers' results to the engine's thread, where all bookkeeping is done."""
 
     def __init__(self) -> None:
         self._posted: SimpleQueue[Task] = SimpleQueue()
@@ -55,7 +55,8 @@ class Mailbox:
         """Returns whether anything has been delivered since the last call."""
         for _ in range(self._posted.qsize()):
             self.wait(0)
-        has_delivered, self._has_delivered = self._has_delivered, False
+        has_delivered = self._has_delivered
+        self._has_delivered = False
         return has_delivered
 
     def wait(self, timeout_s: float) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from warmturn.cache.checkpoint import Checkpoint
-from warmturn.cache.policies.queue import Queue
+from warmturn.cache.policies.queue import PriorityQueue
 from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.tree import Node, Tree, ancestry
 from warmturn.plan.setup import Setup
@@ -49,7 +49,7 @@ def _cut(tree: Tree, last: Node | None, at: int) -> Node | None:
 
 class Clairvoyant(EvictionPolicy):
     def __init__(self) -> None:
-        self._queue = Queue[Checkpoint]()
+        self._queue = PriorityQueue[Checkpoint]()
         self._uses: Mapping[int, float] = {}
 
     def foresee(self, uses: Mapping[int, float], on_line: Iterable[Checkpoint]) -> None:

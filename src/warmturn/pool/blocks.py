@@ -15,6 +15,8 @@ class StaleHandleError(RuntimeError):
 
 
 class BlockAllocator:
+    """A free list of blocks, with each page's references, pins and generation."""
+
     def __init__(self, count: int):
         self.count = self.free = count
         self.pinned = 0  # blocks that running requests refer to

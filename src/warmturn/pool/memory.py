@@ -17,8 +17,11 @@ _OVERREAD_BYTES = 128  # the native kernels load whole vectors, which may pass t
 
 
 class DeviceMemory:
+    """The tensor behind the pool, and every copy within it or between it and the host."""
+
     def __init__(self, blocks: int, geometry: Geometry, dtype: torch.dtype, device: torch.device):
-        self._geometry, self._is_host = geometry, device.type == "cpu"
+        self._geometry = geometry
+        self._is_host = device.type == "cpu"
         size_bytes = blocks * geometry.block_bytes
         if self._is_host:
             raw = torch.from_numpy(reserve(size_bytes + _OVERREAD_BYTES)[:size_bytes])

@@ -170,7 +170,8 @@ class PagePool:
 
     def start_replay(self, state: RequestState, position: int) -> None:
         """What lies before the replay may be anything finite, so one page stands for all of it."""
-        table, state.position = state.tables[WINDOW], position
+        table = state.tables[WINDOW]
+        state.position = position
         self._memory.zero(table.rows[table.first])
         table.rows[: table.first] = table.rows[table.first]
 
@@ -244,7 +245,7 @@ class PagePool:
     def is_whole(self, page: Ints) -> bool:
         return not self._wrong_tokens[page[0]]
 
-    # For the cache core, as a `Store`.
+    # For the prefix cache, as its `SpanStore`.
 
     def cost_bytes(self, state_class: StateClass, ids: int) -> int:
         return 0  # the pages are the request's own
@@ -259,7 +260,8 @@ class PagePool:
             pages = source.snapshots[end]
         else:
             assert end == source.position
-            pages, table.borrowed = table.used, True
+            pages = table.used
+            table.borrowed = True
         self.blocks.refer(pages)
         if source.is_foreign:
             self._foreign[pages[:, :1]] = True

@@ -12,7 +12,7 @@ from operator import attrgetter
 from warmturn.cache.checkpoint import Checkpoint, Rank
 from warmturn.cache.forecast import Forecast
 from warmturn.cache.layout import StateClass
-from warmturn.cache.policies.queue import Queue
+from warmturn.cache.policies.queue import PriorityQueue
 from warmturn.cache.policy import CacheView, EvictionPolicy
 from warmturn.cache.rewinds import keeps
 from warmturn.cache.turn import Turn
@@ -26,7 +26,7 @@ _position = attrgetter("checkpoint.node.end")
 
 @dataclass(eq=False, slots=True)
 class _Ranked:
-    """What is None has to be worked out again."""
+    """A checkpoint with its cached estimates. One that is None must be worked out again."""
 
     checkpoint: Checkpoint
     turn: Turn
@@ -36,11 +36,14 @@ class _Ranked:
 
 
 class Adaptive(EvictionPolicy):
+    """Evicts the checkpoint with the fewest expected tokens saved for each byte and second."""
+
     def __init__(self) -> None:
         self._items: dict[Checkpoint, _Ranked] = {}
         self._lines: dict[Turn, list[_Ranked]] = {}  # in order
         self._changed: dict[Turn, None] = {}
-        self._by_worth, self._by_expiry = Queue[Turn](), Queue[Turn]()
+        self._by_worth = PriorityQueue[Turn]()
+        self._by_expiry = PriorityQueue[Turn]()
         self._weakest: dict[Turn, _Ranked] = {}
         self._price: float | None = None  # the worth of the histories lately given up
 
@@ -90,7 +93,8 @@ class Adaptive(EvictionPolicy):
         losers, line = dict.fromkeys(item.turn for item in moved), self._lines.get(turn, [])
         line = sorted(line + moved, key=_position) if line else moved
         for item in line:
-            item.turn, item.kept = turn, None
+            item.turn = turn
+            item.kept = None
         for loser in losers:
             self._change(loser, [item for item in self._lines[loser] if item.turn is loser], 0)
         self._change(turn, line, len(line))
@@ -105,7 +109,8 @@ class Adaptive(EvictionPolicy):
         worth, turn = self._by_worth.first()
         if worth * self.view.layout.tokens_per_id >= below:
             return None
-        weakest, self._price = self._weakest[turn], self._price or 0.0
+        weakest = self._weakest[turn]
+        self._price = self._price or 0.0
         if weakest.is_last and turn.habit.wait:
             self._price += (worth - self._price) / 32
         return weakest.checkpoint

@@ -11,7 +11,7 @@ from typing import Any
 
 from warmturn.cache import policy
 from warmturn.cache.checkpoint import Checkpoint, Rank
-from warmturn.cache.policies.queue import Queue
+from warmturn.cache.policies.queue import PriorityQueue
 from warmturn.cache.turn import Turn
 from warmturn.errors import SetupError
 
@@ -32,7 +32,7 @@ class Candidate:
 
 
 class Policy:
-    """Each tier makes one, with no arguments."""
+    """The base class of a user's eviction policy. Each tier makes one, with no arguments."""
 
     def wants(self, tokens: int, rank: Rank) -> bool:
         """Whether to take a checkpoint that is on offer after so many tokens."""
@@ -44,11 +44,14 @@ class Policy:
 
 
 class Custom(policy.EvictionPolicy):
+    """Adapts a user's `Policy` to `EvictionPolicy`."""
+
     def __init__(self, name: str, on_fault: Callable[[SetupError], None]):
         """After `on_fault`, if that returns, the base class answers for the user's."""
-        self._name, self._on_fault = name, on_fault
+        self._name = name
+        self._on_fault = on_fault
         self._own = _load(name)()
-        self._queue = Queue[Checkpoint]()
+        self._queue = PriorityQueue[Checkpoint]()
         self._lines: dict[Turn, dict[Checkpoint, None]] = {}
         self._turns: dict[Checkpoint, Turn] = {}
 

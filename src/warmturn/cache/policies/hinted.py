@@ -1,4 +1,4 @@
-"""Any policy, with what is known of conversations' futures put before its own order."""
+"""Puts what is known of conversations' futures before a policy's own order."""
 
 import math
 from collections import OrderedDict
@@ -13,16 +13,22 @@ from warmturn.cache.turn import Turn
 
 @dataclass(frozen=True)
 class Promise:
+    """Checkpoints that are protected until their conversation is due back."""
+
     checkpoints: list[Checkpoint]
     until_s: float
     size_bytes: int  # of all that they hold
 
 
 class Hinted(EvictionPolicy):
-    """Retired checkpoints go first, and promised ones last. Running requests can displace both."""
+    """Wraps a policy, so that retired checkpoints are evicted first and promised ones last.
+
+    A running request can still evict both.
+    """
 
     def __init__(self, policy: EvictionPolicy, promised_limit_bytes: int):
-        self._policy, self._room_bytes = policy, promised_limit_bytes
+        self._policy = policy
+        self._room_bytes = promised_limit_bytes
         self._retired: OrderedDict[Checkpoint, None] = OrderedDict()
         self._promises: dict[Hashable, Promise] = {}
         self._promised: dict[Checkpoint, Promise] = {}  # some may have been given up since
@@ -61,14 +67,15 @@ class Hinted(EvictionPolicy):
         )
 
     def retire(self, checkpoints: Iterable[Checkpoint]) -> None:
-        """Until they are next used."""
+        """Makes those checkpoints the first to be evicted, until they are next used."""
         for checkpoint in checkpoints:
             if checkpoint not in self._kept:
                 self.remove(checkpoint)
                 self._retired[checkpoint] = None
 
     def promise(self, key: Hashable, promise: Promise) -> None:
-        """Past the limit, those who will be back last lose their promises."""
+        """Protects checkpoints. Past the limit, the conversation that is expected back last loses
+        its protection."""
         self.withdraw(key)
         self._promises[key] = promise
         self._room_bytes -= promise.size_bytes

@@ -11,7 +11,8 @@ INTERVAL_TOKENS = 8192
 
 
 class Lru(EvictionPolicy):
-    """Takes checkpoints only at the ends of prompts and replies."""
+    """Evicts the least recently used checkpoint, and takes them only at the ends of prompts and
+    replies."""
 
     def __init__(self) -> None:
         self._queue: OrderedDict[Checkpoint, None] = OrderedDict()
@@ -30,7 +31,7 @@ class Lru(EvictionPolicy):
 
 
 class LruInterval(Lru):
-    """Also takes them at forks and at regular intervals."""
+    """The same, but it also takes checkpoints at forks and at regular intervals."""
 
     def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
         tokens = position * self.view.layout.tokens_per_id

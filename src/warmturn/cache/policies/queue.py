@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 T = TypeVar("T", bound=Hashable)
 
 
-class Queue(Generic[T]):
-    """Of equal keys, the one put first comes first."""
+class PriorityQueue(Generic[T]):
+    """A min-heap of distinct items. Among equal keys, the item that was put first comes first."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, int, T]] = []  # with entries that have been overtaken

@@ -12,7 +12,9 @@ _Length = Annotated[int, msgspec.Meta(ge=1, le=64)]
 _VLLM_NAMES = {"qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp", "[ngram]": "ngram"}
 
 
-class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The value of `--speculative-config`."""
+
     method: Literal["ngram", "draft_model", "mtp"]
     model: str | None = None
     quantization: Literal["int8", "int4"] | None = None
@@ -43,7 +45,7 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("prompt_lookup_min is more than prompt_lookup_max")
 
 
-def read_speculation(given: str | Mapping[str, Any]) -> Speculation:
+def read_speculation(given: str | Mapping[str, Any]) -> SpeculativeConfig:
     try:
         fields = msgspec.convert(json.loads(given) if isinstance(given, str) else given, dict)
         fields = {name: value for name, value in fields.items() if value is not None}
@@ -53,6 +55,6 @@ def read_speculation(given: str | Mapping[str, Any]) -> Speculation:
             fields["method"] = fields.pop("model")
         if "model" in fields:
             fields.setdefault("method", "draft_model")
-        return msgspec.convert(fields, Speculation)
+        return msgspec.convert(fields, SpeculativeConfig)
     except (ValueError, RecursionError) as error:
         raise SetupError(f"--speculative-config is not valid: {error}") from error

@@ -15,8 +15,10 @@ class AcceptanceRates:
 
     def __init__(self, prior: Self | None = None):
         """A sequence's own odds forget quickly, and lean on those of all."""
-        self._prior, self._kept = prior, 0.9 if prior else 0.99
-        self._hits, self._tries = [0.0] * GRADES, [0.0] * GRADES
+        self._prior = prior
+        self._kept = 0.9 if prior else 0.99
+        self._hits = [0.0] * GRADES
+        self._tries = [0.0] * GRADES
 
     def __getitem__(self, grade: int) -> float:
         grade = min(grade, GRADES - 1)
@@ -53,6 +55,8 @@ class _StepCosts:
 
 
 class DraftCosts:
+    """Measures what steps cost with drafts and without, and from that chooses a draft's length."""
+
     def __init__(self) -> None:
         self.saved_s = 0.0  # what accepted tokens would have taken, less all that drafts took
         self._costs: dict[int, _StepCosts] = {}  # by the number of sequences
@@ -85,10 +89,12 @@ class DraftCosts:
         if drafted:
             each_s = max(0.0, drafting_s + model_s - costs.plain_s) / drafted
             costs.token_s = _towards(costs.token_s, each_s, costs.plain_s / 20)
-            costs.since_plain, costs.since_drafts = costs.since_plain + 1, 0
+            costs.since_plain = costs.since_plain + 1
+            costs.since_drafts = 0
         else:
             costs.plain_s = _towards(costs.plain_s, model_s, 0)
-            costs.since_plain, costs.since_drafts = 0, costs.since_drafts + 1
+            costs.since_plain = 0
+            costs.since_drafts = costs.since_drafts + 1
 
     def note_accepted(self) -> None:
         self.saved_s += self._token_worth_s

@@ -11,7 +11,7 @@ from warmturn.cache.ending import Ending
 from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.scheduler import Batch
 from warmturn.engine.sequence import Sequence
-from warmturn.engine.speculation.config import Speculation
+from warmturn.engine.speculation.config import SpeculativeConfig
 from warmturn.engine.speculation.draft_length import AcceptanceRates, DraftCosts
 from warmturn.engine.speculation.proposer import Proposer
 from warmturn.kernels.step import Chunk
@@ -40,7 +40,7 @@ class Speculator:
 
     def __init__(
         self,
-        config: Speculation,
+        config: SpeculativeConfig,
         proposer: Proposer,
         cache: CacheManager,
         step_tokens: int,

@@ -3,7 +3,7 @@
 from transformers import PreTrainedConfig
 
 from warmturn.model import fields
-from warmturn.model.attention import Attention
+from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder, Norms
 from warmturn.model.parts import Mlp, RMSNorm
 from warmturn.model.rope import read_rope
@@ -14,7 +14,7 @@ def gemma3(config: PreTrainedConfig) -> Decoder:
     norm = RMSNorm(config.rms_norm_eps, offset=1.0)
     heads, kv_heads, head_dim = fields.heads(config)
     mixers = {
-        kind: Attention(
+        kind: AttentionLayer(
             heads,
             kv_heads,
             head_dim,

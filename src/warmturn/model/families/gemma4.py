@@ -9,9 +9,9 @@ from transformers import PreTrainedConfig
 from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.model import fields
-from warmturn.model.attention import Attention
+from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder, Norms
-from warmturn.model.experts import Experts, Router
+from warmturn.model.experts import ExpertRouter, Experts
 from warmturn.model.gemma import LayerInputs, MlpAndExperts, end_layer
 from warmturn.model.parts import Block, Mlp, RMSNorm
 from warmturn.model.rope import read_rope
@@ -31,7 +31,7 @@ def gemma4(config: PreTrainedConfig) -> Decoder:
         heads, kv_heads, head_dim = fields.heads(own := config.per_layer_config[layer])
         if kind not in ropes:
             ropes[kind] = read_rope(own, head_dim, kind)
-        attention = Attention(heads, kv_heads, head_dim, 1.0, ropes[kind], window, norm)
+        attention = AttentionLayer(heads, kv_heads, head_dim, 1.0, ropes[kind], window, norm)
         mixers.append(
             replace(
                 attention,
@@ -69,7 +69,7 @@ def _experts(config: PreTrainedConfig) -> Experts:
     return Experts(
         fields.size(config, "num_experts"),
         fields.size(config, "moe_intermediate_size"),
-        Router(
+        ExpertRouter(
             fields.size(config, "top_k_experts"), "router.proj", factors="router.per_expert_scale"
         ),
         gate=partial(ops.Gate, activation=fields.activation(config, "hidden_activation")),

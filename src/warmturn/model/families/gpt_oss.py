@@ -7,9 +7,9 @@ from transformers import PreTrainedConfig
 
 from warmturn.kernels.ops import Activation, Gate
 from warmturn.model import fields
-from warmturn.model.attention import Attention
+from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder
-from warmturn.model.experts import Experts, Router
+from warmturn.model.experts import ExpertRouter, Experts
 from warmturn.model.parts import RMSNorm
 from warmturn.model.rope import read_rope
 
@@ -17,7 +17,7 @@ from warmturn.model.rope import read_rope
 def gpt_oss(config: PreTrainedConfig) -> Decoder:
     fields.require(config, "hidden_act", "silu", "swish")
     heads, kv_heads, head_dim = fields.heads(config)
-    full = Attention(
+    full = AttentionLayer(
         heads,
         kv_heads,
         head_dim,
@@ -32,7 +32,7 @@ def gpt_oss(config: PreTrainedConfig) -> Decoder:
     experts = Experts(
         fields.size(config, "num_local_experts"),
         fields.size(config, "intermediate_size"),
-        Router(fields.size(config, "num_experts_per_tok"), "mlp.router", logit_bias=True),
+        ExpertRouter(fields.size(config, "num_experts_per_tok"), "mlp.router", logit_bias=True),
         gate=partial(Gate, activation=Activation.CLAMPED, slope=float(slope), limit=float(limit)),
         form="mxfp4" if getattr(config, "quantization_config", None) else "transposed",
     )

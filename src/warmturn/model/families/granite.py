@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 from warmturn.kernels.ops import Activation
 from warmturn.model import fields
-from warmturn.model.attention import Attention
+from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder
 from warmturn.model.mamba import Mamba2
 from warmturn.model.parts import Block, Mlp, RMSNorm
@@ -19,7 +19,7 @@ def granite_hybrid(config: PreTrainedConfig) -> Decoder:
     fields.require(config, "normalization_function", "rmsnorm")
     fields.require(config, "position_embedding_type", "nope", "rope")
     heads, kv_heads, head_dim = fields.heads(config)
-    full = Attention(
+    full = AttentionLayer(
         heads,
         kv_heads,
         head_dim,

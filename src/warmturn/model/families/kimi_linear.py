@@ -6,7 +6,7 @@ from warmturn.kernels.ops import Activation
 from warmturn.model import fields
 from warmturn.model.decoder import Decoder
 from warmturn.model.delta import KimiDelta
-from warmturn.model.experts import Experts, Router
+from warmturn.model.experts import ExpertRouter, Experts
 from warmturn.model.latent import LatentAttention
 from warmturn.model.parts import Block, Mlp, RMSNorm
 
@@ -35,7 +35,7 @@ def kimi_linear(config: PreTrainedConfig) -> Decoder:
         fields.size(config, "linear_conv_kernel_dim", least=2),
         norm,
     )
-    router = Router(
+    router = ExpertRouter(
         fields.size(config, "num_experts_per_tok"),
         bias="mlp.gate.e_score_correction_bias",
         sigmoid=True,

@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 from warmturn.errors import SetupError
 from warmturn.model import fields
-from warmturn.model.attention import Attention
+from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder
 from warmturn.model.parts import Mlp, RMSNorm
 from warmturn.model.rope import read_rope
@@ -35,7 +35,7 @@ def smollm3(config: PreTrainedConfig) -> Decoder:
     if len(uses_rope) < layers:
         raise SetupError(f"the config has {len(uses_rope)} no_rope_layers for {layers} layers")
     mixers = tuple(
-        replace(mixer, rope=None) if isinstance(mixer, Attention) and not has_rope else mixer
+        replace(mixer, rope=None) if isinstance(mixer, AttentionLayer) and not has_rope else mixer
         for mixer, has_rope in zip(decoder.mixers, uses_rope, strict=False)
     )
     return replace(decoder, mixers=mixers)
@@ -50,7 +50,7 @@ def _decoder(
 ) -> Decoder:
     norm = RMSNorm(config.rms_norm_eps)
     heads, kv_heads, head_dim = fields.heads(config)
-    full = Attention(
+    full = AttentionLayer(
         heads,
         kv_heads,
         head_dim,

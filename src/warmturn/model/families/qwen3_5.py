@@ -6,10 +6,10 @@ from transformers import PreTrainedConfig
 
 from warmturn.kernels.ops import Activation
 from warmturn.model import fields
-from warmturn.model.attention import Attention
+from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder
 from warmturn.model.delta import GatedDelta
-from warmturn.model.experts import Experts, Router
+from warmturn.model.experts import ExpertRouter, Experts
 from warmturn.model.mtp import mtp_head
 from warmturn.model.parts import Block, Mlp, RMSNorm
 from warmturn.model.rope import read_rope
@@ -35,7 +35,7 @@ def _experts(config: PreTrainedConfig, normalise: bool) -> Experts:
     return Experts(
         fields.size(config, "num_experts"),
         fields.size(config, "moe_intermediate_size"),
-        Router(fields.size(config, "num_experts_per_tok"), normalise=normalise),
+        ExpertRouter(fields.size(config, "num_experts_per_tok"), normalise=normalise),
         shared=Mlp(
             shared_width, Activation.SILU, name="mlp.shared_expert", switch="mlp.shared_expert_gate"
         ),
@@ -48,7 +48,7 @@ def _decoder(config: PreTrainedConfig, mlp: Block, by_key_head: bool = False) ->
     fields.require(config, "attn_output_gate", True)
     norm = RMSNorm(config.rms_norm_eps, offset=1.0)
     heads, kv_heads, head_dim = fields.heads(config)
-    full = Attention(
+    full = AttentionLayer(
         heads,
         kv_heads,
         head_dim,

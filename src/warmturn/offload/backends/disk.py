@@ -23,7 +23,8 @@ class DiskBackend:
     """The disk tier's records. Many threads may read it, but only one may change it."""
 
     def __init__(self, folder: DiskFolder, fingerprint: bytes, capacity_bytes: int):
-        self._folder, self._size_bytes = folder, capacity_bytes
+        self._folder = folder
+        self._size_bytes = capacity_bytes
         self._capacity_bytes = capacity_bytes
         self._prefix = f"{fingerprint[:8].hex()}-"
         self._path = f"{folder.path}/{self._prefix}"
@@ -92,11 +93,9 @@ class DiskBackend:
         if self._folder.is_lost:
             self._folder.recover()
             self._pushed_out += self._sizes
-            self._sizes, self._unclaimed, self.used_bytes = (
-                {},
-                OrderedDict(),
-                Counter(dict.fromkeys(CLASSES, 0)),
-            )
+            self._sizes = {}
+            self._unclaimed = OrderedDict()
+            self.used_bytes = Counter(dict.fromkeys(CLASSES, 0))
             self.scan()
         for name, record in records.items():
             file, path = self._prefix + name, self._path + name
@@ -122,7 +121,8 @@ class DiskBackend:
             self._unclaimed.pop(self._prefix + name, None)
 
     def pushed_out(self) -> list[str]:
-        files, self._pushed_out = self._pushed_out, []
+        files = self._pushed_out
+        self._pushed_out = []
         return self._ours([file for file in files if not file.endswith(UNFINISHED)])
 
     def room_bytes(self) -> float:

@@ -35,7 +35,8 @@ class MooncakeBackend:
 
     def __init__(self, url: str, prefix: str, most_bytes: int):
         """`most_bytes` is the most that one call moves."""
-        parts, self._prefix = urlsplit(url), prefix
+        parts = urlsplit(url)
+        self._prefix = prefix
         self._options = _DEFAULTS | dict(parse_qsl(parts.query))
         if unknown := self._options.keys() - _DEFAULTS.keys():
             raise ValueError(f"it has no option {min(unknown)!r}")
@@ -43,7 +44,8 @@ class MooncakeBackend:
         self._master = parts.hostname or "127.0.0.1", parts.port or _MASTER_PORT
         self._buffer = np.empty(most_bytes, np.uint8)  # registered, for reads
         self._store: Any = None
-        self._connecting, self._reading = threading.Lock(), threading.Lock()
+        self._connecting = threading.Lock()
+        self._reading = threading.Lock()
 
     def has(self, names: Sequence[str]) -> list[bool]:
         found = self._connected().batch_is_exist([self._prefix + name for name in names])
