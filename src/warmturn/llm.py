@@ -12,7 +12,7 @@ from warmturn.engine.engine import Engine
 from warmturn.engine.loop import EngineLoop
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import RequestError
-from warmturn.protocol.completions.bodies import Conversation
+from warmturn.protocol.completions.bodies import ConversationBody
 from warmturn.request import Output, Prompt, Request, Sampling
 
 
@@ -47,7 +47,7 @@ class LLM:
         **sampling: Any,
     ) -> Completion:
         given = {"messages": messages, "chat_template_kwargs": chat_template_kwargs}
-        prompt = self._loop.loaded.template.render(Conversation.of(given).dialogue())
+        prompt = self._loop.loaded.template.render(ConversationBody.of(given).dialogue())
         return self._generate(prompt, cache_salt, sampling)
 
     def complete(

@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmturn.bench.client import Exchange
+from warmturn.bench.client import CompletedTurn
 from warmturn.bench.ideal import by_tokens
-from warmturn.bench.stream import Reply
+from warmturn.bench.stream import StreamedReply
 
 IDS = st.sampled_from([1, 256, 257])  # they differ in one byte or the other
 REQUESTS = st.tuples(
@@ -18,7 +18,9 @@ REQUESTS = st.tuples(
 def test_ideal_is_the_longest_match_with_sent_prompts_and_ended_replies(requests):
     exchanges, expected = [], []
     for now, (prompt, _, duration) in enumerate(requests):
-        exchanges.append(Exchange({}, Reply(sent_at=now, ended_at=now + duration + 0.5), False))
+        exchanges.append(
+            CompletedTurn({}, StreamedReply(sent_at=now, ended_at=now + duration + 0.5), False)
+        )
         held = [p + (r if at + d < now else []) for at, (p, r, d) in enumerate(requests[:now])]
         expected.append(max((len(commonprefix([prompt[:-1], each])) for each in held), default=0))
     prompts, outputs = ([np.array(each[i], np.uint32) for each in requests] for i in (0, 1))

@@ -15,8 +15,8 @@ from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import BREAK, Tokenizer
 from warmturn.chat.tokenizer_files import read_files
 from warmturn.model.source import Source
-from warmturn.protocol.completions.bodies import Conversation
-from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.completions.bodies import ConversationBody
+from warmturn.protocol.messages.body import MessagesBody
 
 TEMPLATES = [
     *("smollm2", "smollm3", "qwen2", "qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_coder"),
@@ -56,12 +56,12 @@ def template(request, published):
     return published(request.param)
 
 
-def text(template, messages, body=Conversation, **fields):
+def text(template, messages, body=ConversationBody, **fields):
     return template.text(body(messages=messages, **fields).dialogue()).replace(BREAK, "")
 
 
 def ids(template, messages, **fields):
-    return template.render(Conversation(messages=messages, **fields).dialogue()).token_ids
+    return template.render(ConversationBody(messages=messages, **fields).dialogue()).token_ids
 
 
 def calling(arguments=None, call_id="1", **more):
@@ -141,7 +141,7 @@ def test_history_that_is_cut_anywhere_is_shown_whole(template, tools):
     shapes = [shape for size in (1, 2, 3) for shape in product(PIECES, repeat=size)]
     for shape in [*shapes, "scrcru", "srrcrr", "sucxr", "saucrau", "ucsr", "uccrr"]:
         messages = [PIECES[kind](f"#{index}#") for index, kind in enumerate(shape)]
-        dialogue = Conversation(messages=messages, tools=tools).dialogue()
+        dialogue = ConversationBody(messages=messages, tools=tools).dialogue()
         shown = set(re.findall(r"#(\d)#", template.text(dialogue)))
         assert shown == set(map(str, range(len(shape)))), shape
 
@@ -225,7 +225,7 @@ def test_effort_is_the_templates_nearest_level(published, tokenizer, name, effor
     )
     assert text(template, question, reasoning_effort=effort) == expected
     assert text(template, question, reasoning={"effort": effort}) == expected
-    assert text(template, question, Messages, output_config={"effort": effort}) == expected
+    assert text(template, question, MessagesBody, output_config={"effort": effort}) == expected
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from tests.support.scripted import save_talker, serving_scripted
 from tests.support.talk import TOOLS, ask, assistant, result, returned, send, user
 from warmturn import RequestError
 from warmturn.chat.tokenizer import Tokenizer
-from warmturn.protocol.completions.bodies import Conversation
-from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.completions.bodies import ConversationBody
+from warmturn.protocol.messages.body import MessagesBody
 
 MARKERS = [f"<|{name}|>" for name in ("start", "channel", "message", "end", "constrain")]
 STOPS = ["<|call|>", "<|return|>"]
@@ -59,7 +59,7 @@ def rig(folder, template_of):
 
 
 def rendered(rig, messages, **fields):
-    return rig.loaded.template.text(Conversation(messages=messages, **fields).dialogue())
+    return rig.loaded.template.text(ConversationBody(messages=messages, **fields).dialogue())
 
 
 def parts(ticket):
@@ -179,7 +179,9 @@ def test_idle_prefill_leaves_only_the_new_message(rig, sends_reasoning, effort):
 
 def test_forks_depart_at_an_offered_boundary(rig):
     def render(messages):
-        return rig.loaded.template.render(Conversation(messages=messages, tools=TOOLS).dialogue())
+        return rig.loaded.template.render(
+            ConversationBody(messages=messages, tools=TOOLS).dialogue()
+        )
 
     call = returned(ask(rig, OPENING, THOUGHT + CALL, tools=TOOLS))
     history = [*OPENING, assistant("Where?"), user("Köln."), call, result()]
@@ -227,14 +229,14 @@ def test_effort(rig, effort, level):
     assert f"Reasoning: {level}\n" in text
     assert text.endswith(f"weather?{NEXT}")
     fields = {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
-    assert rig.loaded.template.text(Messages(messages=OPENING[1:], **fields).dialogue()) == text
+    assert rig.loaded.template.text(MessagesBody(messages=OPENING[1:], **fields).dialogue()) == text
 
 
 def test_reasoning_off_is_an_empty_analysis(rig):
     text = rendered(rig, OPENING[1:], reasoning_effort="none")
     assert "Reasoning: low\n" in text
     assert text.endswith(f"weather?{NEXT}{ANALYSIS}{NEXT}")
-    assert rig.loaded.template.text(Messages(messages=OPENING[1:]).dialogue()) == text
+    assert rig.loaded.template.text(MessagesBody(messages=OPENING[1:]).dialogue()) == text
 
 
 def test_last_message_is_continued(rig):

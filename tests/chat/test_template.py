@@ -10,7 +10,7 @@ from warmturn.cache.checkpoint import Rank
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.model.source import Source
-from warmturn.protocol.completions.bodies import Conversation
+from warmturn.protocol.completions.bodies import ConversationBody
 
 MARKUP = [
     "<start_of_turn>",
@@ -32,7 +32,7 @@ def tokenizer():
 
 def renderer(template):
     return lambda messages, **fields: template.render(
-        Conversation(messages=messages, **fields).dialogue()
+        ConversationBody(messages=messages, **fields).dialogue()
     )
 
 

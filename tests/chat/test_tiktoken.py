@@ -15,7 +15,7 @@ from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Dialogue, Message
 from warmturn.errors import SetupError
-from warmturn.router.rendering import Exact
+from warmturn.router.renderers import ExactRenderer
 
 PATTERN = "|".join(  # as the checkpoint's code gives it to tiktoken
     [
@@ -90,7 +90,9 @@ def test_config_says_which_tokens_are_special(tokenizer):
 
 def test_replica_and_its_router_render_alike(tokenizer):
     dialogue = Dialogue((Message("user", SAMPLE),))
-    router = Exact.of_replica({"files": tokenizer.files(), "chat_template": None}, None, 1 << 20)
+    router = ExactRenderer.of_replica(
+        {"files": tokenizer.files(), "chat_template": None}, None, 1 << 20
+    )
     expected = [*ORACLE.encode(SAMPLE), FIRST + 2]
     assert ChatTemplate(tokenizer).render(dialogue).token_ids == expected
     assert router.chat(dialogue, None)[0].tolist() == expected

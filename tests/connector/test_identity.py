@@ -14,18 +14,19 @@ from tests.connector import mock_modules as mock
 from tests.connector.mock_engine import Request
 from warmturn.cache.keys import Paging
 from warmturn.cache.layout import StateClass
-from warmturn.integrations.vllm import identity
-from warmturn.integrations.vllm.groups import Groups
+from warmturn.integrations.vllm import fingerprint
+from warmturn.integrations.vllm.groups import CacheGroups
+from warmturn.integrations.vllm.keys import KeyFactory
 from warmturn.offload.folder import SUBFOLDER
 
 TENSOR = torch.zeros(4, 2, 16, dtype=torch.bfloat16)
 
 
-def fingerprint(config, version="0.32.0", ranks=(0, 2), tensor=TENSOR, backend="a", spec=None):
-    groups = Groups(mock.cache_config(spec or mock.full()))
+def fingerprint_of(config, version="0.32.0", ranks=(0, 2), tensor=TENSOR, backend="a", spec=None):
+    groups = CacheGroups(mock.cache_config(spec or mock.full()))
     tensors = dict.fromkeys(groups.all[0].specs, tensor)
-    pages = identity.describe_pages(config, groups, tensors, [backend])
-    return identity.fingerprint(version, identity.describe_model(config, None), pages, *ranks)
+    pages = fingerprint.describe_pages(config, groups, tensors, [backend])
+    return fingerprint.fingerprint(version, fingerprint.describe_model(config, None), pages, *ranks)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def fingerprint(config, version="0.32.0", ranks=(0, 2), tensor=TENSOR, backend="
     ],
 )
 def test_fingerprint_covers_the_layout_and_the_rank(weights, other):
-    assert fingerprint(mock.config(weights), **other) != fingerprint(mock.config(weights))
+    assert fingerprint_of(mock.config(weights), **other) != fingerprint_of(mock.config(weights))
 
 
 @pytest.mark.parametrize(
@@ -60,18 +61,18 @@ def test_fingerprint_covers_the_layout_and_the_rank(weights, other):
 def test_fingerprint_covers_the_settings(weights, path, value):
     config, (*owners, name) = mock.config(weights), path.split(".")
     setattr(reduce(getattr, owners, config), name, value)
-    assert fingerprint(config) != fingerprint(mock.config(weights))
+    assert fingerprint_of(config) != fingerprint_of(mock.config(weights))
 
 
 def test_fingerprint_follows_the_weights_and_not_their_place_or_the_size_of_the_cache(weights):
-    first, moved = fingerprint(mock.config(weights)), weights.rename(weights.with_name("moved"))
-    assert fingerprint(mock.config(moved), tensor=TENSOR[:3]) == first
+    first, moved = fingerprint_of(mock.config(weights)), weights.rename(weights.with_name("moved"))
+    assert fingerprint_of(mock.config(moved), tensor=TENSOR[:3]) == first
     (moved / "model.safetensors").write_bytes(b"Weights")
-    assert fingerprint(mock.config(moved)) != first
+    assert fingerprint_of(mock.config(moved)) != first
 
 
 def test_weights_id_stands_in_for_the_files():
-    described = [identity.describe_model(mock.config("s3://bucket"), name) for name in "aab"]
+    described = [fingerprint.describe_model(mock.config("s3://bucket"), name) for name in "aab"]
     assert described[0] == described[1] != described[2]
 
 
@@ -81,7 +82,7 @@ def digest(data, **options):
 
 def test_keys_are_as_the_format_says():
     image = Bag(identifier="cat", mm_position=Bag(offset=35, length=3))
-    line = identity.Lines(Paging(48, 16, 48)).of(
+    keys = KeyFactory(Paging(48, 16, 48)).of(
         Request(range(48), cache_salt="tenant", mm_features=[image])
     )
     ids, media = np.arange(48, dtype="<i4"), digest(b'["cat", 3]')
@@ -89,12 +90,12 @@ def test_keys_are_as_the_format_says():
     root = digest(b's["tenant", null]', person=b"warmturn salt")
     link = digest(root + ids[:32].tobytes())
     end = digest(link + ids[32:].tobytes() + media).hex()
-    assert line.address(StateClass.FULL, 48).name == f"f48-{root[:8].hex()}-{end}"
-    assert line.address(StateClass.WINDOW, 48).name == f"w48-{link[:8].hex()}-{end}"
+    assert keys.address(StateClass.FULL, 48).name == f"f48-{root[:8].hex()}-{end}"
+    assert keys.address(StateClass.WINDOW, 48).name == f"w48-{link[:8].hex()}-{end}"
 
 
 def test_fingerprint_and_payload_are_as_the_format_says(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "_device_name", lambda device: ["a device"])
+    monkeypatch.setattr(fingerprint, "_device_name", lambda device: ["a device"])
     engine = start("full", disk_dir=tmp_path)
     request = engine.add(range(17), 2)
     engine.step_until(lambda: request.num_output_tokens)

@@ -8,8 +8,8 @@ from tests.connector import mock_modules as mock
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import StateClass
 from warmturn.errors import SetupError
-from warmturn.integrations.vllm.groups import Groups
-from warmturn.integrations.vllm.memory import AcceleratorMemory, Memory, open_memory
+from warmturn.integrations.vllm.groups import CacheGroups
+from warmturn.integrations.vllm.memory import AcceleratorMemory, BlockMemory, open_memory
 
 BLOCKS, LAYERS = 6, ("layer 0a", "layer 0b")
 # Each makes both layers' [block, 2, 16] out of the same 6 * 2 * 32 elements.
@@ -31,7 +31,7 @@ def address(groups, state_class):
 @pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
 def test_page_goes_whole_from_one_block_to_another_and_touches_no_other(kind, arrange, device):
     layers = arrange(torch.arange(BLOCKS * 64, dtype=torch.int16, device=device))
-    groups = Groups(mock.cache_config(mock.full()))
+    groups = CacheGroups(mock.cache_config(mock.full()))
     memory = kind(groups, dict(zip(LAYERS, layers, strict=True)), BLOCKS)
     expected = layers.reshape(2, BLOCKS, 32).clone()
     expected[:, 4] = expected[:, 1]
@@ -50,7 +50,7 @@ def test_accelerator_copies_allocate_nothing_and_pin_no_record(lane_bytes, devic
     """A lane may be smaller than a page, or than one layer's part of it."""
     monkeypatch.setattr("warmturn.integrations.vllm.memory.LANE_BYTES", lane_bytes)
     layers = torch.arange(BLOCKS * 64, dtype=torch.int16, device=device).view(2, BLOCKS, 2, 16)
-    groups = Groups(mock.cache_config(mock.full()))
+    groups = CacheGroups(mock.cache_config(mock.full()))
     memory = AcceleratorMemory(groups, dict(zip(LAYERS, layers, strict=True)), BLOCKS)
     with torch.profiler.profile(profile_memory=True) as profile:
         payload = memory.buffer(memory.page_bytes(StateClass.FULL))
@@ -64,9 +64,12 @@ def test_accelerator_copies_allocate_nothing_and_pin_no_record(lane_bytes, devic
 
 def test_what_pads_recurrent_state_stays_out_of_its_record():
     """It is left over from other requests."""
-    groups, layers = Groups(mock.cache_config(mock.recurrent())), torch.ones(2, BLOCKS, 64).byte()
+    groups, layers = (
+        CacheGroups(mock.cache_config(mock.recurrent())),
+        torch.ones(2, BLOCKS, 64).byte(),
+    )
     layers[:, :, 38:] = 9
-    memory = Memory(groups, dict(zip(LAYERS, layers, strict=True)), BLOCKS)
+    memory = BlockMemory(groups, dict(zip(LAYERS, layers, strict=True)), BLOCKS)
     payload = memory.buffer(memory.layout.recurrent_bytes)
     memory.read(np.array([2]), address(groups, StateClass.RECURRENT), payload)
     assert payload.tolist() == [1] * 2 * 38
@@ -82,4 +85,6 @@ def test_what_pads_recurrent_state_stays_out_of_its_record():
 )
 def test_cache_that_it_cannot_cut_into_pages_is_refused(tensor, message):
     with pytest.raises(SetupError, match=f"layer 0a .*{message}"):
-        Memory(Groups(mock.cache_config(mock.full())), dict.fromkeys(LAYERS, tensor), BLOCKS)
+        BlockMemory(
+            CacheGroups(mock.cache_config(mock.full())), dict.fromkeys(LAYERS, tensor), BLOCKS
+        )

@@ -10,8 +10,8 @@ import pytest
 from tests.connector import mock_modules as mock
 from warmturn.cache.keys import Paging
 from warmturn.errors import SetupError
-from warmturn.integrations.vllm.groups import Groups
-from warmturn.integrations.vllm.settings import Settings, why_verify_first
+from warmturn.integrations.vllm.groups import CacheGroups
+from warmturn.integrations.vllm.options import ConnectorOptions, why_verify_first
 
 
 @pytest.mark.parametrize(
@@ -81,20 +81,20 @@ def test_records_are_verified_first_where_vllm_would_not_recompute(
 
 def test_remote_tier_can_be_named_in_the_environment(monkeypatch):
     monkeypatch.setenv("WARMTURN_REMOTE_CACHE", "redis://:secret@one")
-    assert Settings.read({}).remote_cache == "redis://:secret@one"
-    assert Settings.read({"remote_cache": "redis://two"}).remote_cache == "redis://two"
+    assert ConnectorOptions.read({}).remote_cache == "redis://:secret@one"
+    assert ConnectorOptions.read({"remote_cache": "redis://two"}).remote_cache == "redis://two"
 
 
 def test_ranks_share_the_sizes_and_no_folder(tmp_path):
-    settings = Settings.read({"host_cache": "8GiB", "disk_dir": str(tmp_path)})
-    shares = [settings.of_rank(rank, 4, replica) for replica in range(2) for rank in range(4)]
+    options = ConnectorOptions.read({"host_cache": "8GiB", "disk_dir": str(tmp_path)})
+    shares = [options.of_rank(rank, 4, replica) for replica in range(2) for rank in range(4)]
     assert {(each.host_cache, each.disk_cache) for each in shares} == {(2 << 30, 10 << 28)}
     assert len({each.disk_dir for each in shares}) == 8
-    assert settings.of_rank(0, 1, 0).disk_dir == tmp_path
+    assert options.of_rank(0, 1, 0).disk_dir == tmp_path
 
 
 def test_groups_become_classes_and_hits_fall_where_all_their_blocks_end():
-    groups = Groups(mock.cache_config(mock.window(41, 8), mock.full(32), mock.recurrent(48)))
+    groups = CacheGroups(mock.cache_config(mock.window(41, 8), mock.full(32), mock.recurrent(48)))
     assert [group.state_class for group in groups.all] == ["window", "full", "recurrent"]
     assert (groups.paging, groups.outline.window) == (Paging(96, 8, 96), 41)
 
@@ -107,7 +107,7 @@ def managed(manager, **params):
 
 
 def test_kind_of_a_group_may_be_that_of_its_manager():
-    (group,) = Groups(managed("SlidingWindowManager", sliding_window=64)).all
+    (group,) = CacheGroups(managed("SlidingWindowManager", sliding_window=64)).all
     assert (group.state_class, group.window, group.block_tokens) == ("window", 64, 16)
 
 
@@ -126,7 +126,7 @@ def test_kind_of_a_group_may_be_that_of_its_manager():
 )
 def test_group_that_it_cannot_resume_is_refused(config, message):
     with pytest.raises(SetupError, match=message):
-        Groups(config)
+        CacheGroups(config)
 
 
 def test_only_running_a_model_needs_a_newer_transformers_than_vllm_has():
@@ -134,7 +134,7 @@ def test_only_running_a_model_needs_a_newer_transformers_than_vllm_has():
 import importlib.metadata as metadata
 version = metadata.version
 metadata.version = lambda name: "5.9.0" if name == "transformers" else version(name)
-from warmturn.integrations.vllm import memory, scheduler, settings, worker
+from warmturn.integrations.vllm import memory, options, scheduler, worker
 print("the connector loads")
 from warmturn import LLM
 """

@@ -13,8 +13,8 @@ import pytest
 from tests.connector.conftest import MODELS
 from tests.support.server import wait_for
 from tests.support.stores import Gate, RedisStore
-from warmturn.integrations.vllm.blocks import Blocks
-from warmturn.integrations.vllm.scheduler import Scheduler
+from warmturn.integrations.vllm.blocks import BlockFinder
+from warmturn.integrations.vllm.scheduler import ConnectorScheduler
 from warmturn.offload.folder import SUBFOLDER
 from warmturn.workload.traces import read_trace
 
@@ -366,7 +366,7 @@ def test_conversations_under_pressure_stay_right(start, tmp_path, model, way):
 
 
 def test_planted_bug_blocks_that_are_not_pinned(start, monkeypatch):
-    monkeypatch.setattr(Blocks, "pin", lambda self, tables: [])
+    monkeypatch.setattr(BlockFinder, "pin", lambda self, tables: [])
     engine = start("recurrent", blocks=90, host_cache="1MiB")
     gate = Gate(engine.workers[0]._memory, "read")
     for prompt in (text(100), text(900, 1), text(900, 2)):
@@ -379,8 +379,10 @@ def test_planted_bug_blocks_that_are_not_pinned(start, monkeypatch):
 
 
 def test_planted_bug_store_beside_the_step_that_computes_it(start, monkeypatch):
-    step = Scheduler.step
-    monkeypatch.setattr(Scheduler, "step", lambda *given: step(*given) + step(given[0], {}, False))
+    step = ConnectorScheduler.step
+    monkeypatch.setattr(
+        ConnectorScheduler, "step", lambda *given: step(*given) + step(given[0], {}, False)
+    )
     engine = start("full", host_cache="1MiB")
     compute, host = engine._compute, tier(engine, "host")
 

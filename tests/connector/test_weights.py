@@ -9,7 +9,7 @@ import torch
 from tests.connector.mock_engine import Engine
 from tests.connector.test_turns import adapter, each_way, records, text
 from tests.support.stores import RedisStore
-from warmturn.integrations.vllm.weights import WeightsWatch
+from warmturn.integrations.vllm.weights import WeightsWatcher
 
 
 def replace_parameter(model):
@@ -123,7 +123,7 @@ def test_weights_that_vllm_only_moves_about_have_not_changed(device):
     tensors["norm"] = torch.ones(1001, dtype=torch.bfloat16, device=device)
     for name, tensor in tensors.items():
         model.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
-    watch = WeightsWatch(model, moves_experts=True)
+    watch = WeightsWatcher(model, moves_experts=True)
     turns += 1
     model.experts.data += 1
     watch.note_reset()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.talk import ask, returned, system, user
-from warmturn.protocol.completions.bodies import Conversation
+from warmturn.protocol.completions.bodies import ConversationBody
 from warmturn.request import Hint
 
 FINISHED = Hint(math.inf)
@@ -24,7 +24,7 @@ def begin(rig, name, hint=None):
 
 
 def is_warm(rig, messages):
-    ids = rig.loaded.template.render(Conversation(messages=messages).dialogue()).token_ids
+    ids = rig.loaded.template.render(ConversationBody(messages=messages).dialogue()).token_ids
     return rig.cache.prefix_cache.lookup(np.array(ids, np.int32)).resume > 500
 
 

@@ -7,7 +7,7 @@ from tests.support import models
 from tests.support.rig import tokens
 from warmturn.cache.policies.named import POLICIES
 from warmturn.cache.tree import common_prefix
-from warmturn.protocol.completions.bodies import Conversation
+from warmturn.protocol.completions.bodies import ConversationBody
 
 KINDS = ["llama", "gemma3", "qwen3_5", "granite", "all_three"]
 
@@ -84,7 +84,7 @@ def test_first_fork_at_a_message_boundary(family, turn_by_turn, make_rig):
     rig = make_rig(family)
 
     def render(messages):
-        return rig.loaded.template.render(Conversation(messages=messages).dialogue())
+        return rig.loaded.template.render(ConversationBody(messages=messages).dialogue())
 
     roles = ["system", *["user", "assistant"] * 3, "user"]
     messages = [{"role": role, "content": f"Message {i}. " * 5} for i, role in enumerate(roles)]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.talk import TOOLS, ask, assistant, result, returned, send, system, user
 from warmturn.engine.scheduler import BACKGROUND_STEP_TOKENS
-from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.messages.body import MessagesBody
 
 LONG = "The quick brown fox jumps over the lazy dog. " * 12
 OPENING = [system(LONG), user("What is the weather?")]
@@ -113,7 +113,7 @@ def test_billing_line_is_dropped(rig_with, merged):
     for turn in range(2):
         texts = [f"x-anthropic-billing-header: cc_version=2.1; cch={turn}a{turn};", LONG]
         blocks = "\n".join(texts) if merged else [{"type": "text", "text": t} for t in texts]
-        ticket = ask(rig, history, "Hi.", system=blocks, body=Messages)
+        ticket = ask(rig, history, "Hi.", system=blocks, body=MessagesBody)
         history += [assistant("Hi."), user("Again.")]
     assert ticket.prefilled <= unseen(rig, ticket) + CLOSING
     assert "billing" not in rig.loaded.tokenizer.decode(ticket.prompt)
@@ -199,7 +199,9 @@ def test_breakpoint_places_a_checkpoint(rig_with, where, marked):
         blocks = [{"type": "text", "text": LONG + "End"} | mark, {"type": "text", "text": ending}]
         tools = [{"name": "a", "description": LONG, "input_schema": {}} | mark, {"name": ending}]
         given = {"system": {"system": blocks}, "tool": {"tools": tools}}.get(where, {})
-        return ask(rig, [user(blocks if where == "message" else "Hi")], "", body=Messages, **given)
+        return ask(
+            rig, [user(blocks if where == "message" else "Hi")], "", body=MessagesBody, **given
+        )
 
     request("one")
     assert (request("two").report["computed"].get("no_checkpoint", 0) <= 1) == marked

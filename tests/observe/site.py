@@ -15,7 +15,7 @@ from warmturn.cache.report import Divergence, Report
 from warmturn.errors import RequestError
 from warmturn.observe.journal import Viewer
 from warmturn.observe.monitor import Monitor
-from warmturn.observe.turn import Change, Turn
+from warmturn.observe.turn import Change, TurnRecord
 from warmturn.server import inspection
 from warmturn.server.access import Access
 
@@ -37,7 +37,7 @@ def turn(reused=0, computed=None, at=None, **fields):
         "output_tokens": 5,
         "report": report,
     }
-    return Turn(**defaults | fields)
+    return TurnRecord(**defaults | fields)
 
 
 def timestamped(tokens=9812, excerpts=None, **fields):

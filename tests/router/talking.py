@@ -6,8 +6,8 @@ import string
 import httpx
 
 from tests.support.server import wait_for
-from warmturn.router.address import Address
-from warmturn.router.index import Index
+from warmturn.router.address import ReplicaAddress
+from warmturn.router.index import CacheIndex
 from warmturn.router.replica import Replica
 
 SMALL = ("--device", "cpu", "--threads", "1", "--device-cache", "64MiB")
@@ -53,4 +53,10 @@ def wait_until_known(router, url, send):
 
 
 def lone_replica(url="http://replica", most_keys=1 << 20):
-    return Replica(Address.parse(url), Index(most_keys), Index(most_keys), Index(most_keys), "both")
+    return Replica(
+        ReplicaAddress.parse(url),
+        CacheIndex(most_keys),
+        CacheIndex(most_keys),
+        CacheIndex(most_keys),
+        "both",
+    )

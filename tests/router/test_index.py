@@ -11,8 +11,8 @@ from tests.router.talking import lone_replica
 from tests.support.rig import tokens
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.cache.layout import StateClass
-from warmturn.router.events import take_event, take_snapshot
-from warmturn.router.index import Index, Key
+from warmturn.router.index import CacheIndex, IndexKey
+from warmturn.router.warmturn_events import take_event, take_snapshot
 
 
 def snapshot_of(rig):
@@ -60,12 +60,12 @@ def test_resume_point_is_foreseen_under_pressure(make_rig, family, host_cache):
 
 def test_index_keeps_to_its_bound_and_forgets_the_ends_of_old_chains_first():
     index, lines = (
-        Index(25),
+        CacheIndex(25),
         [TokenKeys(np.full(10 * KEY_TOKENS + 5, n, np.int32), None) for n in range(3)],
     )
     for line in lines:
         ends = [*range(KEY_TOKENS, len(line.ids), KEY_TOKENS), len(line.ids)]
-        index.add(StateClass.FULL, "device", [Key.at(line, end) for end in ends])
+        index.add(StateClass.FULL, "device", [IndexKey.at(line, end) for end in ends])
         index.touch(lines[0])
     held = [[digest in index.masks for digest in line.chain()] for line in lines]
     assert held == [[True] * 10, [True] * 4 + [False] * 6, [True] * 10]

@@ -9,23 +9,25 @@ import pytest
 
 from tests.router.talking import lone_replica
 from warmturn.cache.keys import TokenKeys
-from warmturn.router.affinity import Homes
-from warmturn.router.choice import SLACK_TOKENS, Affinity, Ask, Bid
-from warmturn.router.replica import Flight
+from warmturn.router.affinity import AffinityTable
+from warmturn.router.policy import SLACK_TOKENS, AffinityPolicy, Bid, RoutingQuery
+from warmturn.router.replica import InFlightRequest
 
 
 class Fleet:
     """Each replica keeps every prompt that it gets. A character is a token, and takes a second."""
 
     def __init__(self, count):
-        self.held, self.policy = [[""] for _ in range(count)], Affinity()
+        self.held, self.policy = [[""] for _ in range(count)], AffinityPolicy()
 
     def send(self, prompt, waits_s=None):
         bids = [
             Bid(n, 1, (waits_s or {}).get(n, 0), max(len(commonprefix([prompt, h])) for h in held))
             for n, held in enumerate(self.held)
         ]
-        chosen = self.policy.choose(Ask(len(prompt), len(prompt), lambda at: prompt[:at]), bids)
+        chosen = self.policy.choose(
+            RoutingQuery(len(prompt), len(prompt), lambda at: prompt[:at]), bids
+        )
         self.held[chosen.replica].append(prompt)
         return chosen.replica
 
@@ -45,12 +47,12 @@ def test_turn_leaves_its_history_only_for_a_queue_that_is_longer_than_the_move()
 def test_turn_whose_history_was_evicted_goes_back_unless_the_queue_is_far_longer(kept):
     for wait_s, chosen in ((3000 - kept + SLACK_TOKENS - 1, "home"), (3600 - kept, "other")):
         bids = [Bid("other", 1, resume=kept), Bid("home", 1, wait_s, kept, history=3000)]
-        assert Affinity().choose(Ask(3100, 3100, int), bids).replica == chosen
+        assert AffinityPolicy().choose(RoutingQuery(3100, 3100, int), bids).replica == chosen
 
 
 @pytest.mark.parametrize("settled", [1, 31, 32, 64, 70])
 def test_a_home_is_found_once_and_only_by_what_goes_on_from_it(settled):
-    homes, ids = Homes(), np.arange(100, dtype=np.int32)
+    homes, ids = AffinityTable(), np.arange(100, dtype=np.int32)
     homes.put(TokenKeys(ids[:80], None), settled, "home")
     homes.put(TokenKeys(ids[:0], None), 0, "of an empty prompt")
     changed = np.where(ids == settled - 1, 999, ids)
@@ -65,17 +67,17 @@ def test_a_home_is_found_once_and_only_by_what_goes_on_from_it(settled):
 
 def test_turn_does_not_leave_one_long_queue_for_another():
     bids = [Bid("other", 1, wait_s=4000), Bid("home", 1, wait_s=9000, resume=1000)]
-    assert Affinity().choose(Ask(1100, 1100, int), bids).replica == "home"
+    assert AffinityPolicy().choose(RoutingQuery(1100, 1100, int), bids).replica == "home"
 
 
 def test_turn_does_not_leave_a_short_queue_for_a_replica_that_seems_faster():
     bids = [Bid("other", 1, resume=1000), Bid("home", 8, 8 * 200, resume=1050, history=1050)]
-    assert Affinity().choose(Ask(1100, 1100, int), bids).replica == "home"
+    assert AffinityPolicy().choose(RoutingQuery(1100, 1100, int), bids).replica == "home"
 
 
 def test_slow_load_loses_to_a_shorter_history_on_the_device():
     bids = [Bid("disk", 0.001, resume=9000, load_s=8), Bid("device", 0.001, resume=5000)]
-    assert Affinity().choose(Ask(10_000, 10_000, int), bids).replica == "device"
+    assert AffinityPolicy().choose(RoutingQuery(10_000, 10_000, int), bids).replica == "device"
 
 
 @pytest.mark.parametrize(("share", "copies"), [(1, 8), (0.5, 4), (0.125, 1)])
@@ -92,21 +94,21 @@ def test_prefix_gets_its_share_of_the_replicas(share, copies):
     ("speeds", "first_done"), [((1, 1, 1), 6), ((4, 3, 1), None), ((2, 7, 1), 8)]
 )
 def test_burst_of_branches_spreads_while_their_prefix_is_being_copied(speeds, first_done):
-    fleet, policy = {lone_replica(): token_s for token_s in speeds}, Affinity()
+    fleet, policy = {lone_replica(): token_s for token_s in speeds}, AffinityPolicy()
     for number in range(12):
         if number == first_done:
             for flight in next(iter(fleet)).flights:
                 flight.prefilled_s = 0
         line = TokenKeys(np.array([7] * 2048 + [100 + number] * 40, np.int32), None)
         bids = [replica.bid(line, token_s, 0) for replica, token_s in fleet.items()]
-        bid = policy.choose(Ask(2088, 2088, line.digest), bids)
-        bid.replica.begin(Flight(line, 2088, 2088 - bid.resume, 0, math.inf, bid.resume))
+        bid = policy.choose(RoutingQuery(2088, 2088, line.digest), bids)
+        bid.replica.begin(InFlightRequest(line, 2088, 2088 - bid.resume, 0, math.inf, bid.resume))
     assert [len(replica.flights) for replica in fleet] == [4, 4, 4]
 
 
 def test_only_what_is_being_computed_of_a_shared_start_is_left_out_of_the_queue():
     replica, ids = lone_replica(), np.arange(4000, dtype=np.int32)
-    replica.begin(Flight(TokenKeys(ids, None), 4000, 4000 - 1024, 0, 10, resume=1024))
+    replica.begin(InFlightRequest(TokenKeys(ids, None), 4000, 4000 - 1024, 0, 10, resume=1024))
     for shared, queue_s in ((0, 2976), (1024, 2976), (2048, 1952)):
         line = TokenKeys(np.where(ids < shared, ids, 9999), None)
         bid = replica.bid(line, 1, 0)

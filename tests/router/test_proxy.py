@@ -15,7 +15,7 @@ from tests.router.other import Other
 from tests.router.talking import chat, go_on, replicas, words
 from tests.support.server import COMMAND, routing, running, wait_for
 from tests.support.talk import TOOLS, system, user
-from warmturn.router.tap import Tap
+from warmturn.router.response_parser import ResponseParser
 from warmturn.workload.traces import read_trace
 
 EVENT = b'data: {"id": "one", "choices": [{"delta": {"content": "Yes"}}]}\n\n'
@@ -399,7 +399,7 @@ def test_port_in_use_is_refused():
     ids=["anthropic", "responses", "llama_server"],
 )
 def test_stream_is_read_however_it_is_cut(events, expected):
-    tap = Tap()
+    tap = ResponseParser()
     for byte in "".join(f"data: {json.dumps(each)}\r\n\r\n" for each in events).encode():
         tap.feed(bytes([byte]))
     counts = tap.prompt_tokens, tap.cached_tokens, tap.output_tokens

@@ -20,9 +20,9 @@ from tests.support.server import COMMAND, routing, serving, wait_for
 from tests.support.stores import RedisStore
 from tests.support.talk import CLOCK, TOOLS, WEATHER, system, user
 from warmturn.cache.keys import TokenKeys
-from warmturn.router.address import Address
+from warmturn.router.address import ReplicaAddress
 from warmturn.router.options import RouterOptions
-from warmturn.router.router import Router
+from warmturn.router.router import RequestRouter
 from warmturn.workload.traces import read_trace
 
 
@@ -261,11 +261,11 @@ def test_replica_bids_with_only_the_remote_state_that_it_would_load(folder_of):
     }
 
     async def bids(servers, line):
-        router = Router(RouterOptions())
+        router = RequestRouter(RouterOptions())
         router.start()
         try:
             for server in servers.values():
-                router.replicas.add(Address.parse(server.url))
+                router.replicas.add(ReplicaAddress.parse(server.url))
             await router.replicas.have_been_tried()
             found = {name: router.replicas.all[each.url] for name, each in servers.items()}
             return {name: each.bid(line, 1.0, 0).resume for name, each in found.items()}
@@ -322,7 +322,7 @@ def test_router_never_loads_torch(talker):
     program = f"""
 import sys
 from warmturn.router import app, options, router
-assert router.Router(options.RouterOptions(model={str(talker)!r})).reader.is_exact
+assert router.RequestRouter(options.RouterOptions(model={str(talker)!r})).reader.is_exact
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

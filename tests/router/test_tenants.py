@@ -9,7 +9,7 @@ from tests.router.other import Other
 from tests.router.talking import chat, replicas
 from tests.support.server import COMMAND, routing
 from tests.support.talk import user
-from warmturn.router.salting import salted_routes
+from warmturn.router.cache_salt import salted_routes
 
 TENANTS = ("--tenant-header", "X-Tenant", "--admin-key", "admin")
 

@@ -10,8 +10,8 @@ import zmq.asyncio
 
 from tests.router.talking import lone_replica
 from warmturn.cache.keys import TokenKeys
-from warmturn.router.replica import Flight
-from warmturn.router.vllm_events import Blocks, follow
+from warmturn.router.replica import InFlightRequest
+from warmturn.router.vllm_events import BlockTranslator, follow
 
 
 def stored(start, end, size, first=0, only=None, group=0, kind="full_attention", **more):
@@ -38,7 +38,7 @@ def resume(replica, first=0, salt=None):
 
 @pytest.mark.parametrize("size", [16, 32, 48, 528])
 def test_blocks_of_any_size_come_and_go(size):
-    blocks = Blocks(replica := lone_replica())
+    blocks = BlockTranslator(replica := lone_replica())
     blocks.take(
         [stored(0, size, size), stored(size, 3 * size, size), stored(2 * size, 3 * size, size)]
     )
@@ -51,10 +51,10 @@ def test_blocks_of_any_size_come_and_go(size):
 
 @pytest.mark.parametrize("is_reset", [False, True])
 def test_a_prompt_without_events_is_guessed_at_unless_a_reset_has_followed(is_reset):
-    blocks = Blocks(replica := lone_replica())
+    blocks = BlockTranslator(replica := lone_replica())
     replica.source, flight = (
         "zmq",
-        Flight(TokenKeys(np.arange(64, dtype=np.int32), None), 64, 64, 0, 0),
+        InFlightRequest(TokenKeys(np.arange(64, dtype=np.int32), None), 64, 64, 0, 0),
     )
     replica.begin(flight)
     replica.end(flight, True, 1)
@@ -64,7 +64,7 @@ def test_a_prompt_without_events_is_guessed_at_unless_a_reset_has_followed(is_re
 
 
 def test_every_recurrent_group_is_needed():
-    blocks = Blocks(replica := lone_replica())
+    blocks = BlockTranslator(replica := lone_replica())
     states = [stored(0, 480, 48, only=[240, 432], group=group, kind="mamba") for group in (0, 1)]
     blocks.take([*states, stored(0, 480, 48, group=2)])
     assert resume(replica) == 432
@@ -73,7 +73,7 @@ def test_every_recurrent_group_is_needed():
 
 
 def test_window_and_salt():
-    blocks, salted = Blocks(replica := lone_replica()), {"extra_keys": [["tenant"], None]}
+    blocks, salted = BlockTranslator(replica := lone_replica()), {"extra_keys": [["tenant"], None]}
     window = {"kind": "sliding_window", "kv_cache_spec_sliding_window": 65, "group": 1}
     blocks.take([stored(0, 320, 32, **salted), stored(0, 320, 32, only=[96, 128, 320], **window)])
     assert (resume(replica), resume(replica, salt="tenant")) == (0, 128)

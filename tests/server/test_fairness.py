@@ -10,7 +10,7 @@ import pytest
 from tests.support.server import serving, wait_for
 from warmturn import cli
 from warmturn.protocol import limits
-from warmturn.server import lanes
+from warmturn.server import thread_pools
 
 
 def main():
@@ -66,12 +66,16 @@ def test_new_request_does_not_queue_behind_all_the_prompts_of_another(server):
 def test_small_body_is_read_while_huge_ones_and_grammars_take_all_their_threads():
     async def scenario():
         release = threading.Event()
-        held = [asyncio.create_task(lanes.for_body(5 << 20, release.wait)) for _ in range(40)]
-        held += [asyncio.create_task(lanes.for_grammar(release.wait)) for _ in range(40)]
+        held = [
+            asyncio.create_task(thread_pools.for_body(5 << 20, release.wait)) for _ in range(40)
+        ]
+        held += [asyncio.create_task(thread_pools.for_grammar(release.wait)) for _ in range(40)]
         await asyncio.sleep(0)
         try:
             async with asyncio.timeout(60):
-                return [await lanes.for_body(size, lambda: "read") for size in (100, 1 << 20)]
+                return [
+                    await thread_pools.for_body(size, lambda: "read") for size in (100, 1 << 20)
+                ]
         finally:
             release.set()
             await asyncio.gather(*held)

@@ -7,14 +7,14 @@ import tracemalloc
 import pytest
 
 from warmturn.errors import RequestError
-from warmturn.protocol.responses.body import Responses
+from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.protocol.responses.store import Encoded, ResponseStore
 from warmturn.server.access import Access
 
 
 def turn(store, name, given, salt=None, **fields):
     """Stores a response as the server does, and returns the texts that the model saw."""
-    body = Responses.of({"input": given, "cache_salt": salt, **fields})
+    body = ResponsesBody.of({"input": given, "cache_salt": salt, **fields})
     body.recall(store)
     output = [{"id": f"msg_{name}", "role": "assistant", "content": f"Reply {name}"}]
     body.remember({"id": name, "output": output, "instructions": fields.get("instructions")})

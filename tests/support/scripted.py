@@ -17,7 +17,7 @@ from tests.support import models
 from tests.support.server import serving
 from warmturn import cli
 from warmturn.engine.choice import Choice
-from warmturn.server import exchange
+from warmturn.server import output_stream
 
 PLAIN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 PLAIN_MARKERS += ["<tool_response>", "</tool_response>"]
@@ -74,5 +74,5 @@ def main():
                 return script(choice, tokenizer, rules[pattern])
         return None
 
-    Choice.__init__, exchange.TICK_S = start_scripted, 0.02
+    Choice.__init__, output_stream.TICK_S = start_scripted, 0.02
     cli.main()

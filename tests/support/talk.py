@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 from tests.support.scripted import script
-from warmturn.protocol.completions.bodies import Chat
+from warmturn.protocol.completions.bodies import ChatBody
 
 WEATHER = {
     "name": "weather",
@@ -50,7 +50,7 @@ def returned(ticket, reasoning=True, serialise=json.dumps):
     return assistant(output.text) | {"tool_calls": calls, "reasoning_content": thought}
 
 
-def send(rig, messages, say=None, name=None, salt=None, hint=None, body=Chat, **fields):
+def send(rig, messages, say=None, name=None, salt=None, hint=None, body=ChatBody, **fields):
     fields = {"messages": messages, "temperature": 0, "max_tokens": 400} | fields
     loaded = rig.loaded
     (request,) = body.parse(json.dumps(fields).encode()).requests(loaded.tokenizer, loaded.template)

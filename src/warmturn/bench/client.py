@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from warmturn.bench.stream import Json, Reply, TurnError, error_text, read_reply
+from warmturn.bench.stream import Json, StreamedReply, TurnError, error_text, read_reply
 from warmturn.errors import SetupError
 
 _CHAT = "/v1/chat/completions"
@@ -27,11 +27,11 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class CompletedTurn:
     """`first` marks the turn that opens a conversation. `request` is its messages and tools."""
 
     request: Json
-    reply: Reply
+    reply: StreamedReply
     first: bool
 
 
@@ -40,7 +40,7 @@ class Client:
         self._http, self._target, self._wants_ids = http, target, True
         self.model = target.model
 
-    async def chat(self, request: Json, conversation_id: str | None = None) -> Reply:
+    async def chat(self, request: Json, conversation_id: str | None = None) -> StreamedReply:
         timeout_s, body = self._target.timeout_s, self._body(request)
         headers = {"x-session-affinity": conversation_id} if conversation_id else {}
         sent_at = time.perf_counter()
@@ -58,7 +58,7 @@ class Client:
         except (httpx.HTTPError, UnicodeError) as error:
             raise TurnError(str(error) or type(error).__name__) from error
 
-    async def warm_up(self) -> Exchange:
+    async def warm_up(self) -> CompletedTurn:
         """Finds the model, and whether the server lets a request ask for token ids."""
         url = self._target.url
         try:
@@ -69,10 +69,10 @@ class Client:
         request = {"messages": [{"role": "user", "content": "Hello"}]}
         try:
             try:
-                return Exchange(request, await self.chat(request), first=True)
+                return CompletedTurn(request, await self.chat(request), first=True)
             except TurnError:
                 self._wants_ids = False
-                return Exchange(request, await self.chat(request), first=True)
+                return CompletedTurn(request, await self.chat(request), first=True)
         except TurnError as error:
             raise SetupError(f"{url} failed a trial request: {error}") from error
 

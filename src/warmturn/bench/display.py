@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from warmturn.bench.load import Load
+from warmturn.bench.load import LoadGenerator
 from warmturn.bench.summary import Percentiles, Summary
 
 _ERRORS_SHOWN = 10
@@ -20,14 +20,14 @@ _BASES = {
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[Load], None]]:
+def progress(total: int) -> Iterator[Callable[[LoadGenerator], None]]:
     """A bar on a terminal. A log gets a line for each tenth of the turns."""
     console = Console(stderr=True, highlight=False)
     columns = (BarColumn(), "{task.description}", TimeElapsedColumn())
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
     task = bar.add_task("Sending a trial request", total=total)
 
-    def on_turn(load: Load) -> None:
+    def on_turn(load: LoadGenerator) -> None:
         failed = load.errors.total()
         done = len(load.exchanges) + failed
         text = f"{done} of {total} turns, {failed} failed"

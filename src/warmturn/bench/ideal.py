@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from warmturn.bench.client import Client, Exchange
+from warmturn.bench.client import Client, CompletedTurn
 from warmturn.bench.stream import Tokens
 from warmturn.workload.conversation import Message
 
@@ -28,7 +28,7 @@ class Ideal:
     basis: Basis
 
 
-async def work_out(exchanges: Sequence[Exchange], client: Client) -> Ideal | None:
+async def work_out(exchanges: Sequence[CompletedTurn], client: Client) -> Ideal | None:
     """None if the server does not even say how long its prompts are."""
     replies = [exchange.reply for exchange in exchanges]
     if any(reply.prompt_tokens is None for reply in replies):
@@ -50,7 +50,7 @@ async def work_out(exchanges: Sequence[Exchange], client: Client) -> Ideal | Non
 
 
 def by_tokens(
-    exchanges: Sequence[Exchange], prompts: Sequence[Tokens], outputs: Sequence[Tokens]
+    exchanges: Sequence[CompletedTurn], prompts: Sequence[Tokens], outputs: Sequence[Tokens]
 ) -> list[int]:
     """In a sorted list, the sequence that shares most with a prompt is one of its neighbours."""
     held: list[bytes] = []
@@ -66,7 +66,7 @@ def by_tokens(
     return reused
 
 
-def by_lengths(exchanges: Sequence[Exchange]) -> list[int]:
+def by_lengths(exchanges: Sequence[CompletedTurn]) -> list[int]:
     """An estimate that matches whole messages, and shares new tokens among them by their size."""
     ends: dict[bytes, int] = {}  # the position at which each known run of messages ends
     reused = [0] * len(exchanges)
@@ -87,7 +87,7 @@ def by_lengths(exchanges: Sequence[Exchange]) -> list[int]:
     return reused
 
 
-def _timeline(exchanges: Sequence[Exchange]) -> list[tuple[int, bool]]:
+def _timeline(exchanges: Sequence[CompletedTurn]) -> list[tuple[int, bool]]:
     """Each exchange's index twice: as it is sent, and as it ends."""
     moments = [
         (moment, ended, index)

@@ -5,17 +5,19 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from warmturn.bench.client import Client, Exchange
+from warmturn.bench.client import Client, CompletedTurn
 from warmturn.bench.stream import TurnError
 from warmturn.workload.conversation import Conversation, Message
 
 
-class Load:
+class LoadGenerator:
     """A failed turn ends its conversation, whose next prompt would need the reply."""
 
-    def __init__(self, client: Client, pause_scale: float, on_turn: Callable[["Load"], None]):
+    def __init__(
+        self, client: Client, pause_scale: float, on_turn: Callable[["LoadGenerator"], None]
+    ):
         self._client, self._pause_scale, self._on_turn = client, pause_scale, on_turn
-        self.exchanges: list[Exchange] = []
+        self.exchanges: list[CompletedTurn] = []
         self.errors: Counter[str] = Counter()
 
     async def run(self, conversations: Sequence[Conversation], concurrency: int) -> None:
@@ -37,7 +39,7 @@ class Load:
             request = {"messages": messages, "tools": turn.tools or None}
             try:
                 reply = await self._client.chat(request, conversation_id)
-                self.exchanges.append(Exchange(request, reply, first=not history))
+                self.exchanges.append(CompletedTurn(request, reply, first=not history))
             except TurnError as error:
                 self.errors[str(error)] += 1
                 return

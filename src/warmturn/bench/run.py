@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from warmturn.bench.client import Target, connect
 from warmturn.bench.ideal import work_out
-from warmturn.bench.load import Load
+from warmturn.bench.load import LoadGenerator
 from warmturn.bench.summary import Summary, summarise
 from warmturn.workload.conversation import Conversation, count_turns
 
@@ -16,12 +16,12 @@ async def run(
     conversations: Sequence[Conversation],
     concurrency: int,
     pause_scale: float,
-    on_turn: Callable[[Load], None],
+    on_turn: Callable[[LoadGenerator], None],
 ) -> Summary:
     async with connect(target) as client:
         trial = await client.warm_up()
         before = await client.counters()
-        load = Load(client, pause_scale, on_turn)
+        load = LoadGenerator(client, pause_scale, on_turn)
         on_turn(load)
         start = time.perf_counter()
         await load.run(conversations, concurrency)

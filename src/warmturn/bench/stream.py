@@ -23,7 +23,7 @@ class TurnError(Exception):
 
 
 @dataclass
-class Reply:
+class StreamedReply:
     """What the server did not say is None. Times are `time.perf_counter`'s."""
 
     sent_at: float
@@ -45,8 +45,8 @@ class Reply:
         return {"role": "assistant", "content": self.text} | reasoning
 
 
-async def read_reply(chunks: AsyncIterator[bytes], sent_at: float) -> Reply:
-    reply = Reply(sent_at)
+async def read_reply(chunks: AsyncIterator[bytes], sent_at: float) -> StreamedReply:
+    reply = StreamedReply(sent_at)
     async for data in _events(chunks):
         arrived_at = time.perf_counter()
         try:
@@ -77,7 +77,7 @@ async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
                 yield data
 
 
-def _take(reply: Reply, event: Json, arrived_at: float) -> None:
+def _take(reply: StreamedReply, event: Json, arrived_at: float) -> None:
     if event.get("error"):
         raise TurnError(error_text(event))
     if ids := event.get("prompt_token_ids"):

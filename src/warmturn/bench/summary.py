@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warmturn.bench.client import Exchange
+from warmturn.bench.client import CompletedTurn
 from warmturn.bench.ideal import Basis, Ideal
-from warmturn.bench.load import Load
+from warmturn.bench.load import LoadGenerator
 from warmturn.bench.stream import Json
 
 Percentiles = dict[str, float]
@@ -39,7 +39,12 @@ class Summary:
 
 
 def summarise(
-    model: str | None, load: Load, planned: int, duration_s: float, ideal: Ideal | None, work: Json
+    model: str | None,
+    load: LoadGenerator,
+    planned: int,
+    duration_s: float,
+    ideal: Ideal | None,
+    work: Json,
 ) -> Summary:
     """`work` is how far the server's own counters moved."""
     exchanges, failed = load.exchanges, load.errors.total()
@@ -83,7 +88,7 @@ def summarise(
     )
 
 
-def _hits(exchanges: Sequence[Exchange], ideal: Ideal, first: bool) -> list[tuple[int, int]]:
+def _hits(exchanges: Sequence[CompletedTurn], ideal: Ideal, first: bool) -> list[tuple[int, int]]:
     """The tokens reused and the ideal, for first or later turns."""
     return [
         (exchange.reply.cached_tokens or 0, best)
@@ -92,7 +97,7 @@ def _hits(exchanges: Sequence[Exchange], ideal: Ideal, first: bool) -> list[tupl
     ]
 
 
-def _ttft(exchanges: Sequence[Exchange]) -> Percentiles | None:
+def _ttft(exchanges: Sequence[CompletedTurn]) -> Percentiles | None:
     waits = [each.reply.first_token_at - each.reply.sent_at for each in exchanges]
     names = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
     return {name: float(np.percentile(waits, p)) for name, p in names.items()} if waits else None

@@ -85,7 +85,7 @@ def cluster(
         from ray import serve
         from ray.serve.exceptions import RayServeException
 
-        from warmturn.router.cluster import Spec, application
+        from warmturn.router.ray_serve import ReplicaSpec, application
     except ImportError as error:
         raise SetupError(f"warmturn cluster needs the extra [ray]: {error}") from error
     from warmturn.router.options import RouterOptions
@@ -97,7 +97,7 @@ def cluster(
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
     arguments = [source, "--served-model-name", model, "--threads", str(cpus), *given]
     sizes = replicas, most, target_requests, cpus, gpus
-    spec = Spec(arguments, *sizes, disk_dir, is_local, shutdown_timeout, variables)
+    spec = ReplicaSpec(arguments, *sizes, disk_dir, is_local, shutdown_timeout, variables)
     options = RouterOptions(access=access, browser_rules=rules, replica_key=key)
     try:
         if is_local:

@@ -53,16 +53,18 @@ def route(
     ] = False,
 ) -> None:
     """Send each turn to the replica that has its history, or explain one server's misses."""
-    from warmturn.router.address import Address
+    from warmturn.router.address import ReplicaAddress
     from warmturn.router.app import create_app
     from warmturn.router.options import RouterOptions
-    from warmturn.router.router import Router
+    from warmturn.router.router import RequestRouter
     from warmturn.server import listener
     from warmturn.server.access import Access
     from warmturn.server.browsers import BrowserRules
 
     given = {"both": replica, "prefill": prefill, "decode": decode}
-    addresses = [Address.parse(url, role) for role, urls in given.items() for url in urls or ()]
+    addresses = [
+        ReplicaAddress.parse(url, role) for role, urls in given.items() for url in urls or ()
+    ]
     if prefill and not (decode or replica):
         raise SetupError("--prefill needs a --decode")
     if model is None and any(each.events for each in addresses):
@@ -91,7 +93,7 @@ def route(
         )
         if not (addresses or options.is_open or admin_key):
             raise SetupError("give a --replica, or an --admin-key with which to add one")
-        router = Router(options)
+        router = RequestRouter(options)
         sys.setswitchinterval(_SWITCH_S)
         app = create_app(router, lambda: list(map(router.replicas.add, addresses)))
         listener.run(app, socket, shutdown_timeout)

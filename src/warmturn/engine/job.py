@@ -8,7 +8,7 @@ from warmturn.cache.report import Report
 from warmturn.engine.choice import AcceptedRequest, Choice
 from warmturn.engine.conversations import Arrival
 from warmturn.errors import RequestError
-from warmturn.observe.turn import Outcome, Turn
+from warmturn.observe.turn import Outcome, TurnRecord
 from warmturn.request import Output
 
 Listener = Callable[[Output | RequestError], None]
@@ -29,13 +29,13 @@ class Job:
     choices: list[Choice] = field(default_factory=list)
     arrival: Arrival = field(init=False)
 
-    def turn(self, outcome: Outcome, now_s: float) -> Turn:
+    def turn(self, outcome: Outcome, now_s: float) -> TurnRecord:
         """The record of it for `warmturn explain` and the metrics."""
         request, length = self.accepted.request, len(self.accepted.prompt)
         first, comparison = self.choices[0].sequence, self.arrival.comparison
         report = first.report if first.furthest else self.report
         arrived_s = self.arrived_s
-        return Turn(
+        return TurnRecord(
             request_id=request.id,
             conversation=self.arrival.tip.conversation.number,
             name=request.conversation,

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from dataclasses import dataclass, replace
 
-from warmturn.observe.turn import Turn
+from warmturn.observe.turn import TurnRecord
 
 KEPT_TURNS = 4096
 _NAME_CHARACTERS = 200
@@ -19,10 +19,10 @@ class Viewer:
 
 class Journal:
     def __init__(self, kept_turns: int = KEPT_TURNS):
-        self._turns: deque[Turn] = deque(maxlen=kept_turns)
+        self._turns: deque[TurnRecord] = deque(maxlen=kept_turns)
         self._lock = threading.Lock()
 
-    def add(self, turn: Turn) -> None:
+    def add(self, turn: TurnRecord) -> None:
         """All of its text may be a client's: vLLM makes a response's id from `X-Request-Id`."""
         change = turn.change
         turn = replace(
@@ -35,7 +35,7 @@ class Journal:
         with self._lock:
             self._turns.append(turn)
 
-    def seen_by(self, viewer: Viewer) -> list[Turn]:
+    def seen_by(self, viewer: Viewer) -> list[TurnRecord]:
         """Oldest first. Turns of other salts, if the viewer sees them, lack the client's text."""
         with self._lock:
             turns = list(self._turns)
@@ -53,7 +53,7 @@ def _digest(salt: str | None) -> str | None:
     return salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
 
 
-def _without_text(turn: Turn) -> Turn:
+def _without_text(turn: TurnRecord) -> TurnRecord:
     """The name goes too: it is often a session's id, and may well be the salt itself."""
     if not (turn.name or turn.change):
         return turn

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Histogram, Metric, generate_lat
 
 from warmturn.observe.reasons import CAUSES
 from warmturn.observe.tally import Tally
-from warmturn.observe.turn import Turn
+from warmturn.observe.turn import TurnRecord
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -43,7 +43,7 @@ Samples = Iterable[tuple[dict[str, str], float]]
 
 
 @dataclass(frozen=True)
-class Family:
+class MetricFamily:
     kind: Literal["counter", "gauge"]
     name: str
     meaning: str
@@ -55,7 +55,7 @@ class _Scrape:
     """A collector of figures that were read just now."""
 
     model_name: str
-    families: list[Family]
+    families: list[MetricFamily]
 
     def collect(self) -> Iterator[Metric]:
         for family in self.families:
@@ -76,7 +76,7 @@ class Metrics:
         self._gap = self._histogram("inter_token_latency", "Between two tokens of one reply.")
         self._total = self._histogram("e2e_request_latency", "From arrival to the end.")
 
-    def record(self, turn: Turn) -> None:
+    def record(self, turn: TurnRecord) -> None:
         with self._lock:
             self._tally.add(turn)
             self._outcomes[turn.outcome] += 1
@@ -111,7 +111,7 @@ class Metrics:
         return histogram.labels(self._model_name)
 
 
-def of_reuse(tally: Tally, tiers: Iterable[str]) -> Iterator[Family]:
+def of_reuse(tally: Tally, tiers: Iterable[str]) -> Iterator[MetricFamily]:
     # A series starts at 0, since `rate` misses a rise that comes with the first sample.
     by_tier = _by("tier", dict.fromkeys(tiers, 0) | tally.reused)
     by_cause = _by("cause", dict.fromkeys(CAUSES, 0) | tally.computed)
@@ -123,7 +123,7 @@ def of_reuse(tally: Tally, tiers: Iterable[str]) -> Iterator[Family]:
     yield _counter("warmturn:computed_tokens", "Prompt tokens computed.", by_cause)
 
 
-def _of_tokens(tally: Tally) -> Iterator[Family]:
+def _of_tokens(tally: Tally) -> Iterator[MetricFamily]:
     prompt, device = _one(tally.prompt_tokens), _one(tally.reused["device"])
     rewritten = _one(tally.rewritten_tokens)
     yield _counter("warmturn:rewritten_tokens", "New tokens that repeat a reply.", rewritten)
@@ -134,7 +134,7 @@ def _of_tokens(tally: Tally) -> Iterator[Family]:
     yield _counter("vllm:generation_tokens", "Tokens in replies.", _one(tally.output_tokens))
 
 
-def of_tiers(tiers: Mapping[str, Any]) -> Iterator[Family]:
+def of_tiers(tiers: Mapping[str, Any]) -> Iterator[MetricFamily]:
     def by_tier(key: str) -> Samples:
         return _by("tier", {name: tier[key] for name, tier in tiers.items() if key in tier})
 
@@ -160,7 +160,7 @@ def of_tiers(tiers: Mapping[str, Any]) -> Iterator[Family]:
         yield _gauge("vllm:kv_cache_usage_perc", "The pinned share of the pool, 0 to 1.", share)
 
 
-def _of_engine(status: Mapping[str, Any]) -> Iterator[Family]:
+def _of_engine(status: Mapping[str, Any]) -> Iterator[MetricFamily]:
     yield _gauge("vllm:num_requests_running", "Sequences in the batch.", _one(status["running"]))
     yield _gauge("vllm:num_requests_waiting", "Sequences in the queue.", _one(status["waiting"]))
     for name, count in status["counters"].items():
@@ -189,7 +189,7 @@ def _faults(tiers: Mapping[str, Any]) -> Samples:
     ]
 
 
-def _of_replicas(replicas: list[Mapping[str, Any]]) -> Iterator[Family]:
+def _of_replicas(replicas: list[Mapping[str, Any]]) -> Iterator[MetricFamily]:
     def by_replica(key: str) -> Samples:
         return _by("replica", {each["url"]: each[key] for each in replicas})
 
@@ -202,12 +202,12 @@ def _of_replicas(replicas: list[Mapping[str, Any]]) -> Iterator[Family]:
     yield _counter("warmturn:replica_resyncs", "Gaps in its events.", by_replica("resyncs"))
 
 
-def _counter(name: str, meaning: str, samples: Samples) -> Family:
-    return Family("counter", name, meaning, samples)
+def _counter(name: str, meaning: str, samples: Samples) -> MetricFamily:
+    return MetricFamily("counter", name, meaning, samples)
 
 
-def _gauge(name: str, meaning: str, samples: Samples) -> Family:
-    return Family("gauge", name, meaning, samples)
+def _gauge(name: str, meaning: str, samples: Samples) -> MetricFamily:
+    return MetricFamily("gauge", name, meaning, samples)
 
 
 def _one(value: float) -> Samples:

@@ -2,7 +2,7 @@
 
 from warmturn.observe.journal import Journal
 from warmturn.observe.metrics import Metrics
-from warmturn.observe.turn import Turn
+from warmturn.observe.turn import TurnRecord
 
 
 class Monitor:
@@ -11,7 +11,7 @@ class Monitor:
     def __init__(self, model_name: str):
         self.model_name, self.journal, self.metrics = model_name, Journal(), Metrics(model_name)
 
-    def record(self, turn: Turn) -> None:
+    def record(self, turn: TurnRecord) -> None:
         self.journal.add(turn)
         self.metrics.record(turn)
 

@@ -6,7 +6,7 @@ A reason is a cause of the cache report, made finer where the remedies differ.
 from dataclasses import dataclass
 from typing import Literal
 
-from warmturn.observe.turn import Turn
+from warmturn.observe.turn import TurnRecord
 
 Group = Literal["needed", "changed", "missed"]
 """No cache could have had the tokens; the prompt changed under them; or the cache lost them."""
@@ -176,7 +176,7 @@ def reason(name: str) -> Reason:
     return _REASONS.get(name) or Reason(name, "missed", name, f"the cache reported {name}")
 
 
-def tokens_by_reason(turn: Turn) -> dict[str, int]:
+def tokens_by_reason(turn: TurnRecord) -> dict[str, int]:
     """Sums to the turn's computed tokens."""
     tokens = dict(turn.report.computed) if turn.report else {}
     if diverged := tokens.pop("diverged", 0):
@@ -186,7 +186,7 @@ def tokens_by_reason(turn: Turn) -> dict[str, int]:
     return {name: count for name, count in tokens.items() if count}
 
 
-def what_happened(name: str, turn: Turn) -> str:
+def what_happened(name: str, turn: TurnRecord) -> str:
     at = turn.report.diverged_at if turn.report else None
     message = "a message" if not at or at.message is None else f"message {at.message}"
     if turn.change and turn.change.role in _ROLES:  # any other is the client's own text
@@ -194,7 +194,7 @@ def what_happened(name: str, turn: Turn) -> str:
     return reason(name).what.format(message=message, token=at.token if at else 0)
 
 
-def _change(turn: Turn) -> str:
+def _change(turn: TurnRecord) -> str:
     kind, role = (turn.change.kind, turn.change.role) if turn.change else ("prompt", None)
     if kind == "message" and role in ("system", "developer"):
         return "system_changed"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmturn.cache.report import Report
-from warmturn.observe.turn import Turn
+from warmturn.observe.turn import TurnRecord
 
 UNAVOIDABLE = ("new", "diverged", "last_token", "prompt_logprobs", "partial_block")
 """The causes that an infinite cache would have too. Any other is a miss."""
@@ -21,13 +21,13 @@ class Tally:
     computed: Counter[str] = field(default_factory=Counter)  # by cause
 
     @classmethod
-    def of(cls, turns: Iterable[Turn]) -> "Tally":
+    def of(cls, turns: Iterable[TurnRecord]) -> "Tally":
         tally = cls()
         for turn in turns:
             tally.add(turn)
         return tally
 
-    def add(self, turn: Turn) -> None:
+    def add(self, turn: TurnRecord) -> None:
         self.turns += 1
         self.output_tokens += turn.output_tokens
         self.rewritten_tokens += turn.rewritten_tokens

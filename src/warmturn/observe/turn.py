@@ -26,7 +26,7 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turn:
+class TurnRecord:
     request_id: str  # the response's `id`; each prompt of one body has a turn with the same id
     conversation: int  # numbered by the server, and never shared between salts
     name: str | None  # that the client gave the conversation
@@ -46,7 +46,7 @@ class Turn:
 class Observer(Protocol):
     """Called on the engine's thread, so it must be quick."""
 
-    def record(self, turn: Turn) -> None:
+    def record(self, turn: TurnRecord) -> None:
         """Called before the client hears the end of its reply."""
 
     def token_gap(self, gap_s: float) -> None:

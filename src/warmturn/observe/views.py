@@ -8,7 +8,7 @@ from warmturn.errors import RequestError
 from warmturn.observe.journal import KEPT_TURNS
 from warmturn.observe.reasons import reason, tokens_by_reason, what_happened
 from warmturn.observe.tally import Tally
-from warmturn.observe.turn import Turn
+from warmturn.observe.turn import TurnRecord
 
 Json = dict[str, Any]
 
@@ -16,7 +16,7 @@ ROWS, BARS = 40, 60
 _ROUTINE = ("new", "last_token")
 
 
-def request(turns: list[Turn], request_id: str) -> Json:
+def request(turns: list[TurnRecord], request_id: str) -> Json:
     """A request has a turn for each of its prompts."""
     found = [_explanation(turn) for turn in turns if turn.request_id == request_id]
     if not found:
@@ -25,9 +25,9 @@ def request(turns: list[Turn], request_id: str) -> Json:
     return {"turns": found}
 
 
-def summary(turns: list[Turn]) -> Json:
+def summary(turns: list[TurnRecord]) -> Json:
     """Each reason's example is the turn that it cost most, and of equals the latest."""
-    costs: defaultdict[str, list[tuple[int, Turn]]] = defaultdict(list)
+    costs: defaultdict[str, list[tuple[int, TurnRecord]]] = defaultdict(list)
     for turn in reversed(turns):
         for name, tokens in tokens_by_reason(turn).items():
             costs[name].append((tokens, turn))
@@ -36,16 +36,16 @@ def summary(turns: list[Turn]) -> Json:
     return Tally.of(turns).to_json() | {"tokens": _by_group(turns), "costliest": costliest}
 
 
-def overview(turns: list[Turn]) -> Json:
+def overview(turns: list[TurnRecord]) -> Json:
     """The summary, and the latest turns of the conversations that were active last."""
-    grouped: defaultdict[int, list[Turn]] = defaultdict(list)
+    grouped: defaultdict[int, list[TurnRecord]] = defaultdict(list)
     for turn in reversed(turns):
         grouped[turn.conversation].append(turn)
     rows = [_row(each[::-1]) for each in islice(grouped.values(), ROWS)]
     return {"summary": summary(turns), "conversations": len(grouped), "rows": rows}
 
 
-def _explanation(turn: Turn) -> Json:
+def _explanation(turn: TurnRecord) -> Json:
     """Its findings are costliest first, and those that nothing could have saved come last."""
     tokens = tokens_by_reason(turn)
     names = sorted(tokens, key=lambda name: (reason(name).group == "needed", -tokens[name]))
@@ -66,7 +66,7 @@ def _explanation(turn: Turn) -> Json:
     }
 
 
-def _finding(name: str, tokens: int, turn: Turn) -> Json:
+def _finding(name: str, tokens: int, turn: TurnRecord) -> Json:
     why = reason(name)
     excerpts = turn.change.excerpts if turn.change and why.cause == "diverged" else None
     is_inferred = bool(turn.report and turn.report.is_inferred) and why.group != "needed"
@@ -83,7 +83,7 @@ def _finding(name: str, tokens: int, turn: Turn) -> Json:
     }
 
 
-def _cost(name: str, costs: list[tuple[int, Turn]]) -> Json:
+def _cost(name: str, costs: list[tuple[int, TurnRecord]]) -> Json:
     most, example = max(costs, key=lambda cost: cost[0])
     return _finding(name, most, example) | {
         "tokens": sum(tokens for tokens, _ in costs),
@@ -92,7 +92,7 @@ def _cost(name: str, costs: list[tuple[int, Turn]]) -> Json:
     }
 
 
-def _row(turns: list[Turn]) -> Json:
+def _row(turns: list[TurnRecord]) -> Json:
     bars = [{"request_id": turn.request_id, "tokens": _by_group([turn])} for turn in turns[-BARS:]]
     return {
         "conversation": turns[-1].conversation,
@@ -104,7 +104,7 @@ def _row(turns: list[Turn]) -> Json:
     }
 
 
-def _by_group(turns: list[Turn]) -> dict[str, int]:
+def _by_group(turns: list[TurnRecord]) -> dict[str, int]:
     """Prompt tokens: `reused`, and each group of reasons. Zeros are left out."""
     tokens: defaultdict[str, int] = defaultdict(int)
     for turn in turns:

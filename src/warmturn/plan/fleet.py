@@ -9,16 +9,16 @@ from warmturn.plan.clairvoyant import Future
 from warmturn.plan.level import Job
 from warmturn.plan.machine import Machine
 from warmturn.plan.setup import Case, Setup
-from warmturn.router.affinity import Homes
-from warmturn.router.choice import Ask, Bid, Routing, make_routing
+from warmturn.router.affinity import AffinityTable
+from warmturn.router.policy import Bid, RoutingPolicy, RoutingQuery, make_routing
 from warmturn.workload.trace import Aside, Entry
 
 
 class Fleet:
     def __init__(self, setup: Setup, case: Case, entries: list[Entry], future: Future | None):
         self.machines = [Machine(setup, case, entries, future) for _ in range(setup.replicas)]
-        self._routing: Routing[Machine] = make_routing(setup.routing)
-        self._homes = Homes[Machine]()
+        self._routing: RoutingPolicy[Machine] = make_routing(setup.routing)
+        self._homes = AffinityTable[Machine]()
         self._per_id = setup.layout.tokens_per_id
         self._token_s = 1 / setup.speeds.prefill_tokens_per_s
         self._free_s = dict.fromkeys(self.machines, 0.0)  # when each will be through its prefills
@@ -48,7 +48,7 @@ class Fleet:
             machines = [max(self._ask(aside.entry, 0)[1], key=lambda bid: bid.resume).replica]
         return sum(machine.heed(aside) for machine in machines)
 
-    def _ask(self, entry: Entry, now_s: float) -> tuple[Ask, list[Bid[Machine]], int]:
+    def _ask(self, entry: Entry, now_s: float) -> tuple[RoutingQuery, list[Bid[Machine]], int]:
         prompt, length, per_id = entry.line[: entry.prompt_ids], entry.prompt_tokens, self._per_id
         bids, known = [], 0
         for machine, free_s in self._free_s.items():
@@ -62,4 +62,4 @@ class Fleet:
             return hash((entry.salt, prompt[: tokens // per_id].tobytes()))
 
         settled = turn_start(prompt_offers(len(prompt), entry.boundaries)) if len(prompt) else 0
-        return Ask(length, settled * per_id, key), bids, known
+        return RoutingQuery(length, settled * per_id, key), bids, known

@@ -26,7 +26,7 @@ _LONGEST = {  # lists, which are measured before they are validated
 _UNION_MEMBERS = ("str", "int", "float", "bool")  # as pydantic names them in a location
 
 
-class Shape(BaseModel):
+class JsonObject(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     @classmethod
@@ -47,7 +47,7 @@ class Shape(BaseModel):
             raise RequestError(f"{where[1:] or 'the body'}: {first['msg']}", param=param) from error
 
 
-class Body(Shape):
+class RequestBody(JsonObject):
     UNSUPPORTED: ClassVar[Unsupported] = {}
 
     model: str | None = None
@@ -68,7 +68,7 @@ class Body(Shape):
         return body
 
 
-class Hints(BaseModel):
+class CacheHints(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     finished: bool = False
@@ -80,18 +80,18 @@ class Hints(BaseModel):
         return None if pause_s is None else Hint(pause_s)
 
 
-class Addressed(Body):
+class CacheAwareBody(RequestBody):
     """A body that says whose it is."""
 
     cache_salt: str | None = None
-    cache_hints: Hints | None = None
+    cache_hints: CacheHints | None = None
 
 
-class _CacheOptions(Shape):
+class _CacheOptions(JsonObject):
     prewarm: bool | None = None
 
 
-class Generate(Addressed):
+class GenerationBody(CacheAwareBody):
     """Every API takes the sampling options of OpenAI's, with vLLM's extras."""
 
     max_tokens: int | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from warmturn.dialogue import SYSTEM_ROLES, Json, Message
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
-from warmturn.protocol.body import Items, Shape
+from warmturn.protocol.body import Items, JsonObject
 from warmturn.protocol.unsupported import unsupported_error
 
 _TEXT = ("text", "input_text", "output_text")
@@ -20,7 +20,7 @@ _TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/json)(?:;charset=[\w
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
 
 
-class Part(Shape):
+class Part(JsonObject):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -31,16 +31,16 @@ class Part(Shape):
 Content = str | Items[Part] | None
 
 
-class _Source(Shape):
+class _DocumentSource(JsonObject):
     type: str | None = None
     data: str | None = None
     content: Content = None
 
 
-class _Document(Shape):
+class _Document(JsonObject):
     """Anthropic's document, or OpenAI's file."""
 
-    source: _Source = _Source()
+    source: _DocumentSource = _DocumentSource()
     title: str | None = None
     context: str | None = None
     citations: Json | None = None

@@ -5,12 +5,12 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 
-from warmturn.protocol.body import Body
+from warmturn.protocol.body import RequestBody
 
 _LONGEST = 200
 
 
-def conversation_name(body: Body, headers: Mapping[str, str]) -> str | None:
+def conversation_name(body: RequestBody, headers: Mapping[str, str]) -> str | None:
     """The narrowest comes first: an agent's sub-agents share its session, but not its thread."""
     extra = body.model_extra or {}
     claude = (headers.get(f"x-claude-code-{kind}-id") for kind in ("session", "agent"))

@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from warmturn.dialogue import Json, Message
-from warmturn.protocol.body import Body, Shape
+from warmturn.protocol.body import JsonObject, RequestBody
 from warmturn.protocol.unsupported import refuse_unsupported
 
 
-class Thinking(Shape):
+class Thinking(JsonObject):
     """Anthropic's, which DeepSeek's and GLM's chat APIs have too."""
 
     type: str
 
 
-class Reasoning(Shape):
+class Reasoning(JsonObject):
     """That of OpenAI's Responses, which OpenRouter's chat API has too."""
 
     effort: str | None = None
@@ -21,7 +21,7 @@ class Reasoning(Shape):
     context: str | None = None
 
 
-class Templated(Body):
+class TemplatedBody(RequestBody):
     """A body whose messages are rendered by the chat template."""
 
     chat_template_kwargs: Json | None = None

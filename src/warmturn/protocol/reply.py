@@ -12,10 +12,10 @@ from typing import ClassVar, Generic, TypeVar
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Call, Json, Tool
 from warmturn.errors import RequestError
-from warmturn.protocol.body import Generate
+from warmturn.protocol.body import GenerationBody
 from warmturn.request import Output, Request
 
-B = TypeVar("B", bound=Generate)
+B = TypeVar("B", bound=GenerationBody)
 
 _STATUS = {
     "invalid_api_key": 401,
@@ -38,7 +38,7 @@ def status_of(error: RequestError) -> int:
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     model: str
     numerics_id: str
     tokenizer: Tokenizer
@@ -50,7 +50,7 @@ class Reply(ABC, Generic[B]):
     ID_PREFIX: ClassVar[str]
     END: ClassVar[str] = ""  # of a stream
 
-    def __init__(self, body: B, requests: list[Request], served: Served):
+    def __init__(self, body: B, requests: list[Request], served: ServedModel):
         self._body, self._requests, self._served = body, requests, served
         self.id, self._created = requests[0].id, int(time.time())
         self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)

@@ -8,7 +8,7 @@ from typing import Any
 from warmturn.dialogue import Form, Json, Tool
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
-from warmturn.protocol.body import Items, Shape
+from warmturn.protocol.body import Items, JsonObject
 from warmturn.protocol.unsupported import unsupported_error
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
@@ -18,7 +18,7 @@ _BUILT_IN += ("local_shell", "shell", "apply_patch")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-class ToolSpec(Shape):
+class ToolSpec(JsonObject):
     """OpenAI's chat API nests under `function` or `custom` what the others have at the top."""
 
     type: str | None = None
@@ -75,7 +75,7 @@ def form(
     return Form(callable_tools, mode == "required", parallel is False, schema, names is not None)
 
 
-class ToolChoice(Shape):
+class ToolChoice(JsonObject):
     """OpenAI's, in its nested shape or its flat one."""
 
     type: str | None = None

@@ -12,7 +12,7 @@ ROLES = ("both", "prefill", "decode")
 
 
 @dataclass(frozen=True)
-class Address:
+class ReplicaAddress:
     scheme: str
     host: str
     port: int

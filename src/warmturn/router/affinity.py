@@ -10,7 +10,7 @@ T = TypeVar("T")
 _REMEMBERED = 1 << 16
 
 
-class Homes(Generic[T]):
+class AffinityTable(Generic[T]):
     def __init__(self) -> None:
         self._homes: OrderedDict[bytes, T] = OrderedDict()  # by the digest of what is settled
         self._ends: OrderedDict[bytes, int] = OrderedDict()  # a bit for each after a page's digest

@@ -10,38 +10,38 @@ from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 
 from warmturn.errors import RequestError, SetupError
-from warmturn.protocol.body import Generate, Shape
-from warmturn.protocol.completions.bodies import Chat, Completion
+from warmturn.protocol.body import GenerationBody, JsonObject
+from warmturn.protocol.completions.bodies import ChatBody, CompletionBody
 from warmturn.protocol.limits import load
-from warmturn.protocol.messages.body import Messages
-from warmturn.protocol.responses.body import Responses
-from warmturn.router.address import Address
-from warmturn.router.reading import Reading
+from warmturn.protocol.messages.body import MessagesBody
+from warmturn.protocol.responses.body import ResponsesBody
+from warmturn.router.address import ReplicaAddress
+from warmturn.router.prompts import RoutedPrompt
 from warmturn.router.relay import Relay, forwarded, target
 from warmturn.router.replica import Replica
-from warmturn.router.router import Router
+from warmturn.router.router import RequestRouter
 from warmturn.server import inspection
 from warmturn.server.browsers import guard_against_browsers
 from warmturn.server.errors import handle_errors
-from warmturn.server.reading import bytes_of, limit_headers, off_the_loop
+from warmturn.server.request_body import limit_headers, parse_in_pool, read_body
 from warmturn.server.shutdown import handle_shutdown
 
-BODIES: dict[str, type[Generate]] = {
-    "/v1/chat/completions": Chat,
-    "/v1/completions": Completion,
-    "/v1/messages": Messages,
-    "/v1/responses": Responses,
+BODIES: dict[str, type[GenerationBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/messages": MessagesBody,
+    "/v1/responses": ResponsesBody,
 }
 _BROADCAST_S = 60
 _GLANCED_BYTES = 256 << 10  # in about a millisecond
 
 
-class _Joining(Shape):
+class _ReplicaBody(JsonObject):
     url: str
     role: str = "both"
 
 
-def create_app(router: Router, populate: Callable[[], object]) -> FastAPI:
+def create_app(router: RequestRouter, populate: Callable[[], object]) -> FastAPI:
     """`populate` gives it its first replicas, once it has started."""
 
     @asynccontextmanager
@@ -73,11 +73,11 @@ def create_app(router: Router, populate: Callable[[], object]) -> FastAPI:
     return app
 
 
-def _inference(router: Router) -> APIRouter:
+def _inference(router: RequestRouter) -> APIRouter:
     routes = APIRouter()
 
-    async def relay(request: Request, read: Callable[[bytes], Awaitable[Reading]]) -> Response:
-        data = await bytes_of(request)
+    async def relay(request: Request, read: Callable[[bytes], Awaitable[RoutedPrompt]]) -> Response:
+        data = await read_body(request)
         if router.in_flight >= router.options.max_queued_requests:
             raise RequestError("the queue is full (--max-queued-requests)", code="queue_full")
         return Relay(router, request, data, await read(data))
@@ -85,10 +85,10 @@ def _inference(router: Router) -> APIRouter:
     async def generate(request: Request) -> Response:
         kind = BODIES[request.scope["route"].path]
 
-        def read(data: bytes) -> Reading:
+        def read(data: bytes) -> RoutedPrompt:
             return router.reader.glance(kind, data, request)
 
-        return await relay(request, lambda data: off_the_loop(read, data, _GLANCED_BYTES))
+        return await relay(request, lambda data: parse_in_pool(read, data, _GLANCED_BYTES))
 
     for path in BODIES:
         routes.post(path)(generate)
@@ -106,7 +106,9 @@ def _inference(router: Router) -> APIRouter:
         steps = request.path_params.get("path", "").split("/")
         if ".." in steps:
             raise RequestError("Not Found", code="not_found")
-        reading = Reading(stored_id=steps[1] if steps[0] == "responses" and steps[1:] else None)
+        reading = RoutedPrompt(
+            stored_id=steps[1] if steps[0] == "responses" and steps[1:] else None
+        )
         if reading.stored_id and request.method == "DELETE":
             with suppress(RequestError):
                 router.reader.responses.delete(router.options.access.salt(request), steps[1])
@@ -115,7 +117,7 @@ def _inference(router: Router) -> APIRouter:
     return routes
 
 
-def _operation(router: Router) -> APIRouter:
+def _operation(router: RequestRouter) -> APIRouter:
     routes, options = APIRouter(dependencies=[Depends(router.recorder.catch_up)]), router.options
     access = options.access
     routes.include_router(inspection.routes(router.monitor, router.status, access))
@@ -138,15 +140,15 @@ def _operation(router: Router) -> APIRouter:
     async def replicas() -> Response:
         return JSONResponse({"replicas": (await router.status())["replicas"]})
 
-    async def address(request: Request) -> Address:
+    async def address(request: Request) -> ReplicaAddress:
         """Whoever adds a replica gets others' prompts. No web page can send JSON here."""
         if not (options.is_open or options.access.admin_key):
             raise RequestError("changing the replicas needs --admin-key", code="invalid_api_key")
         if not request.headers.get("content-type", "").startswith("application/json"):
             raise RequestError("the content type must be application/json")
-        body = _Joining.of(load(await bytes_of(request)))
+        body = _ReplicaBody.of(load(await read_body(request)))
         try:
-            return Address.parse(body.url, body.role)
+            return ReplicaAddress.parse(body.url, body.role)
         except SetupError as error:
             raise RequestError(str(error), param="url") from error
 
@@ -165,8 +167,8 @@ def _operation(router: Router) -> APIRouter:
     return routes
 
 
-async def _broadcast(router: Router, request: Request) -> list[tuple[int, dict[str, Any]]]:
-    data, headers = await bytes_of(request), forwarded(router, request)
+async def _broadcast(router: RequestRouter, request: Request) -> list[tuple[int, dict[str, Any]]]:
+    data, headers = await read_body(request), forwarded(router, request)
 
     async def ask(replica: Replica) -> tuple[int, dict[str, Any]]:
         try:

@@ -9,7 +9,7 @@ import msgspec
 
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.cache.report import Report, in_fleet
-from warmturn.router.tap import Tap
+from warmturn.router.response_parser import ResponseParser
 
 _ENOUGH_COUNTS = 4  # distinct ones, from which a server's block is taken to show
 _MOST_LABELS = 64  # tiers and causes, each of which is a series of the metrics for good
@@ -18,26 +18,26 @@ _Label = Annotated[str, msgspec.Meta(max_length=64)]
 _Counts = dict[_Label, Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
 
 
-class _Told(msgspec.Struct):
+class _ReplicaReport(msgspec.Struct):
     reused: _Counts
     computed: _Counts
     exact: bool = True
 
 
-class _Sent(NamedTuple):
+class _SeenPage(NamedTuple):
     since_s: float
     scale: float  # the server's tokens, for each of the router's
 
 
-class Causes:
+class CauseTracker:
     def __init__(self, most_keys: int):
         self._most_keys = most_keys
-        self._sent: OrderedDict[bytes, _Sent] = OrderedDict()  # by the digest of a page
+        self._sent: OrderedDict[bytes, _SeenPage] = OrderedDict()  # by the digest of a page
         self._counts: set[int] = set()  # of cached tokens, with the same divisors as all so far
         self._labels: set[str] = set()
 
     def report(
-        self, line: TokenKeys, tap: Tap, elsewhere: int, times_s: tuple[float, float]
+        self, line: TokenKeys, tap: ResponseParser, elsewhere: int, times_s: tuple[float, float]
     ) -> Report:
         """In the server's tokens. History that has changed is still `new`. Another replica could
         have resumed at `elsewhere`."""
@@ -46,7 +46,7 @@ class Causes:
             if not (sent := self._sent.get(digest)) or sent.since_s > times_s[0]:
                 break
             known = min(length - 1, int(pages * KEY_TOKENS * sent.scale))
-        sent = _Sent(times_s[1], length / len(line.ids))
+        sent = _SeenPage(times_s[1], length / len(line.ids))
         for digest in reversed(line.chain()):
             self._sent[digest] = self._sent.pop(digest, sent)
         while len(self._sent) > self._most_keys:
@@ -65,7 +65,7 @@ class Causes:
             self._labels = labels
         return fits
 
-    def _inferred(self, tap: Tap, length: int, elsewhere: int, known: int) -> Report:
+    def _inferred(self, tap: ResponseParser, length: int, elsewhere: int, known: int) -> Report:
         """Some servers give no count when it is 0, so only the lack of any shows that."""
         counts, cached = self._counts, min(tap.cached_tokens or 0, length)
         if tap.cached_tokens is not None:
@@ -80,9 +80,9 @@ class Causes:
         return in_fleet(Report({"cache": cached}, computed, is_inferred=True), elsewhere, known)
 
 
-def _told(tap: Tap) -> Report | None:
+def _told(tap: ResponseParser) -> Report | None:
     with suppress(msgspec.ValidationError):
-        told = msgspec.convert(tap.report, _Told)
+        told = msgspec.convert(tap.report, _ReplicaReport)
         told.computed["new"] = told.computed.get("new", 0) + told.computed.pop("diverged", 0)
         return Report(told.reused, told.computed, told.exact)
     return None

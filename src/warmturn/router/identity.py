@@ -7,7 +7,7 @@ from warmturn.dialogue import Json
 
 
 @dataclass(frozen=True, kw_only=True)
-class Identity:
+class ReplicaIdentity:
     """What it has not said is None or empty, and agrees with anything."""
 
     make: str | None = None  # such as warmturn, vllm or sglang
@@ -48,7 +48,7 @@ class Identity:
             root=str(root) if root else None,
         )
 
-    def difference(self, other: "Identity") -> str | None:
+    def difference(self, other: "ReplicaIdentity") -> str | None:
         """How its model is not the other's, if that is known."""
         if self.names and other.names and self.names.isdisjoint(other.names):
             return f"it serves {min(self.names)!r}, and not {min(other.names)!r}"
@@ -61,7 +61,7 @@ class Identity:
         """Servers of one kind write the same records for the same prompt."""
         return self.fingerprint, self.numerics_id
 
-    def takes_state_from(self, other: "Identity") -> bool:
+    def takes_state_from(self, other: "ReplicaIdentity") -> bool:
         """Whether it would load the other's records, from a hand-over or from a remote tier."""
         is_exact = self.numerics_id == other.numerics_id
         return self.fingerprint == other.fingerprint and (is_exact or self.reuse_inexact)

@@ -17,17 +17,17 @@ _SHIFTS = {state_class: len(TIERS) * index for index, state_class in enumerate(S
 _EVERY_TIER = (1 << len(TIERS)) - 1
 
 
-class Key(NamedTuple):
+class IndexKey(NamedTuple):
     digest: bytes
     end: int
     parent: bytes  # of which 8 bytes count, and only if it ends inside a page
 
     @classmethod
-    def at(cls, line: TokenKeys, end: int) -> "Key":
+    def at(cls, line: TokenKeys, end: int) -> "IndexKey":
         return cls(line.digest(end), end, line.digest(end - end % KEY_TOKENS))
 
 
-class Index:
+class CacheIndex:
     """Beyond its bound it forgets what was least recently stored or routed to."""
 
     def __init__(self, most_keys: int):
@@ -36,7 +36,7 @@ class Index:
         self.ends: dict[bytes, Counter[int]] = {}  # of those inside a page, by its parent
         self._inside: dict[bytes, tuple[bytes, int]] = {}
 
-    def add(self, state_class: StateClass, tier: str, keys: Sequence[Key]) -> None:
+    def add(self, state_class: StateClass, tier: str, keys: Sequence[IndexKey]) -> None:
         bit = _bit(state_class, tier)
         for digest, end, parent in reversed(keys):  # so that a chain is forgotten from its end
             self.masks[digest] = self.masks.pop(digest, 0) | bit
@@ -79,10 +79,10 @@ class Costs:
     replay_s: float | None = None  # to rebuild a window, if it would
 
 
-class Search:
+class ResumeSearch:
     """For one prompt, in indexes that together say what one replica can reach."""
 
-    def __init__(self, line: TokenKeys, indexes: Sequence[Index], costs: Costs):
+    def __init__(self, line: TokenKeys, indexes: Sequence[CacheIndex], costs: Costs):
         self._line, self._indexes, self._costs, self._layout = line, indexes, costs, costs.layout
         self._tiers = sum(1 << TIERS.index(tier) for tier in costs.byte_s)
         self._masks: list[int] = []  # of the pages that it has full KV for

@@ -12,15 +12,15 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from warmturn.errors import RequestError
-from warmturn.router import salting
-from warmturn.router.reading import Reading
-from warmturn.router.recording import Ended
+from warmturn.router import cache_salt
+from warmturn.router.prompts import RoutedPrompt
+from warmturn.router.recorder import FinishedRequest
 from warmturn.router.replica import Replica
-from warmturn.router.router import Legs, Router
-from warmturn.router.tap import LONGEST_LINE, Tap
+from warmturn.router.response_parser import LONGEST_LINE, ResponseParser
+from warmturn.router.router import Legs, RequestRouter
 from warmturn.server.disagg.messages import KEY_HEADER, PREFILL_HEADER
 from warmturn.server.errors import api_of
-from warmturn.server.reading import off_the_loop
+from warmturn.server.request_body import parse_in_pool
 from warmturn.server.shutdown import Shutdown
 
 REPLICA_HEADER = "x-warmturn-replica"
@@ -36,7 +36,7 @@ class _RetryError(Exception):
 
 
 class Relay(Response):
-    def __init__(self, router: Router, request: Request, data: bytes, reading: Reading):
+    def __init__(self, router: RequestRouter, request: Request, data: bytes, reading: RoutedPrompt):
         super().__init__()
         self._router, self._request, self._data, self._reading = router, request, data, reading
         self._arrived_s, self._first_token_s = time.monotonic(), 0.0
@@ -67,7 +67,7 @@ class Relay(Response):
         router = self._router
         while True:
             self._reading, legs = await router.place(self._reading, self._excluded)
-            tap = Tap()
+            tap = ResponseParser()
             try:
                 await self._try(legs, tap, send)
             except _RetryError:
@@ -80,7 +80,7 @@ class Relay(Response):
             finally:
                 self._end(legs, tap)
 
-    async def _try(self, legs: Legs, tap: Tap, send: Send) -> None:
+    async def _try(self, legs: Legs, tap: ResponseParser, send: Send) -> None:
         (replica, flight), request, router = legs[0], self._request, self._router
         headers = forwarded(router, request)
         if len(legs) > 1:
@@ -135,11 +135,11 @@ class Relay(Response):
     async def _body_for(self, replica: Replica, has_others: bool) -> bytes:
         """With tenants, a server of another make gets only what it can keep apart."""
         route, salt = self._request.scope["path"], self._reading.line.salt
-        is_harmless = self._request.method != "POST" or route in salting.UNCACHED_ROUTES
+        is_harmless = self._request.method != "POST" or route in cache_salt.UNCACHED_ROUTES
         if replica.salted_routes is None or is_harmless:
             return self._data
         if route in replica.salted_routes and salt:
-            return await off_the_loop(lambda data: salting.with_salt(data, salt), self._data)
+            return await parse_in_pool(lambda data: cache_salt.with_salt(data, salt), self._data)
         if has_others:
             self._excluded.add(replica)
             raise _RetryError
@@ -151,7 +151,7 @@ class Relay(Response):
         legs: Legs,
         upstream: aiohttp.ClientResponse,
         chunk: bytes,
-        tap: Tap,
+        tap: ResponseParser,
         send: Send,
     ) -> bytes:
         """Returns what is to end it: an error in the API's own shape, if it was cut short.
@@ -181,7 +181,7 @@ class Relay(Response):
                 return self._failure(error, tap)
         return bytes(held)
 
-    def _failure(self, error: RequestError, tap: Tap) -> bytes:
+    def _failure(self, error: RequestError, tap: ResponseParser) -> bytes:
         """Nothing, if the reply has ended after all."""
         if tap.response:
             return b"\n"
@@ -205,18 +205,18 @@ class Relay(Response):
             return _RetryError()
         return RequestError("the replicas broke off the request", code="unavailable")
 
-    def _note(self, replica: Replica, tap: Tap) -> None:
+    def _note(self, replica: Replica, tap: ResponseParser) -> None:
         """Before the client can go on from a response."""
         if tap.id and self._request.url.path.endswith("/v1/responses"):
             for stored_id in (tap.id, *tap.item_ids):
                 self._router.note_holder(stored_id, replica)
 
-    def _end(self, legs: Legs, tap: Tap) -> None:
+    def _end(self, legs: Legs, tap: ResponseParser) -> None:
         now_s, is_prompt = time.monotonic(), bool(self._reading.glance or self._reading.body)
         for replica, flight in legs:
             replica.end(flight, is_prompt and tap.has_output, now_s)
 
-        def settle(reading: Reading) -> None:
+        def settle(reading: RoutedPrompt) -> None:
             for replica, flight in legs if tap.has_output else ():
                 replica.settle(flight, reading.line, reading.settled, tap.prompt_tokens)
             if tap.has_output:
@@ -225,7 +225,7 @@ class Relay(Response):
         if legs and is_prompt:
             times_s = self._arrived_s, self._first_token_s or None, now_s
             self._router.recorder.add(
-                Ended(self._reading, tap, legs[0][1].elsewhere, *times_s), settle
+                FinishedRequest(self._reading, tap, legs[0][1].elsewhere, *times_s), settle
             )
 
 
@@ -234,7 +234,7 @@ def target(replica: Replica, request: Request) -> URL:
     return URL(replica.url + path + (f"?{query.decode('latin-1')}" if query else ""), encoded=True)
 
 
-def forwarded(router: Router, request: Request) -> list[tuple[str, str]]:
+def forwarded(router: RequestRouter, request: Request) -> list[tuple[str, str]]:
     dropped = {PREFILL_HEADER, KEY_HEADER, "origin"}  # the router has judged the last
     if key := router.options.replica_key:
         dropped |= {"authorization", "x-api-key"}

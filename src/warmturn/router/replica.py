@@ -16,10 +16,10 @@ import aiohttp
 
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.cache.layout import Layout, StateClass
-from warmturn.router.address import Address
-from warmturn.router.choice import Bid
-from warmturn.router.identity import Identity
-from warmturn.router.index import TIERS, Costs, Index, Key, Search
+from warmturn.router.address import ReplicaAddress
+from warmturn.router.identity import ReplicaIdentity
+from warmturn.router.index import TIERS, CacheIndex, Costs, IndexKey, ResumeSearch
+from warmturn.router.policy import Bid
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _PLAIN = Costs(Layout(1), {"device": 0.0})
 
 
 @dataclass(eq=False)
-class Flight:
+class InFlightRequest:
     """A request at a replica."""
 
     line: TokenKeys
@@ -66,26 +66,30 @@ class Flight:
 
 @dataclass(eq=False)
 class Replica:
-    address: Address
-    index: Index  # from its events
-    guessed: Index  # from what it was sent, where its events do not say
-    remote: Index  # which replicas of one model and numerics share
+    address: ReplicaAddress
+    index: CacheIndex  # from its events
+    guessed: CacheIndex  # from what it was sent, where its events do not say
+    remote: CacheIndex  # which replicas of one model and numerics share
     role: str
-    inexact_remotes: list[Index] = field(default_factory=list)  # that --reuse-inexact lets it load
+    inexact_remotes: list[CacheIndex] = field(
+        default_factory=list
+    )  # that --reuse-inexact lets it load
     source: Literal["events", "zmq", "memory"] = "memory"
     layout: Layout = _PLAIN.layout
     replay_tokens: int | None = None
     fault: str | None = "it has not answered yet"
-    identity: Identity = field(default_factory=Identity)  # when it last answered
+    identity: ReplicaIdentity = field(default_factory=ReplicaIdentity)  # when it last answered
     first_root: str | None = None  # of its model, since the fleet's model last changed
     salted_routes: frozenset[str] | None = None  # if its bodies need the tenant as `cache_salt`
     is_draining: bool = False
     lost: asyncio.Event = field(default_factory=asyncio.Event)
-    flights: set[Flight] = field(default_factory=set)
+    flights: set[InFlightRequest] = field(default_factory=set)
     counts: Counter[str] = field(default_factory=Counter)
     _status: dict[str, Any] = field(default_factory=dict)
     _others: tuple[int, int] = (0, 0)  # tokens and sequences that did not come through here
-    _promises: set[Flight] = field(default_factory=set)  # that its events may be yet to show
+    _promises: set[InFlightRequest] = field(
+        default_factory=set
+    )  # that its events may be yet to show
 
     @property
     def url(self) -> str:
@@ -103,7 +107,7 @@ class Replica:
         token_s = self.token_s or usual_token_s or _UNMEASURED_TOKEN_S
         shared = {each: _shared(line, each) for each in self._promises}
         options = [(length, 0.0) for length in shared.values()]
-        options += Search(line, [self.guessed], _PLAIN).options()
+        options += ResumeSearch(line, [self.guessed], _PLAIN).options()
         byte_s = {
             name: tier.get("load_s_per_byte") or 0.0
             for name, tier in self.tiers.items()
@@ -111,28 +115,30 @@ class Replica:
         }
         replay_s = self.replay_tokens and self.replay_tokens * token_s
         costs = Costs(self.layout, _PLAIN.byte_s, replay_s or None)
-        options += Search(line, [self.index], costs).options()
+        options += ResumeSearch(line, [self.index], costs).options()
         if len(byte_s) > 1:
             every = replace(costs, byte_s=byte_s)
             indexes = [self.index, self.remote, *self.inexact_remotes]
-            options += Search(line, indexes, every).options()
+            options += ResumeSearch(line, indexes, every).options()
         best = max([(0, 0.0), *options], key=lambda each: each[0] * token_s - each[1])
         coming = sum(each.queued_before(end, now_s) for each, end in shared.items())
         return Bid(self, token_s, self._wait_s(token_s, now_s), *best, shared_s=coming * token_s)
 
-    def begin(self, flight: Flight) -> None:
+    def begin(self, flight: InFlightRequest) -> None:
         self.flights.add(flight)
         if len(flight.line.ids):
             self._promises.add(flight)
 
-    def end(self, flight: Flight, is_served: bool, now_s: float) -> None:
+    def end(self, flight: InFlightRequest, is_served: bool, now_s: float) -> None:
         """`settle` must follow if it was served."""
         self.flights.discard(flight)
         flight.prefilled_s = min(flight.prefilled_s, now_s)
         if not is_served:
             self._promises.discard(flight)
 
-    def settle(self, flight: Flight, line: TokenKeys, settled: int, counted: int | None) -> None:
+    def settle(
+        self, flight: InFlightRequest, line: TokenKeys, settled: int, counted: int | None
+    ) -> None:
         """Takes its whole prompt, and the replica's own count of those tokens."""
         flight.line, flight.settled = line, settled
         self.counts.update(requests=1, prompt_tokens=len(line.ids))
@@ -142,7 +148,7 @@ class Replica:
             self._guess(flight)
         elif settled % KEY_TOKENS and not self.layout.recurrent_bytes:
             # Events tell only of whole pages, and a short conversation may have none of its own.
-            self.index.add(StateClass.FULL, "device", [Key.at(line, settled)])
+            self.index.add(StateClass.FULL, "device", [IndexKey.at(line, settled)])
 
     @property
     def is_behind(self) -> bool:
@@ -163,7 +169,7 @@ class Replica:
         self.guessed.clear(*TIERS)
         self._promises = {each for each in self._promises if each.prefilled_s == math.inf}
 
-    def hear(self, status: dict[str, Any], flights: set[Flight]) -> None:
+    def hear(self, status: dict[str, Any], flights: set[InFlightRequest]) -> None:
         """Takes its `/cache`, and the flights that it may have counted there."""
         tokens = status["queued_tokens"] - sum(len(each.line.ids) for each in flights)
         sequences = status["running"] + status["waiting"] - len(flights)
@@ -208,15 +214,17 @@ class Replica:
         age_s = max([1.0, *(now_s - each.sent_s for each in self.flights)])
         return float(tokens * token_s + ahead / slots * age_s)
 
-    def _guess(self, flight: Flight) -> None:
+    def _guess(self, flight: InFlightRequest) -> None:
         if not flight.settled:
             return
         pages = enumerate(flight.line.chain(), 1)
-        keys = [Key(digest, page * KEY_TOKENS, b"") for page, digest in pages]
-        self.guessed.add(StateClass.FULL, "device", [*keys, Key.at(flight.line, flight.settled)])
+        keys = [IndexKey(digest, page * KEY_TOKENS, b"") for page, digest in pages]
+        self.guessed.add(
+            StateClass.FULL, "device", [*keys, IndexKey.at(flight.line, flight.settled)]
+        )
 
 
-def _shared(line: TokenKeys, flight: Flight) -> int:
+def _shared(line: TokenKeys, flight: InFlightRequest) -> int:
     limit, settled = max(0, len(line.ids) - 1), flight.settled
     if settled <= limit and line.digest(settled) == flight.line.digest(settled):
         return settled

@@ -18,21 +18,21 @@ import aiohttp
 from warmturn.cache.keys import KEY_TOKENS
 from warmturn.errors import RequestError
 from warmturn.observe.monitor import Monitor
-from warmturn.router.affinity import Homes
-from warmturn.router.choice import Bid, Routing, make_routing
+from warmturn.router.affinity import AffinityTable
 from warmturn.router.index import KEY_BYTES
 from warmturn.router.options import RouterOptions
-from warmturn.router.reading import Reader, Reading
-from warmturn.router.recording import Recorder
-from warmturn.router.replica import Flight, Replica
-from warmturn.router.replicas import Replicas
-from warmturn.router.watching import PATIENCE_S, Watcher
-from warmturn.server import lanes
+from warmturn.router.policy import Bid, RoutingPolicy, make_routing
+from warmturn.router.prompts import PromptReader, RoutedPrompt
+from warmturn.router.recorder import TurnRecorder
+from warmturn.router.registry import ReplicaRegistry
+from warmturn.router.replica import InFlightRequest, Replica
+from warmturn.router.watcher import PATIENCE_S, ReplicaWatcher
+from warmturn.server import thread_pools
 from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
 
-Legs = list[tuple[Replica, Flight]]
+Legs = list[tuple[Replica, InFlightRequest]]
 """The replica that serves a request, and then any that prefills for that one."""
 
 _KEEP_ALIVE_S = 4  # less than uvicorn and llama-server keep theirs
@@ -40,21 +40,23 @@ _START_S = 30
 _REMEMBERED_IDS = 1 << 17  # of stored responses and their items
 
 
-class Router:
+class RequestRouter:
     def __init__(self, options: RouterOptions):
         self.options, eighth_bytes = options, options.index_bytes // 8
         if options.trace_log is not None:
             check_writable(options.trace_log)
-        self.reader = Reader(options.access, options.model, options.chat_template, eighth_bytes)
+        self.reader = PromptReader(
+            options.access, options.model, options.chat_template, eighth_bytes
+        )
         self.monitor = Monitor(options.model or "router")
         tracer = None if options.trace_log is None else Tracer(options.trace_log, None)
         keys = eighth_bytes // KEY_BYTES
-        self.recorder = Recorder(self.reader, self.monitor, tracer, options.explain_text, keys)
+        self.recorder = TurnRecorder(self.reader, self.monitor, tracer, options.explain_text, keys)
         self._most_keys = 4 * keys
-        self._serving: Routing[Replica] = make_routing(options.routing)
-        self._prefilling: Routing[Replica] = make_routing(options.routing)
+        self._serving: RoutingPolicy[Replica] = make_routing(options.routing)
+        self._prefilling: RoutingPolicy[Replica] = make_routing(options.routing)
         self._holders: OrderedDict[int, str] = OrderedDict()  # URLs, by the hashes of those ids
-        self.homes = Homes[list[str]]()  # the URL of each leg
+        self.homes = AffinityTable[list[str]]()  # the URL of each leg
         self.counters = Counter(retries=0)
         self.in_flight, self.via = 0, f"1.1 warmturn-{secrets.token_hex(8)}"
 
@@ -69,10 +71,12 @@ class Router:
         )
         given = self.client, self.options.operator_key, self.options.access.tenant_header
 
-        def watcher(replica: Replica) -> Watcher:
-            return Watcher(replica, *given, self.reader, self.replicas.admit)
+        def watcher(replica: Replica) -> ReplicaWatcher:
+            return ReplicaWatcher(replica, *given, self.reader, self.replicas.admit)
 
-        self.replicas: Replicas = Replicas(self._most_keys, watcher, self._forget_model)
+        self.replicas: ReplicaRegistry = ReplicaRegistry(
+            self._most_keys, watcher, self._forget_model
+        )
 
     def _forget_model(self) -> None:
         self.reader.forget_model()
@@ -94,7 +98,9 @@ class Router:
     def candidates(self, excluded: Collection[Replica] = ()) -> list[Replica]:
         return [each for each in self._up(excluded) if each.role != "prefill"]
 
-    async def place(self, reading: Reading, excluded: Collection[Replica]) -> tuple[Reading, Legs]:
+    async def place(
+        self, reading: RoutedPrompt, excluded: Collection[Replica]
+    ) -> tuple[RoutedPrompt, Legs]:
         """Rendering a long history takes far longer than all else, so that is left for afterwards
         if one replica alone can serve, or any can resume where the last turn's prompt ended."""
         candidates = self._serving_candidates(reading, excluded)
@@ -102,7 +108,9 @@ class Router:
         is_found = 0 < reading.settled < max(bid.resume for bid in bids) + KEY_TOKENS
         is_alone = len(bids) == 1 and candidates[0].role != "decode"
         if reading.glance and not (is_found or is_alone):
-            reading = await lanes.for_body(reading.size_bytes, partial(self.reader.read, reading))
+            reading = await thread_pools.for_body(
+                reading.size_bytes, partial(self.reader.read, reading)
+            )
             bids = self._bids(reading, self._serving_candidates(reading, excluded))
         last = self.homes.take(reading.line)
         legs = [self._leg(self._serving, reading, bids, *last)]
@@ -144,7 +152,9 @@ class Router:
             return []
         return [r for r in self._up(()) if r.role == "prefill" and own.takes_state_from(r.identity)]
 
-    def _serving_candidates(self, reading: Reading, excluded: Collection[Replica]) -> list[Replica]:
+    def _serving_candidates(
+        self, reading: RoutedPrompt, excluded: Collection[Replica]
+    ) -> list[Replica]:
         holder = self.replicas.all.get(self._holders.get(hash(reading.stored_id), ""))
         if holder and not holder.fault and holder not in excluded:  # even if it is draining
             return [holder]
@@ -152,19 +162,19 @@ class Router:
             raise RequestError("no replica is available", code="unavailable")
         return candidates
 
-    def _bids(self, reading: Reading, candidates: list[Replica]) -> list[Bid[Replica]]:
+    def _bids(self, reading: RoutedPrompt, candidates: list[Replica]) -> list[Bid[Replica]]:
         speeds = [each.token_s for each in self.replicas.all.values() if each.token_s]
         usual_s, now_s = median(speeds) if speeds else None, time.monotonic()
         return [each.bid(reading.line, usual_s, now_s) for each in candidates]
 
     def _leg(
         self,
-        routing: Routing[Replica],
-        reading: Reading,
+        routing: RoutingPolicy[Replica],
+        reading: RoutedPrompt,
         bids: list[Bid[Replica]],
         homes: list[str] | None,
         history: int,
-    ) -> tuple[Replica, Flight]:
+    ) -> tuple[Replica, InFlightRequest]:
         line, now_s = reading.line, time.monotonic()
         bids = [replace(b, history=history) if b.replica.url in (homes or ()) else b for b in bids]
         if len(bids) > 1 and len(line.ids):
@@ -173,7 +183,7 @@ class Router:
             bid = min(bids, key=lambda each: (each.wait_s, len(each.replica.flights)))
         due_s = math.inf if reading.is_stream else now_s + bid.wait_s + bid.own_s(reading.length)
         tokens = reading.length - bid.resume
-        flight = Flight(line, reading.settled, tokens, now_s, due_s, bid.resume)
+        flight = InFlightRequest(line, reading.settled, tokens, now_s, due_s, bid.resume)
         flight.elsewhere = max(
             (each.resume for each in bids if each.resume > bid.resume), default=0
         )

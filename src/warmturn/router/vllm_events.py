@@ -14,7 +14,7 @@ import zmq.asyncio
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.tree import Ids
-from warmturn.router.index import TIERS, Key
+from warmturn.router.index import TIERS, IndexKey
 from warmturn.router.replica import Replica
 
 FULL, WINDOW, RECURRENT = StateClass
@@ -26,16 +26,16 @@ _NOTHING: Ids = np.empty(0, np.int32)
 
 
 @dataclass(eq=False, slots=True)
-class _Place:
+class _BlockEnd:
     """Where one of vLLM's hashes ends."""
 
     end: int
     digest: bytes  # of the whole pages before it
     rest: Ids  # since those
-    keys: list[Key] = field(default_factory=list)  # that its block is the last to hold
+    keys: list[IndexKey] = field(default_factory=list)  # that its block is the last to hold
 
 
-class Blocks:
+class BlockTranslator:
     """vLLM's hashes cannot be worked out from outside, but its events have the tokens."""
 
     def __init__(self, replica: Replica):
@@ -43,7 +43,7 @@ class Blocks:
         self.clear()
 
     def clear(self) -> None:
-        self._places: OrderedDict[Any, _Place] = OrderedDict()
+        self._places: OrderedDict[Any, _BlockEnd] = OrderedDict()
         self._copies: dict[Any, Counter[int]] = {}  # by hash, and then by group
         self._classes: dict[int, StateClass] = {}  # by group
         self._replica.index.clear(*TIERS)
@@ -85,7 +85,7 @@ class Blocks:
         if (parent := event.get("parent_block_hash")) is None:
             extra = (event.get("extra_keys") or [None])[0] or ()
             salt = next((each for each in extra if isinstance(each, str)), None)
-            start = _Place(0, TokenKeys(_NOTHING, salt).digest(0), _NOTHING)
+            start = _BlockEnd(0, TokenKeys(_NOTHING, salt).digest(0), _NOTHING)
         elif parent in self._places:
             start = self._places[parent]
         else:
@@ -95,8 +95,8 @@ class Blocks:
         for name in names:
             end, whole = begin + size, (begin + size) // KEY_TOKENS * KEY_TOKENS
             pages = range(begin // KEY_TOKENS * KEY_TOKENS + KEY_TOKENS, end, KEY_TOKENS)
-            keys = [Key.at(line, at)._replace(end=base + at) for at in (*pages, end)]
-            place = _Place(base + end, line.digest(whole), line.ids[whole:end].copy(), keys)
+            keys = [IndexKey.at(line, at)._replace(end=base + at) for at in (*pages, end)]
+            place = _BlockEnd(base + end, line.digest(whole), line.ids[whole:end].copy(), keys)
             if len(keys) > len(self._places.setdefault(name, place).keys):
                 self._places[name] = place
             begin = end
@@ -117,7 +117,7 @@ class Blocks:
 
 async def follow(replica: Replica) -> None:
     """After a gap it asks for a replay. Failing that, it goes on with what it can place."""
-    address, blocks, expected = replica.address, Blocks(replica), 0
+    address, blocks, expected = replica.address, BlockTranslator(replica), 0
     replica.layout = Layout(1)
     assert address.events
     with _connected(zmq.SUB, address.endpoint(address.events)) as live:

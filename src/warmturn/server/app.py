@@ -10,13 +10,18 @@ from warmturn.engine.engine import Engine
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.observe.monitor import Monitor
-from warmturn.protocol.body import Addressed
-from warmturn.protocol.completions.bodies import Chat, Completion, Detokenize, Tokenize
+from warmturn.protocol.body import CacheAwareBody
+from warmturn.protocol.completions.bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
 from warmturn.protocol.completions.replies import ChatReply, CompletionReply
-from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.messages.body import MessagesBody
 from warmturn.protocol.messages.reply import MessagesReply
 from warmturn.protocol.naming import conversation_name
-from warmturn.protocol.responses.body import Responses
+from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.protocol.responses.reply import ResponsesReply
 from warmturn.protocol.responses.store import ResponseStore
 from warmturn.request import token_array
@@ -26,8 +31,8 @@ from warmturn.server.browsers import BrowserRules, guard_against_browsers
 from warmturn.server.disagg.decoder import DecodeRole
 from warmturn.server.disagg.prefill_worker import PrefillRole
 from warmturn.server.errors import handle_errors
-from warmturn.server.generation import Generation
-from warmturn.server.reading import in_its_lane, limit_headers
+from warmturn.server.generation import GenerationHandler
+from warmturn.server.request_body import limit_headers, run_in_pool
 from warmturn.server.shutdown import handle_shutdown
 
 
@@ -36,7 +41,7 @@ def create_app(
 ) -> FastAPI:
     app = FastAPI(openapi_url=None)
     decoder = DecodeRole(engine, access) if engine.options.role == "decode" else None
-    generation = Generation(engine, monitor.model_name, access, most_sequences, decoder)
+    generation = GenerationHandler(engine, monitor.model_name, access, most_sequences, decoder)
     for routes in (
         _inference(engine, generation),
         _responses(generation, access),
@@ -61,24 +66,26 @@ def create_app(
     return app
 
 
-def _inference(engine: EngineLoop, generation: Generation) -> APIRouter:
+def _inference(engine: EngineLoop, generation: GenerationHandler) -> APIRouter:
     routes, read = APIRouter(), generation.read
 
     @routes.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await generation.respond(request, await read(request, Chat), ChatReply)
+        return await generation.respond(request, await read(request, ChatBody), ChatReply)
 
     @routes.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await generation.respond(request, await read(request, Completion), CompletionReply)
+        return await generation.respond(
+            request, await read(request, CompletionBody), CompletionReply
+        )
 
     @routes.post("/v1/messages")
     async def messages(request: Request) -> Response:
-        return await generation.respond(request, await read(request, Messages), MessagesReply)
+        return await generation.respond(request, await read(request, MessagesBody), MessagesReply)
 
     @routes.post("/v1/cache_hints")
     async def cache_hints(request: Request) -> Response:
-        body = await read(request, Addressed)
+        body = await read(request, CacheAwareBody)
         name = conversation_name(body, request.headers)
         if not (name and body.cache_hints and (hint := body.cache_hints.hint)):
             raise RequestError("give cache_hints, and session_id or another name of a conversation")
@@ -88,13 +95,13 @@ def _inference(engine: EngineLoop, generation: Generation) -> APIRouter:
     return routes
 
 
-def _responses(generation: Generation, access: Access) -> APIRouter:
+def _responses(generation: GenerationHandler, access: Access) -> APIRouter:
     routes, store = APIRouter(), ResponseStore(tenant_of=access.tenant_of)
 
     @routes.post("/v1/responses")
     async def create(request: Request) -> Response:
-        body = await generation.read(request, Responses)
-        await in_its_lane(request, lambda: body.recall(store))
+        body = await generation.read(request, ResponsesBody)
+        await run_in_pool(request, lambda: body.recall(store))
         return await generation.respond(request, body, ResponsesReply)
 
     @routes.get("/v1/responses/{response_id}")
@@ -109,7 +116,7 @@ def _responses(generation: Generation, access: Access) -> APIRouter:
     return routes
 
 
-def _model(engine: EngineLoop, generation: Generation, model_name: str) -> APIRouter:
+def _model(engine: EngineLoop, generation: GenerationHandler, model_name: str) -> APIRouter:
     routes, loaded, read = APIRouter(), engine.loaded, generation.read
     tokenizer, template, limits = loaded.tokenizer, loaded.template, loaded.limits
     card = {"id": model_name, "object": "model", "created": int(time.time())}
@@ -126,21 +133,21 @@ def _model(engine: EngineLoop, generation: Generation, model_name: str) -> APIRo
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = await read(request, Tokenize)
-        ids = await in_its_lane(request, lambda: body.token_ids(tokenizer, template))
+        body = await read(request, TokenizeBody)
+        ids = await run_in_pool(request, lambda: body.token_ids(tokenizer, template))
         return JSONResponse({"count": len(ids), "max_model_len": limits.context, "tokens": ids})
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = await read(request, Detokenize)
+        body = await read(request, DetokenizeBody)
         token_array(body.tokens, limits.vocab_size, "tokens")
-        text = await in_its_lane(request, lambda: tokenizer.decode(body.tokens))
+        text = await run_in_pool(request, lambda: tokenizer.decode(body.tokens))
         return JSONResponse({"prompt": text})
 
     @routes.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        body = await read(request, Messages)
-        prompt = await in_its_lane(request, lambda: template.render(body.dialogue()))
+        body = await read(request, MessagesBody)
+        prompt = await run_in_pool(request, lambda: template.render(body.dialogue()))
         return JSONResponse({"input_tokens": len(prompt.token_ids)})
 
     return routes

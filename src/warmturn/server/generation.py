@@ -16,24 +16,24 @@ from warmturn.engine.choice import AcceptedRequest
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
-from warmturn.protocol.body import Addressed, Body, Generate
+from warmturn.protocol.body import CacheAwareBody, GenerationBody, RequestBody
 from warmturn.protocol.naming import conversation_name
-from warmturn.protocol.reply import Reply, Served
-from warmturn.server import lanes
+from warmturn.protocol.reply import Reply, ServedModel
+from warmturn.server import thread_pools
 from warmturn.server.access import Access
 from warmturn.server.disagg.decoder import DecodeRole
-from warmturn.server.exchange import Exchange
-from warmturn.server.reading import bytes_of, in_its_lane, off_the_loop
+from warmturn.server.output_stream import OutputStream
+from warmturn.server.request_body import parse_in_pool, read_body, run_in_pool
 from warmturn.server.shutdown import Shutdown
 
-B = TypeVar("B", bound=Body)
-G = TypeVar("G", bound=Generate)
+B = TypeVar("B", bound=RequestBody)
+G = TypeVar("G", bound=GenerationBody)
 
 _FEW_LOGPROBS = 100  # tokens with scores, whose response takes a few milliseconds to write
 _SWEEP_S = 1.0
 
 
-class Generation:
+class GenerationHandler:
     def __init__(
         self,
         engine: EngineLoop,
@@ -44,8 +44,8 @@ class Generation:
     ):
         """`most_sequences` counts those that run and those that wait."""
         self._engine, self._access, self._most_sequences = engine, access, most_sequences
-        self._served = Served(model_name, engine.loaded.numerics_id, engine.loaded.tokenizer)
-        self._exchanges: set[Exchange] = set()
+        self._served = ServedModel(model_name, engine.loaded.numerics_id, engine.loaded.tokenizer)
+        self._exchanges: set[OutputStream] = set()
         self._decoder = decoder
         self._sweeper: asyncio.Task[None] | None = None
 
@@ -55,9 +55,9 @@ class Generation:
             raise RequestError(message, code="model_not_found", param="model")
 
     async def read(self, request: Request, kind: type[B]) -> B:
-        body = await off_the_loop(kind.parse, await bytes_of(request))
+        body = await parse_in_pool(kind.parse, await read_body(request))
         self.check_model(body.model)
-        if isinstance(body, Addressed):
+        if isinstance(body, CacheAwareBody):
             body.cache_salt = self._access.salt(request, body.cache_salt)
         return body
 
@@ -67,7 +67,9 @@ class Generation:
         accepted = await self._accept(request, body, kind.new_id())
         reply = kind(body, [each.request for each in accepted], self._served)
         self._check_queue()
-        exchange = Exchange(self._engine, accepted, request.receive, bool(body.stream), preparation)
+        exchange = OutputStream(
+            self._engine, accepted, request.receive, bool(body.stream), preparation
+        )
         self._exchanges.add(exchange)
         exchange.ended.add_done_callback(lambda _: self._exchanges.remove(exchange))
         self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
@@ -84,7 +86,7 @@ class Generation:
         return Response(data, 200, headers, "application/json")
 
     async def _accept(
-        self, request: Request, body: Generate, reply_id: str
+        self, request: Request, body: GenerationBody, reply_id: str
     ) -> list[AcceptedRequest]:
         loaded = self._engine.loaded
         sender: dict[str, Any] = {
@@ -102,7 +104,7 @@ class Generation:
             requests.extend(body.requests(loaded.tokenizer, loaded.template, loaded.limits.context))
             return None if any(each.form and each.form.is_forced for each in requests) else accept()
 
-        return await in_its_lane(request, render) or await lanes.for_grammar(accept)
+        return await run_in_pool(request, render) or await thread_pools.for_grammar(accept)
 
     async def _sweep(self) -> None:
         """Many streams that are each within their limit must not fill the memory either."""
@@ -126,7 +128,9 @@ def _json_by_choice(whole: Json) -> bytes:
     return f'{encode(whole)[:-1]},"choices":[{choices}]}}'.encode()
 
 
-async def _stream(reply: Reply[Any], exchange: Exchange, shutdown: Shutdown) -> AsyncIterator[str]:
+async def _stream(
+    reply: Reply[Any], exchange: OutputStream, shutdown: Shutdown
+) -> AsyncIterator[str]:
     yield reply.encode(reply.opening())
     silent = True  # since the last tick
     try:

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from warmturn.observe import dashboard, metrics, views
 from warmturn.observe.journal import Viewer
 from warmturn.observe.monitor import Monitor
-from warmturn.observe.turn import Turn
+from warmturn.observe.turn import TurnRecord
 from warmturn.server.access import Access
 
 # What is shown depends on who asks, so no proxy may keep it.
@@ -26,7 +26,7 @@ def routes(
     router = APIRouter(dependencies=[Depends(access.check_explainer)])
     totals = [Depends(access.check_operator)]
 
-    async def show(request: Request, view: Callable[[list[Turn]], views.Json]) -> Response:
+    async def show(request: Request, view: Callable[[list[TurnRecord]], views.Json]) -> Response:
         def encode(who: Viewer) -> str:
             # ASCII only: a client's text may hold a lone surrogate, which UTF-8 cannot.
             return json.dumps(view(monitor.journal.seen_by(who)), separators=(",", ":"))

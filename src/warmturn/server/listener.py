@@ -52,10 +52,10 @@ def run(app: FastAPI, listener: socket.socket, shutdown_timeout_s: float) -> Non
     # uvicorn raises the signal again once it has stopped, which must leave time to flush stores.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    _Server(app, url, shutdown_timeout_s).run([listener])
+    _UvicornServer(app, url, shutdown_timeout_s).run([listener])
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     """It runs the app's lifespan itself, so that a `SetupError` there reaches the command."""
 
     def __init__(self, app: FastAPI, url: str, shutdown_timeout_s: float):

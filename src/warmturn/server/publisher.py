@@ -20,7 +20,7 @@ _END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
 _AT_ONCE = 1000
 
 
-class Config(msgspec.Struct, forbid_unknown_fields=True):
+class KvEventsConfig(msgspec.Struct, forbid_unknown_fields=True):
     enable_kv_cache_events: bool = False
     publisher: Literal["null", "zmq"] | None = None
     endpoint: str = "tcp://127.0.0.1:5557"
@@ -31,11 +31,11 @@ class Config(msgspec.Struct, forbid_unknown_fields=True):
     max_queue_size: int = 0
 
 
-def open_publisher(given: str | None) -> "Publisher | None":
+def open_publisher(given: str | None) -> "ZmqPublisher | None":
     try:
-        config = msgspec.json.decode(given or "{}", type=Config)
+        config = msgspec.json.decode(given or "{}", type=KvEventsConfig)
         return (
-            Publisher(config)
+            ZmqPublisher(config)
             if config.enable_kv_cache_events and config.publisher != "null"
             else None
         )
@@ -43,8 +43,8 @@ def open_publisher(given: str | None) -> "Publisher | None":
         raise SetupError(f"--kv-events-config: {error}") from error
 
 
-class Publisher:
-    def __init__(self, config: Config):
+class ZmqPublisher:
+    def __init__(self, config: KvEventsConfig):
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._topic = config.topic.encode()
         context.setsockopt(zmq.LINGER, 0)

@@ -12,7 +12,7 @@ from warmturn.cache.ending import Ending
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.errors import SetupError
-from warmturn.protocol.completions.bodies import Conversation
+from warmturn.protocol.completions.bodies import ConversationBody
 from warmturn.workload.traces import read_trace
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"at":1}'}}
@@ -50,7 +50,7 @@ def test_each_prompt_goes_on_from_the_last_reply(exact, read, tokenizer):
 
 def test_tokenizer_gives_the_servers_prompt_and_boundaries(read, tokenizer):
     entries, loaded = read(RECORD, tokenizer=str(tokenizer)).entries, Tokenizer(tokenizer)
-    served = ChatTemplate(loaded).render(Conversation.model_validate(RECORD).dialogue())
+    served = ChatTemplate(loaded).render(ConversationBody.model_validate(RECORD).dialogue())
     assert entries[-1].ids.tolist() == served.token_ids
     assert entries[-1].boundaries == served.boundaries
     assert loaded.decode(entries[1].ids[entries[1].prompt_ids :].tolist()) == "Yes.<|im_end|>"

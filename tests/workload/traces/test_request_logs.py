@@ -8,7 +8,7 @@ import pytest
 from tests.support import models
 from tests.support.traces import awaited, lines
 from warmturn.errors import SetupError
-from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.messages.body import MessagesBody
 from warmturn.workload import estimate, recorded
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
@@ -98,7 +98,7 @@ def test_anthropic_transcript_counts_what_the_server_would_render(read):
     body["messages"][1]["content"].insert(0, {"type": "thinking", "thinking": "Hm. " * 30})
     body["messages"][2]["content"].append({"type": "text", "text": "Go on."})
     *earlier, last = read(body).entries
-    served = estimate.prompt(Messages.of(body).dialogue())
+    served = estimate.prompt(MessagesBody.of(body).dialogue())
     assert (len(earlier), last.ids.tolist()) == (3, list(served.token_ids))
 
 

@@ -7,16 +7,16 @@ import numpy as np
 
 from warmturn.cache.checkpoint import Rank, add_offer
 from warmturn.cache.layout import StateClass
-from warmturn.integrations.vllm.groups import NO_BLOCK, Group, Groups, Tables
+from warmturn.integrations.vllm.groups import NO_BLOCK, CacheGroup, CacheGroups, Tables
 
 FULL, WINDOW, RECURRENT = StateClass
 
 
-class Blocks:
+class BlockFinder:
     """It takes the blocks that vLLM's own prefix cache would serve, so it needs to know nothing of
     when a recurrent layer's block holds which position."""
 
-    def __init__(self, pool: Any, groups: Groups):
+    def __init__(self, pool: Any, groups: CacheGroups):
         self._pool, self._groups = pool, groups
 
     def find(
@@ -27,7 +27,7 @@ class Blocks:
         groups, top = self._groups, self._groups.floor(max(wishes))
         tables = [np.full(top // group.block_tokens, NO_BLOCK, np.int32) for group in groups.all]
 
-        def gather(group: Group, span: range) -> int:
+        def gather(group: CacheGroup, span: range) -> int:
             """Returns how many in a row it found."""
             table = own[group.number] if own and group.state_class is WINDOW else ()
             found = []
@@ -68,7 +68,7 @@ class Blocks:
     def unpin(self, pinned: list[Any]) -> None:
         self._pool.free_blocks(pinned)
 
-    def _cached(self, request: Any, group: Group, index: int) -> int:
+    def _cached(self, request: Any, group: CacheGroup, index: int) -> int:
         hashes = (index + 1) * group.block_tokens // self._pool.hash_block_size
         if hashes > len(request.block_hashes):
             return NO_BLOCK

@@ -11,21 +11,20 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_bac
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 
-from warmturn.integrations.vllm import identity
-from warmturn.integrations.vllm.groups import Groups
+from warmturn.integrations.vllm.groups import CacheGroups
 from warmturn.integrations.vllm.memory import open_memory
-from warmturn.integrations.vllm.messages import Fetched, Order, Reply
-from warmturn.integrations.vllm.prometheus import Metrics, Stats
-from warmturn.integrations.vllm.scheduler import Scheduler
-from warmturn.integrations.vllm.settings import (
-    Settings,
+from warmturn.integrations.vllm.messages import Command, LoadResult, WorkerReply
+from warmturn.integrations.vllm.options import (
+    ConnectorOptions,
     check_config,
     check_version,
     starting,
     why_verify_first,
 )
-from warmturn.integrations.vllm.weights import WeightsWatch, find_model
-from warmturn.integrations.vllm.worker import Worker
+from warmturn.integrations.vllm.prometheus import ConnectorPromMetrics, ConnectorStats
+from warmturn.integrations.vllm.scheduler import ConnectorScheduler
+from warmturn.integrations.vllm.weights import WeightsWatcher, find_model
+from warmturn.integrations.vllm.worker import ConnectorWorker
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.opening import open_folder
 from warmturn.offload.tier import TierContext
@@ -40,16 +39,16 @@ _TAKES_FAILED_REQUESTS = hasattr(base, "KVConnectorTransferResults")
 
 
 @dataclass
-class _Orders(base.KVConnectorMetadata):
-    orders: list[Order]
+class _CommandBatch(base.KVConnectorMetadata):
+    orders: list[Command]
 
 
 @dataclass
-class _Replies(base.KVConnectorWorkerMetadata):
-    replies: list[tuple[int, Reply]]  # each with its rank
+class _ReplyBatch(base.KVConnectorWorkerMetadata):
+    replies: list[tuple[int, WorkerReply]]  # each with its rank
 
-    def aggregate(self, other: Self) -> "_Replies":
-        return _Replies(self.replies + other.replies)
+    def aggregate(self, other: Self) -> "_ReplyBatch":
+        return _ReplyBatch(self.replies + other.replies)
 
 
 class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -60,16 +59,16 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._ranks, self._replica = parallel.tensor_parallel_size, parallel.data_parallel_index
         with starting():
             check_version(vllm.__version__)
-            self._settings = Settings.read(transfer.kv_connector_extra_config)
+            self._settings = ConnectorOptions.read(transfer.kv_connector_extra_config)
             check_config(vllm_config, self._settings)
-            self._groups = Groups(kv_cache_config)
+            self._groups = CacheGroups(kv_cache_config)
         self._why_verify = why_verify_first(
             transfer.kv_load_failure_policy, len(self._groups.all), _TAKES_FAILED_REQUESTS
         )
-        self._scheduler: Scheduler
-        self._worker: Worker
-        self._half: Scheduler | Worker | None = None
-        self._replies: list[Reply] = []
+        self._scheduler: ConnectorScheduler
+        self._worker: ConnectorWorker
+        self._half: ConnectorScheduler | ConnectorWorker | None = None
+        self._replies: list[WorkerReply] = []
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -97,7 +96,7 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         log.info("warmturn: groups of %s state; hits every %d tokens", kinds, groups.paging.grain)
         if self._why_verify:
             log.warning("warmturn reads records before it claims a hit: %s", self._why_verify)
-        self._half = self._scheduler = Scheduler(
+        self._half = self._scheduler = ConnectorScheduler(
             groups, gpu_block_pool, self._ranks, bool(self._why_verify), tracer
         )
         _hear_of_resets(gpu_block_pool, self._scheduler.note_reset)
@@ -115,9 +114,11 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks.get_block_ids, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> _Orders:
+    def build_connector_meta(self, scheduler_output: Any) -> _CommandBatch:
         has_preempted = bool(scheduler_output.preempted_req_ids)
-        return _Orders(self._scheduler.step(scheduler_output.num_scheduled_tokens, has_preempted))
+        return _CommandBatch(
+            self._scheduler.step(scheduler_output.num_scheduled_tokens, has_preempted)
+        )
 
     def update_connector_output(self, connector_output: Any) -> None:
         if heard := connector_output.kv_connector_worker_meta:
@@ -143,9 +144,9 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler.clear()
         return True
 
-    def get_kv_connector_stats(self) -> Stats | None:
-        changes = isinstance(self._half, Scheduler) and self._half.ledger.changes()
-        return Stats({"changes": changes}) if changes else None
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
+        changes = isinstance(self._half, ConnectorScheduler) and self._half.ledger.changes()
+        return ConnectorStats({"changes": changes}) if changes else None
 
     # In a worker.
 
@@ -159,9 +160,9 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             fingerprint = bytes(16)
             if settings.is_lasting:
                 backends = [each.full_cls_name() for each in get_current_attn_backends(config)]
-                model = identity.describe_model(config, settings.weights_id)
-                pages = identity.describe_pages(config, groups, kv_caches, backends)
-                fingerprint = identity.fingerprint(
+                model = fingerprint.describe_model(config, settings.weights_id)
+                pages = fingerprint.describe_pages(config, groups, kv_caches, backends)
+                fingerprint = fingerprint.fingerprint(
                     vllm.__version__, model, pages, self._rank, self._ranks
                 )
             codec = RecordCodec(
@@ -170,14 +171,14 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             context = TierContext(Mailbox(), time.monotonic, lambda *_: None)
             if (running := find_model()) is None:
                 log.warning("warmturn cannot see the weights, so every reset will empty its tiers")
-            weights = WeightsWatch(running, getattr(config.parallel_config, "enable_eplb", False))
+            weights = WeightsWatcher(running, getattr(config.parallel_config, "enable_eplb", False))
             watching = weights, self._memory.side_stream
-            self._half = self._worker = Worker(
+            self._half = self._worker = ConnectorWorker(
                 groups, codec, context, settings, folder, bool(self._why_verify), *watching
             )
         self._worker.start()
 
-    def bind_connector_metadata(self, connector_metadata: _Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: _CommandBatch) -> None:
         """The orders touch nothing that this step does, so they run beside it."""
         super().bind_connector_metadata(connector_metadata)
         if connector_metadata.orders:
@@ -199,7 +200,7 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
         """vLLM calls this first of those that follow a step."""
         self._replies = self._worker.replies()
-        return None, {each.request_id for each in self._replies if isinstance(each, Fetched)}
+        return None, {each.request_id for each in self._replies if isinstance(each, LoadResult)}
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         results = super().get_transfer_results(finished_req_ids)
@@ -211,21 +212,25 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             return set()
         return {block for each in self._failures() for block in each.failed_blocks}
 
-    def build_connector_worker_meta(self) -> _Replies | None:
-        return _Replies([(self._rank, each) for each in self._replies]) if self._replies else None
+    def build_connector_worker_meta(self) -> _ReplyBatch | None:
+        return (
+            _ReplyBatch([(self._rank, each) for each in self._replies]) if self._replies else None
+        )
 
-    def _failures(self) -> list[Fetched]:
-        return [each for each in self._replies if isinstance(each, Fetched) and each.failed_blocks]
+    def _failures(self) -> list[LoadResult]:
+        return [
+            each for each in self._replies if isinstance(each, LoadResult) and each.failed_blocks
+        ]
 
     # In an API server.
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
 
     @classmethod
-    def build_prom_metrics(cls, *arguments: Any, **options: Any) -> Metrics:
-        return Metrics(*arguments, **options)
+    def build_prom_metrics(cls, *arguments: Any, **options: Any) -> ConnectorPromMetrics:
+        return ConnectorPromMetrics(*arguments, **options)
 
 
 def _hear_of_resets(pool: Any, listener: Callable[[], None]) -> None:

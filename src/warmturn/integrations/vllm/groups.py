@@ -33,7 +33,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True)
-class Group:
+class CacheGroup:
     number: int
     state_class: StateClass
     block_tokens: int
@@ -46,7 +46,7 @@ class Group:
         return range(last - 1 if self.state_class is RECURRENT else first, last)
 
 
-class Groups:
+class CacheGroups:
     """A record holds all the groups of one class."""
 
     def __init__(self, cache_config: Any):
@@ -80,7 +80,7 @@ class Groups:
             raise RuntimeError(f"vLLM has no block for record {address.name}")
         return page
 
-    def columns(self, state_class: StateClass) -> list[Group]:
+    def columns(self, state_class: StateClass) -> list[CacheGroup]:
         """The group of each block of a page."""
         tokens = self.paging.tokens(state_class)
         return [group for group in self.of[state_class] for _ in group.span(0, tokens)]
@@ -90,7 +90,7 @@ def _joined(parts: Sequence[Ints]) -> Ints:
     return np.concatenate(parts) if parts else np.empty(0, np.int32)
 
 
-def _read(number: int, group: Any) -> Group:
+def _read(number: int, group: Any) -> CacheGroup:
     if manager := getattr(group, "manager_config", None):
         specs, rules, owner = group.kv_cache_specs, manager.params, group
         kinds = {f"{type(s).__name__} in {manager.manager_cls.__name__}" for s in specs.values()}
@@ -115,4 +115,4 @@ def _read(number: int, group: Any) -> Group:
     window = None
     if state_class is WINDOW:
         window = rules.sliding_window + getattr(rules, "extra_retained_tokens", 0)
-    return Group(number, state_class, owner.block_size, window, specs)
+    return CacheGroup(number, state_class, owner.block_size, window, specs)

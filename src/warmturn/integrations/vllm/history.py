@@ -13,16 +13,16 @@ from warmturn.cache.prefix_cache import Match, PrefixCache
 from warmturn.cache.report import causes
 from warmturn.cache.store import CountingStore
 from warmturn.cache.turn import Turn
-from warmturn.integrations.vllm.groups import Groups
-from warmturn.integrations.vllm.messages import Found
+from warmturn.integrations.vllm.groups import CacheGroups
+from warmturn.integrations.vllm.messages import LookupResult
 
 _REMEMBERED_TOKENS = 1 << 24
 _CHECKPOINT_TOKENS = 64  # that one is taken to weigh
 _REMEMBERED_TURNS = 1 << 14
 
 
-class History:
-    def __init__(self, groups: Groups):
+class PromptHistory:
+    def __init__(self, groups: CacheGroups):
         self._groups = groups
         layout = Layout(1, recurrent_bytes=_CHECKPOINT_TOKENS * groups.outline.has_checkpoints)
         store = CountingStore(layout, _REMEMBERED_TOKENS)
@@ -54,7 +54,12 @@ class History:
         return self._groups.floor(min(self._match(line, length).known, length - 1))
 
     def causes(
-        self, line: TokenKeys, length: int, position: int, found: list[Found], failed_until: int
+        self,
+        line: TokenKeys,
+        length: int,
+        position: int,
+        found: list[LookupResult],
+        failed_until: int,
     ) -> dict[str, int]:
         """Of the tokens past the position that a prompt resumed at."""
         match, floor = self._match(line, length), self._groups.floor

@@ -13,7 +13,7 @@ import torch
 from warmturn.cache.keys import RecordAddress
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.errors import SetupError
-from warmturn.integrations.vllm.groups import Group, Groups
+from warmturn.integrations.vllm.groups import CacheGroup, CacheGroups
 from warmturn.kernels.step import Bytes, Ints
 
 FULL, WINDOW, RECURRENT = StateClass
@@ -21,11 +21,11 @@ FULL, WINDOW, RECURRENT = StateClass
 LANES, LANE_BYTES = 4, 8 << 20  # copies at once to or from an accelerator, and the most in each
 
 
-class Memory:
+class BlockMemory:
     """A payload is, for each block of its page and each of that group's layers, the bytes as they
     lie. This copies with numpy, so that torch's threads never wake beside vLLM's."""
 
-    def __init__(self, groups: Groups, tensors: Mapping[str, torch.Tensor], blocks: int):
+    def __init__(self, groups: CacheGroups, tensors: Mapping[str, torch.Tensor], blocks: int):
         views = {group.number: _views(group, tensors, blocks) for group in groups.all}
         rows = {number: list(map(self._rows, each)) for number, each in views.items()}
         self._columns = {c: [rows[g.number] for g in groups.columns(c)] for c in StateClass}
@@ -69,12 +69,12 @@ class Memory:
         return [view[block] for block, column in columns for view in column]
 
 
-class AcceleratorMemory(Memory):
+class AcceleratorMemory(BlockMemory):
     """Pages cross through a few pinned buffers, each with a stream of its own. Nothing is allocated
     on the device, which vLLM has filled. Records stay in ordinary memory, since PyTorch rounds
     pinned memory up to a power of two and never gives it back. It has never run on a GPU."""
 
-    def __init__(self, groups: Groups, tensors: Mapping[str, torch.Tensor], blocks: int):
+    def __init__(self, groups: CacheGroups, tensors: Mapping[str, torch.Tensor], blocks: int):
         super().__init__(groups, tensors, blocks)
         self._device = next(iter(tensors.values())).device
         self._module = torch.get_device_module(self._device)
@@ -155,12 +155,16 @@ def _cut_like(buffer: torch.Tensor, pieces: list[torch.Tensor]) -> list[torch.Te
     return list(buffer[: sum(sizes)].split(sizes))
 
 
-def open_memory(groups: Groups, tensors: Mapping[str, torch.Tensor], blocks: int) -> Memory:
+def open_memory(
+    groups: CacheGroups, tensors: Mapping[str, torch.Tensor], blocks: int
+) -> BlockMemory:
     is_host = all(tensor.device.type == "cpu" for tensor in tensors.values())
-    return (Memory if is_host else AcceleratorMemory)(groups, tensors, blocks)
+    return (BlockMemory if is_host else AcceleratorMemory)(groups, tensors, blocks)
 
 
-def _views(group: Group, tensors: Mapping[str, torch.Tensor], blocks: int) -> list[torch.Tensor]:
+def _views(
+    group: CacheGroup, tensors: Mapping[str, torch.Tensor], blocks: int
+) -> list[torch.Tensor]:
     """Each is [block, byte], and its rows are dense."""
     views = []
     for layer, spec in group.specs.items():

@@ -10,7 +10,7 @@ from warmturn.integrations.vllm.groups import Tables
 
 
 @dataclass(frozen=True)
-class Arrive:
+class AddRequest:
     request_id: str
     prompt: Ids
     salt: str | None
@@ -19,13 +19,13 @@ class Arrive:
 
 
 @dataclass(frozen=True)
-class Extend:
+class AppendTokens:
     request_id: str
     ids: Ids  # that it has generated since
 
 
 @dataclass(frozen=True)
-class Look:
+class LookupCommand:
     """For the furthest resume point past `since`, up to `limit`."""
 
     request_id: str
@@ -35,7 +35,7 @@ class Look:
 
 
 @dataclass(frozen=True)
-class Fetch:
+class LoadCommand:
     request_id: str
     since: int
     position: int
@@ -43,7 +43,7 @@ class Fetch:
 
 
 @dataclass(frozen=True)
-class Store:
+class StoreCommand:
     request_id: str
     number: int
     offers: Offers
@@ -51,7 +51,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Leave:
+class FinishRequest:
     request_id: str
     computed: int
     ending: Ending
@@ -59,32 +59,43 @@ class Leave:
 
 
 @dataclass(frozen=True)
-class Prefilled:
+class PrefillTiming:
     tokens: int
     took_s: float
 
 
 @dataclass(frozen=True)
-class Hurry:
+class HurryStores:
     """vLLM is short of blocks."""
 
 
 @dataclass(frozen=True)
-class Clear:
+class ClearTiers:
     """Of all that host and disk hold."""
 
 
 @dataclass(frozen=True)
-class Reset:
+class PrefixCacheReset:
     """vLLM has emptied its own prefix cache, as it must when its weights change."""
 
 
-Order = Arrive | Extend | Look | Fetch | Store | Leave | Prefilled | Hurry | Clear | Reset
+Command = (
+    AddRequest
+    | AppendTokens
+    | LookupCommand
+    | LoadCommand
+    | StoreCommand
+    | FinishRequest
+    | PrefillTiming
+    | HurryStores
+    | ClearTiers
+    | PrefixCacheReset
+)
 
 
 @dataclass(frozen=True)
-class Found:
-    look: Look
+class LookupResult:
+    look: LookupCommand
     position: int  # 0 if there is none
     stored: int = 0  # it could resume here, at a price
     held: int = 0  # there is full KV up to here
@@ -92,7 +103,7 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Fetched:
+class LoadResult:
     request_id: str
     failed_blocks: list[int]
     reused: dict[str, int] = field(default_factory=dict)
@@ -101,12 +112,12 @@ class Fetched:
 
 
 @dataclass(frozen=True)
-class Copied:
+class StoreCopied:
     number: int  # of a store
 
 
 @dataclass(frozen=True)
-class Status:
+class WorkerStatus:
     orders: int  # that it has taken, ever
     pending: int
     tiers: dict[str, dict[str, Any]]
@@ -114,7 +125,7 @@ class Status:
 
 @dataclass(frozen=True)
 class WeightsChanged:
-    """The rank answers no lookup and stores nothing until it is told to `Clear`."""
+    """The rank answers no lookup and stores nothing until it is told to `ClearTiers`."""
 
 
-Reply = Found | Fetched | Copied | Status | WeightsChanged
+WorkerReply = LookupResult | LoadResult | StoreCopied | WorkerStatus | WeightsChanged

@@ -9,14 +9,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 )
 
 
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     """Its `data` has a list of changes."""
 
     def reset(self) -> None:
         self.data: dict[str, Any] = {}
 
-    def aggregate(self, other: Self) -> "Stats":
-        return Stats({"changes": [*self.data.get("changes", ()), *other.data.get("changes", ())]})
+    def aggregate(self, other: Self) -> "ConnectorStats":
+        return ConnectorStats(
+            {"changes": [*self.data.get("changes", ()), *other.data.get("changes", ())]}
+        )
 
     def reduce(self) -> dict[str, int]:
         """For vLLM's periodic line in the log."""
@@ -31,7 +33,7 @@ class Stats(KVConnectorStats):
         return not self.data.get("changes")
 
 
-class Metrics(KVConnectorPromMetrics):
+class ConnectorPromMetrics(KVConnectorPromMetrics):
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for kind, name, meaning, labels, value in transfer_stats_data.get("changes", ()):
             maker = self._counter_cls if kind == "counter" else self._gauge_cls

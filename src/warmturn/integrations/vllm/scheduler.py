@@ -16,11 +16,11 @@ from warmturn.cache.keys import TokenKeys
 from warmturn.cache.report import Report
 from warmturn.cache.turn import Turn
 from warmturn.integrations.vllm import messages as m
-from warmturn.integrations.vllm.blocks import Blocks
-from warmturn.integrations.vllm.groups import Groups
-from warmturn.integrations.vllm.history import History
-from warmturn.integrations.vllm.identity import Lines
-from warmturn.integrations.vllm.ledger import Ledger
+from warmturn.integrations.vllm.blocks import BlockFinder
+from warmturn.integrations.vllm.groups import CacheGroups
+from warmturn.integrations.vllm.history import PromptHistory
+from warmturn.integrations.vllm.keys import KeyFactory
+from warmturn.integrations.vllm.metrics import MetricsCollector
 from warmturn.workload.tracing import Served, Tracer
 
 log = logging.getLogger(__name__)
@@ -30,18 +30,18 @@ _STOPS: dict[str, Stop] = {"stop": "stop", "length": "length", "abort": "abort"}
 
 
 @dataclass(eq=False)
-class _Track:
+class _RequestState:
     request: Any
     line: TokenKeys  # as the ranks have it
     turn: Turn
     conversation: int
     arrived_s: float
-    look: m.Look | None = None  # until vLLM has allocated its blocks
-    found: dict[int, m.Found] = field(default_factory=dict)  # by rank
+    look: m.LookupCommand | None = None  # until vLLM has allocated its blocks
+    found: dict[int, m.LookupResult] = field(default_factory=dict)  # by rank
     local: int = 0  # that vLLM's own cache had, when it last asked
     has_claimed: bool = False  # a hit, whose load vLLM may start some steps later
     fetching: int = 0  # the position of its last load
-    fetched: list[m.Fetched] = field(default_factory=list)
+    fetched: list[m.LoadResult] = field(default_factory=list)
     failed_until: int = 0
     is_running: bool = False  # so its tables hold what it is said to have computed
     report: Report | None = None
@@ -50,10 +50,10 @@ class _Track:
     is_stale: bool = False  # its keys are from before a reset
 
 
-class Scheduler:
+class ConnectorScheduler:
     def __init__(
         self,
-        groups: Groups,
+        groups: CacheGroups,
         pool: Any,
         ranks: int,
         verifies_first: bool,
@@ -62,17 +62,17 @@ class Scheduler:
     ):
         """`pool` is vLLM's, of blocks."""
         self._groups, self._ranks, self._tracer, self._clock = groups, ranks, tracer, clock
-        self._blocks, self._lines = Blocks(pool, groups), Lines(groups.paging)
-        self._history, self.ledger = History(groups), Ledger(ranks)
+        self._blocks, self._lines = BlockFinder(pool, groups), KeyFactory(groups.paging)
+        self._history, self.ledger = PromptHistory(groups), MetricsCollector(ranks)
         tokens = len(pool.blocks) / sum(1 / group.block_tokens for group in groups.all)
         self._most_staged = STAGED_SHARE * tokens if verifies_first else None
-        self._tracks: dict[str, _Track] = {}
-        self._looking: set[_Track] = set()
-        self._queue: dict[_Track, None] = {}  # for room to look, in order
-        self._prefilling: dict[_Track, None] = {}
+        self._tracks: dict[str, _RequestState] = {}
+        self._looking: set[_RequestState] = set()
+        self._queue: dict[_RequestState, None] = {}  # for room to look, in order
+        self._prefilling: dict[_RequestState, None] = {}
         self._pinned: dict[int, list[Any]] = {}  # by store
         self._copied: Counter[int] = Counter()  # ranks, by store
-        self._orders: list[m.Order] = []
+        self._orders: list[m.Command] = []
         self._numbers, self._sent, self._is_short = count(), 0, False
 
     @property
@@ -89,8 +89,10 @@ class Scheduler:
             return
         line, now_s = self._lines.of(request), self._clock()
         turn, conversation = self._history.begin(line, now_s)
-        self._tracks[request.request_id] = _Track(request, line, turn, conversation, now_s)
-        self._orders.append(m.Arrive(request.request_id, line.ids, line.salt, line.inputs, now_s))
+        self._tracks[request.request_id] = _RequestState(request, line, turn, conversation, now_s)
+        self._orders.append(
+            m.AddRequest(request.request_id, line.ids, line.salt, line.inputs, now_s)
+        )
 
     def match(self, request: Any, local: int) -> int | None:
         """How many tokens it can load past those that vLLM has. None until the ranks agree."""
@@ -123,7 +125,9 @@ class Scheduler:
         if tokens:
             track.fetching, track.fetched = track.local + tokens, []
             blocks = [np.array(table, np.int32) for table in tables()]
-            self._orders.append(m.Fetch(request.request_id, track.local, track.fetching, blocks))
+            self._orders.append(
+                m.LoadCommand(request.request_id, track.local, track.fetching, blocks)
+            )
         elif track.stored is None:
             self._prefilling[track] = None
 
@@ -132,33 +136,33 @@ class Scheduler:
         self._is_short = True
         return bool(self._pinned)
 
-    def step(self, scheduled: Mapping[str, int], has_preempted: bool) -> list[m.Order]:
+    def step(self, scheduled: Mapping[str, int], has_preempted: bool) -> list[m.Command]:
         """The orders that go with a step. A store of what it computes goes with the next."""
         if self._pinned and (self._is_short or has_preempted):
-            self._orders.append(m.Hurry())
+            self._orders.append(m.HurryStores())
         orders, self._orders, self._is_short = self._orders, [], False
         self._sent += len(orders)
         for track in list(self._prefilling):
             self._follow(track, scheduled.get(track.request.request_id, 0))
         return orders
 
-    def hear(self, replies: Iterable[tuple[int, m.Reply]]) -> None:
+    def hear(self, replies: Iterable[tuple[int, m.WorkerReply]]) -> None:
         for rank, reply in replies:
             match reply:
-                case m.Found(look):
+                case m.LookupResult(look):
                     if (track := self._tracks.get(look.request_id)) and track.look == look:
                         track.found[rank] = reply
-                case m.Fetched(request_id):
+                case m.LoadResult(request_id):
                     if track := self._tracks.get(request_id):
                         track.fetched.append(reply)
                         if reply.failed_blocks:
                             track.failed_until = max(track.failed_until, track.fetching)
-                case m.Copied(number):
+                case m.StoreCopied(number):
                     self._copied[number] += 1
                     if self._copied[number] == self._ranks:
                         del self._copied[number]
                         self._blocks.unpin(self._pinned.pop(number))
-                case m.Status():
+                case m.WorkerStatus():
                     self.ledger.hear(rank, reply)
                 case m.WeightsChanged():
                     log.info("warmturn: the weights have changed, so no earlier state is reused")
@@ -179,7 +183,7 @@ class Scheduler:
         ending = Ending(_STOPS.get(reason, "unknown"), reply_tokens=request.num_output_tokens)
         length = max(computed, request.num_prompt_tokens)
         self._history.end(track.turn, track.line, length, ending, now_s)
-        self._orders.append(m.Leave(request.request_id, length, ending, now_s))
+        self._orders.append(m.FinishRequest(request.request_id, length, ending, now_s))
         if self._tracer and track.report:
             times_s, lengths = (track.arrived_s, now_s), (request.num_prompt_tokens, computed)
             is_scored = _is_scored(request)
@@ -189,7 +193,7 @@ class Scheduler:
 
     def clear(self) -> None:
         """The weights have changed, or vLLM says that they may have."""
-        self._orders.append(m.Clear())
+        self._orders.append(m.ClearTiers())
         self._history.clear()
         self._lines.part_ways()
         for track in self._tracks.values():
@@ -198,7 +202,7 @@ class Scheduler:
 
     def note_reset(self) -> None:
         """vLLM has emptied its own cache. What was found before that is looked for again."""
-        self._orders.append(m.Reset())
+        self._orders.append(m.PrefixCacheReset())
         self._lines.check_adapters()
         for track in self._tracks.values():
             track.found = {}
@@ -216,7 +220,7 @@ class Scheduler:
                 self.finish(track.request, ())
                 self.add(track.request)
 
-    def _position(self, track: _Track, limit: int) -> int | None:
+    def _position(self, track: _RequestState, limit: int) -> int | None:
         look = track.look
         if look and track.local >= look.since:
             if len(track.found) < self._ranks:
@@ -231,7 +235,7 @@ class Scheduler:
             self._ask(track, track.local, limit)
         return None
 
-    def _has_room(self, track: _Track, tokens: int) -> bool:
+    def _has_room(self, track: _RequestState, tokens: int) -> bool:
         """In order, or short prompts would keep a long one out for ever."""
         if self._most_staged is None:
             return True
@@ -242,25 +246,25 @@ class Scheduler:
         del self._queue[track]
         return True
 
-    def _stop_looking(self, track: _Track) -> None:
+    def _stop_looking(self, track: _RequestState) -> None:
         track.look = None
         self._looking.discard(track)
         self._queue.pop(track, None)
 
-    def _ask(self, track: _Track, since: int, limit: int) -> None:
+    def _ask(self, track: _RequestState, since: int, limit: int) -> None:
         self._extend(track, limit)
-        track.look = m.Look(track.request.request_id, next(self._numbers), since, limit)
+        track.look = m.LookupCommand(track.request.request_id, next(self._numbers), since, limit)
         track.found = {}
         self._looking.add(track)
         self._orders.append(track.look)
 
-    def _extend(self, track: _Track, length: int) -> None:
+    def _extend(self, track: _RequestState, length: int) -> None:
         if ids := track.request.all_token_ids[len(track.line.ids) : length]:
-            order = m.Extend(track.request.request_id, np.array(ids, np.int32))
+            order = m.AppendTokens(track.request.request_id, np.array(ids, np.int32))
             track.line.extend(order.ids)
             self._orders.append(order)
 
-    def _follow(self, track: _Track, tokens: int) -> None:
+    def _follow(self, track: _RequestState, tokens: int) -> None:
         """Through its prefill, of which that many tokens are about to run."""
         request, prompt = track.request, track.request.num_prompt_tokens
         if tokens and not track.report:
@@ -273,10 +277,10 @@ class Scheduler:
             self._store(track, prompt, wishes)
         if track.report and request.num_output_tokens:
             took_s = self._clock() - track.started_s
-            self._orders.append(m.Prefilled(prompt - track.report.cached_tokens, took_s))
+            self._orders.append(m.PrefillTiming(prompt - track.report.cached_tokens, took_s))
             del self._prefilling[track]
 
-    def _report(self, track: _Track) -> Report:
+    def _report(self, track: _RequestState) -> Report:
         request, found = track.request, list(track.found.values())
         length, position = request.num_prompt_tokens, request.num_computed_tokens
         if _is_scored(request):
@@ -294,7 +298,7 @@ class Scheduler:
 
     def _store(
         self,
-        track: _Track,
+        track: _RequestState,
         computed: int,
         wishes: dict[int, Rank],
         own: Sequence[Sequence[int]] | None = None,
@@ -307,7 +311,9 @@ class Scheduler:
         if self._groups.floor(max(wishes)) > (stored := track.stored or 0):
             offers, tables = self._blocks.find(track.request, wishes, own)
             if max(offers, default=0) > stored:
-                order = m.Store(track.request.request_id, next(self._numbers), offers, tables)
+                order = m.StoreCommand(
+                    track.request.request_id, next(self._numbers), offers, tables
+                )
                 self._pinned[order.number] = self._blocks.pin(tables)
                 self._orders.append(order)
         track.stored = max([stored, *offers])

@@ -22,7 +22,7 @@ def find_model() -> torch.nn.Module | None:
     return None
 
 
-class WeightsWatch:
+class WeightsWatcher:
     """Weights change through the model's `load_weights`, or by a write to its tensors.
 
     A sample of every tensor is compared before each lookup and store. All of their bytes are

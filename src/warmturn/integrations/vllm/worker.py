@@ -12,9 +12,9 @@ from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import StateClass
 from warmturn.cache.turn import Turn
 from warmturn.integrations.vllm import messages as m
-from warmturn.integrations.vllm.groups import Groups
-from warmturn.integrations.vllm.loads import Loads
-from warmturn.integrations.vllm.weights import WeightsWatch
+from warmturn.integrations.vllm.groups import CacheGroups
+from warmturn.integrations.vllm.loader import RequestLoader
+from warmturn.integrations.vllm.weights import WeightsWatcher
 from warmturn.kernels.step import Ints
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.folder import DiskFolder
@@ -25,7 +25,7 @@ from warmturn.offload.tier import RETRY_S, TierContext
 from warmturn.offload.tier_index import TierIndex
 
 
-class _Pins:
+class _StorePins:
     """The scheduler has pinned a store's blocks. This tells when they have all been copied."""
 
     def __init__(self) -> None:
@@ -45,39 +45,39 @@ class _Pins:
 
 
 @dataclass(frozen=True)
-class _Visit:
+class _WorkerRequest:
     keys: TokenKeys
     turns: dict[TierIndex, Turn]
-    loads: Loads
+    loads: RequestLoader
 
 
-class Worker:
+class ConnectorWorker:
     def __init__(
         self,
-        groups: Groups,
+        groups: CacheGroups,
         codec: RecordCodec,
         context: TierContext,
         options: TierOptions,
         folder: DiskFolder | None,
         verifies_first: bool,
-        weights: WeightsWatch,
+        weights: WeightsWatcher,
         on_device: Callable[[], AbstractContextManager[object]],
     ):
         """`on_device` is entered to read the weights, after all that vLLM has launched."""
         self._weights, self._on_device = weights, on_device
         self._is_outdated = False  # its keys are those of weights that have changed
         self._groups, self._mailbox, self._folder = groups, context.mailbox, folder
-        self._pins = _Pins()
+        self._pins = _StorePins()
         tiers = open_tiers(options, folder, codec, context)
         self.offload = OffloadManager(tiers, self._pins, codec, context)
         for tier in self.offload.tiers:  # a thread of vLLM's that is held up holds up its others
             tier.writer.give_way()
         self._copier = context.make_workers("copier", 1) if verifies_first else None
-        self._visits: dict[str, _Visit] = {}
-        self._busy: dict[Loads, None] = {}
-        self._replies: SimpleQueue[m.Reply] = SimpleQueue()
+        self._visits: dict[str, _WorkerRequest] = {}
+        self._busy: dict[RequestLoader, None] = {}
+        self._replies: SimpleQueue[m.WorkerReply] = SimpleQueue()
         self._orders, self._is_hurried, self._is_closing = 0, False, False
-        self._status: m.Status | None = None
+        self._status: m.WorkerStatus | None = None
         self._fault: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="warmturn tiers", daemon=True)
 
@@ -86,15 +86,15 @@ class Worker:
     def start(self) -> None:
         self._thread.start()
 
-    def tell(self, orders: list[m.Order]) -> None:
+    def tell(self, orders: list[m.Command]) -> None:
         self._mailbox.post(partial(self._obey_all, orders))
 
-    def replies(self) -> list[m.Reply]:
+    def replies(self) -> list[m.WorkerReply]:
         if self._fault:
             raise RuntimeError("warmturn's tiers have stopped") from self._fault
         replies = [self._replies.get() for _ in range(self._replies.qsize())]
-        statuses = [each for each in replies if isinstance(each, m.Status)]
-        return [each for each in replies if not isinstance(each, m.Status)] + statuses[-1:]
+        statuses = [each for each in replies if isinstance(each, m.WorkerStatus)]
+        return [each for each in replies if not isinstance(each, m.WorkerStatus)] + statuses[-1:]
 
     def close(self) -> None:
         self._mailbox.post(partial(setattr, self, "_is_closing", True))
@@ -118,9 +118,11 @@ class Worker:
                 del self._busy[loads]
         for number in [number for number, pages in self._pins.pages.items() if not pages]:
             del self._pins.pages[number]
-            self._replies.put(m.Copied(number))
+            self._replies.put(m.StoreCopied(number))
         tiers = self.offload.status()
-        if (status := m.Status(self._orders, self.offload.pending_writes, tiers)) != self._status:
+        if (
+            status := m.WorkerStatus(self._orders, self.offload.pending_writes, tiers)
+        ) != self._status:
             self._status = status
             self._replies.put(status)
 
@@ -136,11 +138,11 @@ class Worker:
         except Exception as error:  # vLLM would wait for ever, or go on with blocks half written
             self._fault = error
 
-    def _obey_all(self, orders: list[m.Order]) -> None:
+    def _obey_all(self, orders: list[m.Command]) -> None:
         is_checked = False
         for order in orders:
-            is_checked &= not isinstance(order, m.Reset)
-            if isinstance(order, m.Look | m.Store) and not is_checked:
+            is_checked &= not isinstance(order, m.PrefixCacheReset)
+            if isinstance(order, m.LookupCommand | m.StoreCommand) and not is_checked:
                 self._check_weights()
                 is_checked = True
             self._obey(order)
@@ -153,57 +155,57 @@ class Worker:
             self._is_outdated = True
             self._replies.put(m.WeightsChanged())
 
-    def _obey(self, order: m.Order) -> None:
+    def _obey(self, order: m.Command) -> None:
         match order:
-            case m.Arrive():
+            case m.AddRequest():
                 self._arrive(order)
-            case m.Extend():
+            case m.AppendTokens():
                 self._visits[order.request_id].keys.extend(order.ids)
-            case m.Look() if self._is_outdated:
+            case m.LookupCommand() if self._is_outdated:
                 pass
-            case m.Store() if self._is_outdated:
-                self._replies.put(m.Copied(order.number))
-            case m.Look():
+            case m.StoreCommand() if self._is_outdated:
+                self._replies.put(m.StoreCopied(order.number))
+            case m.LookupCommand():
                 self._engage(order.request_id).look(order)
-            case m.Fetch():
+            case m.LoadCommand():
                 self._engage(order.request_id).fetch(order)
-            case m.Store():
+            case m.StoreCommand():
                 self._store(self._visits[order.request_id], order)
-            case m.Leave():
+            case m.FinishRequest():
                 visit = self._visits.pop(order.request_id)
                 visit.loads.drop()
                 ids, salt = visit.keys.ids[: order.computed], visit.keys.salt
                 for index, turn in visit.turns.items():
                     index.cache.end(turn, ids, salt, order.ending, order.at_s)
-            case m.Prefilled(tokens, took_s):
+            case m.PrefillTiming(tokens, took_s):
                 self.offload.note_prefill(tokens, took_s)
-            case m.Hurry():
+            case m.HurryStores():
                 self._is_hurried = True
-            case m.Reset():
+            case m.PrefixCacheReset():
                 self._weights.note_reset()
-            case m.Clear():  # a remote tier's records are other servers' too
+            case m.ClearTiers():  # a remote tier's records are other servers' too
                 self._is_outdated = False
                 for tier in self.offload.local_tiers:
                     tier.clear()
 
-    def _arrive(self, order: m.Arrive) -> None:
+    def _arrive(self, order: m.AddRequest) -> None:
         keys = TokenKeys(order.prompt, order.salt, self._groups.paging, order.inputs)
         start = self._groups.floor(len(keys.ids) - 1)
         turns = {
             tier.index: tier.index.cache.begin(keys.ids, keys.salt, start, order.at_s)
             for tier in self.offload.local_tiers
         }
-        loads = Loads(
+        loads = RequestLoader(
             keys, self.offload, self._groups, self._copier, self._mailbox.post, self._replies.put
         )
-        self._visits[order.request_id] = _Visit(keys, turns, loads)
+        self._visits[order.request_id] = _WorkerRequest(keys, turns, loads)
 
-    def _engage(self, request_id: str) -> Loads:
+    def _engage(self, request_id: str) -> RequestLoader:
         loads = self._visits[request_id].loads
         self._busy[loads] = None
         return loads
 
-    def _store(self, visit: _Visit, order: m.Store) -> None:
+    def _store(self, visit: _WorkerRequest, order: m.StoreCommand) -> None:
         keys, end = visit.keys, max(order.offers)
         visit.loads.drop()  # what it has staged, if vLLM has done without
         for tier in self.offload.local_tiers:

@@ -12,8 +12,8 @@ from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Call, Dialogue, Json, Message
 from warmturn.errors import RequestError
 from warmturn.protocol import content as contents
-from warmturn.protocol.body import Body, Generate, Items, Shape
-from warmturn.protocol.reasoning import Templated
+from warmturn.protocol.body import GenerationBody, Items, JsonObject, RequestBody
+from warmturn.protocol.reasoning import TemplatedBody
 from warmturn.protocol.tools import ToolChoice, ToolSpec, openai_form, read_schema, read_tools
 from warmturn.protocol.unsupported import refuse_unsupported
 from warmturn.request import MAX_CHOICES, MAX_LOGPROBS, Prompt, Request
@@ -22,13 +22,13 @@ from warmturn.request import MAX_CHOICES, MAX_LOGPROBS, Prompt, Request
 _TOOL_MEDIA = "Attached media from tool result"
 
 
-class _Invocation(Shape):
+class _Invocation(JsonObject):
     name: str
     arguments: Json | str | None = None
     input: str | None = None  # of a custom tool
 
 
-class _ToolCall(Shape):
+class _ToolCall(JsonObject):
     id: str | int | None = None
     function: _Invocation | None = None
     custom: _Invocation | None = None
@@ -40,7 +40,7 @@ class _ToolCall(Shape):
         return Call(str(self.id or ""), given.name, arguments)
 
 
-class _Message(Shape):
+class _ChatMessage(JsonObject):
     role: str
     content: contents.Content = None
     reasoning_content: str | None = None
@@ -75,10 +75,10 @@ class _Message(Shape):
         return replace(message, role=role)
 
 
-class Conversation(Templated):
+class ConversationBody(TemplatedBody):
     """The fields that decide how messages are rendered."""
 
-    messages: Annotated[Items[_Message], Field(min_length=1)] | None = None
+    messages: Annotated[Items[_ChatMessage], Field(min_length=1)] | None = None
     tools: Items[ToolSpec] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -96,11 +96,11 @@ class Conversation(Templated):
         )
 
 
-class _StreamOptions(Shape):
+class _StreamOptions(JsonObject):
     include_usage: bool | None = None
 
 
-class Choices(Generate):
+class ChoicesBody(GenerationBody):
     """What chat and text completions share."""
 
     n: int | None = None
@@ -109,7 +109,7 @@ class Choices(Generate):
     return_tokens_as_token_ids: bool | None = None
 
 
-class Chat(Choices, Conversation):
+class ChatBody(ChoicesBody, ConversationBody):
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
@@ -134,7 +134,7 @@ class Chat(Choices, Conversation):
         return [Request(template.render(dialogue), sampling, form=form)]
 
 
-class Completion(Choices):
+class CompletionBody(ChoicesBody):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     max_tokens: int | None = 16  # null is the room left, as in vLLM
     logprobs: int | None = None
@@ -162,7 +162,7 @@ class Completion(Choices):
         return [Request(Prompt(each), sampling, score_prompt=scored) for each in ids]
 
 
-class Tokenize(Conversation):
+class TokenizeBody(ConversationBody):
     prompt: str | None = None
     add_special_tokens: bool = True
 
@@ -174,5 +174,5 @@ class Tokenize(Conversation):
         raise RequestError("give either prompt or messages", param="prompt")
 
 
-class Detokenize(Body):
+class DetokenizeBody(RequestBody):
     tokens: Items[StrictInt]

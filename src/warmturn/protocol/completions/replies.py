@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 from warmturn.cache.report import Report, total
 from warmturn.dialogue import Call, Json
-from warmturn.protocol.completions.bodies import Choices
+from warmturn.protocol.completions.bodies import ChoicesBody
 from warmturn.protocol.reply import CustomInput, Reply, custom_input
 from warmturn.request import CallDelta, Output, TokenScore
 
 
-class ChoicesReply(Reply[Choices]):
+class ChoicesReply(Reply[ChoicesBody]):
     OBJECT: ClassVar[str]
     EVENT_OBJECT: ClassVar[str]
     END = "data: [DONE]\n\n"

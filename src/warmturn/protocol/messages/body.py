@@ -13,9 +13,9 @@ from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Call, Dialogue, Json, Message, Tool
 from warmturn.errors import RequestError
-from warmturn.protocol.body import Generate, Items, Shape
+from warmturn.protocol.body import GenerationBody, Items, JsonObject
 from warmturn.protocol.content import Content, Part, message
-from warmturn.protocol.reasoning import Templated, without_old_reasoning
+from warmturn.protocol.reasoning import TemplatedBody, without_old_reasoning
 from warmturn.protocol.tools import ToolSpec, form, read_schema, read_tools
 from warmturn.protocol.unsupported import Unsupported, refuse_unsupported, unsupported_error
 from warmturn.request import Request
@@ -26,7 +26,7 @@ _MODES = {"any": "required", "tool": "required"}
 _NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "server_tool_use", "mcp_tool_use")
 
 
-class _Block(Part):
+class _ContentBlock(Part):
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -37,47 +37,47 @@ class _Block(Part):
     status: str | None = None
 
 
-class _Result(Shape):
+class _ToolResult(JsonObject):
     content: Content = None
 
 
-class _OutputConfig(Shape):
+class _OutputConfig(JsonObject):
     format: Json | None = None
     effort: str | None = None
 
 
-class _Message(Shape):
+class _AnthropicMessage(JsonObject):
     role: str
-    content: str | Items[_Block] = ""
+    content: str | Items[_ContentBlock] = ""
     clear_at: Literal["never", "next_user_message"] | None = None
     output_config: _OutputConfig | None = None
 
 
-class _ToolChoice(Shape):
+class _AnthropicToolChoice(JsonObject):
     type: str = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thread(Shape):
+class _Thread(JsonObject):
     type: str
 
 
-class _Kept(Shape):
+class _KeptThinking(JsonObject):
     type: str
     value: Annotated[int, Field(ge=1)] = 1
 
 
-class _Edit(Shape):
+class _ContextEdit(JsonObject):
     type: str
-    keep: Literal["all"] | _Kept = _Kept(type="thinking_turns")
+    keep: Literal["all"] | _KeptThinking = _KeptThinking(type="thinking_turns")
 
 
-class _ContextManagement(Shape):
-    edits: Items[_Edit] = Field(default_factory=list)
+class _ContextManagement(JsonObject):
+    edits: Items[_ContextEdit] = Field(default_factory=list)
 
 
-class Messages(Generate, Templated):
+class MessagesBody(GenerationBody, TemplatedBody):
     UNSUPPORTED: ClassVar[Unsupported] = {
         "mcp_servers": ([],),
         "compaction": (),
@@ -85,10 +85,10 @@ class Messages(Generate, Templated):
         "resumption": ({"type": "disabled"},),
     }
 
-    messages: Annotated[Items[_Message], Field(min_length=1)]
+    messages: Annotated[Items[_AnthropicMessage], Field(min_length=1)]
     system: Content = None
     tools: Items[ToolSpec] | None = None
-    tool_choice: _ToolChoice | None = None
+    tool_choice: _AnthropicToolChoice | None = None
     stop_sequences: Items[str] | None = None
     output_config: _OutputConfig | None = None
     output_format: Json | None = None
@@ -98,7 +98,7 @@ class Messages(Generate, Templated):
     def requests(
         self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
     ) -> list[Request]:
-        dialogue, choice = self.dialogue(), self.tool_choice or _ToolChoice()
+        dialogue, choice = self.dialogue(), self.tool_choice or _AnthropicToolChoice()
         config = self.output_config or _OutputConfig()
         refuse_unsupported(config.model_extra, {"task_budget": ()}, "output_config.")
         given = config.format or self.output_format
@@ -133,7 +133,7 @@ class Messages(Generate, Templated):
         variables = self._variables(effort, thinks_unasked=False)
         return Dialogue(self._edited(tuple(messages)), tools, variables, not continues, continues)
 
-    def _shown(self) -> Iterator[tuple[int, _Message]]:
+    def _shown(self) -> Iterator[tuple[int, _AnthropicMessage]]:
         """Without those that have been cleared, or that only set the effort."""
         last_user = max(
             (i for i, each in enumerate(self.messages) if each.role == "user"), default=0
@@ -147,12 +147,12 @@ class Messages(Generate, Templated):
         for edit in self.context_management.edits if self.context_management else ():
             if not edit.type.startswith("clear_thinking"):
                 raise unsupported_error("context_management", f"edit of type {edit.type[:99]!r}")
-            if isinstance(edit.keep, _Kept) and edit.keep.type != "all":
+            if isinstance(edit.keep, _KeptThinking) and edit.keep.type != "all":
                 messages = without_old_reasoning(messages, edit.keep.value)
         return messages
 
 
-def _read(given: _Message, where: str, tools: tuple[Tool, ...]) -> Iterator[Message]:
+def _read(given: _AnthropicMessage, where: str, tools: tuple[Tool, ...]) -> Iterator[Message]:
     if isinstance(given.content, str) or not given.content:
         yield message(given.role, given.content, where)
     elif given.role == "assistant":
@@ -165,7 +165,7 @@ def _read(given: _Message, where: str, tools: tuple[Tool, ...]) -> Iterator[Mess
                 yield message(given.role, list(run), where)
 
 
-def _reply(blocks: list[_Block], where: str) -> Message:
+def _reply(blocks: list[_ContentBlock], where: str) -> Message:
     """The calls and results of hosted tools are skipped, as those tools are."""
     texts = [b for b in blocks if b.type not in _NOT_TEXT and not b.type.endswith("_tool_result")]
     reasoning = "\n".join(block.thinking for block in blocks if block.type == "thinking")
@@ -174,8 +174,8 @@ def _reply(blocks: list[_Block], where: str) -> Message:
     return _ending_in_breakpoint(reply) if blocks[-1].cache_control else reply
 
 
-def _result(block: _Block, where: str, tools: tuple[Tool, ...]) -> Message:
-    content = _Result.of({"content": block.content}, "messages").content
+def _result(block: _ContentBlock, where: str, tools: tuple[Tool, ...]) -> Message:
+    content = _ToolResult.of({"content": block.content}, "messages").content
     parts = [Part(type="text", text=content)] if isinstance(content, str) else content or []
     parts = [_found(part, tools) if part.type == "tool_reference" else part for part in parts]
     if block.is_error or block.status == "failed":

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmturn.dialogue import Json
 from warmturn.errors import ContextFullError, RequestError
-from warmturn.protocol.messages.body import THREAD_UNSUPPORTED, Messages
+from warmturn.protocol.messages.body import THREAD_UNSUPPORTED, MessagesBody
 from warmturn.protocol.reply import Reply, status_of
 from warmturn.request import Output
 
@@ -22,7 +22,7 @@ _ERROR_TYPES = {
 _SIGNATURE = "unsigned"  # clients drop thinking that has none
 
 
-class MessagesReply(Reply[Messages]):
+class MessagesReply(Reply[MessagesBody]):
     ID_PREFIX = "msg_"
 
     def __init__(self, *arguments: Any):

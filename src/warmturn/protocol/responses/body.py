@@ -12,10 +12,10 @@ from warmturn.chat.truncation import render_truncated
 from warmturn.dialogue import Dialogue, Json
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
-from warmturn.protocol.body import Generate, Items, Shape
+from warmturn.protocol.body import GenerationBody, Items, JsonObject
 from warmturn.protocol.content import message
-from warmturn.protocol.reasoning import Templated, without_old_reasoning
-from warmturn.protocol.responses.items import Item, Past, extend
+from warmturn.protocol.reasoning import TemplatedBody, without_old_reasoning
+from warmturn.protocol.responses.items import Item, ItemHistory, extend
 from warmturn.protocol.responses.store import Encoded, ResponseStore
 from warmturn.protocol.tools import ToolChoice, ToolSpec, openai_form, read_schema, read_tools
 from warmturn.protocol.unsupported import Unsupported, refuse_unsupported, unsupported_error
@@ -25,11 +25,11 @@ _LOGPROBS = "message.output_text.logprobs"
 _REPLY_SHARE = 8  # truncation leaves at most one part in so many of the context for the reply
 
 
-class _Text(Shape):
+class _TextConfig(JsonObject):
     format: Json | None = None
 
 
-class Responses(Generate, Templated):
+class ResponsesBody(GenerationBody, TemplatedBody):
     UNSUPPORTED: ClassVar[Unsupported] = {
         **dict.fromkeys(("conversation", "prompt"), ()),
         "background": (False,),
@@ -44,11 +44,11 @@ class Responses(Generate, Templated):
     tool_choice: str | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     max_output_tokens: int | None = None
-    text: _Text | None = None
+    text: _TextConfig | None = None
     include: Items[str] | None = None
     truncation: Literal["auto", "disabled"] | None = None
 
-    _past: Past = PrivateAttr()
+    _past: ItemHistory = PrivateAttr()
     _store: ResponseStore = PrivateAttr()
     _inputs: list[Encoded] = PrivateAttr()  # with those of the responses that it goes on from
 
@@ -60,7 +60,7 @@ class Responses(Generate, Templated):
         items = [Item(role="user", content=given)] if isinstance(given, str) else given
         limits.check(len(earlier) + len(items), limits.STORED_ITEMS, "items in all", "input")
         items = [self._resolved(item, store) for item in items]
-        past = extend(Past(), [Item.of(each.decode()) for each in earlier])
+        past = extend(ItemHistory(), [Item.of(each.decode()) for each in earlier])
         self._store, self._past = store, extend(past, items)
         if self.store is not False:
             self._inputs = earlier + [Encoded.of(i.model_dump(exclude_unset=True)) for i in items]
@@ -92,7 +92,7 @@ class Responses(Generate, Templated):
     def requests(
         self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
     ) -> list[Request]:
-        dialogue, text = self.dialogue(), self.text or _Text()
+        dialogue, text = self.dialogue(), self.text or _TextConfig()
         refuse_unsupported(text.model_extra, {"verbosity": ("medium",)}, "text.")
         if _LOGPROBS in (self.include or ()):
             raise unsupported_error("include", f"of {_LOGPROBS}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from warmturn.dialogue import Call, Json, Message, Tool
-from warmturn.protocol.body import Items, Shape
+from warmturn.protocol.body import Items, JsonObject
 from warmturn.protocol.content import Content, Part, arguments, message
 from warmturn.protocol.tools import ToolSpec, qualified, read_tools
 from warmturn.protocol.unsupported import unsupported_error
@@ -14,14 +14,14 @@ _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", 
 
 
 @dataclass(frozen=True)
-class Past:
+class ItemHistory:
     """What a request's items come to. As at OpenAI, `instructions` are no part of it."""
 
     messages: tuple[Message, ...] = ()
     tools: tuple[Tool, ...] = ()  # that items brought
 
 
-class Item(Shape):
+class Item(JsonObject):
     id: str | None = None
     type: str | None = None
     role: str | None = None
@@ -40,7 +40,7 @@ class Item(Shape):
         return self.type == "item_reference" or bool(self.id and not (self.type or self.role))
 
 
-def extend(past: Past, items: Sequence[Item]) -> Past:
+def extend(past: ItemHistory, items: Sequence[Item]) -> ItemHistory:
     messages, tools = list(past.messages), list(past.tools)
     first = messages[-1].origin + 1 if messages else 0
     for index, item in enumerate(items):
@@ -54,7 +54,7 @@ def extend(past: Past, items: Sequence[Item]) -> Past:
                 messages.append(_joined(messages.pop(), read))
             else:
                 messages.append(replace(read, origin=first + index))
-    return Past(tuple(messages), tuple(tools))
+    return ItemHistory(tuple(messages), tuple(tools))
 
 
 def _read(item: Item, where: str, tools: Sequence[Tool]) -> Message | None:

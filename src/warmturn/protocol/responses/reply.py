@@ -9,7 +9,7 @@ from typing import Any
 from warmturn.dialogue import Call, Json
 from warmturn.errors import RequestError
 from warmturn.protocol.reply import CustomInput, Reply
-from warmturn.protocol.responses.body import Responses
+from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.request import CallDelta, Output
 
 _ECHOED: Json = {
@@ -26,7 +26,7 @@ _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
 _ARGUMENTS = {"function_call": "arguments", "custom_tool_call": "input"}  # the field, by item
 
 
-class ResponsesReply(Reply[Responses]):
+class ResponsesReply(Reply[ResponsesBody]):
     ID_PREFIX = "resp_"
 
     def __init__(self, *arguments: Any):

@@ -38,22 +38,22 @@ class Encoded(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class _Node:
-    parent: "_Node | None"
+class _ItemNode:
+    parent: "_ItemNode | None"
     value: Encoded
     references: int = 0  # from its children, and from responses
 
 
-class _Response(NamedTuple):
+class _StoredResponse(NamedTuple):
     rest: Encoded
-    repeated: list[_Node | None]
-    last_item: _Node | None
+    repeated: list[_ItemNode | None]
+    last_item: _ItemNode | None
 
 
 @dataclass(eq=False)
 class _Tenant:
     used_bytes: int = 0
-    responses: OrderedDict[tuple[Salt, str], _Response] = field(default_factory=OrderedDict)
+    responses: OrderedDict[tuple[Salt, str], _StoredResponse] = field(default_factory=OrderedDict)
 
 
 class ResponseStore:
@@ -70,8 +70,8 @@ class ResponseStore:
         self._tenants: dict[Salt, _Tenant] = {}
         self._over_share: set[_Tenant] = set()
         self._recent: OrderedDict[tuple[Salt, str], _Tenant] = OrderedDict()
-        self._nodes: dict[tuple[Salt, _Node | None, bytes], _Node] = {}
-        self._by_id: dict[tuple[Salt, str], dict[_Node, None]] = {}  # the latest last
+        self._nodes: dict[tuple[Salt, _ItemNode | None, bytes], _ItemNode] = {}
+        self._by_id: dict[tuple[Salt, str], dict[_ItemNode, None]] = {}  # the latest last
 
     def put(self, salt: Salt, response: Json, inputs: Sequence[Encoded]) -> None:
         """`inputs` are all the items before its output, earlier responses' too."""
@@ -83,7 +83,7 @@ class ResponseStore:
                 self._remove(key)
             tenant = self._tenants.setdefault(self._tenant_of(salt), _Tenant())
             paths = [self._retain(tenant, salt, [each]) for each in repeated]
-            tenant.responses[key] = _Response(rest, paths, self._retain(tenant, salt, items))
+            tenant.responses[key] = _StoredResponse(rest, paths, self._retain(tenant, salt, items))
             self._recent[key] = tenant
             self._charge(tenant, _size_bytes(salt, rest))
             while self.used_bytes > self._capacity_bytes:
@@ -120,7 +120,7 @@ class ResponseStore:
             self._use(salt, response_id, None)
             self._remove((salt, response_id))
 
-    def _use(self, salt: Salt, response_id: str, param: str | None) -> _Response:
+    def _use(self, salt: Salt, response_id: str, param: str | None) -> _StoredResponse:
         key = salt, response_id
         if not (tenant := self._recent.get(key)):
             message = f"the response {response_id[:200]!r} is not stored, or no longer"
@@ -139,13 +139,13 @@ class ResponseStore:
         if not tenant.responses:
             del self._tenants[self._tenant_of(salt)]
 
-    def _retain(self, tenant: _Tenant, salt: Salt, values: Iterable[Encoded]) -> _Node | None:
+    def _retain(self, tenant: _Tenant, salt: Salt, values: Iterable[Encoded]) -> _ItemNode | None:
         """Adds what the tree lacks of this path, and returns its end."""
         node = None
         for value in values:
             parent, node = node, self._nodes.get((salt, node, value.data))
             if not node:
-                node = self._nodes[salt, parent, value.data] = _Node(parent, value)
+                node = self._nodes[salt, parent, value.data] = _ItemNode(parent, value)
                 self._charge(tenant, _size_bytes(salt, value))
                 if parent:
                     parent.references += 1
@@ -156,7 +156,7 @@ class ResponseStore:
             node.references += 1
         return node
 
-    def _release(self, tenant: _Tenant, salt: Salt, node: _Node | None) -> None:
+    def _release(self, tenant: _Tenant, salt: Salt, node: _ItemNode | None) -> None:
         while node:
             node.references -= 1
             if node.references:

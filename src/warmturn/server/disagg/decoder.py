@@ -25,11 +25,11 @@ from warmturn.server.disagg.messages import (
     PATIENCE_S,
     PREFILL_HEADER,
     PREFIXES,
-    Order,
-    Prefilled,
-    Push,
+    PrefillRequest,
+    PrefillResult,
+    PushRequest,
 )
-from warmturn.server.exchange import Preparation
+from warmturn.server.output_stream import Preparation
 
 
 class DecodeRole:
@@ -77,7 +77,7 @@ class DecodeRole:
             return
         fingerprints = [each.offload.codec.fingerprint.hex() for each in sides]
         offers = dict(request.prompt.boundaries)
-        order = Order(fingerprints[0], ids.tolist(), salt, offers, match.held)
+        order = PrefillRequest(fingerprints[0], ids.tolist(), salt, offers, match.held)
         if draft:
             order.draft_fingerprint, order.draft_held = fingerprints[1], draft[0].held
         async with AsyncExitStack() as stack:
@@ -115,19 +115,21 @@ class DecodeRole:
     def _pull(self, url: str, prefix: str, sizes: Mapping[str, int]) -> list[Bytes]:
         """On one of the tier's threads. What is then checked is a copy, which cannot change."""
         with self._transfers.slot() as slot:
-            order = Push([prefix + name for name in sizes], self._transfers.name, slot.ctypes.data)
+            order = PushRequest(
+                [prefix + name for name in sizes], self._transfers.name, slot.ctypes.data
+            )
             response = self._pushes.post(f"{url}/handover/push", content=msgspec.json.encode(order))
             if response.status_code != 200:
                 raise OSError(f"{url} answered {response.status_code}: {response.text[:200]}")
             return [slot[a:b].copy() for a, b in pairwise(accumulate(sizes.values(), initial=0))]
 
 
-async def _answer(response: httpx.Response, stack: AsyncExitStack) -> Prefilled:
+async def _answer(response: httpx.Response, stack: AsyncExitStack) -> PrefillResult:
     if response.status_code != 200:
         raise OSError(f"it answered {response.status_code}: {(await response.aread())[:200]!r}")
     lines = response.aiter_lines()
     stack.callback(lambda: lines)  # were it collected, the response would close
     async for line in lines:
         if line:
-            return await asyncio.to_thread(msgspec.json.Decoder(Prefilled).decode, line)
+            return await asyncio.to_thread(msgspec.json.Decoder(PrefillResult).decode, line)
     raise OSError("it ended without a prefill")

@@ -13,8 +13,8 @@ PREFIXES = ("", "draft ")  # of the names of the model's records, and of its dra
 _Count = Annotated[int, Meta(ge=0)]
 
 
-class Order(Struct):
-    """The answer is a line with a `Prefilled`, whose records are held while it stays open."""
+class PrefillRequest(Struct):
+    """The answer is a line with a `PrefillResult`, whose records are held while it stays open."""
 
     fingerprint: str
     prompt: list[int]  # all that is to be computed
@@ -25,13 +25,13 @@ class Order(Struct):
     draft_held: _Count = 0
 
 
-class Prefilled(Struct):
+class PrefillResult(Struct):
     names: list[str]  # of the records
     reused: dict[str, _Count]  # these two are from the worker's cache report
     computed: dict[str, _Count]
 
 
-class Push(Struct):
+class PushRequest(Struct):
     names: list[str]
     peer: str
     address: _Count

@@ -21,9 +21,15 @@ from warmturn.kernels.step import Bytes
 from warmturn.offload.peer import PeerTier, lacking
 from warmturn.protocol.limits import SALT_CHARACTERS, check
 from warmturn.server.access import Access, is_from_this_machine
-from warmturn.server.disagg.messages import PREFIXES, TICK_S, Order, Prefilled, Push
-from warmturn.server.exchange import Exchange
-from warmturn.server.reading import bytes_of, off_the_loop
+from warmturn.server.disagg.messages import (
+    PREFIXES,
+    TICK_S,
+    PrefillRequest,
+    PrefillResult,
+    PushRequest,
+)
+from warmturn.server.output_stream import OutputStream
+from warmturn.server.request_body import parse_in_pool, read_body
 
 T = TypeVar("T")
 
@@ -58,7 +64,7 @@ class PrefillRole:
 
         @routes.post("/handover")
         async def prefill(request: Request) -> Response:
-            order = await _read(request, Order)
+            order = await _read(request, PrefillRequest)
             check(len(order.salt or ""), _SALT_CHARACTERS, "characters", "salt")
             if order.fingerprint != loaded.parts.offload.codec.fingerprint.hex():
                 raise RequestError("the prefill worker has other weights, or another KV dtype")
@@ -72,7 +78,7 @@ class PrefillRole:
 
         @routes.post("/handover/push")
         async def push(request: Request) -> Response:
-            order = await _read(request, Push)
+            order = await _read(request, PushRequest)
             if not (self._access.operator_key or _is_here(order.peer)):
                 raise _needs_key()
             held = (each for each in self._held if all(name in each for name in order.names))
@@ -93,7 +99,7 @@ class PrefillRole:
             raise _needs_key()
 
     async def _serve(
-        self, order: Order, accepted: AcceptedRequest, receive: Receive
+        self, order: PrefillRequest, accepted: AcceptedRequest, receive: Receive
     ) -> AsyncIterator[bytes]:
         engine, limits = self._engine, self._engine.loaded.limits
         keys, gone = TokenKeys(accepted.prompt, order.salt), asyncio.create_task(_hang_up(receive))
@@ -110,7 +116,7 @@ class PrefillRole:
             # Decoders that are slow to take theirs must not fill this server's memory.
             while sum(len(r) for each in self._held for r in each.values()) > limits.pool_bytes:
                 await asyncio.sleep(TICK_S / 10)
-            exchange = Exchange(engine, [accepted], lambda: asyncio.shield(gone), False)
+            exchange = OutputStream(engine, [accepted], lambda: asyncio.shield(gone), False)
             (report,) = [each.report async for each in exchange.outputs() if each and each.report]
             return {name: record for each in shares for name, record in await staged(*each)}, report
 
@@ -130,7 +136,7 @@ class PrefillRole:
                 yield tick
             records, report = staging.result()
             self._held.append(records)
-            answer = Prefilled(list(records), report.reused, report.computed)
+            answer = PrefillResult(list(records), report.reused, report.computed)
             yield msgspec.json.encode(answer) + b"\n"
             await gone
         finally:
@@ -138,7 +144,9 @@ class PrefillRole:
             self._held = [each for each in self._held if each is not records]
             engine.call(lambda _: tell_each(PeerTier.unwant))
 
-    def _shares(self, order: Order, keys: TokenKeys) -> Iterator[tuple[str, PeerTier, list[str]]]:
+    def _shares(
+        self, order: PrefillRequest, keys: TokenKeys
+    ) -> Iterator[tuple[str, PeerTier, list[str]]]:
         """What is lacking of the model's state, and of the drafter's if both have the same."""
         asked = (order.fingerprint, order.held), (order.draft_fingerprint, order.draft_held)
         sides = zip(PREFIXES, self._engine.loaded.all_parts, asked, strict=False)
@@ -171,6 +179,6 @@ async def _hang_up(receive: Receive) -> dict[str, str]:
 
 async def _read(request: Request, kind: type[T]) -> T:
     try:
-        return await off_the_loop(msgspec.json.Decoder(kind).decode, await bytes_of(request))
+        return await parse_in_pool(msgspec.json.Decoder(kind).decode, await read_body(request))
     except msgspec.DecodeError as error:
         raise RequestError(str(error)) from error

@@ -4,25 +4,25 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from warmturn.cache.report import Report
-from warmturn.integrations.vllm.messages import Status
-from warmturn.observe.metrics import Family, of_reuse, of_tiers
+from warmturn.integrations.vllm.messages import WorkerStatus
+from warmturn.observe.metrics import MetricFamily, of_reuse, of_tiers
 from warmturn.observe.tally import Tally
 
-Change = tuple[str, str, str, dict[str, str], float]
+MetricChange = tuple[str, str, str, dict[str, str], float]
 """A metric's kind, name, meaning and labels; and a gauge's value or a counter's rise."""
 
 
-class Ledger:
+class MetricsCollector:
     def __init__(self, ranks: int):
         self._ranks, self._tally, self._has_news = ranks, Tally(), False
-        self._statuses: dict[int, Status] = {}
+        self._statuses: dict[int, WorkerStatus] = {}
         self._told: dict[tuple[str, ...], float] = {}
 
     def add(self, report: Report) -> None:
         self._tally.add_report(report)
         self._has_news = True
 
-    def hear(self, rank: int, status: Status) -> None:
+    def hear(self, rank: int, status: WorkerStatus) -> None:
         self._statuses[rank], self._has_news = status, True
 
     def is_settled(self, orders: int) -> bool:
@@ -30,11 +30,11 @@ class Ledger:
         done = [s for s in self._statuses.values() if s.orders == orders and not s.pending]
         return len(done) == self._ranks
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[MetricChange]:
         """Since the last call. vLLM hands them to any one of its API servers, so never totals."""
         if not (self._has_news and self._statuses):
             return []
-        self._has_news, changes = False, list[Change]()
+        self._has_news, changes = False, list[MetricChange]()
         for family in self._families():
             for labels, value in family.samples:
                 if (told := self._told.get(key := (family.name, *labels.values()))) != value:
@@ -43,12 +43,14 @@ class Ledger:
                     changes.append((family.kind, family.name, family.meaning, labels, float(rise)))
         return changes
 
-    def _families(self) -> Iterator[Family]:
+    def _families(self) -> Iterator[MetricFamily]:
         statuses = list(self._statuses.values())
         tiers, pending = _total([s.tiers for s in statuses]), sum(s.pending for s in statuses)
         yield from of_reuse(self._tally, ["device", *tiers])
         yield from of_tiers(tiers)
-        yield Family("gauge", "warmturn:pending_stores", "Records yet to write.", [({}, pending)])
+        yield MetricFamily(
+            "gauge", "warmturn:pending_stores", "Records yet to write.", [({}, pending)]
+        )
 
 
 def _total(values: Sequence[Any]) -> Any:

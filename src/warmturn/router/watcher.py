@@ -13,10 +13,10 @@ import msgspec
 
 from warmturn.errors import SetupError
 from warmturn.observe.feed import PAGE_EVENTS
-from warmturn.router import events, salting, vllm_events
-from warmturn.router.identity import Identity
-from warmturn.router.index import Index
-from warmturn.router.reading import Reader
+from warmturn.router import cache_salt, vllm_events, warmturn_events
+from warmturn.router.identity import ReplicaIdentity
+from warmturn.router.index import CacheIndex
+from warmturn.router.prompts import PromptReader
 from warmturn.router.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -25,18 +25,18 @@ CHECK_S, PATIENCE_S = 0.5, 5.0
 _POLL_S, _SNAPSHOT_S = 4, 120.0
 
 
-class Watcher:
+class ReplicaWatcher:
     def __init__(
         self,
         replica: Replica,
         client: aiohttp.ClientSession,
         key: str | None,
         tenant_header: str | None,
-        reader: Reader,
+        reader: PromptReader,
         admit: Callable[[Replica], Awaitable[None]],
     ):
         self._key, self._admit = key, admit
-        self.refusal: salting.NoSaltError | None = None
+        self.refusal: cache_salt.NoSaltError | None = None
         self._replica, self._client, self._reader = replica, client, reader
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._tenant_header = tenant_header
@@ -59,7 +59,7 @@ class Watcher:
                     for task in tasks:
                         task.cancel()
             except Exception as error:  # another server can answer anything
-                self.refusal = error if isinstance(error, salting.NoSaltError) else None
+                self.refusal = error if isinstance(error, cache_salt.NoSaltError) else None
                 replica.fail(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
             self.has_tried.set()
             await asyncio.sleep(CHECK_S)
@@ -83,13 +83,17 @@ class Watcher:
             status, body = await self._get("/identity" if was.epoch else "/v1/models", PATIENCE_S)
             if status != 200:
                 return
-            now = Identity.of_warmturn(body, self._key) if was.epoch else Identity.of_models(body)
+            now = (
+                ReplicaIdentity.of_warmturn(body, self._key)
+                if was.epoch
+                else ReplicaIdentity.of_models(body)
+            )
             if (now.epoch, now.root) != (was.epoch, was.root) or now.difference(was):
                 raise ConnectionError("it has been restarted")
 
     async def _meet(self) -> list[Callable[[], Any]]:
         replica = self._replica
-        replica.guessed = Index(replica.guessed.most_keys)  # it may have been restarted
+        replica.guessed = CacheIndex(replica.guessed.most_keys)  # it may have been restarted
         for path in ("/health", "/v1/models"):
             if (await self._get(path, PATIENCE_S))[0] != 404:
                 break
@@ -107,7 +111,7 @@ class Watcher:
         if given not in ("both", said["role"]):
             raise SetupError(f"its --role is {said['role']}, and not {given}")
         replica.role, replica.salted_routes = said["role"], None
-        replica.identity = Identity.of_warmturn(said, self._key)
+        replica.identity = ReplicaIdentity.of_warmturn(said, self._key)
         await self._admit(replica)
         if replica.role == "decode" and not replica.identity.handover_key:
             log.warning(
@@ -119,7 +123,7 @@ class Watcher:
         await self._ask_status()
         if start is None:
             log.warning("Replica %s tells of its cache only to an --admin-key", replica.url)
-            replica.source, replica.index = "memory", Index(replica.index.most_keys)
+            replica.source, replica.index = "memory", CacheIndex(replica.index.most_keys)
             return [self._keep_asking_status]
         replica.source = "events"
         return [partial(self._follow, start), self._keep_asking_status]
@@ -128,7 +132,10 @@ class Watcher:
         """Also a warmturn replica that refuses the router's key, and so tells nothing more."""
         replica = self._replica
         status, models = await self._get("/v1/models", PATIENCE_S)
-        identity, refuses_key = Identity.of_models(models), refuses_key or status in (401, 403)
+        identity, refuses_key = (
+            ReplicaIdentity.of_models(models),
+            refuses_key or status in (401, 403),
+        )
         if replica.address.role != "both":
             raise SetupError(f"it did not say that its --role is {replica.address.role}")
         if self._tenant_header:
@@ -136,7 +143,7 @@ class Watcher:
                 raise SetupError("it refuses the key, so its tenants may share: see --replica-key")
             make = "vllm" if replica.address.events else identity.make
             openapi = (await self._get("/openapi.json", PATIENCE_S))[1]
-            replica.salted_routes = salting.salted_routes(make, openapi)
+            replica.salted_routes = cache_salt.salted_routes(make, openapi)
         replica.identity, replica.role = identity, "both"
         await self._admit(replica)
         if replica.address.events:
@@ -144,7 +151,7 @@ class Watcher:
             return [partial(vllm_events.follow, replica)]
         if refuses_key:
             log.warning("Replica %s refuses the key for its events: see --replica-key", replica.url)
-        replica.source, replica.index = "memory", Index(replica.index.most_keys)
+        replica.source, replica.index = "memory", CacheIndex(replica.index.most_keys)
         return []
 
     async def _take_snapshot(self) -> int | None:
@@ -155,7 +162,7 @@ class Watcher:
             return None
         if snapshot.get("epoch") != self._replica.identity.epoch:
             raise ConnectionError(f"it has been restarted, or gives no snapshot ({status})")
-        await events.take_snapshot(self._replica, snapshot)
+        await warmturn_events.take_snapshot(self._replica, snapshot)
         return int(snapshot["next"])
 
     async def _follow(self, start: int) -> None:
@@ -169,7 +176,7 @@ class Watcher:
                 start = await self._take_snapshot() or 0
                 continue
             for event in page["events"]:
-                events.take_event(replica, event)
+                warmturn_events.take_event(replica, event)
             start = page["next"]
             if len(page["events"]) < PAGE_EVENTS:
                 replica.catch_up(asked_s)

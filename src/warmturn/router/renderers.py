@@ -14,14 +14,14 @@ from warmturn.chat.tokenizer_files import Files, with_only_template
 from warmturn.dialogue import Dialogue, Message
 from warmturn.errors import RequestError
 from warmturn.request import Prompt
-from warmturn.router.pieces import Pieces
+from warmturn.router.tokenizer_cache import TokenizerCache
 from warmturn.workload import estimate
 
 _LONGEST_CHARACTERS = 1 << 23
 _REMEMBERED_OPTIONS = 64
 
 
-class Estimated:
+class EstimatingRenderer:
     def chat(self, dialogue: Dialogue, salt: str | None) -> tuple[Ids, int]:
         """With how many of them only open the reply."""
         prompt = estimate.prompt(dialogue)
@@ -38,11 +38,11 @@ class Estimated:
         return ids.tobytes().decode(errors="ignore").replace("\0", "")
 
 
-class Exact:
+class ExactRenderer:
     def __init__(self, source: Path | Files, template: str | None, size_bytes: int):
         self._tokenizer = tokenizer = Tokenizer(source)
         self._template = ChatTemplate(tokenizer, template)
-        self._pieces = Pieces(tokenizer.encode_prompt, size_bytes)
+        self._pieces = TokenizerCache(tokenizer.encode_prompt, size_bytes)
         plain, framed = tokenizer.encode("a", False), tokenizer.encode("a")
         at = framed.index(plain[0]) if plain else len(framed)
         self._frame = [np.array(ids, np.int32) for ids in (framed[:at], framed[at + len(plain) :])]

@@ -25,7 +25,7 @@ Preparation = Callable[[AcceptedRequest], AbstractAsyncContextManager[AcceptedRe
 """Is entered before a request reaches the engine, and left at its first output."""
 
 
-class Exchange:
+class OutputStream:
     """Its jobs are cancelled when the connection's response ends, whoever ends it."""
 
     def __init__(

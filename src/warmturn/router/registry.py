@@ -8,40 +8,40 @@ from functools import partial
 from itertools import product, takewhile
 
 from warmturn.errors import SetupError
-from warmturn.router.address import Address
-from warmturn.router.identity import Identity
-from warmturn.router.index import Index
+from warmturn.router.address import ReplicaAddress
+from warmturn.router.identity import ReplicaIdentity
+from warmturn.router.index import CacheIndex
 from warmturn.router.replica import Replica
-from warmturn.router.watching import CHECK_S, Watcher
+from warmturn.router.watcher import CHECK_S, ReplicaWatcher
 
 log = logging.getLogger(__name__)
 
-Discover = Callable[[], Awaitable[Iterable[Address]]]
+Discover = Callable[[], Awaitable[Iterable[ReplicaAddress]]]
 
 DISCOVER_S = 2.0
 
 
-class Replicas:
+class ReplicaRegistry:
     """They all serve one model: that of the first, until none that serves it is left."""
 
     def __init__(
         self,
         most_keys: int,
-        watcher: Callable[[Replica], Watcher],
+        watcher: Callable[[Replica], ReplicaWatcher],
         on_new_model: Callable[[], None],
     ):
         self._most_keys, self._watcher = most_keys, watcher
         self._on_new_model = on_new_model
-        self._model = Identity()
+        self._model = ReplicaIdentity()
         # What the remote tier holds of each kind of state, with a server that writes that kind.
-        self._remotes: dict[Hashable, tuple[Identity, Index]] = {}
+        self._remotes: dict[Hashable, tuple[ReplicaIdentity, CacheIndex]] = {}
         self.all: dict[str, Replica] = {}  # by URL
-        self._watchers: dict[str, tuple[Watcher, asyncio.Task[None]]] = {}
+        self._watchers: dict[str, tuple[ReplicaWatcher, asyncio.Task[None]]] = {}
         self._wanted: dict[str, set[str]] = {}  # the URLs that each source gave last
         self._finders: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._sweeper = asyncio.create_task(self._sweep())
 
-    def add(self, address: Address) -> None:
+    def add(self, address: ReplicaAddress) -> None:
         if address.is_name:
             self.follow(address.url, address.resolve)
         else:
@@ -85,9 +85,9 @@ class Replicas:
             known = self._model if self._model.names else own
             self._model = replace(known, model_digest=known.model_digest or own.model_digest)
         if own.fingerprint:
-            replica.remote = self._remotes.setdefault(own.state_kind, (own, Index(0)))[1]
+            replica.remote = self._remotes.setdefault(own.state_kind, (own, CacheIndex(0)))[1]
         else:  # it has no lower tier
-            replica.remote = Index(0)
+            replica.remote = CacheIndex(0)
         self._share_keys()
         self._warn_of_mismatches(replica)
 
@@ -133,12 +133,14 @@ class Replicas:
         for task in (self._sweeper, *tasks, *(each[1] for each in self._watchers.values())):
             task.cancel()
 
-    def _want(self, source: str, addresses: Iterable[Address]) -> None:
+    def _want(self, source: str, addresses: Iterable[ReplicaAddress]) -> None:
         by_url = {address.url: address for address in addresses}
         self._wanted[source] = set(by_url)
         for url, address in by_url.items():
             if url not in self.all:
-                replica = Replica(address, Index(0), Index(0), Index(0), address.role)
+                replica = Replica(
+                    address, CacheIndex(0), CacheIndex(0), CacheIndex(0), address.role
+                )
                 watcher, self.all[url] = self._watcher(replica), replica
                 self._watchers[url] = watcher, asyncio.create_task(watcher.run())
         wanted = set[str]().union(*self._wanted.values())
@@ -170,7 +172,7 @@ class Replicas:
     async def _find(
         self,
         discover: Discover,
-        want: Callable[[Iterable[Address]], None],
+        want: Callable[[Iterable[ReplicaAddress]], None],
         source: str,
         tried: asyncio.Event,
     ) -> None:

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
-from warmturn.server import lanes
+from warmturn.server import thread_pools
 from warmturn.server.errors import error_response
 
 T = TypeVar("T")
@@ -17,20 +17,20 @@ T = TypeVar("T")
 _SMALL_BYTES = 16 << 10  # parsing these takes less than handing them to a thread
 
 
-async def off_the_loop(
+async def parse_in_pool(
     parse: Callable[[bytes], T], data: bytes, small_bytes: int = _SMALL_BYTES
 ) -> T:
     if len(data) <= small_bytes:
         return parse(data)
-    return await lanes.for_body(len(data), partial(parse, data))
+    return await thread_pools.for_body(len(data), partial(parse, data))
 
 
-async def in_its_lane(request: Request, work: Callable[[], T]) -> T:
-    """Work on a body that `bytes_of` has read."""
-    return await lanes.for_body(request.state.body_bytes, work)
+async def run_in_pool(request: Request, work: Callable[[], T]) -> T:
+    """Work on a body that `read_body` has read."""
+    return await thread_pools.for_body(request.state.body_bytes, work)
 
 
-async def bytes_of(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     data, declared = bytearray(), int(request.headers.get("content-length", 0))
     if declared <= limits.BODY_BYTES:
         async for chunk in request.stream():

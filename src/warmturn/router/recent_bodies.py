@@ -19,7 +19,7 @@ _SETTINGS = (
 _TOKEN_BYTES, _OWN_BYTES = 6, 1000  # of a line, with its digests
 
 
-class Earlier(NamedTuple):
+class EarlierPrompt(NamedTuple):
     line: TokenKeys
     settled: int
     body_bytes: int
@@ -37,17 +37,17 @@ def digests(given: Json, salt: str | None) -> list[int]:
     return found
 
 
-class Sequels:
+class RecentBodies:
     def __init__(self, size_bytes: int):
         self._room_bytes, self._lock = size_bytes, threading.Lock()
-        self._bodies: OrderedDict[int, Earlier] = OrderedDict()
+        self._bodies: OrderedDict[int, EarlierPrompt] = OrderedDict()
 
-    def take(self, digests: list[int]) -> Earlier | None:
+    def take(self, digests: list[int]) -> EarlierPrompt | None:
         """Only once: a second body that goes on from it is a branch, and is worth reading."""
         with self._lock:
             return next(filter(None, map(self._pop, reversed(digests))), None)
 
-    def put(self, digest: int, earlier: Earlier) -> None:
+    def put(self, digest: int, earlier: EarlierPrompt) -> None:
         with self._lock:
             self._pop(digest)
             self._bodies[digest] = earlier
@@ -55,11 +55,11 @@ class Sequels:
             while self._room_bytes < 0 and self._bodies:
                 self._pop(next(iter(self._bodies)))
 
-    def _pop(self, digest: int) -> Earlier | None:
+    def _pop(self, digest: int) -> EarlierPrompt | None:
         if earlier := self._bodies.pop(digest, None):
             self._room_bytes += _size_bytes(earlier)
         return earlier
 
 
-def _size_bytes(earlier: Earlier) -> int:
+def _size_bytes(earlier: EarlierPrompt) -> int:
     return _OWN_BYTES + _TOKEN_BYTES * len(earlier.line.ids) + sys.getsizeof(earlier.line.salt)

@@ -16,20 +16,20 @@ _MOST_MERGED = 16  # beyond these, the rest of the text is one piece
 _OWN_BYTES = 1000  # of a piece, beside its tokens
 
 
-class _Piece(NamedTuple):
+class _TokenizedPiece(NamedTuple):
     ids: Ids
     ends: Ids  # from its start
     head: bytes  # the tokens on both sides of its start
     tail: bytes
 
 
-class Pieces:
+class TokenizerCache:
     """Each piece is tokenised with a margin of its neighbours' text. Two that disagree on the
     tokens around their seam become one."""
 
     def __init__(self, encode: Encode, size_bytes: int):
         self._encode, self._room_bytes, self._lock = encode, size_bytes, threading.Lock()
-        self._known: OrderedDict[int, _Piece] = OrderedDict()
+        self._known: OrderedDict[int, _TokenizedPiece] = OrderedDict()
 
     def ids(self, text: str, salt: str | None) -> Ids:
         return np.concatenate([piece.ids for _, piece in self._cut(text, salt)])
@@ -39,9 +39,9 @@ class Pieces:
         ends = np.concatenate([start + piece.ends for start, piece in pieces])
         return np.concatenate([piece.ids for _, piece in pieces]).tolist(), ends.tolist()
 
-    def _cut(self, text: str, salt: str | None) -> list[tuple[int, _Piece]]:
+    def _cut(self, text: str, salt: str | None) -> list[tuple[int, _TokenizedPiece]]:
         """Salts share none, or the time taken would tell of another's prompts."""
-        pieces: list[tuple[int, _Piece]] = []
+        pieces: list[tuple[int, _TokenizedPiece]] = []
         start, end = 0, _CHARACTERS
         while start < len(text) or not pieces:
             lead = min(start, _MARGIN)
@@ -54,7 +54,7 @@ class Pieces:
                 start, end = end, end + _CHARACTERS
         return pieces
 
-    def _piece(self, text: str, lead: int, length: int, salt: str | None) -> _Piece:
+    def _piece(self, text: str, lead: int, length: int, salt: str | None) -> _TokenizedPiece:
         key = hash((text, lead, length, salt))
         with self._lock:
             if key in self._known:
@@ -68,7 +68,7 @@ class Pieces:
             return bytes(ids[near].tobytes() + (ends[near] - at).tobytes())
 
         own = (ends > (0 if lead else -1)) & (ends <= length)
-        piece = _Piece(ids[own], ends[own], around(0), around(length))
+        piece = _TokenizedPiece(ids[own], ends[own], around(0), around(length))
         with self._lock:
             if self._known.setdefault(key, piece) is piece:
                 self._room_bytes -= _size_bytes(piece)
@@ -77,5 +77,5 @@ class Pieces:
         return piece
 
 
-def _size_bytes(piece: _Piece) -> int:
+def _size_bytes(piece: _TokenizedPiece) -> int:
     return _OWN_BYTES + piece.ids.nbytes + piece.ends.nbytes

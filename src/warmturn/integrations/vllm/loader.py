@@ -10,7 +10,7 @@ from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import StateClass
 from warmturn.cache.prefix_cache import Match
 from warmturn.integrations.vllm import messages as m
-from warmturn.integrations.vllm.groups import Groups
+from warmturn.integrations.vllm.groups import CacheGroups
 from warmturn.kernels.step import Bytes, Ints
 from warmturn.offload.codec import PageMemory
 from warmturn.offload.load import LoadRequest, LoadState
@@ -35,22 +35,22 @@ class _Staging:
         return None
 
 
-class Loads:
-    """Turns `Look` and `Fetch` orders into calls of the `OffloadManager`, and replies to them.
+class RequestLoader:
+    """Carries out one request's lookups and loads through the `OffloadManager`.
 
-    With a `copier`, the records are loaded into host memory before a `Look` is answered. The
-    `Fetch` that follows is then only a copy, which cannot fail. `post` runs a task on the worker's
-    own thread.
+    With a `copier`, the records are loaded into host memory before a lookup is answered. The load
+    that follows is then only a copy, which cannot fail. `post` runs a task on the worker's own
+    thread.
     """
 
     def __init__(
         self,
         keys: TokenKeys,
         offload: OffloadManager,
-        groups: Groups,
+        groups: CacheGroups,
         copier: Workers | None,
         post: Callable[[Task], None],
-        reply: Callable[[m.Reply], None],
+        reply: Callable[[m.WorkerReply], None],
     ):
         self._keys = keys
         self._offload = offload
@@ -59,18 +59,18 @@ class Loads:
         self._post = post
         self._reply = reply
         self._request = LoadRequest()
-        self._order: m.Look | m.Fetch | None = None  # It has yet to be answered.
+        self._order: m.LookupCommand | m.LoadCommand | None = None  # It has yet to be answered.
         self._staging: _Staging | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._order is not None
 
-    def look(self, order: m.Look) -> None:
+    def look(self, order: m.LookupCommand) -> None:
         self.drop()
         self._order = order
 
-    def fetch(self, order: m.Fetch) -> None:
+    def fetch(self, order: m.LoadCommand) -> None:
         keys, groups = self._keys, self._groups
         wanted = keys.pages(StateClass.FULL, order.since, order.position)
         # Earlier blocks are in vLLM's own cache, and other requests may be reading them.
@@ -89,7 +89,7 @@ class Loads:
     def advance(self) -> None:
         """Answers the order if it can. Call it after each `OffloadManager.poll`."""
         order, request = self._order, self._request
-        if isinstance(order, m.Fetch):
+        if isinstance(order, m.LoadCommand):
             if request.state is LoadState.LOADED:
                 self._order = None
                 self._reply(self._fetched(order))
@@ -106,12 +106,12 @@ class Loads:
     def drop(self) -> None:
         """Gives up any order, and what it has staged. vLLM keeps a load's blocks until it hears."""
         self._offload.cancel(self._request)
-        if isinstance(self._order, m.Fetch):
-            self._reply(m.Fetched(self._order.request_id, _targets(self._order, self._groups)))
+        if isinstance(self._order, m.LoadCommand):
+            self._reply(m.LoadResult(self._order.request_id, _targets(self._order, self._groups)))
         self._order = None
         self._staging = None
 
-    def _look_up(self, order: m.Look) -> None:
+    def _look_up(self, order: m.LookupCommand) -> None:
         query = Query(self._keys, order.limit, order.limit, _on_device(order.since))
         plan = self._offload.lookup(self._request, query)
         if plan and plan.sources and self._copier:
@@ -120,12 +120,16 @@ class Loads:
         elif plan:
             self._answer(order, plan)
 
-    def _answer(self, order: m.Look, plan: ResumePlan) -> None:
+    def _answer(self, order: m.LookupCommand, plan: ResumePlan) -> None:
         self._order = None
         position = plan.position if plan.sources else 0
-        self._reply(m.Found(order, position, plan.stored, plan.held, self._request.failed_until))
+        self._reply(
+            m.LookupResult(order, position, plan.stored, plan.held, self._request.failed_until)
+        )
 
-    def _copy(self, copier: Workers, order: m.Fetch, pages: dict[RecordAddress, Ints]) -> None:
+    def _copy(
+        self, copier: Workers, order: m.LoadCommand, pages: dict[RecordAddress, Ints]
+    ) -> None:
         assert self._staging
         payloads, memory = self._staging.payloads, self._offload.codec.memory
         fetched = self._fetched(order)
@@ -142,13 +146,13 @@ class Loads:
 
         copier.submit(copy)
 
-    def _fetched(self, order: m.Fetch) -> m.Fetched:
+    def _fetched(self, order: m.LoadCommand) -> m.LoadResult:
         reads = self._request.reads
         assert reads
         plan = replace(reads.plan, match=_on_device(order.since))
         reused = {tier: tokens for tier, tokens in plan.reused().items() if tier != "device"}
         moved_bytes = {each.value: size for each, size in reads.moved_bytes.items()}
-        return m.Fetched(order.request_id, [], reused, moved_bytes, reads.took_s)
+        return m.LoadResult(order.request_id, [], reused, moved_bytes, reads.took_s)
 
 
 def _on_device(position: int) -> Match:
@@ -156,7 +160,7 @@ def _on_device(position: int) -> Match:
     return Match(None, position, position, position)
 
 
-def _targets(order: m.Fetch, groups: Groups) -> list[int]:
+def _targets(order: m.LoadCommand, groups: CacheGroups) -> list[int]:
     """The blocks that a load was to fill."""
     spans = [(g.number, g.span(order.since, order.position)) for g in groups.all]
     return [b for n, span in spans for b in order.tables[n][span.start : span.stop].tolist() if b]

@@ -17,7 +17,7 @@ _MALFORMED = ValueError, TypeError, KeyError, AttributeError, RecursionError, ms
 _NOT_TEXT = ("reasoning_content", "reasoning", "tool_calls", "function_call", "refusal")
 
 
-class Tap:
+class ResponseParser:
     """What the server did not say is None."""
 
     def __init__(self) -> None:

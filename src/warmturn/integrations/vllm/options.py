@@ -19,7 +19,7 @@ OLDEST, NEWEST = (0, 28), (0, 36)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(TierOptions):
+class ConnectorOptions(TierOptions):
     trace_log: str | None = None
     weights_id: str | None = None
 
@@ -63,7 +63,7 @@ def starting() -> Iterator[None]:
         yield
     except SetupError as error:
         message = str(error)
-        for each in fields(Settings):
+        for each in fields(ConnectorOptions):
             message = message.replace("--" + each.name.replace("_", "-"), each.name)
         raise SetupError(f"WarmturnConnector: {message}") from error.__cause__
 
@@ -78,7 +78,7 @@ def check_version(version: str) -> None:
         log.warning("WarmturnConnector was written for vLLM %s, and this is %s", supported, version)
 
 
-def check_config(config: Any, settings: Settings) -> None:
+def check_config(config: Any, settings: ConnectorOptions) -> None:
     parallel, cache = config.parallel_config, config.cache_config
     split = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     refusals = {

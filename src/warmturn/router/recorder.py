@@ -15,12 +15,12 @@ from warmturn.errors import RequestError
 from warmturn.observe.comparison import Comparison
 from warmturn.observe.conversations import Conversations
 from warmturn.observe.monitor import Monitor
-from warmturn.observe.turn import Outcome, Turn
-from warmturn.protocol.responses.body import Responses
+from warmturn.observe.turn import Outcome, TurnRecord
+from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.request import Output, Prompt, Request, Sampling
-from warmturn.router.causes import Causes
-from warmturn.router.reading import Reader, Reading
-from warmturn.router.tap import Tap
+from warmturn.router.causes import CauseTracker
+from warmturn.router.prompts import PromptReader, RoutedPrompt
+from warmturn.router.response_parser import ResponseParser
 from warmturn.workload.tracing import Served, Tracer
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ _PENDING_BYTES = 256 << 20  # of their bodies
 
 
 @dataclass(frozen=True)
-class Ended:
-    reading: Reading
-    tap: Tap
+class FinishedRequest:
+    reading: RoutedPrompt
+    tap: ResponseParser
     elsewhere: int  # that a replica which it was not sent to could have resumed at
     arrived_s: float
     first_token_s: float | None
@@ -46,10 +46,10 @@ class Ended:
         return "length" if stop == "length" else "stop"
 
 
-class Recorder:
+class TurnRecorder:
     def __init__(
         self,
-        reader: Reader,
+        reader: PromptReader,
         monitor: Monitor,
         tracer: Tracer | None,
         keeps_text: bool,
@@ -57,12 +57,12 @@ class Recorder:
     ):
         self._monitor, self._tracer, self._keeps_text = monitor, tracer, keeps_text
         self._reader = reader
-        self._conversations, self._causes = Conversations(), Causes(most_keys)
+        self._conversations, self._causes = Conversations(), CauseTracker(most_keys)
         self._thread = ThreadPoolExecutor(1, "warmturn recorder")
         self._lock = Lock()
         self._pending = self._pending_bytes = self.skipped = 0
 
-    def add(self, ended: Ended, settle: Callable[[Reading], None]) -> None:
+    def add(self, ended: FinishedRequest, settle: Callable[[RoutedPrompt], None]) -> None:
         """`settle` hears, on the event loop, all that is going to be read of its prompt."""
         size_bytes = ended.reading.size_bytes
         with self._lock:
@@ -90,14 +90,14 @@ class Recorder:
         if self._tracer:
             self._tracer.close()
 
-    def _try(self, ended: Ended, settle: Callable[[Reading], object]) -> None:
+    def _try(self, ended: FinishedRequest, settle: Callable[[RoutedPrompt], object]) -> None:
         reading = ended.reading
         try:
             try:
                 reading = self._reader.read(reading)
             finally:
                 settle(reading)
-            if ended.tap.response and isinstance(reading.body, Responses):
+            if ended.tap.response and isinstance(reading.body, ResponsesBody):
                 with suppress(RequestError, LookupError, TypeError):
                     reading.body.remember(ended.tap.response)
             if len(reading.line.ids):
@@ -109,7 +109,7 @@ class Recorder:
                 self._pending -= 1
                 self._pending_bytes -= ended.reading.size_bytes
 
-    def _record(self, ended: Ended) -> None:
+    def _record(self, ended: FinishedRequest) -> None:
         reading, tap = ended.reading, ended.tap
         line, prompt = reading.line, _prompt(reading)
         request = Request(prompt, Sampling(), line.salt, conversation=reading.name)
@@ -129,7 +129,7 @@ class Recorder:
             comparison = _scaled(comparison, length / len(line.ids))
             report = comparison.attribute(report, length)
         first_s = ended.first_token_s
-        turn = Turn(
+        turn = TurnRecord(
             request_id=tap.id or "",
             conversation=tip.conversation.number,
             name=reading.name,
@@ -151,7 +151,7 @@ class Recorder:
             self._tracer.ended(line, served)
 
 
-def _prompt(reading: Reading) -> Prompt:
+def _prompt(reading: RoutedPrompt) -> Prompt:
     try:
         if reading.dialogue:
             return reading.renderer.prompt(reading.dialogue, reading.line.salt)

@@ -20,12 +20,12 @@ from fastapi import FastAPI
 from ray import serve
 
 from warmturn.errors import SetupError
-from warmturn.router.address import Address
+from warmturn.router.address import ReplicaAddress
 from warmturn.router.app import create_app
 from warmturn.router.options import RouterOptions
-from warmturn.router.replicas import DISCOVER_S
-from warmturn.router.router import Router
-from warmturn.router.watching import PATIENCE_S
+from warmturn.router.registry import DISCOVER_S
+from warmturn.router.router import RequestRouter
+from warmturn.router.watcher import PATIENCE_S
 
 _STOP_S = 30  # beyond the drain, for a server to flush its stores
 _QUIET = {"enable_access_log": False}
@@ -40,7 +40,7 @@ main()
 
 
 @dataclass(frozen=True)
-class Spec:
+class ReplicaSpec:
     """Of the replicas."""
 
     arguments: Sequence[str]  # of `warmturn serve`
@@ -55,10 +55,10 @@ class Spec:
     variables: Mapping[str, str] = field(repr=False)
 
 
-class Server:
+class ReplicaActor:
     """A `warmturn serve`, which the router reaches directly."""
 
-    def __init__(self, spec: Spec):
+    def __init__(self, spec: ReplicaSpec):
         host = "127.0.0.1" if spec.is_local else ray.util.get_node_ip_address()
         command = [sys.executable, "-c", _SERVER, "serve", *spec.arguments]
         # `__del__` drains it while it still answers the router, so none of that is left to it.
@@ -116,7 +116,7 @@ def replicas_needed(context: Any) -> tuple[float, dict[str, Any]]:
     return math.ceil(sum(busy.values())) if busy else context.target_num_replicas, {}
 
 
-def application(spec: Spec, options: RouterOptions) -> Any:
+def application(spec: ReplicaSpec, options: RouterOptions) -> Any:
     count: dict[str, Any] = {"num_replicas": spec.least}
     if spec.most > spec.least:
         bounds = {"min_replicas": spec.least, "max_replicas": spec.most}
@@ -128,15 +128,15 @@ def application(spec: Spec, options: RouterOptions) -> Any:
         graceful_shutdown_timeout_s=spec.shutdown_timeout_s + _STOP_S,
         logging_config=_QUIET,
         **count,
-    )(Server)
+    )(ReplicaActor)
 
     def build() -> FastAPI:
-        router, handle = Router(options), serve.get_deployment_handle("replica")
+        router, handle = RequestRouter(options), serve.get_deployment_handle("replica")
 
-        async def discover() -> list[Address]:
+        async def discover() -> list[ReplicaAddress]:
             asked = handle.broadcast("url")
             urls = await asked.results_async(timeout_s=PATIENCE_S, return_exceptions=True)
-            return [Address.parse(url) for url in urls if isinstance(url, str)]
+            return [ReplicaAddress.parse(url) for url in urls if isinstance(url, str)]
 
         return create_app(router, lambda: router.replicas.follow("Ray", discover))
 

@@ -16,16 +16,16 @@ from warmturn.cache.tree import Ids
 from warmturn.dialogue import Dialogue, Json
 from warmturn.errors import RequestError
 from warmturn.model.source import Source
-from warmturn.protocol.body import Generate
-from warmturn.protocol.completions.bodies import Chat, Completion
-from warmturn.protocol.messages.body import Messages
+from warmturn.protocol.body import GenerationBody
+from warmturn.protocol.completions.bodies import ChatBody, CompletionBody
+from warmturn.protocol.messages.body import MessagesBody
 from warmturn.protocol.naming import conversation_name
-from warmturn.protocol.responses.body import Responses
+from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.protocol.responses.store import ResponseStore
 from warmturn.request import token_array
-from warmturn.router import sequels
-from warmturn.router.choice import Ask
-from warmturn.router.rendering import Estimated, Exact
+from warmturn.router import recent_bodies
+from warmturn.router.policy import RoutingQuery
+from warmturn.router.renderers import EstimatingRenderer, ExactRenderer
 from warmturn.server.access import Access
 from warmturn.workload import estimate
 
@@ -33,17 +33,17 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "reda
 
 
 @dataclass(frozen=True)
-class Glance:
+class ParsedBody:
     """A body that has only been parsed."""
 
-    kind: type[Generate]
+    kind: type[GenerationBody]
     given: Json
     digests: list[int]
     headers: Mapping[str, str]
 
 
 @dataclass
-class Reading:
+class RoutedPrompt:
     """Its line is empty if nothing could be made of it. While it has a glance, its line is that of
     any earlier body that it goes on from."""
 
@@ -52,72 +52,72 @@ class Reading:
     unread_tokens: int = 0  # by estimate
     is_stream: bool = False
     stored_id: str | None = None  # of a response or an item, which only one replica has
-    glance: Glance | None = None
+    glance: ParsedBody | None = None
     size_bytes: int = 0  # of the body
     name: str | None = None
-    body: Generate | None = None
+    body: GenerationBody | None = None
     dialogue: Dialogue | None = None
-    renderer: Estimated | Exact = field(default_factory=Estimated)
+    renderer: EstimatingRenderer | ExactRenderer = field(default_factory=EstimatingRenderer)
 
     @property
     def length(self) -> int:
         return len(self.line.ids) + self.unread_tokens
 
     @property
-    def ask(self) -> Ask:
-        return Ask(len(self.line.ids), self.settled, self.line.digest)
+    def ask(self) -> RoutingQuery:
+        return RoutingQuery(len(self.line.ids), self.settled, self.line.digest)
 
 
-class Reader:
+class PromptReader:
     def __init__(self, access: Access, model: str | None, template: str | None, size_bytes: int):
         self._access, self._template, self._size_bytes = access, template, size_bytes
-        self._renderer: Estimated | Exact = Estimated()
+        self._renderer: EstimatingRenderer | ExactRenderer = EstimatingRenderer()
         if model is not None:
-            self._renderer = Exact(Source(model).folder, template, size_bytes)
+            self._renderer = ExactRenderer(Source(model).folder, template, size_bytes)
         self._is_given = self._is_current = model is not None
         self._learning = asyncio.Lock()
         self.responses = ResponseStore(size_bytes, access.tenant_of)
-        self._sequels = sequels.Sequels(size_bytes)
+        self._sequels = recent_bodies.RecentBodies(size_bytes)
 
     @property
     def is_exact(self) -> bool:
-        return isinstance(self._renderer, Exact)
+        return isinstance(self._renderer, ExactRenderer)
 
     async def learn(self, fetch: Callable[[], Awaitable[Json]]) -> None:
         """Takes a replica's tokenizer, unless it has that of the replicas' model."""
         async with self._learning:
             if not self._is_current:
                 given = await fetch(), self._template, self._size_bytes
-                self._renderer = await asyncio.to_thread(Exact.of_replica, *given)
+                self._renderer = await asyncio.to_thread(ExactRenderer.of_replica, *given)
                 self._is_current, self._is_given = True, False
-                self._sequels = sequels.Sequels(self._size_bytes)
+                self._sequels = recent_bodies.RecentBodies(self._size_bytes)
 
     def forget_model(self) -> None:
         """The replicas serve another. `--model` stands only until one of them gives its own."""
         self._is_current, self._template = False, None
-        self._sequels = sequels.Sequels(self._size_bytes)
+        self._sequels = recent_bodies.RecentBodies(self._size_bytes)
         if not self._is_given:
-            self._renderer = Estimated()
+            self._renderer = EstimatingRenderer()
 
-    def glance(self, kind: type[Generate], data: bytes, request: Request) -> Reading:
+    def glance(self, kind: type[GenerationBody], data: bytes, request: Request) -> RoutedPrompt:
         """It refuses only what is beyond the limits, or is no tenant's."""
         given = kind.load(data)
         own = given.get("cache_salt")
         salt = self._access.salt(request, own if isinstance(own, str) else None)
-        glance = Glance(kind, given, sequels.digests(given, salt), request.headers)
+        glance = ParsedBody(kind, given, recent_bodies.digests(given, salt), request.headers)
         earlier = self._sequels.take(glance.digests)
         line, settled, known_bytes = earlier or (TokenKeys(np.empty(0, np.int32), salt), 0, 0)
-        return Reading(
+        return RoutedPrompt(
             line,
             settled,
             max(0, len(data) - known_bytes) // estimate.TOKEN_BYTES,
             given.get("stream") is True,
-            _stored_id(given) if kind is Responses else None,
+            _stored_id(given) if kind is ResponsesBody else None,
             glance,
             len(data),
         )
 
-    def read(self, glanced: Reading) -> Reading:
+    def read(self, glanced: RoutedPrompt) -> RoutedPrompt:
         if not (glance := glanced.glance):
             return glanced
         reading = replace(glanced, glance=None, unread_tokens=0, renderer=self._renderer)
@@ -135,19 +135,20 @@ class Reader:
         reading.line.chain()
         for digest in glance.digests[-1:] if reading.body else ():
             self._sequels.put(
-                digest, sequels.Earlier(reading.line, reading.settled, reading.size_bytes)
+                digest,
+                recent_bodies.EarlierPrompt(reading.line, reading.settled, reading.size_bytes),
             )
         return reading
 
-    def _ids(self, body: Generate, reading: Reading) -> tuple[Ids, int]:
-        if isinstance(body, Completion):
+    def _ids(self, body: GenerationBody, reading: RoutedPrompt) -> tuple[Ids, int]:
+        if isinstance(body, CompletionBody):
             prompt = body.prompts[0]
             if isinstance(prompt, str):
                 return reading.renderer.text(prompt, body.add_special_tokens, body.cache_salt), 1
             return token_array(prompt, 2**31, "prompt"), 0
-        if isinstance(body, Responses):
+        if isinstance(body, ResponsesBody):
             body.recall(self.responses)
-        assert isinstance(body, Chat | Messages | Responses)
+        assert isinstance(body, ChatBody | MessagesBody | ResponsesBody)
         reading.dialogue = body.dialogue()
         return reading.renderer.chat(reading.dialogue, body.cache_salt)
 

@@ -12,7 +12,7 @@ from tokenizers import models, normalizers, trainers
 from tests.support.models import SMOLLM2
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.model.source import Source
-from warmturn.router.pieces import Pieces
+from warmturn.router.tokenizer_cache import TokenizerCache
 
 PROSE = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
 PARTS = [" ", "\n", "7", "a", "ab", "é", "日本語", "🙂", "<|im_start|>", "=", PROSE[:700]]
@@ -40,12 +40,14 @@ def encoder(kind):
 @given(st.lists(st.tuples(st.sampled_from(PARTS), st.integers(1, 1500)), max_size=12))
 def test_same_tokens_even_where_long_runs_cross_seams(kind, runs):
     text = "".join(part * max(1, count // len(part)) for part, count in runs)
-    assert Pieces(encoder(kind), 1 << 20).with_ends(text, None) == encoder(kind)(text)
+    assert TokenizerCache(encoder(kind), 1 << 20).with_ends(text, None) == encoder(kind)(text)
 
 
 def test_history_is_tokenised_once_for_each_salt_and_within_a_bound():
     lengths = []
-    pieces = Pieces(lambda text: lengths.append(len(text)) or encoder("byte_level")(text), 200_000)
+    pieces = TokenizerCache(
+        lambda text: lengths.append(len(text)) or encoder("byte_level")(text), 200_000
+    )
 
     def cost(text, salt=None):
         lengths.clear()

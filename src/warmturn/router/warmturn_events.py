@@ -6,7 +6,7 @@ from typing import Any
 
 from warmturn.cache.keys import RecordAddress
 from warmturn.cache.layout import Layout, StateClass
-from warmturn.router.index import TIERS, Index, Key
+from warmturn.router.index import TIERS, CacheIndex, IndexKey
 from warmturn.router.replica import Replica
 
 _AT_ONCE = 1000  # keys of a snapshot, between which requests are served
@@ -14,11 +14,11 @@ _AT_ONCE = 1000  # keys of a snapshot, between which requests are served
 
 async def take_snapshot(replica: Replica, snapshot: dict[str, Any]) -> None:
     replica.layout, replica.replay_tokens = Layout(**snapshot["layout"]), snapshot["replay_tokens"]
-    replica.index = Index(replica.index.most_keys)
+    replica.index = CacheIndex(replica.index.most_keys)
     for tier, names in snapshot["tiers"].items():
         from_the_ends = sorted(names, key=lambda name: -int(name[1 : name.index("-")]))
         for count, each in enumerate(map(RecordAddress.named, from_the_ends), 1):
-            key = Key(each.digest, each.end, each.parent)
+            key = IndexKey(each.digest, each.end, each.parent)
             _index(replica, tier).add(each.state_class, tier, [key])
             if not count % _AT_ONCE:
                 await asyncio.sleep(0)
@@ -37,8 +37,8 @@ def take_event(replica: Replica, event: dict[str, Any]) -> None:
         index.remove(state_class, tier, digests)
     else:
         parents = chain([bytes.fromhex(event["parent"] or "")], digests)
-        index.add(state_class, tier, list(map(Key, digests, event["positions"], parents)))
+        index.add(state_class, tier, list(map(IndexKey, digests, event["positions"], parents)))
 
 
-def _index(replica: Replica, tier: str) -> Index:
+def _index(replica: Replica, tier: str) -> CacheIndex:
     return replica.remote if tier == "remote" else replica.index

@@ -17,7 +17,7 @@ _STARTS = 16  # of conversations, for each replica, over which a prefix's share 
 _REMEMBERED_PREFIXES = 1 << 16
 
 
-class Ask(NamedTuple):
+class RoutingQuery(NamedTuple):
     length: int
     settled: int  # its conversation's next prompt will begin with that many of its tokens
     key: Callable[[int], Hashable]  # of that many
@@ -47,26 +47,26 @@ class Bid(Generic[R]):
         return (length - self.saved) * self.token_s
 
 
-class Routing(Protocol[R]):
-    def choose(self, ask: Ask, bids: Sequence[Bid[R]]) -> Bid[R]: ...
+class RoutingPolicy(Protocol[R]):
+    def choose(self, ask: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]: ...
 
 
-class RoundRobin(Generic[R]):
+class RoundRobinPolicy(Generic[R]):
     def __init__(self) -> None:
         self._turns = count()
 
-    def choose(self, ask: Ask, bids: Sequence[Bid[R]]) -> Bid[R]:
+    def choose(self, ask: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]:
         return bids[next(self._turns) % len(bids)]
 
 
-class Affinity(Generic[R]):
+class AffinityPolicy(Generic[R]):
     def __init__(self) -> None:
         self._random, self._turns = random.Random(0), count()
         self._loads: dict[R, float] = {}  # recent prompt tokens
         self._starts: deque[Hashable] = deque()  # the prefix that each began from
         self._latest: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # by prefix
 
-    def choose(self, ask: Ask, bids: Sequence[Bid[R]]) -> Bid[R]:
+    def choose(self, ask: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]:
         best = max(bids, key=lambda bid: bid.saved)
         chance = min(_CHANCE_TOKENS, ask.length - best.resume)
         held = [bid.resume for bid in bids if bid.resume >= best.resume - chance]
@@ -97,7 +97,7 @@ class Affinity(Generic[R]):
         ready = [bid for bid in bids if bid.queue_s <= least_s + SLACK_TOKENS * bid.token_s]
         return min(ready, key=lambda bid: self._loads.get(bid.replica, 0))
 
-    def _replicas_due(self, ask: Ask, resume: int, replicas: int) -> int:
+    def _replicas_due(self, ask: RoutingQuery, resume: int, replicas: int) -> int:
         """A prefix that conversations branch from is due its share of the replicas, as long as at
         most every second branch pays for a copy."""
         prefix = ask.key(resume)
@@ -117,7 +117,7 @@ class Affinity(Generic[R]):
             self._starts.popleft()
 
 
-def _cost_s(ask: Ask, bid: Bid[R], home: Bid[R]) -> float:
+def _cost_s(ask: RoutingQuery, bid: Bid[R], home: Bid[R]) -> float:
     """The time to its first token. For a move, what it would recompute and the queue that it would
     join count twice, since it also holds up others. A history that has been lost counts too: a
     replica learns what to keep only from conversations that come back to it."""
@@ -127,5 +127,5 @@ def _cost_s(ask: Ask, bid: Bid[R], home: Bid[R]) -> float:
     return bid.queue_s + bid.own_s(ask.length) + moving_s
 
 
-def make_routing(name: str) -> Routing[R]:
-    return RoundRobin() if name == "round-robin" else Affinity()
+def make_routing(name: str) -> RoutingPolicy[R]:
+    return RoundRobinPolicy() if name == "round-robin" else AffinityPolicy()
