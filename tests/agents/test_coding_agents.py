@@ -1,4 +1,4 @@
-"""Claude Code, Codex and OpenCode, set up as docs/agents.md says, with a scripted model."""
+"""Claude Code, Codex and OpenCode, set up as docs/guides/agents.md says, with a scripted model."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from tests.support.server import wait_for
 
 pytestmark = pytest.mark.opt_in
 
-GUIDE = (Path(__file__).parents[2] / "docs/agents.md").read_text()
+GUIDE = (Path(__file__).parents[2] / "docs/guides/agents.md").read_text()
 TASK, FOLLOW_UP = "Print the product of 6 and 7.", "Thank you, and goodbye."
 SHELL = "expr 6000 + 42"
 

@@ -1,4 +1,4 @@
-"""What tells one server's records from another's. docs/records.md fixes the names."""
+"""What tells one server's records from another's. docs/reference/records.md fixes the names."""
 
 import json
 from functools import reduce

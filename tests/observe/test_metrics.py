@@ -112,6 +112,7 @@ def test_manual_lists_the_metrics_that_are_served(site):
     site.status["counters"] |= dict.fromkeys(["audits", "audit_tokens", "audits_skipped"], 0)
     site.status["counters"] |= {"audit_mismatches": 0, "recomputed_after_preemption": 0}
     served = set(re.findall(r"# TYPE (\S+)", site.get("/metrics").text))
-    manual = (Path(__file__).parents[2] / "docs/explain.md").read_text()
-    listed = set(re.findall(r"`((?:vllm|warmturn):\w+)`", manual))
+    manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
+    section = manual.partition("\n## The server\n")[2].partition("\n## ")[0]
+    listed = set(re.findall(r"`((?:vllm|warmturn):\w+)`", section))
     assert {name for name in served if not name.endswith("_created")} == listed

@@ -124,7 +124,7 @@ def test_hints_decide_on_any_tier(tier):
 
 @pytest.fixture
 def example(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/policies.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/eviction.md").read_text()
     (tmp_path / "own.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
     return f"{tmp_path}/own.py:ToolsFirst"
 

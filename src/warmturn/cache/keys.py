@@ -1,7 +1,7 @@
 """The names of stored state, which follow from the salt and the tokens alone.
 
 Each page's digest is the hash of the digest before it and of its own tokens, as with vLLM's block
-hashes. docs/records.md fixes the details, since the names are part of the stored format.
+hashes. docs/reference/records.md fixes the details, since the names are part of the stored format.
 """
 
 from hashlib import blake2b

@@ -1,4 +1,4 @@
-"""How a model is served. `docs/serving.md` says what each option means."""
+"""How a model is served. `docs/reference/options.md` says what each option means."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Tells models apart by all that decides their state. docs/records.md fixes how."""
+"""Tells models apart by all that decides their state. docs/reference/records.md fixes how."""
 
 import hashlib
 import json

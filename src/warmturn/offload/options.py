@@ -1,4 +1,4 @@
-"""Which lower tiers there are. `docs/tiers.md` says what each option means."""
+"""Which lower tiers there are. `docs/reference/options.md` says what each option means."""
 
 import os
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The record: one page or one recurrent state, behind a header. docs/records.md has the format."""
+"""The record: one page or one recurrent state, behind a header. See docs/reference/records.md."""
 
 import struct
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""The router, and its Ray Serve application. docs/routing.md is their manual."""
+"""The router, and its Ray Serve application. docs/guides/routing.md is their manual."""

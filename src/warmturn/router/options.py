@@ -1,4 +1,4 @@
-"""The router's options. `docs/routing.md` says what each means."""
+"""The router's options. `docs/reference/options.md` says what each means."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""Writes `--trace-log`, whose format is in `docs/traces.md`.
+"""Writes `--trace-log`, whose format is in `docs/reference/traces.md`.
 
 Every hash is keyed with a secret that never leaves the process, so no text can be guessed from it.
 """

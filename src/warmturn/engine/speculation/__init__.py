@@ -1,1 +1,1 @@
-"""Guesses tokens ahead, for the model to check in one step. docs/speculation.md says how."""
+"""Guesses tokens ahead, for the model to check in one step. docs/guides/speculation.md says how."""

@@ -1,4 +1,4 @@
-"""warmturn's lower tiers inside vLLM. docs/vllm.md is its manual.
+"""warmturn's lower tiers inside vLLM. docs/guides/vllm.md is its manual.
 
 Only `connector` and `prometheus` import vLLM. The rest take its objects as they come.
 """

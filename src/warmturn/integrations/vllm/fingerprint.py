@@ -1,4 +1,4 @@
-"""All that decides a record's bytes, beside the tokens. docs/records.md fixes how it is hashed."""
+"""All that decides a record's bytes, beside the tokens. See docs/reference/records.md."""
 
 import json
 import os
