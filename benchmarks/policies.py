@@ -45,7 +45,8 @@ def compare(arguments):
 
 def speed(arguments):
     name = next(iter(SIZES_GIB))
-    config, size = arguments.configs / f"{name}.json", SIZES_GIB[name][1:2]
+    config = arguments.configs / f"{name}.json"
+    size = SIZES_GIB[name][1:2]
     _, once_s, peak_bytes = plan(arguments.mix, config, size, ["adaptive"])
     print(f"Once: {once_s:.1f} s, {peak_bytes >> 20} MiB", flush=True)
     with tempfile.TemporaryDirectory() as folder:

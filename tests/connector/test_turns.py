@@ -439,8 +439,8 @@ def test_trace_log_has_conversations_and_no_tokens(start, tmp_path):
     entries = read_trace(tmp_path / "log").entries
     assert [each.conversation for each in entries] == [0, 1] * 3
     assert [each.prompt_tokens for each in entries[::2]] == [209, 238, 267]
-    assert entries[0].line.tolist() == entries[2].line[:228].tolist()
-    assert entries[0].line[:100].tolist() != text(100)
+    assert entries[0].all_ids.tolist() == entries[2].all_ids[:228].tolist()
+    assert entries[0].all_ids[:100].tolist() != text(100)
 
 
 def test_trace_log_tells_images_apart(start, tmp_path):
@@ -448,5 +448,5 @@ def test_trace_log_tells_images_apart(start, tmp_path):
     for name in ("cat", "dog"):
         engine.ask(text(100), **image(name, 47))
     engine.close()
-    cat, dog = (each.line for each in read_trace(tmp_path / "log").entries)
+    cat, dog = (each.all_ids for each in read_trace(tmp_path / "log").entries)
     assert (cat == dog).argmin() == 47

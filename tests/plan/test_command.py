@@ -16,15 +16,15 @@ from tests.support.planning import KIB, output_of, run_plan, write_inputs, write
 from tests.support.server import COMMAND
 from tests.support.traces import conversation, lines, request
 from warmturn.cache.layout import Layout
-from warmturn.plan.admission import least_device_bytes
-from warmturn.plan.ladder import working_set_bytes
+from warmturn.plan.default_sizes import working_set_bytes
+from warmturn.plan.least_size import least_device_bytes
+from warmturn.plan.search import INFINITE_BYTES, SizeSearch
 from warmturn.plan.setup import Case, Setup
 from warmturn.plan.sizing import read_sizing
-from warmturn.plan.tally import Run
-from warmturn.plan.target import INFINITE_BYTES, Search
+from warmturn.plan.totals import RunTotals
 from warmturn.plan.units import count_text, size_text, time_text
 from warmturn.sizes import parse_size
-from warmturn.workload.trace import Entry
+from warmturn.workload.trace import TraceEntry
 from warmturn.workload.traces import read_trace
 
 PROMPT_TOKENS = 4 * 261
@@ -208,7 +208,7 @@ def test_least_size_from_a_config_is_enough_for_the_server(family, folder_of, ma
     setup = Setup(read_sizing(str(folder_of(family))).layout)
     for tokens in (1, 31, 32, 33, 1000):
         needed = rig.pool.geometry.request_bytes(tokens + 9)
-        entry = Entry(0, np.zeros(tokens, np.int32), tokens, tokens, 9)
+        entry = TraceEntry(0, np.zeros(tokens, np.int32), tokens, tokens, 9)
         assert (
             needed
             <= least_device_bytes(setup, [entry])
@@ -236,11 +236,11 @@ def test_target_sizes_a_lower_tier_behind_each_device(folder):
 @pytest.mark.parametrize("needed", [2**33 + 1, 12_345_678_901, 2**34 - 1, 5 * 2**33])
 def test_search_takes_few_replays_and_answers_with_a_size_that_prints_exactly(needed):
     def run(case):
-        result = Run(case, prompt_tokens=1)
+        result = RunTotals(case, prompt_tokens=1)
         result.reused["device"] = int(case.sizes[0] >= needed)
         return result
 
-    search = Search(Case("lru", (INFINITE_BYTES, 0, 0)), 0.9)
+    search = SizeSearch(Case("lru", (INFINITE_BYTES, 0, 0)), 0.9)
     runs = [run(Case("lru", (size, 0, 0))) for size in (2**33, 2**34)]
     while case := search.next_case(runs):
         runs.append(run(case))

@@ -96,8 +96,8 @@ def test_log_is_exact_to_the_token_and_keeps_salts_apart(make_rig, tmp_path):
     prompts = (tokens(100), None), (tokens(100)[:45] + tokens(30), None), (tokens(100), "other")
     lines = logged(make_rig, tmp_path / "log", *prompts)
     first, second, third = read_trace(tmp_path / "log").entries
-    assert [len(each.line) for each in (first, second, third)] == list(map(len, lines))
-    assert common_prefix(first.line, second.line) == 45
+    assert [len(each.all_ids) for each in (first, second, third)] == list(map(len, lines))
+    assert common_prefix(first.all_ids, second.all_ids) == 45
     assert first.salt == second.salt != third.salt
 
 
@@ -118,20 +118,20 @@ def test_log_without_its_first_lines_matches_whole_pages(make_rig, tmp_path):
     logged(make_rig, tmp_path / "log", *((tokens(100) + tokens(40, n), None) for n in range(3)))
     (tmp_path / "tail").write_text("".join((tmp_path / "log").read_text().splitlines(True)[:0:-1]))
     trace = read_trace(tmp_path / "tail")
-    assert common_prefix(*(each.line for each in trace.entries)) == 100
+    assert common_prefix(*(each.all_ids for each in trace.entries)) == 100
     assert "3 pages" in trace.notes[0]
 
 
 def test_version_1_still_opens():
     first, second = read_trace(Path(__file__).with_name("log-1.jsonl")).entries
-    assert (first.prompt_tokens, len(first.line), second.prompt_tokens) == (40, 47, 53)
-    assert common_prefix(first.line, second.line) == 47
+    assert (first.prompt_tokens, len(first.all_ids), second.prompt_tokens) == (40, 47, 53)
+    assert common_prefix(first.all_ids, second.all_ids) == 47
 
 
 def test_version_1_with_every_kind_of_line_is_planned_as_it_was_served():
     """Never make this fixture again. The figures are those of the server that wrote it."""
     log = Path(__file__).with_name("log-1-every-kind.jsonl")
-    kinds = {aside.kind for asides in read_trace(log).asides.values() for aside in asides}
+    kinds = {event.kind for events in read_trace(log).events.values() for event in events}
     assert kinds == {"idle", "hint", "retire", "reset"}
     model = Path(__file__).parents[1] / "offload/format-1/model"
     (run,) = plan(log, model, "--device-cache", "24MiB", "--policy", "adaptive")["runs"]

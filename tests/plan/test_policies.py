@@ -11,10 +11,10 @@ from warmturn.cache.layout import Layout
 from warmturn.cache.policies.adaptive import Adaptive
 from warmturn.errors import SetupError
 from warmturn.plan.clairvoyant import read_future
-from warmturn.plan.machine import Machine
-from warmturn.plan.replay import Replayer
+from warmturn.plan.replica import SimulatedReplica
 from warmturn.plan.setup import Case, Setup
-from warmturn.workload.trace import Aside
+from warmturn.plan.simulator import Simulator
+from warmturn.workload.trace import TraceEvent
 from warmturn.workload.traces import read_trace
 
 LAYOUTS = pytest.mark.parametrize("layout", [FULL, WINDOW, RECURRENT])
@@ -67,7 +67,9 @@ def test_changing_the_future_leaves_past_decisions_alone(layout):
     def decisions(entries, policy):
         setup = Setup(layout)
         future = read_future(entries, setup) if policy == "clairvoyant" else None
-        machine = Machine(setup, Case(policy, (800 * BLOCK, 1500 * BLOCK, 0)), entries, future)
+        machine = SimulatedReplica(
+            setup, Case(policy, (800 * BLOCK, 1500 * BLOCK, 0)), entries, future
+        )
         for each in entries[:600]:
             machine.start(job := machine.arrive(each, each.time_s))
             machine.finish(job, each.time_s)
@@ -111,12 +113,12 @@ def test_hints_decide_on_any_tier(tier):
     def kept(first_s, second_s):
         lines = [range(start, start + 50) for start in (0, 100, 200)]
         entries = [entry(at, line) for at, line in enumerate([*lines, lines[0]])]
-        asides = {
-            entries[index + 1]: [Aside("hint", entries[index], 0, return_in_s)]
+        events = {
+            entries[index + 1]: [TraceEvent("hint", entries[index], 0, return_in_s)]
             for index, return_in_s in enumerate((first_s, second_s))
         }
         sizes = {"blocks": 0} | {tier: 100}
-        return replay(entries, FULL, "adaptive", asides=asides, **sizes).reused.total()
+        return replay(entries, FULL, "adaptive", events=events, **sizes).reused.total()
 
     assert kept(2, 5000) == 50 * BLOCK
     assert kept(5000, 2) == 0
@@ -186,6 +188,6 @@ def test_branches_do_not_keep_a_dead_trunk_for_one_another():
 @pytest.mark.slow
 @pytest.mark.parametrize(("layout", "size"), [(Layout(8), 800_000), (Layout(2, 2, 128), 500_000)])
 def test_adaptive_is_close_to_lru_where_all_that_is_alive_just_fits(layout, size):
-    replayer = Replayer(read_trace(None), Setup(layout))
-    lru, adaptive = (replayer.run(Case(each, (size, 0, 0))) for each in ("lru", "adaptive"))
+    simulator = Simulator(read_trace(None), Setup(layout))
+    lru, adaptive = (simulator.run(Case(each, (size, 0, 0))) for each in ("lru", "adaptive"))
     assert adaptive.computed.total() < 1.02 * lru.computed.total()

@@ -6,9 +6,9 @@ import numpy as np
 
 from warmturn.cache.ending import Ending
 from warmturn.cache.layout import Layout
-from warmturn.plan.replay import Replayer
 from warmturn.plan.setup import Case, Setup
-from warmturn.workload.trace import Entry, Trace
+from warmturn.plan.simulator import Simulator
+from warmturn.workload.trace import Trace, TraceEntry
 
 BLOCK = 64
 FULL = Layout(1, tokens_per_id=BLOCK)
@@ -18,7 +18,7 @@ RECURRENT = Layout(1, recurrent_bytes=10 * BLOCK, tokens_per_id=BLOCK)
 
 def entry(time_s, blocks, salt=None, stop="unknown", **others):
     ids = np.array(blocks, np.int32)
-    return Entry(
+    return TraceEntry(
         time_s, ids, len(ids), len(ids) * BLOCK + 1, 10, salt, ending=Ending(stop), **others
     )
 
@@ -39,11 +39,11 @@ def agents(seed=0, lanes=16, span_s=3000, pauses_s=(("tool", 5), ("stop", 150)))
     return sorted(entries, key=lambda each: each.time_s)
 
 
-def replay(entries, layout, policy, blocks, host=0, disk=0, asides=None, **setup):
-    replayer = Replayer(
-        Trace("made up", BLOCK, entries, asides=asides or {}), Setup(layout, **setup)
+def replay(entries, layout, policy, blocks, host=0, disk=0, events=None, **setup):
+    simulator = Simulator(
+        Trace("made up", BLOCK, entries, events=events or {}), Setup(layout, **setup)
     )
-    return replayer.run(Case(policy, (blocks * BLOCK, host * BLOCK, disk * BLOCK)))
+    return simulator.run(Case(policy, (blocks * BLOCK, host * BLOCK, disk * BLOCK)))
 
 
 def lost(run):

@@ -61,7 +61,9 @@ def test_servers_log_goes_on_after_a_crash(size, saved):
     cut, whole = LOG[:size] + b"\n", read_trace(saved(LOG))
     first, rest = LOG.split(b"\n", 1)
     trace = read_trace(saved(cut + first + b"\n" + LOG[: size - 19] + b"\n" + rest))
-    assert [e.line.tolist() for e in trace.entries] == [e.line.tolist() for e in whole.entries]
+    assert [e.all_ids.tolist() for e in trace.entries] == [
+        e.all_ids.tolist() for e in whole.entries
+    ]
     assert trace.notes[0].endswith("line 1 was cut short, and is passed over, as are 1 more.")
 
 

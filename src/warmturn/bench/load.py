@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from warmturn.bench.client import Client, CompletedTurn
 from warmturn.bench.stream import TurnError
-from warmturn.workload.conversation import Conversation, Message
+from warmturn.workload.conversation import ConversationScript, Message
 
 
 class LoadGenerator:
@@ -20,16 +20,16 @@ class LoadGenerator:
         self.exchanges: list[CompletedTurn] = []
         self.errors: Counter[str] = Counter()
 
-    async def run(self, conversations: Sequence[Conversation], concurrency: int) -> None:
+    async def run(self, conversations: Sequence[ConversationScript], concurrency: int) -> None:
         waiting = iter(conversations)
         lanes = min(concurrency, len(conversations))
         await asyncio.gather(*(self._lane(waiting) for _ in range(lanes)))
 
-    async def _lane(self, waiting: Iterator[Conversation]) -> None:
+    async def _lane(self, waiting: Iterator[ConversationScript]) -> None:
         for conversation in waiting:
             await self._play(conversation, [])
 
-    async def _play(self, conversation: Conversation, history: list[Message]) -> None:
+    async def _play(self, conversation: ConversationScript, history: list[Message]) -> None:
         # Not from the seed: a server must not take a second run for an edit of the first.
         conversation_id = uuid.uuid4().hex
         for turn in conversation.turns:

@@ -8,12 +8,12 @@ from warmturn.bench.client import Target, connect
 from warmturn.bench.ideal import work_out
 from warmturn.bench.load import LoadGenerator
 from warmturn.bench.summary import Summary, summarise
-from warmturn.workload.conversation import Conversation, count_turns
+from warmturn.workload.conversation import ConversationScript, count_turns
 
 
 async def run(
     target: Target,
-    conversations: Sequence[Conversation],
+    conversations: Sequence[ConversationScript],
     concurrency: int,
     pause_scale: float,
     on_turn: Callable[[LoadGenerator], None],

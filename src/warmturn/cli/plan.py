@@ -101,12 +101,12 @@ def plan(
 ) -> None:
     """Size the tiers and compare policies on a trace, without weights."""
     from warmturn.engine.machine import usable_cores
-    from warmturn.plan import page, terminal
-    from warmturn.plan.replay import Replayer
+    from warmturn.plan import html_report, terminal
     from warmturn.plan.served import as_served
+    from warmturn.plan.simulator import Simulator
     from warmturn.plan.sizing import read_sizing
-    from warmturn.plan.summary import Inputs, summarise
-    from warmturn.plan.sweep import Question, sweep
+    from warmturn.plan.summary import PlanInputs, summarise
+    from warmturn.plan.sweep import SweepOptions, sweep
     from warmturn.workload.traces import read_trace
 
     if not 0 <= warmup < 1:
@@ -114,14 +114,14 @@ def plan(
     sizes = dict(zip(TIERS, (device_cache, host_cache, disk_cache), strict=True))
     if target_tier != "device" and (device_cache is None or target_hit_rate is None):
         raise SetupError(f"--target-tier {target_tier} needs --target-hit-rate and --device-cache")
-    question = Question(
+    options = SweepOptions(
         policies=_items("--policy", policy),
         sizes={tier: _sizes(tier, text) for tier, text in sizes.items() if text is not None},
         hit_rate=None if target_hit_rate is None else _hit_rate(target_hit_rate),
         tier=target_tier,
         needs_bound=html is not None and replicas == 1,
     )
-    if replicas > 1 and CLAIRVOYANT in question.policies:
+    if replicas > 1 and CLAIRVOYANT in options.policies:
         raise SetupError("clairvoyant needs --replicas 1: it cannot foresee where requests go")
     speeds = Speeds(
         _token_speed("--prefill-speed", prefill_speed),
@@ -129,11 +129,11 @@ def plan(
         {"host": _byte_speed("host", host_speed), "disk": _byte_speed("disk", disk_speed)},
     )
     if html:
-        page.check_path(html)
+        html_report.check_path(html)
 
     # Whatever a user's policy prints must stay out of the JSON.
     with redirect_stdout(sys.stderr):
-        for name in question.policies:
+        for name in options.policies:
             _check_policy(name)
         sizing = read_sizing(model, kv_cache_dtype, tensor_parallel_size)
         block_tokens = sizing.vllm_block_tokens if block_size == "vllm" else _block(block_size)
@@ -167,16 +167,16 @@ def plan(
             setup, trace = as_served(setup, trace, model)
         gc.freeze()
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        found = sweep(Replayer(trace, setup), question, jobs or usable_cores(), terminal.progress)
+        found = sweep(Simulator(trace, setup), options, jobs or usable_cores(), terminal.progress)
 
-    inputs = Inputs(model, sizing, kv_cache_dtype, tensor_parallel_size, file, trace, setup)
+    inputs = PlanInputs(model, sizing, kv_cache_dtype, tensor_parallel_size, file, trace, setup)
     summary = summarise(inputs, found)
     if as_json:
         print(json.dumps(asdict(summary), indent=2))
     else:
         terminal.show(summary)
     if html:
-        page.write(summary, html)
+        html_report.write(summary, html)
 
 
 def _items(option: str, text: str) -> list[str]:

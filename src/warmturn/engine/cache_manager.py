@@ -37,7 +37,7 @@ from warmturn.offload.manager import OffloadManager
 from warmturn.offload.selection import TurnOffloader
 from warmturn.offload.tier_index import StoredTurn
 from warmturn.pool.pages import PagePool, RequestState
-from warmturn.workload.tracing import Served, Tracer
+from warmturn.workload.tracing import TracedRequest, Tracer
 
 _FEW_PAGES = 8  # To hash this many takes less time than to find their keys in the tree.
 
@@ -457,8 +457,8 @@ def _addresses_on_device(
     return state.keys.whole_pages(state_class, start, end)
 
 
-def _for_trace_log(sequence: Sequence, ending: Ending | None, now_s: float) -> Served:
-    return Served(
+def _for_trace_log(sequence: Sequence, ending: Ending | None, now_s: float) -> TracedRequest:
+    return TracedRequest(
         sequence.arrived_s,
         now_s,
         sequence.prompt_length,

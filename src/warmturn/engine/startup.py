@@ -29,7 +29,7 @@ from warmturn.model.source import Source
 from warmturn.observe.feed import Feed
 from warmturn.offload.transfer import Transfers, read_transfer_config
 from warmturn.sizes import format_size
-from warmturn.workload.trace import Server
+from warmturn.workload.trace import ServerGeometry
 from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
@@ -147,9 +147,9 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
     )
 
 
-def _server(model: ModelSpec, options: EngineOptions) -> Server:
+def _server(model: ModelSpec, options: EngineOptions) -> ServerGeometry:
     geometry, layout = model.geometry, model.geometry.layout
-    return Server(
+    return ServerGeometry(
         layout.full_bytes_per_token,
         layout.window_bytes_per_token,
         layout.window,

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from warmturn.plan.figures import sizes_text, tier_size_text
 from warmturn.plan.setup import TIERS
-from warmturn.plan.summary import Result, Summary
+from warmturn.plan.summary import PlanSummary, RunSummary
+from warmturn.plan.tables import sizes_text, tier_size_text
 from warmturn.plan.units import count_text
 
 _MOST_STEPS = 5  # of the vertical axis
@@ -16,13 +16,17 @@ _LABEL_WIDTH = 21  # that a size takes on a phone
 
 @dataclass(frozen=True)
 class Point:
+    """One run's place on a chart."""
+
     x: float
     y: float  # from the top
-    run: Result
+    run: RunSummary
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A curve for each policy, at one choice of the other tiers' sizes."""
+
     tier: str
     beside: str  # the other tiers
     x_ticks: dict[float, str]
@@ -31,14 +35,15 @@ class Chart:
     target_y: float | None
 
 
-def charts(summary: Summary) -> Iterator[Chart]:
-    """One for each choice of the other tiers, all on the same scales. None for a single size."""
+def charts(summary: PlanSummary) -> Iterator[Chart]:
+    """Yields a chart for each choice of the other tiers, all on the same scales."""
     runs = summary.runs
     sizes = {tier: sorted({run.sizes[tier] for run in runs}) for tier in TIERS}
     tier = summary.targets[0].tier if summary.targets else max(TIERS, key=lambda t: len(sizes[t]))
     if len(sizes[tier]) == 1:
         return
-    xs, step = _places(sizes[tier]), _step(most := max(1, *(run.prefill_tokens for run in runs)))
+    xs = _places(sizes[tier])
+    step = _step(most := max(1, *(run.prefill_tokens for run in runs)))
     top = math.ceil(most / step) * step
 
     def y(tokens: float) -> float:
@@ -57,11 +62,13 @@ def charts(summary: Summary) -> Iterator[Chart]:
 
 
 def _places(sizes: list[int]) -> dict[int, float]:
-    """On a log scale, with a size of 0 a step to the left of the rest."""
+    """Places sizes on a log scale, with a size of 0 a step to the left of the rest."""
     logs = {size: math.log(size) for size in sizes if size}
-    low, high = min(logs.values()), max(logs.values())
+    low = min(logs.values())
+    high = max(logs.values())
     if 0 in sizes:
-        logs[0] = low = low - ((high - low) / 3 or 1)
+        low -= (high - low) / 3 or 1
+        logs[0] = low
     return {size: round(100 * (log - low) / (high - low or 1), 2) for size, log in logs.items()}
 
 
@@ -71,7 +78,7 @@ def _step(most: int) -> int:
 
 
 def _x_ticks(curves: dict[str, list[Point]], tier: str) -> dict[float, str]:
-    """As many as fit. The shortest curve goes first, as it has the sweep's sizes alone."""
+    """Labels as many sizes as fit. The shortest curve goes first, as it has no searched sizes."""
     ticks: dict[float, str] = {}
     for point in chain(*sorted(curves.values(), key=len)):
         if all(abs(point.x - x) >= _LABEL_WIDTH for x in ticks):

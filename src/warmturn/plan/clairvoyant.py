@@ -1,4 +1,4 @@
-"""The yardstick: it takes only checkpoints that will be used, and gives up what is needed last."""
+"""The clairvoyant policy, which reads the rest of the trace and so is a baseline for the others."""
 
 import math
 from collections import Counter
@@ -9,16 +9,18 @@ from warmturn.cache.policies.queue import PriorityQueue
 from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.tree import Node, Tree, ancestry
 from warmturn.plan.setup import Setup
-from warmturn.workload.trace import Entry
+from warmturn.workload.trace import TraceEntry
 
-Future = dict[Entry, dict[int, int]]
-"""For each request, the places on its line where others will resume, and the first that will."""
+Future = dict[TraceEntry, dict[int, int]]
+"""For each request, the positions in it where others will resume, and the index of the first."""
 
 
-def read_future(entries: list[Entry], setup: Setup) -> Future:
-    tree, ends = Tree(), []
+def read_future(entries: list[TraceEntry], setup: Setup) -> Future:
+    """Finds where each request will resume, and so when each position is next used."""
+    tree = Tree()
+    ends = []
     for entry in entries:
-        ids = entry.line
+        ids = entry.all_ids
         last, known = tree.match(ids[: entry.limit], entry.salt)
         resume = _cut(tree, last, setup.aligned(known))
         last, known = tree.match(ids, entry.salt)
@@ -29,10 +31,13 @@ def read_future(entries: list[Entry], setup: Setup) -> Future:
     future: Future = {}
     next_use: dict[Node, int] = {}
     for index in reversed(range(len(entries))):
-        (resume, end), uses, soonest = ends[index], {}, None
+        resume, end = ends[index]
+        uses = {}
+        soonest = None
         for node in ancestry(end):
             if node in next_use and (next_use[node] != soonest or setup.layout.has_checkpoints):
-                soonest = uses[node.end] = next_use[node]
+                soonest = next_use[node]
+                uses[node.end] = soonest
         future[entries[index]] = uses
         # Full KV alone can be resumed from anywhere on the way. Otherwise a request whose own
         # checkpoint is gone falls back on one that many share.
@@ -48,14 +53,16 @@ def _cut(tree: Tree, last: Node | None, at: int) -> Node | None:
 
 
 class Clairvoyant(EvictionPolicy):
+    """A policy that takes only checkpoints that will be used, and evicts what is needed last."""
+
     def __init__(self) -> None:
         self._queue = PriorityQueue[Checkpoint]()
         self._uses: Mapping[int, float] = {}
 
-    def foresee(self, uses: Mapping[int, float], on_line: Iterable[Checkpoint]) -> None:
-        """When each position of the line that is about to be filed will next be resumed from."""
+    def foresee(self, uses: Mapping[int, float], cached: Iterable[Checkpoint]) -> None:
+        """Notes when each position of the next request will be resumed from."""
         self._uses = uses
-        for checkpoint in on_line:
+        for checkpoint in cached:
             self.add(checkpoint)
 
     def add(self, checkpoint: Checkpoint) -> None:

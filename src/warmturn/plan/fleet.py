@@ -6,29 +6,33 @@ from warmturn.cache.checkpoint import prompt_offers, turn_start
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.report import Report, in_fleet
 from warmturn.plan.clairvoyant import Future
-from warmturn.plan.level import Job
-from warmturn.plan.machine import Machine
+from warmturn.plan.replica import SimulatedReplica
 from warmturn.plan.setup import Case, Setup
+from warmturn.plan.tier import SimulatedRequest
 from warmturn.router.affinity import AffinityTable
 from warmturn.router.policy import Bid, RoutingPolicy, RoutingQuery, make_routing
-from warmturn.workload.trace import Aside, Entry
+from warmturn.workload.trace import TraceEntry, TraceEvent
 
 
 class Fleet:
-    def __init__(self, setup: Setup, case: Case, entries: list[Entry], future: Future | None):
-        self.machines = [Machine(setup, case, entries, future) for _ in range(setup.replicas)]
-        self._routing: RoutingPolicy[Machine] = make_routing(setup.routing)
-        self._homes = AffinityTable[Machine]()
+    def __init__(self, setup: Setup, case: Case, entries: list[TraceEntry], future: Future | None):
+        self.machines = [
+            SimulatedReplica(setup, case, entries, future) for _ in range(setup.replicas)
+        ]
+        self._routing: RoutingPolicy[SimulatedReplica] = make_routing(setup.routing)
+        self._homes = AffinityTable[SimulatedReplica]()
         self._per_id = setup.layout.tokens_per_id
         self._token_s = 1 / setup.speeds.prefill_tokens_per_s
         self._free_s = dict.fromkeys(self.machines, 0.0)  # when each will be through its prefills
-        self._known: dict[Job, tuple[int, int]] = {}  # that any could resume at, and had seen
+        self._known: dict[
+            SimulatedRequest, tuple[int, int]
+        ] = {}  # that any could resume at, and had seen
 
-    def arrive(self, entry: Entry, now_s: float) -> tuple[Machine, Job]:
+    def arrive(self, entry: TraceEntry, now_s: float) -> tuple[SimulatedReplica, SimulatedRequest]:
         if len(self.machines) == 1:
             return self.machines[0], self.machines[0].arrive(entry, now_s)
         ask, bids, known = self._ask(entry, now_s)
-        line = TokenKeys(entry.line[: entry.prompt_ids], entry.salt)
+        line = TokenKeys(entry.all_ids[: entry.prompt_ids], entry.salt)
         home, ids = self._homes.take(line)
         bids = [replace(b, history=ids * self._per_id) if b.replica is home else b for b in bids]
         bid = self._routing.choose(ask, bids)
@@ -38,19 +42,24 @@ class Fleet:
         self._known[job] = min(known, max(each.resume for each in bids)), known
         return bid.replica, job
 
-    def explain(self, job: Job, report: Report) -> Report:
+    def explain(self, job: SimulatedRequest, report: Report) -> Report:
         return in_fleet(report, *self._known.pop(job)) if job in self._known else report
 
-    def heed(self, aside: Aside) -> int:
+    def apply_event(self, event: TraceEvent) -> int:
         """Work in idle time is done where its history is."""
         machines = self.machines
-        if aside.kind == "idle" and len(machines) > 1:
-            machines = [max(self._ask(aside.entry, 0)[1], key=lambda bid: bid.resume).replica]
-        return sum(machine.heed(aside) for machine in machines)
+        if event.kind == "idle" and len(machines) > 1:
+            machines = [max(self._ask(event.entry, 0)[1], key=lambda bid: bid.resume).replica]
+        return sum(machine.apply_event(event) for machine in machines)
 
-    def _ask(self, entry: Entry, now_s: float) -> tuple[RoutingQuery, list[Bid[Machine]], int]:
-        prompt, length, per_id = entry.line[: entry.prompt_ids], entry.prompt_tokens, self._per_id
-        bids, known = [], 0
+    def _ask(
+        self, entry: TraceEntry, now_s: float
+    ) -> tuple[RoutingQuery, list[Bid[SimulatedReplica]], int]:
+        prompt = entry.all_ids[: entry.prompt_ids]
+        length = entry.prompt_tokens
+        per_id = self._per_id
+        bids = []
+        known = 0
         for machine, free_s in self._free_s.items():
             start, seen = machine.offer(entry, prompt)
             load_s = machine.load_s(start) + start.replay_tokens * self._token_s

@@ -18,7 +18,7 @@ from warmturn.offload.workers import Mailbox
 from warmturn.plan.setup import CLAIRVOYANT, Case, Setup
 from warmturn.plan.sizing import read_sizing
 from warmturn.pool.pages import Geometry, PagePool
-from warmturn.workload.trace import Aside, Entry, Trace
+from warmturn.workload.trace import Trace, TraceEntry, TraceEvent
 
 _MOST_BLOCKS = 1 << 24  # beyond these a page makes no difference, and their counts take memory
 
@@ -79,8 +79,10 @@ class Served:
         self._scheduler.admit(now_s)
         self._scheduler.advance(self._scheduler.schedule(now_s))
 
-    def serve(self, entry: Entry) -> Report:
-        ids, length, scheduler = entry.line, entry.prompt_tokens, self._scheduler
+    def serve(self, entry: TraceEntry) -> Report:
+        ids = entry.all_ids
+        length = entry.prompt_tokens
+        scheduler = self._scheduler
         sequence = Sequence(
             ids[:length], len(ids) + 1, entry.salt, entry.boundaries, entry.is_scored
         )
@@ -99,24 +101,26 @@ class Served:
         assert sequence.report
         return sequence.report
 
-    def heed(self, aside: Aside) -> int:
+    def apply_event(self, event: TraceEvent) -> int:
         """Returns how many tokens that took."""
-        entry, line = aside.entry, TokenKeys(aside.entry.line, aside.entry.salt)
-        if aside.kind == "idle":
+        entry = event.entry
+        line = TokenKeys(event.entry.all_ids, event.entry.salt)
+        if event.kind == "idle":
             return self._work_ahead(entry)
-        if aside.kind == "reset":
+        if event.kind == "reset":
             self._cache.reset(entry.time_s)
-        elif aside.kind == "retire":
-            self._cache.retention.retire(line, aside.after, entry.time_s)
+        elif event.kind == "retire":
+            self._cache.retention.retire(line, event.after, entry.time_s)
         else:
-            self._cache.retention.expect(line, aside.return_in_s, entry.time_s)
+            self._cache.retention.expect(line, event.return_in_s, entry.time_s)
         return 0
 
-    def _work_ahead(self, entry: Entry) -> int:
+    def _work_ahead(self, entry: TraceEntry) -> int:
         """It gets as far as it did on the server."""
-        queue, counters = self._scheduler.background, self._scheduler.counters
+        queue = self._scheduler.background
+        counters = self._scheduler.counters
         sequence = Sequence.background(
-            Priority.IDLE_PREFILL, entry.line, entry.salt, entry.boundaries
+            Priority.IDLE_PREFILL, entry.all_ids, entry.salt, entry.boundaries
         )
         queue.add(task := BackgroundTask(sequence, lambda *_: None))
         before = counters["idle_prefill_tokens"]

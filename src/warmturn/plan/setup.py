@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from warmturn.cache.layout import Layout
-from warmturn.workload.trace import Server
+from warmturn.workload.trace import ServerGeometry
 
 CLAIRVOYANT = "clairvoyant"
 TIERS = ("device", "host", "disk")
@@ -12,6 +12,8 @@ TIERS = ("device", "host", "disk")
 
 @dataclass(frozen=True)
 class Speeds:
+    """The speeds that the user has stated."""
+
     prefill_tokens_per_s: float = 10_000  # of one replica, over all its ranks
     decode_tokens_per_s: float = 50  # of each request
     bytes_per_s: Mapping[str, float] = field(default_factory=lambda: {"host": 25e9, "disk": 3e9})
@@ -19,7 +21,7 @@ class Speeds:
 
 @dataclass(frozen=True)
 class Setup:
-    """All that the runs of one sweep share."""
+    """The model, the deployment and the kind of replay, which all runs of a sweep share."""
 
     layout: Layout  # in the trace's ids
     replay_tokens: int | None = None  # that rebuild a window, if that is possible
@@ -30,15 +32,20 @@ class Setup:
     speeds: Speeds = Speeds()
     replicas: int = 1
     routing: str = "affinity"
-    server: Server | None = None  # if the trace is its log, and the model is counted as there
+    server: ServerGeometry | None = (
+        None  # if the trace is its log, and the model is counted as there
+    )
     context_tokens: int | None = None  # the model's longest sequence
 
     def aligned(self, position: int) -> int:
+        """Rounds a position down to one at which state can be kept."""
         tokens = position * self.layout.tokens_per_id
         return (tokens - tokens % self.block_tokens) // self.layout.tokens_per_id
 
 
 @dataclass(frozen=True)
 class Case:
+    """What differs between the runs of a sweep: the policy and the size of each tier."""
+
     policy: str
     sizes: tuple[int, int, int]  # in bytes, of each of the tiers

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmturn.cache.layout import StateClass
+from warmturn.plan.search import INFINITE_BYTES, SizeSearch, hit_rate
 from warmturn.plan.setup import TIERS, Setup, Speeds
 from warmturn.plan.sizing import Sizing
-from warmturn.plan.sweep import Findings
-from warmturn.plan.tally import Run
-from warmturn.plan.target import INFINITE_BYTES, Search, hit_rate
+from warmturn.plan.sweep import SweepResult
+from warmturn.plan.totals import RunTotals
 from warmturn.plan.units import size_text
 from warmturn.workload.trace import Trace
 
@@ -20,7 +20,9 @@ _PERCENTILES = {"p50": 50, "p95": 95, "max": 100}
 
 
 @dataclass(frozen=True)
-class Inputs:
+class PlanInputs:
+    """The model, the trace and the options that a plan was made from."""
+
     model: str
     sizing: Sizing
     kv_cache_dtype: str
@@ -31,7 +33,9 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSummary:
+    """The JSON's `model`: its name and the size of its state."""
+
     name: str
     model_type: str
     full_bytes_per_token: int
@@ -43,7 +47,9 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Workload:
+class TraceSummary:
+    """The JSON's `trace`: what was replayed, warm-up included."""
+
     path: str | None
     format: str
     requests: int
@@ -53,7 +59,9 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ReplaySummary:
+    """The JSON's `settings`: how the trace was replayed."""
+
     replay: str
     warmup: float
     window_offload: str
@@ -63,7 +71,9 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Result:
+class RunSummary:
+    """One of the JSON's `runs`: the results of a policy at one size of each tier."""
+
     policy: str
     device_cache_bytes: int
     host_cache_bytes: int
@@ -98,7 +108,9 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetSummary:
+    """One of the JSON's `targets`: the smallest size at which a policy reaches a hit rate."""
+
     policy: str
     target_hit_rate: float
     tier: str
@@ -108,21 +120,25 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Summary:
-    model: Model
-    trace: Workload
-    settings: Settings
+class PlanSummary:
+    """All that a plan found, in the shape of its JSON."""
+
+    model: ModelSummary
+    trace: TraceSummary
+    settings: ReplaySummary
     speeds: Speeds
-    runs: list[Result]
-    targets: list[Target]
+    runs: list[RunSummary]
+    targets: list[TargetSummary]
     least_device_cache_bytes: int
     notes: list[str]
 
 
-def summarise(inputs: Inputs, found: Findings) -> Summary:
-    setup, layout, entries = inputs.setup, inputs.setup.layout, inputs.trace.entries
-    return Summary(
-        Model(
+def summarise(inputs: PlanInputs, found: SweepResult) -> PlanSummary:
+    setup = inputs.setup
+    layout = inputs.setup.layout
+    entries = inputs.trace.entries
+    return PlanSummary(
+        ModelSummary(
             inputs.model,
             inputs.sizing.model_type,
             layout.full_bytes_per_token,
@@ -132,7 +148,7 @@ def summarise(inputs: Inputs, found: Findings) -> Summary:
             inputs.kv_cache_dtype,
             inputs.tensor_parallel_size,
         ),
-        Workload(
+        TraceSummary(
             str(inputs.path) if inputs.path else None,
             inputs.trace.format,
             len(entries),
@@ -140,7 +156,7 @@ def summarise(inputs: Inputs, found: Findings) -> Summary:
             sum(entry.prompt_tokens for entry in entries),
             round(entries[-1].time_s - entries[0].time_s, 6),
         ),
-        Settings(
+        ReplaySummary(
             "closed-loop" if setup.is_closed_loop else "recorded",
             setup.warmup,
             setup.window_offload,
@@ -156,8 +172,9 @@ def summarise(inputs: Inputs, found: Findings) -> Summary:
     )
 
 
-def _result(run: Run, setup: Setup) -> Result:
-    speeds, sizes = setup.speeds, dict(zip(TIERS, run.case.sizes, strict=True))
+def _result(run: RunTotals, setup: Setup) -> RunSummary:
+    speeds = setup.speeds
+    sizes = dict(zip(TIERS, run.case.sizes, strict=True))
     lower = [tier for tier in TIERS[1:] if sizes[tier]]
     loaded = {tier: _by_class(run.loaded_bytes, tier) for tier in lower}
     stored = {tier: _by_class(run.stored_bytes, tier) for tier in lower}
@@ -167,8 +184,9 @@ def _result(run: Run, setup: Setup) -> Result:
         for tier in lower
     )
     prefill_tokens = run.computed.total() + run.rebuilt_tokens + run.idle_tokens
-    written_bytes, waits_s = sum(stored.get("disk", {}).values()), sorted(run.first_token_s)
-    return Result(
+    written_bytes = sum(stored.get("disk", {}).values())
+    waits_s = sorted(run.first_token_s)
+    return RunSummary(
         run.case.policy,
         *run.case.sizes,
         requests=run.requests,
@@ -202,10 +220,10 @@ def _percentiles(ordered: list[float]) -> dict[str, float]:
     return {name: round(ordered[rank - 1], 6) for name, rank in ranks.items()}
 
 
-def _target(search: Search, run: Run) -> Target:
+def _target(search: SizeSearch, run: RunTotals) -> TargetSummary:
     sizes = dict(zip(TIERS, run.case.sizes, strict=True))
     size_bytes = sizes.pop(search.tier)
-    return Target(
+    return TargetSummary(
         run.case.policy,
         search.hit_rate,
         search.tier,
@@ -215,7 +233,7 @@ def _target(search: Search, run: Run) -> Target:
     )
 
 
-def _notes(inputs: Inputs, found: Findings) -> Iterator[str]:
+def _notes(inputs: PlanInputs, found: SweepResult) -> Iterator[str]:
     yield "Every figure is simulated. Times follow from the stated speeds, which are not measured."
     yield from inputs.sizing.notes
     yield from inputs.trace.notes
@@ -223,7 +241,8 @@ def _notes(inputs: Inputs, found: Findings) -> Iterator[str]:
         yield f"Sizes and speeds are totals over all {ranks} ranks."
     if (replicas := inputs.setup.replicas) > 1:
         yield f"Sizes and speeds are those of each of the {replicas:,} replicas."
-    block, per_id = inputs.setup.block_tokens, inputs.trace.tokens_per_id
+    block = inputs.setup.block_tokens
+    per_id = inputs.trace.tokens_per_id
     if block % per_id and per_id % block:
         yield (
             f"Blocks of {block:,} tokens do not line up with the trace's, of {per_id:,}, so each "

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import count, product
 
 from warmturn.errors import SetupError
-from warmturn.plan.admission import least_device_bytes
-from warmturn.plan.ladder import ladder
-from warmturn.plan.replay import Replayer
+from warmturn.plan.default_sizes import default_sizes
+from warmturn.plan.least_size import least_device_bytes
+from warmturn.plan.search import INFINITE_BYTES, SizeSearch, resized
 from warmturn.plan.setup import CLAIRVOYANT, TIERS, Case
-from warmturn.plan.tally import Run
-from warmturn.plan.target import INFINITE_BYTES, Search, resized
+from warmturn.plan.simulator import Simulator
+from warmturn.plan.totals import RunTotals
 from warmturn.plan.units import size_text
 from warmturn.plan.workers import Advance, run_cases
 
@@ -20,48 +20,54 @@ Progress = Callable[[str, int], AbstractContextManager[Advance]]
 
 
 @dataclass(frozen=True)
-class Question:
+class SweepOptions:
+    """The policies and sizes to replay, and any hit rate to search for."""
+
     policies: list[str]
     sizes: Mapping[str, list[int]]  # in bytes, of the tiers for which any were given
     hit_rate: float | None = None  # the target
-    tier: str = "device"  # that is sized for the target, and gets a ladder if it has no sizes
+    tier: str = "device"  # that is sized for the target, and gets default sizes if it has none
     needs_bound: bool = False  # whether the clairvoyant runs, even if it was not asked for
 
 
 @dataclass(frozen=True)
-class Findings:
-    runs: list[Run]  # by size, and then in the order of the policies
-    answers: dict[Search, Run]
+class SweepResult:
+    """The runs of a sweep, and the run that each search ended at."""
+
+    runs: list[RunTotals]  # by size, and then in the order of the policies
+    answers: dict[SizeSearch, RunTotals]
     least_device_bytes: int  # in which a server runs every request
 
 
-def sweep(replayer: Replayer, question: Question, jobs: int, progress: Progress) -> Findings:
-    entries = replayer.trace.entries
+def sweep(
+    simulator: Simulator, options: SweepOptions, jobs: int, progress: Progress
+) -> SweepResult:
+    entries = simulator.trace.entries
 
-    def run(doing: str, cases: list[Case]) -> dict[Case, Run]:
+    def run(doing: str, cases: list[Case]) -> dict[Case, RunTotals]:
         with progress(doing, len(cases) * len(entries)) as advance:
-            return run_cases(replayer, cases, jobs, advance)
+            return run_cases(simulator, cases, jobs, advance)
 
-    device_bytes = least_device_bytes(replayer.setup, entries)
-    least_bytes = device_bytes if question.tier == "device" else 0
-    sizes = {tier: [0] for tier in TIERS} | dict(question.sizes)
-    if question.tier not in question.sizes:
-        sizes[question.tier] = ladder(entries, replayer.setup.layout, least_bytes)
-    if question.tier != "device" and max(sizes["device"]) < device_bytes:
+    device_bytes = least_device_bytes(simulator.setup, entries)
+    least_bytes = device_bytes if options.tier == "device" else 0
+    sizes = {tier: [0] for tier in TIERS} | dict(options.sizes)
+    if options.tier not in options.sizes:
+        sizes[options.tier] = default_sizes(entries, simulator.setup.layout, least_bytes)
+    if options.tier != "device" and max(sizes["device"]) < device_bytes:
         raise SetupError(
-            f"no {question.tier} cache makes up for so small a --device-cache: a server needs "
+            f"no {options.tier} cache makes up for so small a --device-cache: a server needs "
             f"{size_text(device_bytes)} of it to run the trace's longest request"
         )
-    policies = list(dict.fromkeys(question.policies + [CLAIRVOYANT] * question.needs_bound))
+    policies = list(dict.fromkeys(options.policies + [CLAIRVOYANT] * options.needs_bound))
     grid = sorted(set(product(sizes["device"], sizes["host"], sizes["disk"])))
     cases = [Case(policy, each) for each in grid for policy in policies]
     runs = run("Replaying", cases)
 
     searches = dict.fromkeys(
-        Search(resized(case, question.tier, INFINITE_BYTES), question.hit_rate, least_bytes)
+        SizeSearch(resized(case, options.tier, INFINITE_BYTES), options.hit_rate, least_bytes)
         for case in cases
-        if question.hit_rate and case.policy in question.policies
-        if question.tier == "device" or case.sizes[0] >= device_bytes
+        if options.hit_rate and case.policy in options.policies
+        if options.tier == "device" or case.sizes[0] >= device_bytes
     )
     for step in count(1):
         if not (probes := [case for each in searches if (case := each.next_case(runs.values()))]):
@@ -74,4 +80,4 @@ def sweep(replayer: Replayer, question: Question, jobs: int, progress: Progress)
         *(each.case for each in answers.values() if INFINITE_BYTES not in each.case.sizes),
     }
     order = sorted(shown, key=lambda case: (case.sizes, policies.index(case.policy)))
-    return Findings([runs[case] for case in order], answers, device_bytes)
+    return SweepResult([runs[case] for case in order], answers, device_bytes)

@@ -10,9 +10,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from warmturn.plan import figures
-from warmturn.plan.figures import Columns
-from warmturn.plan.summary import Summary
+from warmturn.plan import tables
+from warmturn.plan.summary import PlanSummary
+from warmturn.plan.tables import Columns
 from warmturn.plan.workers import Advance
 
 _REFRESH_S = 0.1
@@ -22,7 +22,7 @@ _POLICY_WIDTH = 24
 
 @contextmanager
 def progress(doing: str, total: int | None) -> Iterator[Advance]:
-    """A bar, on a terminal only. No thread draws it, since that would make a fork unsafe."""
+    """Shows a bar, on a terminal only. No thread draws it, since that would make a fork unsafe."""
     console = Console(stderr=True)
     if not console.file.isatty():
         yield lambda requests: None
@@ -36,7 +36,8 @@ def progress(doing: str, total: int | None) -> Iterator[Advance]:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    task, drawn_s = bar.add_task(doing, total=total), 0.0
+    task = bar.add_task(doing, total=total)
+    drawn_s = 0.0
 
     def advance(requests: int) -> None:
         nonlocal drawn_s
@@ -49,18 +50,18 @@ def progress(doing: str, total: int | None) -> Iterator[Advance]:
         yield advance
 
 
-def show(summary: Summary) -> None:
-    """All that a user wrote is printed as Text, since it is not markup."""
+def show(summary: PlanSummary) -> None:
+    """Prints the plan. What a user wrote is printed as `Text`, so it is not read as markup."""
     console = Console(highlight=False)
-    console.print(_pairs(figures.facts(summary).items()))
-    for table in figures.tables(summary):
+    console.print(_pairs(tables.facts(summary).items()))
+    for table in tables.tables(summary):
         console.print(Text(f"\n{table.title}", "bold"))
         for index, values in enumerate(_fitted(table, console.width)):
             console.line(int(index > 0))
             console.print(_table(table.keys, values))
     if targets := summary.targets:
-        console.print(Text(f"\n{figures.question(targets[0])}", "bold"))
-        console.print(_pairs((figures.printable(t.policy), figures.answer(t)) for t in targets))
+        console.print(Text(f"\n{tables.question(targets[0])}", "bold"))
+        console.print(_pairs((tables.printable(t.policy), tables.answer(t)) for t in targets))
     console.line()
     console.print(_pairs(("Note", note) for note in summary.notes))
 
@@ -74,8 +75,8 @@ def _pairs(rows: Iterable[tuple[str, str]]) -> Table:
     return table
 
 
-def _fitted(table: figures.Table, width: int) -> Iterator[Columns]:
-    """Columns that do not fit go on in a table below, so that no figure is cut short."""
+def _fitted(table: tables.RunTable, width: int) -> Iterator[Columns]:
+    """Splits the columns into groups that fit the width, so that no figure is cut short."""
     values: Columns = {}
     for heading, cells in table.values.items():
         columns = table.keys | values | {heading: cells}
@@ -101,7 +102,8 @@ def _table(keys: Columns, values: Columns) -> Table:
         )
     above: list[str] = []
     for row in zip(*keys.values(), *values.values(), strict=True):
-        sizes, rest = list(row[: len(keys) - 1]), row[len(keys) - 1 :]
+        sizes = list(row[: len(keys) - 1])
+        rest = row[len(keys) - 1 :]
         table.add_row(*map(Text, [""] * len(sizes) if sizes == above else sizes), *map(Text, rest))
         above = sizes
     return table

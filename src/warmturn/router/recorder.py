@@ -21,7 +21,7 @@ from warmturn.request import Output, Prompt, Request, Sampling
 from warmturn.router.causes import CauseTracker
 from warmturn.router.prompts import PromptReader, RoutedPrompt
 from warmturn.router.response_parser import ResponseParser
-from warmturn.workload.tracing import Served, Tracer
+from warmturn.workload.tracing import TracedRequest, Tracer
 
 log = logging.getLogger(__name__)
 
@@ -147,7 +147,9 @@ class TurnRecorder:
         if self._tracer and report:
             ending = Ending(tap.stop or "abort", tap.has_text, tap.output_tokens)
             times_s, lengths = (ended.arrived_s, ended.ended_s), (len(line.ids), len(line.ids))
-            served = Served(*times_s, *lengths, ending, turn.conversation, prompt.boundaries, False)
+            served = TracedRequest(
+                *times_s, *lengths, ending, turn.conversation, prompt.boundaries, False
+            )
             self._tracer.ended(line, served)
 
 

@@ -8,22 +8,24 @@ from typing import Any
 
 Message = dict[str, Any]
 
-TOOL_PAUSE_S, USER_PAUSE_S = 1.0, 4.0  # medians
+TOOL_PAUSE_S = 1.0  # the median pause before a tool's result
+USER_PAUSE_S = 4.0  # and before a user's message
 MAX_IDLE_S = 300.0  # or a conversation left overnight would hold its lane and send nothing
 
 
 @dataclass(frozen=True)
-class Turn:
-    """After `pause_s`, drop the history's last `dropped` messages, add `added`, and send it.
+class ScriptedTurn:
+    """One request of a script, as a change to the history.
 
-    The reply then joins the history. So a regenerate drops one message, and an edit drops two.
-    Each of `forks` is a sub-agent that starts from the history; all end before the pause begins.
+    After `pause_s`, the last `dropped` messages go, `added` come, and the history is sent. The
+    reply then joins it. So a regenerate drops one message, and an edit drops two. Each of `forks`
+    is a sub-agent that starts from the history; all end before the pause begins.
     """
 
     added: tuple[Message, ...]
     pause_s: float
     dropped: int = 0
-    forks: tuple["Conversation", ...] = ()
+    forks: tuple["ConversationScript", ...] = ()
     tools: tuple[dict[str, Any], ...] = ()  # that its request lists
 
     def prompt(self, history: Sequence[Message]) -> list[Message]:
@@ -31,12 +33,14 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Conversation:
-    turns: tuple[Turn, ...]
+class ConversationScript:
+    """The turns that one client sends, in order."""
+
+    turns: tuple[ScriptedTurn, ...]
 
 
-def count_turns(*conversations: Conversation) -> int:
-    """Sub-agents' turns included."""
+def count_turns(*conversations: ConversationScript) -> int:
+    """Counts their turns, with those of their sub-agents."""
     return sum(1 + count_turns(*turn.forks) for each in conversations for turn in each.turns)
 
 

@@ -1,4 +1,4 @@
-"""Token ids without a tokenizer: each four bytes of a message, in markup of the usual three."""
+"""Estimates token ids without a tokenizer: one for each four bytes, and three for markup."""
 
 import json
 from array import array
@@ -12,7 +12,8 @@ from warmturn.dialogue import SYSTEM_ROLES, Dialogue, Message
 from warmturn.request import Extent, Prompt
 
 TOKEN_BYTES = 4
-_OPEN, _CLOSE = b"\xff<<<", b"\xff>>>"  # no UTF-8 text has that byte
+_OPEN = b"\xff<<<"  # no UTF-8 text has that byte
+_CLOSE = b"\xff>>>"
 
 
 def prompt(dialogue: Dialogue) -> Prompt:
@@ -20,7 +21,9 @@ def prompt(dialogue: Dialogue) -> Prompt:
     if dialogue.tools:
         messages = (Message("system", _json(dialogue.listed_tools)), *messages)
     after_system = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), 0)
-    data, offers, extents = bytearray(), {}, []
+    data = bytearray()
+    offers = {}
+    extents = []
     for index, message in enumerate(messages):
         start = len(data) // TOKEN_BYTES
         if index:

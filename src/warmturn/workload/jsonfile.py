@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.errors import RequestError, SetupError
-from warmturn.workload.scanner import CutError, Scanner
+from warmturn.workload.scanner import JsonScanner, TruncatedError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -49,7 +49,7 @@ class Record:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """A ValueError raised in here is a fault of this record."""
+        """Turns a ValueError into a SetupError that names this record."""
         try:
             yield
         except (ValueError, RequestError, RecursionError) as error:
@@ -81,7 +81,7 @@ def in_memory(path: Path) -> Iterator[None]:
 
 
 def decompressed(file: io.BufferedReader) -> io.BufferedReader:
-    """Goes by the first bytes, since names mislead and a pipe has none."""
+    """Decompresses a file by its first bytes, since names mislead and a pipe has none."""
     for magic, opener in _OPENERS.items():
         if file.peek().startswith(magic):
             return io.BufferedReader(opener(file))
@@ -101,7 +101,10 @@ def records(file: io.BufferedReader, name: str, on_cut: OnCut) -> Iterator[Recor
     wide = file.peek().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # A bad byte is kept as a surrogate, so that its line can be named.
     with io.TextIOWrapper(file, "utf-16" if wide else "utf-8", "surrogateescape") as text:
-        scanner, is_first, is_log, is_by_lines = Scanner(text, name), True, False, False
+        scanner = JsonScanner(text, name)
+        is_first = True
+        is_log = False
+        is_by_lines = False
         while scanner.peek():
             line = scanner.line
             is_log |= scanner.starts_with(_SERVERS_LINE)
@@ -110,7 +113,7 @@ def records(file: io.BufferedReader, name: str, on_cut: OnCut) -> Iterator[Recor
             else:
                 try:
                     value = scanner.take_line() if is_by_lines or is_log else scanner.take_value()
-                except CutError:
+                except TruncatedError:
                     if not is_log and (is_first or scanner.peek()):
                         raise
                     on_cut(f"{name}, line {line}")
@@ -120,7 +123,7 @@ def records(file: io.BufferedReader, name: str, on_cut: OnCut) -> Iterator[Recor
             is_first = False
 
 
-def _is_collection(scanner: Scanner, is_first: bool) -> bool:
+def _is_collection(scanner: JsonScanner, is_first: bool) -> bool:
     """Whether the array that comes next holds records. Only its first item is parsed."""
     if (first := scanner.first_item()) is None:
         return is_first and scanner.starts_with("[]")
@@ -128,8 +131,8 @@ def _is_collection(scanner: Scanner, is_first: bool) -> bool:
     return isinstance(first, dict | list) and not is_message
 
 
-def _items(scanner: Scanner, name: str) -> Iterator[Record]:
-    """One at a time, so that an array may be of any length."""
+def _items(scanner: JsonScanner, name: str) -> Iterator[Record]:
+    """Yields an array's items one at a time, so that it may be of any length."""
     line = scanner.line
     scanner.take_mark("[")
     for number in count(1):

@@ -20,9 +20,9 @@ from warmturn.workload.conversation import (
     MAX_IDLE_S,
     TOOL_PAUSE_S,
     USER_PAUSE_S,
-    Conversation,
+    ConversationScript,
     Message,
-    Turn,
+    ScriptedTurn,
     draw_pause,
 )
 from warmturn.workload.jsonfile import Record
@@ -34,7 +34,7 @@ ReadAs = Literal["auto", "conversations", "requests"]
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class RecordedRequest:
     """One prompt that was sent: the first `length` messages of a transcript."""
 
     transcript: Transcript
@@ -42,7 +42,7 @@ class Request:
     reply: Message | None
     sent_s: float | None  # as recorded
     answered_s: float | None
-    earlier: "Request | None" = field(default=None, repr=False)  # that it goes on from
+    earlier: "RecordedRequest | None" = field(default=None, repr=False)  # that it goes on from
     conversation: int = 0
     drawn_pause_s: float = 0.0  # stands in for a time that was not recorded
 
@@ -52,15 +52,15 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedTrace:
     """The requests of a trace, each after the one that it goes on from."""
 
-    requests: list[Request]
+    requests: list[RecordedRequest]
     is_log: bool
     notes: list[str]  # on how it was read
 
-    def conversations(self) -> list[list[Request]]:
-        found: dict[int, list[Request]] = defaultdict(list)
+    def conversations(self) -> list[list[RecordedRequest]]:
+        found: dict[int, list[RecordedRequest]] = defaultdict(list)
         for request in self.requests:
             found[request.conversation].append(request)
         return list(found.values())
@@ -68,8 +68,8 @@ class Recording:
 
 def read(
     path: Path, conversations: int | None, turns: int | None, seed: int, read_as: ReadAs = "auto"
-) -> list[Conversation]:
-    """For `bench`: the first turns of the first conversations.
+) -> list[ConversationScript]:
+    """Reads the first turns of the first conversations, for `warmturn bench`.
 
     The recorded reply replaces the server's in the history, so every server gets the same prompts.
     """
@@ -82,16 +82,19 @@ def read(
     if not recording.requests:
         raise SetupError(f"{path} holds no conversations")
     return [
-        Conversation(tuple(islice(_turns(each), turns)))
+        ConversationScript(tuple(islice(_turns(each), turns)))
         for each in recording.conversations()[:conversations]
     ]
 
 
 def read_recording(
     records: Iterable[Record], seed: int, read_as: ReadAs, enough: int | None = None
-) -> Recording:
-    """It stops at `enough` conversations, unless the records may be a log, which mixes them."""
-    reader, transcripts, passed_over = TranscriptReader(), [], 0
+) -> RecordedTrace:
+    """Reads records as requests. It stops at `enough` conversations, unless it may be reading a
+    log, in which they are mixed."""
+    reader = TranscriptReader()
+    transcripts = []
+    passed_over = 0
     for record in records:
         if not (transcript := reader.read(record)):
             passed_over += 1
@@ -102,8 +105,10 @@ def read_recording(
     # By name, so that an archive gives what its folder would.
     transcripts.sort(key=lambda each: each.source.file)
     is_log = bool(_is_log(transcripts, read_as))
-    requests = _of_log(transcripts) if is_log else list(_of_conversations(transcripts))
-    recording = Recording(requests, is_log, [])
+    requests = (
+        _requests_in_log(transcripts) if is_log else list(_requests_in_conversations(transcripts))
+    )
+    recording = RecordedTrace(requests, is_log, [])
     for number, conversation in enumerate(recording.conversations()):
         rng = Random(f"{seed} {number}")
         for request in conversation:
@@ -137,7 +142,8 @@ def _is_log(transcripts: list[Transcript], read_as: ReadAs) -> bool | None:
     tails = {_tail(each.messages, len(each.messages)) for each in transcripts}
 
     def goes_on(transcript: Transcript) -> bool:
-        messages, end = transcript.messages, transcript.ends[-2]
+        messages = transcript.messages
+        end = transcript.ends[-2]
         own_tail = _tail(messages, len(messages))
         return any(
             _spoken(messages[:at]) in wholes or own_tail != _tail(messages, at) in tails
@@ -158,24 +164,27 @@ def _tail(messages: list[Message], end: int) -> int:
     return _spoken(messages[max(0, end - 2) : end])
 
 
-def _of_conversations(transcripts: list[Transcript]) -> Iterator[Request]:
+def _requests_in_conversations(transcripts: list[Transcript]) -> Iterator[RecordedRequest]:
     for number, transcript in enumerate(transcripts):
-        earlier, times_s = None, transcript.times_s
+        earlier = None
+        times_s = transcript.times_s
         for end in transcript.ends:
             start_s = None if earlier else transcript.sent_s
             sent_s = times_s.get(end - 1, times_s.get(end, start_s))
             reply = _reply_at(transcript, end)
-            earlier = Request(transcript, end, reply, sent_s, times_s.get(end), earlier, number)
+            earlier = RecordedRequest(
+                transcript, end, reply, sent_s, times_s.get(end), earlier, number
+            )
             yield earlier
 
 
-def _of_log(transcripts: list[Transcript]) -> list[Request]:
+def _requests_in_log(transcripts: list[Transcript]) -> list[RecordedRequest]:
     requests = []
     for transcript in transcripts:
         end = transcript.ends[-1]
         sent_s = transcript.times_s.get(end - 1) if transcript.sent_s is None else transcript.sent_s
         reply = _reply_at(transcript, end)
-        requests.append(Request(transcript, end, reply, sent_s, transcript.answered_s))
+        requests.append(RecordedRequest(transcript, end, reply, sent_s, transcript.answered_s))
     if all(each.sent_s is not None for each in requests):
         requests.sort(key=lambda each: (each.sent_s, each.length))
     _link(requests)
@@ -186,13 +195,14 @@ def _reply_at(transcript: Transcript, end: int) -> Message | None:
     return transcript.messages[end] if end < len(transcript.messages) else transcript.reply
 
 
-def _link(requests: list[Request]) -> None:
+def _link(requests: list[RecordedRequest]) -> None:
     """Finds the request that each goes on from, and from that its conversation and its reply."""
-    by_key: dict[int, list[Request]] = defaultdict(list)
-    continued: set[Request] = set()
+    by_key: dict[int, list[RecordedRequest]] = defaultdict(list)
+    continued: set[RecordedRequest] = set()
     conversations = 0
     for request in requests:
-        messages, ends = request.transcript.messages, request.transcript.ends
+        messages = request.transcript.messages
+        ends = request.transcript.ends
         prefixes = list(accumulate(map(id, messages), lambda *pair: hash(pair), initial=0))
         keys = [(prefixes[end], end) for end in reversed(ends[:-1])]
         keys[1:1] = [(_tail(messages, end), end) for _, end in keys[:1]]
@@ -201,7 +211,8 @@ def _link(requests: list[Request]) -> None:
             # Of requests that were alike, take the last that nothing has gone on from.
             while len(candidates) > 1 and candidates[-1] in continued:
                 candidates.pop()
-            request.earlier = earlier = candidates[-1]
+            earlier = candidates[-1]
+            request.earlier = earlier
             request.conversation = earlier.conversation
             earlier.reply = earlier.reply or messages[end]
             continued.add(earlier)
@@ -212,16 +223,17 @@ def _link(requests: list[Request]) -> None:
             by_key[key].append(request)
 
 
-def _turns(conversation: list[Request]) -> Iterator[Turn]:
-    """One after another, even where a log has them branch."""
-    before: Request | None = None
+def _turns(conversation: list[RecordedRequest]) -> Iterator[ScriptedTurn]:
+    """Yields its requests as consecutive turns, even where a log has them branch."""
+    before: RecordedRequest | None = None
     for request in conversation:
-        prompt, history = request.prompt, [*before.prompt, None] if before else []
+        prompt = request.prompt
+        history = [*before.prompt, None] if before else []
         pairs = enumerate(zip(prompt, history, strict=False))
         kept = next((at for at, (a, b) in pairs if a is not b), min(len(prompt), len(history)))
         pause_s = request.drawn_pause_s
         if before and before.sent_s is not None and request.sent_s is not None:
             pause_s = min(max(0, request.sent_s - (before.answered_s or before.sent_s)), MAX_IDLE_S)
         tools = request.transcript.tools
-        yield Turn(tuple(prompt[kept:]), pause_s, len(history) - kept, tools=tools)
+        yield ScriptedTurn(tuple(prompt[kept:]), pause_s, len(history) - kept, tools=tools)
         before = request

@@ -9,7 +9,7 @@ import msgspec
 
 from warmturn.errors import SetupError
 
-# Of one value. A conversation in WEKA's traces has up to 4 million characters.
+# The limits on one value. A conversation in WEKA's traces has up to 4 million characters.
 MOST_CHARACTERS = 128 << 20
 MOST_BRACKETS = 4_000_000  # an empty list takes 30 times the memory of its text
 
@@ -22,12 +22,12 @@ _UNFINISHED_WORD = re.compile(r"[\w.+\-\\]{0,12}")
 _DECODER = json.JSONDecoder()
 
 
-class CutError(SetupError):
-    """The text ends inside a value. The scanner has moved past that text."""
+class TruncatedError(SetupError):
+    """The error for text that ends inside a value. The scanner has moved past that text."""
 
 
-class Scanner:
-    """A window on the text, which holds the next value and little more."""
+class JsonScanner:
+    """A reader of JSON values from a stream. It holds the next value and little more."""
 
     def __init__(self, text: TextIO, name: str):
         self._text = text
@@ -57,7 +57,7 @@ class Scanner:
         return self.starts_with("\n") or bool(_END_OF_LINE.match(self._held, self._at))
 
     def first_item(self) -> Any:
-        """Of the array that comes next, without moving. None if there is no valid one."""
+        """Returns the first item of the next array without moving, or None if it is not valid."""
         while self._past_blanks(self._at + 1) == len(self._held) and self._read_more():
             pass
         with suppress(ValueError, RecursionError):
@@ -74,9 +74,8 @@ class Scanner:
 
     def take_value(self) -> Any:
         """Takes a value, over as many lines as it has."""
-        if (
-            self.peek() == "{" and not self._at
-        ):  # it may be a whole file, which msgspec reads faster
+        # It may be a whole file, which msgspec reads faster.
+        if self.peek() == "{" and not self._at:
             with suppress(msgspec.DecodeError, ValueError, RecursionError):
                 value = msgspec.json.decode(self._held)
                 self._move_to(self._held.rindex("}") + 1)
@@ -125,7 +124,8 @@ class Scanner:
             raise self._error(self.line, f"the value is too large; the limit is {limit}")
         more = self._text.read(min(max(size, _CHUNK_CHARACTERS), MOST_CHARACTERS + 1 - size))
         if more:
-            self._held, self._at = self._held[self._at :] + more, 0
+            self._held = self._held[self._at :] + more
+            self._at = 0
         return bool(more)
 
     def _past_blanks(self, at: int) -> int:
@@ -156,7 +156,7 @@ class Scanner:
         if not (_ends_early(error) and error.doc.startswith(("{", "["), start)):
             return self._error(line, problem)
         self._move_to(end)
-        return CutError(f"{self._name}, line {line}: {problem}")
+        return TruncatedError(f"{self._name}, line {line}: {problem}")
 
     def _error(self, line: int, problem: str) -> SetupError:
         return SetupError(f"{self._name}, line {line}: {problem}")

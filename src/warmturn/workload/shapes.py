@@ -74,7 +74,8 @@ def from_sharegpt(index: int, given: Any) -> list[Message]:
     """Converts one item of a ShareGPT `conversations` list."""
     if not (isinstance(given, dict) and "from" in given):
         return from_chat(index, given)
-    speaker, text = str(given["from"]).strip().lower(), given.get("value")
+    speaker = str(given["from"]).strip().lower()
+    text = given.get("value")
     if (role := _SPEAKERS.get(speaker, speaker)) not in _ROLES:
         raise ValueError(f'message {index} is "from" {speaker!r:.60}, and not from human or gpt')
     if not isinstance(text, str):
@@ -152,7 +153,9 @@ def _is_one_reply(reply: Message, more: Message) -> bool:
 
 
 def _reply(blocks: list[Any]) -> Message:
-    parts, thoughts, calls = [], [], []
+    parts = []
+    thoughts = []
+    calls = []
     for block in blocks:
         if _kind(block) == "tool_use":
             calls.append(_call(block.get("id"), block.get("name"), block.get("input") or {}))
@@ -182,7 +185,8 @@ def _content(given: Any) -> str | list[Json]:
 
 def _part(given: Any) -> Json:
     """A part of an unknown type counts as its JSON, so that no text is lost in silence."""
-    kind, fields = _kind(given), given if isinstance(given, dict) else {"text": given}
+    kind = _kind(given)
+    fields = given if isinstance(given, dict) else {"text": given}
     if kind in _MEDIA and kind in fields:
         return {"type": kind, kind: fields[kind]}
     source = fields.get("source")

@@ -12,7 +12,7 @@ from warmturn.cache.tree import Ids
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class TraceEntry:
     """One request. Under one salt, two prefixes are the same text if their ids are the same."""
 
     time_s: float
@@ -21,46 +21,47 @@ class Entry:
     prompt_tokens: int
     output_tokens: int
     salt: str | None = None
-    conversation: int | None = None  # with its sub-agents. No policy is told
+    conversation: int | None = None  # shared with its sub-agents. No policy is told of it
     ending: Ending = field(default_factory=Ending)
     boundaries: Offers = field(default_factory=dict)  # between messages, in ids
     # In a closed loop it is sent `pause_s` after all of these have ended, or else at `time_s`.
-    after: tuple["Entry", ...] = field(default=(), repr=False)
+    after: tuple["TraceEntry", ...] = field(default=(), repr=False)
     pause_s: float = 0.0
     duration_s: float | None = None  # as recorded
-    served_s: float = 0.0  # that a server took, if this is its log
-    undone_ids: int = 0  # at its end, which that server was stopped short of
+    served_s: float = 0.0  # how long it took, if the trace is a server's log
+    undone_ids: int = 0  # the last ids of its prompt, if that server stopped before them
     is_scored: bool = False  # it asked for its prompt's log-probabilities, which no cache holds
     stop_points: tuple[int, ...] = ()  # in its reply, where a stop string might have begun
 
     @property
-    def line(self) -> Ids:
+    def all_ids(self) -> Ids:
+        """The ids of the prompt and the reply. A server's log works them out on each call."""
         return self.ids
 
     @property
     def limit(self) -> int:
-        """Of a resume point. Where ids are tokens, the last is run for its logits."""
+        """The latest position at which it may resume. The last token must run for its logits."""
         return (
             0 if self.is_scored else self.prompt_ids - (0 < self.prompt_ids == self.prompt_tokens)
         )
 
 
 @dataclass(frozen=True)
-class Aside:
-    """What a server did, or was told, between two requests."""
+class TraceEvent:
+    """Something that a server did, or was told, between two requests."""
 
     kind: Literal["idle", "retire", "hint", "reset"]
-    entry: Entry  # has the line that it is about
-    after: int  # the position past which the line was retired
-    return_in_s: float  # of a hint
+    entry: TraceEntry  # has the ids that it is about
+    after: int  # the position past which they were retired
+    return_in_s: float  # that a hint gave
 
 
 _Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 _Size = Annotated[int, Meta(ge=1, le=1 << 20)]
 
 
-class Server(Struct, frozen=True):
-    """How the server that wrote a log counted its bytes."""
+class ServerGeometry(Struct, frozen=True):
+    """The sizes of state, blocks and steps in the server that wrote a log."""
 
     full_bytes_per_token: _Count
     window_bytes_per_token: _Count
@@ -74,10 +75,13 @@ class Server(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Trace:
+    """A workload to replay: its requests in order, and what else its file says."""
+
     format: str  # for people to read
     tokens_per_id: int
-    entries: list[Entry]  # by time, each after all that it waits for
-    notes: tuple[str, ...] = ()  # on what had to be estimated
-    asides: Mapping[Entry, list[Aside]] = field(default_factory=dict)  # by the entry they precede
-    server: Server | None = None
+    entries: list[TraceEntry]  # by time, each after all that it waits for
+    notes: tuple[str, ...] = ()  # for the user, on what had to be estimated
+    # By the entry that they come before.
+    events: Mapping[TraceEntry, list[TraceEvent]] = field(default_factory=dict)
+    server: ServerGeometry | None = None
     concurrency: int | None = None  # at which to lay it out by default, if it records no times

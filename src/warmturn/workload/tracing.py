@@ -7,7 +7,6 @@ import logging
 import os
 import secrets
 import time
-from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
@@ -17,12 +16,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from cachetools import LRUCache
 
 from warmturn.cache.checkpoint import Offers
 from warmturn.cache.ending import Ending
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.errors import SetupError
-from warmturn.workload.trace import Server
+from warmturn.workload.trace import ServerGeometry
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,9 @@ _REMEMBERED_PAGES = 1 << 18
 _MOST_PENDING = 4096
 
 
-class Served(NamedTuple):
+class TracedRequest(NamedTuple):
+    """What the log says of a request, or of an idle prefill, that has ended."""
+
     arrived_s: float
     ended_s: float
     prompt_tokens: int
@@ -44,7 +46,7 @@ class Served(NamedTuple):
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Also ends a line that a crash has cut short, so that it spoils no other."""
+    """Raises if the log cannot be written. It also ends a line that a crash has cut short."""
     try:
         with Path(path).expanduser().open("a+b") as file:
             if file.seekable() and file.tell():
@@ -55,37 +57,41 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 
 class Tracer:
-    """Hashes and writes on a thread of its own. A fault costs lines, and nothing else."""
+    """The writer of a trace log. It works on a thread of its own, and a fault costs only lines."""
 
-    def __init__(self, path: str | os.PathLike[str], server: Server | None):
-        self._path, self._server = Path(path).expanduser().absolute(), server
+    def __init__(self, path: str | os.PathLike[str], server: ServerGeometry | None):
+        self._path = Path(path).expanduser().absolute()
+        self._server = server
         self._key = secrets.token_bytes(16)
-        self._written: OrderedDict[bytes, None] = OrderedDict()  # pages, with their tokens' hashes
-        self._writer, self._room = (
-            ThreadPoolExecutor(1, "warmturn tracer"),
-            Semaphore(_MOST_PENDING),
-        )
-        self._count, self._epoch_s, self._is_failing = 0, time.time() - time.monotonic(), False
+        # The pages whose tokens' hashes are already in the file.
+        self._written: LRUCache[bytes, None] = LRUCache(_REMEMBERED_PAGES)
+        self._writer = ThreadPoolExecutor(1, "warmturn tracer")
+        self._room = Semaphore(_MOST_PENDING)
+        self._count = 0
+        self._epoch_s = time.time() - time.monotonic()
+        self._is_failing = False
 
-    def ended(self, line: TokenKeys, served: Served) -> None:
+    def ended(self, keys: TokenKeys, request: TracedRequest) -> None:
+        """Logs a request or an idle prefill."""
         fields = {
-            "kind": "request" if served.ending else "idle",
-            "conversation": served.conversation,
-            "served_s": served.ended_s - served.arrived_s,
-            "prompt_tokens": served.prompt_tokens,
-            "computed_tokens": served.computed_tokens,
-            "boundaries": sorted(served.boundaries.items()),
-            "is_scored": served.is_scored,
-            "stop_points": served.stop_points,
-            **(served.ending._asdict() if served.ending else {}),
+            "kind": "request" if request.ending else "idle",
+            "conversation": request.conversation,
+            "served_s": request.ended_s - request.arrived_s,
+            "prompt_tokens": request.prompt_tokens,
+            "computed_tokens": request.computed_tokens,
+            "boundaries": sorted(request.boundaries.items()),
+            "is_scored": request.is_scored,
+            "stop_points": request.stop_points,
+            **(request.ending._asdict() if request.ending else {}),
             "server": self._server,
         }
-        length = max(served.prompt_tokens, served.computed_tokens)
-        self._submit(line, length, served.arrived_s, fields)
+        length = max(request.prompt_tokens, request.computed_tokens)
+        self._submit(keys, length, request.arrived_s, fields)
 
-    def told(self, line: TokenKeys, now_s: float, **fields: float) -> None:
+    def told(self, keys: TokenKeys, now_s: float, **fields: float) -> None:
+        """Logs a hint, given `return_in_s`, or else a retirement, given `retired_after`."""
         kind = "hint" if "return_in_s" in fields else "retire"
-        self._submit(line, len(line.ids), now_s, {"kind": kind, **fields})
+        self._submit(keys, len(keys.ids), now_s, {"kind": kind, **fields})
 
     def reset(self, now_s: float) -> None:
         self._submit(TokenKeys(np.empty(0, np.int32), None), 0, now_s, {"kind": "reset"})
@@ -93,20 +99,20 @@ class Tracer:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _submit(self, line: TokenKeys, length: int, at_s: float, fields: dict[str, Any]) -> None:
+    def _submit(self, keys: TokenKeys, length: int, at_s: float, fields: dict[str, Any]) -> None:
         self._count += 1
         head = {"warmturn_trace": VERSION, "t": self._epoch_s + at_s, "n": self._count}
         if self._room.acquire(blocking=False):
-            self._writer.submit(self._write, line, length, head | fields)
+            self._writer.submit(self._write, keys, length, head | fields)
         else:
             self._fail("the writer is too far behind")
 
-    def _write(self, line: TokenKeys, length: int, fields: dict[str, Any]) -> None:
+    def _write(self, keys: TokenKeys, length: int, fields: dict[str, Any]) -> None:
         try:
             with self._path.open("ab") as file:
                 if not file.tell():  # it is new, or has been rotated
                     self._written.clear()
-                file.write(msgspec.json.encode(fields | self._hashes(line, length)) + b"\n")
+                file.write(msgspec.json.encode(fields | self._hashes(keys, length)) + b"\n")
             self._is_failing = False
         except Exception as error:
             self._written.clear()
@@ -114,22 +120,21 @@ class Tracer:
         finally:
             self._room.release()
 
-    def _hashes(self, line: TokenKeys, length: int) -> dict[str, Any]:
-        pages, tokens = [], {}
+    def _hashes(self, keys: TokenKeys, length: int) -> dict[str, Any]:
+        pages = []
+        tokens = {}
         for start in range(0, length, KEY_TOKENS):
             end = min(length, start + KEY_TOKENS)
-            pages.append(name := self._hash(digest := line.digest(end)))
+            pages.append(name := self._hash(digest := keys.digest(end)))
             if digest not in self._written:
-                hasher, hashes = blake2b(line.digest(start), key=self._key, digest_size=2), []
-                for token in line.ids[start:end].tolist():
+                hasher = blake2b(keys.digest(start), key=self._key, digest_size=2)
+                hashes = []
+                for token in keys.ids[start:end].tolist():
                     hasher.update(token.to_bytes(4, "little", signed=True))
                     hashes.append(hasher.hexdigest())
                 tokens[name] = "".join(hashes)
             self._written[digest] = None
-            self._written.move_to_end(digest)
-        while len(self._written) > _REMEMBERED_PAGES:
-            self._written.popitem(last=False)
-        salt = self._hash(line.digest(0))
+        salt = self._hash(keys.digest(0))
         return {"salt": salt, "tokens": length, "hash_ids": pages, "token_hashes": tokens}
 
     def _hash(self, digest: bytes) -> str:

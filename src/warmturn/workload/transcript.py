@@ -27,7 +27,7 @@ _UNCACHED_ROUTES = ("/embeddings", "/moderations", "/count_tokens", "/models", "
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
-    """One record. Equal messages are one object, in this record and in all the others."""
+    """The messages of one record. Equal messages are one object, across all records."""
 
     source: Record  # without its value
     messages: list[Message]  # in the shape of OpenAI's chat API
@@ -67,7 +67,7 @@ class TranscriptReader:
         self.media_messages = 0  # distinct ones that have an image or a file
 
     def read(self, record: Record) -> Transcript | None:
-        """None for a record that asks a model for no reply, which is no fault in its format."""
+        """Returns None for a valid record that asks a model for no reply."""
         with record.blamed():
             if not is_transcript(record.value):
                 raise ValueError(
@@ -79,7 +79,8 @@ class TranscriptReader:
             return self._transcript(replace(record, value=None), _layers(outer))
 
     def _transcript(self, source: Record, layers: list[Json]) -> Transcript | None:
-        outer, body = layers[0], layers[-1]
+        outer = layers[0]
+        body = layers[-1]
         is_sharegpt = "conversations" in body and "messages" not in body
         system, history, times_s = self._messages(body)
         messages = system + history
@@ -210,7 +211,7 @@ def _check_count(messages: int) -> None:
 
 
 def _replies(response: Json) -> list[Message]:
-    """Of a response in any of the three APIs. There is none in an error."""
+    """Returns the reply in a response of any of the three APIs. An error has none."""
     choices = response.get("choices")
     first = choices[0] if isinstance(choices, list) and choices else None
     if isinstance(first, dict) and isinstance(first.get("message"), dict):

@@ -21,7 +21,7 @@ from warmturn.integrations.vllm.groups import CacheGroups
 from warmturn.integrations.vllm.history import PromptHistory
 from warmturn.integrations.vllm.keys import KeyFactory
 from warmturn.integrations.vllm.metrics import MetricsCollector
-from warmturn.workload.tracing import Served, Tracer
+from warmturn.workload.tracing import TracedRequest, Tracer
 
 log = logging.getLogger(__name__)
 
@@ -187,7 +187,7 @@ class ConnectorScheduler:
         if self._tracer and track.report:
             times_s, lengths = (track.arrived_s, now_s), (request.num_prompt_tokens, computed)
             is_scored = _is_scored(request)
-            served = Served(*times_s, *lengths, ending, track.conversation, {}, is_scored)
+            served = TracedRequest(*times_s, *lengths, ending, track.conversation, {}, is_scored)
             self._tracer.ended(track.line, served)
         return track.report
 

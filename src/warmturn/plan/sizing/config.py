@@ -10,13 +10,16 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Config:
-    """Where a method takes several names, they spell one field, and the first that is set wins."""
+class ConfigFields:
+    """The fields of a `config.json`, each checked as it is read.
+
+    Where a method takes several names, they spell one field, and the first that is set wins.
+    """
 
     fields: Mapping[str, Any]
 
-    def __or__(self, fields: Mapping[str, Any]) -> "Config":
-        return Config({**self.fields, **fields})
+    def __or__(self, fields: Mapping[str, Any]) -> "ConfigFields":
+        return ConfigFields({**self.fields, **fields})
 
     def get(self, *names: str) -> Any:
         return self.fields.get(self._spelling(names))
@@ -40,11 +43,11 @@ class Config:
             raise self.error(name, "must be true or false")
         return bool(self.get(name))
 
-    def section(self, *names: str) -> "Config":
-        """Empty if the field is not set."""
+    def section(self, *names: str) -> "ConfigFields":
+        """Returns a nested object, which is empty if the field is not set."""
         if not isinstance(self.get(*names), dict | None):
             raise self.error(self._spelling(names), "must be an object")
-        return Config(self.get(*names) or {})
+        return ConfigFields(self.get(*names) or {})
 
     def each(self, name: str, kind: type[T]) -> list[T]:
         values = self.get(name)

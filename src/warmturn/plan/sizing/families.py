@@ -17,14 +17,19 @@ from warmturn.plan.sizing.patterns import (
 )
 
 
-class Family:
-    """A default of None says only that the family knows the field."""
+class FamilySizing:
+    """How to size one family: its pattern of layers, what each type keeps, and its defaults.
+
+    A default of None says only that the family knows the field.
+    """
 
     def __init__(self, pattern: Pattern, mixers: Mapping[str, Mixer], **defaults: Any):
-        self.pattern, self.mixers, self.defaults = pattern, mixers, defaults
+        self.pattern = pattern
+        self.mixers = mixers
+        self.defaults = defaults
 
-    def but(self, **defaults: Any) -> "Family":
-        return Family(self.pattern, self.mixers, **(self.defaults | defaults))
+    def but(self, **defaults: Any) -> "FamilySizing":
+        return FamilySizing(self.pattern, self.mixers, **(self.defaults | defaults))
 
 
 _ATTENTION: dict[str, Mixer] = {FULL: mixers.attention, SLIDING: mixers.sliding}
@@ -33,11 +38,11 @@ _INDEXER = {"index_head_dim": 128, "index_topk": None}
 _GEMMA = {"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
 _QWEN = {"sliding_window": 4096, "max_window_layers": 28}
 
-_LLAMA = Family(patterns.all_full, {FULL: mixers.attention})
-_MISTRAL = Family(patterns.mistral, _ATTENTION, num_key_value_heads=8, sliding_window=4096)
-_QWEN2 = Family(patterns.qwen2, _ATTENTION, num_key_value_heads=32, **_QWEN)
-_DEEPSEEK = Family(patterns.all_full, {FULL: mixers.latent}, **_LATENT)
-_GEMMA4 = Family(
+_LLAMA = FamilySizing(patterns.all_full, {FULL: mixers.attention})
+_MISTRAL = FamilySizing(patterns.mistral, _ATTENTION, num_key_value_heads=8, sliding_window=4096)
+_QWEN2 = FamilySizing(patterns.qwen2, _ATTENTION, num_key_value_heads=32, **_QWEN)
+_DEEPSEEK = FamilySizing(patterns.all_full, {FULL: mixers.latent}, **_LATENT)
+_GEMMA4 = FamilySizing(
     patterns.gemma4,
     {FULL: mixers.gemma4_global, SLIDING: mixers.sliding, SHARED: mixers.stateless},
     **_GEMMA | {"sliding_window": 512},
@@ -45,7 +50,7 @@ _GEMMA4 = Family(
     num_kv_shared_layers=0,
     per_layer_config=None,
 )
-_QWEN3_NEXT = Family(
+_QWEN3_NEXT = FamilySizing(
     patterns.qwen3_next,
     _ATTENTION | {LINEAR: mixers.gated_delta},
     full_attention_interval=4,
@@ -67,10 +72,10 @@ FAMILIES = {
     "mixtral": _MISTRAL.but(sliding_window=None),
     "phi3": _MISTRAL.but(sliding_window=None, num_key_value_heads=None),
     "qwen2": _QWEN2,
-    "qwen2_moe": Family(patterns.qwen2_moe, _ATTENTION, num_key_value_heads=16, **_QWEN),
+    "qwen2_moe": FamilySizing(patterns.qwen2_moe, _ATTENTION, num_key_value_heads=16, **_QWEN),
     "qwen3": _QWEN2.but(head_dim=128),
-    "qwen3_moe": Family(patterns.qwen3_moe, _ATTENTION, num_key_value_heads=4, **_QWEN),
-    "smollm3": Family(
+    "qwen3_moe": FamilySizing(patterns.qwen3_moe, _ATTENTION, num_key_value_heads=4, **_QWEN),
+    "smollm3": FamilySizing(
         patterns.smollm3,
         _ATTENTION,
         num_key_value_heads=4,
@@ -80,8 +85,8 @@ FAMILIES = {
     "qwen3_next": _QWEN3_NEXT,
     "qwen3_5_text": _QWEN3_NEXT.but(num_key_value_heads=4, sliding_window=None),
     "qwen3_5_moe_text": _QWEN3_NEXT,
-    "gemma2": Family(patterns.alternating, _ATTENTION, **_GEMMA),
-    "gemma3_text": Family(
+    "gemma2": FamilySizing(patterns.alternating, _ATTENTION, **_GEMMA),
+    "gemma3_text": FamilySizing(
         patterns.gemma3,
         _ATTENTION,
         **_GEMMA,
@@ -91,10 +96,10 @@ FAMILIES = {
     ),
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4.but(sliding_window=1024),
-    "gpt_oss": Family(
+    "gpt_oss": FamilySizing(
         patterns.alternating, _ATTENTION, num_key_value_heads=8, head_dim=64, sliding_window=128
     ),
-    "step3p5": Family(
+    "step3p5": FamilySizing(
         patterns.step,
         {FULL: mixers.step_attention, SLIDING: mixers.step_sliding},
         num_key_value_heads=8,
@@ -102,7 +107,7 @@ FAMILIES = {
         sliding_window=None,
         per_layer_config=None,
     ),
-    "granitemoehybrid": Family(
+    "granitemoehybrid": FamilySizing(
         patterns.granite_hybrid,
         {FULL: mixers.attention, LINEAR: mixers.mamba2},
         mamba_n_heads=128,
@@ -112,7 +117,7 @@ FAMILIES = {
         mamba_d_state=256,
         mamba_d_conv=4,
     ),
-    "nemotron_h": Family(
+    "nemotron_h": FamilySizing(
         patterns.nemotron_h,
         {
             FULL: mixers.attention,
@@ -134,8 +139,10 @@ FAMILIES = {
     "deepseek_v3": _DEEPSEEK,
     "kimi_k2": _DEEPSEEK,
     "glm4_moe_lite": _DEEPSEEK,
-    "deepseek_v32": Family(patterns.all_indexed, {INDEXED: mixers.indexed}, **_LATENT, **_INDEXER),
-    "glm_moe_dsa": Family(
+    "deepseek_v32": FamilySizing(
+        patterns.all_indexed, {INDEXED: mixers.indexed}, **_LATENT, **_INDEXER
+    ),
+    "glm_moe_dsa": FamilySizing(
         patterns.glm_dsa,
         {INDEXED: mixers.indexed, FULL: mixers.latent},
         **_LATENT,
@@ -143,7 +150,7 @@ FAMILIES = {
         index_topk_freq=1,
         index_skip_topk_offset=2,
     ),
-    "deepseek_v4": Family(
+    "deepseek_v4": FamilySizing(
         patterns.deepseek_v4,
         {
             SLIDING: mixers.latent_window,
@@ -157,7 +164,7 @@ FAMILIES = {
         compress_ratios=None,
         compress_rates={SPARSE: 4, HEAVY: 128},
     ),
-    "kimi_linear": Family(
+    "kimi_linear": FamilySizing(
         patterns.kimi_linear,
         {FULL: mixers.kimi_latent, LINEAR: mixers.kimi_delta},
         **_LATENT,

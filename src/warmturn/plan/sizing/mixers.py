@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from warmturn.errors import SetupError
-from warmturn.plan.sizing.config import Config
+from warmturn.plan.sizing.config import ConfigFields
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 CONV_BYTES = 2
@@ -16,8 +16,8 @@ _TAILS = "The compressors' unfinished groups count as recurrent state, at their 
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Sizes are counts of values. Those of `full` and `window` are for one token."""
+class LayerSize:
+    """The state of one layer, in values. `full` and `window` are for one token."""
 
     full: Fraction | int = 0
     window: int = 0
@@ -32,14 +32,14 @@ class Layer:
         return self.conv * CONV_BYTES + self.ssm * DTYPE_BYTES[self.ssm_dtype or default_ssm_dtype]
 
 
-Mixer = Callable[[Config, int], Layer]  # the int is the number of ranks
+Mixer = Callable[[ConfigFields, int], LayerSize]  # the int is the number of ranks
 
 
-def stateless(config: Config, ranks: int) -> Layer:
-    return Layer()
+def stateless(config: ConfigFields, ranks: int) -> LayerSize:
+    return LayerSize()
 
 
-def attention(config: Config, ranks: int) -> Layer:
+def attention(config: ConfigFields, ranks: int) -> LayerSize:
     _split(config, ranks, "num_attention_heads")
     heads = config.size("num_attention_heads")
     name = "num_key_value_heads" if config.has("num_key_value_heads") else "num_attention_heads"
@@ -51,17 +51,17 @@ def attention(config: Config, ranks: int) -> Layer:
     else:
         head_dim = config.size("hidden_size", least=heads) // heads
     if ranks % kv_heads == 0:
-        return Layer(full=2 * head_dim, notes=_copied("Each KV head", ranks // kv_heads))
-    return Layer(full=2 * head_dim * _split(config, ranks, name))
+        return LayerSize(full=2 * head_dim, notes=_copied("Each KV head", ranks // kv_heads))
+    return LayerSize(full=2 * head_dim * _split(config, ranks, name))
 
 
-def sliding(config: Config, ranks: int) -> Layer:
+def sliding(config: ConfigFields, ranks: int) -> LayerSize:
     layer = attention(config, ranks)
     window_tokens = config.size("sliding_window", least=2)
     return replace(layer, full=0, window=int(layer.full), window_tokens=window_tokens)
 
 
-def gemma4_global(config: Config, ranks: int) -> Layer:
+def gemma4_global(config: ConfigFields, ranks: int) -> LayerSize:
     """K and V may share their weights, but differ in norm and rope, so both are kept."""
     if not config.has("per_layer_config"):
         config |= {"head_dim": config.size("global_head_dim")}
@@ -70,39 +70,40 @@ def gemma4_global(config: Config, ranks: int) -> Layer:
     return attention(config, ranks)
 
 
-def step_attention(config: Config, ranks: int) -> Layer:
+def step_attention(config: ConfigFields, ranks: int) -> LayerSize:
     return attention(_step_heads(config), ranks)
 
 
-def step_sliding(config: Config, ranks: int) -> Layer:
+def step_sliding(config: ConfigFields, ranks: int) -> LayerSize:
     """These layers may have more query heads than the others."""
-    config, other = _step_heads(config), config.section("attention_other_setting")
+    config = _step_heads(config)
+    other = config.section("attention_other_setting")
     other.require("num_attention_groups", config.get("num_key_value_heads"))
     other.require("head_dim", config.get("head_dim"))
     heads = config.get("num_sliding_attention_heads") or other.get("num_attention_heads")
     return sliding(config | {"num_attention_heads": heads} if heads else config, ranks)
 
 
-def latent(config: Config, ranks: int) -> Layer:
+def latent(config: ConfigFields, ranks: int) -> LayerSize:
     """One latent and one rotary key serve all heads, so no rank can do with a part of them."""
     _split(config, ranks, "num_attention_heads")
     values = config.size("kv_lora_rank") + config.size("qk_rope_head_dim", least=0)
-    return Layer(full=values, notes=_copied("The latent KV", ranks))
+    return LayerSize(full=values, notes=_copied("The latent KV", ranks))
 
 
-def indexed(config: Config, ranks: int) -> Layer:
+def indexed(config: ConfigFields, ranks: int) -> LayerSize:
     """Sparse attention reads few tokens, but any of them may be chosen, so all are kept."""
     layer = latent(config, ranks)
     full = layer.full + config.size("index_head_dim")
     return replace(layer, full=full, notes=(*layer.notes, _INDEXER))
 
 
-def latent_window(config: Config, ranks: int) -> Layer:
+def latent_window(config: ConfigFields, ranks: int) -> LayerSize:
     """Every layer of DeepSeek V4 has this window, in which one vector is both K and V."""
     _split(config, ranks, "num_attention_heads")
     _split(config, ranks, "o_groups")
     config.require("num_key_value_heads", 1)
-    return Layer(
+    return LayerSize(
         window=config.size("head_dim"),
         window_tokens=config.size("sliding_window", least=2),
         vllm_multiple_tokens=256,
@@ -110,7 +111,7 @@ def latent_window(config: Config, ranks: int) -> Layer:
     )
 
 
-def heavily_compressed(config: Config, ranks: int) -> Layer:
+def heavily_compressed(config: ConfigFields, ranks: int) -> LayerSize:
     """One entry for each group of tokens. Until a group ends, each token keeps KV and a gate."""
     layer = latent_window(config, ranks)
     rate = _compress_rate(config, "compress_rate_hca", "heavily_compressed_attention")
@@ -119,7 +120,7 @@ def heavily_compressed(config: Config, ranks: int) -> Layer:
     return replace(layer, full=Fraction(values, rate), conv=rate * 2 * values, notes=notes)
 
 
-def compressed_sparse(config: Config, ranks: int) -> Layer:
+def compressed_sparse(config: ConfigFields, ranks: int) -> LayerSize:
     """Adds indexer keys. Groups overlap, so two are kept, and each token has a part for both."""
     layer = latent_window(config, ranks)
     rate = _compress_rate(config, "compress_rate_csa", "compressed_sparse_attention")
@@ -128,33 +129,33 @@ def compressed_sparse(config: Config, ranks: int) -> Layer:
     return replace(layer, full=Fraction(values, rate), conv=2 * rate * 4 * values, notes=notes)
 
 
-def gated_delta(config: Config, ranks: int) -> Layer:
+def gated_delta(config: ConfigFields, ranks: int) -> LayerSize:
     key_dim = config.size("linear_key_head_dim")
     keys = _split(config, ranks, "linear_num_key_heads") * key_dim
     values = _split(config, ranks, "linear_num_value_heads") * config.size("linear_value_head_dim")
-    return Layer(
+    return LayerSize(
         conv=(2 * keys + values) * (config.size("linear_conv_kernel_dim") - 1),
         ssm=values * key_dim,
         ssm_dtype=_ssm_dtype(config, "mamba_ssm_dtype"),
     )
 
 
-def kimi_delta(config: Config, ranks: int) -> Layer:
+def kimi_delta(config: ConfigFields, ranks: int) -> LayerSize:
     stated = config.section("linear_attn_config")
     flat = {name: value for name, value in config.fields.items() if name.startswith("linear_")}
     config = stated | flat
     head_dim = config.size("head_dim", "linear_head_dim")
     values = _split(config, ranks, "num_heads", "linear_num_heads") * head_dim
     taps = config.size("short_conv_kernel_size", "linear_conv_kernel_dim")
-    return Layer(conv=3 * values * (taps - 1), ssm=values * head_dim, ssm_dtype="float32")
+    return LayerSize(conv=3 * values * (taps - 1), ssm=values * head_dim, ssm_dtype="float32")
 
 
-def kimi_latent(config: Config, ranks: int) -> Layer:
+def kimi_latent(config: ConfigFields, ranks: int) -> LayerSize:
     """vLLM rounds a hybrid's block further when its attention is latent."""
     return replace(latent(config, ranks), vllm_multiple_tokens=128)
 
 
-def mamba2(config: Config, ranks: int) -> Layer:
+def mamba2(config: ConfigFields, ranks: int) -> LayerSize:
     """Reads Granite's names and Nemotron's."""
     heads = ("mamba_n_heads", "mamba_num_heads")
     if config.get("mamba_d_head") == "auto":
@@ -165,14 +166,14 @@ def mamba2(config: Config, ranks: int) -> Layer:
     # A lone group is copied to every rank. Two or more must divide among them.
     names = ("mamba_n_groups", "n_groups")
     groups = 1 if config.size(*names) == 1 else _split(config, ranks, *names)
-    return Layer(
+    return LayerSize(
         conv=(values + 2 * groups * state_dim) * (config.size("mamba_d_conv", "conv_kernel") - 1),
         ssm=values * state_dim,
         ssm_dtype=_ssm_dtype(config, "mamba_ssm_cache_dtype"),
     )
 
 
-def _split(config: Config, ranks: int, *names: str) -> int:
+def _split(config: ConfigFields, ranks: int, *names: str) -> int:
     share, rest = divmod(config.size(*names), ranks)
     if rest:
         name = next(name for name in names if config.has(name))
@@ -186,18 +187,18 @@ def _copied(what: str, copies: int) -> tuple[str, ...]:
     return (_COPIED.format(what),) if copies > 1 else ()
 
 
-def _step_heads(config: Config) -> Config:
+def _step_heads(config: ConfigFields) -> ConfigFields:
     return config | {
         "num_key_value_heads": config.get("num_attention_groups", "num_key_value_heads")
     }
 
 
-def _compress_rate(config: Config, old_name: str, layer_type: str) -> int:
+def _compress_rate(config: ConfigFields, old_name: str, layer_type: str) -> int:
     if config.has(old_name):
         return config.size(old_name)
     return config.section("compress_rates").size(layer_type)
 
 
-def _ssm_dtype(config: Config, name: str) -> str | None:
+def _ssm_dtype(config: ConfigFields, name: str) -> str | None:
     config.require(name, *DTYPE_BYTES)
     return str(config.get(name)) if config.has(name) else None

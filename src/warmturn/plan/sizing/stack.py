@@ -1,9 +1,9 @@
 """From a config to its layers. What would change their state, and is not understood, is refused."""
 
 from warmturn.errors import SetupError
-from warmturn.plan.sizing.config import Config
-from warmturn.plan.sizing.families import FAMILIES, WRAPPERS, Family
-from warmturn.plan.sizing.mixers import Layer
+from warmturn.plan.sizing.config import ConfigFields
+from warmturn.plan.sizing.families import FAMILIES, WRAPPERS, FamilySizing
+from warmturn.plan.sizing.mixers import LayerSize
 
 # Each changes the state of some model. A family that does not know one cannot ignore it.
 _STATE_FIELDS = (
@@ -14,9 +14,10 @@ _STATE_FIELDS = (
 _LAYER_FIELDS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 
 
-def text_config(outer: Config) -> tuple[Family, Config]:
+def text_config(outer: ConfigFields) -> tuple[FamilySizing, ConfigFields]:
     """The language model's family, and its config with the defaults filled in."""
-    model_type, text = _model_type(outer), outer
+    model_type = _model_type(outer)
+    text = outer
     if model_type in WRAPPERS and outer.has("text_config"):
         text = outer.section("text_config")
         model_type = _model_type(text) if text.has("model_type") else model_type
@@ -27,10 +28,10 @@ def text_config(outer: Config) -> tuple[Family, Config]:
     # A token that sees later ones has no reusable state. Images are taken to be whole.
     text.require("is_causal", True)
     text.require("use_bidirectional_attention", False, "vision")
-    return family, Config(family.defaults) | text.fields
+    return family, ConfigFields(family.defaults) | text.fields
 
 
-def read_layers(family: Family, config: Config, ranks: int) -> list[Layer]:
+def read_layers(family: FamilySizing, config: ConfigFields, ranks: int) -> list[LayerSize]:
     types = family.pattern(config)
     overrides = _overrides(config, len(types))
     layers = []
@@ -41,15 +42,16 @@ def read_layers(family: Family, config: Config, ranks: int) -> list[Layer]:
     return layers
 
 
-def _model_type(config: Config) -> str:
+def _model_type(config: ConfigFields) -> str:
     known = sorted(FAMILIES | WRAPPERS)
     if config.get("model_type") not in known:
         raise config.error("model_type", f"cannot be sized; these can: {', '.join(known)}")
     return str(config.get("model_type"))
 
 
-def _overrides(config: Config, count: int) -> dict[int, dict[str, int]]:
-    stated, overrides = config.section("per_layer_config"), {}
+def _overrides(config: ConfigFields, count: int) -> dict[int, dict[str, int]]:
+    stated = config.section("per_layer_config")
+    overrides = {}
     for index in stated.fields:
         if not index.isdecimal() or int(index) >= count:
             raise SetupError(f"the config's per_layer_config names no layer with {index!r}")

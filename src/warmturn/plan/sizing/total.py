@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from warmturn.cache.layout import Layout
 from warmturn.errors import SetupError
 from warmturn.plan.sizing import source, stack, vllm
-from warmturn.plan.sizing.config import Config
-from warmturn.plan.sizing.mixers import DTYPE_BYTES, Layer
+from warmturn.plan.sizing.config import ConfigFields
+from warmturn.plan.sizing.mixers import DTYPE_BYTES, LayerSize
 
 _KV_BYTES = {"auto": 2, **DTYPE_BYTES, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 _SSM_DTYPE = (
@@ -18,6 +18,8 @@ _SSM_DTYPE = (
 
 @dataclass(frozen=True)
 class Sizing:
+    """The size of a model's state, and what else the planner needs from its config."""
+
     model_type: str
     layout: Layout  # in bytes over all ranks
     replay_tokens: int | None  # that rebuild a window exactly, if any do
@@ -34,7 +36,8 @@ def read_sizing(model: str, kv_cache_dtype: str = "auto", tensor_parallel_size: 
         )
     if tensor_parallel_size < 1:
         raise SetupError(f"the tensor-parallel size must be 1 or more, not {tensor_parallel_size}")
-    outer, kv_bytes = Config(source.read_json(model)), _KV_BYTES[kv_cache_dtype]
+    outer = ConfigFields(source.read_json(model))
+    kv_bytes = _KV_BYTES[kv_cache_dtype]
     try:
         family, config = stack.text_config(outer)
         layers = stack.read_layers(family, config, tensor_parallel_size)
@@ -56,7 +59,7 @@ def read_sizing(model: str, kv_cache_dtype: str = "auto", tensor_parallel_size: 
     )
 
 
-def _layout(layers: list[Layer], kv_bytes: int, ranks: int) -> Layout:
+def _layout(layers: list[LayerSize], kv_bytes: int, ranks: int) -> Layout:
     layout = Layout(
         full_bytes_per_token=math.ceil(ranks * kv_bytes * sum(layer.full for layer in layers)),
         window_bytes_per_token=ranks * kv_bytes * sum(layer.window for layer in layers),
@@ -68,12 +71,13 @@ def _layout(layers: list[Layer], kv_bytes: int, ranks: int) -> Layout:
     return layout
 
 
-def _max_positions(config: Config) -> int | None:
+def _max_positions(config: ConfigFields) -> int | None:
     """YaRN may be added to a config whose `max_position_embeddings` stays as it was."""
     names = ("max_position_embeddings", "model_max_length")
     if not config.has(*names):
         return None
-    positions, rope = config.size(*names), config.section("rope_scaling", "rope_parameters")
+    positions = config.size(*names)
+    rope = config.section("rope_scaling", "rope_parameters")
     if rope.get("rope_type", "type") != "yarn" or not rope.has("factor"):
         return positions
     if not isinstance(factor := rope.get("factor"), int | float) or not 0 < factor < 2**40:

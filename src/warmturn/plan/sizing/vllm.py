@@ -3,13 +3,13 @@
 import math
 from fractions import Fraction
 
-from warmturn.plan.sizing.mixers import Layer
+from warmturn.plan.sizing.mixers import LayerSize
 
 _DEFAULT_BLOCK_TOKENS = 64
 _DEFAULT_SSM_DTYPE = "bfloat16"  # it follows the weights
 
 
-def block_tokens(layers: list[Layer], kv_bytes: int) -> int:
+def block_tokens(layers: list[LayerSize], kv_bytes: int) -> int:
     """All pages have one size, so a hybrid's block grows until its page holds a layer's state."""
     multiple = math.lcm(_DEFAULT_BLOCK_TOKENS, *(layer.vllm_multiple_tokens for layer in layers))
     token_bytes = kv_bytes * max(layer.full + layer.window for layer in layers)

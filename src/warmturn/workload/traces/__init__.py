@@ -12,24 +12,26 @@ from warmturn.workload.jsonfile import Record
 from warmturn.workload.recorded import ReadAs
 from warmturn.workload.trace import Trace
 from warmturn.workload.traces import files, log, messages, mooncake, weka
-from warmturn.workload.traces.reader import Options
+from warmturn.workload.traces.reader import ReaderOptions
 from warmturn.workload.traces.timeline import lay_out
 from warmturn.workload.transcript import is_transcript
 
 __all__ = ["read_trace"]
 
 
-class _Format(NamedTuple):
+class _TraceFormat(NamedTuple):
+    """A format of trace: how it is recognised, and its reader."""
+
     name: str
     key: str  # a value is of the first format whose key it has
-    read: Callable[[Iterable[Record], Options], Trace]  # is given at least one record
+    read: Callable[[Iterable[Record], ReaderOptions], Trace]  # is given at least one record
 
 
-_MESSAGES = _Format("a conversation or a request's body", "messages", messages.read)
+_MESSAGES = _TraceFormat("a conversation or a request's body", "messages", messages.read)
 _FORMATS = (
-    _Format("a warmturn log", "warmturn_trace", log.read),
-    _Format("WEKA or AgentX", "requests", weka.read),
-    _Format("Mooncake", "hash_ids", mooncake.read),
+    _TraceFormat("a warmturn log", "warmturn_trace", log.read),
+    _TraceFormat("WEKA or AgentX", "requests", weka.read),
+    _TraceFormat("Mooncake", "hash_ids", mooncake.read),
     _MESSAGES,
 )
 
@@ -43,10 +45,13 @@ def read_trace(
     read_as: ReadAs = "auto",
     progress: Callable[[int], None] = lambda requests: None,
 ) -> Trace:
-    """With no path, the built-in workload. `progress` hears how many more requests were read."""
+    """Reads the trace at `path`, or with None makes the built-in workload.
+
+    `progress` hears how many more requests were read.
+    """
     if concurrency is not None and concurrency < 1:
         raise SetupError("--concurrency must be at least 1")
-    options = Options(tokenizer, seed, read_as, progress)
+    options = ReaderOptions(tokenizer, seed, read_as, progress)
     if path is None:
         trace = messages.built_in(options)
     else:
@@ -56,7 +61,7 @@ def read_trace(
     return lay_out(trace, lanes) if lanes else trace
 
 
-def _read(path: Path, options: Options) -> Trace:
+def _read(path: Path, options: ReaderOptions) -> Trace:
     cut: list[str] = []
     records = jsonfile.limited(files.records(path, cut.append))
     if first := next(records, None):
@@ -73,13 +78,13 @@ def _read(path: Path, options: Options) -> Trace:
     raise SetupError(f"{path} holds no requests")
 
 
-def _format(value: Any) -> _Format | None:
+def _format(value: Any) -> _TraceFormat | None:
     keys = value if isinstance(value, dict) else ()
     found = next((each for each in _FORMATS if each.key in keys), None)
     return found or (_MESSAGES if is_transcript(value) else None)
 
 
-def _all_of(expected: _Format, records: Iterable[Record]) -> Iterator[Record]:
+def _all_of(expected: _TraceFormat, records: Iterable[Record]) -> Iterator[Record]:
     for record in records:
         if (found := _format(record.value) or expected) is not expected:
             raise SetupError(

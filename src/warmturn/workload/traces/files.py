@@ -23,7 +23,7 @@ _MOST_HEADER_BYTES = 16 << 20
 
 
 class _TarStream(io.BufferedReader):
-    """`tarfile` reads a header whole, at whatever size the archive states for it."""
+    """A stream that refuses a huge read, since `tarfile` trusts the size that a header states."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size and size > _MOST_HEADER_BYTES:
@@ -32,7 +32,8 @@ class _TarStream(io.BufferedReader):
 
 
 def records(path: Path, on_cut: OnCut) -> Iterator[Record]:
-    """A tar's members come in its own order, since going back means decompressing it again."""
+    """Yields every JSON value under the path. A tar's members come in its own order, since going
+    back means decompressing it again."""
     with jsonfile.reading(str(path)):
         for each in _in_folder(path) if path.is_dir() else [path]:
             with jsonfile.reading(str(each)), each.open("rb") as file:

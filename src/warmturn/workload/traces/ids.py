@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from warmturn.cache.tree import Ids
-from warmturn.workload.trace import Entry
+from warmturn.workload.trace import TraceEntry
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
 _BRANCHES = 16  # of one conversation, that may be growing at a time
 
 
-class Numbering:
-    """An id from 0 to 2**31 - 1 is its own number. Others get negative ones as they are met."""
+class HashNumbering:
+    """A map from hash ids to int32. Ids from 0 to 2**31 - 1 stay, and others become negative."""
 
     def __init__(self) -> None:
         self._numbers: dict[int | str, int] = {}
@@ -43,15 +43,16 @@ class Numbering:
         return self._numbers.setdefault(given, -1 - len(self._numbers))
 
 
-class Branches:
-    """The latest ids of each branch of a conversation, whose entries it is given from the last."""
+class PrefixSharer:
+    """Lets the entries of a conversation, given from the last back, share their ids' memory."""
 
     def __init__(self) -> None:
         self._branches: deque[Ids] = deque(maxlen=_BRANCHES)
 
     def shared(self, ids: Ids) -> Ids:
         """A view of a later entry's ids if that extends these, and otherwise these."""
-        own, size = ids.tobytes(), len(ids)
+        own = ids.tobytes()
+        size = len(ids)
         for index, later in enumerate(self._branches):
             if later[:size].tobytes() == own:
                 ids = later[:size]
@@ -61,8 +62,8 @@ class Branches:
         return ids
 
 
-def share_prefixes(entries: Sequence[Entry]) -> None:
+def share_prefixes(entries: Sequence[TraceEntry]) -> None:
     """Ids that a later entry of the conversation extends become a view of that entry's."""
-    branches = Branches()
+    branches = PrefixSharer()
     for entry in reversed(entries):
         entry.ids = branches.shared(entry.ids)

@@ -12,13 +12,15 @@ from warmturn.cache.ending import Ending, Stop
 from warmturn.cache.keys import KEY_TOKENS
 from warmturn.cache.tree import Ids
 from warmturn.workload.jsonfile import Record
-from warmturn.workload.trace import Aside, Entry, Server, Trace
-from warmturn.workload.traces.reader import Options, Seconds, Tokens, shaped
+from warmturn.workload.trace import ServerGeometry, Trace, TraceEntry, TraceEvent
+from warmturn.workload.traces.reader import ReaderOptions, Seconds, Tokens, shaped
 
 _VERSION = 1
 
 
-class _Line(Struct):
+class _LogLine(Struct):
+    """One line of the log, as the file has it."""
+
     warmturn_trace: int
     kind: Literal["request", "idle", "retire", "hint", "reset"]
     t: Seconds
@@ -39,18 +41,18 @@ class _Line(Struct):
     reply_tokens: Tokens = 0
     retired_after: Tokens = 0
     return_in_s: Annotated[float, Meta(ge=0)] = 0.0
-    server: Server | None = None
+    server: ServerGeometry | None = None
 
 
-class _Pages:
-    """Numbers them, and keeps an id for each of their tokens."""
+class _LoggedPages:
+    """The pages that a log names. It numbers them, and keeps an id for each of their tokens."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
         self._known: dict[int, Ids] = {}
         self.table: Ids
 
-    def add(self, line: _Line) -> Ids:
+    def add(self, line: _LogLine) -> Ids:
         if len(line.hash_ids) != -(-line.tokens // KEY_TOKENS):
             raise ValueError(f"{len(line.hash_ids)} hash_ids do not make {line.tokens} tokens")
         for name, hashes in line.token_hashes.items():
@@ -59,7 +61,7 @@ class _Pages:
         return np.array([self._number(name) for name in line.hash_ids], np.int32)
 
     def close(self) -> int:
-        """Returns how many were never spelled out. Those match whole or not at all."""
+        """Builds `table`. Returns how many pages had no token hashes, and so match only whole."""
         count = len(self._numbers)
         self.table = np.repeat(~np.arange(count, dtype=np.int32)[:, None], KEY_TOKENS, axis=1)
         for number, ids in self._known.items():
@@ -71,54 +73,59 @@ class _Pages:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class _Logged(Entry):
-    """Its `ids` are pages. Spelled out, long histories would not fit in memory."""
+class _LoggedEntry(TraceEntry):
+    """An entry whose `ids` are page numbers. As tokens, long histories would not fit in memory."""
 
-    pages: _Pages
+    pages: _LoggedPages
     tokens: int
 
     @property
-    def line(self) -> Ids:
+    def all_ids(self) -> Ids:
         return self.pages.table[self.ids].ravel()[: self.tokens]
 
 
-def read(records: Iterable[Record], options: Options) -> Trace:
-    pages, found = _Pages(), []
+def read(records: Iterable[Record], options: ReaderOptions) -> Trace:
+    pages = _LoggedPages()
+    found = []
     for record in records:
         with record.blamed():
             line = _checked(record)
             found.append((line, _entry(line, pages)))
-            line.hash_ids, line.token_hashes = [], {}
+            line.hash_ids = []
+            line.token_hashes = {}
         options.progress(line.kind == "request")
     notes = []
     if unknown := pages.close():
         notes.append(f"{unknown:,} pages were first logged elsewhere, and match only whole.")
     found.sort(key=lambda each: (each[0].t, each[0].n))
-    entries: list[Entry] = []
-    asides: dict[Entry, list[Aside]] = {}
-    waiting: list[Aside] = []
-    latest: dict[tuple[str, int | None], Entry] = {}  # of each conversation
+    entries: list[TraceEntry] = []
+    events: dict[TraceEntry, list[TraceEvent]] = {}
+    waiting: list[TraceEvent] = []
+    latest: dict[tuple[str, int | None], TraceEntry] = {}  # of each conversation
     for line, entry in found:
         if line.kind != "request":
-            waiting.append(Aside(line.kind, entry, line.retired_after, line.return_in_s))
+            waiting.append(TraceEvent(line.kind, entry, line.retired_after, line.return_in_s))
             continue
         earlier = latest.get(key := (line.salt, line.conversation))
-        entry.conversation, latest[key] = earlier.conversation if earlier else len(latest), entry
+        entry.conversation = earlier.conversation if earlier else len(latest)
+        latest[key] = entry
         if earlier and (pause_s := entry.time_s - earlier.time_s - earlier.served_s) >= 0:
-            entry.after, entry.pause_s = (earlier,), pause_s
+            entry.after = (earlier,)
+            entry.pause_s = pause_s
         entries.append(entry)
         if waiting:
-            asides[entry], waiting = waiting, []
+            events[entry] = waiting
+            waiting = []
     servers = {line.server for line, _ in found if line.server}
     server = servers.pop() if len(servers) == 1 else None
-    return Trace("warmturn log", 1, entries, tuple(notes), asides, server)
+    return Trace("warmturn log", 1, entries, tuple(notes), events, server)
 
 
-def _checked(record: Record) -> _Line:
+def _checked(record: Record) -> _LogLine:
     version = record.value.get("warmturn_trace") if isinstance(record.value, dict) else None
     if version is not None and str(version) != str(_VERSION):
         raise ValueError(f"this release reads version {_VERSION} of the log, not {version!r}")
-    line = shaped(record.value, _Line)
+    line = shaped(record.value, _LogLine)
     is_run = line.kind in ("request", "idle")
     if is_run and (
         max(line.prompt_tokens, line.computed_tokens) != line.tokens or not line.prompt_tokens
@@ -129,8 +136,8 @@ def _checked(record: Record) -> _Line:
     return line
 
 
-def _entry(line: _Line, pages: _Pages) -> Entry:
-    return _Logged(
+def _entry(line: _LogLine, pages: _LoggedPages) -> TraceEntry:
+    return _LoggedEntry(
         line.t,
         pages.add(line),
         line.prompt_tokens,

@@ -10,27 +10,31 @@ import numpy as np
 from warmturn import dialogue
 from warmturn.cache.ending import Ending
 from warmturn.workload import agents
-from warmturn.workload.conversation import Conversation
+from warmturn.workload.conversation import ConversationScript
 from warmturn.workload.jsonfile import Record
-from warmturn.workload.recorded import Recording, Request, read_recording
-from warmturn.workload.trace import Entry, Trace
-from warmturn.workload.traces.ids import Branches, share_prefixes
-from warmturn.workload.traces.reader import Options
+from warmturn.workload.recorded import RecordedRequest, RecordedTrace, read_recording
+from warmturn.workload.trace import Trace, TraceEntry
+from warmturn.workload.traces.ids import PrefixSharer, share_prefixes
+from warmturn.workload.traces.reader import ReaderOptions
 from warmturn.workload.traces.timeline import by_time
-from warmturn.workload.traces.tokens import Encoder, encoder_for, read_message, read_tool
+from warmturn.workload.traces.tokens import MessageEncoder, encoder_for, read_message, read_tool
 
 _CONCURRENCY = 32  # of conversations that have no times
-_CONVERSATIONS, _TURNS, _SYSTEM_WORDS = 200, 24, 2000  # of the built-in workload
 _REPLY_TOKENS_PER_S = 50
 _DRAWN = (
     f"pauses are drawn from the seed, and replies come at {_REPLY_TOKENS_PER_S} tokens a second"
 )
 
+# The size of the built-in workload.
+_CONVERSATIONS = 200
+_TURNS = 24
+_SYSTEM_WORDS = 2000
 
-def read(records: Iterable[Record], options: Options) -> Trace:
+
+def read(records: Iterable[Record], options: ReaderOptions) -> Trace:
     encoder = encoder_for(options.tokenizer)
     recording = read_recording(records, options.seed, options.read_as)
-    entries: dict[Request, Entry] = {}
+    entries: dict[RecordedRequest, TraceEntry] = {}
     for conversation in recording.conversations():
         entries |= _encode(conversation, encoder, options.progress)
     _set_times(recording, entries)
@@ -49,10 +53,12 @@ def read(records: Iterable[Record], options: Options) -> Trace:
 
 
 def _encode(
-    conversation: list[Request], encoder: Encoder, progress: Callable[[int], None]
-) -> dict[Request, Entry]:
-    """From the last to the first, so that only the longest prompt of each branch is kept."""
-    entries, branches, transcript = {}, Branches(), None
+    conversation: list[RecordedRequest], encoder: MessageEncoder, progress: Callable[[int], None]
+) -> dict[RecordedRequest, TraceEntry]:
+    """Encodes requests from the last back, so that only the longest prompt of a branch is kept."""
+    entries = {}
+    branches = PrefixSharer()
+    transcript = None
     messages: tuple[dialogue.Message, ...] = ()
     for request in reversed(conversation):
         with request.transcript.source.blamed():
@@ -61,12 +67,13 @@ def _encode(
                 messages = tuple(read_message(m, i) for i, m in enumerate(transcript.messages))
             tools = tuple(map(read_tool, transcript.tools))
             ids, boundaries = encoder.prompt(dialogue.Dialogue(messages[: request.length], tools))
-            prompt_tokens, ending = len(ids), Ending()
+            prompt_tokens = len(ids)
+            ending = Ending()
             if request.reply:
                 reply = read_message(request.reply, request.length)
                 ids = np.concatenate([ids, encoder.reply(reply)])
                 ending = Ending("tool" if reply.calls else "stop", bool(reply.content.strip()))
-        entries[request] = Entry(
+        entries[request] = TraceEntry(
             0.0,
             branches.shared(ids),
             prompt_tokens,
@@ -81,12 +88,13 @@ def _encode(
     return entries
 
 
-def _set_times(recording: Recording, entries: dict[Request, Entry]) -> None:
+def _set_times(recording: RecordedTrace, entries: dict[RecordedRequest, TraceEntry]) -> None:
     """Recorded times are kept. A request without one comes a pause after its history's reply."""
     times_s = (each.sent_s for each in recording.requests if each.sent_s is not None)
     floor_s = min(times_s, default=0.0)
     for request in recording.requests:
-        entry, sent_s = entries[request], request.sent_s
+        entry = entries[request]
+        sent_s = request.sent_s
         if sent_s is not None and request.answered_s and request.answered_s > sent_s:
             entry.duration_s = request.answered_s - sent_s
         entry.time_s = floor_s if sent_s is None else sent_s
@@ -103,33 +111,37 @@ def _set_times(recording: Recording, entries: dict[Request, Entry]) -> None:
             floor_s = entry.time_s
 
 
-def built_in(options: Options) -> Trace:
-    encoder, entries = encoder_for(options.tokenizer), []
+def built_in(options: ReaderOptions) -> Trace:
+    encoder = encoder_for(options.tokenizer)
+    entries = []
     rng = Random(f"{options.seed} replies")
     scripts = agents.generate(_CONVERSATIONS, _TURNS, options.seed, _SYSTEM_WORDS)
     for number, script in enumerate(scripts):
-        entries += _Player(encoder, rng, number, options.progress).entries(script)
+        entries += _ScriptPlayer(encoder, rng, number, options.progress).entries(script)
     notes = (*encoder.notes, f"The conversations have no times: {_DRAWN}.")
     return Trace("built-in", 1, by_time(entries), notes, concurrency=_CONCURRENCY)
 
 
 @dataclass(frozen=True)
-class _Player:
+class _ScriptPlayer:
     """Plays one built-in conversation as `warmturn bench` would, starting at time 0."""
 
-    encoder: Encoder
+    encoder: MessageEncoder
     rng: Random  # makes up the replies
     conversation: int
     progress: Callable[[int], None]
 
-    def entries(self, script: Conversation) -> list[Entry]:
+    def entries(self, script: ConversationScript) -> list[TraceEntry]:
         entries = by_time(self._play(script, [], ()))
         share_prefixes(entries)
         return entries
 
     def _play(
-        self, script: Conversation, history: list[dialogue.Message], after: tuple[Entry, ...]
-    ) -> Iterator[Entry]:
+        self,
+        script: ConversationScript,
+        history: list[dialogue.Message],
+        after: tuple[TraceEntry, ...],
+    ) -> Iterator[TraceEntry]:
         for turn, following in zip_longest(script.turns, script.turns[1:]):
             forks = [list(self._play(fork, history, after)) for fork in turn.forks]
             yield from (entry for fork in forks for entry in fork)
@@ -143,7 +155,7 @@ class _Player:
             ids = np.concatenate([prompt, self.encoder.reply(history[-1])])
 
             pause_s = turn.pause_s if after else 0.0
-            entry = Entry(
+            entry = TraceEntry(
                 max(map(_answered_s, after), default=0.0) + pause_s,
                 ids,
                 len(prompt),
@@ -160,5 +172,5 @@ class _Player:
             after = (entry,)
 
 
-def _answered_s(entry: Entry) -> float:
+def _answered_s(entry: TraceEntry) -> float:
     return entry.time_s + (entry.duration_s or entry.output_tokens / _REPLY_TOKENS_PER_S)

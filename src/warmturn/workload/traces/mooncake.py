@@ -6,19 +6,21 @@ from typing import Any
 from msgspec import Struct
 
 from warmturn.workload.jsonfile import Record
-from warmturn.workload.trace import Entry, Trace
-from warmturn.workload.traces.ids import Numbering
+from warmturn.workload.trace import Trace, TraceEntry
+from warmturn.workload.traces.ids import HashNumbering
 from warmturn.workload.traces.reader import (
     BlockSize,
     Milliseconds,
-    Options,
+    ReaderOptions,
     Tokens,
     same_block_size,
     shaped,
 )
 
 
-class _Request(Struct):
+class _MooncakeRequest(Struct):
+    """A request, as the file has it."""
+
     timestamp: Milliseconds
     input_length: Tokens
     output_length: Tokens
@@ -26,12 +28,13 @@ class _Request(Struct):
     block_size: BlockSize = 512
 
 
-def read(records: Iterable[Record], options: Options) -> Trace:
-    numbering, block_size = Numbering(), None
-    found: list[tuple[str, Entry]] = []
+def read(records: Iterable[Record], options: ReaderOptions) -> Trace:
+    numbering = HashNumbering()
+    block_size = None
+    found: list[tuple[str, TraceEntry]] = []
     for record in records:
         with record.blamed():
-            request = shaped(record.value, _Request)
+            request = shaped(record.value, _MooncakeRequest)
             block_size = same_block_size(request.block_size, block_size)
             found.append((record.file, _entry(request, numbering)))
         options.progress(1)
@@ -40,11 +43,12 @@ def read(records: Iterable[Record], options: Options) -> Trace:
     return Trace("Mooncake", block_size, [entry for _, entry in found])
 
 
-def _entry(request: _Request, numbering: Numbering) -> Entry:
-    ids, tokens = numbering.ids(request.hash_ids), request.input_length
+def _entry(request: _MooncakeRequest, numbering: HashNumbering) -> TraceEntry:
+    ids = numbering.ids(request.hash_ids)
+    tokens = request.input_length
     if abs(len(ids) * request.block_size - tokens) >= request.block_size:
         raise ValueError(
             f"{len(ids)} hash_ids of {request.block_size} tokens do not make an input_length of "
             f'{tokens}; if the blocks are of another size, give each line a "block_size"'
         )
-    return Entry(request.timestamp / 1000, ids, len(ids), tokens, request.output_length)
+    return TraceEntry(request.timestamp / 1000, ids, len(ids), tokens, request.output_length)

@@ -18,7 +18,9 @@ Milliseconds = Annotated[float, Meta(ge=0, le=10**13)]
 
 
 @dataclass(frozen=True)
-class Options:
+class ReaderOptions:
+    """The options that the reader of every format is given."""
+
     tokenizer: str | None
     seed: int
     read_as: ReadAs
@@ -26,7 +28,7 @@ class Options:
 
 
 def shaped(value: Any, shape: type[_T], path: str = "$") -> _T:
-    """Passes over extra keys and takes numbers in quotes. `path` leads to the value."""
+    """Checks a JSON value, found at `path`, against a struct. Numbers may be in quotes."""
     try:
         return msgspec.convert(value, shape, strict=False)
     except msgspec.ValidationError as error:

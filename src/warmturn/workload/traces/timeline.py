@@ -9,20 +9,20 @@ from statistics import median
 
 from warmturn.errors import SetupError
 from warmturn.workload.conversation import MAX_IDLE_S
-from warmturn.workload.trace import Entry, Trace
+from warmturn.workload.trace import Trace, TraceEntry
 
 
-def by_time(entries: Iterable[Entry]) -> list[Entry]:
-    """Stable, so that an entry stays behind one of the same time that it waits for."""
+def by_time(entries: Iterable[TraceEntry]) -> list[TraceEntry]:
+    """Sorts stably, so that an entry stays behind one of the same time that it waits for."""
     return sorted(entries, key=lambda entry: entry.time_s)
 
 
-def end_s(entry: Entry) -> float:
+def end_s(entry: TraceEntry) -> float:
     return entry.time_s + (entry.duration_s or 0.0)
 
 
-def last_entries(entries: Sequence[Entry]) -> tuple[Entry, ...]:
-    """Those for which none of the others waits."""
+def last_entries(entries: Sequence[TraceEntry]) -> tuple[TraceEntry, ...]:
+    """Returns the entries for which none of the others waits."""
     awaited = {each for entry in entries for each in entry.after}
     return tuple(entry for entry in entries if entry not in awaited)
 
@@ -35,13 +35,14 @@ def lay_out(trace: Trace, concurrency: int) -> Trace:
     # Lanes open one after another within a typical gap, so that they do not move in step.
     gaps = [b.time_s - a.time_s for each in conversations for a, b in pairwise(each)]
     stagger_s = median(gaps or [0.0]) / lanes
-    free: list[tuple[float, int, tuple[Entry, ...]]] = []
+    free: list[tuple[float, int, tuple[TraceEntry, ...]]] = []
     for index, entries in enumerate(conversations):
         start_s, _, before = heapq.heappop(free) if index >= lanes else (index * stagger_s, 0, ())
         last = last_entries(entries)
         for entry in entries:
             if before and not entry.after:
-                entry.after, entry.pause_s = before, entry.time_s
+                entry.after = before
+                entry.pause_s = entry.time_s
             entry.time_s += start_s
         heapq.heappush(free, (max(map(end_s, entries)), index, last))
 
@@ -54,11 +55,11 @@ def lay_out(trace: Trace, concurrency: int) -> Trace:
     ]
     if shortened:
         notes.append(f"Idle times over {MAX_IDLE_S:.0f} s are cut to that: {shortened} of them.")
-    return replace(trace, entries=entries, notes=(*trace.notes, *notes), asides={})
+    return replace(trace, entries=entries, notes=(*trace.notes, *notes), events={})
 
 
-def _conversations(trace: Trace) -> list[list[Entry]]:
-    found: dict[int, list[Entry]] = defaultdict(list)
+def _conversations(trace: Trace) -> list[list[TraceEntry]]:
+    found: dict[int, list[TraceEntry]] = defaultdict(list)
     for entry in trace.entries:
         if entry.conversation is None:
             raise SetupError(
@@ -69,13 +70,17 @@ def _conversations(trace: Trace) -> list[list[Entry]]:
     return [found[number] for number in sorted(found)]
 
 
-def _start_at_zero(entries: Sequence[Entry]) -> int:
-    """Also shortens the long times in which nothing ran, and says how many there were."""
-    clock_s, shortened = 0.0, 0
-    sent_s = busy_until_s = entries[0].time_s
+def _start_at_zero(entries: Sequence[TraceEntry]) -> int:
+    """Moves a conversation to time 0, and shortens its long idle times. Returns their number."""
+    clock_s = 0.0
+    shortened = 0
+    sent_s = entries[0].time_s
+    busy_until_s = sent_s
     for entry in entries:
         shortened += entry.time_s > busy_until_s + MAX_IDLE_S
         clock_s += min(entry.time_s, busy_until_s + MAX_IDLE_S) - sent_s
-        sent_s, busy_until_s = entry.time_s, max(busy_until_s, end_s(entry))
-        entry.time_s, entry.pause_s = clock_s, min(entry.pause_s, MAX_IDLE_S)
+        sent_s = entry.time_s
+        busy_until_s = max(busy_until_s, end_s(entry))
+        entry.time_s = clock_s
+        entry.pause_s = min(entry.pause_s, MAX_IDLE_S)
     return shortened

@@ -14,7 +14,9 @@ from warmturn.errors import SetupError
 from warmturn.workload import estimate, shapes
 
 
-class Encoder(Protocol):
+class MessageEncoder(Protocol):
+    """A way to turn messages into token ids. Its `notes` tell the user what is estimated."""
+
     notes: tuple[str, ...]
 
     def prompt(self, dialogue: Dialogue) -> tuple[Ids, Offers]: ...
@@ -23,11 +25,13 @@ class Encoder(Protocol):
         """What the model would generate, with the token that ends its turn."""
 
 
-def encoder_for(tokenizer: str | None) -> Encoder:
-    return _Estimate() if tokenizer is None else _Exact(tokenizer)
+def encoder_for(tokenizer: str | None) -> MessageEncoder:
+    return _EstimatingEncoder() if tokenizer is None else _TokenizerEncoder(tokenizer)
 
 
-class _Estimate:
+class _EstimatingEncoder:
+    """An encoder that needs no tokenizer: it makes ids from the bytes of the text."""
+
     notes: tuple[str, ...] = (
         f"Tokens are estimated at {estimate.TOKEN_BYTES} bytes each; "
         "--tokenizer counts them exactly.",
@@ -41,8 +45,8 @@ class _Estimate:
         return estimate.reply(message)
 
 
-class _Exact:
-    """Renders as the server does."""
+class _TokenizerEncoder:
+    """An encoder that uses a model's chat template and tokenizer, as the server does."""
 
     notes: tuple[str, ...] = ()
 
@@ -73,7 +77,7 @@ class _Exact:
 
 
 def read_message(given: Json, index: int) -> Message:
-    """Of one that `shapes` has made. Images and files are left out."""
+    """Converts a message that `shapes` has made. Images and files are left out."""
     calls = given.get("tool_calls") or []
     if "function_call" in given:
         calls = [given["function_call"]]
@@ -97,7 +101,8 @@ def read_tool(given: Json) -> Tool:
 
 def _call(given: Any, what: str) -> Call:
     inner = _named(given, what)
-    arguments = parsed = inner.get("arguments") or inner.get("input") or {}
+    arguments = inner.get("arguments") or inner.get("input") or {}
+    parsed = arguments
     if isinstance(arguments, str):
         with suppress(ValueError):
             parsed = json.loads(arguments)

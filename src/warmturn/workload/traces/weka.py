@@ -10,11 +10,11 @@ from msgspec import Struct, field
 
 from warmturn.cache.ending import Ending, Stop
 from warmturn.workload.jsonfile import Record
-from warmturn.workload.trace import Entry, Trace
-from warmturn.workload.traces.ids import Numbering, share_prefixes
+from warmturn.workload.trace import Trace, TraceEntry
+from warmturn.workload.traces.ids import HashNumbering, share_prefixes
 from warmturn.workload.traces.reader import (
     BlockSize,
-    Options,
+    ReaderOptions,
     Seconds,
     Tokens,
     same_block_size,
@@ -34,19 +34,25 @@ _STOPS: dict[str, Stop] = {
 }
 
 
-class _Conversation(Struct):
+class _WekaConversation(Struct):
+    """A conversation, as the file has it."""
+
     requests: list[Any]
     block_size: BlockSize
     hash_id_scope: Literal["local", "global"] | None = None
     id: Any = ""
 
 
-class _Spawn(Struct):
+class _WekaSubagent(Struct):
+    """A sub-agent among a conversation's requests, as the file has it."""
+
     t: Seconds
     requests: list[Any]
 
 
-class _Request(Struct):
+class _WekaRequest(Struct):
+    """A request, as the file has it."""
+
     t: Seconds
     prompt_tokens: Tokens = field(name="in")
     output_tokens: Tokens = field(name="out")
@@ -58,21 +64,25 @@ class _Request(Struct):
 
 
 @dataclass
-class _Step:
+class _AgentRequest:
+    """A request that has been read, but not yet linked to those that it waits for."""
+
     time_s: float
-    entry: Entry
+    entry: TraceEntry
     think_s: float | None
 
 
 @dataclass
 class _Agent:
+    """A conversation's main agent or a sub-agent, with its requests and its own sub-agents."""
+
     time_s: float  # of its start
-    steps: list["_Step | _Agent"]
+    steps: list["_AgentRequest | _Agent"]
 
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """The collector would walk millions of parsed ids again and again, and find no cycle."""
+    """Pauses the garbage collector, which would walk millions of parsed ids and find no cycle."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -83,16 +93,17 @@ def _without_collections() -> Iterator[None]:
 
 
 @_without_collections()
-def read(records: Iterable[Record], options: Options) -> Trace:
-    everywhere, block_size = Numbering(), None
-    found: list[tuple[tuple[float, str, str], bool, list[Entry]]] = []
+def read(records: Iterable[Record], options: ReaderOptions) -> Trace:
+    everywhere = HashNumbering()
+    block_size = None
+    found: list[tuple[tuple[float, str, str], bool, list[TraceEntry]]] = []
     for record in records:
         with record.blamed():
-            given = shaped(record.value, _Conversation)
+            given = shaped(record.value, _WekaConversation)
             block_size = same_block_size(given.block_size, block_size)
             local = given.hash_id_scope != "global"
-            numbering = Numbering() if local else everywhere
-            root = _agent(_Spawn(0.0, given.requests), numbering, block_size, "requests")
+            numbering = HashNumbering() if local else everywhere
+            root = _agent(_WekaSubagent(0.0, given.requests), numbering, block_size, "requests")
             if _is_relative(root):
                 _make_absolute(root)
             entries = by_time(_linked(root, ()))
@@ -105,25 +116,26 @@ def read(records: Iterable[Record], options: Options) -> Trace:
     for number, (_, local, entries) in enumerate(found):
         salt = str(number) if local else None
         for entry in entries:
-            entry.conversation, entry.salt = number, salt
+            entry.conversation = number
+            entry.salt = salt
     return Trace("WEKA", block_size, by_time(each for *_, entries in found for each in entries))
 
 
-def _agent(spawn: _Spawn, numbering: Numbering, block_size: int, path: str) -> _Agent:
+def _agent(spawn: _WekaSubagent, numbering: HashNumbering, block_size: int, path: str) -> _Agent:
     agent = _Agent(spawn.t, [])
     for index, item in enumerate(spawn.requests):
         where = f"{path}[{index}]"
         if isinstance(item, dict) and item.get("type") == "subagent":
-            inner = shaped(item, _Spawn, where)
+            inner = shaped(item, _WekaSubagent, where)
             agent.steps.append(_agent(inner, numbering, block_size, f"{where}.requests"))
             continue
-        request = shaped(item, _Request, where)
+        request = shaped(item, _WekaRequest, where)
         # Some traces count `in` with one tokenizer and cut the blocks with another.
         blocks = -(-request.prompt_tokens // block_size)
         ids = numbering.ids(request.hash_ids, f"{where}.hash_ids")[:blocks]
         stop = _STOPS.get((request.stop or "").strip().lower(), "unknown")
         has_text = any(kind.strip().lower() == "text" for kind in request.output_types or ())
-        entry = Entry(
+        entry = TraceEntry(
             request.t,
             ids,
             len(ids),
@@ -132,12 +144,12 @@ def _agent(spawn: _Spawn, numbering: Numbering, block_size: int, path: str) -> _
             ending=Ending(stop, has_text),
             duration_s=request.api_time,
         )
-        agent.steps.append(_Step(request.t, entry, request.think_time))
+        agent.steps.append(_AgentRequest(request.t, entry, request.think_time))
     return agent
 
 
 def _is_relative(agent: _Agent) -> bool:
-    """On the conversation's clock no sub-agent would act before its start. WEKA's act at 0."""
+    """Whether sub-agents' times count from their own start, as in WEKA but not in AgentX."""
     earliest_s = max(agent.time_s - _ROUNDING_S, agent.time_s / 2)
     return any(
         step.time_s < earliest_s or (isinstance(step, _Agent) and _is_relative(step))
@@ -152,10 +164,11 @@ def _make_absolute(agent: _Agent) -> None:
             _make_absolute(step)
 
 
-def _linked(agent: _Agent, spawner: tuple[Entry, ...]) -> Iterator[Entry]:
+def _linked(agent: _Agent, spawner: tuple[TraceEntry, ...]) -> Iterator[TraceEntry]:
     """The entries of an agent and its sub-agents, each after all that it waits for."""
     previous = spawner
-    running: list[tuple[Entry, ...]] = []  # the last entries of each sub-agent not yet waited for
+    # The last entries of each sub-agent that has not yet been waited for.
+    running: list[tuple[TraceEntry, ...]] = []
     for step in sorted(agent.steps, key=_order):
         if isinstance(step, _Agent):
             entries = list(_linked(step, previous))
@@ -176,8 +189,8 @@ def _linked(agent: _Agent, spawner: tuple[Entry, ...]) -> Iterator[Entry]:
         yield entry
 
 
-def _order(step: _Step | _Agent) -> tuple[Any, ...]:
-    """By time, and then by content, so that the order in the file makes no difference."""
+def _order(step: _AgentRequest | _Agent) -> tuple[Any, ...]:
+    """Sorts by time and then by content, so that the order in the file makes no difference."""
     if isinstance(step, _Agent):
         inner = sorted(map(_order, step.steps))
         return min([step.time_s, *(each[0] for each in inner)]), 1, inner
@@ -185,7 +198,7 @@ def _order(step: _Step | _Agent) -> tuple[Any, ...]:
     return step.time_s, 0, entry.prompt_tokens, entry.output_tokens, entry.ids[-1:].tolist()
 
 
-def _ended_before(entries: Iterable[Entry], later: Entry) -> bool:
+def _ended_before(entries: Iterable[TraceEntry], later: TraceEntry) -> bool:
     return all(
         each.time_s <= later.time_s and end_s(each) <= later.time_s + _ROUNDING_S
         for each in entries

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from warmturn.plan.setup import TIERS, Case
-from warmturn.plan.tally import Run
+from warmturn.plan.totals import RunTotals
 from warmturn.plan.units import round_size
 
 INFINITE_BYTES = 2**60
@@ -13,13 +13,16 @@ _STRIDE = 4
 _TOLERANCE = 1.02
 
 
-def hit_rate(run: Run) -> float:
+def hit_rate(run: RunTotals) -> float:
     return run.reused.total() / max(1, run.prompt_tokens)
 
 
 @dataclass(frozen=True)
-class Search:
-    """It keeps no state: each step follows from the runs so far, of which it needs one."""
+class SizeSearch:
+    """A bisection for the smallest size of one tier that reaches a hit rate.
+
+    It keeps no state: each step follows from the runs so far, of which it needs at least one.
+    """
 
     infinite: Case  # with no limit on the tier that is sized
     hit_rate: float
@@ -29,7 +32,8 @@ class Search:
     def tier(self) -> str:
         return TIERS[self.infinite.sizes.index(INFINITE_BYTES)]
 
-    def next_case(self, runs: Iterable[Run]) -> Case | None:
+    def next_case(self, runs: Iterable[RunTotals]) -> Case | None:
+        """Returns what to replay next, or None if the search is over."""
         rates = {size: hit_rate(run) for size, run in self._own(runs).items()}
         enough = min((size for size, rate in rates.items() if rate >= self.hit_rate), default=None)
         if enough is None:
@@ -46,14 +50,14 @@ class Search:
         size = round_size(size)
         return self._at(size) if short < size < enough > short * _TOLERANCE else None
 
-    def answer(self, runs: Iterable[Run]) -> Run:
-        """The smallest that reaches the hit rate, or else the infinite one."""
+    def answer(self, runs: Iterable[RunTotals]) -> RunTotals:
+        """Returns the smallest run that reaches the hit rate, or else the infinite one."""
         own = self._own(runs)
         enough = (size for size, run in own.items() if hit_rate(run) >= self.hit_rate)
         return own[min(enough, default=INFINITE_BYTES)]
 
-    def _own(self, runs: Iterable[Run]) -> dict[int, Run]:
-        """By size, those of this search that a server could run."""
+    def _own(self, runs: Iterable[RunTotals]) -> dict[int, RunTotals]:
+        """Returns, by size, the runs of this search that a server could run."""
         sized = ((run.case.sizes[TIERS.index(self.tier)], run) for run in runs)
         return {
             size: run

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from warmturn.plan.setup import TIERS
-from warmturn.plan.summary import Model, Result, Summary, Target
+from warmturn.plan.summary import ModelSummary, PlanSummary, RunSummary, TargetSummary
 from warmturn.plan.units import count_text, size_text, time_text
 
 Columns = dict[str, list[str]]  # under each heading, a cell for each run
@@ -24,15 +24,21 @@ CAUSES = {
 
 
 @dataclass(frozen=True)
-class Table:
+class RunTable:
+    """A table with a row for each run."""
+
     title: str
     keys: Columns  # that tell the runs apart. The policy is the last
     values: Columns
 
 
-def facts(summary: Summary) -> dict[str, str]:
-    model, trace, settings, speeds = summary.model, summary.trace, summary.settings, summary.speeds
-    is_closed_loop, first = settings.replay == "closed-loop", summary.runs[0]
+def facts(summary: PlanSummary) -> dict[str, str]:
+    model = summary.model
+    trace = summary.trace
+    settings = summary.settings
+    speeds = summary.speeds
+    is_closed_loop = settings.replay == "closed-loop"
+    first = summary.runs[0]
     parts: dict[str, list[str | int | float | None]] = {
         "Model": [
             f"{printable(model.name)} ({model.model_type})",
@@ -63,7 +69,7 @@ def facts(summary: Summary) -> dict[str, str]:
     return {name: ", ".join(str(part) for part in each if part) for name, each in parts.items()}
 
 
-def _state(model: Model) -> Iterator[str]:
+def _state(model: ModelSummary) -> Iterator[str]:
     if model.full_bytes_per_token:
         yield f"full {size_text(model.full_bytes_per_token)} a token"
     if model.window:
@@ -72,11 +78,11 @@ def _state(model: Model) -> Iterator[str]:
         yield f"recurrent {size_text(model.recurrent_bytes)} a checkpoint"
 
 
-def question(target: Target) -> str:
+def question(target: TargetSummary) -> str:
     return f"The smallest {target.tier} cache for a hit rate of {_percent(target.target_hit_rate)}"
 
 
-def answer(target: Target) -> str:
+def answer(target: TargetSummary) -> str:
     beside = f", beside {sizes_text(target.beside)}" if target.beside else ""
     if target.size_bytes is None:
         return f"out of reach: an infinite {target.tier} cache gives {target.hit_rate:.2%}{beside}"
@@ -87,8 +93,9 @@ def answer(target: Target) -> str:
     return f"{sizes_text({target.tier: target.size_bytes})} gives {target.hit_rate:.2%}{beside}"
 
 
-def tables(summary: Summary) -> Iterator[Table]:
-    runs, lower = summary.runs, _lower(summary.runs)
+def tables(summary: PlanSummary) -> Iterator[RunTable]:
+    runs = summary.runs
+    lower = _lower(summary.runs)
     keys = {t.title(): [tier_size_text(run.sizes[t]) for run in runs] for t in ("device", *lower)}
     keys["Policy"] = [printable(run.policy) for run in runs]
     work = {"Hit rate": [f"{run.hit_rate:.1%}" for run in runs]}
@@ -97,17 +104,17 @@ def tables(summary: Summary) -> Iterator[Table]:
     work["Prefill time"] = [time_text(run.prefill_s) for run in runs]
     if summary.settings.replicas > 1:
         work["Busiest over mean"] = [f"{run.busiest_over_mean:.2f}" for run in runs]
-    yield Table("Hit rate, and recomputed tokens by cause", keys, work)
+    yield RunTable("Hit rate, and recomputed tokens by cause", keys, work)
     if lower:
-        yield Table("Traffic of the lower tiers", keys, _traffic(runs))
+        yield RunTable("Traffic of the lower tiers", keys, _traffic(runs))
     if summary.settings.replay == "closed-loop":
         pace = {"Turns/s": [count_text(r.turns_per_s) if r.turns_per_s else _UNKNOWN for r in runs]}
         for name, heading in _WAITS.items():
             pace[heading] = [time_text(r.ttft_s[name]) if r.ttft_s else _UNKNOWN for r in runs]
-        yield Table("Throughput, and time to first token", keys, pace)
+        yield RunTable("Throughput, and time to first token", keys, pace)
 
 
-def _traffic(runs: list[Result]) -> Columns:
+def _traffic(runs: list[RunSummary]) -> Columns:
     columns = {}
     for tier in _lower(runs):
         loaded = [run.loaded_bytes.get(tier, {}) for run in runs]
@@ -119,12 +126,12 @@ def _traffic(runs: list[Result]) -> Columns:
     return columns | {"Transfer time": [time_text(run.transfer_s) for run in runs]}
 
 
-def by_cause(run: Result) -> dict[str, int]:
+def by_cause(run: RunSummary) -> dict[str, int]:
     tokens = run.computed | {"rebuilt": run.rebuilt_tokens, "idle": run.idle_tokens}
     return {cause: tokens.get(cause, 0) for cause in CAUSES}
 
 
-def causes(runs: list[Result]) -> list[str]:
+def causes(runs: list[RunSummary]) -> list[str]:
     return [cause for cause in CAUSES if any(by_cause(run)[cause] for run in runs)]
 
 
@@ -141,11 +148,11 @@ def _percent(fraction: float) -> str:
 
 
 def printable(text: str) -> str:
-    """A file's name can hold control codes, and bytes that are not UTF-8."""
+    """Masks what a file's name may hold: control codes, and bytes that are not UTF-8."""
     return "".join(each if each.isprintable() else "?" for each in text)
 
 
-def _lower(runs: list[Result]) -> list[str]:
+def _lower(runs: list[RunSummary]) -> list[str]:
     return [tier for tier in TIERS[1:] if any(run.sizes[tier] for run in runs)]
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from warmturn.cache.layout import StateClass
 from warmturn.cache.report import Report
-from warmturn.plan.admission import request_bytes
-from warmturn.plan.level import Level
+from warmturn.plan.least_size import request_bytes
 from warmturn.plan.setup import Case, Setup
-from warmturn.workload.trace import Entry
+from warmturn.plan.tier import SimulatedTier
+from warmturn.workload.trace import TraceEntry
 
 _REQUESTS_PER_PROGRESS = 128
 
 
 @dataclass
-class Run:
+class RunTotals:
     case: Case
     requests: int = 0
     oversized_requests: int = 0  # that a server with this device cache could not run
@@ -32,33 +32,39 @@ class Run:
     first_token_s: list[float] = field(default_factory=list)  # of each, in a closed loop
 
 
-class Tally:
+class RunCounter:
     def __init__(
         self,
         setup: Setup,
         case: Case,
-        levels: Sequence[Level],  # the lower ones
+        levels: Sequence[SimulatedTier],  # the lower ones
         requests: int,
         progress: Callable[[int], object],
     ):
-        self._levels, self._progress, self._setup = levels, progress, setup
-        self._run, self._seen, self._warmup = Run(case), 0, int(requests * setup.warmup)
+        self._levels = levels
+        self._progress = progress
+        self._setup = setup
+        self._run = RunTotals(case)
+        self._seen = 0
+        self._warmup = int(requests * setup.warmup)
         self._stored_before: Counter[tuple[str, StateClass]] = Counter()
         self._started_s = self.ended_s = 0.0
         self._loads: Counter[object] = Counter()
 
     def add(
         self,
-        entry: Entry,
+        entry: TraceEntry,
         report: Report,
         loaded: Mapping[tuple[str, StateClass], int],
         now_s: float,
         replica: object = None,
         first_token_s: float | None = None,
     ) -> None:
-        run, self.ended_s = self._run, now_s
+        run = self._run
+        self.ended_s = now_s
         if self._seen == self._warmup:
-            self._stored_before, self._started_s = self._stored(), now_s
+            self._stored_before = self._stored()
+            self._started_s = now_s
         self._seen += 1
         if self._seen % _REQUESTS_PER_PROGRESS == 0:
             self._progress(_REQUESTS_PER_PROGRESS)
@@ -78,7 +84,7 @@ class Tally:
     def add_idle(self, tokens: int) -> None:
         self._run.idle_tokens += tokens * (self._seen >= self._warmup)
 
-    def result(self) -> Run:
+    def result(self) -> RunTotals:
         self._progress(self._seen % _REQUESTS_PER_PROGRESS)
         self._run.stored_bytes = self._stored() - self._stored_before
         self._run.span_s = self.ended_s - self._started_s

@@ -5,10 +5,10 @@ from importlib.resources import files
 from pathlib import Path
 
 from warmturn.errors import SetupError
-from warmturn.plan import figures
+from warmturn.plan import tables
 from warmturn.plan.chart import charts
 from warmturn.plan.setup import CLAIRVOYANT
-from warmturn.plan.summary import Summary
+from warmturn.plan.summary import PlanSummary
 from warmturn.plan.units import count_text
 
 _COLOURS = 6  # that the page has for policies
@@ -25,7 +25,7 @@ _MEANINGS = {
 
 
 def check_path(path: Path) -> None:
-    """Before the work. In `--html trace.json` the report's name was most likely forgotten."""
+    """Refuses a path that cannot be written, or that is likely a trace: `--html trace.json`."""
     try:
         if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
             raise SetupError(f"--html would overwrite {path}, which is not named .html")
@@ -37,21 +37,23 @@ def check_path(path: Path) -> None:
         raise _unwritable(path, error) from error
 
 
-def write(summary: Summary, path: Path) -> None:
+def write(summary: PlanSummary, path: Path) -> None:
     import jinja2  # which is slow to import
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"tokens": count_text, "printable": figures.printable}
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    environment.filters |= {"tokens": count_text, "printable": tables.printable}
+    template = environment.from_string(
+        files(__package__).joinpath("html_report.html").read_text("utf-8")
+    )
     policies = dict.fromkeys(run.policy for run in summary.runs if run.policy != CLAIRVOYANT)
     styles = {name: f"policy{index % _COLOURS}" for index, name in enumerate(policies)}
     if any(run.policy == CLAIRVOYANT for run in summary.runs):
         styles[CLAIRVOYANT] = "bound"
     text = template.render(
         summary=summary,
-        figures=figures,
+        tables=tables,
         charts=list(charts(summary)),
         styles=styles,
         meanings=_MEANINGS,

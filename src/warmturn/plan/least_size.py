@@ -6,25 +6,26 @@ from dataclasses import replace
 from warmturn.plan.setup import Setup
 from warmturn.plan.units import round_size_up
 from warmturn.pool.pages import Geometry
-from warmturn.workload.trace import Entry
+from warmturn.workload.trace import TraceEntry
 
 
-def request_bytes(setup: Setup, entry: Entry) -> int:
+def request_bytes(setup: Setup, entry: TraceEntry) -> int:
     """The smallest pool in which the server runs this request to the end of its reply."""
     return _pool_bytes(setup, _tokens(entry))
 
 
-def least_device_bytes(setup: Setup, entries: Iterable[Entry]) -> int:
+def least_device_bytes(setup: Setup, entries: Iterable[TraceEntry]) -> int:
     """The smallest pool that runs all these requests, rounded up to a size that prints in full."""
     return round_size_up(_pool_bytes(setup, max(map(_tokens, entries))))
 
 
-def _tokens(entry: Entry) -> int:
+def _tokens(entry: TraceEntry) -> int:
     return entry.prompt_tokens + max(1, entry.output_tokens)
 
 
 def _pool_bytes(setup: Setup, tokens: int) -> int:
-    layout, server = setup.layout, setup.server
+    layout = setup.layout
+    server = setup.server
     tokens = min(tokens, setup.context_tokens or tokens)
     tokens += -tokens % setup.block_tokens
     pages_bytes = Geometry(replace(layout, tokens_per_id=1), 1, ()).request_bytes(tokens)
