@@ -25,6 +25,7 @@ class Mock(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.bodies, self.held, self.computed = [], [b""], []
+        self.credentials = []
         self.by_conversation = defaultdict(list)
         self.routes = {"/v1/models": lambda _: {"data": [{"id": "first"}, {"id": "second"}]}}
         self.refuse = lambda body: None
@@ -52,6 +53,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         mock = self.server
         body = json.loads(self.rfile.read(int(self.headers["content-length"] or 0)) or "{}")
+        mock.credentials.append(self.headers["authorization"])
         if self.path in mock.routes:
             self.answer(200, json.dumps(mock.routes[self.path](body)))
         elif self.path != "/v1/chat/completions":

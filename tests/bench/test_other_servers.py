@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -153,10 +154,34 @@ def test_usage_error_is_one_line(options, named, bench):
     assert named in line
 
 
+@pytest.mark.parametrize("variable", ["http_proxy", "ALL_PROXY"])
+def test_proxy_in_the_environment_is_used_unless_the_host_is_exempt(
+    mock, bench, monkeypatch, variable
+):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv(variable, mock.url.removeprefix("http://"))
+        mock.routes[f"{url}/v1/models"] = lambda _: {"data": []}  # A proxy is sent the whole URL.
+        assert "lists no model" in bench(url)[2]
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert f"cannot reach {url}: Connection refused\n" in bench(url)[2]
+
+
+def test_key_is_sent_and_a_password_in_the_url_takes_its_place(mock, bench):
+    bench(mock.url, *ONE_BY_ONE, "--api-key", "key")
+    assert set(mock.credentials) == {"Bearer key"}
+    mock.credentials.clear()
+    bench(mock.url.replace("//", "//a:b@"), *ONE_BY_ONE, "--api-key", "key")
+    assert set(mock.credentials) == {"Basic YTpi"}
+
+
 def test_it_never_loads_torch(mock):
     command = [sys.executable, "-X", "importtime", "-m", "warmturn", "bench", "--url", mock.url]
     options = ["--conversations", "1", "--turns", "1", "--pause-scale", "0"]
     done = subprocess.run([*command, *options], capture_output=True, text=True, check=True)
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
-    assert "httpx" in imported
+    assert "aiohttp" in imported
     assert "torch" not in imported

@@ -157,4 +157,4 @@ def test_command_needs_neither_torch_nor_a_unicode_terminal(site):
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
     assert r'"\u4e2d"' in done.stdout
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
-    assert imported & {"httpx", "torch", "transformers"} == {"httpx"}
+    assert imported & {"aiohttp", "torch", "transformers"} == {"aiohttp"}

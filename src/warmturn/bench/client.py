@@ -7,10 +7,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
-
 from warmturn.bench.stream import Json, StreamedReply, TurnError, error_text, read_reply
 from warmturn.errors import SetupError
+from warmturn.http_client import NETWORK_ERRORS, HttpClient, HttpResponse, describe_error
 
 _CHAT = "/v1/chat/completions"
 _LOOKUP_TIMEOUT_S = 30
@@ -36,7 +35,7 @@ class CompletedTurn:
 
 
 class Client:
-    def __init__(self, http: httpx.AsyncClient, target: Target):
+    def __init__(self, http: HttpClient, target: Target):
         self._http, self._target, self._wants_ids = http, target, True
         self.model = target.model
 
@@ -47,24 +46,23 @@ class Client:
         try:
             async with (
                 asyncio.timeout(timeout_s),
-                self._http.stream("POST", _CHAT, json=body, headers=headers) as response,
+                self._http.stream(_CHAT, body, headers) as response,
             ):
-                if not response.is_success:
-                    await response.aread()
-                    raise TurnError(_refusal(response))
-                return await read_reply(response.aiter_bytes(), sent_at)
+                if response.status >= 300:
+                    raise TurnError(_refusal(await HttpResponse.read(response)))
+                return await read_reply(response.content.iter_any(), sent_at)
         except TimeoutError as error:
             raise TurnError(f"no whole reply within {timeout_s:g} s") from error
-        except (httpx.HTTPError, UnicodeError) as error:
-            raise TurnError(str(error) or type(error).__name__) from error
+        except NETWORK_ERRORS as error:
+            raise TurnError(describe_error(error)) from error
 
     async def warm_up(self) -> CompletedTurn:
         """Finds the model, and whether the server lets a request ask for token ids."""
         url = self._target.url
         try:
-            listing = await self._http.get("/v1/models", timeout=_LOOKUP_TIMEOUT_S)
-        except httpx.HTTPError as error:
-            raise SetupError(f"cannot reach {url}: {str(error) or 'no answer'}") from error
+            listing = await self._http.fetch("/v1/models", _LOOKUP_TIMEOUT_S)
+        except NETWORK_ERRORS as error:
+            raise SetupError(f"cannot reach {url}: {describe_error(error)}") from error
         self.model = self.model or _first_model(listing, url)
         request = {"messages": [{"role": "user", "content": "Hello"}]}
         try:
@@ -104,11 +102,10 @@ class Client:
 
     async def _ask(self, path: str, key: str, body: Json | None = None) -> Any:
         """One field from a route that this server may lack."""
-        method = "POST" if body else "GET"
         try:
-            response = await self._http.request(method, path, json=body, timeout=_LOOKUP_TIMEOUT_S)
-            return response.raise_for_status().json()[key]
-        except (httpx.HTTPError, ValueError, LookupError, TypeError):
+            response = await self._http.fetch(path, _LOOKUP_TIMEOUT_S, body)
+            return response.json()[key] if response.status < 300 else None
+        except (*NETWORK_ERRORS, LookupError, TypeError):
             return None
 
 
@@ -117,38 +114,18 @@ async def connect(target: Target) -> AsyncIterator[Client]:
     key = target.api_key
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):
         raise SetupError("--api-key must be printable ASCII, with no space at either end")
-    async with httpx.AsyncClient(
-        base_url=_root(target.url),
-        headers={"authorization": f"Bearer {key}"} if key else {},
-        timeout=None,
-        # Servers close idle connections after 5 s, and a request sent just then would fail.
-        limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
-    ) as http:
+    async with HttpClient(target.url, {"authorization": f"Bearer {key}"} if key else {}) as http:
         yield Client(http, target)
 
 
-def _root(url: str) -> httpx.URL:
-    try:
-        root = httpx.URL(url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1"))
-        if root.scheme in ("http", "https") and root.host and 0 <= (root.port or 0) < 1 << 16:
-            return root
-    except httpx.InvalidURL:
-        pass
-    raise SetupError(f"--url must look like http://127.0.0.1:8000, not {url!r}")
-
-
-def _first_model(listing: httpx.Response, url: str) -> str:
-    if not listing.is_success:
+def _first_model(listing: HttpResponse, url: str) -> str:
+    if listing.status >= 300:
         raise SetupError(f"{url} did not list its models: {_refusal(listing)}")
     try:
         return str(listing.json()["data"][0]["id"])
-    except (ValueError, LookupError, TypeError) as error:
+    except (LookupError, TypeError) as error:
         raise SetupError(f"{url} lists no model: name one with --model") from error
 
 
-def _refusal(response: httpx.Response) -> str:
-    try:
-        body = response.json()
-    except ValueError:
-        body = response.text or response.reason_phrase
-    return f"HTTP {response.status_code}: {error_text(body)}"
+def _refusal(response: HttpResponse) -> str:
+    return f"HTTP {response.status}: {error_text(response.json() or response.text)}"

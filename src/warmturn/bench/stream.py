@@ -68,7 +68,7 @@ def error_text(body: Any) -> str:
 
 
 async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Splits bytes, since httpx's own lines also end at Unicode's separators within a reply."""
+    """Yields each event's data. It splits bytes, since a reply may hold Unicode's line breaks."""
     rest = b""
     async for chunk in chunks:
         *lines, rest = re.split(rb"[\r\n]", rest + chunk)

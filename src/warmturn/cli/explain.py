@@ -1,12 +1,13 @@
 """`warmturn explain`"""
 
+import asyncio
 import json
 import os
 import shutil
 import sys
 import textwrap
 from typing import Annotated, Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from typer import Argument, Option
 
@@ -45,14 +46,14 @@ def explain(
     """Say why tokens were recomputed, and what to change."""
     headers = {}
     if key:
-        headers[b"authorization"] = b"Bearer " + _header("the key", key)
+        headers["authorization"] = "Bearer " + _header("the key", key)
     if cache_salt:
-        headers[b"x-cache-salt"] = _header("--cache-salt", cache_salt)
+        headers["x-cache-salt"] = _header("--cache-salt", cache_salt)
     if request_id is None:
         path, describe = "/explain", prose.of_summary
     else:
         path, describe = f"/explain/{quote(os.fsencode(request_id), safe='')}", prose.of_request
-    body = _get(_root(url), path, headers)
+    body = asyncio.run(_get(url, path, headers))
     try:
         lines = list(describe(body))
     except (LookupError, TypeError) as error:
@@ -63,45 +64,33 @@ def explain(
         _show(lines)
 
 
-def _header(name: str, value: str) -> bytes:
+def _header(name: str, value: str) -> str:
     if not value.isprintable() or value != value.strip():
         raise SetupError(f"{name} must be printable, with no space at either end")
-    return value.encode()
+    return value
 
 
-def _root(url: str) -> str:
-    """Also takes a client's base URL, which ends in /v1."""
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url.rstrip("/").removesuffix("/v1")
-    except ValueError:
-        pass
-    raise SetupError(f"--url must look like http://127.0.0.1:8000, not {url!r}")
+async def _get(url: str, path: str, headers: dict[str, str]) -> Any:
+    """Returns the parsed response, or None if it is not JSON."""
+    from warmturn.http_client import NETWORK_ERRORS, HttpClient, describe_error
 
-
-def _get(root: str, path: str, headers: dict[bytes, bytes]) -> Any:
-    """None if the answer is not JSON."""
-    import httpx
-
-    try:
-        response = httpx.get(root + path, headers=headers, timeout=_TIMEOUT_S)
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        cause = prose.printable(str(error)) or "no answer"
-        raise SetupError(f"cannot reach {root}: {cause}; check --url") from error
-    try:
-        body = response.json()
-    except ValueError:
-        body = None
-    match response.status_code, body:
+    async with HttpClient(url, headers) as http:
+        root = http.root
+        try:
+            response = await http.fetch(path, _TIMEOUT_S)
+        except NETWORK_ERRORS as error:
+            cause = prose.printable(describe_error(error))
+            raise SetupError(f"cannot reach {root}: {cause}; check --url") from error
+    body = response.json()
+    match response.status, body:
         case 200, _:
             return body
         case 401, _:
-            problem = "refused the key" if b"authorization" in headers else "needs a key"
+            problem = "refused the key" if "authorization" in headers else "needs a key"
             raise SetupError(f"{root} {problem}: give its --admin-key, or else its --api-key")
         case status, {"error": {"message": str(message)}}:
             raise SetupError(f"{root} answered {status}: {prose.printable(message)}")
-    raise SetupError(f"{root}{path} answered {response.status_code}; is it a warmturn server?")
+    raise SetupError(f"{root}{path} answered {response.status}; is it a warmturn server?")
 
 
 def _show(lines: list[str]) -> None:

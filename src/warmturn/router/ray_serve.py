@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import httpx
+import aiohttp
 import ray
 from fastapi import FastAPI
 from ray import serve
@@ -83,25 +83,33 @@ class ReplicaActor:
         else:
             raise SetupError(line.removeprefix("warmturn: ").strip())
         threading.Thread(target=sys.stderr.writelines, args=(log,), daemon=True).start()
-        key = {"x-api-key": spec.variables["WARMTURN_API_KEY"]}
+        self._headers = {"x-api-key": spec.variables["WARMTURN_API_KEY"]}
         self._url, self._target = ready[1], spec.target_requests
-        self._client = httpx.AsyncClient(base_url=self._url, headers=key, trust_env=False)
 
     async def url(self) -> str:
         return self._url
 
     async def check_health(self) -> None:
-        (await self._client.get("/health")).raise_for_status()
+        await self._get("/health")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"busy": await self._requests() / self._target}
 
     async def _requests(self) -> int:
-        status = (await self._client.get("/cache")).json()
+        status = await self._get("/cache")
         return int(status["running"] + status["waiting"])
 
+    async def _get(self, path: str) -> Any:
+        async with (
+            asyncio.timeout(PATIENCE_S),
+            aiohttp.request("GET", self._url + path, headers=self._headers) as response,
+        ):
+            if response.status != 200:  # aiohttp's own error holds the key, and Ray would log it.
+                raise ConnectionError(f"{path} answered {response.status}")
+            return await response.json()
+
     async def __del__(self) -> None:
-        with suppress(httpx.HTTPError, AttributeError):
+        with suppress(aiohttp.ClientError, OSError, AttributeError):
             until_s = time.monotonic() + self._drain_s
             await asyncio.sleep(DISCOVER_S)  # until the router has missed it
             while time.monotonic() < until_s and await self._requests():

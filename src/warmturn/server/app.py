@@ -39,8 +39,8 @@ from warmturn.server.shutdown import handle_shutdown
 def create_app(
     engine: EngineLoop, monitor: Monitor, access: Access, rules: BrowserRules, most_sequences: int
 ) -> FastAPI:
-    app = FastAPI(openapi_url=None)
     decoder = DecodeRole(engine, access) if engine.options.role == "decode" else None
+    app = FastAPI(openapi_url=None, lifespan=decoder.lifespan if decoder else None)
     generation = GenerationHandler(engine, monitor.model_name, access, most_sequences, decoder)
     for routes in (
         _inference(engine, generation),

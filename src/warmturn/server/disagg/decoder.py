@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 
-import httpx
+import aiohttp
 import msgspec
-from fastapi import Request
+from fastapi import FastAPI, Request
 
 from warmturn.cache.report import Report
 from warmturn.engine.choice import AcceptedRequest
@@ -33,21 +33,32 @@ from warmturn.server.output_stream import Preparation
 
 
 class DecodeRole:
+    """Has a prefill worker compute a request's prompt, and offers its records to the peer tier."""
+
     def __init__(self, engine: EngineLoop, access: Access):
-        loaded, key = engine.loaded, access.operator_key
+        key = access.operator_key
+        self._engine = engine
         self._is_keyless = key is None
         self._key = key or secrets.token_urlsafe()
-        assert loaded.transfers
-        self._engine, self._transfers = engine, loaded.transfers
-        self._peers = [each.offload.peer for each in loaded.all_parts if each.offload.peer]
-        headers = {"authorization": f"Bearer {key}"} if key else {}
-        self._orders = httpx.AsyncClient(
-            headers=headers,
-            timeout=PATIENCE_S,
-            limits=httpx.Limits(max_connections=None),
-            trust_env=False,
-        )
-        self._pushes = httpx.Client(headers=headers, timeout=2 * PATIENCE_S, trust_env=False)
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        assert engine.loaded.transfers
+        self._transfers = engine.loaded.transfers
+        # Each of these lists has the model's, and then that of any drafter.
+        offloads = [each.offload for each in engine.loaded.all_parts]
+        self._caches = [each.cache.prefix_cache for each in engine.loaded.all_parts]
+        self._fingerprints = [each.codec.fingerprint.hex() for each in offloads]
+        self._peers = [each.peer for each in offloads if each.peer]
+
+    @asynccontextmanager
+    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
+        """Keeps the connections to prefill workers for as long as the app runs."""
+        self._loop = asyncio.get_running_loop()
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers=self._headers,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=PATIENCE_S),
+        ) as self._http:
+            yield
 
     def key_for(self, request: Request) -> str | None:
         """Without a key from its operator it makes one up, for a router on its own machine."""
@@ -67,32 +78,24 @@ class DecodeRole:
         self, url: str, accepted: AcceptedRequest
     ) -> AsyncIterator[AcceptedRequest]:
         """Within it, the peer tier has all of the prompt that is lacking but its last token."""
-        engine, request = self._engine, accepted.request
-        ids, salt, sides = accepted.prompt[:-1], request.cache_salt, engine.loaded.all_parts
+        engine = self._engine
+        request = accepted.request
+        ids = accepted.prompt[:-1]
+        salt = request.cache_salt
         match, *draft = await engine.ask(
-            lambda _: [each.cache.prefix_cache.lookup(ids, salt) for each in sides]
+            lambda _: [each.lookup(ids, salt) for each in self._caches]
         )
         if match.resume == len(ids) or request.score_prompt:
             yield accepted
             return
-        fingerprints = [each.offload.codec.fingerprint.hex() for each in sides]
         offers = dict(request.prompt.boundaries)
-        order = PrefillRequest(fingerprints[0], ids.tolist(), salt, offers, match.held)
+        order = PrefillRequest(self._fingerprints[0], ids.tolist(), salt, offers, match.held)
         if draft:
-            order.draft_fingerprint, order.draft_held = fingerprints[1], draft[0].held
+            order.draft_fingerprint, order.draft_held = self._fingerprints[1], draft[0].held
         async with AsyncExitStack() as stack:
             try:
-                sent = self._orders.stream(
-                    "POST", f"{url}/handover", content=msgspec.json.encode(order)
-                )
-                answer = await _answer(await stack.enter_async_context(sent), stack)
-            except (
-                httpx.HTTPError,
-                httpx.InvalidURL,
-                OSError,
-                ValueError,
-                msgspec.DecodeError,
-            ) as error:
+                answer = await self._request_prefill(url, order, stack)
+            except (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError) as error:
                 cause = f"{url}: {str(error) or type(error).__name__}"
                 engine.call(lambda _: self._peers[0].fault("unreachable", cause))
                 accepted = replace(accepted, failed_until=len(ids))
@@ -118,18 +121,36 @@ class DecodeRole:
             order = PushRequest(
                 [prefix + name for name in sizes], self._transfers.name, slot.ctypes.data
             )
-            response = self._pushes.post(f"{url}/handover/push", content=msgspec.json.encode(order))
-            if response.status_code != 200:
-                raise OSError(f"{url} answered {response.status_code}: {response.text[:200]}")
+            sent = asyncio.run_coroutine_threadsafe(self._request_push(url, order), self._loop)
+            sent.result(3 * PATIENCE_S)  # The event loop may have stopped.
             return [slot[a:b].copy() for a, b in pairwise(accumulate(sizes.values(), initial=0))]
 
+    async def _request_prefill(
+        self, url: str, order: PrefillRequest, stack: AsyncExitStack
+    ) -> PrefillResult:
+        """Leaves the response open on `stack`, since the worker holds the records until it ends."""
+        data = msgspec.json.encode(order)
+        async with asyncio.timeout(PATIENCE_S) as deadline:
+            sent = self._http.post(f"{url}/handover", data=data, allow_redirects=False)
+            response = await stack.enter_async_context(sent)
+            if response.status != 200:
+                raise OSError(f"it answered {response.status}: {(await response.read())[:200]!r}")
+            line = bytearray()
+            async for chunk in response.content.iter_any():
+                deadline.reschedule(self._loop.time() + PATIENCE_S)
+                line += chunk if line else chunk.lstrip()  # Empty lines show that it is alive.
+                if line.endswith(b"\n"):
+                    break
+            else:
+                raise OSError("it ended without a prefill")
+        return await asyncio.to_thread(msgspec.json.decode, line, type=PrefillResult)
 
-async def _answer(response: httpx.Response, stack: AsyncExitStack) -> PrefillResult:
-    if response.status_code != 200:
-        raise OSError(f"it answered {response.status_code}: {(await response.aread())[:200]!r}")
-    lines = response.aiter_lines()
-    stack.callback(lambda: lines)  # were it collected, the response would close
-    async for line in lines:
-        if line:
-            return await asyncio.to_thread(msgspec.json.Decoder(PrefillResult).decode, line)
-    raise OSError("it ended without a prefill")
+    async def _request_push(self, url: str, order: PushRequest) -> None:
+        data = msgspec.json.encode(order)
+        async with (
+            asyncio.timeout(2 * PATIENCE_S),
+            self._http.post(f"{url}/handover/push", data=data, allow_redirects=False) as response,
+        ):
+            text = await response.text(errors="replace")
+        if response.status != 200:
+            raise OSError(f"{url} answered {response.status}: {text[:200]}")
