@@ -2,11 +2,13 @@
 
 import math
 import random
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from cachetools import LRUCache
 
 R = TypeVar("R", bound=Hashable)
 
@@ -64,7 +66,8 @@ class AffinityPolicy(Generic[R]):
         self._random, self._turns = random.Random(0), count()
         self._loads: dict[R, float] = {}  # recent prompt tokens
         self._starts: deque[Hashable] = deque()  # the prefix that each began from
-        self._latest: OrderedDict[Hashable, tuple[int, Hashable]] = OrderedDict()  # by prefix
+        # By prefix, the settled length and the key of the last prompt that resumed from it.
+        self._latest = LRUCache[Hashable, tuple[int, Hashable]](_REMEMBERED_PREFIXES)
 
     def choose(self, ask: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]:
         best = max(bids, key=lambda bid: bid.saved)
@@ -101,10 +104,8 @@ class AffinityPolicy(Generic[R]):
         """A prefix that conversations branch from is due its share of the replicas, as long as at
         most every second branch pays for a copy."""
         prefix = ask.key(resume)
-        earlier = self._latest.pop(prefix, None)
+        earlier = self._latest.get(prefix)
         self._latest[prefix] = ask.settled, ask.key(ask.settled)
-        if len(self._latest) > _REMEMBERED_PREFIXES:
-            self._latest.popitem(last=False)
         if not earlier or (earlier[0] <= ask.length and ask.key(earlier[0]) == earlier[1]):
             return 1
         self._start(prefix, replicas)

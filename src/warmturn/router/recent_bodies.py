@@ -2,11 +2,12 @@
 
 import sys
 import threading
-from collections import OrderedDict
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 import xxhash
+from cachetools import LRUCache
 
 from warmturn.cache.keys import TokenKeys
 from warmturn.dialogue import Json
@@ -39,26 +40,19 @@ def digests(given: Json, salt: str | None) -> list[int]:
 
 class RecentBodies:
     def __init__(self, size_bytes: int):
-        self._room_bytes, self._lock = size_bytes, threading.Lock()
-        self._bodies: OrderedDict[int, EarlierPrompt] = OrderedDict()
+        self._lock = threading.Lock()
+        self._bodies = LRUCache[int, EarlierPrompt](size_bytes, _size_bytes)
 
     def take(self, digests: list[int]) -> EarlierPrompt | None:
-        """Only once: a second body that goes on from it is a branch, and is worth reading."""
+        """Removes and returns the longest body that has one of those digests. A second body that
+        continues the same one is a fork, and so is worth rendering."""
         with self._lock:
-            return next(filter(None, map(self._pop, reversed(digests))), None)
+            digest = next(filter(self._bodies.__contains__, reversed(digests)), None)
+            return None if digest is None else self._bodies.pop(digest)
 
     def put(self, digest: int, earlier: EarlierPrompt) -> None:
-        with self._lock:
-            self._pop(digest)
+        with self._lock, suppress(ValueError):  # It is larger than the whole cache.
             self._bodies[digest] = earlier
-            self._room_bytes -= _size_bytes(earlier)
-            while self._room_bytes < 0 and self._bodies:
-                self._pop(next(iter(self._bodies)))
-
-    def _pop(self, digest: int) -> EarlierPrompt | None:
-        if earlier := self._bodies.pop(digest, None):
-            self._room_bytes += _size_bytes(earlier)
-        return earlier
 
 
 def _size_bytes(earlier: EarlierPrompt) -> int:

@@ -5,7 +5,7 @@ import logging
 import math
 import secrets
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any
 
 import aiohttp
+from cachetools import FIFOCache
 
 from warmturn.cache.keys import KEY_TOKENS
 from warmturn.errors import RequestError
@@ -55,7 +56,7 @@ class RequestRouter:
         self._most_keys = 4 * keys
         self._serving: RoutingPolicy[Replica] = make_routing(options.routing)
         self._prefilling: RoutingPolicy[Replica] = make_routing(options.routing)
-        self._holders: OrderedDict[int, str] = OrderedDict()  # URLs, by the hashes of those ids
+        self._holders = FIFOCache[int, str](_REMEMBERED_IDS)  # URLs, by the hash of a stored id.
         self.homes = AffinityTable[list[str]]()  # the URL of each leg
         self.counters = Counter(retries=0)
         self.in_flight, self.via = 0, f"1.1 warmturn-{secrets.token_hex(8)}"
@@ -121,8 +122,6 @@ class RequestRouter:
 
     def note_holder(self, stored_id: str, replica: Replica) -> None:
         self._holders[hash(stored_id)] = replica.url
-        if len(self._holders) > _REMEMBERED_IDS:
-            self._holders.popitem(last=False)
 
     async def status(self) -> dict[str, Any]:
         """In the shape of a server's. Its tiers are the totals of those that replicas tell of."""

@@ -1,11 +1,12 @@
 """Tokenises a long text in pieces that it remembers, so that a history is tokenised only once."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from warmturn.cache.tree import Ids
 
@@ -28,8 +29,9 @@ class TokenizerCache:
     tokens around their seam become one."""
 
     def __init__(self, encode: Encode, size_bytes: int):
-        self._encode, self._room_bytes, self._lock = encode, size_bytes, threading.Lock()
-        self._known: OrderedDict[int, _TokenizedPiece] = OrderedDict()
+        self._encode = encode
+        self._lock = threading.Lock()
+        self._known = LRUCache[int, _TokenizedPiece](size_bytes, _size_bytes)
 
     def ids(self, text: str, salt: str | None) -> Ids:
         return np.concatenate([piece.ids for _, piece in self._cut(text, salt)])
@@ -58,7 +60,6 @@ class TokenizerCache:
         key = hash((text, lead, length, salt))
         with self._lock:
             if key in self._known:
-                self._known.move_to_end(key)
                 return self._known[key]
         ids, ends = (np.array(each, np.int32) for each in self._encode(text))
         ends -= lead
@@ -69,11 +70,8 @@ class TokenizerCache:
 
         own = (ends > (0 if lead else -1)) & (ends <= length)
         piece = _TokenizedPiece(ids[own], ends[own], around(0), around(length))
-        with self._lock:
-            if self._known.setdefault(key, piece) is piece:
-                self._room_bytes -= _size_bytes(piece)
-            while self._room_bytes < 0 and self._known:
-                self._room_bytes += _size_bytes(self._known.popitem(last=False)[1])
+        with self._lock, suppress(ValueError):  # It is larger than the whole cache.
+            self._known[key] = piece
         return piece
 
 

@@ -1,8 +1,9 @@
 """What has been computed before, as a cache that is too large to miss. It explains the misses of
 the real ones, and knows where prompts part."""
 
-from collections import OrderedDict
 from itertools import count
+
+from cachetools import FIFOCache
 
 from warmturn.cache.checkpoint import Offers, Rank
 from warmturn.cache.ending import Ending
@@ -27,7 +28,7 @@ class PromptHistory:
         layout = Layout(1, recurrent_bytes=_CHECKPOINT_TOKENS * groups.outline.has_checkpoints)
         store = CountingStore(layout, _REMEMBERED_TOKENS)
         self._cache = PrefixCache(layout, store, Lru(), _REMEMBERED_TOKENS // 4)
-        self._conversations: OrderedDict[Turn, int] = OrderedDict()
+        self._conversations = FIFOCache[Turn, int](_REMEMBERED_TURNS)
         self._numbers = count(1)
 
     def begin(self, line: TokenKeys, now_s: float) -> tuple[Turn, int]:
@@ -35,9 +36,8 @@ class PromptHistory:
         last = self._match(line, len(line.ids)).last
         number = self._conversations.get(last.turn) if last and last.turn else None
         turn = self._cache.begin(line.ids, line.salt, len(line.ids) - 1, now_s)
-        number = self._conversations[turn] = (turn.habit.returns and number) or next(self._numbers)
-        if len(self._conversations) > _REMEMBERED_TURNS:
-            self._conversations.popitem(last=False)
+        number = (turn.habit.returns and number) or next(self._numbers)
+        self._conversations[turn] = number
         return turn, number
 
     def add(self, turn: Turn, line: TokenKeys, computed: int, offers: Offers) -> None:
