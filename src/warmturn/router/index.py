@@ -1,20 +1,19 @@
 """What a replica holds, by the digests of its events, and where a prompt could resume there."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.cache.layout import Layout, StateClass
+from warmturn.offload.cost import CostModel
 
 FULL, WINDOW, RECURRENT = StateClass
 
 TIERS = ("device", "host", "disk", "remote")  # nearest first
 KEY_BYTES = 250  # of memory, at most
 _SHIFTS = {state_class: len(TIERS) * index for index, state_class in enumerate(StateClass)}
-_EVERY_TIER = (1 << len(TIERS)) - 1
 
 
 class IndexKey(NamedTuple):
@@ -70,75 +69,95 @@ class CacheIndex:
                     del self.ends[parent]
 
 
-@dataclass(frozen=True)
-class Costs:
-    """What it takes a replica to resume."""
-
-    layout: Layout
-    byte_s: Mapping[str, float]  # to load, for each of the tiers that count
-    replay_s: float | None = None  # to rebuild a window, if it would
-
-
 class ResumeSearch:
-    """For one prompt, in indexes that together say what one replica can reach."""
+    """Finds where one prompt could resume on one replica, in the indexes of all that it can reach.
 
-    def __init__(self, line: TokenKeys, indexes: Sequence[CacheIndex], costs: Costs):
-        self._line, self._indexes, self._costs, self._layout = line, indexes, costs, costs.layout
-        self._tiers = sum(1 << TIERS.index(tier) for tier in costs.byte_s)
-        self._masks: list[int] = []  # of the pages that it has full KV for
-        for digest in line.chain():
+    Only the tiers for which `costs` has a read speed are searched. `replay_tokens` is how many
+    tokens the replica runs again to rebuild a window, if it does that.
+    """
+
+    def __init__(
+        self,
+        keys: TokenKeys,
+        indexes: Sequence[CacheIndex],
+        layout: Layout,
+        costs: CostModel,
+        replay_tokens: int | None = None,
+    ):
+        self._keys = keys
+        self._indexes = indexes
+        self._layout = layout
+        self._costs = costs
+        self._replay_tokens = replay_tokens
+        self._tiers = sum(1 << TIERS.index(tier) for tier in costs.read_s_per_byte)
+        self._masks: list[int] = []  # One for each of the first pages whose full KV is there.
+        for digest in keys.chain():
             if not (mask := self._mask(digest)) & self._tiers:
                 break
             self._masks.append(mask)
 
-    def options(self) -> Iterator[tuple[int, float]]:
-        """Resume points, each with the time that its state would take to reach the device."""
-        layout, pages, limit = self._layout, len(self._masks), len(self._line.ids) - 1
-        partial = [end for end, mask in self._inside(pages) if mask & self._tiers]
+    def resume_points(self) -> Iterator[tuple[int, float]]:
+        """Yields positions, each with the time that its state would take to reach the device."""
+        pages = len(self._masks)
+        limit = len(self._keys.ids) - 1
+        partial = [end for end, mask in self._partial_pages(pages) if mask & self._tiers]
         held = max(0, min(limit, max(partial, default=pages * KEY_TOKENS)))
-        if not layout.has_checkpoints:
+        if not self._layout.has_checkpoints:
             yield held, self._full_s(held)
             return
-        if self._costs.replay_s is not None:
-            yield held, self._full_s(held) + self._costs.replay_s
-        for position, state_s in self._anchors(held):
+        if self._replay_tokens:
+            yield held, self._full_s(held) + self._costs.prefill_s(self._replay_tokens)
+        for position, recurrent_s in self._checkpoints(held):
             if position <= limit and (window_s := self._window_s(position)) is not None:
-                yield position, self._full_s(position) + state_s + window_s
+                yield position, self._full_s(position) + recurrent_s + window_s
                 return
 
-    def _anchors(self, held: int) -> Iterator[tuple[int, float]]:
-        """From the furthest back. The device tells of no partial page of KV, but a checkpoint
-        there implies one."""
+    def _checkpoints(self, held: int) -> Iterator[tuple[int, float]]:
+        """Yields the positions that lack no recurrent state, last first, with the time to load it.
+
+        The device announces no partial page of KV, but a checkpoint there implies one.
+        """
         if not self._layout.recurrent_bytes:
             ends = range(held - held % KEY_TOKENS, 0, -KEY_TOKENS)
             yield from ((end, 0.0) for end in (held, *ends))
             return
         for page in range(len(self._masks), -1, -1):
             whole = [(page * KEY_TOKENS, self._masks[page - 1])] if page else []
-            for end, mask in (*self._inside(page), *whole):
-                if (byte_s := self._byte_s(RECURRENT, mask)) is not None:
-                    yield end, byte_s * self._layout.recurrent_bytes
+            for end, mask in (*self._partial_pages(page), *whole):
+                if tier := self._nearest_tier(RECURRENT, mask):
+                    yield end, self._costs.load_s({tier: self._layout.recurrent_bytes})
 
     def _full_s(self, position: int) -> float:
-        counts = Counter(self._masks[: position // KEY_TOKENS])
-        pages_s = sum(n * (self._byte_s(FULL, mask) or 0) for mask, n in counts.items())
-        return pages_s * self._layout.size_bytes(FULL, KEY_TOKENS)
+        return self._load_s(FULL, self._masks[: position // KEY_TOKENS])
 
     def _window_s(self, position: int) -> float | None:
-        """Only the pages that lie wholly in a tail are sure to have been told of."""
-        first, pages_s = -(-self._layout.tail_start(position) // KEY_TOKENS), 0.0
-        for page in reversed(range(first, position // KEY_TOKENS)):
-            if (byte_s := self._byte_s(WINDOW, self._masks[page])) is None:
-                return None
-            pages_s += byte_s
-        return pages_s * self._layout.size_bytes(WINDOW, KEY_TOKENS)
+        """Returns the time to load the window before a position, or None if part of it is missing.
 
-    def _inside(self, page: int) -> list[tuple[int, int]]:
-        line = self._line
-        parent = line.digest(page * KEY_TOKENS)[:8] if page else b""
+        Only pages that lie wholly in the window are checked, as others may not have been announced.
+        """
+        first = -(-self._layout.tail_start(position) // KEY_TOKENS)
+        pages = range(first, position // KEY_TOKENS)
+        for page in reversed(pages):
+            if not self._nearest_tier(WINDOW, self._masks[page]):
+                return None
+        return self._load_s(WINDOW, self._masks[pages.start : pages.stop])
+
+    def _load_s(self, state_class: StateClass, masks: list[int]) -> float:
+        """The time to load those pages, each from the nearest tier that has it."""
+        page_bytes = self._layout.size_bytes(state_class, KEY_TOKENS)
+        bytes_by_tier = Counter[str]()
+        for mask, pages in Counter(masks).items():
+            if tier := self._nearest_tier(state_class, mask):
+                bytes_by_tier[tier] += pages * page_bytes
+        return self._costs.load_s(bytes_by_tier)
+
+    def _partial_pages(self, page: int) -> list[tuple[int, int]]:
+        """The end and the mask of each key that ends inside that page, last first."""
+        keys = self._keys
+        parent = keys.digest(page * KEY_TOKENS)[:8] if page else b""
         ends = {end for index in self._indexes for end in index.ends.get(parent, ())}
-        within = sorted((end for end in ends if end <= len(line.ids)), reverse=True)
-        return [(end, self._mask(line.digest(end))) for end in within]
+        within = sorted((end for end in ends if end <= len(keys.ids)), reverse=True)
+        return [(end, self._mask(keys.digest(end))) for end in within]
 
     def _mask(self, digest: bytes) -> int:
         mask = 0
@@ -146,9 +165,9 @@ class ResumeSearch:
             mask |= index.masks.get(digest, 0)
         return mask
 
-    def _byte_s(self, state_class: StateClass, mask: int) -> float | None:
-        tiers = mask >> _SHIFTS[state_class] & _EVERY_TIER & self._tiers
-        return self._costs.byte_s[TIERS[(tiers & -tiers).bit_length() - 1]] if tiers else None
+    def _nearest_tier(self, state_class: StateClass, mask: int) -> str | None:
+        tiers = mask >> _SHIFTS[state_class] & self._tiers
+        return TIERS[(tiers & -tiers).bit_length() - 1] if tiers else None
 
 
 def _bit(state_class: StateClass, tier: str) -> int:

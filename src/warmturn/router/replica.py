@@ -9,23 +9,24 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import aiohttp
 
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.cache.layout import Layout, StateClass
+from warmturn.offload.cost import CostModel
 from warmturn.router.address import ReplicaAddress
 from warmturn.router.identity import ReplicaIdentity
-from warmturn.router.index import TIERS, CacheIndex, Costs, IndexKey, ResumeSearch
+from warmturn.router.index import TIERS, CacheIndex, IndexKey, ResumeSearch
 from warmturn.router.policy import Bid
 
 log = logging.getLogger(__name__)
 
 _UNMEASURED_TOKEN_S = 1e-3
 _SILENCE_S = 30  # after which a request is given up, once its replica is down
-_PLAIN = Costs(Layout(1), {"device": 0.0})
+PLAIN_LAYOUT = Layout(1)  # Only full KV, which is assumed until a replica says otherwise.
 
 
 @dataclass(eq=False)
@@ -75,7 +76,7 @@ class Replica:
         default_factory=list
     )  # that --reuse-inexact lets it load
     source: Literal["events", "zmq", "memory"] = "memory"
-    layout: Layout = _PLAIN.layout
+    layout: Layout = PLAIN_LAYOUT
     replay_tokens: int | None = None
     fault: str | None = "it has not answered yet"
     identity: ReplicaIdentity = field(default_factory=ReplicaIdentity)  # when it last answered
@@ -104,25 +105,31 @@ class Replica:
         return dict(self._status.get("tiers", {}))
 
     def bid(self, line: TokenKeys, usual_token_s: float | None, now_s: float) -> "Bid[Replica]":
+        """Estimates where the prompt would resume here, and how long it would wait."""
         token_s = self.token_s or usual_token_s or _UNMEASURED_TOKEN_S
         shared = {each: _shared(line, each) for each in self._promises}
-        options = [(length, 0.0) for length in shared.values()]
-        options += ResumeSearch(line, [self.guessed], _PLAIN).options()
-        byte_s = {
+        points = [(0, 0.0), *((length, 0.0) for length in shared.values())]
+        # A shorter prefix on the device can beat a longer one below it, so each has its own search.
+        device = CostModel(token_s, {"device": 0.0})
+        searches = [
+            ResumeSearch(line, [self.guessed], PLAIN_LAYOUT, device),
+            ResumeSearch(line, [self.index], self.layout, device, self.replay_tokens),
+        ]
+        read_s_per_byte = {
             name: tier.get("load_s_per_byte") or 0.0
             for name, tier in self.tiers.items()
             if name in TIERS and tier.get("up", True)
         }
-        replay_s = self.replay_tokens and self.replay_tokens * token_s
-        costs = Costs(self.layout, _PLAIN.byte_s, replay_s or None)
-        options += ResumeSearch(line, [self.index], costs).options()
-        if len(byte_s) > 1:
-            every = replace(costs, byte_s=byte_s)
+        costs = CostModel(token_s, read_s_per_byte)
+        if len(read_s_per_byte) > 1:
             indexes = [self.index, self.remote, *self.inexact_remotes]
-            options += ResumeSearch(line, indexes, every).options()
-        best = max([(0, 0.0), *options], key=lambda each: each[0] * token_s - each[1])
-        coming = sum(each.queued_before(end, now_s) for each, end in shared.items())
-        return Bid(self, token_s, self._wait_s(token_s, now_s), *best, shared_s=coming * token_s)
+            searches.append(ResumeSearch(line, indexes, self.layout, costs, self.replay_tokens))
+        points += (point for search in searches for point in search.resume_points())
+        resume, load_s = max(points, key=lambda point: costs.prefill_s(point[0]) - point[1])
+        shared_s = costs.prefill_s(
+            sum(each.queued_before(end, now_s) for each, end in shared.items())
+        )
+        return Bid(self, token_s, self._wait_s(token_s, now_s), resume, load_s, shared_s=shared_s)
 
     def begin(self, flight: InFlightRequest) -> None:
         self.flights.add(flight)

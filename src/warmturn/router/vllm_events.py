@@ -12,10 +12,10 @@ import zmq
 import zmq.asyncio
 
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
-from warmturn.cache.layout import Layout, StateClass
+from warmturn.cache.layout import StateClass
 from warmturn.cache.tree import Ids
 from warmturn.router.index import TIERS, IndexKey
-from warmturn.router.replica import Replica
+from warmturn.router.replica import PLAIN_LAYOUT, Replica
 
 FULL, WINDOW, RECURRENT = StateClass
 
@@ -118,7 +118,7 @@ class BlockTranslator:
 async def follow(replica: Replica) -> None:
     """After a gap it asks for a replay. Failing that, it goes on with what it can place."""
     address, blocks, expected = replica.address, BlockTranslator(replica), 0
-    replica.layout = Layout(1)
+    replica.layout = PLAIN_LAYOUT
     assert address.events
     with _connected(zmq.SUB, address.endpoint(address.events)) as live:
         live.subscribe(b"")
