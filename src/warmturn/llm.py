@@ -18,6 +18,8 @@ from warmturn.request import Output, Prompt, Request, Sampling
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
+    """The result of `LLM.chat` or `LLM.complete`."""
+
     text: str
     token_ids: list[int]
     logprobs: list[float]  # of each token in `token_ids`

@@ -16,12 +16,12 @@ REQUESTS = st.tuples(
 
 @given(st.lists(REQUESTS, max_size=12))
 def test_ideal_is_the_longest_match_with_sent_prompts_and_ended_replies(requests):
-    exchanges, expected = [], []
+    completed, expected = [], []
     for now, (prompt, _, duration) in enumerate(requests):
-        exchanges.append(
+        completed.append(
             CompletedTurn({}, StreamedReply(sent_at=now, ended_at=now + duration + 0.5), False)
         )
         held = [p + (r if at + d < now else []) for at, (p, r, d) in enumerate(requests[:now])]
         expected.append(max((len(commonprefix([prompt[:-1], each])) for each in held), default=0))
     prompts, outputs = ([np.array(each[i], np.uint32) for each in requests] for i in (0, 1))
-    assert by_tokens(exchanges, prompts, outputs) == expected
+    assert by_tokens(completed, prompts, outputs) == expected

@@ -26,7 +26,9 @@ def fingerprint_of(config, version="0.32.0", ranks=(0, 2), tensor=TENSOR, backen
     groups = CacheGroups(mock.cache_config(spec or mock.full()))
     tensors = dict.fromkeys(groups.all[0].specs, tensor)
     pages = fingerprint.describe_pages(config, groups, tensors, [backend])
-    return fingerprint.fingerprint(version, fingerprint.describe_model(config, None), pages, *ranks)
+    return fingerprint.make_fingerprint(
+        version, fingerprint.describe_model(config, None), pages, *ranks
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ def digest(data, **options):
 
 def test_keys_are_as_the_format_says():
     image = Bag(identifier="cat", mm_position=Bag(offset=35, length=3))
-    keys = KeyFactory(Paging(48, 16, 48)).of(
+    keys = KeyFactory(Paging(48, 16, 48)).keys_for(
         Request(range(48), cache_salt="tenant", mm_features=[image])
     )
     ids, media = np.arange(48, dtype="<i4"), digest(b'["cat", 3]')

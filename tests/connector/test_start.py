@@ -96,7 +96,7 @@ def test_ranks_share_the_sizes_and_no_folder(tmp_path):
 def test_groups_become_classes_and_hits_fall_where_all_their_blocks_end():
     groups = CacheGroups(mock.cache_config(mock.window(41, 8), mock.full(32), mock.recurrent(48)))
     assert [group.state_class for group in groups.all] == ["window", "full", "recurrent"]
-    assert (groups.paging, groups.outline.window) == (Paging(96, 8, 96), 41)
+    assert (groups.paging, groups.window) == (Paging(96, 8, 96), 41)
 
 
 def managed(manager, **params):

@@ -149,7 +149,7 @@ def test_record_that_goes_between_lookup_and_load_gives_a_recompute(start, versi
     engine.ask(text(200))
     engine.reset()
     request = engine.add(text(200))
-    engine.step_until(lambda: engine.scheduler._scheduler._tracks[request.request_id].found)
+    engine.step_until(lambda: engine.scheduler._scheduler._requests[request.request_id].found)
     tier(engine, "host").present.clear()
     engine.settle()
     assert (engine.failed_loads, request.report["computed"]["load_failed"]) == (1, 192)

@@ -81,7 +81,7 @@ def test_hit_that_was_found_before_the_change_is_not_loaded(start, way):
     engine.ask(text(200))
     engine.reset()
     request = engine.add(text(200))
-    engine.step_until(lambda: engine.scheduler._scheduler._tracks[request.request_id].found)
+    engine.step_until(lambda: engine.scheduler._scheduler._requests[request.request_id].found)
     change(engine, "one value")
     engine.pool.reset_prefix_cache()
     engine.settle()

@@ -12,7 +12,7 @@ from tests.support.rig import tokens
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.cache.layout import StateClass
 from warmturn.router.index import CacheIndex, IndexKey
-from warmturn.router.warmturn_events import take_event, take_snapshot
+from warmturn.router.warmturn_events import apply_event, apply_snapshot
 
 
 def snapshot_of(rig):
@@ -22,13 +22,13 @@ def snapshot_of(rig):
         "tiers": rig.engine.record_names(None),
     }
     given["replay_tokens"] = loaded.parts.offload.replay_tokens
-    asyncio.run(take_snapshot(replica, given))
+    asyncio.run(apply_snapshot(replica, given))
     return replica
 
 
 def predicted(replica, rig, prompt):
     status = rig.engine.status()
-    replica.hear(status | {"prefill_s_per_token": 1.0}, set())
+    replica.update_status(status | {"prefill_s_per_token": 1.0}, set())
     return replica.bid(TokenKeys(np.array(prompt, np.int32), None), None, 0).resume
 
 
@@ -52,21 +52,21 @@ def test_resume_point_is_foreseen_under_pressure(make_rig, family, host_cache):
         while events := feed.read(start, 1000)[1]:
             start += len(events)
             for event in events:
-                take_event(replica, event.to_json())
+                apply_event(replica, event.to_json())
     assert misses > 3
     # Events tell of whole pages, and a window's may be there only in part.
     assert sum(abs(error) >= KEY_TOKENS for error in errors) <= 8 * (family == "gemma3")
 
 
 def test_index_keeps_to_its_bound_and_forgets_the_ends_of_old_chains_first():
-    index, lines = (
+    index, prompts = (
         CacheIndex(25),
         [TokenKeys(np.full(10 * KEY_TOKENS + 5, n, np.int32), None) for n in range(3)],
     )
-    for line in lines:
-        ends = [*range(KEY_TOKENS, len(line.ids), KEY_TOKENS), len(line.ids)]
-        index.add(StateClass.FULL, "device", [IndexKey.at(line, end) for end in ends])
-        index.touch(lines[0])
-    held = [[digest in index.masks for digest in line.chain()] for line in lines]
+    for keys in prompts:
+        ends = [*range(KEY_TOKENS, len(keys.ids), KEY_TOKENS), len(keys.ids)]
+        index.add(StateClass.FULL, "device", [IndexKey.at(keys, end) for end in ends])
+        index.touch(prompts[0])
+    held = [[digest in index.masks for digest in keys.chain()] for keys in prompts]
     assert held == [[True] * 10, [True] * 4 + [False] * 6, [True] * 10]
     assert (len(index.masks), len(index.ends)) == (25, 1)

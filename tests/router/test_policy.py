@@ -97,23 +97,23 @@ def test_burst_of_branches_spreads_while_their_prefix_is_being_copied(speeds, fi
     fleet, policy = {lone_replica(): token_s for token_s in speeds}, AffinityPolicy()
     for number in range(12):
         if number == first_done:
-            for flight in next(iter(fleet)).flights:
-                flight.prefilled_s = 0
-        line = TokenKeys(np.array([7] * 2048 + [100 + number] * 40, np.int32), None)
-        bids = [replica.bid(line, token_s, 0) for replica, token_s in fleet.items()]
-        bid = policy.choose(RoutingQuery(2088, 2088, line.digest), bids)
-        bid.replica.begin(InFlightRequest(line, 2088, 2088 - bid.resume, 0, math.inf, bid.resume))
-    assert [len(replica.flights) for replica in fleet] == [4, 4, 4]
+            for in_flight in next(iter(fleet)).requests:
+                in_flight.prefilled_s = 0
+        keys = TokenKeys(np.array([7] * 2048 + [100 + number] * 40, np.int32), None)
+        bids = [replica.bid(keys, token_s, 0) for replica, token_s in fleet.items()]
+        bid = policy.choose(RoutingQuery(2088, 2088, keys.digest), bids)
+        bid.replica.begin(InFlightRequest(keys, 2088, 2088 - bid.resume, 0, math.inf, bid.resume))
+    assert [len(replica.requests) for replica in fleet] == [4, 4, 4]
 
 
 def test_only_what_is_being_computed_of_a_shared_start_is_left_out_of_the_queue():
     replica, ids = lone_replica(), np.arange(4000, dtype=np.int32)
     replica.begin(InFlightRequest(TokenKeys(ids, None), 4000, 4000 - 1024, 0, 10, resume=1024))
     for shared, queue_s in ((0, 2976), (1024, 2976), (2048, 1952)):
-        line = TokenKeys(np.where(ids < shared, ids, 9999), None)
-        bid = replica.bid(line, 1, 0)
+        keys = TokenKeys(np.where(ids < shared, ids, 9999), None)
+        bid = replica.bid(keys, 1, 0)
         assert (bid.wait_s, bid.queue_s) == (2976, queue_s)
-    assert replica.bid(line, 1, 10).queue_s == 0
+    assert replica.bid(keys, 1, 10).queue_s == 0
 
 
 @pytest.mark.parametrize("shared", [0, 3000])

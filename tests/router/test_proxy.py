@@ -399,8 +399,8 @@ def test_port_in_use_is_refused():
     ids=["anthropic", "responses", "llama_server"],
 )
 def test_stream_is_read_however_it_is_cut(events, expected):
-    tap = ResponseParser()
+    parser = ResponseParser()
     for byte in "".join(f"data: {json.dumps(each)}\r\n\r\n" for each in events).encode():
-        tap.feed(bytes([byte]))
-    counts = tap.prompt_tokens, tap.cached_tokens, tap.output_tokens
-    assert (tap.id, *counts, tap.stop, tap.has_text) == expected
+        parser.feed(bytes([byte]))
+    counts = parser.prompt_tokens, parser.cached_tokens, parser.output_tokens
+    assert (parser.id, *counts, parser.stop, parser.has_text) == expected

@@ -267,7 +267,7 @@ def test_replica_bids_with_only_the_remote_state_that_it_would_load(folder_of):
             for server in servers.values():
                 router.replicas.add(ReplicaAddress.parse(server.url))
             await router.replicas.have_been_tried()
-            found = {name: router.replicas.all[each.url] for name, each in servers.items()}
+            found = {name: router.replicas.get(each.url) for name, each in servers.items()}
             return {name: each.bid(line, 1.0, 0).resume for name, each in found.items()}
         finally:
             await router.close()

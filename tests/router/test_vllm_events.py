@@ -39,26 +39,26 @@ def resume(replica, first=0, salt=None):
 @pytest.mark.parametrize("size", [16, 32, 48, 528])
 def test_blocks_of_any_size_come_and_go(size):
     blocks = BlockTranslator(replica := lone_replica())
-    blocks.take(
+    blocks.apply(
         [stored(0, size, size), stored(size, 3 * size, size), stored(2 * size, 3 * size, size)]
     )
     for expected in (3, 3, 2):  # vLLM had two copies of the last
         assert resume(replica) == expected * size
-        blocks.take([removed(3 * size)])
-    blocks.take([{"type": "AllBlocksCleared"}])
+        blocks.apply([removed(3 * size)])
+    blocks.apply([{"type": "AllBlocksCleared"}])
     assert resume(replica) == 0
 
 
 @pytest.mark.parametrize("is_reset", [False, True])
 def test_a_prompt_without_events_is_guessed_at_unless_a_reset_has_followed(is_reset):
     blocks = BlockTranslator(replica := lone_replica())
-    replica.source, flight = (
+    replica.source, in_flight = (
         "zmq",
         InFlightRequest(TokenKeys(np.arange(64, dtype=np.int32), None), 64, 64, 0, 0),
     )
-    replica.begin(flight)
-    replica.end(flight, True, 1)
-    blocks.take([{"type": "AllBlocksCleared"}] * is_reset)
+    replica.begin(in_flight)
+    replica.end(in_flight, True, 1)
+    blocks.apply([{"type": "AllBlocksCleared"}] * is_reset)
     replica.catch_up(2)
     assert resume(replica) == (0 if is_reset else 64)
 
@@ -66,16 +66,16 @@ def test_a_prompt_without_events_is_guessed_at_unless_a_reset_has_followed(is_re
 def test_every_recurrent_group_is_needed():
     blocks = BlockTranslator(replica := lone_replica())
     states = [stored(0, 480, 48, only=[240, 432], group=group, kind="mamba") for group in (0, 1)]
-    blocks.take([*states, stored(0, 480, 48, group=2)])
+    blocks.apply([*states, stored(0, 480, 48, group=2)])
     assert resume(replica) == 432
-    blocks.take([removed(432, group=1)])
+    blocks.apply([removed(432, group=1)])
     assert resume(replica) == 240
 
 
 def test_window_and_salt():
     blocks, salted = BlockTranslator(replica := lone_replica()), {"extra_keys": [["tenant"], None]}
     window = {"kind": "sliding_window", "kv_cache_spec_sliding_window": 65, "group": 1}
-    blocks.take([stored(0, 320, 32, **salted), stored(0, 320, 32, only=[96, 128, 320], **window)])
+    blocks.apply([stored(0, 320, 32, **salted), stored(0, 320, 32, only=[96, 128, 320], **window)])
     assert (resume(replica), resume(replica, salt="tenant")) == (0, 128)
 
 

@@ -17,6 +17,8 @@ _LOOKUP_TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class Target:
+    """The server under test, and what to ask of it."""
+
     url: str
     model: str | None
     api_key: str | None
@@ -27,7 +29,8 @@ class Target:
 
 @dataclass(frozen=True)
 class CompletedTurn:
-    """`first` marks the turn that opens a conversation. `request` is its messages and tools."""
+    """A request's messages and tools, and their reply. `first` marks a conversation's first
+    turn."""
 
     request: Json
     reply: StreamedReply
@@ -35,6 +38,8 @@ class CompletedTurn:
 
 
 class Client:
+    """Sends chat requests to the server under test, and asks it for token ids and counters."""
+
     def __init__(self, http: HttpClient, target: Target):
         self._http, self._target, self._wants_ids = http, target, True
         self.model = target.model
@@ -80,7 +85,8 @@ class Client:
         return counters if isinstance(counters, dict) else {}
 
     async def prompt_ids(self, request: Json) -> list[int] | None:
-        """From a `/tokenize` that takes messages, or else from llama-server's two steps."""
+        """Tokenises a request with a `/tokenize` that takes messages, or with llama-server's two
+        steps."""
         body = self._body(request)
         if ids := await self._ask("/tokenize", "tokens", body):
             return list(ids)
@@ -101,7 +107,7 @@ class Client:
         return {key: value for key, value in whole.items() if value is not None}
 
     async def _ask(self, path: str, key: str, body: Json | None = None) -> Any:
-        """One field from a route that this server may lack."""
+        """Returns one field from a route, or None if this server lacks either."""
         try:
             response = await self._http.fetch(path, _LOOKUP_TIMEOUT_S, body)
             return response.json()[key] if response.status < 300 else None

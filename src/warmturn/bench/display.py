@@ -29,7 +29,7 @@ def progress(total: int) -> Iterator[Callable[[LoadGenerator], None]]:
 
     def on_turn(load: LoadGenerator) -> None:
         failed = load.errors.total()
-        done = len(load.exchanges) + failed
+        done = len(load.completed) + failed
         text = f"{done} of {total} turns, {failed} failed"
         bar.update(task, completed=done, description=text)
         if not console.is_terminal and 10 * done // total != 10 * (done - 1) // total:

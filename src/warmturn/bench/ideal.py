@@ -22,40 +22,42 @@ Basis = Literal["token_ids", "tokenizer", "lengths"]
 
 @dataclass(frozen=True)
 class Ideal:
-    """Tokens reused, by exchange. Only the server's own `token_ids` make them exact."""
+    """The tokens that an infinite cache would reuse in each turn. They are exact only if the server
+    gave its own `token_ids`."""
 
     reused: list[int]
     basis: Basis
 
 
-async def work_out(exchanges: Sequence[CompletedTurn], client: Client) -> Ideal | None:
-    """None if the server does not even say how long its prompts are."""
-    replies = [exchange.reply for exchange in exchanges]
+async def work_out(completed: Sequence[CompletedTurn], client: Client) -> Ideal | None:
+    """Works out the ideal, or returns None if the server does not say how long its prompts are."""
+    replies = [turn.reply for turn in completed]
     if any(reply.prompt_tokens is None for reply in replies):
         return None
     prompts, outputs = [], []
     basis: Basis = "token_ids"
-    for exchange, reply in zip(exchanges, replies, strict=True):
+    for turn, reply in zip(completed, replies, strict=True):
         prompt = reply.prompt_ids
         if prompt is None:
-            prompt = np.array(await client.prompt_ids(exchange.request) or [], np.uint32)
+            prompt = np.array(await client.prompt_ids(turn.request) or [], np.uint32)
         if len(prompt) != reply.prompt_tokens:
-            return Ideal(by_lengths(exchanges), "lengths")
+            return Ideal(by_lengths(completed), "lengths")
         output = reply.reply_ids
         if len(output) != reply.reply_tokens:
             basis, output = "tokenizer", await client.text_ids(reply.reasoning + reply.text) or []
         prompts.append(prompt)
         outputs.append(np.array(output[: max((reply.reply_tokens or 0) - 1, 0)], np.uint32))
-    return Ideal(by_tokens(exchanges, prompts, outputs), basis)
+    return Ideal(by_tokens(completed, prompts, outputs), basis)
 
 
 def by_tokens(
-    exchanges: Sequence[CompletedTurn], prompts: Sequence[Tokens], outputs: Sequence[Tokens]
+    completed: Sequence[CompletedTurn], prompts: Sequence[Tokens], outputs: Sequence[Tokens]
 ) -> list[int]:
-    """In a sorted list, the sequence that shares most with a prompt is one of its neighbours."""
+    """Finds each prompt's longest prefix among the earlier sequences. In a sorted list of them,
+    that is shared with one of the prompt's neighbours."""
     held: list[bytes] = []
-    reused = [0] * len(exchanges)
-    for index, ended in _timeline(exchanges):
+    reused = [0] * len(completed)
+    for index, ended in _timeline(completed):
         prompt = prompts[index]
         key = prompt.tobytes() + (outputs[index].tobytes() if ended else b"")
         place = bisect.bisect(held, key)
@@ -66,12 +68,12 @@ def by_tokens(
     return reused
 
 
-def by_lengths(exchanges: Sequence[CompletedTurn]) -> list[int]:
+def by_lengths(completed: Sequence[CompletedTurn]) -> list[int]:
     """An estimate that matches whole messages, and shares new tokens among them by their size."""
     ends: dict[bytes, int] = {}  # the position at which each known run of messages ends
-    reused = [0] * len(exchanges)
-    for index, ended in _timeline(exchanges):
-        request, reply = exchanges[index].request, exchanges[index].reply
+    reused = [0] * len(completed)
+    for index, ended in _timeline(completed):
+        request, reply = completed[index].request, completed[index].reply
         length = reply.prompt_tokens or 0
         messages = [{"tools": request.get("tools")}, *request["messages"], reply.message()]
         *keys, reply_key = _chained(messages)
@@ -87,12 +89,12 @@ def by_lengths(exchanges: Sequence[CompletedTurn]) -> list[int]:
     return reused
 
 
-def _timeline(exchanges: Sequence[CompletedTurn]) -> list[tuple[int, bool]]:
-    """Each exchange's index twice: as it is sent, and as it ends."""
+def _timeline(completed: Sequence[CompletedTurn]) -> list[tuple[int, bool]]:
+    """Each turn's index twice: as it is sent, and as it ends."""
     moments = [
         (moment, ended, index)
-        for index, exchange in enumerate(exchanges)
-        for moment, ended in ((exchange.reply.sent_at, False), (exchange.reply.ended_at, True))
+        for index, turn in enumerate(completed)
+        for moment, ended in ((turn.reply.sent_at, False), (turn.reply.ended_at, True))
     ]
     return [(index, ended) for _, ended, index in sorted(moments)]
 

@@ -11,13 +11,14 @@ from warmturn.workload.conversation import ConversationScript, Message
 
 
 class LoadGenerator:
-    """A failed turn ends its conversation, whose next prompt would need the reply."""
+    """Plays conversations. A failed turn ends its conversation, whose next prompt needs the
+    reply."""
 
     def __init__(
         self, client: Client, pause_scale: float, on_turn: Callable[["LoadGenerator"], None]
     ):
         self._client, self._pause_scale, self._on_turn = client, pause_scale, on_turn
-        self.exchanges: list[CompletedTurn] = []
+        self.completed: list[CompletedTurn] = []
         self.errors: Counter[str] = Counter()
 
     async def run(self, conversations: Sequence[ConversationScript], concurrency: int) -> None:
@@ -39,7 +40,7 @@ class LoadGenerator:
             request = {"messages": messages, "tools": turn.tools or None}
             try:
                 reply = await self._client.chat(request, conversation_id)
-                self.exchanges.append(CompletedTurn(request, reply, first=not history))
+                self.completed.append(CompletedTurn(request, reply, first=not history))
             except TurnError as error:
                 self.errors[str(error)] += 1
                 return

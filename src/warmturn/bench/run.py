@@ -28,7 +28,7 @@ async def run(
         duration_s = time.perf_counter() - start
         after = await client.counters()
         # The trial is not counted, but it did leave the template's first tokens in the cache.
-        if ideal := await work_out([trial, *load.exchanges], client):
+        if ideal := await work_out([trial, *load.completed], client):
             ideal = replace(ideal, reused=ideal.reused[1:])
     work = {
         name: count - before[name]

@@ -24,7 +24,7 @@ class TurnError(Exception):
 
 @dataclass
 class StreamedReply:
-    """What the server did not say is None. Times are `time.perf_counter`'s."""
+    """A reply and its timing, by `time.perf_counter`. What the server did not say is None."""
 
     sent_at: float
     first_token_at: float = 0.0

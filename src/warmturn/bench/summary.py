@@ -16,6 +16,8 @@ Percentiles = dict[str, float]
 
 @dataclass(frozen=True)
 class Summary:
+    """The figures of one run, as `--json` prints them."""
+
     model: str | None
     turns: int
     failed_turns: int
@@ -47,8 +49,8 @@ def summarise(
     work: Json,
 ) -> Summary:
     """`work` is how far the server's own counters moved."""
-    exchanges, failed = load.exchanges, load.errors.total()
-    replies = [exchange.reply for exchange in exchanges]
+    completed, failed = load.completed, load.errors.total()
+    replies = [turn.reply for turn in completed]
     prompt = _total(reply.prompt_tokens for reply in replies)
     # Some servers leave the field out when it is 0, so it is unknown only if it never comes.
     reports_hits = any(reply.cached_tokens is not None for reply in replies)
@@ -61,17 +63,17 @@ def summarise(
         least = prompt - sum(ideal.reused)
     firsts = laters = []
     if reports_hits and ideal:
-        firsts, laters = _hits(exchanges, ideal, first=True), _hits(exchanges, ideal, first=False)
+        firsts, laters = _hits(completed, ideal, first=True), _hits(completed, ideal, first=False)
     return Summary(
         model=model,
-        turns=len(exchanges),
+        turns=len(completed),
         failed_turns=failed,
-        unsent_turns=planned - len(exchanges) - failed,
+        unsent_turns=planned - len(completed) - failed,
         errors=dict(load.errors.most_common()),
         duration_s=duration_s,
-        turns_per_s=len(exchanges) / duration_s,
-        ttft_s=_ttft(exchanges),
-        later_ttft_s=_ttft([exchange for exchange in exchanges if not exchange.first]),
+        turns_per_s=len(completed) / duration_s,
+        ttft_s=_ttft(completed),
+        later_ttft_s=_ttft([turn for turn in completed if not turn.first]),
         # Reuse beyond the ideal in one turn must not hide a miss in another.
         cross_turn_hit_rate=_ratio(sum(map(min, laters)), sum(best for _, best in laters)),
         prompt_tokens=prompt,
@@ -81,24 +83,24 @@ def summarise(
         idle_prefill_tokens=work.get("idle_prefill_tokens"),
         ideal_prefill_tokens=least,
         prefill_over_ideal=_ratio(prefill, least),
-        ideal_basis=ideal.basis if ideal and exchanges else None,
+        ideal_basis=ideal.basis if ideal and completed else None,
         computed=dict(sum((Counter(reply.causes) for reply in replies), Counter[str]())),
         started_warm=bool(ideal and ideal.basis != "lengths")
         and sum(found - best for found, best in firsts) > 0,
     )
 
 
-def _hits(exchanges: Sequence[CompletedTurn], ideal: Ideal, first: bool) -> list[tuple[int, int]]:
+def _hits(completed: Sequence[CompletedTurn], ideal: Ideal, first: bool) -> list[tuple[int, int]]:
     """The tokens reused and the ideal, for first or later turns."""
     return [
-        (exchange.reply.cached_tokens or 0, best)
-        for exchange, best in zip(exchanges, ideal.reused, strict=True)
-        if exchange.first == first
+        (turn.reply.cached_tokens or 0, best)
+        for turn, best in zip(completed, ideal.reused, strict=True)
+        if turn.first == first
     ]
 
 
-def _ttft(exchanges: Sequence[CompletedTurn]) -> Percentiles | None:
-    waits = [each.reply.first_token_at - each.reply.sent_at for each in exchanges]
+def _ttft(completed: Sequence[CompletedTurn]) -> Percentiles | None:
+    waits = [each.reply.first_token_at - each.reply.sent_at for each in completed]
     names = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
     return {name: float(np.percentile(waits, p)) for name, p in names.items()} if waits else None
 

@@ -23,6 +23,8 @@ _MARKS = re.compile(MARK.format("([0-9]{1,9})"))
 
 @dataclass
 class Rendered:
+    """A rendered prompt, in which message boundaries are being marked."""
+
     messages: Sequence[Message]
     contents: Sequence[str]  # of each, as the text would have it
     text: str
@@ -41,7 +43,7 @@ class Rendered:
 
 
 def markup_before(messages: Sequence[Message], render: Render) -> dict[int, str]:
-    """By index, for each message whose content the template shows."""
+    """The template's markup before each message whose content it shows, by the message's index."""
     marked = [  # text beside calls would change their markup
         each if each.calls and not each.content.strip() else replace(each, content=MARK.format(i))
         for i, each in enumerate(messages)
@@ -54,7 +56,7 @@ def markup_before(messages: Sequence[Message], render: Render) -> dict[int, str]
 def find_boundaries(
     prompt: Rendered, markups: dict[int, str], render: Render, tokenizer: Tokenizer
 ) -> None:
-    """`render` need not list the tools."""
+    """Marks where each message begins in `prompt`. `render` need not list the tools."""
     question = [Message("user", "?")]
     asked, text = render(question, True), prompt.text
     generation = asked[len(commonprefix([asked, render(question, False)])) :]

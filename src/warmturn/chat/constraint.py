@@ -23,6 +23,8 @@ _LIMITS = LLParserLimits(max_items_in_row=5000, max_grammar_size=60_000)
 
 
 class Constraint:
+    """The state of one sequence within its grammar, which says what tokens may come next."""
+
     def __init__(self, matcher: LLMatcher, vocab_size: int, end_of_thought: list[int]):
         self._matcher, self._vocab_size, self._end_of_thought = matcher, vocab_size, end_of_thought
 
@@ -57,6 +59,8 @@ class Constraint:
 
 
 class Constraints:
+    """Compiles the grammars of forced tool calls and output formats, for one model."""
+
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax, vocab_size: int):
         self._tokenizer, self._syntax, self._vocab_size = tokenizer, syntax, vocab_size
 

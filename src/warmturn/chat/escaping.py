@@ -24,6 +24,8 @@ _BRACKETS = "<["
 
 
 class Escaper:
+    """Escapes control tokens in a client's text, so that they are tokenised as ordinary text."""
+
     def __init__(self, control_tokens: Collection[str], reply_markers: Iterable[str]):
         """The `reply_markers` are what a model writes itself, such as `<think>`. They keep their
         meaning in the text of an assistant's message."""
@@ -42,7 +44,7 @@ class Escaper:
         self._reply_markers = {self._text(marker): marker for marker in reply_markers if marker}
 
     def escape(self, value: Any) -> Any:
-        """Of text, or of JSON with its keys."""
+        """Escapes a text, or every string and key in a JSON value."""
         if isinstance(value, str):
             return self._text(value)
         if isinstance(value, Mapping):

@@ -107,7 +107,8 @@ def _merged(run: list[Message], separator: str = "\n\n") -> Message:
 
 
 def _without_system(messages: list[Message]) -> list[Message]:
-    """A user message of its own would make some templates drop the reasoning before it."""
+    """Folds system messages into the user's. A user message of their own would make some templates
+    drop the reasoning before it."""
     runs: list[list[Message]] = []
     for message in messages:
         if message.role in SYSTEM_ROLES:
@@ -190,7 +191,7 @@ def _numbered(messages: Iterable[Message], restarts: bool) -> Iterator[Message]:
 
 
 def _one_call_each(messages: Iterable[Message]) -> Iterator[Message]:
-    """Such templates also pass over any text beside a call."""
+    """Splits replies for a template that shows one call in a message, and no text beside it."""
     for message in messages:
         if message.content or not message.calls:
             yield replace(message, calls=())

@@ -10,7 +10,7 @@ from warmturn.chat.writer import CallBuilder
 
 @dataclass(frozen=True, eq=False)
 class CallFormat:
-    """A call is written as its head, its arguments and its tail."""
+    """How a model writes a tool call: a head, the arguments and a tail."""
 
     opener: str
     before: str  # the arguments, with NAME for the tool's name
@@ -80,6 +80,8 @@ CALL_FORMATS = (JSON_IN_TAGS, TAGGED, GEMMA, KIMI, BARE_JSON)
 
 @dataclass(frozen=True)
 class ThoughtFormat:
+    """The markers around a model's reasoning."""
+
     opener: str
     closer: str
     recurs: bool = False  # whether reasoning may begin again within the answer
@@ -93,14 +95,14 @@ THOUGHT_FORMATS = (
 
 @dataclass(frozen=True)
 class Syntax:
-    """The formats of one template."""
+    """How one template writes reasoning and tool calls."""
 
     calls: CallFormat
     thought: ThoughtFormat | None
 
     @property
     def reply_markers(self) -> tuple[str, ...]:
-        """Those that a reply has if its calls or reasoning were left in its text."""
+        """The markers that a reply has if its calls or reasoning were left in its text."""
         calls, thought = self.calls, self.thought
         around = (thought.opener, thought.closer) if thought else ()
         return (*calls.starts, *calls.ends, calls.quote, calls.after_number, *around)

@@ -16,7 +16,7 @@ _END_OF_VALUE = "\n</parameter>\n"
 
 
 def grammar(form: Form, syntax: Syntax, thinking: bool | None) -> str:
-    """`thinking` is as in `Prompt`."""
+    """The grammar that forces a reply into its form. `thinking` is as in `Prompt`."""
     if syntax is HARMONY:
         return _harmony(form, is_in_final=thinking is False)
     answers = ["calls"] if form.tools else []

@@ -44,7 +44,7 @@ def _ever_looser(tool: Tool) -> Iterator[Tool]:
 
 
 def _pruned(schema: Any, keeps: Callable[[str, Any], bool]) -> Any:
-    """With only the keywords that it keeps, at every depth."""
+    """Returns the schema with only the keywords that `keeps` accepts, at every depth."""
     if isinstance(schema, list):
         return [_pruned(each, keeps) for each in schema]
     if not isinstance(schema, dict):

@@ -23,7 +23,7 @@ _CODE_UNIT = re.compile("[0-9a-fA-F]{4}")
 
 
 def string_body(text: str) -> str:
-    """As it stands between the quotes of a JSON string."""
+    """Escapes a text as it would stand between the quotes of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
@@ -36,7 +36,7 @@ def load_loosely(text: str) -> Any:
 
 @dataclass
 class LooseJson:
-    """A parser of one value."""
+    """A streaming parser of one JSON value, which forgives the mistakes that models make."""
 
     scanner: Scanner
     raw_quote: str = ""  # Gemma's, between which nothing is escaped. A string may also have none.
@@ -60,7 +60,8 @@ class LooseJson:
             write(self._literal((yield from self.scanner.take_run(r"^,{}\[\]<\n")).strip()))
 
     def members(self, write: Write, depth: int = 0) -> Parsing[None]:
-        """Of an object whose opening brace has been taken. It writes neither brace."""
+        """Parses the rest of an object after its opening brace, and writes it without either
+        brace."""
 
         def member() -> Parsing[None]:
             key = yield from self.key()
@@ -70,7 +71,7 @@ class LooseJson:
         yield from self._listed("}", write, member)
 
     def key(self) -> Parsing[str]:
-        """Takes the colon after it too."""
+        """Parses a key, and the colon after it."""
         pieces: list[str] = []
         if quote := (yield from self.scanner.take(self.raw_quote, '"', "'")):
             yield from self._string(quote, pieces.append)

@@ -9,7 +9,8 @@ from warmturn.request import Output, Prompt
 
 
 def next_prompts(template: ChatTemplate, dialogue: Dialogue, output: Output) -> list[Prompt]:
-    """Each ends where the message after the reply begins."""
+    """The likely beginnings of the next prompt. Each ends where the message after the reply
+    begins."""
     history = [replace(message, breakpoints=()) for message in dialogue.messages]
     origin = history[-1].origin + 1
     reply = Message("assistant", output.text, output.reasoning, tuple(output.calls), origin=origin)

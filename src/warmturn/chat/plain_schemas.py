@@ -35,6 +35,8 @@ def with_note(schema: Json, label: str, shown: Any) -> Json:
 
 
 class _Rewriter:
+    """Expands a schema's references and unions, up to a limit on its size."""
+
     def __init__(self) -> None:
         self._room_characters = _MAX_EXPANDED_CHARACTERS
 
@@ -72,7 +74,7 @@ class _Rewriter:
 
 
 def _members(schema: Json, keyword: str) -> list[Any]:
-    """Takes them out of the schema."""
+    """Removes the members under that keyword from the schema, and returns them."""
     members = schema.pop(keyword, None)
     return members if isinstance(members, list) else []
 

@@ -9,8 +9,8 @@ from warmturn.dialogue import Call
 
 
 class ReplyParser:
-    """Drops nothing but the markers of what it reads, and the white space beside them. A call
-    that is malformed or cut off stays text."""
+    """Splits a reply into reasoning, text and tool calls. It drops only their markers and the white
+    space beside those. A call that is malformed or cut off stays text."""
 
     def __init__(
         self, syntax: Syntax, scanner: Scanner, writer: OutputWriter, thinking: bool | None

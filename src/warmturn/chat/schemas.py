@@ -24,6 +24,8 @@ _INTO_BODY = re.compile(r'"\$ref": "#(?!/(?:\$defs|definitions)/)(?=[/"])')
 
 @dataclass(frozen=True)
 class Shape:
+    """One set of arguments that a tool takes."""
+
     properties: dict[str, Json]  # each with the definitions that it may refer to
     required: list[str]
 

@@ -27,7 +27,8 @@ MAX_BREAKPOINTS = 4
 
 
 class ChatTemplate:
-    """A model's chat template, with what has been found out about it."""
+    """A model's chat template. It is probed once, so that dialogues can be fitted to what it
+    takes."""
 
     def __init__(self, tokenizer: Tokenizer, override: str | None = None):
         """`override` is a template, or the path of one."""
@@ -47,13 +48,14 @@ class ChatTemplate:
         self.stop_ids = list(tokenizer.special_ids_in(CALL)) if self._is_harmony else []
 
     def text(self, dialogue: Dialogue) -> str:
-        """As `Tokenizer.encode_prompt` takes it."""
+        """Renders a dialogue as text, in the form that `Tokenizer.encode_prompt` takes."""
         return self._apply(dialogue, *self._fit(dialogue))
 
     def render(
         self, dialogue: Dialogue, encode: Callable[[str], tuple[list[int], list[int]]] | None = None
     ) -> Prompt:
-        """`encode` stands in for the tokenizer's `encode_prompt`."""
+        """Renders and tokenises a dialogue, and finds the message boundaries that are worth a
+        checkpoint. `encode` stands in for the tokenizer's `encode_prompt`."""
         messages, tools = self._fit(dialogue)
         text = self._apply(dialogue, messages, tools)
         contents = [self._escaper.unescape(message.content).strip() for message in messages]
@@ -110,6 +112,7 @@ class ChatTemplate:
                     raise SetupError(f"{name} uses {token}, but there is no tokenizer_config.json")
 
     def _thinking(self, dialogue: Dialogue, text: str) -> bool | None:
+        """Whether the reply begins inside its reasoning, or None if that is up to the model."""
         if self._is_harmony:  # the model writes the header of each message
             return False if dialogue.continue_final_message else None
         thought, ending = self.syntax.thought, text[-64:].rstrip()
@@ -119,7 +122,8 @@ class ChatTemplate:
         return False if over else None
 
     def _breakpoints(self, dialogue: Dialogue, text: str) -> Iterator[tuple[int, Rank]]:
-        """Offsets in the text, each found by rendering a dialogue that departs there."""
+        """Yields the offsets in `text` of the client's cache breakpoints. Each is found by
+        rendering a dialogue that differs there."""
         messages, tools, mark = dialogue.messages, dialogue.tools, MARK.format("")
         marks = [(index, at) for index, each in enumerate(messages) for at in each.breakpoints]
         for index, at in marks[-MAX_BREAKPOINTS:]:
@@ -155,6 +159,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
+        """Runs the Jinja template itself."""
         if not self._source:
             raise RequestError("the model has no chat template; give one with --chat-template")
         try:

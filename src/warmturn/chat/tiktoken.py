@@ -23,6 +23,8 @@ _PATTERN = (
 
 
 class _Converter(TikTokenConverter):
+    """Converts a tiktoken vocabulary to a `tokenizers` tokenizer, without tiktoken."""
+
     @staticmethod
     def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
         """tiktoken's own reader would be a dependency, and keeps a copy by the file's path."""

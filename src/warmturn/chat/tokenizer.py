@@ -26,6 +26,8 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Tokenizer:
+    """A model's tokenizer, which keeps a client's text apart from the template's control tokens."""
+
     def __init__(self, source: Path | Files, max_tokens: float = math.inf):
         """Takes a model's folder, or another tokenizer's `files`. A very long text of more than
         `max_tokens` is refused, and never tokenised whole."""
@@ -46,7 +48,7 @@ class Tokenizer:
         self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in kinds else None
 
     def files(self) -> Files:
-        """All that it takes to make another like it."""
+        """The files from which an equal tokenizer can be made."""
         return {name: data.decode() for name, data in self._files.items()}
 
     def control_tokens(self, markup: str) -> set[str]:

@@ -15,7 +15,7 @@ NUMBERED_ID = "functions.{}:{}"  # Kimi's, of a tool's name and a call's number
 
 @dataclass(frozen=True)
 class Traits:
-    """Whatever a template lacks of these, `fitting.py` makes up for."""
+    """What a chat template supports. `fitting.py` makes up for whatever it lacks."""
 
     syntax: Syntax
     efforts: tuple[str, ...]

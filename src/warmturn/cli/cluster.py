@@ -96,8 +96,18 @@ def cluster(
     variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
     arguments = [source, "--served-model-name", model, "--threads", str(cpus), *given]
-    sizes = replicas, most, target_requests, cpus, gpus
-    spec = ReplicaSpec(arguments, *sizes, disk_dir, is_local, shutdown_timeout, variables)
+    spec = ReplicaSpec(
+        arguments,
+        replicas,
+        most,
+        target_requests,
+        cpus,
+        gpus,
+        disk_dir,
+        is_local,
+        shutdown_timeout,
+        variables,
+    )
     options = RouterOptions(access=access, browser_rules=rules, replica_key=key)
     try:
         if is_local:

@@ -72,6 +72,8 @@ class Outline:
 
 @dataclass(frozen=True)
 class Comparison:
+    """How a prompt differs from an earlier one of its conversation."""
+
     goes_on: bool = False  # it is the earlier one's next turn, so that one's state has served
     at: Divergence | None = None
     change: Change | None = None
@@ -103,7 +105,7 @@ class Comparison:
 def compare(
     old: Outline, line: Ids, awaits_tool: bool, new: Outline, prompt: Prompt, ids: Ids
 ) -> Comparison:
-    """`line` is the earlier prompt with its reply."""
+    """Compares a prompt with an earlier one. `line` is the earlier prompt with its reply."""
     token = common_prefix(line, ids)
     departs = token < min(old.settled, new.settled)
     if prompt.dialogue is None or not old.digests:

@@ -22,6 +22,8 @@ _Key = tuple[str | None, str | None, int | None]  # a salt, a name, and a messag
 
 @dataclass(eq=False)
 class Conversation:
+    """The identity that all the turns of one conversation share."""
+
     number: int
     salt: str | None
     name: str | None
@@ -40,6 +42,8 @@ class Tip:
 
 
 class Conversations:
+    """The latest turns of recent conversations, within a bound on their memory."""
+
     def __init__(self, remembered_ids: int = REMEMBERED_IDS):
         self._room_ids, self._numbers = remembered_ids, count(1)
         self._tips: OrderedDict[Tip, None] = OrderedDict()  # oldest first
@@ -86,7 +90,7 @@ class Conversations:
                 self._forget(next(iter(self._tips)))
 
     def named(self, salt: str | None, name: str) -> list[Tip]:
-        """Its latest branches, oldest first."""
+        """The latest branches of the conversation with that name, oldest first."""
         return list(self._index.get((salt, name, None), ()))
 
     def clear(self) -> None:
@@ -121,7 +125,7 @@ class Conversations:
 
 
 def _keys(tip: Tip) -> Iterator[_Key]:
-    """A later turn keeps the first messages, or if it trims them, the last."""
+    """The keys to index a tip by. A later turn keeps its first messages, or else its last."""
     salt, name, outline = tip.conversation.salt, tip.conversation.name, tip.outline
     spoken = [digest for digest in outline.digests if digest in outline.spoken]
     if name is not None:

@@ -13,6 +13,8 @@ PAGE_EVENTS = 1000  # the most in one answer
 
 
 class Feed:
+    """A bounded, numbered log of cache events. It is thread-safe."""
+
     def __init__(self, kept_keys: int = KEPT_KEYS):
         self.epoch = uuid.uuid4().hex  # numbers begin again with each
         self.with_tokens = False
@@ -32,7 +34,8 @@ class Feed:
             self._changed.notify_all()
 
     def read(self, start: int, most: int, wait_s: float | None = 0) -> tuple[int, list[Event]]:
-        """The events from a number on, after the number of the first: later, if some have gone."""
+        """Returns the number of the first event, and the events from `start` on. That number is not
+        `start` if the event with that number is not kept."""
         with self._changed:
             self._changed.wait_for(lambda: self.next != start, wait_s)
             oldest = self.next - len(self._events)

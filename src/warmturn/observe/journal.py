@@ -13,17 +13,22 @@ _NAME_CHARACTERS = 200
 
 @dataclass(frozen=True)
 class Viewer:
+    """Who is asking to see the journal."""
+
     salt: str | None = None
     confined: bool = False  # a tenant, who sees only the turns of that salt
 
 
 class Journal:
+    """The most recent turns. It is thread-safe."""
+
     def __init__(self, kept_turns: int = KEPT_TURNS):
         self._turns: deque[TurnRecord] = deque(maxlen=kept_turns)
         self._lock = threading.Lock()
 
     def add(self, turn: TurnRecord) -> None:
-        """All of its text may be a client's: vLLM makes a response's id from `X-Request-Id`."""
+        """Adds a turn, with its texts cut short. Even its id may be a client's text, since vLLM
+        makes that from `X-Request-Id`."""
         change = turn.change
         turn = replace(
             turn,
@@ -36,7 +41,8 @@ class Journal:
             self._turns.append(turn)
 
     def seen_by(self, viewer: Viewer) -> list[TurnRecord]:
-        """Oldest first. Turns of other salts, if the viewer sees them, lack the client's text."""
+        """The turns that a viewer may see, oldest first. Those of other salts lack the client's
+        text."""
         with self._lock:
             turns = list(self._turns)
         salt = _digest(viewer.salt)
@@ -54,7 +60,8 @@ def _digest(salt: str | None) -> str | None:
 
 
 def _without_text(turn: TurnRecord) -> TurnRecord:
-    """The name goes too: it is often a session's id, and may well be the salt itself."""
+    """Removes the excerpts and the name, which is often a session's id and may be the salt
+    itself."""
     if not (turn.name or turn.change):
         return turn
     return replace(turn, name=None, change=turn.change and replace(turn.change, excerpts=None))

@@ -44,6 +44,8 @@ Samples = Iterable[tuple[dict[str, str], float]]
 
 @dataclass(frozen=True)
 class MetricFamily:
+    """One counter or gauge, with a sample for each set of labels."""
+
     kind: Literal["counter", "gauge"]
     name: str
     meaning: str
@@ -67,6 +69,8 @@ class _Scrape:
 
 
 class Metrics:
+    """Accumulates turns, and renders the body of `/metrics`."""
+
     def __init__(self, model_name: str):
         self._model_name, self._registry = model_name, CollectorRegistry()
         self._lock, self._tally = threading.Lock(), Tally()

@@ -6,7 +6,7 @@ from warmturn.observe.turn import TurnRecord
 
 
 class Monitor:
-    """One thread may write to it while others read."""
+    """Passes each turn to the journal and the metrics. One thread may write while others read."""
 
     def __init__(self, model_name: str):
         self.model_name, self.journal, self.metrics = model_name, Journal(), Metrics(model_name)

@@ -16,6 +16,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 @dataclass(frozen=True)
 class Reason:
+    """The words for one reason why tokens were computed, and its remedy."""
+
     cause: str
     group: Group
     title: str

@@ -14,6 +14,8 @@ UNAVOIDABLE = ("new", "diverged", "last_token", "prompt_logprobs", "partial_bloc
 
 @dataclass
 class Tally:
+    """The tokens that some turns reused from each tier, and computed for each cause."""
+
     turns: int = 0
     output_tokens: int = 0
     rewritten_tokens: int = 0
@@ -49,7 +51,7 @@ class Tally:
 
     @property
     def hit_rate(self) -> float | None:
-        """None until some prompt has had a history."""
+        """The cross-turn hit rate, or None until some prompt has had a history."""
         return self.reused.total() / self.reusable_tokens if self.reusable_tokens else None
 
     def to_json(self) -> dict[str, Any]:

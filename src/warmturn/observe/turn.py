@@ -27,6 +27,8 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True)
 class TurnRecord:
+    """What is known of one prompt's turn once it has ended."""
+
     request_id: str  # the response's `id`; each prompt of one body has a turn with the same id
     conversation: int  # numbered by the server, and never shared between salts
     name: str | None  # that the client gave the conversation
@@ -44,7 +46,7 @@ class TurnRecord:
 
 
 class Observer(Protocol):
-    """Called on the engine's thread, so it must be quick."""
+    """Is told of turns and tokens on the engine's thread, so it must be quick."""
 
     def record(self, turn: TurnRecord) -> None:
         """Called before the client hears the end of its reply."""

@@ -27,10 +27,13 @@ _UNION_MEMBERS = ("str", "int", "float", "bool")  # as pydantic names them in a 
 
 
 class JsonObject(BaseModel):
+    """An object in a request. Unknown fields are kept, and a failed check is a `RequestError`."""
+
     model_config = ConfigDict(extra="allow")
 
     @classmethod
     def of(cls, value: Any, *path: str) -> Self:
+        """Validates a value. `path` leads to it, for the error's message."""
         try:
             return cls.model_validate(value)
         except ValidationError as error:
@@ -48,13 +51,15 @@ class JsonObject(BaseModel):
 
 
 class RequestBody(JsonObject):
+    """A whole request body. `UNSUPPORTED` lists the fields that its API must refuse."""
+
     UNSUPPORTED: ClassVar[Unsupported] = {}
 
     model: str | None = None
 
     @classmethod
     def load(cls, data: bytes) -> Json:
-        """Checks only the limits on its size."""
+        """Parses the JSON, and checks only the limits on its size."""
         given = limits.parse(data)
         for name, (limit, what) in _LONGEST.items():
             if isinstance(given.get(name), list):
@@ -63,12 +68,15 @@ class RequestBody(JsonObject):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        """Parses and validates a body."""
         body = cls.of(limits.check_finite(cls.load(data)))
         refuse_unsupported(body.model_extra, {**EVERYWHERE, **cls.UNSUPPORTED})
         return body
 
 
 class CacheHints(BaseModel):
+    """The `cache_hints` field, which says when a conversation is expected back."""
+
     model_config = ConfigDict(extra="forbid")
 
     finished: bool = False
@@ -81,18 +89,20 @@ class CacheHints(BaseModel):
 
 
 class CacheAwareBody(RequestBody):
-    """A body that says whose it is."""
+    """A body with the fields that address the cache."""
 
     cache_salt: str | None = None
     cache_hints: CacheHints | None = None
 
 
 class _CacheOptions(JsonObject):
+    """OpenAI's `prompt_cache_options`."""
+
     prewarm: bool | None = None
 
 
 class GenerationBody(CacheAwareBody):
-    """Every API takes the sampling options of OpenAI's, with vLLM's extras."""
+    """A body that asks for text. Every API takes OpenAI's sampling options, with vLLM's extras."""
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -122,7 +132,8 @@ class GenerationBody(CacheAwareBody):
     def requests(
         self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
     ) -> list[Request]:
-        """`context` is the most tokens in a prompt and its reply."""
+        """Renders the body as the engine's requests, one for each prompt. `context` is the most
+        tokens in a prompt and its reply."""
 
     def _sampling(self, **overrides: Any) -> Sampling:
         names = {field.name for field in fields(Sampling)} & type(self).model_fields.keys()

@@ -21,6 +21,8 @@ _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n*")
 
 
 class Part(JsonObject):
+    """One part of a message's content, in any API."""
+
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -32,6 +34,8 @@ Content = str | Items[Part] | None
 
 
 class _DocumentSource(JsonObject):
+    """The `source` of an Anthropic document."""
+
     type: str | None = None
     data: str | None = None
     content: Content = None
@@ -49,7 +53,7 @@ class _Document(JsonObject):
 
 
 def message(role: str, content: str | Sequence[Part] | None, where: str, **rest: Any) -> Message:
-    """Parts are joined by line breaks."""
+    """Makes a `Message` of the parts, joined by line breaks. `where` names it in errors."""
     parts = [Part(type="text", text=content)] if isinstance(content, str) else content or []
     texts = [(_text(p, role, where), p.cache_control or p.prompt_cache_breakpoint) for p in parts]
     if role in SYSTEM_ROLES and texts and (billing := _BILLING_LINE.match(texts[0][0])):
@@ -65,7 +69,7 @@ def message(role: str, content: str | Sequence[Part] | None, where: str, **rest:
 
 
 def arguments(given: Json | str | None) -> Json:
-    """Parsed, so that a call renders alike however a client has serialised it."""
+    """Parses a call's arguments, so that it renders alike however a client has serialised it."""
     if not isinstance(given, str):
         return given or {}
     try:
@@ -91,7 +95,7 @@ def _text(part: Part, role: str, where: str) -> str:
 
 
 def _document_text(part: Part, role: str, where: str) -> str | None:
-    """With its title, if it is text and has come with the request."""
+    """A document's title and text, or None unless it is text that came with the request."""
     given = part.model_extra or {}
     document = _Document.of(given.get("file") or given, where)
     source, text = document.source, None

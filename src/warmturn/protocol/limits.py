@@ -70,7 +70,7 @@ def check_finite(body: Json) -> Json:
 
 
 def _from_json(data: bytes) -> Any:
-    """Half of a surrogate pair, which is left when a client cuts a text, becomes U+FFFD."""
+    """Parses JSON. Half of a surrogate pair, left when a client cuts a text, becomes U+FFFD."""
     try:
         return from_json(data)
     except ValueError:
@@ -83,7 +83,7 @@ def _from_json(data: bytes) -> Any:
 
 
 def _check_structure(data: bytes) -> None:
-    """Done before parsing, which would hold up every other request until it was over."""
+    """Checks the depth and the counts without parsing, which would hold up every other request."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings

@@ -11,7 +11,8 @@ _LONGEST = 200
 
 
 def conversation_name(body: RequestBody, headers: Mapping[str, str]) -> str | None:
-    """The narrowest comes first: an agent's sub-agents share its session, but not its thread."""
+    """The most specific name that the request has. An agent's sub-agents share its session, for
+    example, but not its thread."""
     extra = body.model_extra or {}
     claude = (headers.get(f"x-claude-code-{kind}-id") for kind in ("session", "agent"))
     names = (
@@ -30,7 +31,7 @@ def conversation_name(body: RequestBody, headers: Mapping[str, str]) -> str | No
 
 
 def _in_metadata(extra: dict[str, object]) -> str | None:
-    """Where Claude Code's session is still found when a gateway has dropped its headers."""
+    """Finds Claude Code's session in the body, for when a gateway has dropped its headers."""
     with suppress(LookupError, TypeError, ValueError, RecursionError):
         return ascii(json.loads(extra["metadata"]["user_id"])["session_id"]).strip("'")  # type: ignore[index]
     return None

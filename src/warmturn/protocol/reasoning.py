@@ -8,13 +8,13 @@ from warmturn.protocol.unsupported import refuse_unsupported
 
 
 class Thinking(JsonObject):
-    """Anthropic's, which DeepSeek's and GLM's chat APIs have too."""
+    """Anthropic's `thinking` field, which DeepSeek's and GLM's chat APIs have too."""
 
     type: str
 
 
 class Reasoning(JsonObject):
-    """That of OpenAI's Responses, which OpenRouter's chat API has too."""
+    """The `reasoning` field of OpenAI's Responses, which OpenRouter's chat API has too."""
 
     effort: str | None = None
     enabled: bool | None = None
@@ -31,7 +31,7 @@ class TemplatedBody(RequestBody):
     reasoning_effort: str | None = None
 
     def _variables(self, effort: str | None = None, thinks_unasked: bool = True) -> Json:
-        """For the template. `effort` is any that the API has in a place of its own."""
+        """The chat template's variables. `effort` is for an API that has its own field for it."""
         reasoning = self.reasoning or Reasoning()
         unsupported = {"experimental": ({},), "max_tokens": (), "exclude": (False,)}
         refuse_unsupported(reasoning.model_extra, unsupported, "reasoning.")

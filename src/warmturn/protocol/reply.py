@@ -39,13 +39,16 @@ def status_of(error: RequestError) -> int:
 
 @dataclass(frozen=True)
 class ServedModel:
+    """What a response needs to know of the model."""
+
     model: str
     numerics_id: str
     tokenizer: Tokenizer
 
 
 class Reply(ABC, Generic[B]):
-    """Either whole or as events. An output's `index` counts choices across all the prompts."""
+    """Writes the engine's outputs in one API's format, either whole or as a stream's events. An
+    output's `index` counts choices across all the prompts."""
 
     ID_PREFIX: ClassVar[str]
     END: ClassVar[str] = ""  # of a stream
@@ -60,17 +63,20 @@ class Reply(ABC, Generic[B]):
         return cls.ID_PREFIX + uuid.uuid4().hex
 
     @abstractmethod
-    def whole(self, outputs: list[Output]) -> Json: ...
+    def whole(self, outputs: list[Output]) -> Json:
+        """The response without streaming, from one finished output for each choice."""
 
     @abstractmethod
-    def opening(self) -> Iterator[Json]: ...
+    def opening(self) -> Iterator[Json]:
+        """The events that begin a stream."""
 
     @abstractmethod
-    def events(self, output: Output) -> Iterator[Json]: ...
+    def events(self, output: Output) -> Iterator[Json]:
+        """The events for one output."""
 
     @abstractmethod
     def keep_alive(self) -> Iterator[Json]:
-        """Events that add nothing. A comment would do, but that some clients give up on those."""
+        """Events that add nothing. Some clients give up on a stream that sends only comments."""
 
     def _tool(self, name: str) -> Tool:
         form = self._requests[0].form
@@ -113,7 +119,8 @@ class CustomInput:
         self.text = ""  # so far
 
     def more(self, arguments: str, call: Call | None) -> str:
-        """Takes a delta's arguments, and the call if that has completed it."""
+        """Returns the new text in a delta's arguments. `call` is given once the call is
+        complete."""
         self._unread += arguments
         if not self._is_in_string and self._unread.startswith(self._OPENING):
             self._is_in_string, self._unread = True, self._unread[len(self._OPENING) :]

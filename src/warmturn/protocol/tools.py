@@ -19,7 +19,8 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 
 
 class ToolSpec(JsonObject):
-    """OpenAI's chat API nests under `function` or `custom` what the others have at the top."""
+    """A tool's definition in any API. OpenAI's chat API nests under `function` or `custom` what the
+    others have at the top."""
 
     type: str | None = None
     name: str | None = None
@@ -38,7 +39,8 @@ class ToolSpec(JsonObject):
 
 
 def read_tools(specs: Sequence[ToolSpec] | None) -> tuple[Tool, ...]:
-    """Hosted tools are skipped. If one of them was to find deferred tools, none is deferred."""
+    """Converts the definitions, and skips hosted tools. If one of those was to find deferred tools,
+    no tool is deferred."""
     specs = specs or []
     hosted_search = any(
         (spec.type or "").startswith("tool_search") and spec.execution != "client" for spec in specs
@@ -59,7 +61,8 @@ def form(
     parallel: bool | None,
     schema: Json | None,
 ) -> Form:
-    """`mode` is auto, none or required; `names`, if given, are the only tools to choose from."""
+    """Makes the `Form` that a reply must have. `mode` is auto, none or required. `names`, if given,
+    are the only tools to choose from."""
     if mode not in ("auto", "none", "required"):
         raise unsupported_error("tool_choice", repr(mode))
     if names is not None:
@@ -76,7 +79,7 @@ def form(
 
 
 class ToolChoice(JsonObject):
-    """OpenAI's, in its nested shape or its flat one."""
+    """OpenAI's `tool_choice` object, in its nested shape or its flat one."""
 
     type: str | None = None
     name: str | None = None
@@ -111,7 +114,7 @@ def openai_form(
 
 
 def read_schema(given: Json | None, param: str) -> Json | None:
-    """Of an output format."""
+    """The JSON schema that an output format asks for, or None for plain text."""
     kind = (given or {}).get("type", "text")
     if not given or kind == "text":
         return None

@@ -58,7 +58,7 @@ EVERYWHERE: Unsupported = {**_OPENAI, **_VLLM, **_SGLANG, **_LLAMA_CPP, **_OLLAM
 def refuse_unsupported(
     given: Mapping[str, Any] | None, fields: Unsupported, path: str = ""
 ) -> None:
-    """`path` leads to the object, and ends with a dot."""
+    """Raises if `given` has a refused field. `path` leads to the object, and ends with a dot."""
     for name, value in (given or {}).items():
         if name in fields and value is not None and value not in fields[name]:
             raise unsupported_error(path + name)

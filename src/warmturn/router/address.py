@@ -1,4 +1,4 @@
-"""A replica as the command line names it."""
+"""A replica's address, as the command line gives it."""
 
 import asyncio
 import socket
@@ -13,6 +13,8 @@ ROLES = ("both", "prefill", "decode")
 
 @dataclass(frozen=True)
 class ReplicaAddress:
+    """Where a replica listens, its role, and where it publishes vLLM's KV events."""
+
     scheme: str
     host: str
     port: int
@@ -43,8 +45,11 @@ class ReplicaAddress:
             raise SetupError(f"a role must be one of {', '.join(ROLES)}, not {role!r}")
         path = parts.path.rstrip("/").removesuffix("/v1")
         port = port or (443 if parts.scheme == "https" else 80)
-        where = parts.scheme, parts.hostname, port, path
-        return cls(*where, role, text.startswith("dns+"), *map(options.get, ("events", "replay")))
+        is_name = text.startswith("dns+")
+        events = options.get("events")
+        return cls(
+            parts.scheme, parts.hostname, port, path, role, is_name, events, options.get("replay")
+        )
 
     @property
     def url(self) -> str:
@@ -54,6 +59,7 @@ class ReplicaAddress:
         return f"tcp://{self._host}:{given}" if given.isdecimal() else given
 
     async def resolve(self) -> list[Self]:
+        """Returns one address for each host that a DNS name stands for."""
         found = await asyncio.to_thread(socket.getaddrinfo, self.host, self.port)
         # A host with both kinds of address is one replica.
         found = [each for each in found if each[0] == socket.AF_INET] or found

@@ -12,25 +12,28 @@ _REMEMBERED = 1 << 16
 
 
 class AffinityTable(Generic[T]):
+    """Maps a conversation's last prompt to its home, which is the replica that it was sent to."""
+
     def __init__(self) -> None:
         self._homes = FIFOCache[bytes, T](_REMEMBERED)  # By the digest of the settled tokens.
         # By a page's digest, a bit for each offset in the next page at which a prompt has settled.
         self._ends = FIFOCache[bytes, int](_REMEMBERED)
 
-    def put(self, line: TokenKeys, settled: int, home: T) -> None:
-        page = line.digest(settled - settled % KEY_TOKENS)
+    def put(self, keys: TokenKeys, settled: int, home: T) -> None:
+        """Records the home of a prompt, of which the next turn will repeat `settled` tokens."""
+        page = keys.digest(settled - settled % KEY_TOKENS)
         self._ends[page] = self._ends.get(page, 0) | 1 << settled % KEY_TOKENS
-        self._homes[line.digest(settled)] = home
+        self._homes[keys.digest(settled)] = home
 
-    def take(self, line: TokenKeys) -> tuple[T | None, int]:
-        """Of the longest prompt that it goes on from, with that one's length. Only once: a second
-        that goes on from there is a branch."""
-        length = len(line.ids)
+    def take(self, keys: TokenKeys) -> tuple[T | None, int]:
+        """Removes the longest prompt that this one continues, and returns its home and its length.
+        A second prompt that continues the same one is a fork, and has no home."""
+        length = len(keys.ids)
         for start in range(length - length % KEY_TOKENS, -1, -KEY_TOKENS):
-            if (page := line.digest(start)) not in self._ends:
+            if (page := keys.digest(start)) not in self._ends:
                 continue
             bits = self._ends[page]
             for end in range(min(length, start + bits.bit_length() - 1), max(0, start - 1), -1):
-                if bits >> end - start & 1 and (home := self._homes.pop(line.digest(end), None)):
+                if bits >> end - start & 1 and (home := self._homes.pop(keys.digest(end), None)):
                     return home, end
         return None, 0

@@ -17,7 +17,7 @@ from warmturn.protocol.messages.body import MessagesBody
 from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.router.address import ReplicaAddress
 from warmturn.router.prompts import RoutedPrompt
-from warmturn.router.relay import Relay, forwarded, target
+from warmturn.router.relay import Relay, upstream_headers, upstream_url
 from warmturn.router.replica import Replica
 from warmturn.router.router import RequestRouter
 from warmturn.server import inspection
@@ -33,23 +33,25 @@ BODIES: dict[str, type[GenerationBody]] = {
     "/v1/responses": ResponsesBody,
 }
 _BROADCAST_S = 60
-_GLANCED_BYTES = 256 << 10  # in about a millisecond
+_PARSED_ON_LOOP_BYTES = 256 << 10  # This takes about a millisecond.
 
 
 class _ReplicaBody(JsonObject):
+    """The body of a request that adds or removes a replica."""
+
     url: str
     role: str = "both"
 
 
 def create_app(router: RequestRouter, populate: Callable[[], object]) -> FastAPI:
-    """`populate` gives it its first replicas, once it has started."""
+    """Makes the router's app. `populate` adds the first replicas, once the router has started."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         router.start()
         populate()
         try:
-            await router.get_ready()
+            await router.wait_until_ready()
             for refusal in router.replicas.refusals():
                 raise refusal
             yield
@@ -57,8 +59,8 @@ def create_app(router: RequestRouter, populate: Callable[[], object]) -> FastAPI
             await router.close()
 
     app, access = FastAPI(openapi_url=None, lifespan=lifespan), router.options.access
-    app.include_router(_inference(router), dependencies=[Depends(access.check_user)])
-    app.include_router(_operation(router), dependencies=[Depends(access.check_explainer)])
+    app.include_router(_inference_routes(router), dependencies=[Depends(access.check_user)])
+    app.include_router(_operator_routes(router), dependencies=[Depends(access.check_explainer)])
     handle_errors(app)
     handle_shutdown(app)
     guard_against_browsers(app, router.options.browser_rules)
@@ -73,12 +75,12 @@ def create_app(router: RequestRouter, populate: Callable[[], object]) -> FastAPI
     return app
 
 
-def _inference(router: RequestRouter) -> APIRouter:
+def _inference_routes(router: RequestRouter) -> APIRouter:
     routes = APIRouter()
 
     async def relay(request: Request, read: Callable[[bytes], Awaitable[RoutedPrompt]]) -> Response:
         data = await read_body(request)
-        if router.in_flight >= router.options.max_queued_requests:
+        if router.running >= router.options.max_queued_requests:
             raise RequestError("the queue is full (--max-queued-requests)", code="queue_full")
         return Relay(router, request, data, await read(data))
 
@@ -86,9 +88,9 @@ def _inference(router: RequestRouter) -> APIRouter:
         kind = BODIES[request.scope["route"].path]
 
         def read(data: bytes) -> RoutedPrompt:
-            return router.reader.glance(kind, data, request)
+            return router.reader.parse(kind, data, request)
 
-        return await relay(request, lambda data: parse_in_pool(read, data, _GLANCED_BYTES))
+        return await relay(request, lambda data: parse_in_pool(read, data, _PARSED_ON_LOOP_BYTES))
 
     for path in BODIES:
         routes.post(path)(generate)
@@ -106,18 +108,15 @@ def _inference(router: RequestRouter) -> APIRouter:
         steps = request.path_params.get("path", "").split("/")
         if ".." in steps:
             raise RequestError("Not Found", code="not_found")
-        reading = RoutedPrompt(
-            stored_id=steps[1] if steps[0] == "responses" and steps[1:] else None
-        )
-        if reading.stored_id and request.method == "DELETE":
-            with suppress(RequestError):
-                router.reader.responses.delete(router.options.access.salt(request), steps[1])
-        return await relay(request, lambda _: asyncio.sleep(0, reading))
+        prompt = RoutedPrompt(stored_id=steps[1] if steps[0] == "responses" and steps[1:] else None)
+        if prompt.stored_id and request.method == "DELETE":
+            router.reader.delete_response(request, prompt.stored_id)
+        return await relay(request, lambda _: asyncio.sleep(0, prompt))
 
     return routes
 
 
-def _operation(router: RequestRouter) -> APIRouter:
+def _operator_routes(router: RequestRouter) -> APIRouter:
     routes, options = APIRouter(dependencies=[Depends(router.recorder.catch_up)]), router.options
     access = options.access
     routes.include_router(inspection.routes(router.monitor, router.status, access))
@@ -131,9 +130,7 @@ def _operation(router: RequestRouter) -> APIRouter:
     async def reset_prefix_cache(request: Request) -> Response:
         status, body = max(await _broadcast(router, request), key=lambda each: each[0])
         if status == 200:
-            router.recorder.reset()
-            for replica in router.replicas.all.values():
-                replica.guessed.clear("device")
+            router.note_cache_reset()
         return JSONResponse(body, status)
 
     @routes.get("/replicas", dependencies=operator)
@@ -141,8 +138,9 @@ def _operation(router: RequestRouter) -> APIRouter:
         return JSONResponse({"replicas": (await router.status())["replicas"]})
 
     async def address(request: Request) -> ReplicaAddress:
-        """Whoever adds a replica gets others' prompts. No web page can send JSON here."""
-        if not (options.is_open or options.access.admin_key):
+        """Reads the replica that a request names. Whoever adds a replica gets other users' prompts,
+        so the body must be typed as JSON, which no web page can send here."""
+        if not (options.is_open or access.admin_key):
             raise RequestError("changing the replicas needs --admin-key", code="invalid_api_key")
         if not request.headers.get("content-type", "").startswith("application/json"):
             raise RequestError("the content type must be application/json")
@@ -155,7 +153,7 @@ def _operation(router: RequestRouter) -> APIRouter:
     @routes.post("/replicas", dependencies=admin)
     async def add(request: Request) -> Response:
         router.replicas.add(await address(request))
-        await router.get_ready()
+        await router.wait_until_ready()
         return await replicas()
 
     @routes.post("/replicas/remove", dependencies=admin)
@@ -168,12 +166,13 @@ def _operation(router: RequestRouter) -> APIRouter:
 
 
 async def _broadcast(router: RequestRouter, request: Request) -> list[tuple[int, dict[str, Any]]]:
-    data, headers = await read_body(request), forwarded(router, request)
+    """Sends the request to every replica that is up, and returns each status and body."""
+    data, headers = await read_body(request), upstream_headers(router, request)
 
-    async def ask(replica: Replica) -> tuple[int, dict[str, Any]]:
+    async def post(replica: Replica) -> tuple[int, dict[str, Any]]:
         try:
             sent = router.client.post(
-                target(replica, request), data=data, headers=headers, allow_redirects=False
+                upstream_url(replica, request), data=data, headers=headers, allow_redirects=False
             )
             async with asyncio.timeout(_BROADCAST_S), sent as response:
                 with suppress(RequestError):
@@ -182,6 +181,6 @@ async def _broadcast(router: RequestRouter, request: Request) -> list[tuple[int,
         except (aiohttp.ClientError, TimeoutError):
             return 503, {"error": {"message": "a replica did not answer", "code": "unavailable"}}
 
-    if not (replicas := [each for each in router.replicas.all.values() if not each.fault]):
+    if not (replicas := [each for each in router.replicas if not each.fault]):
         raise RequestError("no replica is available", code="unavailable")
-    return await asyncio.gather(*map(ask, replicas))
+    return await asyncio.gather(*map(post, replicas))

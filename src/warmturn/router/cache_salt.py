@@ -12,7 +12,7 @@ from warmturn.dialogue import Json
 from warmturn.errors import SetupError
 from warmturn.protocol import limits
 
-_MAKES = ("vllm", "sglang")  # the servers that are known to accept `cache_salt`
+_SOFTWARE = ("vllm", "sglang")  # the servers that are known to accept `cache_salt`
 _OPENAI_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 # These routes never touch the prefix cache, so they need no salt.
 UNCACHED_ROUTES = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
@@ -22,14 +22,14 @@ class NoSaltError(SetupError):
     """A replica is not known to accept `cache_salt`, so tenants would share its prefix cache."""
 
 
-def salted_routes(make: str | None, openapi: Json) -> frozenset[str]:
+def salted_routes(software: str | None, openapi: Json) -> frozenset[str]:
     """The routes on which a replica accepts `cache_salt`. Raises `NoSaltError` if there are none.
 
-    `make` is the server's software, such as "vllm", and `openapi` is its `/openapi.json`. Support
+    `software` is the server's, such as "vllm", and `openapi` is its `/openapi.json`. Support
     varies by version, and a server silently ignores a field that it does not know. So where
-    `openapi` describes a route, that overrides what is assumed from `make`.
+    `openapi` describes a route, that overrides what is assumed from `software`.
     """
-    routes = set(_OPENAI_ROUTES if make in _MAKES else ())
+    routes = set(_OPENAI_ROUTES if software in _SOFTWARE else ())
     for route in (*_OPENAI_ROUTES, "/v1/messages"):
         with suppress(LookupError, TypeError, AttributeError):
             schema = openapi["paths"][route]["post"]["requestBody"]["content"]["application/json"]

@@ -1,4 +1,4 @@
-"""Why a routed prompt's tokens were computed: as its replica says, or else by inference."""
+"""Makes the cache report of a routed request: its replica's own, or else one that is inferred."""
 
 import math
 from collections import OrderedDict
@@ -11,25 +11,31 @@ from warmturn.cache.keys import KEY_TOKENS, TokenKeys
 from warmturn.cache.report import Report, in_fleet
 from warmturn.router.response_parser import ResponseParser
 
-_ENOUGH_COUNTS = 4  # distinct ones, from which a server's block is taken to show
-_MOST_LABELS = 64  # tiers and causes, each of which is a series of the metrics for good
+_ENOUGH_COUNTS = 4  # So many distinct counts of cached tokens reveal a server's block size.
+_MOST_LABELS = 64  # Each tier or cause that a replica names adds a series to the metrics.
 
 _Label = Annotated[str, msgspec.Meta(max_length=64)]
 _Counts = dict[_Label, Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
 
 
 class _ReplicaReport(msgspec.Struct):
+    """The `cache_report` in a replica's response, as far as the router trusts it."""
+
     reused: _Counts
     computed: _Counts
     exact: bool = True
 
 
 class _SeenPage(NamedTuple):
+    """A page of a prompt that has been served."""
+
     since_s: float
     scale: float  # the server's tokens, for each of the router's
 
 
 class CauseTracker:
+    """Remembers which pages have been served, so that it can tell a cache miss from new tokens."""
+
     def __init__(self, most_keys: int):
         self._most_keys = most_keys
         self._sent: OrderedDict[bytes, _SeenPage] = OrderedDict()  # by the digest of a page
@@ -37,24 +43,29 @@ class CauseTracker:
         self._labels: set[str] = set()
 
     def report(
-        self, line: TokenKeys, tap: ResponseParser, elsewhere: int, times_s: tuple[float, float]
+        self,
+        keys: TokenKeys,
+        response: ResponseParser,
+        other_resume: int,
+        arrived_s: float,
+        ended_s: float,
     ) -> Report:
-        """In the server's tokens. History that has changed is still `new`. Another replica could
-        have resumed at `elsewhere`."""
-        length, known = tap.prompt_tokens or len(line.ids), 0
-        for pages, digest in enumerate(line.chain(), 1):
-            if not (sent := self._sent.get(digest)) or sent.since_s > times_s[0]:
+        """Says why a prompt's tokens were computed, counted as the replica counts them. History
+        that has changed counts as `new`. Another replica could have resumed at `other_resume`."""
+        length, known = response.prompt_tokens or len(keys.ids), 0
+        for pages, digest in enumerate(keys.chain(), 1):
+            if not (sent := self._sent.get(digest)) or sent.since_s > arrived_s:
                 break
             known = min(length - 1, int(pages * KEY_TOKENS * sent.scale))
-        sent = _SeenPage(times_s[1], length / len(line.ids))
-        for digest in reversed(line.chain()):
+        sent = _SeenPage(ended_s, length / len(keys.ids))
+        for digest in reversed(keys.chain()):
             self._sent[digest] = self._sent.pop(digest, sent)
         while len(self._sent) > self._most_keys:
             self._sent.popitem(last=False)
-        elsewhere = min(known, int(elsewhere * sent.scale))
-        if (told := _told(tap)) and self._takes_labels_of(told):
-            return in_fleet(told, elsewhere, known)
-        return self._inferred(tap, length, elsewhere, known)
+        other_resume = min(known, int(other_resume * sent.scale))
+        if (reported := _reported(response)) and self._takes_labels_of(reported):
+            return in_fleet(reported, other_resume, known)
+        return self._inferred(response, length, other_resume, known)
 
     def clear(self) -> None:
         self._sent.clear()
@@ -65,24 +76,29 @@ class CauseTracker:
             self._labels = labels
         return fits
 
-    def _inferred(self, tap: ResponseParser, length: int, elsewhere: int, known: int) -> Report:
-        """Some servers give no count when it is 0, so only the lack of any shows that."""
-        counts, cached = self._counts, min(tap.cached_tokens or 0, length)
-        if tap.cached_tokens is not None:
+    def _inferred(
+        self, response: ResponseParser, length: int, other_resume: int, known: int
+    ) -> Report:
+        """Infers the causes from `usage`. Some servers omit a count of 0, so a replica is taken not
+        to report its hits only if it has never given a count."""
+        counts, cached = self._counts, min(response.cached_tokens or 0, length)
+        if response.cached_tokens is not None:
             counts.add(cached if len(counts) < _ENOUGH_COUNTS else math.gcd(cached, *counts))
         block = math.gcd(*counts) if len(counts) >= _ENOUGH_COUNTS else 0
         missed, computed = max(0, known - cached), {}
-        if tap.cached_tokens is None and not (counts and tap.prompt_tokens):
+        if response.cached_tokens is None and not (counts and response.prompt_tokens):
             computed = {"unreported": missed}
         elif missed < max(block, KEY_TOKENS):
             computed = {"partial_block": missed}
         computed["new"] = length - cached - sum(computed.values())
-        return in_fleet(Report({"cache": cached}, computed, is_inferred=True), elsewhere, known)
+        return in_fleet(Report({"cache": cached}, computed, is_inferred=True), other_resume, known)
 
 
-def _told(tap: ResponseParser) -> Report | None:
+def _reported(response: ResponseParser) -> Report | None:
     with suppress(msgspec.ValidationError):
-        told = msgspec.convert(tap.report, _ReplicaReport)
-        told.computed["new"] = told.computed.get("new", 0) + told.computed.pop("diverged", 0)
-        return Report(told.reused, told.computed, told.exact)
+        reported = msgspec.convert(response.report, _ReplicaReport)
+        reported.computed["new"] = reported.computed.get("new", 0) + reported.computed.pop(
+            "diverged", 0
+        )
+        return Report(reported.reused, reported.computed, reported.exact)
     return None

@@ -8,9 +8,10 @@ from warmturn.dialogue import Json
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaIdentity:
-    """What it has not said is None or empty, and agrees with anything."""
+    """A replica's software, model and numerics. A field that it has not reported is None or empty,
+    and agrees with any value."""
 
-    make: str | None = None  # such as warmturn, vllm or sglang
+    software: str | None = None  # such as warmturn, vllm or sglang
     names: frozenset[str] = frozenset()  # that it answers to
     root: str | None = None  # where vLLM and SGLang loaded the model from
     # Only warmturn tells of the rest.
@@ -23,9 +24,9 @@ class ReplicaIdentity:
 
     @classmethod
     def of_warmturn(cls, body: Json, operator_key: str | None) -> Self:
-        """Takes what `/identity` gave."""
+        """Reads a response of `/identity`."""
         return cls(
-            make="warmturn",
+            software="warmturn",
             names=frozenset([body["model"]]),
             epoch=body["epoch"],
             model_digest=body["model_digest"],
@@ -37,19 +38,20 @@ class ReplicaIdentity:
 
     @classmethod
     def of_models(cls, body: Json) -> Self:
-        """Takes what `/v1/models` gave. Any adapters come after the model itself."""
+        """Reads a response of `/v1/models`, in which any adapters come after the model itself."""
         listed = body["data"] if isinstance(body.get("data"), list) else []
         if not (cards := [each for each in listed if isinstance(each, dict) and each.get("id")]):
             return cls()
-        make, root = (cards[0].get(name) for name in ("owned_by", "root"))
+        software, root = (cards[0].get(name) for name in ("owned_by", "root"))
         return cls(
-            make=str(make).lower() if make else None,
+            software=str(software).lower() if software else None,
             names=frozenset(str(card["id"]) for card in cards),
             root=str(root) if root else None,
         )
 
     def difference(self, other: "ReplicaIdentity") -> str | None:
-        """How its model is not the other's, if that is known."""
+        """Describes how its model differs from the other's, or returns None if it is not known
+        to."""
         if self.names and other.names and self.names.isdisjoint(other.names):
             return f"it serves {min(self.names)!r}, and not {min(other.names)!r}"
         if self.model_digest and other.model_digest and self.model_digest != other.model_digest:

@@ -1,4 +1,4 @@
-"""What a replica holds, by the digests of its events, and where a prompt could resume there."""
+"""The router's index of what a replica has cached, and the search for a resume point in it."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,36 +12,41 @@ from warmturn.offload.cost import CostModel
 FULL, WINDOW, RECURRENT = StateClass
 
 TIERS = ("device", "host", "disk", "remote")  # nearest first
-KEY_BYTES = 250  # of memory, at most
+KEY_BYTES = 250  # The most memory that one key takes.
 _SHIFTS = {state_class: len(TIERS) * index for index, state_class in enumerate(StateClass)}
 
 
 class IndexKey(NamedTuple):
+    """Identifies a prefix in a `CacheIndex`."""
+
     digest: bytes
     end: int
-    parent: bytes  # of which 8 bytes count, and only if it ends inside a page
+    parent: bytes  # The digest of the last whole page. Only a key inside a page needs it.
 
     @classmethod
-    def at(cls, line: TokenKeys, end: int) -> "IndexKey":
-        return cls(line.digest(end), end, line.digest(end - end % KEY_TOKENS))
+    def at(cls, keys: TokenKeys, end: int) -> "IndexKey":
+        return cls(keys.digest(end), end, keys.digest(end - end % KEY_TOKENS))
 
 
 class CacheIndex:
-    """Beyond its bound it forgets what was least recently stored or routed to."""
+    """For each prefix, which classes of state one replica holds, and in which tiers.
+
+    Beyond `most_keys`, it forgets the keys that were least recently stored or routed to.
+    """
 
     def __init__(self, most_keys: int):
         self.most_keys = most_keys
         self.masks: OrderedDict[bytes, int] = OrderedDict()  # a bit for each class and tier
-        self.ends: dict[bytes, Counter[int]] = {}  # of those inside a page, by its parent
-        self._inside: dict[bytes, tuple[bytes, int]] = {}
+        self.ends: dict[bytes, Counter[int]] = {}  # Where keys end inside a page, by its parent.
+        self._partial: dict[bytes, tuple[bytes, int]] = {}
 
-    def add(self, state_class: StateClass, tier: str, keys: Sequence[IndexKey]) -> None:
+    def add(self, state_class: StateClass, tier: str, added: Sequence[IndexKey]) -> None:
         bit = _bit(state_class, tier)
-        for digest, end, parent in reversed(keys):  # so that a chain is forgotten from its end
+        for digest, end, parent in reversed(added):  # so that a chain is forgotten from its end
             self.masks[digest] = self.masks.pop(digest, 0) | bit
-            if end % KEY_TOKENS and digest not in self._inside:
+            if end % KEY_TOKENS and digest not in self._partial:
                 parent = parent[:8] if end > KEY_TOKENS else b""  # events leave out a salt's
-                self._inside[digest] = parent, end
+                self._partial[digest] = parent, end
                 self.ends.setdefault(parent, Counter())[end] += 1
         self.trim()
 
@@ -51,8 +56,8 @@ class CacheIndex:
     def clear(self, *tiers: str) -> None:
         self._unset(list(self.masks), sum(_bit(c, tier) for c in StateClass for tier in tiers))
 
-    def touch(self, line: TokenKeys) -> None:
-        for digest in reversed(list(takewhile(self.masks.__contains__, line.chain()))):
+    def touch(self, keys: TokenKeys) -> None:
+        for digest in reversed(list(takewhile(self.masks.__contains__, keys.chain()))):
             self.masks.move_to_end(digest)
 
     def trim(self) -> None:
@@ -62,8 +67,8 @@ class CacheIndex:
         for digest in digests:
             if mask := self.masks.get(digest, 0) & ~bits:
                 self.masks[digest] = mask
-            elif self.masks.pop(digest, 0) and digest in self._inside:
-                parent, end = self._inside.pop(digest)
+            elif self.masks.pop(digest, 0) and digest in self._partial:
+                parent, end = self._partial.pop(digest)
                 self.ends[parent] -= Counter([end])
                 if not self.ends[parent]:
                     del self.ends[parent]

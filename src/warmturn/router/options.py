@@ -8,6 +8,8 @@ from warmturn.server.browsers import BrowserRules
 
 @dataclass(frozen=True, kw_only=True)
 class RouterOptions:
+    """What `warmturn route` and `warmturn cluster` configure a router with."""
+
     access: Access = field(default_factory=Access, repr=False)
     browser_rules: BrowserRules = field(default_factory=BrowserRules)
     replica_key: str | None = field(default=None, repr=False)
@@ -22,5 +24,5 @@ class RouterOptions:
 
     @property
     def operator_key(self) -> str | None:
-        """That replicas are taken to want for their events."""
+        """The key with which the router asks replicas for their identity and their events."""
         return self.replica_key or self.access.operator_key

@@ -1,4 +1,4 @@
-"""Chooses a request's replica. The router, the Ray application and the planner all run this."""
+"""The routing policies. The router, the Ray application and the planner all run these."""
 
 import math
 import random
@@ -12,56 +12,69 @@ from cachetools import LRUCache
 
 R = TypeVar("R", bound=Hashable)
 
-SLACK_TOKENS = 512  # a queue is known only to about a step
-_CHANCE_TOKENS = 32  # that unrelated messages may begin alike
-_HALF_LIFE = 20  # of a replica's load, in requests for each replica
-_STARTS = 16  # of conversations, for each replica, over which a prefix's share is taken
+SLACK_TOKENS = 512  # A queue's length is known only to within about a step.
+_CHANCE_TOKENS = 32  # Unrelated prompts may share so many tokens by chance.
+_HALF_LIFE = 20  # A replica's measured load halves after so many requests per replica.
+_STARTS = 16  # A prefix's share is taken over so many new conversations per replica.
 _REMEMBERED_PREFIXES = 1 << 16
 
 
 class RoutingQuery(NamedTuple):
+    """What a routing policy knows of a prompt."""
+
     length: int
-    settled: int  # its conversation's next prompt will begin with that many of its tokens
-    key: Callable[[int], Hashable]  # of that many
+    settled: int  # The conversation's next prompt will begin with so many of these tokens.
+    key: Callable[[int], Hashable]  # Gives the key of a prefix of that length.
 
 
 @dataclass(frozen=True, slots=True)
 class Bid(Generic[R]):
+    """One replica's estimate of what a request would cost there."""
+
     replica: R
-    token_s: float  # of prefill
-    wait_s: float = 0.0  # behind the work that it has
-    resume: int = 0
-    load_s: float = 0.0  # to have all its state there on the device
-    history: int = 0  # of the prompt, that was its conversation's last one and was sent here
-    shared_s: float = 0.0  # of its wait, in which the start of its own prompt is computed
+    token_s: float  # The time to prefill one token.
+    wait_s: float = 0.0  # The time until the work that it already has is done.
+    resume: int = 0  # The position at which the prompt would resume.
+    load_s: float = 0.0  # The time to bring the state for that onto the device.
+    history: int = 0  # The length of the conversation's last prompt, if that was sent here.
+    shared_s: float = 0.0  # The part of `wait_s` that computes a prefix of this prompt.
 
     @property
     def queue_s(self) -> float:
-        """A copy of a prefix is made to draw its branches, so it must not keep them away."""
+        """The wait, less the time spent on this prompt's own prefix. A replica computes a popular
+        prefix in order to attract the prompts that share it, so that work must not repel them."""
         return self.wait_s - self.shared_s
 
     @property
     def saved(self) -> float:
-        """In tokens."""
+        """The tokens of prefill that the cache saves, less what loading costs in tokens."""
         return self.resume - self.load_s / self.token_s
 
     def own_s(self, length: int) -> float:
+        """The time to load and prefill a prompt of that length, without the wait."""
         return (length - self.saved) * self.token_s
 
 
 class RoutingPolicy(Protocol[R]):
-    def choose(self, ask: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]: ...
+    """Chooses one of the replicas' bids for a request."""
+
+    def choose(self, query: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]: ...
 
 
 class RoundRobinPolicy(Generic[R]):
+    """Takes the replicas in turn."""
+
     def __init__(self) -> None:
         self._turns = count()
 
-    def choose(self, ask: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]:
+    def choose(self, query: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]:
         return bids[next(self._turns) % len(bids)]
 
 
 class AffinityPolicy(Generic[R]):
+    """Cache-aware routing. A conversation stays with its history unless the queue there costs more
+    than a move. Cold prompts are balanced, and a popular prefix is copied to more replicas."""
+
     def __init__(self) -> None:
         self._random, self._turns = random.Random(0), count()
         self._loads: dict[R, float] = {}  # recent prompt tokens
@@ -69,28 +82,29 @@ class AffinityPolicy(Generic[R]):
         # By prefix, the settled length and the key of the last prompt that resumed from it.
         self._latest = LRUCache[Hashable, tuple[int, Hashable]](_REMEMBERED_PREFIXES)
 
-    def choose(self, ask: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]:
+    def choose(self, query: RoutingQuery, bids: Sequence[Bid[R]]) -> Bid[R]:
         best = max(bids, key=lambda bid: bid.saved)
-        chance = min(_CHANCE_TOKENS, ask.length - best.resume)
+        chance = min(_CHANCE_TOKENS, query.length - best.resume)
         held = [bid.resume for bid in bids if bid.resume >= best.resume - chance]
         homes = [bid for bid in bids if bid.saved >= best.saved - chance]
         if (home := max(homes, key=lambda bid: bid.history)).history:
-            chosen = min(bids, key=lambda bid: _cost_s(ask, bid, home))
+            chosen = min(bids, key=lambda bid: _cost_s(query, bid, home))
         elif best.resume <= chance:
             self._start(None, len(bids))
             chosen = self._lightest(self._two(bids))
-        elif len(held) < self._replicas_due(ask, min(held), len(bids)):
+        elif len(held) < self._replicas_due(query, min(held), len(bids)):
             chosen = self._lightest(bids)
         else:
             home = self._lightest(homes)
-            chosen = min(bids, key=lambda bid: _cost_s(ask, bid, home))
+            chosen = min(bids, key=lambda bid: _cost_s(query, bid, home))
         kept = 0.5 ** (1 / (_HALF_LIFE * len(bids)))
         self._loads = {bid.replica: kept * self._loads.get(bid.replica, 0) for bid in bids}
-        self._loads[chosen.replica] += ask.length
+        self._loads[chosen.replica] += query.length
         return chosen
 
     def _two(self, bids: Sequence[Bid[R]]) -> list[Bid[R]]:
-        """The lightest of all would draw every cold request until its load began to show."""
+        """Picks two bids. Always taking the lightest would send every cold request to one replica
+        until its load began to show."""
         first = next(self._turns)
         second = first + self._random.randrange(1, max(2, len(bids)))
         return [bids[first % len(bids)], bids[second % len(bids)]]
@@ -100,13 +114,13 @@ class AffinityPolicy(Generic[R]):
         ready = [bid for bid in bids if bid.queue_s <= least_s + SLACK_TOKENS * bid.token_s]
         return min(ready, key=lambda bid: self._loads.get(bid.replica, 0))
 
-    def _replicas_due(self, ask: RoutingQuery, resume: int, replicas: int) -> int:
-        """A prefix that conversations branch from is due its share of the replicas, as long as at
-        most every second branch pays for a copy."""
-        prefix = ask.key(resume)
+    def _replicas_due(self, query: RoutingQuery, resume: int, replicas: int) -> int:
+        """How many replicas should hold this prefix. It is due its share of the new conversations,
+        as long as at most every second one pays for a copy."""
+        prefix = query.key(resume)
         earlier = self._latest.get(prefix)
-        self._latest[prefix] = ask.settled, ask.key(ask.settled)
-        if not earlier or (earlier[0] <= ask.length and ask.key(earlier[0]) == earlier[1]):
+        self._latest[prefix] = query.settled, query.key(query.settled)
+        if not earlier or (earlier[0] <= query.length and query.key(earlier[0]) == earlier[1]):
             return 1
         self._start(prefix, replicas)
         branches = self._starts.count(prefix) + 1
@@ -118,14 +132,17 @@ class AffinityPolicy(Generic[R]):
             self._starts.popleft()
 
 
-def _cost_s(ask: RoutingQuery, bid: Bid[R], home: Bid[R]) -> float:
-    """The time to its first token. For a move, what it would recompute and the queue that it would
-    join count twice, since it also holds up others. A history that has been lost counts too: a
-    replica learns what to keep only from conversations that come back to it."""
+def _cost_s(query: RoutingQuery, bid: Bid[R], home: Bid[R]) -> float:
+    """Estimates the time to the first token, with a penalty for leaving `home`.
+
+    For a move, the recomputation and the new queue count twice, since it also holds up others.
+    History that `home` has evicted counts too: a replica learns what to keep only from
+    conversations that come back to it.
+    """
     at_stake = max(0, home.saved - bid.saved, home.history - bid.saved)
     slack_s = SLACK_TOKENS * max(bid.token_s, home.token_s)
     moving_s = 0 if bid is home else bid.queue_s + at_stake * bid.token_s + slack_s
-    return bid.queue_s + bid.own_s(ask.length) + moving_s
+    return bid.queue_s + bid.own_s(query.length) + moving_s
 
 
 def make_routing(name: str) -> RoutingPolicy[R]:

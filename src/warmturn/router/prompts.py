@@ -1,4 +1,4 @@
-"""Reads a body for its prompt. The replica gets the bytes as they came, come what may."""
+"""Finds the prompt in a request's body, in order to route it. The body is relayed unchanged."""
 
 import asyncio
 import hashlib
@@ -23,8 +23,8 @@ from warmturn.protocol.naming import conversation_name
 from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.protocol.responses.store import ResponseStore
 from warmturn.request import token_array
-from warmturn.router import recent_bodies
 from warmturn.router.policy import RoutingQuery
+from warmturn.router.recent_bodies import EarlierPrompt, RecentBodies, message_digests
 from warmturn.router.renderers import EstimatingRenderer, ExactRenderer
 from warmturn.server.access import Access
 from warmturn.workload import estimate
@@ -34,7 +34,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "reda
 
 @dataclass(frozen=True)
 class ParsedBody:
-    """A body that has only been parsed."""
+    """A request body that has been parsed as JSON, but not yet validated or rendered."""
 
     kind: type[GenerationBody]
     given: Json
@@ -44,31 +44,41 @@ class ParsedBody:
 
 @dataclass
 class RoutedPrompt:
-    """Its line is empty if nothing could be made of it. While it has a glance, its line is that of
-    any earlier body that it goes on from."""
+    """What the router knows of a request's prompt.
 
-    line: TokenKeys = field(default_factory=lambda: TokenKeys(np.empty(0, np.int32), None))
-    settled: int = 0
-    unread_tokens: int = 0  # by estimate
+    Until it is rendered, `parsed` is set, and `keys` are those of any earlier prompt that it
+    continues. `keys` has no tokens if the body could not be understood.
+    """
+
+    keys: TokenKeys = field(default_factory=lambda: TokenKeys(np.empty(0, np.int32), None))
+    settled: int = 0  # As in `RoutingQuery`.
+    unrendered_tokens: int = 0  # An estimate of those that `keys` lacks.
     is_stream: bool = False
-    stored_id: str | None = None  # of a response or an item, which only one replica has
-    glance: ParsedBody | None = None
+    stored_id: str | None = None  # A response or an item that only one replica has.
+    parsed: ParsedBody | None = None
     size_bytes: int = 0  # of the body
-    name: str | None = None
+    name: str | None = None  # The client's name for the conversation.
     body: GenerationBody | None = None
     dialogue: Dialogue | None = None
     renderer: EstimatingRenderer | ExactRenderer = field(default_factory=EstimatingRenderer)
 
     @property
     def length(self) -> int:
-        return len(self.line.ids) + self.unread_tokens
+        return len(self.keys.ids) + self.unrendered_tokens
 
     @property
-    def ask(self) -> RoutingQuery:
-        return RoutingQuery(len(self.line.ids), self.settled, self.line.digest)
+    def is_generation(self) -> bool:
+        """Whether the request has a prompt, as opposed to being relayed unread."""
+        return bool(self.parsed or self.body)
+
+    @property
+    def query(self) -> RoutingQuery:
+        return RoutingQuery(len(self.keys.ids), self.settled, self.keys.digest)
 
 
 class PromptReader:
+    """Turns bodies into `RoutedPrompt`s in two steps: `parse` is quick, and `render` is slow."""
+
     def __init__(self, access: Access, model: str | None, template: str | None, size_bytes: int):
         self._access, self._template, self._size_bytes = access, template, size_bytes
         self._renderer: EstimatingRenderer | ExactRenderer = EstimatingRenderer()
@@ -76,85 +86,94 @@ class PromptReader:
             self._renderer = ExactRenderer(Source(model).folder, template, size_bytes)
         self._is_given = self._is_current = model is not None
         self._learning = asyncio.Lock()
-        self.responses = ResponseStore(size_bytes, access.tenant_of)
-        self._sequels = recent_bodies.RecentBodies(size_bytes)
+        self._responses = ResponseStore(size_bytes, access.tenant_of)
+        self._recent = RecentBodies(size_bytes)
 
     @property
     def is_exact(self) -> bool:
         return isinstance(self._renderer, ExactRenderer)
 
-    async def learn(self, fetch: Callable[[], Awaitable[Json]]) -> None:
-        """Takes a replica's tokenizer, unless it has that of the replicas' model."""
+    async def fetch_tokenizer(self, fetch: Callable[[], Awaitable[Json]]) -> None:
+        """Takes a replica's tokenizer, unless it already has the one for the replicas' model."""
         async with self._learning:
             if not self._is_current:
-                given = await fetch(), self._template, self._size_bytes
-                self._renderer = await asyncio.to_thread(ExactRenderer.of_replica, *given)
+                files = await fetch()
+                self._renderer = await asyncio.to_thread(
+                    ExactRenderer.of_replica, files, self._template, self._size_bytes
+                )
                 self._is_current, self._is_given = True, False
-                self._sequels = recent_bodies.RecentBodies(self._size_bytes)
+                self._recent = RecentBodies(self._size_bytes)
 
     def forget_model(self) -> None:
-        """The replicas serve another. `--model` stands only until one of them gives its own."""
+        """Call when the replicas serve another model. `--model` then stands only until one of them
+        gives its tokenizer."""
         self._is_current, self._template = False, None
-        self._sequels = recent_bodies.RecentBodies(self._size_bytes)
+        self._recent = RecentBodies(self._size_bytes)
         if not self._is_given:
             self._renderer = EstimatingRenderer()
 
-    def glance(self, kind: type[GenerationBody], data: bytes, request: Request) -> RoutedPrompt:
-        """It refuses only what is beyond the limits, or is no tenant's."""
+    def parse(self, kind: type[GenerationBody], data: bytes, request: Request) -> RoutedPrompt:
+        """Parses a body. It refuses only one that exceeds a limit, or lacks its tenant's header."""
         given = kind.load(data)
         own = given.get("cache_salt")
         salt = self._access.salt(request, own if isinstance(own, str) else None)
-        glance = ParsedBody(kind, given, recent_bodies.digests(given, salt), request.headers)
-        earlier = self._sequels.take(glance.digests)
-        line, settled, known_bytes = earlier or (TokenKeys(np.empty(0, np.int32), salt), 0, 0)
+        parsed = ParsedBody(kind, given, message_digests(given, salt), request.headers)
+        earlier = self._recent.take(parsed.digests)
+        keys, settled, known_bytes = earlier or (TokenKeys(np.empty(0, np.int32), salt), 0, 0)
         return RoutedPrompt(
-            line,
+            keys,
             settled,
             max(0, len(data) - known_bytes) // estimate.TOKEN_BYTES,
             given.get("stream") is True,
             _stored_id(given) if kind is ResponsesBody else None,
-            glance,
+            parsed,
             len(data),
         )
 
-    def read(self, glanced: RoutedPrompt) -> RoutedPrompt:
-        if not (glance := glanced.glance):
-            return glanced
-        reading = replace(glanced, glance=None, unread_tokens=0, renderer=self._renderer)
+    def render(self, unrendered: RoutedPrompt) -> RoutedPrompt:
+        """Applies the chat template and tokenises, unless that has been done."""
+        if not (parsed := unrendered.parsed):
+            return unrendered
+        prompt = replace(unrendered, parsed=None, unrendered_tokens=0, renderer=self._renderer)
         for prepare in (dict, _without_media):
             with suppress(RequestError):
-                body = glance.kind.of(prepare(glance.given))
-                body.cache_salt = glanced.line.salt
-                ids, opening = self._ids(body, reading)
-                reading.line, reading.settled = (
+                body = parsed.kind.of(prepare(parsed.given))
+                body.cache_salt = unrendered.keys.salt
+                ids, opening = self._ids(body, prompt)
+                prompt.keys, prompt.settled = (
                     TokenKeys(ids, body.cache_salt),
                     max(0, len(ids) - opening),
                 )
-                reading.body, reading.name = body, conversation_name(body, glance.headers)
+                prompt.body, prompt.name = body, conversation_name(body, parsed.headers)
                 break
-        reading.line.chain()
-        for digest in glance.digests[-1:] if reading.body else ():
-            self._sequels.put(
-                digest,
-                recent_bodies.EarlierPrompt(reading.line, reading.settled, reading.size_bytes),
-            )
-        return reading
+        prompt.keys.chain()
+        if prompt.body and parsed.digests:
+            earlier = EarlierPrompt(prompt.keys, prompt.settled, prompt.size_bytes)
+            self._recent.put(parsed.digests[-1], earlier)
+        return prompt
 
-    def _ids(self, body: GenerationBody, reading: RoutedPrompt) -> tuple[Ids, int]:
+    def delete_response(self, request: Request, response_id: str) -> None:
+        """Deletes the router's copy of a stored response, if it has one."""
+        with suppress(RequestError):
+            self._responses.delete(self._access.salt(request), response_id)
+
+    def _ids(self, body: GenerationBody, prompt: RoutedPrompt) -> tuple[Ids, int]:
+        """Returns the token ids, and how many of them are the generation prompt."""
         if isinstance(body, CompletionBody):
-            prompt = body.prompts[0]
-            if isinstance(prompt, str):
-                return reading.renderer.text(prompt, body.add_special_tokens, body.cache_salt), 1
-            return token_array(prompt, 2**31, "prompt"), 0
+            given = body.prompts[0]
+            if isinstance(given, str):
+                return prompt.renderer.text(given, body.add_special_tokens, body.cache_salt), 1
+            return token_array(given, 2**31, "prompt"), 0
         if isinstance(body, ResponsesBody):
-            body.recall(self.responses)
+            body.recall(self._responses)
         assert isinstance(body, ChatBody | MessagesBody | ResponsesBody)
-        reading.dialogue = body.dialogue()
-        return reading.renderer.chat(reading.dialogue, body.cache_salt)
+        prompt.dialogue = body.dialogue()
+        return prompt.renderer.chat(prompt.dialogue, body.cache_salt)
 
 
 def _stored_id(given: Json) -> str | None:
-    """The replica that made the last item referred to has stored the earlier ones with it."""
+    """The response or item that a body refers to. The last item is enough, since the replica that
+    made it has stored the earlier ones too."""
 
     def is_reference(item: Json) -> bool:
         return item.get("type") == "item_reference" or not (item.get("type") or item.get("role"))
@@ -166,7 +185,7 @@ def _stored_id(given: Json) -> str | None:
 
 
 def _without_media(given: Json) -> Json:
-    """Each part that is not text becomes a word that stands for it."""
+    """Replaces each part that is not text with a digest of it."""
 
     def part(each: Any) -> Any:
         kind = each.get("type") if isinstance(each, dict) else "text"

@@ -25,7 +25,7 @@ from warmturn.router.app import create_app
 from warmturn.router.options import RouterOptions
 from warmturn.router.registry import DISCOVER_S
 from warmturn.router.router import RequestRouter
-from warmturn.router.watcher import PATIENCE_S
+from warmturn.router.watcher import TIMEOUT_S
 
 _STOP_S = 30  # beyond the drain, for a server to flush its stores
 _QUIET = {"enable_access_log": False}
@@ -41,7 +41,7 @@ main()
 
 @dataclass(frozen=True)
 class ReplicaSpec:
-    """Of the replicas."""
+    """How many replicas Ray runs, and with what options and resources."""
 
     arguments: Sequence[str]  # of `warmturn serve`
     least: int
@@ -55,8 +55,8 @@ class ReplicaSpec:
     variables: Mapping[str, str] = field(repr=False)
 
 
-class ReplicaActor:
-    """A `warmturn serve`, which the router reaches directly."""
+class ServerActor:
+    """A Ray actor that runs one `warmturn serve` process, which the router reaches directly."""
 
     def __init__(self, spec: ReplicaSpec):
         host = "127.0.0.1" if spec.is_local else ray.util.get_node_ip_address()
@@ -101,7 +101,7 @@ class ReplicaActor:
 
     async def _get(self, path: str) -> Any:
         async with (
-            asyncio.timeout(PATIENCE_S),
+            asyncio.timeout(TIMEOUT_S),
             aiohttp.request("GET", self._url + path, headers=self._headers) as response,
         ):
             if response.status != 200:  # aiohttp's own error holds the key, and Ray would log it.
@@ -119,7 +119,8 @@ class ReplicaActor:
 
 
 def replicas_needed(context: Any) -> tuple[float, dict[str, Any]]:
-    """Requests do not pass through Ray's handles, so it is told how busy the replicas are."""
+    """The autoscaling policy. Requests bypass Ray's handles, so it goes by the replicas' own
+    counts."""
     busy = (context.aggregated_metrics or {}).get("busy")
     return math.ceil(sum(busy.values())) if busy else context.target_num_replicas, {}
 
@@ -136,14 +137,14 @@ def application(spec: ReplicaSpec, options: RouterOptions) -> Any:
         graceful_shutdown_timeout_s=spec.shutdown_timeout_s + _STOP_S,
         logging_config=_QUIET,
         **count,
-    )(ReplicaActor)
+    )(ServerActor)
 
     def build() -> FastAPI:
         router, handle = RequestRouter(options), serve.get_deployment_handle("replica")
 
         async def discover() -> list[ReplicaAddress]:
             asked = handle.broadcast("url")
-            urls = await asked.results_async(timeout_s=PATIENCE_S, return_exceptions=True)
+            urls = await asked.results_async(timeout_s=TIMEOUT_S, return_exceptions=True)
             return [ReplicaAddress.parse(url) for url in urls if isinstance(url, str)]
 
         return create_app(router, lambda: router.replicas.follow("Ray", discover))

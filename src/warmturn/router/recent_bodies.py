@@ -1,4 +1,4 @@
-"""Recognises a body that goes on from an earlier one, without rendering either."""
+"""Recognises a request body that continues an earlier one, without rendering either."""
 
 import sys
 import threading
@@ -17,17 +17,19 @@ _SETTINGS = (
     *("reasoning", "reasoning_effort", "previous_response_id"),
     *("enable_thinking", "output_config", "context_management"),
 )
-_TOKEN_BYTES, _OWN_BYTES = 6, 1000  # of a line, with its digests
+_TOKEN_BYTES, _OWN_BYTES = 6, 1000  # of memory, for a `TokenKeys`
 
 
 class EarlierPrompt(NamedTuple):
-    line: TokenKeys
+    """The rendered prompt of an earlier body."""
+
+    keys: TokenKeys
     settled: int
     body_bytes: int
 
 
-def digests(given: Json, salt: str | None) -> list[int]:
-    """Of the body up to each of its messages."""
+def message_digests(given: Json, salt: str | None) -> list[int]:
+    """For each message, the digest of the body up to and including it."""
     messages, found = given.get("messages") or given.get("input"), []
     hasher = xxhash.xxh3_128(
         ascii(salt).encode() + msgspec.json.encode([*map(given.get, _SETTINGS)])
@@ -39,6 +41,8 @@ def digests(given: Json, salt: str | None) -> list[int]:
 
 
 class RecentBodies:
+    """The prompts of recent bodies, by the last of their `message_digests`. It is thread-safe."""
+
     def __init__(self, size_bytes: int):
         self._lock = threading.Lock()
         self._bodies = LRUCache[int, EarlierPrompt](size_bytes, _size_bytes)
@@ -56,4 +60,4 @@ class RecentBodies:
 
 
 def _size_bytes(earlier: EarlierPrompt) -> int:
-    return _OWN_BYTES + _TOKEN_BYTES * len(earlier.line.ids) + sys.getsizeof(earlier.line.salt)
+    return _OWN_BYTES + _TOKEN_BYTES * len(earlier.keys.ids) + sys.getsizeof(earlier.keys.salt)

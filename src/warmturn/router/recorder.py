@@ -1,4 +1,4 @@
-"""Reads and explains each turn once it is over, on a thread of its own, so that none waits."""
+"""Records each finished request for `/explain`, the metrics and the trace log."""
 
 import asyncio
 import logging
@@ -31,22 +31,26 @@ _PENDING_BYTES = 256 << 20  # of their bodies
 
 @dataclass(frozen=True)
 class FinishedRequest:
-    reading: RoutedPrompt
-    tap: ResponseParser
-    elsewhere: int  # that a replica which it was not sent to could have resumed at
+    """A relayed request whose response has ended."""
+
+    prompt: RoutedPrompt
+    response: ResponseParser
+    other_resume: int  # As in `InFlightRequest`.
     arrived_s: float
     first_token_s: float | None
     ended_s: float
 
     @property
     def outcome(self) -> Outcome:
-        stop = self.tap.stop
-        if self.tap.has_failed or not stop:
-            return "error" if self.tap.has_failed else "abort"
+        stop = self.response.stop
+        if self.response.has_failed or not stop:
+            return "error" if self.response.has_failed else "abort"
         return "length" if stop == "length" else "stop"
 
 
 class TurnRecorder:
+    """Renders and explains finished requests on a thread of its own, so that no response waits."""
+
     def __init__(
         self,
         reader: PromptReader,
@@ -62,9 +66,10 @@ class TurnRecorder:
         self._lock = Lock()
         self._pending = self._pending_bytes = self.skipped = 0
 
-    def add(self, ended: FinishedRequest, settle: Callable[[RoutedPrompt], None]) -> None:
-        """`settle` hears, on the event loop, all that is going to be read of its prompt."""
-        size_bytes = ended.reading.size_bytes
+    def add(self, finished: FinishedRequest, settle: Callable[[RoutedPrompt], None]) -> None:
+        """Queues a request, or skips it if too many are queued. Either way `settle` is called on
+        the event loop, with the prompt as far as it will ever be rendered."""
+        size_bytes = finished.prompt.size_bytes
         with self._lock:
             has_room = self._pending < _MOST_PENDING and self._pending_bytes < _PENDING_BYTES
             if has_room:
@@ -72,10 +77,10 @@ class TurnRecorder:
                 self._pending_bytes += size_bytes
         if has_room:
             post = asyncio.get_running_loop().call_soon_threadsafe
-            self._thread.submit(self._try, ended, lambda reading: post(settle, reading))
+            self._thread.submit(self._process, finished, lambda prompt: post(settle, prompt))
         else:
             self.skipped += 1
-            settle(ended.reading)
+            settle(finished.prompt)
 
     def reset(self) -> None:
         self._thread.submit(self._causes.clear)
@@ -83,6 +88,7 @@ class TurnRecorder:
             self._thread.submit(self._tracer.reset, time.monotonic())
 
     async def catch_up(self) -> None:
+        """Waits until all that has been added is recorded."""
         await asyncio.wrap_future(self._thread.submit(int))
 
     def close(self) -> None:
@@ -90,78 +96,83 @@ class TurnRecorder:
         if self._tracer:
             self._tracer.close()
 
-    def _try(self, ended: FinishedRequest, settle: Callable[[RoutedPrompt], object]) -> None:
-        reading = ended.reading
+    def _process(self, finished: FinishedRequest, settle: Callable[[RoutedPrompt], object]) -> None:
+        prompt = finished.prompt
         try:
             try:
-                reading = self._reader.read(reading)
+                prompt = self._reader.render(prompt)
             finally:
-                settle(reading)
-            if ended.tap.response and isinstance(reading.body, ResponsesBody):
+                settle(prompt)
+            if finished.response.last_object and isinstance(prompt.body, ResponsesBody):
                 with suppress(RequestError, LookupError, TypeError):
-                    reading.body.remember(ended.tap.response)
-            if len(reading.line.ids):
-                self._record(replace(ended, reading=reading))
+                    prompt.body.remember(finished.response.last_object)
+            if len(prompt.keys.ids):
+                self._record(replace(finished, prompt=prompt))
         except Exception:
             log.exception("A turn could not be explained")
         finally:
             with self._lock:
                 self._pending -= 1
-                self._pending_bytes -= ended.reading.size_bytes
+                self._pending_bytes -= finished.prompt.size_bytes
 
-    def _record(self, ended: FinishedRequest) -> None:
-        reading, tap = ended.reading, ended.tap
-        line, prompt = reading.line, _prompt(reading)
-        request = Request(prompt, Sampling(), line.salt, conversation=reading.name)
-        tip, earlier, comparison = self._conversations.begin(request, line.ids)
+    def _record(self, finished: FinishedRequest) -> None:
+        prompt, response = finished.prompt, finished.response
+        keys, bounded = prompt.keys, _with_boundaries(prompt)
+        request = Request(bounded, Sampling(), keys.salt, conversation=prompt.name)
+        tip, earlier, comparison = self._conversations.begin(request, keys.ids)
         self._conversations.end(
-            tip, line.ids, Output(0, calls=[Call("", "", {})] * (tap.stop == "tool"))
+            tip, keys.ids, Output(0, calls=[Call("", "", {})] * (response.stop == "tool"))
         )
         if self._keeps_text and earlier:
             comparison = comparison.with_excerpts(
-                earlier.lines[0], line.ids, reading.renderer.decode
+                earlier.lines[0], keys.ids, prompt.renderer.decode
             )
-        length, report = tap.prompt_tokens or len(line.ids), None
-        if tap.has_output:
+        length, report = response.prompt_tokens or len(keys.ids), None
+        if response.has_output:
             report = self._causes.report(
-                line, tap, ended.elsewhere, (ended.arrived_s, ended.ended_s)
+                keys, response, finished.other_resume, finished.arrived_s, finished.ended_s
             )
-            comparison = _scaled(comparison, length / len(line.ids))
+            comparison = _scaled(comparison, length / len(keys.ids))
             report = comparison.attribute(report, length)
-        first_s = ended.first_token_s
+        first_s = finished.first_token_s
         turn = TurnRecord(
-            request_id=tap.id or "",
+            request_id=response.id or "",
             conversation=tip.conversation.number,
-            name=reading.name,
-            salt=line.salt,
+            name=prompt.name,
+            salt=keys.salt,
             ended_at=time.time(),
-            outcome=ended.outcome,
+            outcome=finished.outcome,
             prompt_tokens=length,
-            output_tokens=tap.output_tokens,
+            output_tokens=response.output_tokens,
             report=report,
             change=comparison.change if report and report.diverged_at else None,
-            first_token_s=None if first_s is None else first_s - ended.arrived_s,
-            total_s=ended.ended_s - ended.arrived_s,
+            first_token_s=None if first_s is None else first_s - finished.arrived_s,
+            total_s=finished.ended_s - finished.arrived_s,
         )
         self._monitor.record(turn)
         if self._tracer and report:
-            ending = Ending(tap.stop or "abort", tap.has_text, tap.output_tokens)
-            times_s, lengths = (ended.arrived_s, ended.ended_s), (len(line.ids), len(line.ids))
-            served = TracedRequest(
-                *times_s, *lengths, ending, turn.conversation, prompt.boundaries, False
+            ending = Ending(response.stop or "abort", response.has_text, response.output_tokens)
+            times_s, lengths = (
+                (finished.arrived_s, finished.ended_s),
+                (len(keys.ids), len(keys.ids)),
             )
-            self._tracer.ended(line, served)
+            served = TracedRequest(
+                *times_s, *lengths, ending, turn.conversation, bounded.boundaries, False
+            )
+            self._tracer.finished(keys, served)
 
 
-def _prompt(reading: RoutedPrompt) -> Prompt:
+def _with_boundaries(prompt: RoutedPrompt) -> Prompt:
+    """Renders the prompt again, this time with the positions of its messages."""
     try:
-        if reading.dialogue:
-            return reading.renderer.prompt(reading.dialogue, reading.line.salt)
+        if prompt.dialogue:
+            return prompt.renderer.prompt(prompt.dialogue, prompt.keys.salt)
     except RequestError:  # a replica of another make may serve what warmturn would refuse
         pass
-    return Prompt(reading.line.ids.tolist())
+    return Prompt(prompt.keys.ids.tolist())
 
 
 def _scaled(comparison: Comparison, scale: float) -> Comparison:
+    """Converts a comparison from the router's tokens to the replica's."""
     at = comparison.at and replace(comparison.at, token=round(comparison.at.token * scale))
     return replace(comparison, at=at, history_end=round(comparison.history_end * scale))

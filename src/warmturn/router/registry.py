@@ -1,8 +1,8 @@
-"""The replicas that there are, as they come and go."""
+"""The set of replicas, as they are added, discovered and removed."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product, takewhile
@@ -22,7 +22,8 @@ DISCOVER_S = 2.0
 
 
 class ReplicaRegistry:
-    """They all serve one model: that of the first, until none that serves it is left."""
+    """The replicas, each with its watcher. They all serve one model, which is that of the first
+    until no replica serves it any more."""
 
     def __init__(
         self,
@@ -35,11 +36,17 @@ class ReplicaRegistry:
         self._model = ReplicaIdentity()
         # What the remote tier holds of each kind of state, with a server that writes that kind.
         self._remotes: dict[Hashable, tuple[ReplicaIdentity, CacheIndex]] = {}
-        self.all: dict[str, Replica] = {}  # by URL
+        self._by_url: dict[str, Replica] = {}
         self._watchers: dict[str, tuple[ReplicaWatcher, asyncio.Task[None]]] = {}
         self._wanted: dict[str, set[str]] = {}  # the URLs that each source gave last
         self._finders: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._sweeper = asyncio.create_task(self._sweep())
+
+    def __iter__(self) -> Iterator[Replica]:
+        return iter(self._by_url.values())
+
+    def get(self, url: str) -> Replica | None:
+        return self._by_url.get(url)
 
     def add(self, address: ReplicaAddress) -> None:
         if address.is_name:
@@ -48,13 +55,14 @@ class ReplicaRegistry:
             self._want(address.url, [address])
 
     def follow(self, source: str, discover: Discover) -> None:
+        """Keeps the replicas of a source, such as a DNS name or Ray, as `discover` lists them."""
         if source not in self._finders:
             tried = asyncio.Event()
             finder = self._find(discover, partial(self._want, source), source, tried)
             self._finders[source] = asyncio.create_task(finder), tried
 
     def remove(self, url: str) -> bool:
-        """It takes no more requests, and is forgotten once it has none. False if it is unknown."""
+        """Drains a replica, and forgets it once it is idle. Returns False if it was never added."""
         if finder := self._finders.pop(url, None):
             finder[0].cancel()
         is_known = bool(finder) or url in self._wanted
@@ -63,10 +71,11 @@ class ReplicaRegistry:
         return is_known
 
     async def admit(self, replica: Replica) -> None:
-        """Call when a replica has given its identity. Raises if its model is another.
+        """Call when a replica has given its identity. Raises `SetupError` if its model differs.
 
-        One that is down still counts for the model that it had, or else a fault would hand the
-        clients to the wrong one. A prefill worker serves only decoders that take its state."""
+        A replica that is down still counts for its model, or else a fault would hand the clients to
+        the wrong model. A prefill worker is exempt, as it serves only decoders that take its state.
+        """
         own = replica.identity
         replica.first_root = replica.first_root or own.root
         if replica.role != "prefill":
@@ -75,11 +84,11 @@ class ReplicaRegistry:
                     if url in self._watchers:
                         await self._watchers[url][0].has_tried.wait()
             if difference := self._difference(replica):
-                if any(map(self._serves_the_model, self.all.values())):
+                if any(map(self._serves_the_model, self)):
                     raise SetupError(difference)
                 log.warning("The replicas now serve another model: %s", min(own.names))
                 self._model = own
-                for each in self.all.values():
+                for each in self:
                     each.first_root = each.identity.root
                 self._on_new_model()
             known = self._model if self._model.names else own
@@ -92,7 +101,7 @@ class ReplicaRegistry:
         self._warn_of_mismatches(replica)
 
     def _warn_of_mismatches(self, replica: Replica) -> None:
-        known = [each for each in self.all.values() if each.identity.fingerprint]
+        known = [each for each in self if each.identity.fingerprint]
         for decoder, worker in product(known, repeat=2):
             is_pair = (decoder.role, worker.role) == ("decode", "prefill")
             is_new = is_pair and replica in (decoder, worker)
@@ -105,7 +114,8 @@ class ReplicaRegistry:
                 )
 
     def _difference(self, replica: Replica) -> str | None:
-        """Machines may keep one model in different folders, so only a change of folder counts."""
+        """Describes how a replica's model differs from the fleet's. Machines may keep one model in
+        different folders, so only a change of folder counts."""
         if (root := replica.identity.root) not in (None, replica.first_root, self._model.root):
             return f"it has restarted with the model in {root!r}"
         return replica.identity.difference(self._model)
@@ -115,7 +125,7 @@ class ReplicaRegistry:
         return bool(counts) and not self._difference(replica)
 
     def refusals(self) -> list[SetupError]:
-        """Of the replicas that can never be used with the router's options."""
+        """An error for each replica that can never be used with the router's options."""
         return [
             SetupError(f"cannot use {url}: {watcher.refusal}")
             for url, (watcher, _) in self._watchers.items()
@@ -137,21 +147,21 @@ class ReplicaRegistry:
         by_url = {address.url: address for address in addresses}
         self._wanted[source] = set(by_url)
         for url, address in by_url.items():
-            if url not in self.all:
+            if url not in self._by_url:
                 replica = Replica(
                     address, CacheIndex(0), CacheIndex(0), CacheIndex(0), address.role
                 )
-                watcher, self.all[url] = self._watcher(replica), replica
+                watcher, self._by_url[url] = self._watcher(replica), replica
                 self._watchers[url] = watcher, asyncio.create_task(watcher.run())
         wanted = set[str]().union(*self._wanted.values())
-        for url, replica in self.all.items():
+        for url, replica in self._by_url.items():
             replica.is_draining = url not in wanted
         self._share_keys()
 
     def _share_remotes(self) -> None:
-        """A kind of state is forgotten once no replica would load it."""
+        """Gives each replica the remote indexes that it could load from, and drops the rest."""
         used: set[Hashable] = set()
-        for replica in self.all.values():
+        for replica in self:
             taken = {
                 kind: index
                 for kind, (writer, index) in self._remotes.items()
@@ -162,8 +172,9 @@ class ReplicaRegistry:
         self._remotes = {kind: each for kind, each in self._remotes.items() if kind in used}
 
     def _share_keys(self) -> None:
+        """Divides the budget of keys equally among the indexes."""
         self._share_remotes()
-        indexes = [index for each in self.all.values() for index in (each.index, each.guessed)]
+        indexes = [index for each in self for index in (each.index, each.approximate_index)]
         indexes += (index for _, index in self._remotes.values())
         for index in indexes:
             index.most_keys = max(1, self._most_keys // len(indexes))
@@ -176,7 +187,7 @@ class ReplicaRegistry:
         source: str,
         tried: asyncio.Event,
     ) -> None:
-        """While the source fails, those that it gave last stay."""
+        """Polls a source for its replicas. While it fails, those that it listed last stay."""
         is_failing = False
         while True:
             try:
@@ -192,8 +203,10 @@ class ReplicaRegistry:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
-            for url in [u for u, each in self.all.items() if each.is_draining and not each.flights]:
-                del self.all[url]
+            for url in [
+                u for u, each in self._by_url.items() if each.is_draining and not each.requests
+            ]:
+                del self._by_url[url]
                 watcher, task = self._watchers.pop(url)
                 task.cancel()
                 watcher.has_tried.set()

@@ -1,4 +1,4 @@
-"""Carries one request to a replica, and its response back as that comes."""
+"""Forwards a request to a replica, and streams the response back."""
 
 import asyncio
 import time
@@ -14,10 +14,9 @@ from yarl import URL
 from warmturn.errors import RequestError
 from warmturn.router import cache_salt
 from warmturn.router.prompts import RoutedPrompt
-from warmturn.router.recorder import FinishedRequest
 from warmturn.router.replica import Replica
 from warmturn.router.response_parser import LONGEST_LINE, ResponseParser
-from warmturn.router.router import Legs, RequestRouter
+from warmturn.router.router import Assignment, RequestRouter
 from warmturn.server.disagg.messages import KEY_HEADER, PREFILL_HEADER
 from warmturn.server.errors import api_of
 from warmturn.server.request_body import parse_in_pool
@@ -32,31 +31,34 @@ _BROKEN = (aiohttp.ClientError, TimeoutError, OSError)
 
 
 class _RetryError(Exception):
-    """Nothing has reached the client."""
+    """An attempt has failed before anything reached the client, so another can follow."""
 
 
 class Relay(Response):
-    def __init__(self, router: RequestRouter, request: Request, data: bytes, reading: RoutedPrompt):
+    """An ASGI response that gets its content from a replica, and retries until that begins."""
+
+    def __init__(self, router: RequestRouter, request: Request, data: bytes, prompt: RoutedPrompt):
         super().__init__()
-        self._router, self._request, self._data, self._reading = router, request, data, reading
-        self._arrived_s, self._first_token_s = time.monotonic(), 0.0
+        self._router, self._request, self._data, self._prompt = router, request, data, prompt
+        self._arrived_s = time.monotonic()
+        self._first_token_s: float | None = None
         self._excluded: set[Replica] = set()
         self._shutdown = Shutdown.of(request.app)
         self._breaks: Counter[Replica] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A hang-up closes the connection to the replica."""
+        """Relays the request. If the client hangs up, the connection to the replica is closed."""
 
         async def hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        self._router.in_flight += 1
+        self._router.running += 1
         work, watch = asyncio.create_task(self._run(send)), asyncio.create_task(hang_up())
         try:
             await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._router.in_flight -= 1
+            self._router.running -= 1
             watch.cancel()
             work.cancel()
             await asyncio.wait([work])
@@ -64,36 +66,42 @@ class Relay(Response):
             work.result()
 
     async def _run(self, send: Send) -> None:
+        """Tries one replica after another, until a response has begun."""
         router = self._router
         while True:
-            self._reading, legs = await router.place(self._reading, self._excluded)
-            tap = ResponseParser()
+            self._prompt, assignments = await router.assign(self._prompt, self._excluded)
+            response = ResponseParser()
+            is_retried = False
             try:
-                await self._try(legs, tap, send)
-            except _RetryError:
-                router.counters["retries"] += 1
-                legs, tried = [], legs
-                for replica, flight in tried:
-                    replica.end(flight, False, time.monotonic())
-            else:
+                await self._forward(assignments, response, send)
                 return
+            except _RetryError:
+                is_retried = True
+                router.counters["retries"] += 1
+                for replica, in_flight in assignments:
+                    replica.end(in_flight, False, time.monotonic())
             finally:
-                self._end(legs, tap)
+                if not is_retried:
+                    router.finish(
+                        self._prompt, assignments, response, self._arrived_s, self._first_token_s
+                    )
 
-    async def _try(self, legs: Legs, tap: ResponseParser, send: Send) -> None:
-        (replica, flight), request, router = legs[0], self._request, self._router
-        headers = forwarded(router, request)
-        if len(legs) > 1:
-            headers.append((PREFILL_HEADER, legs[1][0].url))
+    async def _forward(
+        self, assignments: list[Assignment], response: ResponseParser, send: Send
+    ) -> None:
+        (replica, in_flight), request, router = assignments[0], self._request, self._router
+        headers = upstream_headers(router, request)
+        if len(assignments) > 1:
+            headers.append((PREFILL_HEADER, assignments[1].replica.url))
             headers += [(KEY_HEADER, key)] if (key := replica.identity.handover_key) else []
         others, upstream = router.candidates({replica, *self._excluded}), None
         data = await self._body_for(replica, bool(others))
         try:
             try:
-                async with flight.waiting() if others else nullcontext():
+                async with in_flight.waiting() if others else nullcontext():
                     upstream = await router.client.request(
                         request.method,
-                        target(replica, request),
+                        upstream_url(replica, request),
                         data=data or None,
                         headers=headers,
                         allow_redirects=False,
@@ -101,40 +109,46 @@ class Relay(Response):
                     is_stream = upstream.content_type == "text/event-stream"
                     first = await (upstream.content.readany() if is_stream else upstream.read())
             except _BROKEN as error:
-                tap.has_failed = True
-                raise self._broken(replica, error) from error
-            if upstream.status in self._retried() and router.candidates({replica, *self._excluded}):
+                response.has_failed = True
+                raise self._after_break(replica, error) from error
+            if upstream.status in self._retried_statuses() and router.candidates(
+                {replica, *self._excluded}
+            ):
                 self._excluded.add(replica)
                 raise _RetryError
-            tap.has_failed, flight.has_begun = upstream.status >= 400, True
+            response.has_failed, in_flight.has_begun = upstream.status >= 400, True
             url = replica.url.encode()  # a redirect must not lead past the router
             head = [
                 (name, value.removeprefix(url) if name == b"location" else value)
-                for name, value in _kept(upstream.raw_headers)
+                for name, value in _end_to_end(upstream.raw_headers)
             ]
             head.append((REPLICA_HEADER.encode(), url))
             head += [] if is_stream else [(b"content-length", b"%d" % len(first))]
             await send({"type": "http.response.start", "status": upstream.status, "headers": head})
             if is_stream:
-                first = await self._stream(legs, upstream, first, tap, send)
+                first = await self._stream(assignments, upstream, first, response, send)
             else:
-                tap.take(first)
-                self._note(replica, tap)
+                response.parse(first)
+                self._note_stored_ids(replica, response)
             await send({"type": "http.response.body", "body": first})
         finally:
             if upstream:
                 upstream.close()
 
-    def _retried(self) -> tuple[int, ...]:
-        """Only one has a stored response, so the others would say 404 for its 429. For a prompt,
-        a 404 may be from a replica that has just restarted with another model."""
-        if self._reading.stored_id:
+    def _retried_statuses(self) -> tuple[int, ...]:
+        """The statuses after which another replica is tried.
+
+        Only one replica has a stored response, so the others would turn its 429 into a 404. For a
+        prompt, a 404 may come from a replica that has just restarted with another model.
+        """
+        if self._prompt.stored_id:
             return (404,)
-        return (*_BUSY, 404) if self._reading.glance or self._reading.body else _BUSY
+        return (*_BUSY, 404) if self._prompt.is_generation else _BUSY
 
     async def _body_for(self, replica: Replica, has_others: bool) -> bytes:
-        """With tenants, a server of another make gets only what it can keep apart."""
-        route, salt = self._request.scope["path"], self._reading.line.salt
+        """The body to send. With tenants, a server that is not warmturn gets a `cache_salt` in it,
+        and is never sent a route on which it takes none."""
+        route, salt = self._request.scope["path"], self._prompt.keys.salt
         is_harmless = self._request.method != "POST" or route in cache_salt.UNCACHED_ROUTES
         if replica.salted_routes is None or is_harmless:
             return self._data
@@ -148,53 +162,54 @@ class Relay(Response):
 
     async def _stream(
         self,
-        legs: Legs,
+        assignments: list[Assignment],
         upstream: aiohttp.ClientResponse,
         chunk: bytes,
-        tap: ResponseParser,
+        response: ResponseParser,
         send: Send,
     ) -> bytes:
-        """Returns what is to end it: an error in the API's own shape, if it was cut short.
-        The start of a line is held back until its end has come, as an error cannot follow it."""
-        (replica, flight), held = legs[0], bytearray()
+        """Relays a stream, and returns its last bytes, which are an error event if it was cut
+        short. Only whole lines are sent on, since an error event could not follow half of one."""
+        (replica, in_flight), held = assignments[0], bytearray()
         while chunk:
-            tap.feed(chunk)
-            if tap.has_output and not self._first_token_s:
+            response.feed(chunk)
+            if response.has_output and not self._first_token_s:
                 self._first_token_s = time.monotonic()
-                for _, each in legs:
+                for _, each in assignments:
                     each.prefilled_s = self._first_token_s
-            self._note(replica, tap)
+            self._note_stored_ids(replica, response)
             held += chunk
             if b"\n" in chunk or len(held) > LONGEST_LINE:
                 end = held.rfind(b"\n") + 1 or len(held)
                 lines, held = bytes(held[:end]), held[end:]
                 await send({"type": "http.response.body", "body": lines, "more_body": True})
             if self._shutdown.has_timed_out:
-                return self._failure(Shutdown.error(), tap)
+                return self._error_event(Shutdown.error(), response)
             try:
-                async with flight.waiting():
-                    with self._shutdown.on_timeout(lambda: flight.give_up_at(0)):
+                async with in_flight.waiting():
+                    with self._shutdown.on_timeout(lambda: in_flight.give_up_at(0)):
                         chunk = await upstream.content.readany()
             except _BROKEN:
                 broken = RequestError("the replica broke off its reply", code="unavailable")
                 error = Shutdown.error() if self._shutdown.has_timed_out else broken
-                return self._failure(error, tap)
+                return self._error_event(error, response)
         return bytes(held)
 
-    def _failure(self, error: RequestError, tap: ResponseParser) -> bytes:
-        """Nothing, if the reply has ended after all."""
-        if tap.response:
+    def _error_event(self, error: RequestError, response: ResponseParser) -> bytes:
+        """Encodes an error as the API's last event, unless the response is already complete."""
+        if response.last_object:
             return b"\n"
-        tap.has_failed, api = True, api_of(self._request)
+        response.has_failed, api = True, api_of(self._request)
         event = {"type": "error"} | api.error_body(error)
-        if tap.begun:  # of the Responses API
+        if response.first_object:  # of the Responses API
             failed = {"status": "failed", "error": {"code": error.code, "message": str(error)}}
-            event = {"type": "response.failed", "sequence_number": tap.events}
-            event["response"] = tap.begun | failed
+            event = {"type": "response.failed", "sequence_number": response.events}
+            event["response"] = response.first_object | failed
         return f"\n{api.encode([event])}".encode()
 
-    def _broken(self, replica: Replica, error: Exception) -> Exception:
-        """A connection that was kept open may have been closed, so it gets a second chance."""
+    def _after_break(self, replica: Replica, error: Exception) -> Exception:
+        """Returns what to raise when a connection has broken. The replica gets a second chance,
+        since it may only have closed an idle connection."""
         self._breaks[replica] += 1
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
             replica.fail(error)
@@ -205,41 +220,26 @@ class Relay(Response):
             return _RetryError()
         return RequestError("the replicas broke off the request", code="unavailable")
 
-    def _note(self, replica: Replica, tap: ResponseParser) -> None:
-        """Before the client can go on from a response."""
-        if tap.id and self._request.url.path.endswith("/v1/responses"):
-            for stored_id in (tap.id, *tap.item_ids):
+    def _note_stored_ids(self, replica: Replica, response: ResponseParser) -> None:
+        """Records which replica stores this response, before the client can refer to it."""
+        if response.id and self._request.url.path.endswith("/v1/responses"):
+            for stored_id in (response.id, *response.item_ids):
                 self._router.note_holder(stored_id, replica)
 
-    def _end(self, legs: Legs, tap: ResponseParser) -> None:
-        now_s, is_prompt = time.monotonic(), bool(self._reading.glance or self._reading.body)
-        for replica, flight in legs:
-            replica.end(flight, is_prompt and tap.has_output, now_s)
 
-        def settle(reading: RoutedPrompt) -> None:
-            for replica, flight in legs if tap.has_output else ():
-                replica.settle(flight, reading.line, reading.settled, tap.prompt_tokens)
-            if tap.has_output:
-                self._router.homes.put(reading.line, reading.settled, [r.url for r, _ in legs])
-
-        if legs and is_prompt:
-            times_s = self._arrived_s, self._first_token_s or None, now_s
-            self._router.recorder.add(
-                FinishedRequest(self._reading, tap, legs[0][1].elsewhere, *times_s), settle
-            )
-
-
-def target(replica: Replica, request: Request) -> URL:
+def upstream_url(replica: Replica, request: Request) -> URL:
     path, query = request.scope["raw_path"].decode("latin-1"), request.scope["query_string"]
     return URL(replica.url + path + (f"?{query.decode('latin-1')}" if query else ""), encoded=True)
 
 
-def forwarded(router: RequestRouter, request: Request) -> list[tuple[str, str]]:
+def upstream_headers(router: RequestRouter, request: Request) -> list[tuple[str, str]]:
     dropped = {PREFILL_HEADER, KEY_HEADER, "origin"}  # the router has judged the last
     if key := router.options.replica_key:
         dropped |= {"authorization", "x-api-key"}
     try:
-        given = [(name.decode(), value.decode()) for name, value in _kept(request.headers.raw)]
+        given = [
+            (name.decode(), value.decode()) for name, value in _end_to_end(request.headers.raw)
+        ]
     except UnicodeDecodeError:
         raise RequestError("a header is not valid UTF-8") from None
     if any(name == "via" and router.via in value for name, value in given):
@@ -248,7 +248,7 @@ def forwarded(router: RequestRouter, request: Request) -> list[tuple[str, str]]:
     return [*(each for each in given if each[0] not in dropped), *own, ("via", router.via)]
 
 
-def _kept(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
     lowered = ((name.lower(), value) for name, value in headers)
     return [
         each for each in lowered if each[0].decode("latin-1") not in {REPLICA_HEADER, *_PER_HOP}

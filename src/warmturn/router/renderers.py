@@ -1,4 +1,4 @@
-"""A prompt's tokens: the replicas' own if the router has their tokenizer, or else an estimate."""
+"""Renders prompts to token ids: exactly with the replicas' tokenizer, or else by an estimate."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,8 +22,10 @@ _REMEMBERED_OPTIONS = 64
 
 
 class EstimatingRenderer:
+    """Stands in for a tokenizer that the router lacks. A few bytes of text make one token."""
+
     def chat(self, dialogue: Dialogue, salt: str | None) -> tuple[Ids, int]:
-        """With how many of them only open the reply."""
+        """Returns the token ids, and how many of them are the generation prompt."""
         prompt = estimate.prompt(dialogue)
         return np.asarray(prompt.token_ids, np.int32), prompt.generation_tokens
 
@@ -31,7 +33,7 @@ class EstimatingRenderer:
         return estimate.text(text)
 
     def prompt(self, dialogue: Dialogue, salt: str | None) -> Prompt:
-        """With the places of its messages, which take longer to find."""
+        """Like `chat`, but also finds the positions of the messages, which takes longer."""
         return estimate.prompt(dialogue)
 
     def decode(self, ids: Ids) -> str:
@@ -39,10 +41,13 @@ class EstimatingRenderer:
 
 
 class ExactRenderer:
+    """Renders with the replicas' own tokenizer and chat template."""
+
     def __init__(self, source: Path | Files, template: str | None, size_bytes: int):
-        self._tokenizer = tokenizer = Tokenizer(source)
+        tokenizer = Tokenizer(source)
+        self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, template)
-        self._pieces = TokenizerCache(tokenizer.encode_prompt, size_bytes)
+        self._cache = TokenizerCache(tokenizer.encode_prompt, size_bytes)
         plain, framed = tokenizer.encode("a", False), tokenizer.encode("a")
         at = framed.index(plain[0]) if plain else len(framed)
         self._frame = [np.array(ids, np.int32) for ids in (framed[:at], framed[at + len(plain) :])]
@@ -50,7 +55,7 @@ class ExactRenderer:
 
     @classmethod
     def of_replica(cls, body: Mapping[str, Any], template: str | None, size_bytes: int) -> Self:
-        """Takes what its `/tokenizer` gave."""
+        """Makes one from a response of `/tokenizer`."""
         files = dict(body["files"])
         if body["chat_template"] is not None:
             files = with_only_template(files, body["chat_template"])
@@ -62,16 +67,17 @@ class ExactRenderer:
     def text(self, text: str, add_special_tokens: bool, salt: str | None) -> Ids:
         if len(text) > _LONGEST_CHARACTERS:
             raise RequestError("the prompt is longer than any model's context")
-        ids, (before, after) = self._pieces.ids(text, salt), self._frame
+        ids, (before, after) = self._cache.ids(text, salt), self._frame
         return np.concatenate([before, ids, after]) if add_special_tokens else ids
 
     def prompt(self, dialogue: Dialogue, salt: str | None) -> Prompt:
-        return self._template.render(dialogue, lambda text: self._pieces.with_ends(text, salt))
+        return self._template.render(dialogue, lambda text: self._cache.with_ends(text, salt))
 
     def decode(self, ids: Ids) -> str:
         return self._tokenizer.decode(ids.tolist())
 
     def _opening(self, dialogue: Dialogue) -> int:
+        """Counts the tokens of the generation prompt."""
         if not dialogue.add_generation_prompt:
             return 0
         if (tokens := self._openings.get(key := repr(dialogue.variables))) is None:

@@ -31,22 +31,22 @@ PLAIN_LAYOUT = Layout(1)  # Only full KV, which is assumed until a replica says 
 
 @dataclass(eq=False)
 class InFlightRequest:
-    """A request at a replica."""
+    """A request that has been sent to a replica."""
 
-    line: TokenKeys
+    keys: TokenKeys
     settled: int
-    tokens: int  # that it is expected to compute there
+    tokens: int  # How many the replica is expected to prefill.
     sent_s: float
-    due_s: float  # of its first token. Infinite for a stream, which shows when that comes
-    resume: int = 0  # where those begin
-    elsewhere: int = 0  # that another could have resumed at, if that is further
+    due_s: float  # When its first token is expected. It is infinite for a stream, which shows that.
+    resume: int = 0  # Where that prefill begins.
+    other_resume: int = 0  # Where another replica could have resumed, if that is further.
     prefilled_s: float = math.inf
     has_begun: bool = False
     _deadline: asyncio.Timeout | None = None
 
     @asynccontextmanager
     async def waiting(self) -> AsyncIterator[None]:
-        """Around a wait for the replica, which `give_up_at` can end with a TimeoutError."""
+        """Wraps a wait for the replica, so that `give_up_at` can end it with a `TimeoutError`."""
         async with asyncio.timeout(None) as self._deadline:
             try:
                 yield
@@ -62,19 +62,20 @@ class InFlightRequest:
         return now_s < min(self.due_s, self.prefilled_s)
 
     def queued_before(self, end: int, now_s: float) -> int:
+        """Counts the tokens before `end` that the replica has yet to prefill for it."""
         return min(self.tokens, max(0, end - self.resume)) if self.is_queued(now_s) else 0
 
 
 @dataclass(eq=False)
 class Replica:
+    """One server behind the router: its health, its queue and what it has cached."""
+
     address: ReplicaAddress
-    index: CacheIndex  # from its events
-    guessed: CacheIndex  # from what it was sent, where its events do not say
-    remote: CacheIndex  # which replicas of one model and numerics share
+    index: CacheIndex  # What its events have announced.
+    approximate_index: CacheIndex  # What it has been sent, where its events do not say.
+    remote: CacheIndex  # The remote tier, which replicas of one model and numerics share.
     role: str
-    inexact_remotes: list[CacheIndex] = field(
-        default_factory=list
-    )  # that --reuse-inexact lets it load
+    inexact_remotes: list[CacheIndex] = field(default_factory=list)  # For --reuse-inexact.
     source: Literal["events", "zmq", "memory"] = "memory"
     layout: Layout = PLAIN_LAYOUT
     replay_tokens: int | None = None
@@ -84,13 +85,12 @@ class Replica:
     salted_routes: frozenset[str] | None = None  # if its bodies need the tenant as `cache_salt`
     is_draining: bool = False
     lost: asyncio.Event = field(default_factory=asyncio.Event)
-    flights: set[InFlightRequest] = field(default_factory=set)
+    requests: set[InFlightRequest] = field(default_factory=set)
     counts: Counter[str] = field(default_factory=Counter)
     _status: dict[str, Any] = field(default_factory=dict)
-    _others: tuple[int, int] = (0, 0)  # tokens and sequences that did not come through here
-    _promises: set[InFlightRequest] = field(
-        default_factory=set
-    )  # that its events may be yet to show
+    _outside_load: tuple[int, int] = (0, 0)  # Queued tokens and sequences that bypassed the router.
+    # Requests whose prompts it is assumed to hold, until its events have been read.
+    _assumed: set[InFlightRequest] = field(default_factory=set)
 
     @property
     def url(self) -> str:
@@ -104,16 +104,16 @@ class Replica:
     def tiers(self) -> dict[str, Any]:
         return dict(self._status.get("tiers", {}))
 
-    def bid(self, line: TokenKeys, usual_token_s: float | None, now_s: float) -> "Bid[Replica]":
+    def bid(self, keys: TokenKeys, usual_token_s: float | None, now_s: float) -> "Bid[Replica]":
         """Estimates where the prompt would resume here, and how long it would wait."""
         token_s = self.token_s or usual_token_s or _UNMEASURED_TOKEN_S
-        shared = {each: _shared(line, each) for each in self._promises}
+        shared = {each: _shared_prefix(keys, each) for each in self._assumed}
         points = [(0, 0.0), *((length, 0.0) for length in shared.values())]
         # A shorter prefix on the device can beat a longer one below it, so each has its own search.
         device = CostModel(token_s, {"device": 0.0})
         searches = [
-            ResumeSearch(line, [self.guessed], PLAIN_LAYOUT, device),
-            ResumeSearch(line, [self.index], self.layout, device, self.replay_tokens),
+            ResumeSearch(keys, [self.approximate_index], PLAIN_LAYOUT, device),
+            ResumeSearch(keys, [self.index], self.layout, device, self.replay_tokens),
         ]
         read_s_per_byte = {
             name: tier.get("load_s_per_byte") or 0.0
@@ -123,7 +123,7 @@ class Replica:
         costs = CostModel(token_s, read_s_per_byte)
         if len(read_s_per_byte) > 1:
             indexes = [self.index, self.remote, *self.inexact_remotes]
-            searches.append(ResumeSearch(line, indexes, self.layout, costs, self.replay_tokens))
+            searches.append(ResumeSearch(keys, indexes, self.layout, costs, self.replay_tokens))
         points += (point for search in searches for point in search.resume_points())
         resume, load_s = max(points, key=lambda point: costs.prefill_s(point[0]) - point[1])
         shared_s = costs.prefill_s(
@@ -131,58 +131,60 @@ class Replica:
         )
         return Bid(self, token_s, self._wait_s(token_s, now_s), resume, load_s, shared_s=shared_s)
 
-    def begin(self, flight: InFlightRequest) -> None:
-        self.flights.add(flight)
-        if len(flight.line.ids):
-            self._promises.add(flight)
+    def begin(self, in_flight: InFlightRequest) -> None:
+        self.requests.add(in_flight)
+        if len(in_flight.keys.ids):
+            self._assumed.add(in_flight)
 
-    def end(self, flight: InFlightRequest, is_served: bool, now_s: float) -> None:
-        """`settle` must follow if it was served."""
-        self.flights.discard(flight)
-        flight.prefilled_s = min(flight.prefilled_s, now_s)
+    def end(self, in_flight: InFlightRequest, is_served: bool, now_s: float) -> None:
+        """Ends a request. If it was served, `settle` must follow."""
+        self.requests.discard(in_flight)
+        in_flight.prefilled_s = min(in_flight.prefilled_s, now_s)
         if not is_served:
-            self._promises.discard(flight)
+            self._assumed.discard(in_flight)
 
     def settle(
-        self, flight: InFlightRequest, line: TokenKeys, settled: int, counted: int | None
+        self, in_flight: InFlightRequest, keys: TokenKeys, settled: int, counted: int | None
     ) -> None:
-        """Takes its whole prompt, and the replica's own count of those tokens."""
-        flight.line, flight.settled = line, settled
-        self.counts.update(requests=1, prompt_tokens=len(line.ids))
-        self.index.touch(line)
-        if self.source == "memory" or counted not in (None, len(line.ids)):
-            self._promises.discard(flight)
-            self._guess(flight)
+        """Records a served request's rendered prompt. `counted` is the replica's count of its
+        tokens."""
+        in_flight.keys, in_flight.settled = keys, settled
+        self.counts.update(requests=1, prompt_tokens=len(keys.ids))
+        self.index.touch(keys)
+        if self.source == "memory" or counted not in (None, len(keys.ids)):
+            self._assumed.discard(in_flight)
+            self._assume_cached(in_flight)
         elif settled % KEY_TOKENS and not self.layout.recurrent_bytes:
             # Events tell only of whole pages, and a short conversation may have none of its own.
-            self.index.add(StateClass.FULL, "device", [IndexKey.at(line, settled)])
+            self.index.add(StateClass.FULL, "device", [IndexKey.at(keys, settled)])
 
     @property
     def is_behind(self) -> bool:
         """Whether there are events that must have been sent, and may not have been read."""
-        return any(each.prefilled_s < math.inf for each in self._promises)
+        return any(each.prefilled_s < math.inf for each in self._assumed)
 
     def catch_up(self, until_s: float) -> None:
-        """All its events from before then have been read."""
-        for flight in [each for each in self._promises if each.prefilled_s < until_s]:
-            self._promises.remove(flight)
+        """Call when all of its events from before `until_s` have been read."""
+        for in_flight in [each for each in self._assumed if each.prefilled_s < until_s]:
+            self._assumed.remove(in_flight)
             # vLLM's say nothing that can be placed of what follows blocks from before they began.
-            if self.source == "zmq" and self.index.masks.keys().isdisjoint(flight.line.chain()):
-                self._guess(flight)
+            if self.source == "zmq" and self.index.masks.keys().isdisjoint(in_flight.keys.chain()):
+                self._assume_cached(in_flight)
 
     def forget(self) -> None:
-        """It has emptied its cache, so what it has served is not to be guessed at either."""
+        """Call when it has emptied its cache."""
         self.index.clear(*TIERS)
-        self.guessed.clear(*TIERS)
-        self._promises = {each for each in self._promises if each.prefilled_s == math.inf}
+        self.approximate_index.clear(*TIERS)
+        self._assumed = {each for each in self._assumed if each.prefilled_s == math.inf}
 
-    def hear(self, status: dict[str, Any], flights: set[InFlightRequest]) -> None:
-        """Takes its `/cache`, and the flights that it may have counted there."""
-        tokens = status["queued_tokens"] - sum(len(each.line.ids) for each in flights)
-        sequences = status["running"] + status["waiting"] - len(flights)
-        self._status, self._others = status, (max(0, tokens), max(0, sequences))
+    def update_status(self, status: dict[str, Any], requests: set[InFlightRequest]) -> None:
+        """Takes in a response of `/cache`, which may have counted the requests in `requests`."""
+        tokens = status["queued_tokens"] - sum(len(each.keys.ids) for each in requests)
+        sequences = status["running"] + status["waiting"] - len(requests)
+        self._status, self._outside_load = status, (max(0, tokens), max(0, sequences))
 
     def fail(self, cause: object) -> None:
+        """Marks it as down, and sets a deadline for each request that is waiting for it."""
         if self.fault != (fault := str(cause) or type(cause).__name__):
             log.warning("Replica %s is down: %s", self.url, fault)
         self.fault = fault
@@ -193,8 +195,8 @@ class Replica:
             isinstance(cause, OSError) and cause.errno in (errno.ECONNREFUSED, errno.ECONNRESET)
         )
         now_s = asyncio.get_running_loop().time()
-        for flight in self.flights:
-            flight.give_up_at(now_s + _SILENCE_S * (flight.has_begun or has_closed))
+        for in_flight in self.requests:
+            in_flight.give_up_at(now_s + _SILENCE_S * (in_flight.has_begun or has_closed))
 
     def describe(self) -> dict[str, Any]:
         state = "down" if self.fault else "draining" if self.is_draining else "up"
@@ -204,39 +206,43 @@ class Replica:
             "state": state,
             "fault": self.fault,
             "known_by": self.source,
-            "in_flight": len(self.flights),
+            "in_flight": len(self.requests),
             "queued_tokens": self._queued_tokens(time.monotonic()),
-            "index_keys": len(self.index.masks) + len(self.guessed.masks),
+            "index_keys": len(self.index.masks) + len(self.approximate_index.masks),
         } | {name: self.counts[name] for name in ("requests", "prompt_tokens", "resyncs")}
 
     def _queued_tokens(self, now_s: float) -> int:
-        return self._others[0] + sum(each.tokens for each in self.flights if each.is_queued(now_s))
+        return self._outside_load[0] + sum(
+            each.tokens for each in self.requests if each.is_queued(now_s)
+        )
 
     def _wait_s(self, token_s: float, now_s: float) -> float:
         tokens = self._queued_tokens(now_s)
         slots = self._status.get("max_num_seqs", math.inf)
-        if (ahead := len(self.flights) + self._others[1] + 1 - slots) <= 0:
+        if (ahead := len(self.requests) + self._outside_load[1] + 1 - slots) <= 0:
             return tokens * token_s
         # One that runs is taken to have as long to go as it has had, and at least a second.
-        age_s = max([1.0, *(now_s - each.sent_s for each in self.flights)])
+        age_s = max([1.0, *(now_s - each.sent_s for each in self.requests)])
         return float(tokens * token_s + ahead / slots * age_s)
 
-    def _guess(self, flight: InFlightRequest) -> None:
-        if not flight.settled:
+    def _assume_cached(self, in_flight: InFlightRequest) -> None:
+        """Assumes that it holds a prompt, since no events will say so."""
+        if not in_flight.settled:
             return
-        pages = enumerate(flight.line.chain(), 1)
-        keys = [IndexKey(digest, page * KEY_TOKENS, b"") for page, digest in pages]
-        self.guessed.add(
-            StateClass.FULL, "device", [*keys, IndexKey.at(flight.line, flight.settled)]
+        pages = enumerate(in_flight.keys.chain(), 1)
+        whole = [IndexKey(digest, page * KEY_TOKENS, b"") for page, digest in pages]
+        self.approximate_index.add(
+            StateClass.FULL, "device", [*whole, IndexKey.at(in_flight.keys, in_flight.settled)]
         )
 
 
-def _shared(line: TokenKeys, flight: InFlightRequest) -> int:
-    limit, settled = max(0, len(line.ids) - 1), flight.settled
-    if settled <= limit and line.digest(settled) == flight.line.digest(settled):
+def _shared_prefix(keys: TokenKeys, in_flight: InFlightRequest) -> int:
+    """The length of the prefix that a prompt shares with a request in flight."""
+    limit, settled = max(0, len(keys.ids) - 1), in_flight.settled
+    if settled <= limit and keys.digest(settled) == in_flight.keys.digest(settled):
         return settled
-    pages = range(min(limit, len(flight.line.ids)) // KEY_TOKENS)
+    pages = range(min(limit, len(in_flight.keys.ids)) // KEY_TOKENS)
     ends = range(KEY_TOKENS, (len(pages) + 1) * KEY_TOKENS, KEY_TOKENS)
     return KEY_TOKENS * bisect_left(
-        ends, True, key=lambda e: line.digest(e) != flight.line.digest(e)
+        ends, True, key=lambda e: keys.digest(e) != in_flight.keys.digest(e)
     )

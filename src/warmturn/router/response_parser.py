@@ -1,4 +1,4 @@
-"""Learns how a request went from its response as that passes, in any API and dialect."""
+"""Reads the usage and the stop reason from a response as it is relayed, in any server's dialect."""
 
 from contextlib import suppress
 from typing import Any
@@ -18,7 +18,7 @@ _NOT_TEXT = ("reasoning_content", "reasoning", "tool_calls", "function_call", "r
 
 
 class ResponseParser:
-    """What the server did not say is None."""
+    """What a response has said so far. A field that the server has not given is None."""
 
     def __init__(self) -> None:
         self.id: str | None = None
@@ -28,60 +28,60 @@ class ResponseParser:
         self.cached_tokens: int | None = None
         self.output_tokens = 0
         self.report: Json | None = None
-        self.response: Json | None = None  # of the Responses API, once it is whole
-        self.item_ids: list[str] = []  # of that response's output
-        self.begun: Json = {}  # that response, as its stream first gave it
+        self.last_object: Json | None = None  # The Responses API's object, once it is complete.
+        self.item_ids: list[str] = []  # The ids of its output items.
+        self.first_object: Json = {}  # The same, as its stream first gave it.
         self.events = 0
         self._rest = bytearray()
 
     def feed(self, chunk: bytes) -> None:
-        """Takes the next part of a stream."""
+        """Parses the next chunk of a stream."""
         self._rest += chunk
         if b"\n" in chunk or len(self._rest) > LONGEST_LINE:
             *lines, self._rest = (self._rest + b"\n" * (b"\n" not in chunk)).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:"):
-                    self.take(line[5:])
+                    self.parse(line[5:])
 
-    def take(self, data: bytes | bytearray) -> None:
-        """Takes an event, or a whole response."""
+    def parse(self, data: bytes | bytearray) -> None:
+        """Parses one event, or a whole response. Anything malformed is ignored."""
         with suppress(*_MALFORMED):
             event = msgspec.json.decode(data)
             kind, self.events = event.get("type") or "", self.events + 1
             if kind == "response.created":
-                self.begun = dict(event["response"])
+                self.first_object = dict(event["response"])
             self.has_output |= kind.endswith((".delta", "block_delta", "item.added", "block_start"))
             self.has_text |= "text" in (event.get("delta") or {}) if "block" in kind else False
             for each in (event, event.get("response"), event.get("message"), event.get("delta")):
                 if isinstance(each, dict):
-                    self._take(each)
+                    self._parse_object(each)
 
-    def _take(self, body: Json) -> None:
+    def _parse_object(self, body: Json) -> None:
         self.id = self.id or (body["id"] if isinstance(body.get("id"), str) else None)
         self.has_failed |= bool(body.get("error"))
         own = body.get("cache_report") or (body.get("kv_transfer_params") or {}).get("cache_report")
         self.report = own or self.report
-        self._count(body.get("usage") or {}, body.get("timings") or {})
+        self._note_usage(body.get("usage") or {}, body.get("timings") or {})
         for choice in body.get("choices") or ():
             said = choice.get("delta") or choice.get("message") or {}
             self.has_text |= bool(choice.get("text") or said.get("content"))
             self.has_output |= self.has_text or any(map(said.get, _NOT_TEXT))
-            self._end(choice.get("finish_reason"))
-        self._end(body.get("stop_reason"))
+            self._note_stop(choice.get("finish_reason"))
+        self._note_stop(body.get("stop_reason"))
         if body.get("type") == "message":
             self.has_text |= any(block.get("text") for block in body.get("content") or ())
         if body.get("object") == "response" and body.get("status") in ("completed", "incomplete"):
             kinds = [str(item.get("type")) for item in body.get("output") or ()]
-            self.response, self.has_text = body, "message" in kinds
+            self.last_object, self.has_text = body, "message" in kinds
             self.item_ids = [str(item.get("id")) for item in body.get("output") or ()]
-            ended = "tool_use" if any(kind.endswith("_call") for kind in kinds) else "stop"
-            self._end("length" if body["status"] == "incomplete" else ended)
+            reason = "tool_use" if any(kind.endswith("_call") for kind in kinds) else "stop"
+            self._note_stop("length" if body["status"] == "incomplete" else reason)
 
-    def _end(self, reason: str | None) -> None:
+    def _note_stop(self, reason: str | None) -> None:
         if reason:
             self.stop, self.has_output = _STOPS.get(reason, "stop"), True
 
-    def _count(self, usage: Json, timings: Json) -> None:
+    def _note_usage(self, usage: Json, timings: Json) -> None:
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
         read, written = (usage.get(f"cache_{way}_input_tokens") for way in ("read", "creation"))
         cached = _first(details.get("cached_tokens"), read, timings.get("cache_n"))

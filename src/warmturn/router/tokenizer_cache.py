@@ -18,6 +18,8 @@ _OWN_BYTES = 1000  # of a piece, beside its tokens
 
 
 class _TokenizedPiece(NamedTuple):
+    """The tokens of about a thousand characters of a text."""
+
     ids: Ids
     ends: Ids  # from its start
     head: bytes  # the tokens on both sides of its start
@@ -25,8 +27,11 @@ class _TokenizedPiece(NamedTuple):
 
 
 class TokenizerCache:
-    """Each piece is tokenised with a margin of its neighbours' text. Two that disagree on the
-    tokens around their seam become one."""
+    """Tokenises a text piece by piece, and caches the pieces. It is thread-safe.
+
+    Each piece is tokenised with a margin of its neighbours' text. Two pieces that disagree on the
+    tokens around their seam are merged.
+    """
 
     def __init__(self, encode: Encode, size_bytes: int):
         self._encode = encode
@@ -42,7 +47,8 @@ class TokenizerCache:
         return np.concatenate([piece.ids for _, piece in pieces]).tolist(), ends.tolist()
 
     def _cut(self, text: str, salt: str | None) -> list[tuple[int, _TokenizedPiece]]:
-        """Salts share none, or the time taken would tell of another's prompts."""
+        """Returns each piece with its offset. Salts share no piece, or the time taken would reveal
+        another tenant's prompts."""
         pieces: list[tuple[int, _TokenizedPiece]] = []
         start, end = 0, _CHARACTERS
         while start < len(text) or not pieces:

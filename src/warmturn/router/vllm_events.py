@@ -19,7 +19,7 @@ from warmturn.router.replica import PLAIN_LAYOUT, Replica
 
 FULL, WINDOW, RECURRENT = StateClass
 
-LAG_S = 0.3  # within which an event is taken to have come
+LAG_S = 0.3  # An event is assumed to arrive within this time.
 _REPLAY_S = 2.0
 _CLASSES = {"sliding_window": WINDOW, "sliding_window_mla": WINDOW, "mamba": RECURRENT}
 _NOTHING: Ids = np.empty(0, np.int32)
@@ -27,34 +27,35 @@ _NOTHING: Ids = np.empty(0, np.int32)
 
 @dataclass(eq=False, slots=True)
 class _BlockEnd:
-    """Where one of vLLM's hashes ends."""
+    """The position at which one of vLLM's block hashes ends."""
 
     end: int
-    digest: bytes  # of the whole pages before it
-    rest: Ids  # since those
-    keys: list[IndexKey] = field(default_factory=list)  # that its block is the last to hold
+    digest: bytes  # The digest of the whole pages before it.
+    rest: Ids  # The tokens since those pages.
+    keys: list[IndexKey] = field(default_factory=list)  # The keys that end within its block.
 
 
 class BlockTranslator:
-    """vLLM's hashes cannot be worked out from outside, but its events have the tokens."""
+    """Applies vLLM's KV events to a replica's index. Its block hashes cannot be computed from
+    outside, but the events have the tokens, from which the router computes its own keys."""
 
     def __init__(self, replica: Replica):
         self._replica = replica
         self.clear()
 
     def clear(self) -> None:
-        self._places: OrderedDict[Any, _BlockEnd] = OrderedDict()
+        self._block_ends: OrderedDict[Any, _BlockEnd] = OrderedDict()
         self._copies: dict[Any, Counter[int]] = {}  # by hash, and then by group
         self._classes: dict[int, StateClass] = {}  # by group
         self._replica.index.clear(*TIERS)
-        self._replica.guessed.clear(*TIERS)
+        self._replica.approximate_index.clear(*TIERS)
 
-    def take(self, events: list[dict[str, Any]]) -> None:
+    def apply(self, events: list[dict[str, Any]]) -> None:
         """Only the device's count. Other media's hashes and tokens depend on the connector."""
         events = [each for each in events if each.get("medium") in (None, "GPU")]
         for event in events:
             if event["type"] == "BlockStored":
-                self._learn(event)
+                self._add_hashes(event)
         for event in events:
             if event["type"] == "AllBlocksCleared":
                 self._copies.clear()
@@ -62,13 +63,13 @@ class BlockTranslator:
             for name in event.get("block_hashes", ()):
                 change = 1 if event["type"] == "BlockStored" else -1
                 self._count(name, event.get("group_idx") or 0, change)
-        while len(self._places) > self._replica.index.most_keys:
-            name, place = self._places.popitem(last=False)
+        while len(self._block_ends) > self._replica.index.most_keys:
+            name, block_end = self._block_ends.popitem(last=False)
             self._copies.pop(name, None)
             for each in StateClass:
-                self._replica.index.remove(each, "device", [key.digest for key in place.keys])
+                self._replica.index.remove(each, "device", [key.digest for key in block_end.keys])
 
-    def _learn(self, event: dict[str, Any]) -> None:
+    def _add_hashes(self, event: dict[str, Any]) -> None:
         replica, state_class = (
             self._replica,
             _CLASSES.get(event.get("kv_cache_spec_kind", ""), FULL),
@@ -86,26 +87,30 @@ class BlockTranslator:
             extra = (event.get("extra_keys") or [None])[0] or ()
             salt = next((each for each in extra if isinstance(each, str)), None)
             start = _BlockEnd(0, TokenKeys(_NOTHING, salt).digest(0), _NOTHING)
-        elif parent in self._places:
-            start = self._places[parent]
+        elif parent in self._block_ends:
+            start = self._block_ends[parent]
         else:
             return
-        line = TokenKeys.after(start.digest, np.concatenate([start.rest, np.array(ids, np.int32)]))
+        token_keys = TokenKeys.after(
+            start.digest, np.concatenate([start.rest, np.array(ids, np.int32)])
+        )
         base, begin = start.end - len(start.rest), len(start.rest)
         for name in names:
             end, whole = begin + size, (begin + size) // KEY_TOKENS * KEY_TOKENS
             pages = range(begin // KEY_TOKENS * KEY_TOKENS + KEY_TOKENS, end, KEY_TOKENS)
-            keys = [IndexKey.at(line, at)._replace(end=base + at) for at in (*pages, end)]
-            place = _BlockEnd(base + end, line.digest(whole), line.ids[whole:end].copy(), keys)
-            if len(keys) > len(self._places.setdefault(name, place).keys):
-                self._places[name] = place
+            keys = [IndexKey.at(token_keys, at)._replace(end=base + at) for at in (*pages, end)]
+            block_end = _BlockEnd(
+                base + end, token_keys.digest(whole), token_keys.ids[whole:end].copy(), keys
+            )
+            if len(keys) > len(self._block_ends.setdefault(name, block_end).keys):
+                self._block_ends[name] = block_end
             begin = end
 
     def _count(self, name: Any, group: int, change: int) -> None:
-        if name not in self._places or group not in self._classes:
+        if name not in self._block_ends or group not in self._classes:
             return
-        self._places.move_to_end(name)
-        copies, keys = self._copies.setdefault(name, Counter()), self._places[name].keys
+        self._block_ends.move_to_end(name)
+        copies, keys = self._copies.setdefault(name, Counter()), self._block_ends[name].keys
         copies[group] = max(0, copies[group] + change)
         state_class, index = self._classes[group], self._replica.index
         keys = keys[-1:] if state_class is RECURRENT else keys
@@ -116,7 +121,8 @@ class BlockTranslator:
 
 
 async def follow(replica: Replica) -> None:
-    """After a gap it asks for a replay. Failing that, it goes on with what it can place."""
+    """Applies a replica's events for ever. After a gap it asks for a replay, and failing that it
+    goes on with the blocks whose parents it knows."""
     address, blocks, expected = replica.address, BlockTranslator(replica), 0
     replica.layout = PLAIN_LAYOUT
     assert address.events
@@ -128,7 +134,7 @@ async def follow(replica: Replica) -> None:
                 if number != expected:
                     replica.counts.update(resyncs=1)
                     blocks.clear()
-                blocks.take(msgspec.msgpack.decode(payload)[1])
+                blocks.apply(msgspec.msgpack.decode(payload)[1])
                 expected = number + 1
                 await asyncio.sleep(0)
             replica.catch_up(time.monotonic() - LAG_S)

@@ -1,4 +1,4 @@
-"""Takes a warmturn replica's snapshot and events into the router's index."""
+"""Applies a warmturn replica's cache snapshot and cache events to the router's index."""
 
 import asyncio
 from itertools import chain
@@ -12,7 +12,7 @@ from warmturn.router.replica import Replica
 _AT_ONCE = 1000  # keys of a snapshot, between which requests are served
 
 
-async def take_snapshot(replica: Replica, snapshot: dict[str, Any]) -> None:
+async def apply_snapshot(replica: Replica, snapshot: dict[str, Any]) -> None:
     replica.layout, replica.replay_tokens = Layout(**snapshot["layout"]), snapshot["replay_tokens"]
     replica.index = CacheIndex(replica.index.most_keys)
     for tier, names in snapshot["tiers"].items():
@@ -24,13 +24,13 @@ async def take_snapshot(replica: Replica, snapshot: dict[str, Any]) -> None:
                 await asyncio.sleep(0)
 
 
-def take_event(replica: Replica, event: dict[str, Any]) -> None:
+def apply_event(replica: Replica, event: dict[str, Any]) -> None:
     if (tier := event["tier"]) not in TIERS:
         return
     index = _index(replica, tier)
     if event["type"] == "cleared":
         index.clear(tier)
-        replica.guessed.clear("device")
+        replica.approximate_index.clear("device")
         return
     state_class, digests = StateClass(event["class"]), list(map(bytes.fromhex, event["keys"]))
     if event["type"] == "removed":

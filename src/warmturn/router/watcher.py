@@ -1,4 +1,4 @@
-"""Keeps what is known of one replica true: its health, its queue and its events."""
+"""Polls a replica for its health, its queue and its cache events."""
 
 import asyncio
 import logging
@@ -21,11 +21,15 @@ from warmturn.router.replica import Replica
 
 log = logging.getLogger(__name__)
 
-CHECK_S, PATIENCE_S = 0.5, 5.0
-_POLL_S, _SNAPSHOT_S = 4, 120.0
+CHECK_S = 0.5  # Between two health checks.
+TIMEOUT_S = 5.0
+_POLL_S = 4  # The longest that a replica holds a request for events.
+_SNAPSHOT_S = 120.0
 
 
 class ReplicaWatcher:
+    """Connects to one replica, and keeps its `Replica` up to date."""
+
     def __init__(
         self,
         replica: Replica,
@@ -43,12 +47,13 @@ class ReplicaWatcher:
         self.has_tried = asyncio.Event()
 
     async def run(self) -> None:
-        """Whatever goes wrong, the replica is down until it has been met afresh."""
+        """Watches for ever. After any error, the replica is down until it has been connected
+        afresh."""
         replica = self._replica
         while True:
             try:
                 await self._check()
-                follow = await self._meet()
+                follow = await self._connect()
                 replica.fault = self.refusal = None
                 replica.lost.clear()
                 log.info("Replica %s is up, and known by %s", replica.url, replica.source)
@@ -65,8 +70,8 @@ class ReplicaWatcher:
             await asyncio.sleep(CHECK_S)
 
     async def _check(self) -> None:
-        """A server that has no such route has still answered."""
-        if (status := (await self._get("/health", PATIENCE_S))[0]) >= 500:
+        """Checks its health. A server without `/health` passes, since it has answered."""
+        if (status := (await self._get("/health", TIMEOUT_S))[0]) >= 500:
             raise ConnectionError(f"/health answered {status}")
 
     async def _keep_checking(self) -> None:
@@ -77,10 +82,10 @@ class ReplicaWatcher:
                 await self._check_model()
 
     async def _check_model(self) -> None:
-        """It may have been restarted between two checks."""
+        """Raises if the replica has been restarted since the last check."""
         was = self._replica.identity
         with suppress(TimeoutError):
-            status, body = await self._get("/identity" if was.epoch else "/v1/models", PATIENCE_S)
+            status, body = await self._get("/identity" if was.epoch else "/v1/models", TIMEOUT_S)
             if status != 200:
                 return
             now = (
@@ -91,47 +96,50 @@ class ReplicaWatcher:
             if (now.epoch, now.root) != (was.epoch, was.root) or now.difference(was):
                 raise ConnectionError("it has been restarted")
 
-    async def _meet(self) -> list[Callable[[], Any]]:
+    async def _connect(self) -> list[Callable[[], Any]]:
+        """Finds out what kind of server it is, and returns the tasks that will follow it."""
         replica = self._replica
-        replica.guessed = CacheIndex(replica.guessed.most_keys)  # it may have been restarted
+        replica.approximate_index = CacheIndex(
+            replica.approximate_index.most_keys
+        )  # it may have been restarted
         for path in ("/health", "/v1/models"):
-            if (await self._get(path, PATIENCE_S))[0] != 404:
+            if (await self._get(path, TIMEOUT_S))[0] != 404:
                 break
         else:
             raise SetupError("it has neither /health nor /v1/models: is the URL's path right?")
-        status, said = await self._get("/identity", _SNAPSHOT_S)
-        if status == 200 and "model_digest" in said:
-            return await self._meet_warmturn(said)
-        return await self._meet_other(refuses_key=status in (401, 403))
+        status, identity = await self._get("/identity", _SNAPSHOT_S)
+        if status == 200 and "model_digest" in identity:
+            return await self._connect_warmturn(identity)
+        return await self._connect_other(refuses_key=status in (401, 403))
 
-    async def _meet_warmturn(self, said: dict[str, Any]) -> list[Callable[[], Any]]:
+    async def _connect_warmturn(self, identity: dict[str, Any]) -> list[Callable[[], Any]]:
         replica, given = self._replica, self._replica.address.role
-        if (said["tenant_header"] or "").lower() != (self._tenant_header or "").lower():
+        if (identity["tenant_header"] or "").lower() != (self._tenant_header or "").lower():
             raise SetupError("its --tenant-header is not the router's")
-        if given not in ("both", said["role"]):
-            raise SetupError(f"its --role is {said['role']}, and not {given}")
-        replica.role, replica.salted_routes = said["role"], None
-        replica.identity = ReplicaIdentity.of_warmturn(said, self._key)
+        if given not in ("both", identity["role"]):
+            raise SetupError(f"its --role is {identity['role']}, and not {given}")
+        replica.role, replica.salted_routes = identity["role"], None
+        replica.identity = ReplicaIdentity.of_warmturn(identity, self._key)
         await self._admit(replica)
         if replica.role == "decode" and not replica.identity.handover_key:
             log.warning(
                 "Decoder %s prefills for itself: a hand-over between machines needs --admin-key",
                 replica.url,
             )
-        await self._reader.learn(partial(self._json, "/tokenizer", _SNAPSHOT_S))
-        start = await self._take_snapshot()
-        await self._ask_status()
+        await self._reader.fetch_tokenizer(partial(self._json, "/tokenizer", _SNAPSHOT_S))
+        start = await self._fetch_snapshot()
+        await self._poll_status()
         if start is None:
             log.warning("Replica %s tells of its cache only to an --admin-key", replica.url)
             replica.source, replica.index = "memory", CacheIndex(replica.index.most_keys)
-            return [self._keep_asking_status]
+            return [self._keep_polling_status]
         replica.source = "events"
-        return [partial(self._follow, start), self._keep_asking_status]
+        return [partial(self._follow, start), self._keep_polling_status]
 
-    async def _meet_other(self, refuses_key: bool) -> list[Callable[[], Any]]:
-        """Also a warmturn replica that refuses the router's key, and so tells nothing more."""
+    async def _connect_other(self, refuses_key: bool) -> list[Callable[[], Any]]:
+        """Connects to a server that is not warmturn, or is one that refuses the router's key."""
         replica = self._replica
-        status, models = await self._get("/v1/models", PATIENCE_S)
+        status, models = await self._get("/v1/models", TIMEOUT_S)
         identity, refuses_key = (
             ReplicaIdentity.of_models(models),
             refuses_key or status in (401, 403),
@@ -139,11 +147,11 @@ class ReplicaWatcher:
         if replica.address.role != "both":
             raise SetupError(f"it did not say that its --role is {replica.address.role}")
         if self._tenant_header:
-            if refuses_key and identity.make in (None, "warmturn"):
+            if refuses_key and identity.software in (None, "warmturn"):
                 raise SetupError("it refuses the key, so its tenants may share: see --replica-key")
-            make = "vllm" if replica.address.events else identity.make
-            openapi = (await self._get("/openapi.json", PATIENCE_S))[1]
-            replica.salted_routes = cache_salt.salted_routes(make, openapi)
+            software = "vllm" if replica.address.events else identity.software
+            openapi = (await self._get("/openapi.json", TIMEOUT_S))[1]
+            replica.salted_routes = cache_salt.salted_routes(software, openapi)
         replica.identity, replica.role = identity, "both"
         await self._admit(replica)
         if replica.address.events:
@@ -154,7 +162,7 @@ class ReplicaWatcher:
         replica.source, replica.index = "memory", CacheIndex(replica.index.most_keys)
         return []
 
-    async def _take_snapshot(self) -> int | None:
+    async def _fetch_snapshot(self) -> int | None:
         """Returns the number of the next event, or None if the replica refuses to tell."""
         path = f"/cache/snapshot?most={self._replica.index.most_keys}"
         status, snapshot = await self._get(path, _SNAPSHOT_S)
@@ -162,7 +170,7 @@ class ReplicaWatcher:
             return None
         if snapshot.get("epoch") != self._replica.identity.epoch:
             raise ConnectionError(f"it has been restarted, or gives no snapshot ({status})")
-        await warmturn_events.take_snapshot(self._replica, snapshot)
+        await warmturn_events.apply_snapshot(self._replica, snapshot)
         return int(snapshot["next"])
 
     async def _follow(self, start: int) -> None:
@@ -170,27 +178,27 @@ class ReplicaWatcher:
         while True:
             asked_s, wait_s = time.monotonic(), 0 if replica.is_behind else _POLL_S
             path = f"/cache/events?start={start}&wait_s={wait_s}"
-            page = await self._json(path, _POLL_S + PATIENCE_S)
+            page = await self._json(path, _POLL_S + TIMEOUT_S)
             if page["missed"] or page["epoch"] != replica.identity.epoch:
                 replica.counts.update(resyncs=1)
-                start = await self._take_snapshot() or 0
+                start = await self._fetch_snapshot() or 0
                 continue
             for event in page["events"]:
-                warmturn_events.take_event(replica, event)
+                warmturn_events.apply_event(replica, event)
             start = page["next"]
             if len(page["events"]) < PAGE_EVENTS:
                 replica.catch_up(asked_s)
 
-    async def _ask_status(self) -> None:
-        flights = set(self._replica.flights)
+    async def _poll_status(self) -> None:
+        requests = set(self._replica.requests)
         with suppress(TimeoutError):  # it answers between steps, and one can be long
-            status = await self._json("/cache", PATIENCE_S)
-            self._replica.hear(status, flights | self._replica.flights)
+            status = await self._json("/cache", TIMEOUT_S)
+            self._replica.update_status(status, requests | self._replica.requests)
 
-    async def _keep_asking_status(self) -> None:
+    async def _keep_polling_status(self) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
-            await self._ask_status()
+            await self._poll_status()
 
     async def _json(self, path: str, timeout_s: float) -> dict[str, Any]:
         status, body = await self._get(path, timeout_s)

@@ -1,4 +1,4 @@
-"""Who may ask, and whose state they share."""
+"""API keys, and the cache salts that keep tenants apart."""
 
 import base64
 import hmac
@@ -16,6 +16,8 @@ from warmturn.protocol import limits
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
+    """Checks each request's key, and works out its tenant and its cache salt."""
+
     api_key: str | None = None
     admin_key: str | None = None
     tenant_header: str | None = None
@@ -38,23 +40,25 @@ class Access:
         return bool(self.tenant_header and not self.admin_key)
 
     async def check_explainer(self, request: Request) -> None:
-        """For explanations, which `viewer` confines to the tenant who asks."""
+        """Guards explanations, which `viewer` then confines to the tenant who asks."""
         _check(request, self.operator_key, "admin" if self.admin_key else "API")
 
     async def check_operator(self, request: Request) -> None:
-        """For the server's totals. A request that names a tenant has come through the gateway."""
+        """Guards the server's totals. A request that names a tenant has come through the gateway,
+        and so is not the operator's."""
         await self.check_explainer(request)
         if self.has_no_admin and self.tenant_header in request.headers:
             raise _needs_admin_key(request)
 
     async def check_admin(self, request: Request) -> None:
-        """For what changes all tenants' state, or tells of their prompts."""
+        """Guards what changes all tenants' state, or reveals their prompts."""
         await self.check_explainer(request)
         if self.has_no_admin:
             raise _needs_admin_key(request)
 
     def salt(self, request: Request, in_body: str | None = None) -> str | None:
-        """A tenant's own salts can only divide what is the tenant's."""
+        """The request's cache salt. It includes the tenant, so a client's own salt can only divide
+        that tenant's cache."""
         own = header(request, "x-cache-salt") if in_body is None else in_body
         if own == "":
             raise RequestError("cache_salt must be text, and not empty", param="cache_salt")
@@ -67,11 +71,12 @@ class Access:
         return json.dumps([tenant, own])
 
     def tenant_of(self, salt: str | None) -> str | None:
-        """Whose a salt is. Without --tenant-header, each salt stands for a tenant."""
+        """The tenant that a salt belongs to. Without --tenant-header, each salt is a tenant."""
         return str(json.loads(salt)[0]) if self.tenant_header and salt else salt
 
     def viewer(self, request: Request) -> Viewer:
-        """Without a tenant, it is the operator from behind the gateway, who sees no text."""
+        """Who is asking for an explanation. With --tenant-header, a request without the header is
+        the operator's, who sees no text."""
         if self.tenant_header and self.tenant_header not in request.headers:
             return Viewer()
         return Viewer(self.salt(request), confined=bool(self.tenant_header))
@@ -85,7 +90,7 @@ def header(request: Request, name: str) -> str | None:
 
 
 def is_from_this_machine(request: Request) -> bool:
-    """Behind a proxy here, the client is the one that its `X-Forwarded-For` names."""
+    """Whether the client is local. Behind a local proxy, `X-Forwarded-For` names the client."""
     client, server = (request.scope.get(end) or [""] for end in ("client", "server"))
     with suppress(ValueError):
         return ipaddress.ip_address(client[0]).is_loopback or client[0] == server[0]

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes. A request that generates text goes on to `generation.py`."""
 
 import time
 from typing import Any
@@ -39,16 +39,17 @@ from warmturn.server.shutdown import handle_shutdown
 def create_app(
     engine: EngineLoop, monitor: Monitor, access: Access, rules: BrowserRules, most_sequences: int
 ) -> FastAPI:
+    """Makes the app. It answers 429 once `most_sequences` are running or waiting."""
     decoder = DecodeRole(engine, access) if engine.options.role == "decode" else None
     app = FastAPI(openapi_url=None, lifespan=decoder.lifespan if decoder else None)
     generation = GenerationHandler(engine, monitor.model_name, access, most_sequences, decoder)
     for routes in (
-        _inference(engine, generation),
-        _responses(generation, access),
-        _model(engine, generation, monitor.model_name),
+        _inference_routes(engine, generation),
+        _responses_routes(generation, access),
+        _model_routes(engine, generation, monitor.model_name),
     ):
         app.include_router(routes, dependencies=[Depends(access.check_user)])
-    app.include_router(_cache(engine, monitor, access))
+    app.include_router(_cache_routes(engine, monitor, access))
     app.include_router(events.routes(engine, monitor.model_name, access, decoder))
     if engine.options.role == "prefill":
         app.include_router(PrefillRole(engine, access).routes())
@@ -66,26 +67,27 @@ def create_app(
     return app
 
 
-def _inference(engine: EngineLoop, generation: GenerationHandler) -> APIRouter:
-    routes, read = APIRouter(), generation.read
+def _inference_routes(engine: EngineLoop, generation: GenerationHandler) -> APIRouter:
+    routes = APIRouter()
 
     @routes.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await generation.respond(request, await read(request, ChatBody), ChatReply)
+        body = await generation.parse(request, ChatBody)
+        return await generation.respond(request, body, ChatReply)
 
     @routes.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await generation.respond(
-            request, await read(request, CompletionBody), CompletionReply
-        )
+        body = await generation.parse(request, CompletionBody)
+        return await generation.respond(request, body, CompletionReply)
 
     @routes.post("/v1/messages")
     async def messages(request: Request) -> Response:
-        return await generation.respond(request, await read(request, MessagesBody), MessagesReply)
+        body = await generation.parse(request, MessagesBody)
+        return await generation.respond(request, body, MessagesReply)
 
     @routes.post("/v1/cache_hints")
     async def cache_hints(request: Request) -> Response:
-        body = await read(request, CacheAwareBody)
+        body = await generation.parse(request, CacheAwareBody)
         name = conversation_name(body, request.headers)
         if not (name and body.cache_hints and (hint := body.cache_hints.hint)):
             raise RequestError("give cache_hints, and session_id or another name of a conversation")
@@ -95,12 +97,12 @@ def _inference(engine: EngineLoop, generation: GenerationHandler) -> APIRouter:
     return routes
 
 
-def _responses(generation: GenerationHandler, access: Access) -> APIRouter:
+def _responses_routes(generation: GenerationHandler, access: Access) -> APIRouter:
     routes, store = APIRouter(), ResponseStore(tenant_of=access.tenant_of)
 
     @routes.post("/v1/responses")
     async def create(request: Request) -> Response:
-        body = await generation.read(request, ResponsesBody)
+        body = await generation.parse(request, ResponsesBody)
         await run_in_pool(request, lambda: body.recall(store))
         return await generation.respond(request, body, ResponsesReply)
 
@@ -116,8 +118,8 @@ def _responses(generation: GenerationHandler, access: Access) -> APIRouter:
     return routes
 
 
-def _model(engine: EngineLoop, generation: GenerationHandler, model_name: str) -> APIRouter:
-    routes, loaded, read = APIRouter(), engine.loaded, generation.read
+def _model_routes(engine: EngineLoop, generation: GenerationHandler, model_name: str) -> APIRouter:
+    routes, loaded = APIRouter(), engine.loaded
     tokenizer, template, limits = loaded.tokenizer, loaded.template, loaded.limits
     card = {"id": model_name, "object": "model", "created": int(time.time())}
     card |= {"owned_by": "warmturn", "max_model_len": limits.context}
@@ -133,27 +135,27 @@ def _model(engine: EngineLoop, generation: GenerationHandler, model_name: str) -
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = await read(request, TokenizeBody)
+        body = await generation.parse(request, TokenizeBody)
         ids = await run_in_pool(request, lambda: body.token_ids(tokenizer, template))
         return JSONResponse({"count": len(ids), "max_model_len": limits.context, "tokens": ids})
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = await read(request, DetokenizeBody)
+        body = await generation.parse(request, DetokenizeBody)
         token_array(body.tokens, limits.vocab_size, "tokens")
         text = await run_in_pool(request, lambda: tokenizer.decode(body.tokens))
         return JSONResponse({"prompt": text})
 
     @routes.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        body = await read(request, MessagesBody)
+        body = await generation.parse(request, MessagesBody)
         prompt = await run_in_pool(request, lambda: template.render(body.dialogue()))
         return JSONResponse({"input_tokens": len(prompt.token_ids)})
 
     return routes
 
 
-def _cache(engine: EngineLoop, monitor: Monitor, access: Access) -> APIRouter:
+def _cache_routes(engine: EngineLoop, monitor: Monitor, access: Access) -> APIRouter:
     async def status() -> dict[str, Any]:
         return await engine.ask(Engine.status)
 

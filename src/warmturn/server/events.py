@@ -1,4 +1,4 @@
-"""What a router asks: which model this is, its tokenizer, a snapshot of the cache, and events."""
+"""The routes that a router uses: the model's identity and tokenizer, and the cache's events."""
 
 import asyncio
 import hashlib
@@ -34,7 +34,8 @@ def routes(
 
     @cache
     def model_digest() -> asyncio.Task[str]:
-        """Of all that decides an answer's text. It reads the weights, so only a router asks."""
+        """Hashes all that decides an answer's text. It reads the weights, so it waits to be
+        asked."""
 
         def digest() -> str:
             given = tokenizer_files()

@@ -1,8 +1,8 @@
-"""Serves one body of any API: from its bytes to a whole response or a stream."""
+"""Serves a request that generates text, in any API."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -29,11 +29,13 @@ from warmturn.server.shutdown import Shutdown
 B = TypeVar("B", bound=RequestBody)
 G = TypeVar("G", bound=GenerationBody)
 
-_FEW_LOGPROBS = 100  # tokens with scores, whose response takes a few milliseconds to write
+_FEW_LOGPROBS = 100  # A response with so many scored tokens is encoded in a few milliseconds.
 _SWEEP_S = 1.0
 
 
 class GenerationHandler:
+    """Parses a body, renders and submits its prompts, and writes the response or the stream."""
+
     def __init__(
         self,
         engine: EngineLoop,
@@ -44,17 +46,22 @@ class GenerationHandler:
     ):
         """`most_sequences` counts those that run and those that wait."""
         self._engine, self._access, self._most_sequences = engine, access, most_sequences
-        self._served = ServedModel(model_name, engine.loaded.numerics_id, engine.loaded.tokenizer)
-        self._exchanges: set[OutputStream] = set()
+        loaded = engine.loaded
+        self._tokenizer = loaded.tokenizer
+        self._template = loaded.template
+        self._limits = loaded.limits
+        self._served = ServedModel(model_name, loaded.numerics_id, loaded.tokenizer)
+        self._streams: set[OutputStream] = set()
         self._decoder = decoder
-        self._sweeper: asyncio.Task[None] | None = None
+        self._reader_watch: asyncio.Task[None] | None = None
 
     def check_model(self, name: str | None) -> None:
         if name and name != self._served.model:
             message = f"the model {name[:200]!r} is not served here; {self._served.model!r} is"
             raise RequestError(message, code="model_not_found", param="model")
 
-    async def read(self, request: Request, kind: type[B]) -> B:
+    async def parse(self, request: Request, kind: type[B]) -> B:
+        """Reads and validates a body, and sets its `cache_salt` to that of its tenant."""
         body = await parse_in_pool(kind.parse, await read_body(request))
         self.check_model(body.model)
         if isinstance(body, CacheAwareBody):
@@ -62,23 +69,24 @@ class GenerationHandler:
         return body
 
     async def respond(self, request: Request, body: G, kind: type[Reply[G]]) -> Response:
+        """Runs a body's prompts, and answers in the API that `kind` writes."""
         self._check_queue()
         preparation = self._decoder.preparation(request) if self._decoder else None
         accepted = await self._accept(request, body, kind.new_id())
         reply = kind(body, [each.request for each in accepted], self._served)
         self._check_queue()
-        exchange = OutputStream(
+        stream = OutputStream(
             self._engine, accepted, request.receive, bool(body.stream), preparation
         )
-        self._exchanges.add(exchange)
-        exchange.ended.add_done_callback(lambda _: self._exchanges.remove(exchange))
-        self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
+        self._streams.add(stream)
+        stream.ended.add_done_callback(lambda _: self._streams.remove(stream))
+        self._reader_watch = self._reader_watch or asyncio.create_task(self._drop_slow_readers())
         headers = {"x-request-id": reply.id, "request-id": reply.id}
         if body.stream:
             headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
-            events = _stream(reply, exchange, Shutdown.of(request.app))
+            events = _server_sent_events(reply, stream, Shutdown.of(request.app))
             return StreamingResponse(events, 200, headers, "text/event-stream")
-        outputs = [output async for output in exchange.outputs() if output]
+        outputs = [output async for output in stream.outputs() if output]
         outputs.sort(key=lambda each: each.index)
         if sum(len(each.scores) + len(each.prompt_scores) for each in outputs) <= _FEW_LOGPROBS:
             return JSONResponse(reply.whole(outputs), 200, headers)
@@ -88,8 +96,8 @@ class GenerationHandler:
     async def _accept(
         self, request: Request, body: GenerationBody, reply_id: str
     ) -> list[AcceptedRequest]:
-        loaded = self._engine.loaded
-        sender: dict[str, Any] = {
+        """Renders and tokenises a body's prompts on another thread, and checks their limits."""
+        origin: dict[str, Any] = {
             "id": reply_id,
             "cache_salt": body.cache_salt,
             "conversation": conversation_name(body, request.headers),
@@ -98,29 +106,31 @@ class GenerationHandler:
         requests: list[internal.Request] = []
 
         def accept() -> list[AcceptedRequest]:
-            return [loaded.limits.accept(replace(each, **sender)) for each in requests]
+            return [self._limits.accept(replace(each, **origin)) for each in requests]
 
         def render() -> list[AcceptedRequest] | None:
-            requests.extend(body.requests(loaded.tokenizer, loaded.template, loaded.limits.context))
+            requests.extend(body.requests(self._tokenizer, self._template, self._limits.context))
             return None if any(each.form and each.form.is_forced for each in requests) else accept()
 
+        # Accepting compiles any grammar, which can be slow however small the body is.
         return await run_in_pool(request, render) or await thread_pools.for_grammar(accept)
 
-    async def _sweep(self) -> None:
-        """Many streams that are each within their limit must not fill the memory either."""
-        while self._exchanges:
-            while sum(each.unread_bytes for each in self._exchanges) > limits.ALL_UNREAD_BYTES:
-                max(self._exchanges, key=lambda each: each.unread_bytes).give_up_on_reader()
+    async def _drop_slow_readers(self) -> None:
+        """Ends the streams that are furthest behind, while their unread outputs together take too
+        much memory."""
+        while self._streams:
+            while sum(each.unread_bytes for each in self._streams) > limits.ALL_UNREAD_BYTES:
+                max(self._streams, key=lambda each: each.unread_bytes).give_up_on_reader()
             await asyncio.sleep(_SWEEP_S)
-        self._sweeper = None
+        self._reader_watch = None
 
     def _check_queue(self) -> None:
-        if sum(exchange.sequences for exchange in self._exchanges) >= self._most_sequences:
+        if sum(stream.sequences for stream in self._streams) >= self._most_sequences:
             raise RequestError("the queue is full (--max-queued-requests)", code="queue_full")
 
 
 def _json_by_choice(whole: Json) -> bytes:
-    """The encoder holds the GIL until it returns, so it is given one choice at a time."""
+    """Encodes a response one choice at a time, since the encoder holds the GIL until it returns."""
     encode = partial(json.dumps, separators=(",", ":"), allow_nan=False)
     if "choices" not in whole:
         return encode(whole).encode()
@@ -128,15 +138,19 @@ def _json_by_choice(whole: Json) -> bytes:
     return f'{encode(whole)[:-1]},"choices":[{choices}]}}'.encode()
 
 
-async def _stream(
-    reply: Reply[Any], exchange: OutputStream, shutdown: Shutdown
+async def _server_sent_events(
+    reply: Reply[Any], stream: OutputStream, shutdown: Shutdown
 ) -> AsyncIterator[str]:
     yield reply.encode(reply.opening())
-    silent = True  # since the last tick
+    silent = True  # Nothing has been sent since the last tick.
     try:
-        with shutdown.on_timeout(lambda: exchange.fail(shutdown.error())):
-            async for output in exchange.outputs():
-                events = reply.events(output) if output else reply.keep_alive() if silent else ()
+        with shutdown.on_timeout(lambda: stream.fail(shutdown.error())):
+            async for output in stream.outputs():
+                events: Iterable[Json] = ()
+                if output:
+                    events = reply.events(output)
+                elif silent:
+                    events = reply.keep_alive()
                 if text := reply.encode(events):
                     yield text
                 silent = not output or (silent and not text)

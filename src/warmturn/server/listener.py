@@ -1,4 +1,4 @@
-"""The socket and the process around the routes."""
+"""Binds the socket, runs uvicorn on it, and handles the signals that stop it."""
 
 import asyncio
 import gc
@@ -25,7 +25,7 @@ _POLL_S = 0.05
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Done before the model loads, so that a port in use is refused at once."""
+    """Binds a socket. Call it before the model loads, so that a port in use is refused at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
@@ -56,7 +56,8 @@ def run(app: FastAPI, listener: socket.socket, shutdown_timeout_s: float) -> Non
 
 
 class _UvicornServer(uvicorn.Server):
-    """It runs the app's lifespan itself, so that a `SetupError` there reaches the command."""
+    """A uvicorn server with a deadline for its shutdown. It runs the app's lifespan itself, so that
+    a `SetupError` there reaches the command."""
 
     def __init__(self, app: FastAPI, url: str, shutdown_timeout_s: float):
         super().__init__(

@@ -1,4 +1,4 @@
-"""Carries one HTTP request's prompts to the engine's thread, and its outputs to the event loop."""
+"""Carries a request's prompts to the engine's thread, and its outputs back to the event loop."""
 
 import asyncio
 import time
@@ -16,17 +16,20 @@ from warmturn.errors import RequestError
 from warmturn.protocol import limits
 from warmturn.request import Output
 
-TICK_S = 4.0  # a stream is silent for at most two
+TICK_S = 4.0  # A stream is never silent for more than two ticks.
 
-_PREFILL_TOKENS = 4096  # of one body's prompts in the engine's queue, which is served in order
-_OUTPUT_BYTES, _LOGPROB_BYTES = 600, 130  # of memory
+_PREFILL_TOKENS = 4096  # One body has about so many prompt tokens in the engine's queue at most.
+_OUTPUT_BYTES = 600  # The memory that one output takes.
+_LOGPROB_BYTES = 130
 
 Preparation = Callable[[AcceptedRequest], AbstractAsyncContextManager[AcceptedRequest]]
-"""Is entered before a request reaches the engine, and left at its first output."""
+"""A context that is entered before a request reaches the engine, and left at its first output.
+A decoder uses it to have the prompt prefilled elsewhere."""
 
 
 class OutputStream:
-    """Its jobs are cancelled when the connection's response ends, whoever ends it."""
+    """Submits one HTTP request's prompts to the engine, and yields their outputs. Its jobs are
+    cancelled when the response ends, whichever side ends it."""
 
     def __init__(
         self,
@@ -42,22 +45,23 @@ class OutputStream:
         self._arrived_s = time.monotonic()
         self._events: asyncio.Queue[Output | RequestError | None] = asyncio.Queue()
         n = accepted[0].request.sampling.n
-        self.sequences = self._unfinished = n * len(accepted)
-        self.unread_bytes = 0  # of outputs that a stream's client has yet to take
+        self.sequences = n * len(accepted)  # How many count towards the queue's limit.
+        self._unfinished = self.sequences
+        self.unread_bytes = 0  # The memory of the outputs that the client has yet to read.
         self._has_failed = False
         # Without a stream, the event loop need not wake for each token.
-        self._wholes = None if stream else [Output(index) for index in range(self._unfinished)]
-        self._logprobs = 0  # in those
+        self._accumulated = None if stream else [Output(index) for index in range(self._unfinished)]
+        self._logprobs = 0  # How many those hold.
         self._unsent = deque((n * index, each) for index, each in enumerate(accepted))
-        self._prefill_tokens = 0  # of the prompts that have been sent, and have no output yet
+        self._prefill_tokens = 0  # In the prompts that are submitted, and have no output yet.
         self._jobs: list[Job] = []
-        self._starting: list[asyncio.Task[None]] = []
-        self._send_prompts()
+        self._submitting: list[asyncio.Task[None]] = []
+        self._submit_prompts()
         self._timer = self._loop.call_later(TICK_S, self._tick)
-        self.ended = asyncio.create_task(self._watch(receive))
+        self.ended = asyncio.create_task(self._watch_disconnect(receive))
 
     async def outputs(self) -> AsyncIterator[Output | None]:
-        """None is a tick of the clock."""
+        """Yields outputs until every choice has finished, and None for each idle `TICK_S`."""
         while self._unfinished:
             if not self._events.empty():
                 await asyncio.sleep(0)  # so that catching up holds up no other stream
@@ -70,76 +74,80 @@ class OutputStream:
             yield event
 
     def fail(self, error: RequestError) -> None:
-        """Cancels what is left. The error comes after the outputs that there are."""
+        """Cancels the jobs. `outputs` raises the error after it has yielded what has already
+        come."""
         self._has_failed, self.sequences = True, 0
         self._unsent.clear()
         for job in self._jobs:
             self._engine.cancel(job)
-        for task in self._starting:
+        for task in self._submitting:
             task.cancel()
         self._jobs.clear()
         self._events.put_nowait(error)
 
     def give_up_on_reader(self) -> None:
+        """Drops the unread outputs, and fails the request."""
         while not self._events.empty():
             self._events.get_nowait()
         self.unread_bytes = 0
         message = "the stream was ended because its client had fallen too far behind in reading it"
         self.fail(RequestError(message, code="limit_exceeded"))
 
-    def _send_prompts(self) -> None:
-        """A few at a time, so that others' requests need not wait behind all of them."""
+    def _submit_prompts(self) -> None:
+        """Submits a few prompts at a time, so that other requests need not wait behind all of
+        them."""
         while self._unsent and self._prefill_tokens < _PREFILL_TOKENS:
             first_index, accepted = self._unsent.popleft()
             self._prefill_tokens += len(accepted.prompt)
-            self._starting.append(asyncio.create_task(self._start(first_index, accepted)))
+            self._submitting.append(asyncio.create_task(self._submit(first_index, accepted)))
 
-    async def _start(self, first_index: int, accepted: AcceptedRequest) -> None:
+    async def _submit(self, first_index: int, accepted: AcceptedRequest) -> None:
+        """Submits one prompt, and waits for its first output."""
         begun, is_first = asyncio.Event(), True
 
-        def hear(event: Output | RequestError) -> None:
+        def listener(event: Output | RequestError) -> None:
             nonlocal is_first
-            self._hear(first_index, event)
+            self._on_engine_event(first_index, event)
             if is_first:
                 is_first = False
                 self._post(begun.set)
 
         try:
             async with self._preparation(accepted) as prepared:
-                self._jobs.append(self._engine.submit(prepared, hear, self._arrived_s))
+                self._jobs.append(self._engine.submit(prepared, listener, self._arrived_s))
                 await begun.wait()
         except RequestError as error:
             self.fail(error)
         self._prefill_tokens -= len(accepted.prompt)
-        self._send_prompts()
+        self._submit_prompts()
 
     def _tick(self) -> None:
         if self._events.empty():
             self._events.put_nowait(None)
         self._timer = self._loop.call_later(TICK_S, self._tick)
 
-    def _hear(self, first_index: int, event: Output | RequestError) -> None:
-        """On the engine's thread."""
+    def _on_engine_event(self, first_index: int, event: Output | RequestError) -> None:
+        """Runs on the engine's thread, and passes an output or an error to the event loop."""
         if isinstance(event, RequestError):
             self._post(self.fail, event)
             return
         event.index += first_index
-        if not self._wholes:
-            self._post(self._take, event)
+        if not self._accumulated:
+            self._post(self._enqueue, event)
             return
-        self._wholes[event.index].extend(event)
+        self._accumulated[event.index].extend(event)
         self._logprobs += sum(1 + len(each.top) for each in (*event.scores, *event.prompt_scores))
         if self._logprobs > limits.LOGPROBS:
             message = f"the response has over {limits.LOGPROBS:,} log-probabilities; stream it"
             self._post(self.fail, RequestError(message, code="limit_exceeded", param="logprobs"))
         elif event.finish_reason:
-            self._post(self._take, self._wholes[event.index])
+            self._post(self._enqueue, self._accumulated[event.index])
 
     def _post(self, function: Callable[..., None], *arguments: Any) -> None:
         with suppress(RuntimeError):  # the event loop has closed, and nobody is listening
             self._loop.call_soon_threadsafe(function, *arguments)
 
-    def _take(self, output: Output) -> None:
+    def _enqueue(self, output: Output) -> None:
         if self._has_failed:
             return
         self._events.put_nowait(output)
@@ -148,12 +156,13 @@ class OutputStream:
             self.give_up_on_reader()
 
     def _size_bytes(self, output: Output) -> int:
-        """A prompt's own scores come all at once, however fast the reader is."""
-        if self._wholes:
+        """The memory that an output counts for. A prompt's scores are left out, since they come all
+        at once however fast the client reads."""
+        if self._accumulated:
             return 0
         return _OUTPUT_BYTES + _LOGPROB_BYTES * sum(1 + len(each.top) for each in output.scores)
 
-    async def _watch(self, receive: Receive) -> None:
+    async def _watch_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._timer.cancel()

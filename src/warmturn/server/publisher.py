@@ -21,6 +21,8 @@ _AT_ONCE = 1000
 
 
 class KvEventsConfig(msgspec.Struct, forbid_unknown_fields=True):
+    """The JSON of `--kv-events-config`, which has vLLM's fields."""
+
     enable_kv_cache_events: bool = False
     publisher: Literal["null", "zmq"] | None = None
     endpoint: str = "tcp://127.0.0.1:5557"
@@ -44,6 +46,8 @@ def open_publisher(given: str | None) -> "ZmqPublisher | None":
 
 
 class ZmqPublisher:
+    """Publishes a feed's events, and answers requests to replay them, each on its own thread."""
+
     def __init__(self, config: KvEventsConfig):
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._topic = config.topic.encode()
@@ -89,7 +93,7 @@ class ZmqPublisher:
 
 
 def as_vllm(event: Event, layout: Layout) -> list[dict[str, Any]]:
-    """vLLM knows of no partial page, and of no tier cleared but the device's."""
+    """Converts an event to vLLM's, which have no partial pages, and clear only the device."""
     if event.kind == "cleared":
         return [{"type": "AllBlocksCleared"}] if event.tier == "device" else []
     blocks = [
@@ -124,7 +128,8 @@ def _hash(digest: bytes) -> int:
 
 
 def _attach(socket: "zmq.Socket[bytes]", endpoint: str) -> None:
-    """As in vLLM it connects to a named host. But it listens on loopback, if nothing else does."""
+    """Binds or connects. Like vLLM it connects to a named host, except that it binds a loopback
+    address that nothing else has bound."""
     if "*" in endpoint or "::" in endpoint or not endpoint.startswith("tcp://"):
         socket.bind(endpoint)
         return

@@ -1,4 +1,4 @@
-"""A request's headers and body, within their limits."""
+"""Reads a request's headers and body, within their limits."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,13 +20,14 @@ _SMALL_BYTES = 16 << 10  # parsing these takes less than handing them to a threa
 async def parse_in_pool(
     parse: Callable[[bytes], T], data: bytes, small_bytes: int = _SMALL_BYTES
 ) -> T:
+    """Parses a body in the thread pool for its size, or on the event loop if it is small."""
     if len(data) <= small_bytes:
         return parse(data)
     return await thread_pools.for_body(len(data), partial(parse, data))
 
 
 async def run_in_pool(request: Request, work: Callable[[], T]) -> T:
-    """Work on a body that `read_body` has read."""
+    """Runs `work` in the thread pool for the size of the body, which `read_body` has read."""
     return await thread_pools.for_body(request.state.body_bytes, work)
 
 
@@ -45,12 +46,17 @@ async def read_body(request: Request) -> bytes:
 
 
 def limit_headers(app: FastAPI) -> None:
-    """Call last, so that it acts first. With httptools, uvicorn has no limit of its own, and
-    urllib keeps the URLs that it has parsed, with their `Host`."""
+    """Adds a limit on the size of headers. Call it last, so that it acts first.
+
+    With httptools, uvicorn has no limit of its own, and urllib keeps the URLs that it has parsed,
+    with their `Host`.
+    """
     app.add_middleware(_LimitHeaders)
 
 
 class _LimitHeaders:
+    """Middleware that answers 413 if the headers are too large."""
+
     def __init__(self, app: ASGIApp):
         self._app = app
 

@@ -1,6 +1,6 @@
 """Thread pools that parse and tokenise requests and compile their grammars, off the event loop.
 
-A lane is the pool for one range of request body sizes. Keeping the sizes apart means that a huge
+Each pool is for one range of request body sizes. Keeping the sizes apart means that a huge
 body delays only other huge bodies. Grammars have a pool of their own.
 """
 
@@ -11,7 +11,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# Each lane's largest body in bytes, and its pool. A context of 200,000 tokens is about 1 MiB.
+# The largest body in bytes, and its pool. A context of 200,000 tokens is about 1 MiB.
 _BY_SIZE = [
     (64 << 10, ThreadPoolExecutor(4, "warmturn small bodies")),
     (512 << 10, ThreadPoolExecutor(2, "warmturn medium bodies")),
@@ -22,9 +22,9 @@ _GRAMMARS = ThreadPoolExecutor(2, "warmturn grammars")
 
 
 async def for_body(size_bytes: int, work: Callable[[], T]) -> T:
-    """Runs `work` in the lane for a request body of this size, and returns its result."""
-    lane = next((lane for most_bytes, lane in _BY_SIZE if size_bytes <= most_bytes), _HUGE)
-    return await asyncio.get_running_loop().run_in_executor(lane, work)
+    """Runs `work` in the pool for a request body of this size, and returns its result."""
+    pool = next((pool for most_bytes, pool in _BY_SIZE if size_bytes <= most_bytes), _HUGE)
+    return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
 async def for_grammar(work: Callable[[], T]) -> T:

@@ -23,9 +23,12 @@ _MARKUP = re.compile(rf"(?:<\|(?:start|channel)\|>\w*|{MARKER.pattern})+")
 
 
 class _Harmony(Syntax):
+    """The syntax of gpt-oss."""
+
     @property
     def reply_markers(self) -> tuple[str, ...]:
-        """None is ever returned, and they would begin other roles' messages too."""
+        """Returns no markers. Clients are never sent any, and they would begin other roles'
+        messages."""
         return ()
 
     def markers(self, with_calls: bool) -> str:
@@ -34,7 +37,7 @@ class _Harmony(Syntax):
 
 
 def _parse_arguments(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
-    """The content of a message whose header has named the tool."""
+    """Parses the content of a message whose header has named the tool."""
     yield from scanner.take_run()
     yield from json_arguments(scanner, builder.write)
     yield from scanner.take_run(r"\s}")

@@ -12,8 +12,9 @@ _ANALYSIS = re.compile(rf"{re.escape(CHANNEL)}\s*analysis")
 
 
 class HarmonyParser:
-    """A message with a recipient is a call, one on the analysis channel is reasoning, and any
-    other is text. Markers are dropped, so that what is malformed still reads as text."""
+    """Parses a gpt-oss reply. A message with a recipient is a call, one on the analysis channel is
+    reasoning, and any other is text. Markers are dropped, so that what is malformed still reads as
+    text."""
 
     def __init__(
         self, syntax: Syntax, scanner: Scanner, writer: OutputWriter, thinking: bool | None

@@ -13,22 +13,23 @@ FULL, WINDOW, RECURRENT = StateClass
 
 
 class BlockFinder:
-    """It takes the blocks that vLLM's own prefix cache would serve, so it needs to know nothing of
-    when a recurrent layer's block holds which position."""
+    """Looks state up in vLLM's block pool. It takes the blocks that vLLM's own prefix cache would
+    serve, so it need not know when a recurrent layer's block holds which position."""
 
     def __init__(self, pool: Any, groups: CacheGroups):
         self._pool, self._groups = pool, groups
 
     def find(
-        self, request: Any, wishes: dict[int, Rank], own: Sequence[Sequence[int]] | None = None
+        self, request: Any, wanted: dict[int, Rank], own: Sequence[Sequence[int]] | None = None
     ) -> tuple[dict[int, Rank], Tables]:
-        """For each wish, the furthest resume point up to it. vLLM may leave a window out of its
-        cache, so that is also looked for in the request's `own` tables."""
-        groups, top = self._groups, self._groups.floor(max(wishes))
+        """Finds the furthest resume point up to each wanted position, and the blocks that hold
+        them. vLLM may leave a window out of its cache, so that is also looked for in the request's
+        `own` tables."""
+        groups, top = self._groups, self._groups.floor(max(wanted))
         tables = [np.full(top // group.block_tokens, NO_BLOCK, np.int32) for group in groups.all]
 
         def gather(group: CacheGroup, span: range) -> int:
-            """Returns how many in a row it found."""
+            """Puts the group's blocks in `tables` up to the first gap, and returns their number."""
             table = own[group.number] if own and group.state_class is WINDOW else ()
             found = []
             for index in span:
@@ -40,21 +41,25 @@ class BlockFinder:
             return len(found)
 
         def can_resume(position: int) -> bool:
-            start = groups.outline.tail_start(position)
-            spans = ((g, g.span(start, position)) for g in groups.of[RECURRENT] + groups.of[WINDOW])
+            start = groups.tail_start(position)
+            spans = (
+                (g, g.span(start, position))
+                for g in groups.by_class[RECURRENT] + groups.by_class[WINDOW]
+            )
             return all(gather(group, span) == len(span) for group, span in spans)
 
-        for group in groups.of[FULL]:
+        for group in groups.by_class[FULL]:
             top = min(top, gather(group, group.span(0, top)) * group.block_tokens)
         offers: dict[int, Rank] = {}
-        for wish, rank in wishes.items():
-            positions = range(groups.floor(min(wish, top)), 0, -groups.paging.grain)
+        for end, rank in wanted.items():
+            positions = range(groups.floor(min(end, top)), 0, -groups.paging.grain)
             if position := next(filter(can_resume, positions), 0):
                 add_offer(offers, position, rank)
         return offers, tables
 
     def pin(self, tables: Tables) -> list[Any]:
-        """Returns them in the order in which vLLM is to evict them: from the end."""
+        """Pins the blocks, and returns them in the order in which vLLM should evict them: last
+        first."""
         ends = {
             block: (index + 1) * group.block_tokens
             for group, table in zip(self._groups.all, tables, strict=True)

@@ -1,4 +1,5 @@
-"""The class that vLLM loads. It only passes each call to the half that it is in."""
+"""The class that vLLM loads. It passes each call to a `ConnectorScheduler` or a
+`ConnectorWorker`."""
 
 import logging
 import time
@@ -11,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_bac
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 
+from warmturn.integrations.vllm.fingerprint import describe_model, describe_pages, make_fingerprint
 from warmturn.integrations.vllm.groups import CacheGroups
 from warmturn.integrations.vllm.memory import open_memory
 from warmturn.integrations.vllm.messages import Command, LoadResult, WorkerReply
@@ -40,11 +42,15 @@ _TAKES_FAILED_REQUESTS = hasattr(base, "KVConnectorTransferResults")
 
 @dataclass
 class _CommandBatch(base.KVConnectorMetadata):
-    orders: list[Command]
+    """What the scheduler sends to every worker with one step."""
+
+    commands: list[Command]
 
 
 @dataclass
 class _ReplyBatch(base.KVConnectorWorkerMetadata):
+    """What the workers send back with one step."""
+
     replies: list[tuple[int, WorkerReply]]  # each with its rank
 
     def aggregate(self, other: Self) -> "_ReplyBatch":
@@ -52,6 +58,9 @@ class _ReplyBatch(base.KVConnectorWorkerMetadata):
 
 
 class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
+    """A vLLM KV connector that offloads all three classes of state to warmturn's tiers. vLLM makes
+    one in its scheduler and one in each worker."""
+
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any):
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
@@ -59,15 +68,15 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._ranks, self._replica = parallel.tensor_parallel_size, parallel.data_parallel_index
         with starting():
             check_version(vllm.__version__)
-            self._settings = ConnectorOptions.read(transfer.kv_connector_extra_config)
-            check_config(vllm_config, self._settings)
+            self._options = ConnectorOptions.read(transfer.kv_connector_extra_config)
+            check_config(vllm_config, self._options)
             self._groups = CacheGroups(kv_cache_config)
         self._why_verify = why_verify_first(
             transfer.kv_load_failure_policy, len(self._groups.all), _TAKES_FAILED_REQUESTS
         )
         self._scheduler: ConnectorScheduler
         self._worker: ConnectorWorker
-        self._half: ConnectorScheduler | ConnectorWorker | None = None
+        self._active_part: ConnectorScheduler | ConnectorWorker | None = None
         self._replies: list[WorkerReply] = []
 
     @property
@@ -79,15 +88,15 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return False
 
     def shutdown(self) -> None:
-        half, self._half = self._half, None
-        if half:
-            half.close()
+        part, self._active_part = self._active_part, None
+        if part:
+            part.close()
 
     # In the scheduler.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         tracer, groups = None, self._groups
-        if path := self._settings.trace_log:
+        if path := self._options.trace_log:
             path += f".{self._replica}" if self._replica else ""
             with starting():
                 check_writable(path)
@@ -96,10 +105,11 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         log.info("warmturn: groups of %s state; hits every %d tokens", kinds, groups.paging.grain)
         if self._why_verify:
             log.warning("warmturn reads records before it claims a hit: %s", self._why_verify)
-        self._half = self._scheduler = ConnectorScheduler(
+        self._scheduler = ConnectorScheduler(
             groups, gpu_block_pool, self._ranks, bool(self._why_verify), tracer
         )
-        _hear_of_resets(gpu_block_pool, self._scheduler.note_reset)
+        self._active_part = self._scheduler
+        _watch_resets(gpu_block_pool, self._scheduler.note_reset)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -121,8 +131,8 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         )
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if heard := connector_output.kv_connector_worker_meta:
-            self._scheduler.hear(heard.replies)
+        if batch := connector_output.kv_connector_worker_meta:
+            self._scheduler.take_replies(batch.replies)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -145,7 +155,9 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return True
 
     def get_kv_connector_stats(self) -> ConnectorStats | None:
-        changes = isinstance(self._half, ConnectorScheduler) and self._half.ledger.changes()
+        changes = (
+            isinstance(self._active_part, ConnectorScheduler) and self._active_part.metric_changes()
+        )
         return ConnectorStats({"changes": changes}) if changes else None
 
     # In a worker.
@@ -153,16 +165,16 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config, groups = self._vllm_config, self._groups
         self._rank = get_tensor_model_parallel_rank()
-        settings = self._settings.of_rank(self._rank, self._ranks, self._replica)
+        options = self._options.of_rank(self._rank, self._ranks, self._replica)
         with starting():
-            folder = open_folder(settings)
+            folder = open_folder(options)
             self._memory = open_memory(groups, kv_caches, self._kv_cache_config.num_blocks)
             fingerprint = bytes(16)
-            if settings.is_lasting:
+            if options.is_lasting:
                 backends = [each.full_cls_name() for each in get_current_attn_backends(config)]
-                model = fingerprint.describe_model(config, settings.weights_id)
-                pages = fingerprint.describe_pages(config, groups, kv_caches, backends)
-                fingerprint = fingerprint.fingerprint(
+                model = describe_model(config, options.weights_id)
+                pages = describe_pages(config, groups, kv_caches, backends)
+                fingerprint = make_fingerprint(
                     vllm.__version__, model, pages, self._rank, self._ranks
                 )
             codec = RecordCodec(
@@ -172,33 +184,41 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             if (running := find_model()) is None:
                 log.warning("warmturn cannot see the weights, so every reset will empty its tiers")
             weights = WeightsWatcher(running, getattr(config.parallel_config, "enable_eplb", False))
-            watching = weights, self._memory.side_stream
-            self._half = self._worker = ConnectorWorker(
-                groups, codec, context, settings, folder, bool(self._why_verify), *watching
+            self._worker = ConnectorWorker(
+                groups,
+                codec,
+                context,
+                options,
+                folder,
+                bool(self._why_verify),
+                weights,
+                self._memory.side_stream,
             )
+        self._active_part = self._worker
         self._worker.start()
 
     def bind_connector_metadata(self, connector_metadata: _CommandBatch) -> None:
-        """The orders touch nothing that this step does, so they run beside it."""
+        """Starts the step's commands. They touch no block that the step does, so they run beside
+        it."""
         super().bind_connector_metadata(connector_metadata)
-        if connector_metadata.orders:
+        if connector_metadata.commands:
             self._memory.fence()
-            self._worker.tell(connector_metadata.orders)
+            self._worker.submit(connector_metadata.commands)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """They have been started."""
+        """Does nothing, since `bind_connector_metadata` has started the loads."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once all of it is loaded."""
+        """Does nothing, since a request runs only once all of its layers are loaded."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        """vLLM calls this for no recurrent layer, so stores go by whole steps."""
+        """Does nothing. vLLM never calls it for a recurrent layer, so stores go by whole steps."""
 
     def wait_for_save(self) -> None:
-        """A store's blocks are pinned."""
+        """Does nothing, since a store's blocks stay pinned until they are copied."""
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        """vLLM calls this first of those that follow a step."""
+        """Collects the worker's replies. After a step, vLLM calls this before the methods below."""
         self._replies = self._worker.replies()
         return None, {each.request_id for each in self._replies if isinstance(each, LoadResult)}
 
@@ -233,8 +253,9 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return ConnectorPromMetrics(*arguments, **options)
 
 
-def _hear_of_resets(pool: Any, listener: Callable[[], None]) -> None:
-    """vLLM tells a connector only of those that the operator has marked as external."""
+def _watch_resets(pool: Any, listener: Callable[[], None]) -> None:
+    """Calls `listener` after each reset of the prefix cache. vLLM itself tells a connector only of
+    those that the operator has marked as external."""
 
     def reset_prefix_cache() -> bool:
         if is_done := type(pool).reset_prefix_cache(pool):

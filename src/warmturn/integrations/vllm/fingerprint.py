@@ -1,4 +1,7 @@
-"""All that decides a record's bytes, beside the tokens. See docs/reference/records.md."""
+"""The fingerprint of vLLM's records: all that decides their bytes, beside the tokens.
+
+docs/reference/records.md fixes how it is hashed.
+"""
 
 import json
 import os
@@ -38,7 +41,8 @@ def describe_model(config: Any, weights_id: str | None) -> dict[str, Any]:
 def describe_pages(
     config: Any, groups: CacheGroups, tensors: dict[str, torch.Tensor], backends: list[str]
 ) -> dict[str, Any]:
-    """A page is opaque, so whatever may arrange it otherwise counts."""
+    """Describes how a page's bytes are arranged. They are copied as they lie, so anything that
+    could change their arrangement counts."""
 
     def layer(name: str, spec: Any) -> list[Any]:
         tensor = tensors[name]
@@ -59,7 +63,7 @@ def describe_pages(
     }
 
 
-def fingerprint(
+def make_fingerprint(
     version: str, model: dict[str, Any], pages: dict[str, Any], rank: int, ranks: int
 ) -> bytes:
     return json_digest(["vllm", version, model, pages, rank, ranks])
@@ -86,7 +90,7 @@ def _weights(config: Any) -> list[str]:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Weights, and the settings of its processors of media."""
+    """The files of the weights, and those that configure the processors of media."""
     return sorted(
         file
         for file in folder.iterdir()

@@ -34,6 +34,8 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class CacheGroup:
+    """One of vLLM's KV cache groups: layers that share a block table."""
+
     number: int
     state_class: StateClass
     block_tokens: int
@@ -41,20 +43,22 @@ class CacheGroup:
     specs: dict[str, Any]  # by layer
 
     def span(self, start: int, end: int) -> range:
-        """The places in a table of the blocks that hold those tokens."""
+        """The indices in a block table of the blocks that hold those tokens."""
         first, last = start // self.block_tokens, end // self.block_tokens
         return range(last - 1 if self.state_class is RECURRENT else first, last)
 
 
 class CacheGroups:
-    """A record holds all the groups of one class."""
+    """All of a model's KV cache groups. One record holds all the groups of one state class."""
 
     def __init__(self, cache_config: Any):
         self.all = [_read(*each) for each in enumerate(cache_config.kv_cache_groups)]
         if not self.all:
             raise SetupError("this model keeps no state, so there is nothing to cache")
-        self.of = {c: [each for each in self.all if each.state_class is c] for c in StateClass}
-        windows = {(group.window, group.block_tokens) for group in self.of[WINDOW]}
+        self.by_class = {
+            c: [each for each in self.all if each.state_class is c] for c in StateClass
+        }
+        windows = {(group.window, group.block_tokens) for group in self.by_class[WINDOW]}
         if len(windows) > 1:
             raise SetupError(
                 f"sliding windows must agree in their size and their block's, not {sorted(windows)}"
@@ -62,19 +66,26 @@ class CacheGroups:
         grain = math.lcm(*(group.block_tokens for group in self.all))
         window, window_page = windows.pop() if windows else (None, grain)
         self.paging = Paging(grain, window_page, grain)
-        # Which classes there are. Only a worker knows their sizes.
-        self.outline = Layout(1, 0, window, len(self.of[RECURRENT]))
+        self.window = window
+        # This says only which classes there are, since only a worker knows their sizes.
+        layout = Layout(1, 0, window, len(self.by_class[RECURRENT]))
+        self.has_checkpoints = layout.has_checkpoints
+        self.tail_start = layout.tail_start
 
     def floor(self, position: int) -> int:
+        """Rounds down to a position at which a block of every group ends."""
         return position - position % self.paging.grain
 
-    def checkpoint(self, line: TokenKeys, position: int) -> list[RecordAddress]:
-        """What is needed beside full KV to resume at a position."""
-        tail = line.pages(WINDOW, self.outline.tail_start(position), position)
-        return [*tail, line.address(RECURRENT, position)] if self.of[RECURRENT] else tail
+    def checkpoint(self, keys: TokenKeys, position: int) -> list[RecordAddress]:
+        """The records that are needed, beside full KV, to resume at a position."""
+        tail = keys.pages(WINDOW, self.tail_start(position), position)
+        return [*tail, keys.address(RECURRENT, position)] if self.by_class[RECURRENT] else tail
 
     def page(self, tables: Tables, address: RecordAddress) -> Ints:
-        spans = [(g, g.span(address.start, address.end)) for g in self.of[address.state_class]]
+        """The blocks that hold one record."""
+        spans = [
+            (g, g.span(address.start, address.end)) for g in self.by_class[address.state_class]
+        ]
         page = _joined([tables[group.number][span.start : span.stop] for group, span in spans])
         if len(page) != sum(len(span) for _, span in spans) or NO_BLOCK in page:
             raise RuntimeError(f"vLLM has no block for record {address.name}")
@@ -83,7 +94,7 @@ class CacheGroups:
     def columns(self, state_class: StateClass) -> list[CacheGroup]:
         """The group of each block of a page."""
         tokens = self.paging.tokens(state_class)
-        return [group for group in self.of[state_class] for _ in group.span(0, tokens)]
+        return [group for group in self.by_class[state_class] for _ in group.span(0, tokens)]
 
 
 def _joined(parts: Sequence[Ints]) -> Ints:

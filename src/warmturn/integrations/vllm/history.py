@@ -1,5 +1,4 @@
-"""What has been computed before, as a cache that is too large to miss. It explains the misses of
-the real ones, and knows where prompts part."""
+"""Remembers what has been computed, in order to explain misses and to find where prompts fork."""
 
 from itertools import count
 
@@ -23,46 +22,49 @@ _REMEMBERED_TURNS = 1 << 14
 
 
 class PromptHistory:
+    """A prefix cache that holds no state, and is large enough that it seldom evicts."""
+
     def __init__(self, groups: CacheGroups):
         self._groups = groups
-        layout = Layout(1, recurrent_bytes=_CHECKPOINT_TOKENS * groups.outline.has_checkpoints)
+        layout = Layout(1, recurrent_bytes=_CHECKPOINT_TOKENS * groups.has_checkpoints)
         store = CountingStore(layout, _REMEMBERED_TOKENS)
         self._cache = PrefixCache(layout, store, Lru(), _REMEMBERED_TOKENS // 4)
         self._conversations = FIFOCache[Turn, int](_REMEMBERED_TURNS)
         self._numbers = count(1)
 
-    def begin(self, line: TokenKeys, now_s: float) -> tuple[Turn, int]:
-        """Its turn, and the number of the conversation that it seems to go on with."""
-        last = self._match(line, len(line.ids)).last
+    def begin(self, keys: TokenKeys, now_s: float) -> tuple[Turn, int]:
+        """Returns the prompt's turn, and the number of the conversation that it seems to
+        continue."""
+        last = self._match(keys, len(keys.ids)).last
         number = self._conversations.get(last.turn) if last and last.turn else None
-        turn = self._cache.begin(line.ids, line.salt, len(line.ids) - 1, now_s)
+        turn = self._cache.begin(keys.ids, keys.salt, len(keys.ids) - 1, now_s)
         number = (turn.habit.returns and number) or next(self._numbers)
         self._conversations[turn] = number
         return turn, number
 
-    def add(self, turn: Turn, line: TokenKeys, computed: int, offers: Offers) -> None:
-        match = self._match(line, computed)
-        lease = self._cache.acquire_full_kv(match, min([match.held, *offers]), line.salt, turn)
-        self._cache.commit(lease, line.ids[:computed], dict.fromkeys(offers, Rank.END))
+    def add(self, turn: Turn, keys: TokenKeys, computed: int, offers: Offers) -> None:
+        match = self._match(keys, computed)
+        lease = self._cache.acquire_full_kv(match, min([match.held, *offers]), keys.salt, turn)
+        self._cache.commit(lease, keys.ids[:computed], dict.fromkeys(offers, Rank.END))
         self._cache.release(lease)
 
-    def end(self, turn: Turn, line: TokenKeys, computed: int, ending: Ending, now_s: float) -> None:
-        self._cache.end(turn, line.ids[:computed], line.salt, ending, now_s)
+    def end(self, turn: Turn, keys: TokenKeys, computed: int, ending: Ending, now_s: float) -> None:
+        self._cache.end(turn, keys.ids[:computed], keys.salt, ending, now_s)
 
-    def fork(self, line: TokenKeys, length: int) -> int:
+    def fork(self, keys: TokenKeys, length: int) -> int:
         """The last place where a checkpoint would serve both this prompt and an earlier one."""
-        return self._groups.floor(min(self._match(line, length).known, length - 1))
+        return self._groups.floor(min(self._match(keys, length).known, length - 1))
 
     def causes(
         self,
-        line: TokenKeys,
+        keys: TokenKeys,
         length: int,
         position: int,
         found: list[LookupResult],
         failed_until: int,
     ) -> dict[str, int]:
-        """Of the tokens past the position that a prompt resumed at."""
-        match, floor = self._match(line, length), self._groups.floor
+        """Counts by cause the tokens past `position`, at which the prompt resumed."""
+        match, floor = self._match(keys, length), self._groups.floor
         stored = min((each.stored for each in found), default=0)
         held = min((each.held for each in found), default=0)
         failed_until = max([failed_until, *(each.failed_until for each in found)])
@@ -79,5 +81,5 @@ class PromptHistory:
     def clear(self) -> None:
         self._cache.clear()
 
-    def _match(self, line: TokenKeys, length: int) -> Match:
-        return self._cache.lookup(line.ids[:length], line.salt, limit=length - 1)
+    def _match(self, keys: TokenKeys, length: int) -> Match:
+        return self._cache.lookup(keys.ids[:length], keys.salt, limit=length - 1)

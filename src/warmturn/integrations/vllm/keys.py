@@ -13,29 +13,33 @@ from warmturn.integrations.vllm.fingerprint import json_digest
 
 
 class _AdapterName(NamedTuple):
+    """How vLLM identifies a LoRA adapter."""
+
     name: str
     number: int
     path: str
 
 
 class _AdapterVersion(NamedTuple):
+    """One state of an adapter's files, and the random nonce that stands for it in keys."""
+
     nonce: str
-    files: list[tuple[str, int, int]]  # as they were when it was first used
+    files: list[tuple[str, int, int]]  # As `_stat` gave them when it was first used.
 
 
 class KeyFactory:
-    """Makes a request's line, whose keys cover its salt, its adapter and its media."""
+    """Makes the keys of each request, and tracks the changes that must make them differ."""
 
     def __init__(self, paging: Paging):
-        self._paging, self._run, self._is_apart = paging, secrets.token_hex(16), False
+        self._paging, self._run, self._is_invalidated = paging, secrets.token_hex(16), False
         self._adapters: dict[_AdapterName, _AdapterVersion] = {}
 
-    def part_ways(self) -> None:
-        """The weights may no longer be the fingerprint's, so no key is to be as any other was."""
-        self._run, self._is_apart = secrets.token_hex(16), True
+    def invalidate_all(self) -> None:
+        """Makes all later keys differ from earlier ones, for when the weights may have changed."""
+        self._run, self._is_invalidated = secrets.token_hex(16), True
 
     def forget_adapter(self, lora: Any) -> None:
-        """vLLM is about to load its files again."""
+        """Call when vLLM is about to load an adapter's files again."""
         self._adapters.pop(_name_of(lora), None)
 
     def check_adapters(self) -> None:
@@ -43,11 +47,12 @@ class KeyFactory:
         versions = self._adapters.items()
         self._adapters = {key: own for key, own in versions if own.files == _stat(key.path)}
 
-    def of(self, request: Any) -> TokenKeys:
+    def keys_for(self, request: Any) -> TokenKeys:
         ids, inputs = np.array(request.prompt_token_ids, np.int32), {}
         for feature in request.mm_features or ():
             place = feature.mm_position
-            digest = inputs[place.offset] = json_digest([feature.identifier, place.length])
+            digest = json_digest([feature.identifier, place.length])
+            inputs[place.offset] = digest
             # For those who compare ids. No token is negative.
             ids[place.offset] = ~(int.from_bytes(digest[:4]) >> 1)
         # Which weights vLLM has for an adapter cannot be told from files that may have changed.
@@ -58,7 +63,7 @@ class KeyFactory:
             adapter = self._adapters[key].nonce
         salt = [
             request.cache_salt or None,
-            [self._run, adapter] if lora or self._is_apart else None,
+            [self._run, adapter] if lora or self._is_invalidated else None,
         ]
         return TokenKeys(ids, json.dumps(salt) if any(salt) else None, self._paging, inputs)
 

@@ -1,4 +1,4 @@
-"""Answers the scheduler's orders to look up and to load one request, on one rank."""
+"""Carries out one request's lookups and loads, on one rank."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -59,81 +59,84 @@ class RequestLoader:
         self._post = post
         self._reply = reply
         self._request = LoadRequest()
-        self._order: m.LookupCommand | m.LoadCommand | None = None  # It has yet to be answered.
+        self._command: m.LookupCommand | m.LoadCommand | None = None  # It has yet to be answered.
         self._staging: _Staging | None = None
 
     @property
     def is_busy(self) -> bool:
-        return self._order is not None
+        return self._command is not None
 
-    def look(self, order: m.LookupCommand) -> None:
-        self.drop()
-        self._order = order
+    def start_lookup(self, command: m.LookupCommand) -> None:
+        self.cancel()
+        self._command = command
 
-    def fetch(self, order: m.LoadCommand) -> None:
+    def start_load(self, command: m.LoadCommand) -> None:
         keys, groups = self._keys, self._groups
-        wanted = keys.pages(StateClass.FULL, order.since, order.position)
+        wanted = keys.pages(StateClass.FULL, command.since, command.position)
         # Earlier blocks are in vLLM's own cache, and other requests may be reading them.
-        wanted += [a for a in groups.checkpoint(keys, order.position) if a.end > order.since]
+        wanted += [a for a in groups.checkpoint(keys, command.position) if a.end > command.since]
         if self._copier:
-            self._copy(self._copier, order, {a: groups.page(order.tables, a) for a in wanted})
+            self._copy(self._copier, command, {a: groups.page(command.tables, a) for a in wanted})
             return
-        self._order = order
+        self._command = command
         if sources := nearest_sources(wanted, self._offload.tiers):
-            plan = ResumePlan(_on_device(order.since), order.position, sources)
-            self._offload.load(self._request, plan, partial(groups.page, order.tables))
+            plan = ResumePlan(_on_device(command.since), command.position, sources)
+            self._offload.load(self._request, plan, partial(groups.page, command.tables))
         else:  # Some have been evicted since the lookup.
             self._request.failures += 1
-            self.drop()
+            self.cancel()
 
     def advance(self) -> None:
-        """Answers the order if it can. Call it after each `OffloadManager.poll`."""
-        order, request = self._order, self._request
-        if isinstance(order, m.LoadCommand):
+        """Answers the command if it can. Call it after each `OffloadManager.poll`."""
+        command, request = self._command, self._request
+        if isinstance(command, m.LoadCommand):
             if request.state is LoadState.LOADED:
-                self._order = None
-                self._reply(self._fetched(order))
+                self._command = None
+                self._reply(self._load_result(command))
             elif request.state is LoadState.FAILED:
-                self.drop()
-        elif order and request.state is LoadState.LOADED:
+                self.cancel()
+        elif command and request.state is LoadState.LOADED:
             assert request.reads
-            self._answer(order, request.reads.plan)
-        elif order and request.state is not LoadState.LOADING:
+            self._answer(command, request.reads.plan)
+        elif command and request.state is not LoadState.LOADING:
             if request.state is LoadState.FAILED:
-                self.look(order)
-            self._look_up(order)
+                self.start_lookup(command)
+            self._look_up(command)
 
-    def drop(self) -> None:
-        """Gives up any order, and what it has staged. vLLM keeps a load's blocks until it hears."""
+    def cancel(self) -> None:
+        """Gives up any command. A load is reported as failed, since vLLM keeps its blocks until
+        then."""
         self._offload.cancel(self._request)
-        if isinstance(self._order, m.LoadCommand):
-            self._reply(m.LoadResult(self._order.request_id, _targets(self._order, self._groups)))
-        self._order = None
+        if isinstance(self._command, m.LoadCommand):
+            self._reply(
+                m.LoadResult(self._command.request_id, _targets(self._command, self._groups))
+            )
+        self._command = None
         self._staging = None
 
-    def _look_up(self, order: m.LookupCommand) -> None:
-        query = Query(self._keys, order.limit, order.limit, _on_device(order.since))
+    def _look_up(self, command: m.LookupCommand) -> None:
+        query = Query(self._keys, command.limit, command.limit, _on_device(command.since))
         plan = self._offload.lookup(self._request, query)
         if plan and plan.sources and self._copier:
             self._staging = _Staging(self._offload.codec.memory)
             self._offload.load(self._request, plan, lambda _: np.empty(0, np.int32), self._staging)
         elif plan:
-            self._answer(order, plan)
+            self._answer(command, plan)
 
-    def _answer(self, order: m.LookupCommand, plan: ResumePlan) -> None:
-        self._order = None
+    def _answer(self, command: m.LookupCommand, plan: ResumePlan) -> None:
+        self._command = None
         position = plan.position if plan.sources else 0
         self._reply(
-            m.LookupResult(order, position, plan.stored, plan.held, self._request.failed_until)
+            m.LookupResult(command, position, plan.stored, plan.held, self._request.failed_until)
         )
 
     def _copy(
-        self, copier: Workers, order: m.LoadCommand, pages: dict[RecordAddress, Ints]
+        self, copier: Workers, command: m.LoadCommand, pages: dict[RecordAddress, Ints]
     ) -> None:
         assert self._staging
         payloads, memory = self._staging.payloads, self._offload.codec.memory
-        fetched = self._fetched(order)
-        self.drop()
+        loaded = self._load_result(command)
+        self.cancel()
 
         def copy() -> None:
             try:
@@ -142,17 +145,17 @@ class RequestLoader:
             except Exception as error:
                 self._post(partial(_raise, error))
             else:
-                self._post(partial(self._reply, fetched))
+                self._post(partial(self._reply, loaded))
 
         copier.submit(copy)
 
-    def _fetched(self, order: m.LoadCommand) -> m.LoadResult:
+    def _load_result(self, command: m.LoadCommand) -> m.LoadResult:
         reads = self._request.reads
         assert reads
-        plan = replace(reads.plan, match=_on_device(order.since))
+        plan = replace(reads.plan, match=_on_device(command.since))
         reused = {tier: tokens for tier, tokens in plan.reused().items() if tier != "device"}
         moved_bytes = {each.value: size for each, size in reads.moved_bytes.items()}
-        return m.LoadResult(order.request_id, [], reused, moved_bytes, reads.took_s)
+        return m.LoadResult(command.request_id, [], reused, moved_bytes, reads.took_s)
 
 
 def _on_device(position: int) -> Match:
@@ -160,10 +163,10 @@ def _on_device(position: int) -> Match:
     return Match(None, position, position, position)
 
 
-def _targets(order: m.LoadCommand, groups: CacheGroups) -> list[int]:
+def _targets(command: m.LoadCommand, groups: CacheGroups) -> list[int]:
     """The blocks that a load was to fill."""
-    spans = [(g.number, g.span(order.since, order.position)) for g in groups.all]
-    return [b for n, span in spans for b in order.tables[n][span.start : span.stop].tolist() if b]
+    spans = [(g.number, g.span(command.since, command.position)) for g in groups.all]
+    return [b for n, span in spans for b in command.tables[n][span.start : span.stop].tolist() if b]
 
 
 def _raise(error: Exception) -> None:

@@ -22,8 +22,11 @@ LANES, LANE_BYTES = 4, 8 << 20  # copies at once to or from an accelerator, and 
 
 
 class BlockMemory:
-    """A payload is, for each block of its page and each of that group's layers, the bytes as they
-    lie. This copies with numpy, so that torch's threads never wake beside vLLM's."""
+    """Copies records between vLLM's blocks on a CPU and payloads.
+
+    A payload has the bytes of each of its page's blocks, for each layer of that block's group. The
+    copies use numpy, so that torch's threads never wake beside vLLM's.
+    """
 
     def __init__(self, groups: CacheGroups, tensors: Mapping[str, torch.Tensor], blocks: int):
         views = {group.number: _views(group, tensors, blocks) for group in groups.all}
@@ -34,16 +37,16 @@ class BlockMemory:
             for state_class, columns in self._columns.items()
         }
         full, window = (self.page_bytes(c) // groups.paging.tokens(c) for c in (FULL, WINDOW))
-        self.layout = Layout(full, window, groups.outline.window, self.page_bytes(RECURRENT))
+        self.layout = Layout(full, window, groups.window, self.page_bytes(RECURRENT))
 
     def page_bytes(self, state_class: StateClass) -> int:
         return sum(self._sizes[state_class])
 
     def fence(self) -> None:
-        """On vLLM's thread. Later copies come after all that it has launched so far."""
+        """Orders later copies after all that vLLM has launched so far. Call it on vLLM's thread."""
 
     def side_stream(self) -> AbstractContextManager[object]:
-        """Within it, work on the device comes after the last fence, and holds up none of vLLM's."""
+        """A context whose work on the device follows the last fence, and delays none of vLLM's."""
         return nullcontext()
 
     def buffer(self, size_bytes: int) -> Bytes:
@@ -70,9 +73,12 @@ class BlockMemory:
 
 
 class AcceleratorMemory(BlockMemory):
-    """Pages cross through a few pinned buffers, each with a stream of its own. Nothing is allocated
-    on the device, which vLLM has filled. Records stay in ordinary memory, since PyTorch rounds
-    pinned memory up to a power of two and never gives it back. It has never run on a GPU."""
+    """A `BlockMemory` for a GPU, on which it has never run.
+
+    Pages cross through lanes, each of which is a pinned buffer with its own stream. Nothing is
+    allocated on the device, which vLLM has filled. Records stay in ordinary memory, since PyTorch
+    rounds pinned memory up to a power of two and never gives it back.
+    """
 
     def __init__(self, groups: CacheGroups, tensors: Mapping[str, torch.Tensor], blocks: int):
         super().__init__(groups, tensors, blocks)
@@ -115,7 +121,8 @@ class AcceleratorMemory(BlockMemory):
 
     @contextmanager
     def _lane(self) -> Iterator[tuple[torch.Tensor, Callable[[], None]]]:
-        """Gives its buffer, and a wait for its copies. They are all done when it is left."""
+        """Lends a lane's buffer, and a function that waits for its copies. It also waits on
+        exit."""
         self._module.set_device(self._device)  # or this thread would open a context on the first
         stream, pinned = self._lanes.get()
 
@@ -165,7 +172,7 @@ def open_memory(
 def _views(
     group: CacheGroup, tensors: Mapping[str, torch.Tensor], blocks: int
 ) -> list[torch.Tensor]:
-    """Each is [block, byte], and its rows are dense."""
+    """Returns views of the group's layers, each of shape [block, byte] and with dense rows."""
     views = []
     for layer, spec in group.specs.items():
         tensor = tensors.get(layer)

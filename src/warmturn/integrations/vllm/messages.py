@@ -1,4 +1,7 @@
-"""What the scheduler's half and the workers' tell each other. Times are the scheduler's."""
+"""The commands that the connector's scheduler sends to its workers, and their replies.
+
+All times are on the scheduler's clock.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +14,8 @@ from warmturn.integrations.vllm.groups import Tables
 
 @dataclass(frozen=True)
 class AddRequest:
+    """A request has arrived."""
+
     request_id: str
     prompt: Ids
     salt: str | None
@@ -20,13 +25,15 @@ class AddRequest:
 
 @dataclass(frozen=True)
 class AppendTokens:
+    """A request has generated tokens that a lookup or a store now needs."""
+
     request_id: str
-    ids: Ids  # that it has generated since
+    ids: Ids  # Those that the ranks do not have yet.
 
 
 @dataclass(frozen=True)
 class LookupCommand:
-    """For the furthest resume point past `since`, up to `limit`."""
+    """Asks for the furthest resume point past `since`, up to `limit`."""
 
     request_id: str
     number: int
@@ -36,6 +43,8 @@ class LookupCommand:
 
 @dataclass(frozen=True)
 class LoadCommand:
+    """Asks for the state from `since` to `position` to be loaded into the request's blocks."""
+
     request_id: str
     since: int
     position: int
@@ -44,14 +53,18 @@ class LoadCommand:
 
 @dataclass(frozen=True)
 class StoreCommand:
+    """Asks for the state at some resume points to be stored."""
+
     request_id: str
     number: int
     offers: Offers
-    tables: Tables  # whose blocks are pinned until every rank has answered
+    tables: Tables  # Their blocks are pinned until every rank has answered.
 
 
 @dataclass(frozen=True)
 class FinishRequest:
+    """A request has ended."""
+
     request_id: str
     computed: int
     ending: Ending
@@ -60,18 +73,20 @@ class FinishRequest:
 
 @dataclass(frozen=True)
 class PrefillTiming:
+    """A measurement of the speed of prefill, for the cost model."""
+
     tokens: int
     took_s: float
 
 
 @dataclass(frozen=True)
 class HurryStores:
-    """vLLM is short of blocks."""
+    """vLLM is short of blocks, so stores should unpin theirs soon."""
 
 
 @dataclass(frozen=True)
 class ClearTiers:
-    """Of all that host and disk hold."""
+    """Asks for the host and disk tiers to be emptied."""
 
 
 @dataclass(frozen=True)
@@ -95,15 +110,19 @@ Command = (
 
 @dataclass(frozen=True)
 class LookupResult:
-    look: LookupCommand
+    """One rank's answer to a `LookupCommand`."""
+
+    lookup: LookupCommand
     position: int  # 0 if there is none
-    stored: int = 0  # it could resume here, at a price
+    stored: int = 0  # It could resume here, if the load were worth its cost.
     held: int = 0  # there is full KV up to here
     failed_until: int = 0
 
 
 @dataclass(frozen=True)
 class LoadResult:
+    """One rank's answer to a `LoadCommand`. It has succeeded if no block has failed."""
+
     request_id: str
     failed_blocks: list[int]
     reused: dict[str, int] = field(default_factory=dict)
@@ -113,19 +132,24 @@ class LoadResult:
 
 @dataclass(frozen=True)
 class StoreCopied:
-    number: int  # of a store
+    """One rank has copied a store's blocks, and no longer needs them pinned."""
+
+    number: int  # That of its `StoreCommand`.
 
 
 @dataclass(frozen=True)
 class WorkerStatus:
-    orders: int  # that it has taken, ever
-    pending: int
+    """One rank's progress, and the status of its tiers."""
+
+    commands: int  # How many it has taken in all.
+    pending: int  # Records that are yet to be written.
     tiers: dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class WeightsChanged:
-    """The rank answers no lookup and stores nothing until it is told to `ClearTiers`."""
+    """The weights have changed. The rank answers no lookup and stores nothing until it gets a
+    `ClearTiers`."""
 
 
 WorkerReply = LookupResult | LoadResult | StoreCopied | WorkerStatus | WeightsChanged

@@ -13,33 +13,36 @@ MetricChange = tuple[str, str, str, dict[str, str], float]
 
 
 class MetricsCollector:
+    """Sums the requests' cache reports and the ranks' statuses into metrics."""
+
     def __init__(self, ranks: int):
         self._ranks, self._tally, self._has_news = ranks, Tally(), False
         self._statuses: dict[int, WorkerStatus] = {}
-        self._told: dict[tuple[str, ...], float] = {}
+        self._reported: dict[tuple[str, ...], float] = {}
 
     def add(self, report: Report) -> None:
         self._tally.add_report(report)
         self._has_news = True
 
-    def hear(self, rank: int, status: WorkerStatus) -> None:
+    def update_status(self, rank: int, status: WorkerStatus) -> None:
         self._statuses[rank], self._has_news = status, True
 
-    def is_settled(self, orders: int) -> bool:
-        """Whether every rank has taken that many, and has nothing left to write."""
-        done = [s for s in self._statuses.values() if s.orders == orders and not s.pending]
+    def is_settled(self, commands: int) -> bool:
+        """Whether every rank has taken that many commands, and has nothing left to write."""
+        done = [s for s in self._statuses.values() if s.commands == commands and not s.pending]
         return len(done) == self._ranks
 
     def changes(self) -> list[MetricChange]:
-        """Since the last call. vLLM hands them to any one of its API servers, so never totals."""
+        """The changes since the last call. vLLM hands them to any one of its API servers, so a
+        counter is sent as its rise and not as its total."""
         if not (self._has_news and self._statuses):
             return []
         self._has_news, changes = False, list[MetricChange]()
         for family in self._families():
             for labels, value in family.samples:
-                if (told := self._told.get(key := (family.name, *labels.values()))) != value:
-                    self._told[key] = value
-                    rise = value - (told or 0) if family.kind == "counter" else value
+                if (last := self._reported.get(key := (family.name, *labels.values()))) != value:
+                    self._reported[key] = value
+                    rise = value - (last or 0) if family.kind == "counter" else value
                     changes.append((family.kind, family.name, family.meaning, labels, float(rise)))
         return changes
 

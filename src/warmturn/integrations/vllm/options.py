@@ -20,6 +20,8 @@ OLDEST, NEWEST = (0, 28), (0, 36)
 
 @dataclass(frozen=True, kw_only=True)
 class ConnectorOptions(TierOptions):
+    """The options in `kv_connector_extra_config`."""
+
     trace_log: str | None = None
     weights_id: str | None = None
 
@@ -34,18 +36,18 @@ class ConnectorOptions(TierOptions):
             is_size = name in ("host_cache", "disk_cache") and type(value) is int
             if not (is_size or value is None or (isinstance(value, str) and value)):
                 raise SetupError(f"{name} must be a string that is not empty")
-        settings = cls(**{name: value for name, value in given.items() if value is not None})
-        if not settings.has_lower_tiers:
+        options = cls(**{name: value for name, value in given.items() if value is not None})
+        if not options.has_lower_tiers:
             raise SetupError("it needs a tier: give host_cache, disk_dir or remote_cache")
-        return settings
+        return options
 
     @property
     def is_lasting(self) -> bool:
-        """Whether a record can meet another process than the one that wrote it."""
+        """Whether a record can be read by another process than the one that wrote it."""
         return self.disk_dir is not None or self.remote_cache is not None
 
     def of_rank(self, rank: int, ranks: int, replica: int) -> Self:
-        """Its share of the sizes, and a folder of its own."""
+        """The options for one rank, which has a share of each size, and its own folder."""
         own = self
         if self.host_cache is not None:
             own = replace(own, host_cache=parse_size(self.host_cache) // ranks)
@@ -78,7 +80,7 @@ def check_version(version: str) -> None:
         log.warning("WarmturnConnector was written for vLLM %s, and this is %s", supported, version)
 
 
-def check_config(config: Any, settings: ConnectorOptions) -> None:
+def check_config(config: Any, options: ConnectorOptions) -> None:
     parallel, cache = config.parallel_config, config.cache_config
     split = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     refusals = {
@@ -93,7 +95,7 @@ def check_config(config: Any, settings: ConnectorOptions) -> None:
         ),
         "--use-replayssm is not supported": getattr(cache, "use_replayssm", False),
         "with --weight-transfer-config the weights change, so it can have only host_cache": (
-            settings.is_lasting and getattr(config, "weight_transfer_config", None)
+            options.is_lasting and getattr(config, "weight_transfer_config", None)
         ),
     }
     for refusal, applies in refusals.items():
@@ -102,7 +104,7 @@ def check_config(config: Any, settings: ConnectorOptions) -> None:
 
 
 def why_verify_first(policy: str, groups: int, takes_failed_requests: bool) -> str | None:
-    """What keeps vLLM from recomputing after a load that has failed, if anything does."""
+    """Says why vLLM could not recover from a failed load, or returns None if it could."""
     if groups > 1 and not takes_failed_requests:
         return "this release of vLLM ends when a hybrid model's load fails"
     if policy != "recompute":

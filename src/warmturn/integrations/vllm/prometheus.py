@@ -1,4 +1,4 @@
-"""Takes the ledger's changes to vLLM's `/metrics`."""
+"""Takes the connector's metrics to vLLM's `/metrics`."""
 
 from functools import cache
 from typing import Any, Self
@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 
 
 class ConnectorStats(KVConnectorStats):
-    """Its `data` has a list of changes."""
+    """A list of `MetricChange`s, in the form in which vLLM carries it between its processes."""
 
     def reset(self) -> None:
         self.data: dict[str, Any] = {}
@@ -21,7 +21,7 @@ class ConnectorStats(KVConnectorStats):
         )
 
     def reduce(self) -> dict[str, int]:
-        """For vLLM's periodic line in the log."""
+        """Sums the tokens, for vLLM's periodic line in the log."""
         tokens: dict[str, int] = {}
         for _, name, _, labels, rise in self.data.get("changes", ()):
             if rise and name in ("warmturn:reused_tokens", "warmturn:computed_tokens"):
@@ -34,6 +34,8 @@ class ConnectorStats(KVConnectorStats):
 
 
 class ConnectorPromMetrics(KVConnectorPromMetrics):
+    """Applies `MetricChange`s to the Prometheus metrics of one of vLLM's API servers."""
+
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for kind, name, meaning, labels, value in transfer_stats_data.get("changes", ()):
             maker = self._counter_cls if kind == "counter" else self._gauge_cls

@@ -1,4 +1,4 @@
-"""The half in vLLM's scheduler. It knows requests and blocks, and asks the ranks for all else."""
+"""The part of the connector that runs in vLLM's scheduler."""
 
 import logging
 import time
@@ -20,37 +20,42 @@ from warmturn.integrations.vllm.blocks import BlockFinder
 from warmturn.integrations.vllm.groups import CacheGroups
 from warmturn.integrations.vllm.history import PromptHistory
 from warmturn.integrations.vllm.keys import KeyFactory
-from warmturn.integrations.vllm.metrics import MetricsCollector
+from warmturn.integrations.vllm.metrics import MetricChange, MetricsCollector
 from warmturn.workload.tracing import TracedRequest, Tracer
 
 log = logging.getLogger(__name__)
 
-STAGED_SHARE = 0.25  # of vLLM's cache, at most, is verified and waits to be loaded
+STAGED_SHARE = 0.25  # The most that may be staged in host memory, as a share of vLLM's cache.
 _STOPS: dict[str, Stop] = {"stop": "stop", "length": "length", "abort": "abort"}
 
 
 @dataclass(eq=False)
 class _RequestState:
+    """What the scheduler knows of one request."""
+
     request: Any
-    line: TokenKeys  # as the ranks have it
+    keys: TokenKeys  # As far as the ranks have been sent its tokens.
     turn: Turn
     conversation: int
     arrived_s: float
-    look: m.LookupCommand | None = None  # until vLLM has allocated its blocks
+    lookup: m.LookupCommand | None = None  # Set until vLLM has allocated its blocks.
     found: dict[int, m.LookupResult] = field(default_factory=dict)  # by rank
-    local: int = 0  # that vLLM's own cache had, when it last asked
-    has_claimed: bool = False  # a hit, whose load vLLM may start some steps later
-    fetching: int = 0  # the position of its last load
-    fetched: list[m.LoadResult] = field(default_factory=list)
+    local_tokens: int = 0  # The tokens in vLLM's own cache, when it last asked.
+    has_claimed: bool = False  # vLLM has been told of a hit, which it may load steps later.
+    load_end: int = 0  # Where its last load ends.
+    loaded: list[m.LoadResult] = field(default_factory=list)
     failed_until: int = 0
-    is_running: bool = False  # so its tables hold what it is said to have computed
+    is_running: bool = False  # If so, its blocks hold all that vLLM counts as computed.
     report: Report | None = None
     started_s: float = 0.0
-    stored: int | None = None  # how far, once its prompt has been
+    stored: int | None = None  # How far it is stored. None until its prompt has been.
     is_stale: bool = False  # its keys are from before a reset
 
 
 class ConnectorScheduler:
+    """Decides what to load and store, and makes the ranks agree on a resume point. It knows
+    requests and blocks, and sends commands to the ranks for all else."""
+
     def __init__(
         self,
         groups: CacheGroups,
@@ -60,153 +65,166 @@ class ConnectorScheduler:
         tracer: Tracer | None = None,
         clock: Callable[[], float] = time.monotonic,
     ):
-        """`pool` is vLLM's, of blocks."""
+        """`pool` is vLLM's block pool."""
         self._groups, self._ranks, self._tracer, self._clock = groups, ranks, tracer, clock
-        self._blocks, self._lines = BlockFinder(pool, groups), KeyFactory(groups.paging)
-        self._history, self.ledger = PromptHistory(groups), MetricsCollector(ranks)
+        self._blocks, self._key_factory = BlockFinder(pool, groups), KeyFactory(groups.paging)
+        self._history, self._metrics = PromptHistory(groups), MetricsCollector(ranks)
         tokens = len(pool.blocks) / sum(1 / group.block_tokens for group in groups.all)
         self._most_staged = STAGED_SHARE * tokens if verifies_first else None
-        self._tracks: dict[str, _RequestState] = {}
-        self._looking: set[_RequestState] = set()
-        self._queue: dict[_RequestState, None] = {}  # for room to look, in order
+        self._requests: dict[str, _RequestState] = {}
+        self._looking_up: set[_RequestState] = set()
+        self._queue: dict[_RequestState, None] = {}  # Waiting for room to stage.
         self._prefilling: dict[_RequestState, None] = {}
         self._pinned: dict[int, list[Any]] = {}  # by store
-        self._copied: Counter[int] = Counter()  # ranks, by store
-        self._orders: list[m.Command] = []
+        self._copied: Counter[int] = Counter()  # How many ranks have copied each store.
+        self._commands: list[m.Command] = []
         self._numbers, self._sent, self._is_short = count(), 0, False
 
     @property
     def has_work(self) -> bool:
-        """Orders and replies travel only with steps, so vLLM must go on with those."""
-        return bool(self._orders or self._pinned) or not self.ledger.is_settled(self._sent)
+        """Whether vLLM must keep stepping, since commands and replies travel only with steps."""
+        return bool(self._commands or self._pinned) or not self._metrics.is_settled(self._sent)
+
+    def metric_changes(self) -> list[MetricChange]:
+        return self._metrics.changes()
 
     def add(self, request: Any) -> None:
-        """One whose ids do not say all that it holds, or may yet change, is left to vLLM."""
+        """Starts to track a request, unless its ids do not say all that it holds, or may change."""
         if reloads_adapter := getattr(request.lora_request, "load_inplace", False):
-            self._lines.forget_adapter(request.lora_request)
+            self._key_factory.forget_adapter(request.lora_request)
         may_change = request.resumable or reloads_adapter
         if request.prompt_embeds is not None or may_change or not request.prompt_token_ids:
             return
-        line, now_s = self._lines.of(request), self._clock()
-        turn, conversation = self._history.begin(line, now_s)
-        self._tracks[request.request_id] = _RequestState(request, line, turn, conversation, now_s)
-        self._orders.append(
-            m.AddRequest(request.request_id, line.ids, line.salt, line.inputs, now_s)
+        keys, now_s = self._key_factory.keys_for(request), self._clock()
+        turn, conversation = self._history.begin(keys, now_s)
+        self._requests[request.request_id] = _RequestState(request, keys, turn, conversation, now_s)
+        self._commands.append(
+            m.AddRequest(request.request_id, keys.ids, keys.salt, keys.inputs, now_s)
         )
 
-    def match(self, request: Any, local: int) -> int | None:
+    def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens it can load past those that vLLM has. None until the ranks agree."""
-        if not (track := self._tracks.get(request.request_id)):
+        if not (state := self._requests.get(request.request_id)):
             return 0
-        track.is_running, track.local = False, local
-        if _is_scored(request) or _has_failed_a_load(request) or track.is_stale:
+        state.is_running, state.local_tokens = False, local_tokens
+        if _is_scored(request) or _has_failed_a_load(request) or state.is_stale:
             return 0
         limit = self._groups.floor(request.num_tokens - 1)
-        position = self._position(track, limit) if local < limit else local
+        position = self._position(state, limit) if local_tokens < limit else local_tokens
         if position is None:
             return None
-        if self._groups.outline.has_checkpoints and not request.shared_prefix_boundary:
+        if self._groups.has_checkpoints and not request.shared_prefix_boundary:
             # vLLM leaves a checkpoint there, as it does at the forks that its own cache shows.
-            fork = self._history.fork(track.line, request.num_prompt_tokens)
+            fork = self._history.fork(state.keys, request.num_prompt_tokens)
             request.shared_prefix_boundary = fork if fork > position else 0
-        track.has_claimed |= position > local
+        state.has_claimed |= position > local_tokens
         self._is_short = True  # unless it is now given its blocks
-        return position - local
+        return position - local_tokens
 
     def allocated(
         self, request: Any, tables: Callable[[], Sequence[Sequence[int]]], tokens: int
     ) -> None:
-        """`tokens` are to be loaded. If there are none, it is about to run."""
+        """Call when vLLM has given a request its blocks. `tokens` are to be loaded into them, and
+        if there are none, it is about to run."""
         self._is_short = False
-        if not (track := self._tracks.get(request.request_id)):
+        if not (state := self._requests.get(request.request_id)):
             return
-        track.is_running = not tokens
-        self._stop_looking(track)
+        state.is_running = not tokens
+        self._end_lookup(state)
         if tokens:
-            track.fetching, track.fetched = track.local + tokens, []
+            state.load_end, state.loaded = state.local_tokens + tokens, []
             blocks = [np.array(table, np.int32) for table in tables()]
-            self._orders.append(
-                m.LoadCommand(request.request_id, track.local, track.fetching, blocks)
+            self._commands.append(
+                m.LoadCommand(request.request_id, state.local_tokens, state.load_end, blocks)
             )
-        elif track.stored is None:
-            self._prefilling[track] = None
+        elif state.stored is None:
+            self._prefilling[state] = None
 
     def needs_blocks(self) -> bool:
-        """Call when vLLM does. Returns whether stores are about to let go of any."""
+        """Call when vLLM is short of blocks. Returns whether stores are about to unpin any."""
         self._is_short = True
         return bool(self._pinned)
 
     def step(self, scheduled: Mapping[str, int], has_preempted: bool) -> list[m.Command]:
-        """The orders that go with a step. A store of what it computes goes with the next."""
+        """Returns the commands that go with this step. What the step computes is stored by the
+        next."""
         if self._pinned and (self._is_short or has_preempted):
-            self._orders.append(m.HurryStores())
-        orders, self._orders, self._is_short = self._orders, [], False
-        self._sent += len(orders)
-        for track in list(self._prefilling):
-            self._follow(track, scheduled.get(track.request.request_id, 0))
-        return orders
+            self._commands.append(m.HurryStores())
+        commands, self._commands, self._is_short = self._commands, [], False
+        self._sent += len(commands)
+        for state in list(self._prefilling):
+            self._follow_prefill(state, scheduled.get(state.request.request_id, 0))
+        return commands
 
-    def hear(self, replies: Iterable[tuple[int, m.WorkerReply]]) -> None:
+    def take_replies(self, replies: Iterable[tuple[int, m.WorkerReply]]) -> None:
         for rank, reply in replies:
             match reply:
-                case m.LookupResult(look):
-                    if (track := self._tracks.get(look.request_id)) and track.look == look:
-                        track.found[rank] = reply
+                case m.LookupResult(lookup):
+                    if (state := self._requests.get(lookup.request_id)) and state.lookup == lookup:
+                        state.found[rank] = reply
                 case m.LoadResult(request_id):
-                    if track := self._tracks.get(request_id):
-                        track.fetched.append(reply)
+                    if state := self._requests.get(request_id):
+                        state.loaded.append(reply)
                         if reply.failed_blocks:
-                            track.failed_until = max(track.failed_until, track.fetching)
+                            state.failed_until = max(state.failed_until, state.load_end)
                 case m.StoreCopied(number):
                     self._copied[number] += 1
                     if self._copied[number] == self._ranks:
                         del self._copied[number]
                         self._blocks.unpin(self._pinned.pop(number))
                 case m.WorkerStatus():
-                    self.ledger.hear(rank, reply)
+                    self._metrics.update_status(rank, reply)
                 case m.WeightsChanged():
                     log.info("warmturn: the weights have changed, so no earlier state is reused")
                     self.clear()
                     self._start_again()
 
     def finish(self, request: Any, tables: Sequence[Sequence[int]]) -> Report | None:
-        if not (track := self._tracks.pop(request.request_id, None)):
+        if not (state := self._requests.pop(request.request_id, None)):
             return None
-        self._stop_looking(track)
-        self._prefilling.pop(track, None)
+        self._end_lookup(state)
+        self._prefilling.pop(state, None)
         # Drafts, and steps in flight, count as computed before their tokens are known.
         known = max(request.num_tokens - 1, request.num_prompt_tokens)
-        computed = min(request.num_computed_tokens, known) if track.is_running else 0
+        computed = min(request.num_computed_tokens, known) if state.is_running else 0
         if computed:
-            self._store(track, computed, {computed: Rank.END}, tables)
+            self._store(state, computed, {computed: Rank.END}, tables)
         reason, now_s = str(request.get_finished_reason()), self._clock()
         ending = Ending(_STOPS.get(reason, "unknown"), reply_tokens=request.num_output_tokens)
         length = max(computed, request.num_prompt_tokens)
-        self._history.end(track.turn, track.line, length, ending, now_s)
-        self._orders.append(m.FinishRequest(request.request_id, length, ending, now_s))
-        if self._tracer and track.report:
-            times_s, lengths = (track.arrived_s, now_s), (request.num_prompt_tokens, computed)
+        self._history.end(state.turn, state.keys, length, ending, now_s)
+        self._commands.append(m.FinishRequest(request.request_id, length, ending, now_s))
+        if self._tracer and state.report:
             is_scored = _is_scored(request)
-            served = TracedRequest(*times_s, *lengths, ending, track.conversation, {}, is_scored)
-            self._tracer.ended(track.line, served)
-        return track.report
+            served = TracedRequest(
+                state.arrived_s,
+                now_s,
+                request.num_prompt_tokens,
+                computed,
+                ending,
+                state.conversation,
+                {},
+                is_scored,
+            )
+            self._tracer.ended(state.keys, served)
+        return state.report
 
     def clear(self) -> None:
-        """The weights have changed, or vLLM says that they may have."""
-        self._orders.append(m.ClearTiers())
+        """Forgets all state, because the weights have changed, or vLLM says that they may have."""
+        self._commands.append(m.ClearTiers())
         self._history.clear()
-        self._lines.part_ways()
-        for track in self._tracks.values():
-            track.is_stale, track.found = True, {}
-            self._stop_looking(track)
+        self._key_factory.invalidate_all()
+        for state in self._requests.values():
+            state.is_stale, state.found = True, {}
+            self._end_lookup(state)
 
     def note_reset(self) -> None:
-        """vLLM has emptied its own cache. What was found before that is looked for again."""
-        self._orders.append(m.PrefixCacheReset())
-        self._lines.check_adapters()
-        for track in self._tracks.values():
-            track.found = {}
-            self._stop_looking(track)
+        """Call when vLLM has emptied its own cache. Lookups from before that are made again."""
+        self._commands.append(m.PrefixCacheReset())
+        self._key_factory.check_adapters()
+        for state in self._requests.values():
+            state.found = {}
+            self._end_lookup(state)
         self._start_again()
 
     def close(self) -> None:
@@ -214,110 +232,114 @@ class ConnectorScheduler:
             self._tracer.close()
 
     def _start_again(self) -> None:
-        """Requests that have claimed no hit and have not run get the keys of a new one."""
-        for track in list(self._tracks.values()):
-            if not (track.has_claimed or track.is_running or track.report):
-                self.finish(track.request, ())
-                self.add(track.request)
+        """Gives new keys to the requests that have neither claimed a hit nor run."""
+        for state in list(self._requests.values()):
+            if not (state.has_claimed or state.is_running or state.report):
+                self.finish(state.request, ())
+                self.add(state.request)
 
-    def _position(self, track: _RequestState, limit: int) -> int | None:
-        look = track.look
-        if look and track.local >= look.since:
-            if len(track.found) < self._ranks:
+    def _position(self, state: _RequestState, limit: int) -> int | None:
+        """The resume point that all ranks have, or None while that is still being looked up."""
+        lookup = state.lookup
+        if lookup and state.local_tokens >= lookup.since:
+            if len(state.found) < self._ranks:
                 return None
-            positions = {found.position for found in track.found.values()}
-            if len(positions) == 1 or min(positions) <= track.local:
-                return max(min(positions), track.local)
-            self._ask(track, look.since, min(positions))
-        elif look:  # vLLM has evicted some of its own meanwhile, and may evict more
-            self._ask(track, 0, limit)
-        elif self._has_room(track, limit - track.local):
-            self._ask(track, track.local, limit)
+            positions = {found.position for found in state.found.values()}
+            if len(positions) == 1 or min(positions) <= state.local_tokens:
+                return max(min(positions), state.local_tokens)
+            self._send_lookup(state, lookup.since, min(positions))
+        elif lookup:  # vLLM has evicted some of its own meanwhile, and may evict more
+            self._send_lookup(state, 0, limit)
+        elif self._has_room(state, limit - state.local_tokens):
+            self._send_lookup(state, state.local_tokens, limit)
         return None
 
-    def _has_room(self, track: _RequestState, tokens: int) -> bool:
-        """In order, or short prompts would keep a long one out for ever."""
+    def _has_room(self, state: _RequestState, tokens: int) -> bool:
+        """Whether that many tokens may be staged now. Requests take turns in order, or short
+        prompts would keep a long one out for ever."""
         if self._most_staged is None:
             return True
-        self._queue[track] = None
-        staged = sum(each.look.limit - each.look.since for each in self._looking if each.look)
-        if next(iter(self._queue)) is not track or 0 < staged > self._most_staged - tokens:
+        self._queue[state] = None
+        staged = sum(
+            each.lookup.limit - each.lookup.since for each in self._looking_up if each.lookup
+        )
+        if next(iter(self._queue)) is not state or 0 < staged > self._most_staged - tokens:
             return False
-        del self._queue[track]
+        del self._queue[state]
         return True
 
-    def _stop_looking(self, track: _RequestState) -> None:
-        track.look = None
-        self._looking.discard(track)
-        self._queue.pop(track, None)
+    def _end_lookup(self, state: _RequestState) -> None:
+        state.lookup = None
+        self._looking_up.discard(state)
+        self._queue.pop(state, None)
 
-    def _ask(self, track: _RequestState, since: int, limit: int) -> None:
-        self._extend(track, limit)
-        track.look = m.LookupCommand(track.request.request_id, next(self._numbers), since, limit)
-        track.found = {}
-        self._looking.add(track)
-        self._orders.append(track.look)
+    def _send_lookup(self, state: _RequestState, since: int, limit: int) -> None:
+        self._extend(state, limit)
+        state.lookup = m.LookupCommand(state.request.request_id, next(self._numbers), since, limit)
+        state.found = {}
+        self._looking_up.add(state)
+        self._commands.append(state.lookup)
 
-    def _extend(self, track: _RequestState, length: int) -> None:
-        if ids := track.request.all_token_ids[len(track.line.ids) : length]:
-            order = m.AppendTokens(track.request.request_id, np.array(ids, np.int32))
-            track.line.extend(order.ids)
-            self._orders.append(order)
+    def _extend(self, state: _RequestState, length: int) -> None:
+        if ids := state.request.all_token_ids[len(state.keys.ids) : length]:
+            command = m.AppendTokens(state.request.request_id, np.array(ids, np.int32))
+            state.keys.extend(command.ids)
+            self._commands.append(command)
 
-    def _follow(self, track: _RequestState, tokens: int) -> None:
-        """Through its prefill, of which that many tokens are about to run."""
-        request, prompt = track.request, track.request.num_prompt_tokens
-        if tokens and not track.report:
-            track.report, track.started_s = self._report(track), self._clock()
-            self.ledger.add(track.report)
-        if tokens and track.stored is None and request.num_computed_tokens + tokens >= prompt:
-            wishes = {prompt - 1: Rank.LAST_MESSAGE}
+    def _follow_prefill(self, state: _RequestState, tokens: int) -> None:
+        """Reports, stores and times a request's prefill, of which `tokens` are about to run."""
+        request, prompt = state.request, state.request.num_prompt_tokens
+        if tokens and not state.report:
+            state.report, state.started_s = self._report(state), self._clock()
+            self._metrics.add(state.report)
+        if tokens and state.stored is None and request.num_computed_tokens + tokens >= prompt:
+            wanted = {prompt - 1: Rank.LAST_MESSAGE}
             if fork := request.shared_prefix_boundary:
-                wishes = {fork: Rank.FORK} | wishes
-            self._store(track, prompt, wishes)
-        if track.report and request.num_output_tokens:
-            took_s = self._clock() - track.started_s
-            self._orders.append(m.PrefillTiming(prompt - track.report.cached_tokens, took_s))
-            del self._prefilling[track]
+                wanted = {fork: Rank.FORK} | wanted
+            self._store(state, prompt, wanted)
+        if state.report and request.num_output_tokens:
+            took_s = self._clock() - state.started_s
+            self._commands.append(m.PrefillTiming(prompt - state.report.cached_tokens, took_s))
+            del self._prefilling[state]
 
-    def _report(self, track: _RequestState) -> Report:
-        request, found = track.request, list(track.found.values())
+    def _report(self, state: _RequestState) -> Report:
+        request, found = state.request, list(state.found.values())
         length, position = request.num_prompt_tokens, request.num_computed_tokens
         if _is_scored(request):
             return Report({"device": position}, {"prompt_logprobs": length - position})
-        has_loaded = position == track.fetching and not any(f.failed_blocks for f in track.fetched)
-        fetched = track.fetched if has_loaded else []
-        reused = fetched[0].reused if fetched else {}
+        has_loaded = position == state.load_end and not any(f.failed_blocks for f in state.loaded)
+        loaded = state.loaded if has_loaded else []
+        reused = loaded[0].reused if loaded else {}
         return Report(
             reused | {"device": position - sum(reused.values())},
-            self._history.causes(track.line, length, position, found, track.failed_until),
+            self._history.causes(state.keys, length, position, found, state.failed_until),
             exact=not position,  # vLLM's arithmetic depends on the batch
-            moved_bytes=sum((Counter(each.moved_bytes) for each in fetched), Counter[str]()),
-            load_ms=1000 * max((each.took_s for each in fetched), default=0),
+            moved_bytes=sum((Counter(each.moved_bytes) for each in loaded), Counter[str]()),
+            load_ms=1000 * max((each.took_s for each in loaded), default=0),
         )
 
     def _store(
         self,
-        track: _RequestState,
+        state: _RequestState,
         computed: int,
-        wishes: dict[int, Rank],
+        wanted: dict[int, Rank],
         own: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        self._extend(track, computed)
-        if track.is_stale:
-            track.stored = computed
+        self._extend(state, computed)
+        if state.is_stale:
+            state.stored = computed
             return
         offers: dict[int, Rank] = {}
-        if self._groups.floor(max(wishes)) > (stored := track.stored or 0):
-            offers, tables = self._blocks.find(track.request, wishes, own)
+        if self._groups.floor(max(wanted)) > (stored := state.stored or 0):
+            offers, tables = self._blocks.find(state.request, wanted, own)
             if max(offers, default=0) > stored:
-                order = m.StoreCommand(
-                    track.request.request_id, next(self._numbers), offers, tables
+                command = m.StoreCommand(
+                    state.request.request_id, next(self._numbers), offers, tables
                 )
-                self._pinned[order.number] = self._blocks.pin(tables)
-                self._orders.append(order)
-        track.stored = max([stored, *offers])
-        self._history.add(track.turn, track.line, computed, offers)
+                self._pinned[command.number] = self._blocks.pin(tables)
+                self._commands.append(command)
+        state.stored = max([stored, *offers])
+        self._history.add(state.turn, state.keys, computed, offers)
 
 
 def _is_scored(request: Any) -> bool:
@@ -329,5 +351,5 @@ def _is_scored(request: Any) -> bool:
 
 
 def _has_failed_a_load(request: Any) -> bool:
-    """From 0.36 vLLM then allows it no other."""
+    """Whether a load has failed. From 0.36, vLLM then allows the request no other."""
     return bool(getattr(request, "has_failed_kv_load", False))

@@ -23,7 +23,7 @@ def find_model() -> torch.nn.Module | None:
 
 
 class WeightsWatcher:
-    """Weights change through the model's `load_weights`, or by a write to its tensors.
+    """Detects a change of weights, through the model's `load_weights` or a write to its tensors.
 
     A sample of every tensor is compared before each lookup and store. All of their bytes are
     compared after a reset of vLLM's prefix cache, which has to follow any change for the sake of
@@ -45,7 +45,7 @@ class WeightsWatcher:
         self._is_after_reset = True
 
     def have_changed(self) -> bool:
-        """Since the last call."""
+        """Whether the weights have changed since the last call."""
         is_after_reset, self._is_after_reset = self._is_after_reset, False
         has_loaded, self._has_loaded = self._has_loaded, False
         if has_loaded or is_after_reset or self._read_addresses() != self._addresses:
@@ -60,7 +60,8 @@ class WeightsWatcher:
         return has_changed
 
     def _noting(self, load_weights: Callable[..., Any]) -> Callable[..., Any]:
-        """Some kernels keep their weights packed, where no parameter shows them."""
+        """Wraps `load_weights` to note each call, since some kernels keep their weights packed
+        where no parameter shows them."""
 
         @wraps(load_weights)
         def noted(*arguments: Any, **options: Any) -> Any:
@@ -107,7 +108,8 @@ class WeightsWatcher:
         return [torch.cat(parts).cpu().numpy().tobytes() for parts in self._sampled]
 
     def _read_sums(self) -> list[list[int]]:
-        """Of whole words, which needs no wider copy. Bytes left over are in the sample."""
+        """Sums each tensor as 64-bit words, which needs no copy. Bytes left over are in the
+        sample."""
         return [
             torch.stack([raw[: len(raw) // 8 * 8].view(torch.int64).sum() for raw in each]).tolist()
             for each in self._bytes.values()

@@ -1,4 +1,4 @@
-"""The half in each of vLLM's workers. It has the rank's tiers, and a thread of its own for them."""
+"""The part of the connector that runs in each of vLLM's workers."""
 
 import threading
 from collections import Counter
@@ -26,12 +26,12 @@ from warmturn.offload.tier_index import TierIndex
 
 
 class _StorePins:
-    """The scheduler has pinned a store's blocks. This tells when they have all been copied."""
+    """A `PagePins` that only counts, since the scheduler has already pinned each store's blocks."""
 
     def __init__(self) -> None:
-        self.store = 0  # that is being added
-        self.pages: Counter[int] = Counter()  # yet to copy, by store
-        self._stores: dict[int, int] = {}  # by the identity of a page
+        self.store = 0  # The number of the store that is being queued.
+        self.pages: Counter[int] = Counter()  # How many each store has yet to copy.
+        self._stores: dict[int, int] = {}  # The store of each page, by its `id`.
 
     def hold(self, page: Ints) -> None:
         self._stores[id(page)] = self.store
@@ -46,12 +46,16 @@ class _StorePins:
 
 @dataclass(frozen=True)
 class _WorkerRequest:
+    """What a worker knows of one request."""
+
     keys: TokenKeys
     turns: dict[TierIndex, Turn]
-    loads: RequestLoader
+    loader: RequestLoader
 
 
 class ConnectorWorker:
+    """Executes the scheduler's commands with one rank's `OffloadManager`, on its own thread."""
+
     def __init__(
         self,
         groups: CacheGroups,
@@ -73,10 +77,10 @@ class ConnectorWorker:
         for tier in self.offload.tiers:  # a thread of vLLM's that is held up holds up its others
             tier.writer.give_way()
         self._copier = context.make_workers("copier", 1) if verifies_first else None
-        self._visits: dict[str, _WorkerRequest] = {}
+        self._requests: dict[str, _WorkerRequest] = {}
         self._busy: dict[RequestLoader, None] = {}
         self._replies: SimpleQueue[m.WorkerReply] = SimpleQueue()
-        self._orders, self._is_hurried, self._is_closing = 0, False, False
+        self._commands_taken, self._is_hurried, self._is_closing = 0, False, False
         self._status: m.WorkerStatus | None = None
         self._fault: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="warmturn tiers", daemon=True)
@@ -86,8 +90,8 @@ class ConnectorWorker:
     def start(self) -> None:
         self._thread.start()
 
-    def tell(self, orders: list[m.Command]) -> None:
-        self._mailbox.post(partial(self._obey_all, orders))
+    def submit(self, commands: list[m.Command]) -> None:
+        self._mailbox.post(partial(self._execute_all, commands))
 
     def replies(self) -> list[m.WorkerReply]:
         if self._fault:
@@ -106,22 +110,22 @@ class ConnectorWorker:
         if self._folder:
             self._folder.close()
 
-    # On its own.
+    # On the worker's own thread.
 
-    def work(self) -> None:
+    def _step(self) -> None:
         """Does all that can be done without waiting."""
         self.offload.poll()
         self._is_hurried = self._is_hurried and self.offload.hurry()
-        for loads in list(self._busy):
-            loads.advance()
-            if not loads.is_busy:
-                del self._busy[loads]
+        for loader in list(self._busy):
+            loader.advance()
+            if not loader.is_busy:
+                del self._busy[loader]
         for number in [number for number, pages in self._pins.pages.items() if not pages]:
             del self._pins.pages[number]
             self._replies.put(m.StoreCopied(number))
         tiers = self.offload.status()
         if (
-            status := m.WorkerStatus(self._orders, self.offload.pending_writes, tiers)
+            status := m.WorkerStatus(self._commands_taken, self.offload.pending_writes, tiers)
         ) != self._status:
             self._status = status
             self._replies.put(status)
@@ -129,24 +133,24 @@ class ConnectorWorker:
     def _run(self) -> None:
         try:
             while not self._is_closing:
-                self.work()
+                self._step()
                 if not self._is_closing:
                     self._mailbox.wait(RETRY_S)
-            for visit in self._visits.values():
-                visit.loads.drop()
+            for request in self._requests.values():
+                request.loader.cancel()
             self.offload.flush()
         except Exception as error:  # vLLM would wait for ever, or go on with blocks half written
             self._fault = error
 
-    def _obey_all(self, orders: list[m.Command]) -> None:
+    def _execute_all(self, commands: list[m.Command]) -> None:
         is_checked = False
-        for order in orders:
-            is_checked &= not isinstance(order, m.PrefixCacheReset)
-            if isinstance(order, m.LookupCommand | m.StoreCommand) and not is_checked:
+        for command in commands:
+            is_checked &= not isinstance(command, m.PrefixCacheReset)
+            if isinstance(command, m.LookupCommand | m.StoreCommand) and not is_checked:
                 self._check_weights()
                 is_checked = True
-            self._obey(order)
-        self._orders += len(orders)
+            self._execute(command)
+        self._commands_taken += len(commands)
 
     def _check_weights(self) -> None:
         with self._on_device():
@@ -155,28 +159,28 @@ class ConnectorWorker:
             self._is_outdated = True
             self._replies.put(m.WeightsChanged())
 
-    def _obey(self, order: m.Command) -> None:
-        match order:
+    def _execute(self, command: m.Command) -> None:
+        match command:
             case m.AddRequest():
-                self._arrive(order)
+                self._add_request(command)
             case m.AppendTokens():
-                self._visits[order.request_id].keys.extend(order.ids)
+                self._requests[command.request_id].keys.extend(command.ids)
             case m.LookupCommand() if self._is_outdated:
                 pass
             case m.StoreCommand() if self._is_outdated:
-                self._replies.put(m.StoreCopied(order.number))
+                self._replies.put(m.StoreCopied(command.number))
             case m.LookupCommand():
-                self._engage(order.request_id).look(order)
+                self._busy_loader(command.request_id).start_lookup(command)
             case m.LoadCommand():
-                self._engage(order.request_id).fetch(order)
+                self._busy_loader(command.request_id).start_load(command)
             case m.StoreCommand():
-                self._store(self._visits[order.request_id], order)
+                self._store(self._requests[command.request_id], command)
             case m.FinishRequest():
-                visit = self._visits.pop(order.request_id)
-                visit.loads.drop()
-                ids, salt = visit.keys.ids[: order.computed], visit.keys.salt
-                for index, turn in visit.turns.items():
-                    index.cache.end(turn, ids, salt, order.ending, order.at_s)
+                request = self._requests.pop(command.request_id)
+                request.loader.cancel()
+                ids, salt = request.keys.ids[: command.computed], request.keys.salt
+                for index, turn in request.turns.items():
+                    index.cache.end(turn, ids, salt, command.ending, command.at_s)
             case m.PrefillTiming(tokens, took_s):
                 self.offload.note_prefill(tokens, took_s)
             case m.HurryStores():
@@ -188,33 +192,33 @@ class ConnectorWorker:
                 for tier in self.offload.local_tiers:
                     tier.clear()
 
-    def _arrive(self, order: m.AddRequest) -> None:
-        keys = TokenKeys(order.prompt, order.salt, self._groups.paging, order.inputs)
+    def _add_request(self, command: m.AddRequest) -> None:
+        keys = TokenKeys(command.prompt, command.salt, self._groups.paging, command.inputs)
         start = self._groups.floor(len(keys.ids) - 1)
         turns = {
-            tier.index: tier.index.cache.begin(keys.ids, keys.salt, start, order.at_s)
+            tier.index: tier.index.cache.begin(keys.ids, keys.salt, start, command.at_s)
             for tier in self.offload.local_tiers
         }
-        loads = RequestLoader(
+        loader = RequestLoader(
             keys, self.offload, self._groups, self._copier, self._mailbox.post, self._replies.put
         )
-        self._visits[order.request_id] = _WorkerRequest(keys, turns, loads)
+        self._requests[command.request_id] = _WorkerRequest(keys, turns, loader)
 
-    def _engage(self, request_id: str) -> RequestLoader:
-        loads = self._visits[request_id].loads
-        self._busy[loads] = None
-        return loads
+    def _busy_loader(self, request_id: str) -> RequestLoader:
+        loader = self._requests[request_id].loader
+        self._busy[loader] = None
+        return loader
 
-    def _store(self, visit: _WorkerRequest, order: m.StoreCommand) -> None:
-        keys, end = visit.keys, max(order.offers)
-        visit.loads.drop()  # what it has staged, if vLLM has done without
+    def _store(self, request: _WorkerRequest, command: m.StoreCommand) -> None:
+        keys, end = request.keys, max(command.offers)
+        request.loader.cancel()  # what it has staged, if vLLM has done without
         for tier in self.offload.local_tiers:
-            tier.index.add_checkpoints(visit.turns[tier.index], keys, order.offers)
+            tier.index.add_checkpoints(request.turns[tier.index], keys, command.offers)
             tier.check_fit(end)
         addresses = dict.fromkeys(keys.pages(StateClass.FULL, 0, end))
-        for position in order.offers:
+        for position in command.offers:
             addresses |= dict.fromkeys(self._groups.checkpoint(keys, position))
-        page_of: Callable[[RecordAddress], Ints] = partial(self._groups.page, order.tables)
-        self._pins.store, self._pins.pages[order.number] = order.number, 0
+        page_of: Callable[[RecordAddress], Ints] = partial(self._groups.page, command.tables)
+        self._pins.store, self._pins.pages[command.number] = command.number, 0
         # What a remote tier turns out to have lost goes with the conversation's next store.
         self.offload.store(keys, list(addresses), page_of, if_gone=lambda: None)

@@ -1,4 +1,4 @@
-"""The requests."""
+"""The request bodies of chat and text completions, and of `/tokenize` and `/detokenize`."""
 
 import sys
 from collections.abc import Sequence
@@ -23,12 +23,16 @@ _TOOL_MEDIA = "Attached media from tool result"
 
 
 class _Invocation(JsonObject):
+    """The name and the arguments in a tool call."""
+
     name: str
     arguments: Json | str | None = None
     input: str | None = None  # of a custom tool
 
 
 class _ToolCall(JsonObject):
+    """One of an assistant message's `tool_calls`."""
+
     id: str | int | None = None
     function: _Invocation | None = None
     custom: _Invocation | None = None
@@ -41,6 +45,8 @@ class _ToolCall(JsonObject):
 
 
 class _ChatMessage(JsonObject):
+    """One of a chat's `messages`."""
+
     role: str
     content: contents.Content = None
     reasoning_content: str | None = None
@@ -76,7 +82,7 @@ class _ChatMessage(JsonObject):
 
 
 class ConversationBody(TemplatedBody):
-    """The fields that decide how messages are rendered."""
+    """A body with chat messages, and the fields that decide how they are rendered."""
 
     messages: Annotated[Items[_ChatMessage], Field(min_length=1)] | None = None
     tools: Items[ToolSpec] | None = None
@@ -97,11 +103,13 @@ class ConversationBody(TemplatedBody):
 
 
 class _StreamOptions(JsonObject):
+    """The `stream_options` field."""
+
     include_usage: bool | None = None
 
 
 class ChoicesBody(GenerationBody):
-    """What chat and text completions share."""
+    """The fields that chat and text completions share."""
 
     n: int | None = None
     stream_options: _StreamOptions | None = None
@@ -110,6 +118,8 @@ class ChoicesBody(GenerationBody):
 
 
 class ChatBody(ChoicesBody, ConversationBody):
+    """The body of `/v1/chat/completions`."""
+
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
@@ -135,6 +145,8 @@ class ChatBody(ChoicesBody, ConversationBody):
 
 
 class CompletionBody(ChoicesBody):
+    """The body of `/v1/completions`."""
+
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     max_tokens: int | None = 16  # null is the room left, as in vLLM
     logprobs: int | None = None
@@ -163,6 +175,8 @@ class CompletionBody(ChoicesBody):
 
 
 class TokenizeBody(ConversationBody):
+    """The body of `/tokenize`."""
+
     prompt: str | None = None
     add_special_tokens: bool = True
 
@@ -175,4 +189,6 @@ class TokenizeBody(ConversationBody):
 
 
 class DetokenizeBody(RequestBody):
+    """The body of `/detokenize`."""
+
     tokens: Items[StrictInt]

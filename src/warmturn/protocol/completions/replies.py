@@ -1,4 +1,4 @@
-"""The responses."""
+"""The responses of chat and text completions."""
 
 import codecs
 from abc import abstractmethod
@@ -14,6 +14,8 @@ from warmturn.request import CallDelta, Output, TokenScore
 
 
 class ChoicesReply(Reply[ChoicesBody]):
+    """What the responses of chat and text completions share: `choices` and `usage`."""
+
     OBJECT: ClassVar[str]
     EVENT_OBJECT: ClassVar[str]
     END = "data: [DONE]\n\n"
@@ -81,7 +83,8 @@ class ChoicesReply(Reply[ChoicesBody]):
         return choice | {"finish_reason": "tool_calls" if called else output.finish_reason} | ids
 
     def _usage(self) -> Json:
-        """Each prompt counts once, as its first choice found it."""
+        """The `usage` and the cache report. Each prompt counts once, as its first choice found
+        it."""
         report = total([self._reports[index] for index in range(0, self.choices, self._n)])
         usage = {
             "prompt_tokens": self._prompt_tokens,
@@ -105,6 +108,8 @@ class ChoicesReply(Reply[ChoicesBody]):
 
 
 class ChatReply(ChoicesReply):
+    """Writes the response of `/v1/chat/completions`."""
+
     ID_PREFIX, OBJECT, EVENT_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, *arguments: Any):
@@ -174,6 +179,8 @@ class _Offsets:
 
 
 class CompletionReply(ChoicesReply):
+    """Writes the response of `/v1/completions`."""
+
     ID_PREFIX, OBJECT, EVENT_OBJECT = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, *arguments: Any):

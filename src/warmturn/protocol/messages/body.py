@@ -1,4 +1,4 @@
-"""The request."""
+"""The request body of Anthropic's Messages API."""
 
 import json
 import sys
@@ -27,6 +27,8 @@ _NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "server_tool_use", "mc
 
 
 class _ContentBlock(Part):
+    """One block of a message's content, of any type."""
+
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -38,15 +40,21 @@ class _ContentBlock(Part):
 
 
 class _ToolResult(JsonObject):
+    """The content of a `tool_result` block."""
+
     content: Content = None
 
 
 class _OutputConfig(JsonObject):
+    """The `output_config` of a body or of a message."""
+
     format: Json | None = None
     effort: str | None = None
 
 
 class _AnthropicMessage(JsonObject):
+    """One of the body's `messages`."""
+
     role: str
     content: str | Items[_ContentBlock] = ""
     clear_at: Literal["never", "next_user_message"] | None = None
@@ -54,30 +62,42 @@ class _AnthropicMessage(JsonObject):
 
 
 class _AnthropicToolChoice(JsonObject):
+    """The `tool_choice` field."""
+
     type: str = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
 class _Thread(JsonObject):
+    """The `thread` field, which asks the server to hold the conversation."""
+
     type: str
 
 
 class _KeptThinking(JsonObject):
+    """How many turns keep their thinking after an edit."""
+
     type: str
     value: Annotated[int, Field(ge=1)] = 1
 
 
 class _ContextEdit(JsonObject):
+    """One of the edits in `context_management`."""
+
     type: str
     keep: Literal["all"] | _KeptThinking = _KeptThinking(type="thinking_turns")
 
 
 class _ContextManagement(JsonObject):
+    """The `context_management` field."""
+
     edits: Items[_ContextEdit] = Field(default_factory=list)
 
 
 class MessagesBody(GenerationBody, TemplatedBody):
+    """The body of `/v1/messages`."""
+
     UNSUPPORTED: ClassVar[Unsupported] = {
         "mcp_servers": ([],),
         "compaction": (),
@@ -114,7 +134,7 @@ class MessagesBody(GenerationBody, TemplatedBody):
         return [Request(template.render(dialogue), sampling, form=reply_form)]
 
     def dialogue(self) -> Dialogue:
-        """`system` counts as message 0."""
+        """Converts the body to a `Dialogue`, in which `system` counts as message 0."""
         if self.thread and self.thread.type != "create":
             text = "thread: no conversation is held here, so send the whole history"
             raise RequestError(text, code=THREAD_UNSUPPORTED, param="thread")
@@ -134,7 +154,7 @@ class MessagesBody(GenerationBody, TemplatedBody):
         return Dialogue(self._edited(tuple(messages)), tools, variables, not continues, continues)
 
     def _shown(self) -> Iterator[tuple[int, _AnthropicMessage]]:
-        """Without those that have been cleared, or that only set the effort."""
+        """Yields the messages, except those that have been cleared or that only set the effort."""
         last_user = max(
             (i for i, each in enumerate(self.messages) if each.role == "user"), default=0
         )
@@ -166,7 +186,8 @@ def _read(given: _AnthropicMessage, where: str, tools: tuple[Tool, ...]) -> Iter
 
 
 def _reply(blocks: list[_ContentBlock], where: str) -> Message:
-    """The calls and results of hosted tools are skipped, as those tools are."""
+    """Converts an assistant's blocks. Hosted tools' calls and results are skipped, as the tools
+    are."""
     texts = [b for b in blocks if b.type not in _NOT_TEXT and not b.type.endswith("_tool_result")]
     reasoning = "\n".join(block.thinking for block in blocks if block.type == "thinking")
     calls = tuple(Call(b.id, b.name, b.input or {}) for b in blocks if b.type == "tool_use")
@@ -185,7 +206,8 @@ def _result(block: _ContentBlock, where: str, tools: tuple[Tool, ...]) -> Messag
 
 
 def _found(reference: Part, tools: tuple[Tool, ...]) -> Part:
-    """A deferred tool is described where it was found, so that the list at the top stays."""
+    """Describes a deferred tool where it was found, so that the prompt's list of tools is
+    unchanged."""
     name = (reference.model_extra or {}).get("tool_name")
     spec = next((tool.spec for tool in tools if tool.name == name), {"name": name})
     return Part(type="text", text=json.dumps(spec, ensure_ascii=False))

@@ -1,4 +1,4 @@
-"""The response."""
+"""The response of Anthropic's Messages API."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,6 +23,8 @@ _SIGNATURE = "unsigned"  # clients drop thinking that has none
 
 
 class MessagesReply(Reply[MessagesBody]):
+    """Writes the response of `/v1/messages`."""
+
     ID_PREFIX = "msg_"
 
     def __init__(self, *arguments: Any):
@@ -44,7 +46,8 @@ class MessagesReply(Reply[MessagesBody]):
         return self._message() | {"content": blocks} | self._stop() | self._report()
 
     def opening(self) -> Iterator[Json]:
-        """`message_start` waits a while for the first token, to say what was read from cache."""
+        """Yields nothing. `message_start` waits a while for the first token, to report the cache
+        hit."""
         return iter(())
 
     def keep_alive(self) -> Iterator[Json]:

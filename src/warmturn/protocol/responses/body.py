@@ -1,4 +1,4 @@
-"""The request."""
+"""The request body of OpenAI's Responses API."""
 
 import sys
 from dataclasses import replace
@@ -26,10 +26,14 @@ _REPLY_SHARE = 8  # truncation leaves at most one part in so many of the context
 
 
 class _TextConfig(JsonObject):
+    """The `text` field, which holds the output format."""
+
     format: Json | None = None
 
 
 class ResponsesBody(GenerationBody, TemplatedBody):
+    """The body of `/v1/responses`."""
+
     UNSUPPORTED: ClassVar[Unsupported] = {
         **dict.fromkeys(("conversation", "prompt"), ()),
         "background": (False,),
@@ -53,7 +57,8 @@ class ResponsesBody(GenerationBody, TemplatedBody):
     _inputs: list[Encoded] = PrivateAttr()  # with those of the responses that it goes on from
 
     def recall(self, store: ResponseStore) -> None:
-        """Call before anything else, once the salt is settled."""
+        """Fetches the earlier responses and items that the body refers to. Call it first of all,
+        once `cache_salt` is final."""
         previous = self.previous_response_id
         earlier = store.history(self.cache_salt, previous) if previous else []
         given = self.input or []
@@ -72,6 +77,7 @@ class ResponsesBody(GenerationBody, TemplatedBody):
         return Item.of(store.item(self.cache_salt, item.id or "")) if item.is_reference else item
 
     def remember(self, response: Json) -> None:
+        """Stores the finished response, unless the body says not to."""
         if self.store is not False:
             self._store.put(self.cache_salt, response, self._inputs)
 

@@ -1,4 +1,4 @@
-"""Input items to messages."""
+"""Converts the input items of the Responses API to messages."""
 
 import json
 from collections.abc import Sequence
@@ -15,13 +15,15 @@ _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", 
 
 @dataclass(frozen=True)
 class ItemHistory:
-    """What a request's items come to. As at OpenAI, `instructions` are no part of it."""
+    """The messages and tools in a list of items. As at OpenAI, `instructions` are not included."""
 
     messages: tuple[Message, ...] = ()
     tools: tuple[Tool, ...] = ()  # that items brought
 
 
 class Item(JsonObject):
+    """One input or output item, of any type."""
+
     id: str | None = None
     type: str | None = None
     role: str | None = None
@@ -82,7 +84,8 @@ def _read(item: Item, where: str, tools: Sequence[Tool]) -> Message | None:
 
 
 def _continues(reply: Message, more: Message) -> bool:
-    """One reply is several items: its reasoning, its text and each of its calls."""
+    """Whether `more` belongs to the same reply. One reply is several items: its reasoning, its text
+    and each of its calls."""
     begins_anew = not reply.calls and (more.reasoning or (more.content and reply.content))
     return reply.role == more.role == "assistant" and not begins_anew
 

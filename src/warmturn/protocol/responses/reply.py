@@ -1,4 +1,4 @@
-"""The response."""
+"""The response of OpenAI's Responses API."""
 
 import uuid
 from collections.abc import Iterator
@@ -27,6 +27,8 @@ _ARGUMENTS = {"function_call": "arguments", "custom_tool_call": "input"}  # the 
 
 
 class ResponsesReply(Reply[ResponsesBody]):
+    """Writes the response of `/v1/responses`."""
+
     ID_PREFIX = "resp_"
 
     def __init__(self, *arguments: Any):
@@ -97,7 +99,7 @@ class ResponsesReply(Reply[ResponsesBody]):
             yield self._part_event(f"{_PARTS[kind]}.delta", delta=text, logprobs=[])
 
     def _close(self, status: str) -> Iterator[Json]:
-        """A call that is still open was malformed or cut off."""
+        """Ends the open item. A call that is still open was malformed or cut off."""
         if self._open and (kind := self._open["type"]) in _PARTS:
             part = _part(kind, self._text)
             yield self._part_event(f"{_PARTS[kind]}.done", text=self._text, logprobs=[])
@@ -136,7 +138,8 @@ class ResponsesReply(Reply[ResponsesBody]):
         yield self._item_event("added", self._open)
 
     def _end_call(self, call: Call | None) -> Iterator[Json]:
-        """Free text does not show that it is unfinished, as JSON does, so then none is given."""
+        """Ends a call's item. An unfinished custom tool's input is left empty, since free text does
+        not show that it is cut off, as JSON does."""
         assert self._open
         item = self._open | {"status": "completed" if call else "incomplete"}
         if key := _ARGUMENTS.get(item["type"]):

@@ -39,12 +39,16 @@ class Encoded(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _ItemNode:
+    """One item in the prefix tree of conversations."""
+
     parent: "_ItemNode | None"
     value: Encoded
     references: int = 0  # from its children, and from responses
 
 
 class _StoredResponse(NamedTuple):
+    """A response, whose long fields and items are shared with others through the tree."""
+
     rest: Encoded
     repeated: list[_ItemNode | None]
     last_item: _ItemNode | None
@@ -52,13 +56,18 @@ class _StoredResponse(NamedTuple):
 
 @dataclass(eq=False)
 class _Tenant:
+    """One tenant's responses, least recently used first, and the memory that they take."""
+
     used_bytes: int = 0
     responses: OrderedDict[tuple[Salt, str], _StoredResponse] = field(default_factory=OrderedDict)
 
 
 class ResponseStore:
-    """When it is full, the tenant that holds the most gives up its least recently used response.
-    If none holds more than a share, the least recently used of all goes."""
+    """A bounded store of responses. It is thread-safe.
+
+    When it is full, the tenant that holds the most gives up its least recently used response. If no
+    tenant holds more than a share, the least recently used of all goes.
+    """
 
     def __init__(
         self, capacity_bytes: int = CAPACITY_BYTES, tenant_of: Callable[[Salt], Salt] = lambda s: s
@@ -74,7 +83,8 @@ class ResponseStore:
         self._by_id: dict[tuple[Salt, str], dict[_ItemNode, None]] = {}  # the latest last
 
     def put(self, salt: Salt, response: Json, inputs: Sequence[Encoded]) -> None:
-        """`inputs` are all the items before its output, earlier responses' too."""
+        """Stores a response. `inputs` are all the items before its output, earlier responses'
+        too."""
         key, items = (salt, str(response["id"])), [*inputs, *map(Encoded.of, response["output"])]
         rest = Encoded.of({k: v for k, v in response.items() if k not in _REPEATED})
         repeated = [Encoded.of({k: response[k]}) for k in _REPEATED if k in response]

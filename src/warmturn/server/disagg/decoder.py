@@ -22,9 +22,9 @@ from warmturn.offload.peer import PeerTier
 from warmturn.server.access import Access, header, is_from_this_machine
 from warmturn.server.disagg.messages import (
     KEY_HEADER,
-    PATIENCE_S,
     PREFILL_HEADER,
     PREFIXES,
+    TIMEOUT_S,
     PrefillRequest,
     PrefillResult,
     PushRequest,
@@ -56,16 +56,18 @@ class DecodeRole:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers=self._headers,
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=PATIENCE_S),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=TIMEOUT_S),
         ) as self._http:
             yield
 
     def key_for(self, request: Request) -> str | None:
-        """Without a key from its operator it makes one up, for a router on its own machine."""
+        """The key that lets a router name a prefill worker. A server without an operator's key
+        makes one up, and gives it only to a router on its own machine."""
         return self._key if self._is_keyless and is_from_this_machine(request) else None
 
     def preparation(self, request: Request) -> Preparation | None:
-        """Whoever names a prefill worker decides the answer, so that takes the operator's key."""
+        """The hand-over that a request's headers ask for, if any. Whoever names a prefill worker
+        decides the answer, so that takes the operator's key."""
         if not (url := header(request, PREFILL_HEADER)):
             return None
         given = request.headers.get(KEY_HEADER, "").encode("latin-1")
@@ -77,7 +79,8 @@ class DecodeRole:
     async def _prefilled(
         self, url: str, accepted: AcceptedRequest
     ) -> AsyncIterator[AcceptedRequest]:
-        """Within it, the peer tier has all of the prompt that is lacking but its last token."""
+        """A context in which the peer tier offers all that is missing of the prompt's state, except
+        for its last token."""
         engine = self._engine
         request = accepted.request
         ids = accepted.prompt[:-1]
@@ -109,20 +112,21 @@ class DecodeRole:
     def _offer(
         self, url: str, prefix: str, peer: PeerTier, names: list[str]
     ) -> Callable[[], object]:
-        """Returns what withdraws them. A peer never looks for the other's names."""
+        """Offers the records with that prefix to a peer tier, and returns what withdraws them."""
         own = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
         pull = partial(self._pull, url, prefix)
         self._engine.call(lambda _: peer.offer(own, pull))
         return partial(self._engine.call, lambda _: peer.withdraw(own, pull))
 
     def _pull(self, url: str, prefix: str, sizes: Mapping[str, int]) -> list[Bytes]:
-        """On one of the tier's threads. What is then checked is a copy, which cannot change."""
+        """Fetches records, on one of the tier's threads. It returns copies, so that a late transfer
+        cannot change them after they are checked."""
         with self._transfers.slot() as slot:
             order = PushRequest(
                 [prefix + name for name in sizes], self._transfers.name, slot.ctypes.data
             )
             sent = asyncio.run_coroutine_threadsafe(self._request_push(url, order), self._loop)
-            sent.result(3 * PATIENCE_S)  # The event loop may have stopped.
+            sent.result(3 * TIMEOUT_S)  # The event loop may have stopped.
             return [slot[a:b].copy() for a, b in pairwise(accumulate(sizes.values(), initial=0))]
 
     async def _request_prefill(
@@ -130,14 +134,14 @@ class DecodeRole:
     ) -> PrefillResult:
         """Leaves the response open on `stack`, since the worker holds the records until it ends."""
         data = msgspec.json.encode(order)
-        async with asyncio.timeout(PATIENCE_S) as deadline:
+        async with asyncio.timeout(TIMEOUT_S) as deadline:
             sent = self._http.post(f"{url}/handover", data=data, allow_redirects=False)
             response = await stack.enter_async_context(sent)
             if response.status != 200:
                 raise OSError(f"it answered {response.status}: {(await response.read())[:200]!r}")
             line = bytearray()
             async for chunk in response.content.iter_any():
-                deadline.reschedule(self._loop.time() + PATIENCE_S)
+                deadline.reschedule(self._loop.time() + TIMEOUT_S)
                 line += chunk if line else chunk.lstrip()  # Empty lines show that it is alive.
                 if line.endswith(b"\n"):
                     break
@@ -148,7 +152,7 @@ class DecodeRole:
     async def _request_push(self, url: str, order: PushRequest) -> None:
         data = msgspec.json.encode(order)
         async with (
-            asyncio.timeout(2 * PATIENCE_S),
+            asyncio.timeout(2 * TIMEOUT_S),
             self._http.post(f"{url}/handover/push", data=data, allow_redirects=False) as response,
         ):
             text = await response.text(errors="replace")

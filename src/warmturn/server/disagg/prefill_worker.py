@@ -37,8 +37,8 @@ _POLL_S = 0.002
 _SALT_CHARACTERS = 25 * SALT_CHARACTERS  # a tenant and a salt, escaped as JSON
 
 
-class _Stream(Response):
-    """Its body's clean-up runs as soon as the client hangs up."""
+class _HandoverResponse(Response):
+    """A streaming response whose generator cleans up as soon as the client hangs up."""
 
     def __init__(self, body: Callable[[Receive], AsyncIterator[bytes]]):
         super().__init__()
@@ -53,28 +53,33 @@ class _Stream(Response):
 
 
 class PrefillRole:
+    """Prefills prompts for decoders, and holds their records until they have been pushed."""
+
     def __init__(self, engine: EngineLoop, access: Access):
         loaded, self._access = engine.loaded, access
         assert loaded.transfers
         self._engine, self._transfers = engine, loaded.transfers
+        self._limits = loaded.limits
+        self._offloads = [each.offload for each in loaded.all_parts]  # The model's comes first.
+        self._fingerprint = self._offloads[0].codec.fingerprint.hex()
         self._held: list[dict[str, Bytes]] = []
 
     def routes(self) -> APIRouter:
-        routes, loaded = APIRouter(dependencies=[Depends(self._check)]), self._engine.loaded
+        routes = APIRouter(dependencies=[Depends(self._check)])
 
         @routes.post("/handover")
         async def prefill(request: Request) -> Response:
             order = await _read(request, PrefillRequest)
             check(len(order.salt or ""), _SALT_CHARACTERS, "characters", "salt")
-            if order.fingerprint != loaded.parts.offload.codec.fingerprint.hex():
+            if order.fingerprint != self._fingerprint:
                 raise RequestError("the prefill worker has other weights, or another KV dtype")
             offers = {at: r for at, r in order.boundaries.items() if 0 < at <= len(order.prompt)}
             prompt, sampling = (
                 internal.Prompt(order.prompt, offers),
                 internal.Sampling(max_tokens=0),
             )
-            accepted = loaded.limits.accept(internal.Request(prompt, sampling, order.salt))
-            return _Stream(lambda receive: self._serve(order, accepted, receive))
+            accepted = self._limits.accept(internal.Request(prompt, sampling, order.salt))
+            return _HandoverResponse(lambda receive: self._serve(order, accepted, receive))
 
         @routes.post("/handover/push")
         async def push(request: Request) -> Response:
@@ -84,9 +89,9 @@ class PrefillRole:
             held = (each for each in self._held if all(name in each for name in order.names))
             if not (order.names and (records := next(held, None))):
                 raise RequestError("those records are not held here", code="not_found")
-            given = [records[name] for name in order.names], order.peer, order.address
+            wanted = [records[name] for name in order.names]
             try:
-                await asyncio.to_thread(self._transfers.send, *given)
+                await asyncio.to_thread(self._transfers.send, wanted, order.peer, order.address)
             except OSError as error:
                 raise RequestError(str(error), code="unavailable") from error
             return Response()
@@ -101,7 +106,7 @@ class PrefillRole:
     async def _serve(
         self, order: PrefillRequest, accepted: AcceptedRequest, receive: Receive
     ) -> AsyncIterator[bytes]:
-        engine, limits = self._engine, self._engine.loaded.limits
+        engine, limits = self._engine, self._limits
         keys, gone = TokenKeys(accepted.prompt, order.salt), asyncio.create_task(_hang_up(receive))
         shares = await asyncio.to_thread(lambda: list(self._shares(order, keys)))
 
@@ -116,8 +121,8 @@ class PrefillRole:
             # Decoders that are slow to take theirs must not fill this server's memory.
             while sum(len(r) for each in self._held for r in each.values()) > limits.pool_bytes:
                 await asyncio.sleep(TICK_S / 10)
-            exchange = OutputStream(engine, [accepted], lambda: asyncio.shield(gone), False)
-            (report,) = [each.report async for each in exchange.outputs() if each and each.report]
+            stream = OutputStream(engine, [accepted], lambda: asyncio.shield(gone), False)
+            (report,) = [each.report async for each in stream.outputs() if each and each.report]
             return {name: record for each in shares for name, record in await staged(*each)}, report
 
         async def staged(prefix: str, peer: PeerTier, names: list[str]) -> list[tuple[str, Bytes]]:
@@ -147,11 +152,12 @@ class PrefillRole:
     def _shares(
         self, order: PrefillRequest, keys: TokenKeys
     ) -> Iterator[tuple[str, PeerTier, list[str]]]:
-        """What is lacking of the model's state, and of the drafter's if both have the same."""
+        """Yields the records that the decoder lacks: the model's, and the drafter's if both servers
+        have the same drafter."""
         asked = (order.fingerprint, order.held), (order.draft_fingerprint, order.draft_held)
-        sides = zip(PREFIXES, self._engine.loaded.all_parts, asked, strict=False)
-        for prefix, parts, (fingerprint, held) in sides:
-            codec, peer = parts.offload.codec, parts.offload.peer
+        sides = zip(PREFIXES, self._offloads, asked, strict=False)
+        for prefix, offload, (fingerprint, held) in sides:
+            codec, peer = offload.codec, offload.peer
             if peer and fingerprint == codec.fingerprint.hex():
                 yield prefix, peer, lacking(codec.geometry.layout, keys, held, len(keys.ids))
 
