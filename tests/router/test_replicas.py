@@ -260,7 +260,7 @@ def test_replica_bids_with_only_the_remote_state_that_it_would_load(folder_of):
         "other dtype": ("--kv-cache-dtype", "float32", "--reuse-inexact"),
     }
 
-    async def bids(servers, line):
+    async def bids(servers, keys):
         router = RequestRouter(RouterOptions())
         router.start()
         try:
@@ -268,7 +268,7 @@ def test_replica_bids_with_only_the_remote_state_that_it_would_load(folder_of):
                 router.replicas.add(ReplicaAddress.parse(server.url))
             await router.replicas.have_been_tried()
             found = {name: router.replicas.get(each.url) for name, each in servers.items()}
-            return {name: each.bid(line, 1.0, 0).resume for name, each in found.items()}
+            return {name: each.bid(keys, 1.0, 0).resume for name, each in found.items()}
         finally:
             await router.close()
 
@@ -281,8 +281,8 @@ def test_replica_bids_with_only_the_remote_state_that_it_would_load(folder_of):
         }
         servers["writer"].post("/v1/completions", prompt=(prompt := tokens(640)), max_tokens=1)
         wait_for(lambda: not servers["writer"].status()["pending_stores"])
-        line = TokenKeys(np.array([*prompt, 5], np.int32), None)
-        resumes = asyncio.run(bids(servers, line))
+        keys = TokenKeys(np.array([*prompt, 5], np.int32), None)
+        resumes = asyncio.run(bids(servers, keys))
     assert resumes == dict.fromkeys(kinds, 640) | {"other numerics": 0, "other dtype": 0}
 
 

@@ -41,11 +41,14 @@ class Client:
     """Sends chat requests to the server under test, and asks it for token ids and counters."""
 
     def __init__(self, http: HttpClient, target: Target):
-        self._http, self._target, self._wants_ids = http, target, True
+        self._http = http
+        self._target = target
+        self._wants_ids = True
         self.model = target.model
 
     async def chat(self, request: Json, conversation_id: str | None = None) -> StreamedReply:
-        timeout_s, body = self._target.timeout_s, self._body(request)
+        timeout_s = self._target.timeout_s
+        body = self._body(request)
         headers = {"x-session-affinity": conversation_id} if conversation_id else {}
         sent_at = time.perf_counter()
         try:

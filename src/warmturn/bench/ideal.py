@@ -34,7 +34,8 @@ async def work_out(completed: Sequence[CompletedTurn], client: Client) -> Ideal 
     replies = [turn.reply for turn in completed]
     if any(reply.prompt_tokens is None for reply in replies):
         return None
-    prompts, outputs = [], []
+    prompts = []
+    outputs = []
     basis: Basis = "token_ids"
     for turn, reply in zip(completed, replies, strict=True):
         prompt = reply.prompt_ids
@@ -44,7 +45,8 @@ async def work_out(completed: Sequence[CompletedTurn], client: Client) -> Ideal 
             return Ideal(by_lengths(completed), "lengths")
         output = reply.reply_ids
         if len(output) != reply.reply_tokens:
-            basis, output = "tokenizer", await client.text_ids(reply.reasoning + reply.text) or []
+            basis = "tokenizer"
+            output = await client.text_ids(reply.reasoning + reply.text) or []
         prompts.append(prompt)
         outputs.append(np.array(output[: max((reply.reply_tokens or 0) - 1, 0)], np.uint32))
     return Ideal(by_tokens(completed, prompts, outputs), basis)
@@ -73,7 +75,8 @@ def by_lengths(completed: Sequence[CompletedTurn]) -> list[int]:
     ends: dict[bytes, int] = {}  # the position at which each known run of messages ends
     reused = [0] * len(completed)
     for index, ended in _timeline(completed):
-        request, reply = completed[index].request, completed[index].reply
+        request = completed[index].request
+        reply = completed[index].reply
         length = reply.prompt_tokens or 0
         messages = [{"tools": request.get("tools")}, *request["messages"], reply.message()]
         *keys, reply_key = _chained(messages)

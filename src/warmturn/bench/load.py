@@ -17,7 +17,9 @@ class LoadGenerator:
     def __init__(
         self, client: Client, pause_scale: float, on_turn: Callable[["LoadGenerator"], None]
     ):
-        self._client, self._pause_scale, self._on_turn = client, pause_scale, on_turn
+        self._client = client
+        self._pause_scale = pause_scale
+        self._on_turn = on_turn
         self.completed: list[CompletedTurn] = []
         self.errors: Counter[str] = Counter()
 

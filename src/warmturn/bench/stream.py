@@ -83,7 +83,8 @@ def _take(reply: StreamedReply, event: Json, arrived_at: float) -> None:
     if ids := event.get("prompt_token_ids"):
         reply.prompt_ids = np.array(ids, np.uint32)
     for choice in event.get("choices") or ():
-        delta, ids = choice.get("delta") or {}, choice.get("token_ids") or []
+        delta = choice.get("delta") or {}
+        ids = choice.get("token_ids") or []
         reply.finished |= bool(choice.get("finish_reason"))
         # An opening role and a keep-alive are not output. Half a character has only its id.
         if not reply.first_token_at and (ids or reply.finished or any(map(delta.get, _OUTPUT))):

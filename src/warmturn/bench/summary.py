@@ -49,21 +49,25 @@ def summarise(
     work: Json,
 ) -> Summary:
     """`work` is how far the server's own counters moved."""
-    completed, failed = load.completed, load.errors.total()
+    completed = load.completed
+    failed = load.errors.total()
     replies = [turn.reply for turn in completed]
     prompt = _total(reply.prompt_tokens for reply in replies)
     # Some servers leave the field out when it is 0, so it is unknown only if it never comes.
     reports_hits = any(reply.cached_tokens is not None for reply in replies)
     cached = sum(reply.cached_tokens or 0 for reply in replies) if reports_hits else None
-    prefill = least = None
+    prefill = None
+    least = None
     if prompt is not None and cached is not None:
         rebuilt = sum(reply.rebuilt_tokens for reply in replies)
         prefill = prompt - cached + rebuilt + work.get("recomputed_after_preemption", 0)
     if prompt is not None and ideal:
         least = prompt - sum(ideal.reused)
-    firsts = laters = []
+    firsts = []
+    laters = []
     if reports_hits and ideal:
-        firsts, laters = _hits(completed, ideal, first=True), _hits(completed, ideal, first=False)
+        firsts = _hits(completed, ideal, first=True)
+        laters = _hits(completed, ideal, first=False)
     return Summary(
         model=model,
         turns=len(completed),

@@ -58,7 +58,8 @@ def find_boundaries(
 ) -> None:
     """Marks where each message begins in `prompt`. `render` need not list the tools."""
     question = [Message("user", "?")]
-    asked, text = render(question, True), prompt.text
+    asked = render(question, True)
+    text = prompt.text
     generation = asked[len(commonprefix([asked, render(question, False)])) :]
     _between_messages(prompt, markups, tokenizer.encode(generation, False))
     if generation and text.endswith(generation):
@@ -75,15 +76,19 @@ def find_boundaries(
 
 
 def _between_messages(prompt: Rendered, markups: dict[int, str], generation: list[int]) -> None:
-    messages, ids, header = prompt.messages, prompt.ids, generation[:-1]
+    messages = prompt.messages
+    ids = prompt.ids
+    header = generation[:-1]
     after_system = next((i for i, m in enumerate(messages) if m.role not in SYSTEM_ROLES), 0)
-    cursor, unplaced = 0, 0
+    cursor = 0
+    unplaced = 0
     for index, markup in markups.items():
         found = prompt.text.find(markup, cursor)
         if found < 0:
             continue
         cursor = found + len(markup)
-        first, content = prompt.position(found), prompt.position(cursor)
+        first = prompt.position(found)
+        content = prompt.position(cursor)
         prompt.offer(content, Rank.FORK if index == after_system > 0 else Rank.MESSAGE)
         if prompt.text.startswith(body := prompt.contents[index], cursor):
             cursor += len(body)

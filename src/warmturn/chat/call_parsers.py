@@ -15,7 +15,8 @@ from warmturn.dialogue import Json
 if TYPE_CHECKING:
     from warmturn.chat.formats import CallFormat
 
-_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_PARAMETER = "<parameter="
+_END_PARAMETER = "</parameter>"
 
 
 def json_in_tags(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
@@ -69,7 +70,8 @@ def tagged(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsi
         return
     yield from scanner.expect(written.inner[0])
     tool = builder.begin((yield from _rest_of_tag(scanner)), has_markers)
-    schemas, given = ArgumentSchemas(tool.parameters), set[str]()
+    schemas = ArgumentSchemas(tool.parameters)
+    given = set[str]()
     yield from scanner.take_run()
     while (yield from scanner.take(_PARAMETER)):
         key = yield from _rest_of_tag(scanner)
@@ -126,7 +128,10 @@ def _json_calls(closer: str, scanner: Scanner, builder: CallBuilder) -> Parsing[
 
 def _json_call(scanner: Scanner, builder: CallBuilder, has_markers: bool) -> Parsing[None]:
     """An object with a name and arguments in either order, which may be nested as in the API."""
-    parser, name, has_arguments, depth = LooseJson(scanner), None, False, 1
+    parser = LooseJson(scanner)
+    name = None
+    has_arguments = False
+    depth = 1
     has_labels = False  # which, in a call without arguments, may be arguments out of their place
     yield from scanner.expect("{")
     if has_markers:  # early copies of Qwen2.5's template show the braces doubled

@@ -26,7 +26,9 @@ class Constraint:
     """The state of one sequence within its grammar, which says what tokens may come next."""
 
     def __init__(self, matcher: LLMatcher, vocab_size: int, end_of_thought: list[int]):
-        self._matcher, self._vocab_size, self._end_of_thought = matcher, vocab_size, end_of_thought
+        self._matcher = matcher
+        self._vocab_size = vocab_size
+        self._end_of_thought = end_of_thought
 
     def fork(self) -> Self:
         forked = copy.copy(self)
@@ -45,7 +47,8 @@ class Constraint:
         if self._matcher.is_accepting():
             mask[list(stop_ids)] = True
         elif ends_thought and self._end_of_thought and mask[self._end_of_thought[0]]:
-            mask[:], mask[self._end_of_thought[0]] = False, True
+            mask[:] = False
+            mask[self._end_of_thought[0]] = True
             self._end_of_thought = self._end_of_thought[1:]
         return mask
 
@@ -62,7 +65,9 @@ class Constraints:
     """Compiles the grammars of forced tool calls and output formats, for one model."""
 
     def __init__(self, tokenizer: Tokenizer, syntax: Syntax, vocab_size: int):
-        self._tokenizer, self._syntax, self._vocab_size = tokenizer, syntax, vocab_size
+        self._tokenizer = tokenizer
+        self._syntax = syntax
+        self._vocab_size = vocab_size
 
     def compile(self, form: Form, thinking: bool | None) -> Constraint | None:
         if not form.is_forced:
@@ -99,7 +104,8 @@ class Constraints:
     def _vocabulary(self) -> LLTokenizer:
         """Markers are text to it, special or not. Its end of text lies past the model's tokens,
         as each request has its own."""
-        tokenizer, size = self._tokenizer, self._vocab_size
+        tokenizer = self._tokenizer
+        size = self._vocab_size
         hidden = tokenizer.special_ids - tokenizer.special_ids_in(self._syntax.markers(True))
         tokens = [tokenizer.token_bytes(token_id) for token_id in range(size)]
         hidden = {i for i, data in enumerate(tokens) if i in hidden or not data} | {size}

@@ -17,7 +17,8 @@ from warmturn.dialogue import Call, Message, well_formed
 
 # Both are printable, so that they survive a template's `tojson` or `string`. Where the client's
 # text has one of them itself, it is written as the second and a digit.
-_MARK, _LITERAL = "\u2bfe", "\u2bfd"
+_MARK = "\u2bfe"
+_LITERAL = "\u2bfd"
 # A template may delete a word from within a token, as SmolLM3's does with "/think". So these are
 # marked whatever follows them, and only the rendered text shows which marks are needed.
 _BRACKETS = "<["
@@ -32,7 +33,8 @@ class Escaper:
         tokens = sorted(token for token in control_tokens if len(token) > 2)
         # A template may supply a token's first or last character, as in '<' ~ key ~ '>'. A plain
         # word is left alone there, as the template may be comparing it.
-        self._brackets, self._after_first = "", []
+        self._brackets = ""
+        self._after_first = []
         for first, run in groupby(tokens, lambda token: token[0]):
             if first in _BRACKETS:
                 self._brackets += first

@@ -27,12 +27,14 @@ Write each call like this, and its result will come in the next message:
 
 def fit(dialogue: Dialogue, traits: Traits, escaper: Escaper) -> tuple[list[Message], list[Json]]:
     """The messages and the tools to give the template, with the client's text escaped."""
-    messages, tools = list(dialogue.messages), dialogue.listed_tools
+    messages = list(dialogue.messages)
+    tools = dialogue.listed_tools
     if traits.syntax is HARMONY:
         messages = list(map(harmony.without_markers, messages))
     if traits.lists_tools and not traits.shows_references:
         tools = plain_tools(tools)
-    messages, tools = list(map(escaper.escape_message, messages)), escaper.escape(tools)
+    messages = list(map(escaper.escape_message, messages))
+    tools = escaper.escape(tools)
     if not traits.has_developer_role:
         messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
     head = list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
@@ -47,7 +49,8 @@ def fit(dialogue: Dialogue, traits: Traits, escaper: Escaper) -> tuple[list[Mess
         tools = list(map(harmony.fit_tool, tools))
     elif tools and not traits.lists_tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        head, tools = [*head, Message("system", _TOOLS.format(listing))], []
+        head = [*head, Message("system", _TOOLS.format(listing))]
+        tools = []
     rest = list(_fit_calls(rest, traits))
     if not traits.takes_any_order:
         rest = [_merged(list(run)) for _, run in groupby(rest, _speaker)]
@@ -157,7 +160,8 @@ def _paired(messages: Iterable[Message]) -> Iterator[Message]:
             waiting = list(others[-1].calls)
             yield from others
             continue
-        results, strays = list(run), []
+        results = list(run)
+        strays = []
         named = {result.call_id for result in results}
         for result in results:
             own = (call for call in waiting if call.id == result.call_id)

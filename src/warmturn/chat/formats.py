@@ -103,7 +103,8 @@ class Syntax:
     @property
     def reply_markers(self) -> tuple[str, ...]:
         """The markers that a reply has if its calls or reasoning were left in its text."""
-        calls, thought = self.calls, self.thought
+        calls = self.calls
+        thought = self.thought
         around = (thought.opener, thought.closer) if thought else ()
         return (*calls.starts, *calls.ends, calls.quote, calls.after_number, *around)
 

@@ -91,7 +91,8 @@ class LooseJson:
 
     def _rest_of_key(self) -> Parsing[str]:
         """A key such as `xml:lang` holds a colon, which shows if a raw string follows it."""
-        scanner, start = self.scanner, self.scanner.position
+        scanner = self.scanner
+        start = self.scanner.position
         if self.raw_quote:
             rest = yield from scanner.take_run(r"\w:.\-")
             if rest.endswith(":") and (yield from scanner.peek(self.raw_quote)):
@@ -125,7 +126,8 @@ class LooseJson:
 
     def _code_units(self) -> Parsing[str]:
         """A run of `\\uXXXX`, in which two may make one character."""
-        scanner, text = self.scanner, ""
+        scanner = self.scanner
+        text = ""
         while (not text or "\ud800" <= text[-1] < "\udc00") and (yield from scanner.take("\\u")):
             while len(scanner.text) < scanner.position + 4 and not scanner.finish_reason:
                 yield

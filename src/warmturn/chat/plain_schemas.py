@@ -19,7 +19,8 @@ _STRUCTURE = ("properties", "items", "enum")
 
 
 def plain_tools(tools: Sequence[Json]) -> list[Json]:
-    rewriter, plain = _Rewriter(), []
+    rewriter = _Rewriter()
+    plain = []
     for tool in tools:
         function = tool["function"]
         if root := function.get("parameters"):
@@ -124,7 +125,8 @@ def _with_one_type(schema: Json) -> Json:
     if not types and (implied := {"properties", "items"} & schema.keys()):
         types = "object" if "properties" in implied else "array"
     if isinstance(types, list) and "null" in types and len(types) > 1:
-        types, schema["nullable"] = [each for each in types if each != "null"], True
+        types = [each for each in types if each != "null"]
+        schema["nullable"] = True
     if types:
         schema["type"] = types[0] if isinstance(types, list) and len(types) == 1 else types
     return schema

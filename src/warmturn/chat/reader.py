@@ -32,7 +32,8 @@ class Reader:
             output.reasoning_tokens = len(output.token_ids)
         self._scanner.text += output.text
         self._scanner.finish_reason = output.finish_reason
-        output.text, self._writer.output = "", output
+        output.text = ""
+        self._writer.output = output
         next(self._parsing, None)
         if output.finish_reason or self._writer.stops.found:
             self._writer.finish()

@@ -48,14 +48,16 @@ class ReplyParser:
         followed by more reasoning is a draft, which is sent only if the reply has no text and no
         other call."""
         assert self._thought
-        scanner, closer = self._scanner, self._thought.closer
+        scanner = self._scanner
+        closer = self._thought.closer
         reasoning = _Trimmer(self._writer.reasoning, holds=True)
         reasoning.write(beginning)
         starts = () if self._form.is_forced else self._call_starts
         self.is_thinking = True
         yield from scanner.take_run(r"\n")
         while (yield from scanner.take_until((closer, *starts), reasoning.write)) in starts:
-            start, builder = scanner.position, CallBuilder(self._form)
+            start = scanner.position
+            builder = CallBuilder(self._form)
             is_well_formed = False
             with suppress(MalformedError):
                 while (yield from scanner.peek(*starts)):
@@ -79,7 +81,8 @@ class ReplyParser:
         yield from scanner.take_run(r"\n")
 
     def _answer(self) -> Parsing[None]:
-        scanner, thought = self._scanner, self._thought
+        scanner = self._scanner
+        thought = self._thought
         marks = (*self._call_starts, *(self._format.ends if self._call_starts else ()))
         marks += (thought.opener, thought.closer) if thought else ()
         if self._form.is_forced and not self._form.must_call and self._form.reads_reasoning:
@@ -102,7 +105,8 @@ class ReplyParser:
 
     def _call(self) -> Parsing[None]:
         """A model may repeat a call that it made while reasoning, so then none is streamed."""
-        start, earlier = self._scanner.position, self._made_in_reasoning
+        start = self._scanner.position
+        earlier = self._made_in_reasoning
         builder = CallBuilder(self._form, None if earlier else self._writer)
         try:
             yield from self._format.parse(self._format, self._scanner, builder)

@@ -60,7 +60,8 @@ class Scanner:
 
     def take_run(self, characters: str = r"\s") -> Parsing[str]:
         """Takes as many as there are of a regular expression's character class."""
-        start, run = self.position, re.compile(f"[{characters}]*")
+        start = self.position
+        run = re.compile(f"[{characters}]*")
         while True:
             match = run.match(self.text, self.position)
             assert match
@@ -75,7 +76,8 @@ class Scanner:
         while True:
             match = _finder(marks, bool(self.finish_reason)).search(self.text, self.position)
             assert match
-            start, self.position = self.position, match.start()
+            start = self.position
+            self.position = match.start()
             if self.position > start:
                 write(self.since(start))
             if match["mark"] or self.finish_reason:

@@ -32,7 +32,8 @@ class Shape:
 
 def shapes(root: Json | None) -> list[Shape]:
     """The sets of arguments that a tool takes. There is one, unless its schema is a union."""
-    top, followed = _with_references_defined(root or {}), set()
+    top = _with_references_defined(root or {})
+    followed = set()
     shared = {key: top[key] for key in DEFINITIONS if key in top}
 
     def of(schema: Any) -> list[Shape]:
@@ -135,7 +136,9 @@ def _value_types(schema: Json) -> set[str]:
 
 
 def _alternatives(root: Json) -> list[Json]:
-    leaves, stack, followed = [], [root], set()
+    leaves = []
+    stack = [root]
+    followed = set()
     while stack:
         schema = stack.pop()
         if not isinstance(schema, dict):

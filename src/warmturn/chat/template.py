@@ -40,7 +40,8 @@ class ChatTemplate:
         self._reserved.add("messages")
         self._check_usable()
         self._traits = probe(self._source, self._run)
-        self.syntax, self.has_tools = self._traits.syntax, self._traits.lists_tools
+        self.syntax = self._traits.syntax
+        self.has_tools = self._traits.lists_tools
         self._is_harmony = self.syntax is HARMONY
         markup = self._source + self.syntax.markers(True) + "".join(RESULT_TAGS)
         self._escaper = Escaper(tokenizer.control_tokens(markup), self.syntax.reply_markers)
@@ -115,7 +116,8 @@ class ChatTemplate:
         """Whether the reply begins inside its reasoning, or None if that is up to the model."""
         if self._is_harmony:  # the model writes the header of each message
             return False if dialogue.continue_final_message else None
-        thought, ending = self.syntax.thought, text[-64:].rstrip()
+        thought = self.syntax.thought
+        ending = text[-64:].rstrip()
         if thought and ending.endswith(thought.opener):
             return True
         over = not thought or dialogue.continue_final_message or ending.endswith(thought.closer)
@@ -124,7 +126,9 @@ class ChatTemplate:
     def _breakpoints(self, dialogue: Dialogue, text: str) -> Iterator[tuple[int, Rank]]:
         """Yields the offsets in `text` of the client's cache breakpoints. Each is found by
         rendering a dialogue that differs there."""
-        messages, tools, mark = dialogue.messages, dialogue.tools, MARK.format("")
+        messages = dialogue.messages
+        tools = dialogue.tools
+        mark = MARK.format("")
         marks = [(index, at) for index, each in enumerate(messages) for at in each.breakpoints]
         for index, at in marks[-MAX_BREAKPOINTS:]:
             content = messages[index].content
@@ -146,7 +150,8 @@ class ChatTemplate:
     def _apply(self, options: Dialogue, messages: Sequence[Message], tools: Sequence[Json]) -> str:
         """Renders fitted messages and tools, with the rest of a dialogue's options."""
         variables = fit_effort(self._escaper.escape(options.variables), self._traits.efforts)
-        opens, continues = options.add_generation_prompt, options.continue_final_message
+        opens = options.add_generation_prompt
+        continues = options.continue_final_message
         text = self._escaper.unescape(self._run(messages, tools, variables, opens, continues))
         skips_analysis = self._is_harmony and opens and variables.get("enable_thinking") is False
         return text + EMPTY_ANALYSIS if skips_analysis else text

@@ -32,10 +32,12 @@ class TextStream:
         self._ids.append(token_id)
         text = self._decode(self._ids)
         whole = text.rstrip(_INCOMPLETE)
-        new, self._seen = whole[self._seen :], max(self._seen, len(whole))
+        new = whole[self._seen :]
+        self._seen = max(self._seen, len(whole))
         if new and whole == text:
             self._ids = self._ids[self._settled :]
-            self._settled, self._seen = len(self._ids), len(self._decode(self._ids))
+            self._settled = len(self._ids)
+            self._seen = len(self._decode(self._ids))
         return new
 
     def flush(self) -> str:
@@ -59,11 +61,13 @@ class StopStrings:
     def filter(self, new: str) -> str:
         if self.found:
             return ""
-        text, stops = self._held + new, self._stops
+        text = self._held + new
+        stops = self._stops
         found = [(at + len(s), at) for s in stops if self.are_active and (at := text.find(s)) >= 0]
         if found:
             end, start = min(found)
-            self._held, self.found = "", text[start:end]
+            self._held = ""
+            self.found = text[start:end]
             return text[: end if self._includes_stop else start]
         keep = min((_possible_start(text, stop) for stop in stops), default=len(text))
         self.may_have_begun = len(self._held) <= keep < len(text)

@@ -13,7 +13,8 @@ _CLASS = "tokenization_kimi.TikTokenTokenizer"
 _ADDED_TOKENS = 258  # that follow the ranks, named or not
 
 # No file but the code has the pattern that splits text. It keeps Han characters out of words.
-_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _PATTERN = (
@@ -41,7 +42,8 @@ def read_tiktoken(folder: Path) -> Tokenizer:
         raise ValueError(f"without tokenizer.json, {RANKS} is read only for {_CLASS}")
     converter = _Converter(str(folder / RANKS), _PATTERN)  # type: ignore[no-untyped-call]
     tokenizer: Tokenizer = converter.converted()
-    first, named = tokenizer.get_vocab_size(), config.get("added_tokens_decoder", {})
+    first = tokenizer.get_vocab_size()
+    named = config.get("added_tokens_decoder", {})
     ids = range(first, first + _ADDED_TOKENS)
     if stray := [key for key in named if int(key) not in ids]:
         raise ValueError(f"added token {stray[0]} does not follow the {first} ranks of {RANKS}")

@@ -77,7 +77,8 @@ class Tokenizer:
         first, *later = text.split(BREAK)
         # Some tokenizers add a space at the start of a text, so a line break is put there instead.
         encodings = self._encodings([first, *("\n" + piece for piece in later)], False)
-        ids, ends = encodings[0].ids, [end for _, end in encodings[0].offsets]
+        ids = encodings[0].ids
+        ends = [end for _, end in encodings[0].offsets]
         start = len(first)
         for piece, encoding in zip(later, encodings[1:], strict=True):
             own = [start + end for _, end in encoding.offsets if end > 1]
@@ -106,7 +107,8 @@ class Tokenizer:
     def refuse_if_too_long(self, text: str) -> None:
         if len(text) <= _LONG_CHARACTERS or self._max_tokens == math.inf:
             return
-        count, size = 0, _LONG_CHARACTERS // _PIECES
+        count = 0
+        size = _LONG_CHARACTERS // _PIECES
         for end in range(size, len(text) + size, size):
             count += len(self._encodings([text[end - size : end].replace(BREAK, "")], False)[0])
             if count > 1.01 * self._max_tokens:  # each cut can add a token or two

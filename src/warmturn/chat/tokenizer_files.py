@@ -18,7 +18,8 @@ from warmturn.errors import SetupError
 
 Files = Mapping[str, str]  # their text, by their path in the model's folder
 
-_TEMPLATE, _NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_TEMPLATE = "chat_template.jinja"
+_NAMED_TEMPLATES = "additional_chat_templates"
 _NAMES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *(_TEMPLATE, "chat_template.json", "config.json", RANKS),

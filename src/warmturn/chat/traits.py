@@ -41,7 +41,9 @@ def probe(source: str, render: Callable[[Sequence[Message], list[Json], Json], s
         except RequestError:
             return ""
 
-    user, reply, system = Message("user", "#1"), Message("assistant", "#2"), Message("system", "#5")
+    user = Message("user", "#1")
+    reply = Message("assistant", "#2")
+    system = Message("system", "#5")
     call = Call(NUMBERED_ID.format("probe", 0), "probe", {"a": "#6"})
     tools = [Tool("probe", "#3", {"type": "object", "properties": {}})]
     result = Message("tool", "#4", call_id=call.id)

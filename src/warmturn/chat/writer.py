@@ -99,7 +99,9 @@ class CallBuilder:
         self.calls.append(call)
         if self._writer:
             self._writer.end_call(call)
-        self.name, self._id, self._pieces = "", _new_id(), ["{"]
+        self.name = ""
+        self._id = _new_id()
+        self._pieces = ["{"]
 
 
 def _new_id() -> str:

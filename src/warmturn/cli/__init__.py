@@ -17,12 +17,8 @@ from warmturn.cli.serve import serve
 from warmturn.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(serve)
-app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(bench)
-app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(explain)
-app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(plan)
-app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(route)
-app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(cluster)
+for _command in (serve, bench, explain, plan, route, cluster):
+    app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(_command)
 app.add_typer(cache.app, name="cache")
 
 

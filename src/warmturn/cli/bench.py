@@ -12,7 +12,8 @@ from warmturn.errors import SetupError
 from warmturn.workload import agents
 from warmturn.workload.conversation import count_turns
 
-_CONVERSATIONS, _TURNS = 8, 8
+_CONVERSATIONS = 8
+_TURNS = 8
 
 
 def bench(

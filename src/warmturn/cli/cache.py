@@ -41,10 +41,12 @@ def verify(folder: Dir) -> None:
     """Check every record, and exit with 1 if any is damaged."""
     from warmturn.offload import upkeep
 
-    checked = damaged = 0
+    checked = 0
+    damaged = 0
     with _opened(folder) as opened:
         for entry, fault in upkeep.verify(opened):
-            checked, damaged = checked + 1, damaged + bool(fault)
+            checked = checked + 1
+            damaged = damaged + bool(fault)
             if fault:
                 print(f"{entry.file}: {fault}")
     print(f"{checked:,} records checked, {damaged:,} damaged")

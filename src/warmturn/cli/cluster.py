@@ -62,10 +62,8 @@ def cluster(
     from warmturn.server.access import Access
     from warmturn.server.browsers import BrowserRules
 
-    access, given = (
-        Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header),
-        serve_options or [],
-    )
+    access = Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header)
+    given = serve_options or []
     if clash := [each for each in given if each.partition("=")[0] in _OWN]:
         raise SetupError(f"{clash[0].partition('=')[0]} cannot be given to a cluster's replicas")
     if (most := max_replicas or replicas) < replicas:
@@ -90,7 +88,8 @@ def cluster(
         raise SetupError(f"warmturn cluster needs the extra [ray]: {error}") from error
     from warmturn.router.options import RouterOptions
 
-    is_local, key = address is None, secrets.token_urlsafe()
+    is_local = address is None
+    key = secrets.token_urlsafe()
     cpus = cpus or (max(1, usable_cores() // most) if is_local else 1)
     source = str(Path(model).resolve()) if is_local and Path(model).is_dir() else model
     variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}

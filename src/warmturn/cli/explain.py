@@ -50,9 +50,11 @@ def explain(
     if cache_salt:
         headers["x-cache-salt"] = _header("--cache-salt", cache_salt)
     if request_id is None:
-        path, describe = "/explain", prose.of_summary
+        path = "/explain"
+        describe = prose.of_summary
     else:
-        path, describe = f"/explain/{quote(os.fsencode(request_id), safe='')}", prose.of_request
+        path = f"/explain/{quote(os.fsencode(request_id), safe='')}"
+        describe = prose.of_request
     body = asyncio.run(_get(url, path, headers))
     try:
         lines = list(describe(body))

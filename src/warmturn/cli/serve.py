@@ -184,9 +184,8 @@ def serve(
             listener.run(app, socket, shutdown_timeout)
         finally:
             engine.close()
-            if (
-                remote_cache or role != "both"
-            ):  # Mooncake's own clean-up waits long for a master that hangs
+            # Mooncake's own clean-up waits long for a master that hangs.
+            if remote_cache or role != "both":
                 signal.alarm(_EXIT_S)
 
 

@@ -35,7 +35,8 @@ class Outline:
     @classmethod
     def of(cls, prompt: Prompt) -> Self:
         dialogue = prompt.dialogue or Dialogue(())
-        messages, digests = dialogue.messages, list(map(_digest, dialogue.messages))
+        messages = dialogue.messages
+        digests = list(map(_digest, dialogue.messages))
         return cls(
             digests,
             [hash(message.role) for message in messages],
@@ -103,14 +104,14 @@ class Comparison:
 
 
 def compare(
-    old: Outline, line: Ids, awaits_tool: bool, new: Outline, prompt: Prompt, ids: Ids
+    old: Outline, old_ids: Ids, awaits_tool: bool, new: Outline, prompt: Prompt, ids: Ids
 ) -> Comparison:
-    """Compares a prompt with an earlier one. `line` is the earlier prompt with its reply."""
-    token = common_prefix(line, ids)
+    """Compares a prompt with an earlier one. `old_ids` is the earlier prompt with its reply."""
+    token = common_prefix(old_ids, ids)
     departs = token < min(old.settled, new.settled)
     if prompt.dialogue is None or not old.digests:
         if departs:
-            return Comparison(False, Divergence(token, None), Change(kind="prompt"), len(line))
+            return Comparison(False, Divergence(token, None), Change(kind="prompt"), len(old_ids))
         return Comparison(goes_on=len(ids) > old.settled)
 
     messages = prompt.dialogue.messages
@@ -120,8 +121,8 @@ def compare(
     after = [message.role for message in messages[same + 1 : same + 2]]
     goes_on = same == len(old.digests) and bool(after) and (after == ["tool"] or not awaits_tool)
     if not departs:
-        rewritten = goes_on and token < len(line) - 1
-        end = min(len(line), _start_of(prompt, messages[same + 1])) if rewritten else 0
+        rewritten = goes_on and token < len(old_ids) - 1
+        end = min(len(old_ids), _start_of(prompt, messages[same + 1])) if rewritten else 0
         return Comparison(goes_on, history_end=end)
 
     known = _known(old, new)

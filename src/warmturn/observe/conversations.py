@@ -45,21 +45,25 @@ class Conversations:
     """The latest turns of recent conversations, within a bound on their memory."""
 
     def __init__(self, remembered_ids: int = REMEMBERED_IDS):
-        self._room_ids, self._numbers = remembered_ids, count(1)
+        self._room_ids = remembered_ids
+        self._numbers = count(1)
         self._tips: OrderedDict[Tip, None] = OrderedDict()  # oldest first
         self._index: dict[_Key, list[Tip]] = {}
 
     def begin(self, request: Request, ids: Ids) -> tuple[Tip, Tip | None, Comparison]:
         """The request's tip, the one that it is most like, and how the two compare."""
-        salt, name, prompt = request.cache_salt, request.conversation, request.prompt
+        salt = request.cache_salt
+        name = request.conversation
+        prompt = request.prompt
         # After a fault it passes for a prompt without messages, or for a new conversation.
         outline = Outline.of(Prompt(prompt.token_ids))
-        earlier, comparison = None, Comparison()
+        earlier = None
+        comparison = Comparison()
         with explaining():
             outline = Outline.of(prompt)
             if like := self._most_like(salt, name, outline, ids):
-                line = like.lines[0]
-                comparison = compare(like.outline, line, like.awaits_tool, outline, prompt, ids)
+                old_ids = like.lines[0]
+                comparison = compare(like.outline, old_ids, like.awaits_tool, outline, prompt, ids)
                 earlier = like
         if earlier and comparison.goes_on:
             self._forget(earlier)
@@ -71,13 +75,13 @@ class Conversations:
             self.update(tip, tip.lines)
         return tip, earlier, comparison
 
-    def end(self, tip: Tip, line: Ids, reply: Output) -> None:
+    def end(self, tip: Tip, ids: Ids, reply: Output) -> None:
         tip.awaits_tool = bool(reply.calls)
         with explaining():
             tip.outline.add_reply(reply)
         if tip in self._tips:
             self._file(tip)
-        self.update(tip, [line])
+        self.update(tip, [ids])
 
     def update(self, tip: Tip, lines: list[Ids]) -> None:
         tip.lines = lines
@@ -85,7 +89,8 @@ class Conversations:
             cost = sum(map(len, lines)) + _TIP_COST_IDS + _MESSAGE_COST_IDS * tip.outline.size
             names = tip.conversation.salt, tip.conversation.name
             cost += sum(map(sys.getsizeof, names)) // _ID_BYTES
-            self._room_ids, tip.cost_ids = self._room_ids + tip.cost_ids - cost, cost
+            self._room_ids = self._room_ids + tip.cost_ids - cost
+            tip.cost_ids = cost
             while self._room_ids < 0:
                 self._forget(next(iter(self._tips)))
 
@@ -126,7 +131,9 @@ class Conversations:
 
 def _keys(tip: Tip) -> Iterator[_Key]:
     """The keys to index a tip by. A later turn keeps its first messages, or else its last."""
-    salt, name, outline = tip.conversation.salt, tip.conversation.name, tip.outline
+    salt = tip.conversation.salt
+    name = tip.conversation.name
+    outline = tip.outline
     spoken = [digest for digest in outline.digests if digest in outline.spoken]
     if name is not None:
         yield salt, name, None

@@ -19,7 +19,8 @@ class Feed:
         self.epoch = uuid.uuid4().hex  # numbers begin again with each
         self.with_tokens = False
         self._events: deque[Event] = deque()
-        self.next, self._room = 0, kept_keys
+        self.next = 0
+        self._room = kept_keys
         self._changed = threading.Condition()
 
     def announce(
@@ -28,7 +29,8 @@ class Feed:
         with self._changed:
             for event in events_of(tier, addresses, keys, self.with_tokens):
                 self._events.append(event)
-                self.next, self._room = self.next + 1, self._room - len(event.addresses) - 1
+                self.next = self.next + 1
+                self._room = self._room - len(event.addresses) - 1
             while self._room < 0 and len(self._events) > 1:
                 self._room += len(self._events.popleft().addresses) + 1
             self._changed.notify_all()

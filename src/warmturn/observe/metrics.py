@@ -72,8 +72,10 @@ class Metrics:
     """Accumulates turns, and renders the body of `/metrics`."""
 
     def __init__(self, model_name: str):
-        self._model_name, self._registry = model_name, CollectorRegistry()
-        self._lock, self._tally = threading.Lock(), Tally()
+        self._model_name = model_name
+        self._registry = CollectorRegistry()
+        self._lock = threading.Lock()
+        self._tally = Tally()
         self._outcomes = Counter(stop=0, length=0, abort=0, error=0)
         self._queue = self._histogram("request_queue_time", "From arrival to the first step.")
         self._first_token = self._histogram("time_to_first_token", "From arrival to a token.")
@@ -96,7 +98,8 @@ class Metrics:
     def render(self, status: Mapping[str, Any]) -> bytes:
         """`status` is what `GET /cache` returns."""
         with self._lock:
-            tally, outcomes = copy.deepcopy(self._tally), self._outcomes.copy()
+            tally = copy.deepcopy(self._tally)
+            outcomes = self._outcomes.copy()
         families = [
             _counter("vllm:request_success", "Requests ended.", _by("finished_reason", outcomes)),
             *of_reuse(tally, status["tiers"]),
@@ -110,7 +113,8 @@ class Metrics:
         )
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
-        name, labels = f"vllm:{name}_seconds", ["model_name"]
+        name = f"vllm:{name}_seconds"
+        labels = ["model_name"]
         histogram = Histogram(name, meaning, labels, registry=self._registry, buckets=_BUCKETS_S)
         return histogram.labels(self._model_name)
 
@@ -128,7 +132,8 @@ def of_reuse(tally: Tally, tiers: Iterable[str]) -> Iterator[MetricFamily]:
 
 
 def _of_tokens(tally: Tally) -> Iterator[MetricFamily]:
-    prompt, device = _one(tally.prompt_tokens), _one(tally.reused["device"])
+    prompt = _one(tally.prompt_tokens)
+    device = _one(tally.reused["device"])
     rewritten = _one(tally.rewritten_tokens)
     yield _counter("warmturn:rewritten_tokens", "New tokens that repeat a reply.", rewritten)
     yield _counter("vllm:prompt_tokens", "Prompt tokens, reused or computed.", prompt)

@@ -9,7 +9,9 @@ class Monitor:
     """Passes each turn to the journal and the metrics. One thread may write while others read."""
 
     def __init__(self, model_name: str):
-        self.model_name, self.journal, self.metrics = model_name, Journal(), Metrics(model_name)
+        self.model_name = model_name
+        self.journal = Journal()
+        self.metrics = Metrics(model_name)
 
     def record(self, turn: TurnRecord) -> None:
         self.journal.add(turn)

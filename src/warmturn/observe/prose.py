@@ -29,7 +29,9 @@ def _turn(turn: Json) -> Iterator[str]:
     ended = f"ended at {time.strftime('%H:%M:%S', time.localtime(turn['ended_at']))}"
     whose = f"conversation {turn['conversation']}{name}"
     yield f"{turn['request_id']}: {whose}, {ended} ({turn['outcome']})"
-    report, queue_s, first_token_s = turn["cache_report"], turn["queue_s"], turn["first_token_s"]
+    report = turn["cache_report"]
+    queue_s = turn["queue_s"]
+    first_token_s = turn["first_token_s"]
     if report:
         yield _prompt(turn["prompt_tokens"], report)
         first = "" if first_token_s is None else f"first token after {_duration(first_token_s)}, "
@@ -65,7 +67,8 @@ def _summary(summary: Json) -> Iterator[str]:
     if not summary["costliest"]:
         yield "Nothing was recomputed."
     for rank, cost in enumerate(summary["costliest"], 1):
-        tokens, turns = _count(cost["tokens"], "token"), _count(cost["turns"], "turn")
+        tokens = _count(cost["tokens"], "token")
+        turns = _count(cost["turns"], "turn")
         yield ""
         yield f"{rank}. {cost['title']}: {tokens} in {turns}"
         yield f"  the costliest was {cost['example']['request_id']}:"

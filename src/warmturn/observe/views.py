@@ -12,7 +12,8 @@ from warmturn.observe.turn import TurnRecord
 
 Json = dict[str, Any]
 
-ROWS, BARS = 40, 60
+ROWS = 40
+BARS = 60
 _ROUTINE = ("new", "last_token")
 
 

@@ -59,7 +59,8 @@ def message(role: str, content: str | Sequence[Part] | None, where: str, **rest:
     if role in SYSTEM_ROLES and texts and (billing := _BILLING_LINE.match(texts[0][0])):
         rest_of_part = texts[0][0][billing.end() :]
         texts[:1] = [(rest_of_part, texts[0][1])] if rest_of_part else []
-    breakpoints, end = [], -1
+    breakpoints = []
+    end = -1
     for text, cache_control in texts:
         end += 1 + len(text)
         breakpoints += [end] if cache_control else []
@@ -98,7 +99,8 @@ def _document_text(part: Part, role: str, where: str) -> str | None:
     """A document's title and text, or None unless it is text that came with the request."""
     given = part.model_extra or {}
     document = _Document.of(given.get("file") or given, where)
-    source, text = document.source, None
+    source = document.source
+    text = None
     if source.type == "text":
         text = source.data
     elif source.type == "content":

@@ -20,11 +20,13 @@ STORED_ITEMS = 50_000  # of one chain of responses, in which a message is severa
 TOOLS = 1024
 SCHEMA_BYTES = 256 << 10
 PROPERTIES = 1000  # the time to compile a schema grows with their square
-STOP_STRINGS, STOP_CHARACTERS = 64, 1024
+STOP_STRINGS = 64
+STOP_CHARACTERS = 1024
 LONE_SURROGATES = 100_000
 SALT_CHARACTERS = 1024  # of a salt, and of a tenant's name
 LOGPROBS = 4_000_000  # in a response that is not streamed
-UNREAD_BYTES, ALL_UNREAD_BYTES = 32 << 20, 128 << 20  # that wait for one stream's reader, and all
+UNREAD_BYTES = 32 << 20  # that wait for one stream's reader
+ALL_UNREAD_BYTES = 128 << 20
 
 _STRICT = json.JSONEncoder(allow_nan=False)
 _STRUCTURE = b'"[]{}:,'
@@ -91,7 +93,8 @@ def _check_structure(data: bytes) -> None:
     def found(characters: bytes) -> Any:
         return np.logical_or.reduce([marks == character for character in characters])
 
-    opens, closes = found(b"[{"), found(b"]}")
+    opens = found(b"[{")
+    closes = found(b"]}")
     depths = (opens.view(np.int8) - closes.view(np.int8)).cumsum(dtype=np.int32)
     check(int(depths.max(initial=0)), DEPTH, "levels of JSON depth")
     check(int(np.count_nonzero(opens | found(b":"))), FIELDS, "JSON fields, objects and lists")

@@ -54,8 +54,11 @@ class Reply(ABC, Generic[B]):
     END: ClassVar[str] = ""  # of a stream
 
     def __init__(self, body: B, requests: list[Request], served: ServedModel):
-        self._body, self._requests, self._served = body, requests, served
-        self.id, self._created = requests[0].id, int(time.time())
+        self._body = body
+        self._requests = requests
+        self._served = served
+        self.id = requests[0].id
+        self._created = int(time.time())
         self._prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
 
     @classmethod
@@ -123,11 +126,13 @@ class CustomInput:
         complete."""
         self._unread += arguments
         if not self._is_in_string and self._unread.startswith(self._OPENING):
-            self._is_in_string, self._unread = True, self._unread[len(self._OPENING) :]
+            self._is_in_string = True
+            self._unread = self._unread[len(self._OPENING) :]
         new = ""
         if call:
             new = custom_input(call)[len(self.text) :]
         elif self._is_in_string and (body := self._STRING.match(self._unread)):
-            new, self._unread = json.loads(f'"{body[0]}"'), self._unread[body.end() :]
+            new = json.loads(f'"{body[0]}"')
+            self._unread = self._unread[body.end() :]
         self.text += new
         return new

@@ -28,7 +28,8 @@ class ReplicaAddress:
     def parse(cls, text: str, role: str = "both") -> Self:
         try:
             parts = urlsplit(text.removeprefix("dns+"))
-            port, options = parts.port, dict(parse_qsl(parts.query, keep_blank_values=True))
+            port = parts.port
+            options = dict(parse_qsl(parts.query, keep_blank_values=True))
         except ValueError as error:
             raise SetupError(f"a replica's URL is malformed: {error}") from None
         if "@" in parts.netloc:

@@ -58,7 +58,8 @@ def create_app(router: RequestRouter, populate: Callable[[], object]) -> FastAPI
         finally:
             await router.close()
 
-    app, access = FastAPI(openapi_url=None, lifespan=lifespan), router.options.access
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    access = router.options.access
     app.include_router(_inference_routes(router), dependencies=[Depends(access.check_user)])
     app.include_router(_operator_routes(router), dependencies=[Depends(access.check_explainer)])
     handle_errors(app)
@@ -117,7 +118,8 @@ def _inference_routes(router: RequestRouter) -> APIRouter:
 
 
 def _operator_routes(router: RequestRouter) -> APIRouter:
-    routes, options = APIRouter(dependencies=[Depends(router.recorder.catch_up)]), router.options
+    routes = APIRouter(dependencies=[Depends(router.recorder.catch_up)])
+    options = router.options
     access = options.access
     routes.include_router(inspection.routes(router.monitor, router.status, access))
     operator, admin = ([Depends(check)] for check in (access.check_operator, access.check_admin))
@@ -167,7 +169,8 @@ def _operator_routes(router: RequestRouter) -> APIRouter:
 
 async def _broadcast(router: RequestRouter, request: Request) -> list[tuple[int, dict[str, Any]]]:
     """Sends the request to every replica that is up, and returns each status and body."""
-    data, headers = await read_body(request), upstream_headers(router, request)
+    data = await read_body(request)
+    headers = upstream_headers(router, request)
 
     async def post(replica: Replica) -> tuple[int, dict[str, Any]]:
         try:

@@ -52,7 +52,8 @@ class CauseTracker:
     ) -> Report:
         """Says why a prompt's tokens were computed, counted as the replica counts them. History
         that has changed counts as `new`. Another replica could have resumed at `other_resume`."""
-        length, known = response.prompt_tokens or len(keys.ids), 0
+        length = response.prompt_tokens or len(keys.ids)
+        known = 0
         for pages, digest in enumerate(keys.chain(), 1):
             if not (sent := self._sent.get(digest)) or sent.since_s > arrived_s:
                 break
@@ -81,11 +82,13 @@ class CauseTracker:
     ) -> Report:
         """Infers the causes from `usage`. Some servers omit a count of 0, so a replica is taken not
         to report its hits only if it has never given a count."""
-        counts, cached = self._counts, min(response.cached_tokens or 0, length)
+        counts = self._counts
+        cached = min(response.cached_tokens or 0, length)
         if response.cached_tokens is not None:
             counts.add(cached if len(counts) < _ENOUGH_COUNTS else math.gcd(cached, *counts))
         block = math.gcd(*counts) if len(counts) >= _ENOUGH_COUNTS else 0
-        missed, computed = max(0, known - cached), {}
+        missed = max(0, known - cached)
+        computed = {}
         if response.cached_tokens is None and not (counts and response.prompt_tokens):
             computed = {"unreported": missed}
         elif missed < max(block, KEY_TOKENS):

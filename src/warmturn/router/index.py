@@ -29,7 +29,7 @@ class IndexKey(NamedTuple):
 
 
 class CacheIndex:
-    """For each prefix, which classes of state one replica holds, and in which tiers.
+    """Maps each prefix to the classes of state that one replica holds of it, and their tiers.
 
     Beyond `most_keys`, it forgets the keys that were least recently stored or routed to.
     """

@@ -76,7 +76,8 @@ class AffinityPolicy(Generic[R]):
     than a move. Cold prompts are balanced, and a popular prefix is copied to more replicas."""
 
     def __init__(self) -> None:
-        self._random, self._turns = random.Random(0), count()
+        self._random = random.Random(0)
+        self._turns = count()
         self._loads: dict[R, float] = {}  # recent prompt tokens
         self._starts: deque[Hashable] = deque()  # the prefix that each began from
         # By prefix, the settled length and the key of the last prompt that resumed from it.

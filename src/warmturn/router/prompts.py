@@ -80,11 +80,14 @@ class PromptReader:
     """Turns bodies into `RoutedPrompt`s in two steps: `parse` is quick, and `render` is slow."""
 
     def __init__(self, access: Access, model: str | None, template: str | None, size_bytes: int):
-        self._access, self._template, self._size_bytes = access, template, size_bytes
+        self._access = access
+        self._template = template
+        self._size_bytes = size_bytes
         self._renderer: EstimatingRenderer | ExactRenderer = EstimatingRenderer()
         if model is not None:
             self._renderer = ExactRenderer(Source(model).folder, template, size_bytes)
-        self._is_given = self._is_current = model is not None
+        self._is_given = model is not None  # The tokenizer is that of `--model`.
+        self._is_current = self._is_given
         self._learning = asyncio.Lock()
         self._responses = ResponseStore(size_bytes, access.tenant_of)
         self._recent = RecentBodies(size_bytes)
@@ -101,13 +104,15 @@ class PromptReader:
                 self._renderer = await asyncio.to_thread(
                     ExactRenderer.of_replica, files, self._template, self._size_bytes
                 )
-                self._is_current, self._is_given = True, False
+                self._is_current = True
+                self._is_given = False
                 self._recent = RecentBodies(self._size_bytes)
 
     def forget_model(self) -> None:
         """Call when the replicas serve another model. `--model` then stands only until one of them
         gives its tokenizer."""
-        self._is_current, self._template = False, None
+        self._is_current = False
+        self._template = None
         self._recent = RecentBodies(self._size_bytes)
         if not self._is_given:
             self._renderer = EstimatingRenderer()
@@ -140,11 +145,10 @@ class PromptReader:
                 body = parsed.kind.of(prepare(parsed.given))
                 body.cache_salt = unrendered.keys.salt
                 ids, opening = self._ids(body, prompt)
-                prompt.keys, prompt.settled = (
-                    TokenKeys(ids, body.cache_salt),
-                    max(0, len(ids) - opening),
-                )
-                prompt.body, prompt.name = body, conversation_name(body, parsed.headers)
+                prompt.keys = TokenKeys(ids, body.cache_salt)
+                prompt.settled = max(0, len(ids) - opening)
+                prompt.body = body
+                prompt.name = conversation_name(body, parsed.headers)
                 break
         prompt.keys.chain()
         if prompt.body and parsed.digests:

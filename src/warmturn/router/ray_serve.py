@@ -75,7 +75,8 @@ class ServerActor:
             text=True,
             errors="replace",
         )
-        log, line = self._process.stderr or (), ""
+        log = self._process.stderr or ()
+        line = ""
         for line in log:
             sys.stderr.write(line)
             if ready := re.search(r"Ready on (\S+)", line):
@@ -84,7 +85,8 @@ class ServerActor:
             raise SetupError(line.removeprefix("warmturn: ").strip())
         threading.Thread(target=sys.stderr.writelines, args=(log,), daemon=True).start()
         self._headers = {"x-api-key": spec.variables["WARMTURN_API_KEY"]}
-        self._url, self._target = ready[1], spec.target_requests
+        self._url = ready[1]
+        self._target = spec.target_requests
 
     async def url(self) -> str:
         return self._url
@@ -140,7 +142,8 @@ def application(spec: ReplicaSpec, options: RouterOptions) -> Any:
     )(ServerActor)
 
     def build() -> FastAPI:
-        router, handle = RequestRouter(options), serve.get_deployment_handle("replica")
+        router = RequestRouter(options)
+        handle = serve.get_deployment_handle("replica")
 
         async def discover() -> list[ReplicaAddress]:
             asked = handle.broadcast("url")

@@ -17,7 +17,8 @@ _SETTINGS = (
     *("reasoning", "reasoning_effort", "previous_response_id"),
     *("enable_thinking", "output_config", "context_management"),
 )
-_TOKEN_BYTES, _OWN_BYTES = 6, 1000  # of memory, for a `TokenKeys`
+_TOKEN_BYTES = 6  # The memory of a `TokenKeys` for each token, with its digests.
+_OWN_BYTES = 1000
 
 
 class EarlierPrompt(NamedTuple):
@@ -29,8 +30,9 @@ class EarlierPrompt(NamedTuple):
 
 
 def message_digests(given: Json, salt: str | None) -> list[int]:
-    """For each message, the digest of the body up to and including it."""
-    messages, found = given.get("messages") or given.get("input"), []
+    """Returns the digest of the body up to the end of each of its messages."""
+    messages = given.get("messages") or given.get("input")
+    found = []
     hasher = xxhash.xxh3_128(
         ascii(salt).encode() + msgspec.json.encode([*map(given.get, _SETTINGS)])
     )

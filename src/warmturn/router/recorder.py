@@ -59,12 +59,17 @@ class TurnRecorder:
         keeps_text: bool,
         most_keys: int,
     ):
-        self._monitor, self._tracer, self._keeps_text = monitor, tracer, keeps_text
+        self._monitor = monitor
+        self._tracer = tracer
+        self._keeps_text = keeps_text
         self._reader = reader
-        self._conversations, self._causes = Conversations(), CauseTracker(most_keys)
+        self._conversations = Conversations()
+        self._causes = CauseTracker(most_keys)
         self._thread = ThreadPoolExecutor(1, "warmturn recorder")
         self._lock = Lock()
-        self._pending = self._pending_bytes = self.skipped = 0
+        self._pending = 0
+        self._pending_bytes = 0
+        self.skipped = 0
 
     def add(self, finished: FinishedRequest, settle: Callable[[RoutedPrompt], None]) -> None:
         """Queues a request, or skips it if too many are queued. Either way `settle` is called on
@@ -116,8 +121,10 @@ class TurnRecorder:
                 self._pending_bytes -= finished.prompt.size_bytes
 
     def _record(self, finished: FinishedRequest) -> None:
-        prompt, response = finished.prompt, finished.response
-        keys, bounded = prompt.keys, _with_boundaries(prompt)
+        prompt = finished.prompt
+        response = finished.response
+        keys = prompt.keys
+        bounded = _with_boundaries(prompt)
         request = Request(bounded, Sampling(), keys.salt, conversation=prompt.name)
         tip, earlier, comparison = self._conversations.begin(request, keys.ids)
         self._conversations.end(
@@ -127,7 +134,8 @@ class TurnRecorder:
             comparison = comparison.with_excerpts(
                 earlier.lines[0], keys.ids, prompt.renderer.decode
             )
-        length, report = response.prompt_tokens or len(keys.ids), None
+        length = response.prompt_tokens or len(keys.ids)
+        report = None
         if response.has_output:
             report = self._causes.report(
                 keys, response, finished.other_resume, finished.arrived_s, finished.ended_s
@@ -152,14 +160,18 @@ class TurnRecorder:
         self._monitor.record(turn)
         if self._tracer and report:
             ending = Ending(response.stop or "abort", response.has_text, response.output_tokens)
-            times_s, lengths = (
-                (finished.arrived_s, finished.ended_s),
-                (len(keys.ids), len(keys.ids)),
-            )
+            count = len(keys.ids)
             served = TracedRequest(
-                *times_s, *lengths, ending, turn.conversation, bounded.boundaries, False
+                finished.arrived_s,
+                finished.ended_s,
+                count,
+                count,
+                ending,
+                turn.conversation,
+                bounded.boundaries,
+                False,
             )
-            self._tracer.finished(keys, served)
+            self._tracer.ended(keys, served)
 
 
 def _with_boundaries(prompt: RoutedPrompt) -> Prompt:
@@ -167,7 +179,7 @@ def _with_boundaries(prompt: RoutedPrompt) -> Prompt:
     try:
         if prompt.dialogue:
             return prompt.renderer.prompt(prompt.dialogue, prompt.keys.salt)
-    except RequestError:  # a replica of another make may serve what warmturn would refuse
+    except RequestError:  # Another server may serve what warmturn would refuse
         pass
     return Prompt(prompt.keys.ids.tolist())
 

@@ -31,7 +31,8 @@ class ReplicaRegistry:
         watcher: Callable[[Replica], ReplicaWatcher],
         on_new_model: Callable[[], None],
     ):
-        self._most_keys, self._watcher = most_keys, watcher
+        self._most_keys = most_keys
+        self._watcher = watcher
         self._on_new_model = on_new_model
         self._model = ReplicaIdentity()
         # What the remote tier holds of each kind of state, with a server that writes that kind.
@@ -151,7 +152,8 @@ class ReplicaRegistry:
                 replica = Replica(
                     address, CacheIndex(0), CacheIndex(0), CacheIndex(0), address.role
                 )
-                watcher, self._by_url[url] = self._watcher(replica), replica
+                watcher = self._watcher(replica)
+                self._by_url[url] = replica
                 self._watchers[url] = watcher, asyncio.create_task(watcher.run())
         wanted = set[str]().union(*self._wanted.values())
         for url, replica in self._by_url.items():

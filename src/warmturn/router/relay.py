@@ -19,7 +19,7 @@ from warmturn.router.response_parser import LONGEST_LINE, ResponseParser
 from warmturn.router.router import Assignment, RequestRouter
 from warmturn.server.disagg.messages import KEY_HEADER, PREFILL_HEADER
 from warmturn.server.errors import api_of
-from warmturn.server.request_body import parse_in_pool
+from warmturn.server.request_body import parse_in_pool, wait_for_disconnect
 from warmturn.server.shutdown import Shutdown
 
 REPLICA_HEADER = "x-warmturn-replica"
@@ -39,7 +39,10 @@ class Relay(Response):
 
     def __init__(self, router: RequestRouter, request: Request, data: bytes, prompt: RoutedPrompt):
         super().__init__()
-        self._router, self._request, self._data, self._prompt = router, request, data, prompt
+        self._router = router
+        self._request = request
+        self._data = data
+        self._prompt = prompt
         self._arrived_s = time.monotonic()
         self._first_token_s: float | None = None
         self._excluded: set[Replica] = set()
@@ -48,13 +51,9 @@ class Relay(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Relays the request. If the client hangs up, the connection to the replica is closed."""
-
-        async def hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         self._router.running += 1
-        work, watch = asyncio.create_task(self._run(send)), asyncio.create_task(hang_up())
+        work = asyncio.create_task(self._run(send))
+        watch = asyncio.create_task(wait_for_disconnect(receive))
         try:
             await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -89,12 +88,15 @@ class Relay(Response):
     async def _forward(
         self, assignments: list[Assignment], response: ResponseParser, send: Send
     ) -> None:
-        (replica, in_flight), request, router = assignments[0], self._request, self._router
+        (replica, in_flight) = assignments[0]
+        request = self._request
+        router = self._router
         headers = upstream_headers(router, request)
         if len(assignments) > 1:
             headers.append((PREFILL_HEADER, assignments[1].replica.url))
             headers += [(KEY_HEADER, key)] if (key := replica.identity.handover_key) else []
-        others, upstream = router.candidates({replica, *self._excluded}), None
+        others = router.candidates({replica, *self._excluded})
+        upstream = None
         data = await self._body_for(replica, bool(others))
         try:
             try:
@@ -116,7 +118,8 @@ class Relay(Response):
             ):
                 self._excluded.add(replica)
                 raise _RetryError
-            response.has_failed, in_flight.has_begun = upstream.status >= 400, True
+            response.has_failed = upstream.status >= 400
+            in_flight.has_begun = True
             url = replica.url.encode()  # a redirect must not lead past the router
             head = [
                 (name, value.removeprefix(url) if name == b"location" else value)
@@ -148,7 +151,8 @@ class Relay(Response):
     async def _body_for(self, replica: Replica, has_others: bool) -> bytes:
         """The body to send. With tenants, a server that is not warmturn gets a `cache_salt` in it,
         and is never sent a route on which it takes none."""
-        route, salt = self._request.scope["path"], self._prompt.keys.salt
+        route = self._request.scope["path"]
+        salt = self._prompt.keys.salt
         is_harmless = self._request.method != "POST" or route in cache_salt.UNCACHED_ROUTES
         if replica.salted_routes is None or is_harmless:
             return self._data
@@ -170,7 +174,8 @@ class Relay(Response):
     ) -> bytes:
         """Relays a stream, and returns its last bytes, which are an error event if it was cut
         short. Only whole lines are sent on, since an error event could not follow half of one."""
-        (replica, in_flight), held = assignments[0], bytearray()
+        (replica, in_flight) = assignments[0]
+        held = bytearray()
         while chunk:
             response.feed(chunk)
             if response.has_output and not self._first_token_s:
@@ -181,7 +186,8 @@ class Relay(Response):
             held += chunk
             if b"\n" in chunk or len(held) > LONGEST_LINE:
                 end = held.rfind(b"\n") + 1 or len(held)
-                lines, held = bytes(held[:end]), held[end:]
+                lines = bytes(held[:end])
+                held = held[end:]
                 await send({"type": "http.response.body", "body": lines, "more_body": True})
             if self._shutdown.has_timed_out:
                 return self._error_event(Shutdown.error(), response)
@@ -199,7 +205,8 @@ class Relay(Response):
         """Encodes an error as the API's last event, unless the response is already complete."""
         if response.last_object:
             return b"\n"
-        response.has_failed, api = True, api_of(self._request)
+        response.has_failed = True
+        api = api_of(self._request)
         event = {"type": "error"} | api.error_body(error)
         if response.first_object:  # of the Responses API
             failed = {"status": "failed", "error": {"code": error.code, "message": str(error)}}
@@ -228,7 +235,8 @@ class Relay(Response):
 
 
 def upstream_url(replica: Replica, request: Request) -> URL:
-    path, query = request.scope["raw_path"].decode("latin-1"), request.scope["query_string"]
+    path = request.scope["raw_path"].decode("latin-1")
+    query = request.scope["query_string"]
     return URL(replica.url + path + (f"?{query.decode('latin-1')}" if query else ""), encoded=True)
 
 

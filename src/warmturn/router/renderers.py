@@ -48,7 +48,8 @@ class ExactRenderer:
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer, template)
         self._cache = TokenizerCache(tokenizer.encode_prompt, size_bytes)
-        plain, framed = tokenizer.encode("a", False), tokenizer.encode("a")
+        plain = tokenizer.encode("a", False)
+        framed = tokenizer.encode("a")
         at = framed.index(plain[0]) if plain else len(framed)
         self._frame = [np.array(ids, np.int32) for ids in (framed[:at], framed[at + len(plain) :])]
         self._openings: dict[str, int] = {}  # by the template's options
@@ -67,7 +68,8 @@ class ExactRenderer:
     def text(self, text: str, add_special_tokens: bool, salt: str | None) -> Ids:
         if len(text) > _LONGEST_CHARACTERS:
             raise RequestError("the prompt is longer than any model's context")
-        ids, (before, after) = self._cache.ids(text, salt), self._frame
+        ids = self._cache.ids(text, salt)
+        (before, after) = self._frame
         return np.concatenate([before, ids, after]) if add_special_tokens else ids
 
     def prompt(self, dialogue: Dialogue, salt: str | None) -> Prompt:

@@ -25,7 +25,7 @@ from warmturn.router.policy import Bid
 log = logging.getLogger(__name__)
 
 _UNMEASURED_TOKEN_S = 1e-3
-_SILENCE_S = 30  # after which a request is given up, once its replica is down
+_SILENCE_S = 30  # Once a replica is down, a request gives up after a silence of this length.
 PLAIN_LAYOUT = Layout(1)  # Only full KV, which is assumed until a replica says otherwise.
 
 
@@ -80,9 +80,9 @@ class Replica:
     layout: Layout = PLAIN_LAYOUT
     replay_tokens: int | None = None
     fault: str | None = "it has not answered yet"
-    identity: ReplicaIdentity = field(default_factory=ReplicaIdentity)  # when it last answered
-    first_root: str | None = None  # of its model, since the fleet's model last changed
-    salted_routes: frozenset[str] | None = None  # if its bodies need the tenant as `cache_salt`
+    identity: ReplicaIdentity = field(default_factory=ReplicaIdentity)  # As it last answered.
+    first_root: str | None = None  # Its model's first folder, since the fleet's model last changed.
+    salted_routes: frozenset[str] | None = None  # Set if bodies need the tenant as `cache_salt`.
     is_draining: bool = False
     lost: asyncio.Event = field(default_factory=asyncio.Event)
     requests: set[InFlightRequest] = field(default_factory=set)
@@ -148,7 +148,8 @@ class Replica:
     ) -> None:
         """Records a served request's rendered prompt. `counted` is the replica's count of its
         tokens."""
-        in_flight.keys, in_flight.settled = keys, settled
+        in_flight.keys = keys
+        in_flight.settled = settled
         self.counts.update(requests=1, prompt_tokens=len(keys.ids))
         self.index.touch(keys)
         if self.source == "memory" or counted not in (None, len(keys.ids)):
@@ -167,7 +168,7 @@ class Replica:
         """Call when all of its events from before `until_s` have been read."""
         for in_flight in [each for each in self._assumed if each.prefilled_s < until_s]:
             self._assumed.remove(in_flight)
-            # vLLM's say nothing that can be placed of what follows blocks from before they began.
+            # vLLM's events cannot be placed if they follow blocks from before the router connected.
             if self.source == "zmq" and self.index.masks.keys().isdisjoint(in_flight.keys.chain()):
                 self._assume_cached(in_flight)
 
@@ -178,10 +179,11 @@ class Replica:
         self._assumed = {each for each in self._assumed if each.prefilled_s == math.inf}
 
     def update_status(self, status: dict[str, Any], requests: set[InFlightRequest]) -> None:
-        """Takes in a response of `/cache`, which may have counted the requests in `requests`."""
+        """Takes in a response of `/cache`, which may have counted those requests."""
         tokens = status["queued_tokens"] - sum(len(each.keys.ids) for each in requests)
         sequences = status["running"] + status["waiting"] - len(requests)
-        self._status, self._outside_load = status, (max(0, tokens), max(0, sequences))
+        self._status = status
+        self._outside_load = (max(0, tokens), max(0, sequences))
 
     def fail(self, cause: object) -> None:
         """Marks it as down, and sets a deadline for each request that is waiting for it."""
@@ -189,8 +191,8 @@ class Replica:
             log.warning("Replica %s is down: %s", self.url, fault)
         self.fault = fault
         self.lost.set()
-        # One that has closed its port has died, and its requests break by themselves, or it is
-        # shutting down, and finishing them.
+        # A replica that has closed its port has either died, so that its requests break by
+        # themselves, or is shutting down and may still finish them.
         has_closed = isinstance(cause, aiohttp.ServerDisconnectedError) or (
             isinstance(cause, OSError) and cause.errno in (errno.ECONNREFUSED, errno.ECONNRESET)
         )
@@ -221,7 +223,7 @@ class Replica:
         slots = self._status.get("max_num_seqs", math.inf)
         if (ahead := len(self.requests) + self._outside_load[1] + 1 - slots) <= 0:
             return tokens * token_s
-        # One that runs is taken to have as long to go as it has had, and at least a second.
+        # A running request is assumed to need as long again as it has had, and at least a second.
         age_s = max([1.0, *(now_s - each.sent_s for each in self.requests)])
         return float(tokens * token_s + ahead / slots * age_s)
 
@@ -238,7 +240,8 @@ class Replica:
 
 def _shared_prefix(keys: TokenKeys, in_flight: InFlightRequest) -> int:
     """The length of the prefix that a prompt shares with a request in flight."""
-    limit, settled = max(0, len(keys.ids) - 1), in_flight.settled
+    limit = max(0, len(keys.ids) - 1)
+    settled = in_flight.settled
     if settled <= limit and keys.digest(settled) == in_flight.keys.digest(settled):
         return settled
     pages = range(min(limit, len(in_flight.keys.ids)) // KEY_TOKENS)

@@ -23,7 +23,9 @@ class ResponseParser:
     def __init__(self) -> None:
         self.id: str | None = None
         self.stop: Stop | None = None
-        self.has_output = self.has_text = self.has_failed = False
+        self.has_output = False
+        self.has_text = False
+        self.has_failed = False
         self.prompt_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.output_tokens = 0
@@ -47,7 +49,8 @@ class ResponseParser:
         """Parses one event, or a whole response. Anything malformed is ignored."""
         with suppress(*_MALFORMED):
             event = msgspec.json.decode(data)
-            kind, self.events = event.get("type") or "", self.events + 1
+            kind = event.get("type") or ""
+            self.events = self.events + 1
             if kind == "response.created":
                 self.first_object = dict(event["response"])
             self.has_output |= kind.endswith((".delta", "block_delta", "item.added", "block_start"))
@@ -72,14 +75,16 @@ class ResponseParser:
             self.has_text |= any(block.get("text") for block in body.get("content") or ())
         if body.get("object") == "response" and body.get("status") in ("completed", "incomplete"):
             kinds = [str(item.get("type")) for item in body.get("output") or ()]
-            self.last_object, self.has_text = body, "message" in kinds
+            self.last_object = body
+            self.has_text = "message" in kinds
             self.item_ids = [str(item.get("id")) for item in body.get("output") or ()]
             reason = "tool_use" if any(kind.endswith("_call") for kind in kinds) else "stop"
             self._note_stop("length" if body["status"] == "incomplete" else reason)
 
     def _note_stop(self, reason: str | None) -> None:
         if reason:
-            self.stop, self.has_output = _STOPS.get(reason, "stop"), True
+            self.stop = _STOPS.get(reason, "stop")
+            self.has_output = True
 
     def _note_usage(self, usage: Json, timings: Json) -> None:
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}

@@ -69,7 +69,8 @@ class RequestRouter:
         self._holders = FIFOCache[int, str](_REMEMBERED_IDS)  # URLs, by the hash of a stored id.
         self._affinity = AffinityTable[list[str]]()  # The URL of each assigned replica.
         self.counters = Counter(retries=0)
-        self.running, self.via = 0, f"1.1 warmturn-{secrets.token_hex(8)}"
+        self.running = 0
+        self.via = f"1.1 warmturn-{secrets.token_hex(8)}"
 
     def start(self) -> None:
         """Opens the HTTP client and the registry. Call it on the event loop."""
@@ -217,7 +218,8 @@ class RequestRouter:
 
     def _bids(self, prompt: RoutedPrompt, candidates: list[Replica]) -> list[Bid[Replica]]:
         speeds = [each.token_s for each in self.replicas if each.token_s]
-        usual_s, now_s = median(speeds) if speeds else None, time.monotonic()
+        usual_s = median(speeds) if speeds else None
+        now_s = time.monotonic()
         return [each.bid(prompt.keys, usual_s, now_s) for each in candidates]
 
     def _choose(
@@ -228,7 +230,8 @@ class RequestRouter:
         homes: list[str] | None,
         history: int,
     ) -> Assignment:
-        keys, now_s = prompt.keys, time.monotonic()
+        keys = prompt.keys
+        now_s = time.monotonic()
         bids = [replace(b, history=history) if b.replica.url in (homes or ()) else b for b in bids]
         if len(bids) > 1 and len(keys.ids):
             bid = routing.choose(prompt.query, bids)

@@ -12,7 +12,8 @@ from warmturn.cache.tree import Ids
 
 Encode = Callable[[str], tuple[list[int], list[int]]]  # gives ids, and where each ends
 
-_CHARACTERS, _MARGIN = 1024, 64
+_CHARACTERS = 1024
+_MARGIN = 64
 _MOST_MERGED = 16  # beyond these, the rest of the text is one piece
 _OWN_BYTES = 1000  # of a piece, beside its tokens
 
@@ -50,7 +51,8 @@ class TokenizerCache:
         """Returns each piece with its offset. Salts share no piece, or the time taken would reveal
         another tenant's prompts."""
         pieces: list[tuple[int, _TokenizedPiece]] = []
-        start, end = 0, _CHARACTERS
+        start = 0
+        end = _CHARACTERS
         while start < len(text) or not pieces:
             lead = min(start, _MARGIN)
             piece = self._piece(text[start - lead : end + _MARGIN], lead, end - start, salt)
@@ -59,7 +61,8 @@ class TokenizerCache:
                 end = end if end - start <= _MOST_MERGED * _CHARACTERS else len(text)
             else:
                 pieces.append((start, piece))
-                start, end = end, end + _CHARACTERS
+                start = end
+                end = end + _CHARACTERS
         return pieces
 
     def _piece(self, text: str, lead: int, length: int, salt: str | None) -> _TokenizedPiece:

@@ -70,16 +70,16 @@ class BlockTranslator:
                 self._replica.index.remove(each, "device", [key.digest for key in block_end.keys])
 
     def _add_hashes(self, event: dict[str, Any]) -> None:
-        replica, state_class = (
-            self._replica,
-            _CLASSES.get(event.get("kv_cache_spec_kind", ""), FULL),
-        )
+        replica = self._replica
+        state_class = _CLASSES.get(event.get("kv_cache_spec_kind", ""), FULL)
         self._classes[event.get("group_idx") or 0] = state_class
         if state_class is WINDOW:
             replica.layout = replace(replica.layout, window=event["kv_cache_spec_sliding_window"])
         elif state_class is RECURRENT:
             replica.layout = replace(replica.layout, recurrent_bytes=1)
-        names, ids, size = event["block_hashes"], event["token_ids"], event["block_size"]
+        names = event["block_hashes"]
+        ids = event["token_ids"]
+        size = event["block_size"]
         # A group that skips blocks does not say which. One that skips none has the same hashes.
         if not names or len(names) * size != len(ids) or event.get("lora_name"):
             return
@@ -94,9 +94,11 @@ class BlockTranslator:
         token_keys = TokenKeys.after(
             start.digest, np.concatenate([start.rest, np.array(ids, np.int32)])
         )
-        base, begin = start.end - len(start.rest), len(start.rest)
+        base = start.end - len(start.rest)
+        begin = len(start.rest)
         for name in names:
-            end, whole = begin + size, (begin + size) // KEY_TOKENS * KEY_TOKENS
+            end = begin + size
+            whole = (begin + size) // KEY_TOKENS * KEY_TOKENS
             pages = range(begin // KEY_TOKENS * KEY_TOKENS + KEY_TOKENS, end, KEY_TOKENS)
             keys = [IndexKey.at(token_keys, at)._replace(end=base + at) for at in (*pages, end)]
             block_end = _BlockEnd(
@@ -110,9 +112,11 @@ class BlockTranslator:
         if name not in self._block_ends or group not in self._classes:
             return
         self._block_ends.move_to_end(name)
-        copies, keys = self._copies.setdefault(name, Counter()), self._block_ends[name].keys
+        copies = self._copies.setdefault(name, Counter())
+        keys = self._block_ends[name].keys
         copies[group] = max(0, copies[group] + change)
-        state_class, index = self._classes[group], self._replica.index
+        state_class = self._classes[group]
+        index = self._replica.index
         keys = keys[-1:] if state_class is RECURRENT else keys
         if all(copies[each] for each, kind in self._classes.items() if kind is state_class):
             index.add(state_class, "device", keys)
@@ -123,7 +127,9 @@ class BlockTranslator:
 async def follow(replica: Replica) -> None:
     """Applies a replica's events for ever. After a gap it asks for a replay, and failing that it
     goes on with the blocks whose parents it knows."""
-    address, blocks, expected = replica.address, BlockTranslator(replica), 0
+    address = replica.address
+    blocks = BlockTranslator(replica)
+    expected = 0
     replica.layout = PLAIN_LAYOUT
     assert address.events
     with _connected(zmq.SUB, address.endpoint(address.events)) as live:
@@ -138,7 +144,8 @@ async def follow(replica: Replica) -> None:
                 expected = number + 1
                 await asyncio.sleep(0)
             replica.catch_up(time.monotonic() - LAG_S)
-            last, waiting = expected - 1, []
+            last = expected - 1
+            waiting = []
             if await live.poll(int(1000 * LAG_S)):
                 number, payload = _numbered(await live.recv_multipart())
                 if number > expected:
@@ -167,6 +174,8 @@ def _numbered(frames: list[bytes]) -> tuple[int, bytes]:
 
 def _connected(kind: int, endpoint: str) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
-    socket.linger, socket.ipv6, socket.rcvhwm = 0, "[" in endpoint, 100_000
+    socket.linger = 0
+    socket.ipv6 = "[" in endpoint
+    socket.rcvhwm = 100_000
     socket.connect(endpoint)
     return socket

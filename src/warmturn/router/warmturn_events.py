@@ -13,7 +13,8 @@ _AT_ONCE = 1000  # keys of a snapshot, between which requests are served
 
 
 async def apply_snapshot(replica: Replica, snapshot: dict[str, Any]) -> None:
-    replica.layout, replica.replay_tokens = Layout(**snapshot["layout"]), snapshot["replay_tokens"]
+    replica.layout = Layout(**snapshot["layout"])
+    replica.replay_tokens = snapshot["replay_tokens"]
     replica.index = CacheIndex(replica.index.most_keys)
     for tier, names in snapshot["tiers"].items():
         from_the_ends = sorted(names, key=lambda name: -int(name[1 : name.index("-")]))
@@ -32,7 +33,8 @@ def apply_event(replica: Replica, event: dict[str, Any]) -> None:
         index.clear(tier)
         replica.approximate_index.clear("device")
         return
-    state_class, digests = StateClass(event["class"]), list(map(bytes.fromhex, event["keys"]))
+    state_class = StateClass(event["class"])
+    digests = list(map(bytes.fromhex, event["keys"]))
     if event["type"] == "removed":
         index.remove(state_class, tier, digests)
     else:

@@ -39,9 +39,12 @@ class ReplicaWatcher:
         reader: PromptReader,
         admit: Callable[[Replica], Awaitable[None]],
     ):
-        self._key, self._admit = key, admit
+        self._key = key
+        self._admit = admit
         self.refusal: cache_salt.NoSaltError | None = None
-        self._replica, self._client, self._reader = replica, client, reader
+        self._replica = replica
+        self._client = client
+        self._reader = reader
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._tenant_header = tenant_header
         self.has_tried = asyncio.Event()
@@ -54,7 +57,8 @@ class ReplicaWatcher:
             try:
                 await self._check()
                 follow = await self._connect()
-                replica.fault = self.refusal = None
+                replica.fault = None
+                self.refusal = None
                 replica.lost.clear()
                 log.info("Replica %s is up, and known by %s", replica.url, replica.source)
                 self.has_tried.set()
@@ -99,9 +103,8 @@ class ReplicaWatcher:
     async def _connect(self) -> list[Callable[[], Any]]:
         """Finds out what kind of server it is, and returns the tasks that will follow it."""
         replica = self._replica
-        replica.approximate_index = CacheIndex(
-            replica.approximate_index.most_keys
-        )  # it may have been restarted
+        # It may have been restarted.
+        replica.approximate_index = CacheIndex(replica.approximate_index.most_keys)
         for path in ("/health", "/v1/models"):
             if (await self._get(path, TIMEOUT_S))[0] != 404:
                 break
@@ -113,12 +116,14 @@ class ReplicaWatcher:
         return await self._connect_other(refuses_key=status in (401, 403))
 
     async def _connect_warmturn(self, identity: dict[str, Any]) -> list[Callable[[], Any]]:
-        replica, given = self._replica, self._replica.address.role
+        replica = self._replica
+        given = replica.address.role
         if (identity["tenant_header"] or "").lower() != (self._tenant_header or "").lower():
             raise SetupError("its --tenant-header is not the router's")
         if given not in ("both", identity["role"]):
             raise SetupError(f"its --role is {identity['role']}, and not {given}")
-        replica.role, replica.salted_routes = identity["role"], None
+        replica.role = identity["role"]
+        replica.salted_routes = None
         replica.identity = ReplicaIdentity.of_warmturn(identity, self._key)
         await self._admit(replica)
         if replica.role == "decode" and not replica.identity.handover_key:
@@ -131,7 +136,8 @@ class ReplicaWatcher:
         await self._poll_status()
         if start is None:
             log.warning("Replica %s tells of its cache only to an --admin-key", replica.url)
-            replica.source, replica.index = "memory", CacheIndex(replica.index.most_keys)
+            replica.source = "memory"
+            replica.index = CacheIndex(replica.index.most_keys)
             return [self._keep_polling_status]
         replica.source = "events"
         return [partial(self._follow, start), self._keep_polling_status]
@@ -140,10 +146,8 @@ class ReplicaWatcher:
         """Connects to a server that is not warmturn, or is one that refuses the router's key."""
         replica = self._replica
         status, models = await self._get("/v1/models", TIMEOUT_S)
-        identity, refuses_key = (
-            ReplicaIdentity.of_models(models),
-            refuses_key or status in (401, 403),
-        )
+        identity = ReplicaIdentity.of_models(models)
+        refuses_key = refuses_key or status in (401, 403)
         if replica.address.role != "both":
             raise SetupError(f"it did not say that its --role is {replica.address.role}")
         if self._tenant_header:
@@ -152,14 +156,16 @@ class ReplicaWatcher:
             software = "vllm" if replica.address.events else identity.software
             openapi = (await self._get("/openapi.json", TIMEOUT_S))[1]
             replica.salted_routes = cache_salt.salted_routes(software, openapi)
-        replica.identity, replica.role = identity, "both"
+        replica.identity = identity
+        replica.role = "both"
         await self._admit(replica)
         if replica.address.events:
             replica.source = "zmq"
             return [partial(vllm_events.follow, replica)]
         if refuses_key:
             log.warning("Replica %s refuses the key for its events: see --replica-key", replica.url)
-        replica.source, replica.index = "memory", CacheIndex(replica.index.most_keys)
+        replica.source = "memory"
+        replica.index = CacheIndex(replica.index.most_keys)
         return []
 
     async def _fetch_snapshot(self) -> int | None:
@@ -176,7 +182,8 @@ class ReplicaWatcher:
     async def _follow(self, start: int) -> None:
         replica = self._replica
         while True:
-            asked_s, wait_s = time.monotonic(), 0 if replica.is_behind else _POLL_S
+            asked_s = time.monotonic()
+            wait_s = 0 if replica.is_behind else _POLL_S
             path = f"/cache/events?start={start}&wait_s={wait_s}"
             page = await self._json(path, _POLL_S + TIMEOUT_S)
             if page["missed"] or page["epoch"] != replica.identity.epoch:

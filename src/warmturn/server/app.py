@@ -98,7 +98,8 @@ def _inference_routes(engine: EngineLoop, generation: GenerationHandler) -> APIR
 
 
 def _responses_routes(generation: GenerationHandler, access: Access) -> APIRouter:
-    routes, store = APIRouter(), ResponseStore(tenant_of=access.tenant_of)
+    routes = APIRouter()
+    store = ResponseStore(tenant_of=access.tenant_of)
 
     @routes.post("/v1/responses")
     async def create(request: Request) -> Response:
@@ -119,8 +120,11 @@ def _responses_routes(generation: GenerationHandler, access: Access) -> APIRoute
 
 
 def _model_routes(engine: EngineLoop, generation: GenerationHandler, model_name: str) -> APIRouter:
-    routes, loaded = APIRouter(), engine.loaded
-    tokenizer, template, limits = loaded.tokenizer, loaded.template, loaded.limits
+    routes = APIRouter()
+    loaded = engine.loaded
+    tokenizer = loaded.tokenizer
+    template = loaded.template
+    limits = loaded.limits
     card = {"id": model_name, "object": "model", "created": int(time.time())}
     card |= {"owned_by": "warmturn", "max_model_len": limits.context}
 

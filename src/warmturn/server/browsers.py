@@ -102,7 +102,8 @@ class _Guard:
             await self._app(scope, receive, send)
 
     async def _refusal(self, request: Request) -> RequestError | None:
-        host, origin = request.headers.get("host"), request.headers.get("origin")
+        host = request.headers.get("host")
+        origin = request.headers.get("origin")
         if self._rules.checks_host and not await self._is_own_host(request):
             message = f"the host {host!r:.200} is not this server's; see --allowed-hosts"
             return RequestError(message, code="forbidden")

@@ -26,7 +26,9 @@ def routes(
     engine: EngineLoop, model_name: str, access: Access, decoder: DecodeRole | None
 ) -> APIRouter:
     router = APIRouter(dependencies=[Depends(access.check_operator)])
-    loaded, feed = engine.loaded, engine.loaded.feed
+    loaded = engine.loaded
+    feed = loaded.feed
+    offload = loaded.parts.offload
     of_prompts = [Depends(access.check_admin)]  # a guessed prompt can be hashed, and looked for
 
     def tokenizer_files() -> dict[str, Any]:
@@ -55,7 +57,7 @@ def routes(
             "epoch": feed.epoch,
             "model": model_name,
             "model_digest": digest,
-            "fingerprint": loaded.parts.offload.codec.fingerprint.hex(),
+            "fingerprint": offload.codec.fingerprint.hex(),
             "numerics_id": loaded.numerics_id,
             "reuse_inexact": engine.options.reuse_inexact,
             "role": engine.options.role,
@@ -76,7 +78,7 @@ def routes(
             "role": engine.options.role,
             "tenant_header": access.tenant_header,
             "layout": asdict(loaded.limits.geometry.layout),
-            "replay_tokens": loaded.parts.offload.replay_tokens,
+            "replay_tokens": offload.replay_tokens,
         }
         return await asyncio.to_thread(JSONResponse, body | held)
 

@@ -45,7 +45,9 @@ class GenerationHandler:
         decoder: DecodeRole | None,
     ):
         """`most_sequences` counts those that run and those that wait."""
-        self._engine, self._access, self._most_sequences = engine, access, most_sequences
+        self._engine = engine
+        self._access = access
+        self._most_sequences = most_sequences
         loaded = engine.loaded
         self._tokenizer = loaded.tokenizer
         self._template = loaded.template

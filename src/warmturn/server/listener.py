@@ -84,7 +84,8 @@ class _UvicornServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn stops listening, and waits for every connection to close."""
-        shutdown, began_s = Shutdown.of(self._app), time.monotonic()
+        shutdown = Shutdown.of(self._app)
+        began_s = time.monotonic()
         shutdown.has_begun = True
         closing = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([closing], timeout=min(self._timeout_s, 4 * _POLL_S))

@@ -15,6 +15,7 @@ from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
 from warmturn.request import Output
+from warmturn.server.request_body import wait_for_disconnect
 
 TICK_S = 4.0  # A stream is never silent for more than two ticks.
 
@@ -76,7 +77,8 @@ class OutputStream:
     def fail(self, error: RequestError) -> None:
         """Cancels the jobs. `outputs` raises the error after it has yielded what has already
         come."""
-        self._has_failed, self.sequences = True, 0
+        self._has_failed = True
+        self.sequences = 0
         self._unsent.clear()
         for job in self._jobs:
             self._engine.cancel(job)
@@ -103,7 +105,8 @@ class OutputStream:
 
     async def _submit(self, first_index: int, accepted: AcceptedRequest) -> None:
         """Submits one prompt, and waits for its first output."""
-        begun, is_first = asyncio.Event(), True
+        begun = asyncio.Event()
+        is_first = True
 
         def listener(event: Output | RequestError) -> None:
             nonlocal is_first
@@ -163,8 +166,7 @@ class OutputStream:
         return _OUTPUT_BYTES + _LOGPROB_BYTES * sum(1 + len(each.top) for each in output.scores)
 
     async def _watch_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(receive)
         self._timer.cancel()
         if self._unfinished:
             self.fail(RequestError("the client hung up", code="cancelled"))

@@ -62,7 +62,9 @@ class ZmqPublisher:
             self._replays.bind(config.replay_endpoint)
 
     def start(self, feed: Feed, layout: Layout) -> None:
-        self._feed, self._layout, feed.with_tokens = feed, layout, True
+        self._feed = feed
+        self._layout = layout
+        feed.with_tokens = True
         threading.Thread(target=self._publish, name="warmturn events", daemon=True).start()
         if self._replays:
             threading.Thread(target=self._replay, name="warmturn replays", daemon=True).start()

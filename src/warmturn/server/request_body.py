@@ -5,7 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from fastapi import FastAPI, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
@@ -32,7 +32,8 @@ async def run_in_pool(request: Request, work: Callable[[], T]) -> T:
 
 
 async def read_body(request: Request) -> bytes:
-    data, declared = bytearray(), int(request.headers.get("content-length", 0))
+    data = bytearray()
+    declared = int(request.headers.get("content-length", 0))
     if declared <= limits.BODY_BYTES:
         async for chunk in request.stream():
             data += chunk
@@ -43,6 +44,13 @@ async def read_body(request: Request) -> bytes:
             return bytes(data)
     message = f"the body is too large; the limit is {limits.BODY_BYTES:,} bytes"
     raise RequestError(message, code="request_too_large")
+
+
+async def wait_for_disconnect(receive: Receive) -> Message:
+    """Returns once the client has hung up, or the response has ended."""
+    while (message := await receive())["type"] != "http.disconnect":
+        pass
+    return message
 
 
 def limit_headers(app: FastAPI) -> None:

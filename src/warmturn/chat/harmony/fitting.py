@@ -36,7 +36,8 @@ def fit_messages(messages: Iterable[Message]) -> Iterator[Message]:
             yield from _unanswered(reply, waiting)
             waiting = []
         if message.role == "assistant":
-            message, waiting = _reply(message), list(message.calls)
+            waiting = list(message.calls)
+            message = _reply(message)
             reply = message if waiting else None
         if message is not reply:
             yield message
@@ -68,7 +69,8 @@ def _unanswered(reply: Message | None, calls: list[Call]) -> Iterator[Message]:
 
 
 def _reply(message: Message) -> Message:
-    reasoning, text = message.reasoning, message.content
+    reasoning = message.reasoning
+    text = message.content
     if not message.calls:
         extra = {"thinking": reasoning} if reasoning else {}
         return replace(message, reasoning="", extra=extra)

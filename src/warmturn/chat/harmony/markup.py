@@ -7,8 +7,13 @@ from warmturn.chat.formats import CallFormat, Syntax, ThoughtFormat
 from warmturn.chat.scanner import MalformedError, Parsing, Scanner
 from warmturn.chat.writer import CallBuilder
 
-START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
-CONSTRAIN, CALL, RETURN = "<|constrain|>", "<|call|>", "<|return|>"
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+CONSTRAIN = "<|constrain|>"
+CALL = "<|call|>"
+RETURN = "<|return|>"
 MARKERS = (START, CHANNEL, MESSAGE, END, CONSTRAIN, CALL, RETURN)
 MARKER = re.compile("|".join(map(re.escape, MARKERS)))
 

@@ -37,7 +37,8 @@ class HarmonyParser:
             else:
                 self._write(space)
         while (yield from self._content()):
-            self.is_thinking, self._is_new = False, True
+            self.is_thinking = False
+            self._is_new = True
             yield from self._header()
 
     def _header(self) -> Parsing[None]:
@@ -52,8 +53,10 @@ class HarmonyParser:
             self.is_thinking = bool(_ANALYSIS.search(header))
 
     def _call(self, header: str, name: str) -> Parsing[None]:
-        scanner, form = self._scanner, self._writer.form
-        start, builder = scanner.position, CallBuilder(form, self._writer)
+        scanner = self._scanner
+        form = self._writer.form
+        start = scanner.position
+        builder = CallBuilder(form, self._writer)
         try:
             builder.begin(name, has_markers=bool(form.tools))
             yield from self._format.parse(self._format, scanner, builder)

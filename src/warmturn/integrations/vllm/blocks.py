@@ -17,7 +17,8 @@ class BlockFinder:
     serve, so it need not know when a recurrent layer's block holds which position."""
 
     def __init__(self, pool: Any, groups: CacheGroups):
-        self._pool, self._groups = pool, groups
+        self._pool = pool
+        self._groups = groups
 
     def find(
         self, request: Any, wanted: dict[int, Rank], own: Sequence[Sequence[int]] | None = None
@@ -25,7 +26,8 @@ class BlockFinder:
         """Finds the furthest resume point up to each wanted position, and the blocks that hold
         them. vLLM may leave a window out of its cache, so that is also looked for in the request's
         `own` tables."""
-        groups, top = self._groups, self._groups.floor(max(wanted))
+        groups = self._groups
+        top = self._groups.floor(max(wanted))
         tables = [np.full(top // group.block_tokens, NO_BLOCK, np.int32) for group in groups.all]
 
         def gather(group: CacheGroup, span: range) -> int:

@@ -64,8 +64,10 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any):
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
-        transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
-        self._ranks, self._replica = parallel.tensor_parallel_size, parallel.data_parallel_index
+        transfer = vllm_config.kv_transfer_config
+        parallel = vllm_config.parallel_config
+        self._ranks = parallel.tensor_parallel_size
+        self._replica = parallel.data_parallel_index
         with starting():
             check_version(vllm.__version__)
             self._options = ConnectorOptions.read(transfer.kv_connector_extra_config)
@@ -88,14 +90,16 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return False
 
     def shutdown(self) -> None:
-        part, self._active_part = self._active_part, None
+        part = self._active_part
+        self._active_part = None
         if part:
             part.close()
 
     # In the scheduler.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        tracer, groups = None, self._groups
+        tracer = None
+        groups = self._groups
         if path := self._options.trace_log:
             path += f".{self._replica}" if self._replica else ""
             with starting():
@@ -163,7 +167,8 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, groups = self._vllm_config, self._groups
+        config = self._vllm_config
+        groups = self._groups
         self._rank = get_tensor_model_parallel_rank()
         options = self._options.of_rank(self._rank, self._ranks, self._replica)
         with starting():
@@ -266,7 +271,9 @@ def _watch_resets(pool: Any, listener: Callable[[], None]) -> None:
 
 
 def _log_as_vllm_does() -> None:
-    ours, theirs = logging.getLogger("warmturn"), logging.getLogger("vllm")
+    ours = logging.getLogger("warmturn")
+    theirs = logging.getLogger("vllm")
     if not ours.handlers and theirs.handlers:
-        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.handlers = list(theirs.handlers)
+        ours.propagate = False
         ours.setLevel(theirs.getEffectiveLevel())

@@ -24,7 +24,8 @@ _LANDMARKS = ("model.safetensors.index.json", "model.safetensors", "config.json"
 
 
 def describe_model(config: Any, weights_id: str | None) -> dict[str, Any]:
-    model, draft = config.model_config, config.speculative_config
+    model = config.model_config
+    draft = config.speculative_config
     settings = _material(model.hf_config.to_dict())
     return {
         "weights": weights_id or _weights(config),
@@ -70,8 +71,10 @@ def make_fingerprint(
 
 
 def _weights(config: Any) -> list[str]:
-    model, loading = config.model_config, config.load_config
-    place, files = Path(model.model).expanduser(), []
+    model = config.model_config
+    loading = config.load_config
+    place = Path(model.model).expanduser()
+    files = []
     if not place.exists():
         cached = (
             try_to_load_from_cache(model.model, name, loading.download_dir, model.revision)

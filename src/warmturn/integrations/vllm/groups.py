@@ -44,7 +44,8 @@ class CacheGroup:
 
     def span(self, start: int, end: int) -> range:
         """The indices in a block table of the blocks that hold those tokens."""
-        first, last = start // self.block_tokens, end // self.block_tokens
+        first = start // self.block_tokens
+        last = end // self.block_tokens
         return range(last - 1 if self.state_class is RECURRENT else first, last)
 
 
@@ -103,12 +104,15 @@ def _joined(parts: Sequence[Ints]) -> Ints:
 
 def _read(number: int, group: Any) -> CacheGroup:
     if manager := getattr(group, "manager_config", None):
-        specs, rules, owner = group.kv_cache_specs, manager.params, group
+        specs = group.kv_cache_specs
+        rules = manager.params
+        owner = group
         kinds = {f"{type(s).__name__} in {manager.manager_cls.__name__}" for s in specs.values()}
     else:
         spec = group.kv_cache_spec
         specs = getattr(spec, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, spec)
-        rules = owner = next(iter(specs.values()), spec)
+        rules = next(iter(specs.values()), spec)
+        owner = rules
         kinds = {type(each).__name__ for each in (rules, *specs.values())}
     name = f"cache group {number} ({', '.join(sorted(kinds))})"
     classes = {_KINDS.get(kind) for kind in kinds}

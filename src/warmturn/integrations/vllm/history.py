@@ -64,7 +64,8 @@ class PromptHistory:
         failed_until: int,
     ) -> dict[str, int]:
         """Counts by cause the tokens past `position`, at which the prompt resumed."""
-        match, floor = self._match(keys, length), self._groups.floor
+        match = self._match(keys, length)
+        floor = self._groups.floor
         stored = min((each.stored for each in found), default=0)
         held = min((each.held for each in found), default=0)
         failed_until = max([failed_until, *(each.failed_until for each in found)])
@@ -75,7 +76,8 @@ class PromptHistory:
         ends = {"no_checkpoint": floor(min(match.known, length - 1)), "partial_block": match.known}
         for cause, end in ends.items():
             tokens = max(0, end - position)
-            computed[cause], position = computed.get(cause, 0) + tokens, position + tokens
+            computed[cause] = computed.get(cause, 0) + tokens
+            position = position + tokens
         return computed | {"new": length - position}
 
     def clear(self) -> None:

@@ -31,12 +31,15 @@ class KeyFactory:
     """Makes the keys of each request, and tracks the changes that must make them differ."""
 
     def __init__(self, paging: Paging):
-        self._paging, self._run, self._is_invalidated = paging, secrets.token_hex(16), False
+        self._paging = paging
+        self._run = secrets.token_hex(16)
+        self._is_invalidated = False
         self._adapters: dict[_AdapterName, _AdapterVersion] = {}
 
     def invalidate_all(self) -> None:
         """Makes all later keys differ from earlier ones, for when the weights may have changed."""
-        self._run, self._is_invalidated = secrets.token_hex(16), True
+        self._run = secrets.token_hex(16)
+        self._is_invalidated = True
 
     def forget_adapter(self, lora: Any) -> None:
         """Call when vLLM is about to load an adapter's files again."""
@@ -48,7 +51,8 @@ class KeyFactory:
         self._adapters = {key: own for key, own in versions if own.files == _stat(key.path)}
 
     def keys_for(self, request: Any) -> TokenKeys:
-        ids, inputs = np.array(request.prompt_token_ids, np.int32), {}
+        ids = np.array(request.prompt_token_ids, np.int32)
+        inputs = {}
         for feature in request.mm_features or ():
             place = feature.mm_position
             digest = json_digest([feature.identifier, place.length])
@@ -56,7 +60,8 @@ class KeyFactory:
             # For those who compare ids. No token is negative.
             ids[place.offset] = ~(int.from_bytes(digest[:4]) >> 1)
         # Which weights vLLM has for an adapter cannot be told from files that may have changed.
-        lora, adapter = request.lora_request, None
+        lora = request.lora_request
+        adapter = None
         if lora:
             if (key := _name_of(lora)) not in self._adapters:
                 self._adapters[key] = _AdapterVersion(secrets.token_hex(16), _stat(key.path))

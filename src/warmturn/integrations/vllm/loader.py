@@ -71,7 +71,8 @@ class RequestLoader:
         self._command = command
 
     def start_load(self, command: m.LoadCommand) -> None:
-        keys, groups = self._keys, self._groups
+        keys = self._keys
+        groups = self._groups
         wanted = keys.pages(StateClass.FULL, command.since, command.position)
         # Earlier blocks are in vLLM's own cache, and other requests may be reading them.
         wanted += [a for a in groups.checkpoint(keys, command.position) if a.end > command.since]
@@ -88,7 +89,8 @@ class RequestLoader:
 
     def advance(self) -> None:
         """Answers the command if it can. Call it after each `OffloadManager.poll`."""
-        command, request = self._command, self._request
+        command = self._command
+        request = self._request
         if isinstance(command, m.LoadCommand):
             if request.state is LoadState.LOADED:
                 self._command = None
@@ -134,7 +136,8 @@ class RequestLoader:
         self, copier: Workers, command: m.LoadCommand, pages: dict[RecordAddress, Ints]
     ) -> None:
         assert self._staging
-        payloads, memory = self._staging.payloads, self._offload.codec.memory
+        payloads = self._staging.payloads
+        memory = self._offload.codec.memory
         loaded = self._load_result(command)
         self.cancel()
 

@@ -18,7 +18,8 @@ from warmturn.kernels.step import Bytes, Ints
 
 FULL, WINDOW, RECURRENT = StateClass
 
-LANES, LANE_BYTES = 4, 8 << 20  # copies at once to or from an accelerator, and the most in each
+LANES = 4  # How many copies to or from an accelerator run at once.
+LANE_BYTES = 8 << 20  # The most in one copy.
 
 
 class BlockMemory:
@@ -59,7 +60,8 @@ class BlockMemory:
     def write(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
         end = 0
         for piece in self._pieces(page, address):
-            piece[:], end = payload[end : end + len(piece)], end + len(piece)
+            piece[:] = payload[end : end + len(piece)]
+            end = end + len(piece)
 
     def in_place(self, page: Ints, address: RecordAddress) -> list[Bytes] | None:
         return self._pieces(page, address)
@@ -145,12 +147,14 @@ def _lanefuls(
 ) -> Iterator[tuple[list[torch.Tensor], Bytes]]:
     """The pieces in runs that fit a lane's buffer, each with its part of the payload."""
     run: list[torch.Tensor] = []
-    start = end = 0
+    start = 0
+    end = 0
     for whole in pieces:
         for piece in whole.split(LANE_BYTES) if len(whole) > LANE_BYTES else [whole]:
             if end + len(piece) - start > LANE_BYTES:
                 yield run, payload[start:end]
-                run, start = [], end
+                run = []
+                start = end
             run.append(piece)
             end += len(piece)
     if run:
@@ -195,13 +199,15 @@ def _runs(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The pieces that each block's elements lie in, whatever the order of the dimensions."""
     unit = tensor.element_size()
     steps = [(s * unit, n) for s, n in zip(tensor.stride()[1:], tensor.shape[1:], strict=True)]
-    run_bytes, gaps = unit, []
+    run_bytes = unit
+    gaps = []
     for stride, count in sorted(step for step in steps if step[1] > 1):
         if stride == run_bytes:
             run_bytes *= count
         else:
             gaps.append(range(0, stride * count, stride))
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    shape, strides = (len(tensor), run_bytes), (tensor.stride(0) * unit, 1)
+    shape = (len(tensor), run_bytes)
+    strides = (tensor.stride(0) * unit, 1)
     first = int(tensor.storage_offset()) * unit
     return [raw.as_strided(shape, strides, first + sum(each)) for each in product(*gaps)]

@@ -16,7 +16,9 @@ class MetricsCollector:
     """Sums the requests' cache reports and the ranks' statuses into metrics."""
 
     def __init__(self, ranks: int):
-        self._ranks, self._tally, self._has_news = ranks, Tally(), False
+        self._ranks = ranks
+        self._tally = Tally()
+        self._has_news = False
         self._statuses: dict[int, WorkerStatus] = {}
         self._reported: dict[tuple[str, ...], float] = {}
 
@@ -25,7 +27,8 @@ class MetricsCollector:
         self._has_news = True
 
     def update_status(self, rank: int, status: WorkerStatus) -> None:
-        self._statuses[rank], self._has_news = status, True
+        self._statuses[rank] = status
+        self._has_news = True
 
     def is_settled(self, commands: int) -> bool:
         """Whether every rank has taken that many commands, and has nothing left to write."""
@@ -37,7 +40,8 @@ class MetricsCollector:
         counter is sent as its rise and not as its total."""
         if not (self._has_news and self._statuses):
             return []
-        self._has_news, changes = False, list[MetricChange]()
+        self._has_news = False
+        changes = list[MetricChange]()
         for family in self._families():
             for labels, value in family.samples:
                 if (last := self._reported.get(key := (family.name, *labels.values()))) != value:
@@ -48,7 +52,8 @@ class MetricsCollector:
 
     def _families(self) -> Iterator[MetricFamily]:
         statuses = list(self._statuses.values())
-        tiers, pending = _total([s.tiers for s in statuses]), sum(s.pending for s in statuses)
+        tiers = _total([s.tiers for s in statuses])
+        pending = sum(s.pending for s in statuses)
         yield from of_reuse(self._tally, ["device", *tiers])
         yield from of_tiers(tiers)
         yield MetricFamily(

@@ -15,7 +15,8 @@ from warmturn.sizes import parse_size
 
 log = logging.getLogger(__name__)
 
-OLDEST, NEWEST = (0, 28), (0, 36)
+OLDEST = (0, 28)
+NEWEST = (0, 36)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +82,8 @@ def check_version(version: str) -> None:
 
 
 def check_config(config: Any, options: ConnectorOptions) -> None:
-    parallel, cache = config.parallel_config, config.cache_config
+    parallel = config.parallel_config
+    cache = config.cache_config
     split = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     refusals = {
         # Only then does vLLM keep a load off blocks that a step in flight still writes.

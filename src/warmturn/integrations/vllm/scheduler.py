@@ -30,7 +30,7 @@ _STOPS: dict[str, Stop] = {"stop": "stop", "length": "length", "abort": "abort"}
 
 
 @dataclass(eq=False)
-class _RequestState:
+class _TrackedRequest:
     """What the scheduler knows of one request."""
 
     request: Any
@@ -66,19 +66,26 @@ class ConnectorScheduler:
         clock: Callable[[], float] = time.monotonic,
     ):
         """`pool` is vLLM's block pool."""
-        self._groups, self._ranks, self._tracer, self._clock = groups, ranks, tracer, clock
-        self._blocks, self._key_factory = BlockFinder(pool, groups), KeyFactory(groups.paging)
-        self._history, self._metrics = PromptHistory(groups), MetricsCollector(ranks)
+        self._groups = groups
+        self._ranks = ranks
+        self._tracer = tracer
+        self._clock = clock
+        self._blocks = BlockFinder(pool, groups)
+        self._key_factory = KeyFactory(groups.paging)
+        self._history = PromptHistory(groups)
+        self._metrics = MetricsCollector(ranks)
         tokens = len(pool.blocks) / sum(1 / group.block_tokens for group in groups.all)
         self._most_staged = STAGED_SHARE * tokens if verifies_first else None
-        self._requests: dict[str, _RequestState] = {}
-        self._looking_up: set[_RequestState] = set()
-        self._queue: dict[_RequestState, None] = {}  # Waiting for room to stage.
-        self._prefilling: dict[_RequestState, None] = {}
+        self._requests: dict[str, _TrackedRequest] = {}
+        self._looking_up: set[_TrackedRequest] = set()
+        self._queue: dict[_TrackedRequest, None] = {}  # Waiting for room to stage.
+        self._prefilling: dict[_TrackedRequest, None] = {}
         self._pinned: dict[int, list[Any]] = {}  # by store
         self._copied: Counter[int] = Counter()  # How many ranks have copied each store.
         self._commands: list[m.Command] = []
-        self._numbers, self._sent, self._is_short = count(), 0, False
+        self._numbers = count()
+        self._sent = 0
+        self._is_short = False
 
     @property
     def has_work(self) -> bool:
@@ -95,29 +102,33 @@ class ConnectorScheduler:
         may_change = request.resumable or reloads_adapter
         if request.prompt_embeds is not None or may_change or not request.prompt_token_ids:
             return
-        keys, now_s = self._key_factory.keys_for(request), self._clock()
+        keys = self._key_factory.keys_for(request)
+        now_s = self._clock()
         turn, conversation = self._history.begin(keys, now_s)
-        self._requests[request.request_id] = _RequestState(request, keys, turn, conversation, now_s)
+        self._requests[request.request_id] = _TrackedRequest(
+            request, keys, turn, conversation, now_s
+        )
         self._commands.append(
             m.AddRequest(request.request_id, keys.ids, keys.salt, keys.inputs, now_s)
         )
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens it can load past those that vLLM has. None until the ranks agree."""
-        if not (state := self._requests.get(request.request_id)):
+        if not (tracked := self._requests.get(request.request_id)):
             return 0
-        state.is_running, state.local_tokens = False, local_tokens
-        if _is_scored(request) or _has_failed_a_load(request) or state.is_stale:
+        tracked.is_running = False
+        tracked.local_tokens = local_tokens
+        if _is_scored(request) or _has_failed_a_load(request) or tracked.is_stale:
             return 0
         limit = self._groups.floor(request.num_tokens - 1)
-        position = self._position(state, limit) if local_tokens < limit else local_tokens
+        position = self._position(tracked, limit) if local_tokens < limit else local_tokens
         if position is None:
             return None
         if self._groups.has_checkpoints and not request.shared_prefix_boundary:
             # vLLM leaves a checkpoint there, as it does at the forks that its own cache shows.
-            fork = self._history.fork(state.keys, request.num_prompt_tokens)
+            fork = self._history.fork(tracked.keys, request.num_prompt_tokens)
             request.shared_prefix_boundary = fork if fork > position else 0
-        state.has_claimed |= position > local_tokens
+        tracked.has_claimed |= position > local_tokens
         self._is_short = True  # unless it is now given its blocks
         return position - local_tokens
 
@@ -127,18 +138,19 @@ class ConnectorScheduler:
         """Call when vLLM has given a request its blocks. `tokens` are to be loaded into them, and
         if there are none, it is about to run."""
         self._is_short = False
-        if not (state := self._requests.get(request.request_id)):
+        if not (tracked := self._requests.get(request.request_id)):
             return
-        state.is_running = not tokens
-        self._end_lookup(state)
+        tracked.is_running = not tokens
+        self._end_lookup(tracked)
         if tokens:
-            state.load_end, state.loaded = state.local_tokens + tokens, []
+            tracked.load_end = tracked.local_tokens + tokens
+            tracked.loaded = []
             blocks = [np.array(table, np.int32) for table in tables()]
             self._commands.append(
-                m.LoadCommand(request.request_id, state.local_tokens, state.load_end, blocks)
+                m.LoadCommand(request.request_id, tracked.local_tokens, tracked.load_end, blocks)
             )
-        elif state.stored is None:
-            self._prefilling[state] = None
+        elif tracked.stored is None:
+            self._prefilling[tracked] = None
 
     def needs_blocks(self) -> bool:
         """Call when vLLM is short of blocks. Returns whether stores are about to unpin any."""
@@ -150,23 +162,27 @@ class ConnectorScheduler:
         next."""
         if self._pinned and (self._is_short or has_preempted):
             self._commands.append(m.HurryStores())
-        commands, self._commands, self._is_short = self._commands, [], False
+        commands = self._commands
+        self._commands = []
+        self._is_short = False
         self._sent += len(commands)
-        for state in list(self._prefilling):
-            self._follow_prefill(state, scheduled.get(state.request.request_id, 0))
+        for tracked in list(self._prefilling):
+            self._follow_prefill(tracked, scheduled.get(tracked.request.request_id, 0))
         return commands
 
     def take_replies(self, replies: Iterable[tuple[int, m.WorkerReply]]) -> None:
         for rank, reply in replies:
             match reply:
                 case m.LookupResult(lookup):
-                    if (state := self._requests.get(lookup.request_id)) and state.lookup == lookup:
-                        state.found[rank] = reply
+                    if (
+                        tracked := self._requests.get(lookup.request_id)
+                    ) and tracked.lookup == lookup:
+                        tracked.found[rank] = reply
                 case m.LoadResult(request_id):
-                    if state := self._requests.get(request_id):
-                        state.loaded.append(reply)
+                    if tracked := self._requests.get(request_id):
+                        tracked.loaded.append(reply)
                         if reply.failed_blocks:
-                            state.failed_until = max(state.failed_until, state.load_end)
+                            tracked.failed_until = max(tracked.failed_until, tracked.load_end)
                 case m.StoreCopied(number):
                     self._copied[number] += 1
                     if self._copied[number] == self._ranks:
@@ -180,51 +196,53 @@ class ConnectorScheduler:
                     self._start_again()
 
     def finish(self, request: Any, tables: Sequence[Sequence[int]]) -> Report | None:
-        if not (state := self._requests.pop(request.request_id, None)):
+        if not (tracked := self._requests.pop(request.request_id, None)):
             return None
-        self._end_lookup(state)
-        self._prefilling.pop(state, None)
+        self._end_lookup(tracked)
+        self._prefilling.pop(tracked, None)
         # Drafts, and steps in flight, count as computed before their tokens are known.
         known = max(request.num_tokens - 1, request.num_prompt_tokens)
-        computed = min(request.num_computed_tokens, known) if state.is_running else 0
+        computed = min(request.num_computed_tokens, known) if tracked.is_running else 0
         if computed:
-            self._store(state, computed, {computed: Rank.END}, tables)
-        reason, now_s = str(request.get_finished_reason()), self._clock()
+            self._store(tracked, computed, {computed: Rank.END}, tables)
+        reason = str(request.get_finished_reason())
+        now_s = self._clock()
         ending = Ending(_STOPS.get(reason, "unknown"), reply_tokens=request.num_output_tokens)
         length = max(computed, request.num_prompt_tokens)
-        self._history.end(state.turn, state.keys, length, ending, now_s)
+        self._history.end(tracked.turn, tracked.keys, length, ending, now_s)
         self._commands.append(m.FinishRequest(request.request_id, length, ending, now_s))
-        if self._tracer and state.report:
+        if self._tracer and tracked.report:
             is_scored = _is_scored(request)
             served = TracedRequest(
-                state.arrived_s,
+                tracked.arrived_s,
                 now_s,
                 request.num_prompt_tokens,
                 computed,
                 ending,
-                state.conversation,
+                tracked.conversation,
                 {},
                 is_scored,
             )
-            self._tracer.ended(state.keys, served)
-        return state.report
+            self._tracer.ended(tracked.keys, served)
+        return tracked.report
 
     def clear(self) -> None:
         """Forgets all state, because the weights have changed, or vLLM says that they may have."""
         self._commands.append(m.ClearTiers())
         self._history.clear()
         self._key_factory.invalidate_all()
-        for state in self._requests.values():
-            state.is_stale, state.found = True, {}
-            self._end_lookup(state)
+        for tracked in self._requests.values():
+            tracked.is_stale = True
+            tracked.found = {}
+            self._end_lookup(tracked)
 
     def note_reset(self) -> None:
         """Call when vLLM has emptied its own cache. Lookups from before that are made again."""
         self._commands.append(m.PrefixCacheReset())
         self._key_factory.check_adapters()
-        for state in self._requests.values():
-            state.found = {}
-            self._end_lookup(state)
+        for tracked in self._requests.values():
+            tracked.found = {}
+            self._end_lookup(tracked)
         self._start_again()
 
     def close(self) -> None:
@@ -233,86 +251,94 @@ class ConnectorScheduler:
 
     def _start_again(self) -> None:
         """Gives new keys to the requests that have neither claimed a hit nor run."""
-        for state in list(self._requests.values()):
-            if not (state.has_claimed or state.is_running or state.report):
-                self.finish(state.request, ())
-                self.add(state.request)
+        for tracked in list(self._requests.values()):
+            if not (tracked.has_claimed or tracked.is_running or tracked.report):
+                self.finish(tracked.request, ())
+                self.add(tracked.request)
 
-    def _position(self, state: _RequestState, limit: int) -> int | None:
+    def _position(self, tracked: _TrackedRequest, limit: int) -> int | None:
         """The resume point that all ranks have, or None while that is still being looked up."""
-        lookup = state.lookup
-        if lookup and state.local_tokens >= lookup.since:
-            if len(state.found) < self._ranks:
+        lookup = tracked.lookup
+        if lookup and tracked.local_tokens >= lookup.since:
+            if len(tracked.found) < self._ranks:
                 return None
-            positions = {found.position for found in state.found.values()}
-            if len(positions) == 1 or min(positions) <= state.local_tokens:
-                return max(min(positions), state.local_tokens)
-            self._send_lookup(state, lookup.since, min(positions))
+            positions = {found.position for found in tracked.found.values()}
+            if len(positions) == 1 or min(positions) <= tracked.local_tokens:
+                return max(min(positions), tracked.local_tokens)
+            self._send_lookup(tracked, lookup.since, min(positions))
         elif lookup:  # vLLM has evicted some of its own meanwhile, and may evict more
-            self._send_lookup(state, 0, limit)
-        elif self._has_room(state, limit - state.local_tokens):
-            self._send_lookup(state, state.local_tokens, limit)
+            self._send_lookup(tracked, 0, limit)
+        elif self._has_room(tracked, limit - tracked.local_tokens):
+            self._send_lookup(tracked, tracked.local_tokens, limit)
         return None
 
-    def _has_room(self, state: _RequestState, tokens: int) -> bool:
+    def _has_room(self, tracked: _TrackedRequest, tokens: int) -> bool:
         """Whether that many tokens may be staged now. Requests take turns in order, or short
         prompts would keep a long one out for ever."""
         if self._most_staged is None:
             return True
-        self._queue[state] = None
+        self._queue[tracked] = None
         staged = sum(
             each.lookup.limit - each.lookup.since for each in self._looking_up if each.lookup
         )
-        if next(iter(self._queue)) is not state or 0 < staged > self._most_staged - tokens:
+        if next(iter(self._queue)) is not tracked or 0 < staged > self._most_staged - tokens:
             return False
-        del self._queue[state]
+        del self._queue[tracked]
         return True
 
-    def _end_lookup(self, state: _RequestState) -> None:
-        state.lookup = None
-        self._looking_up.discard(state)
-        self._queue.pop(state, None)
+    def _end_lookup(self, tracked: _TrackedRequest) -> None:
+        tracked.lookup = None
+        self._looking_up.discard(tracked)
+        self._queue.pop(tracked, None)
 
-    def _send_lookup(self, state: _RequestState, since: int, limit: int) -> None:
-        self._extend(state, limit)
-        state.lookup = m.LookupCommand(state.request.request_id, next(self._numbers), since, limit)
-        state.found = {}
-        self._looking_up.add(state)
-        self._commands.append(state.lookup)
+    def _send_lookup(self, tracked: _TrackedRequest, since: int, limit: int) -> None:
+        self._extend(tracked, limit)
+        tracked.lookup = m.LookupCommand(
+            tracked.request.request_id, next(self._numbers), since, limit
+        )
+        tracked.found = {}
+        self._looking_up.add(tracked)
+        self._commands.append(tracked.lookup)
 
-    def _extend(self, state: _RequestState, length: int) -> None:
-        if ids := state.request.all_token_ids[len(state.keys.ids) : length]:
-            command = m.AppendTokens(state.request.request_id, np.array(ids, np.int32))
-            state.keys.extend(command.ids)
+    def _extend(self, tracked: _TrackedRequest, length: int) -> None:
+        if ids := tracked.request.all_token_ids[len(tracked.keys.ids) : length]:
+            command = m.AppendTokens(tracked.request.request_id, np.array(ids, np.int32))
+            tracked.keys.extend(command.ids)
             self._commands.append(command)
 
-    def _follow_prefill(self, state: _RequestState, tokens: int) -> None:
+    def _follow_prefill(self, tracked: _TrackedRequest, tokens: int) -> None:
         """Reports, stores and times a request's prefill, of which `tokens` are about to run."""
-        request, prompt = state.request, state.request.num_prompt_tokens
-        if tokens and not state.report:
-            state.report, state.started_s = self._report(state), self._clock()
-            self._metrics.add(state.report)
-        if tokens and state.stored is None and request.num_computed_tokens + tokens >= prompt:
+        request = tracked.request
+        prompt = tracked.request.num_prompt_tokens
+        if tokens and not tracked.report:
+            tracked.report = self._report(tracked)
+            tracked.started_s = self._clock()
+            self._metrics.add(tracked.report)
+        if tokens and tracked.stored is None and request.num_computed_tokens + tokens >= prompt:
             wanted = {prompt - 1: Rank.LAST_MESSAGE}
             if fork := request.shared_prefix_boundary:
                 wanted = {fork: Rank.FORK} | wanted
-            self._store(state, prompt, wanted)
-        if state.report and request.num_output_tokens:
-            took_s = self._clock() - state.started_s
-            self._commands.append(m.PrefillTiming(prompt - state.report.cached_tokens, took_s))
-            del self._prefilling[state]
+            self._store(tracked, prompt, wanted)
+        if tracked.report and request.num_output_tokens:
+            took_s = self._clock() - tracked.started_s
+            self._commands.append(m.PrefillTiming(prompt - tracked.report.cached_tokens, took_s))
+            del self._prefilling[tracked]
 
-    def _report(self, state: _RequestState) -> Report:
-        request, found = state.request, list(state.found.values())
-        length, position = request.num_prompt_tokens, request.num_computed_tokens
+    def _report(self, tracked: _TrackedRequest) -> Report:
+        request = tracked.request
+        found = list(tracked.found.values())
+        length = request.num_prompt_tokens
+        position = request.num_computed_tokens
         if _is_scored(request):
             return Report({"device": position}, {"prompt_logprobs": length - position})
-        has_loaded = position == state.load_end and not any(f.failed_blocks for f in state.loaded)
-        loaded = state.loaded if has_loaded else []
+        has_loaded = position == tracked.load_end and not any(
+            f.failed_blocks for f in tracked.loaded
+        )
+        loaded = tracked.loaded if has_loaded else []
         reused = loaded[0].reused if loaded else {}
         return Report(
             reused | {"device": position - sum(reused.values())},
-            self._history.causes(state.keys, length, position, found, state.failed_until),
+            self._history.causes(tracked.keys, length, position, found, tracked.failed_until),
             exact=not position,  # vLLM's arithmetic depends on the batch
             moved_bytes=sum((Counter(each.moved_bytes) for each in loaded), Counter[str]()),
             load_ms=1000 * max((each.took_s for each in loaded), default=0),
@@ -320,26 +346,26 @@ class ConnectorScheduler:
 
     def _store(
         self,
-        state: _RequestState,
+        tracked: _TrackedRequest,
         computed: int,
         wanted: dict[int, Rank],
         own: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        self._extend(state, computed)
-        if state.is_stale:
-            state.stored = computed
+        self._extend(tracked, computed)
+        if tracked.is_stale:
+            tracked.stored = computed
             return
         offers: dict[int, Rank] = {}
-        if self._groups.floor(max(wanted)) > (stored := state.stored or 0):
-            offers, tables = self._blocks.find(state.request, wanted, own)
+        if self._groups.floor(max(wanted)) > (stored := tracked.stored or 0):
+            offers, tables = self._blocks.find(tracked.request, wanted, own)
             if max(offers, default=0) > stored:
                 command = m.StoreCommand(
-                    state.request.request_id, next(self._numbers), offers, tables
+                    tracked.request.request_id, next(self._numbers), offers, tables
                 )
                 self._pinned[command.number] = self._blocks.pin(tables)
                 self._commands.append(command)
-        state.stored = max([stored, *offers])
-        self._history.add(state.turn, state.keys, computed, offers)
+        tracked.stored = max([stored, *offers])
+        self._history.add(tracked.turn, tracked.keys, computed, offers)
 
 
 def _is_scored(request: Any) -> bool:

@@ -33,21 +33,26 @@ class WeightsWatcher:
     def __init__(self, model: torch.nn.Module | None, moves_experts: bool = False):
         """`moves_experts` says that vLLM's expert load balancer is on. It moves expert weights
         without changing the model's output, so those tensors are not watched."""
-        self._model, self._moves_experts = model, moves_experts
-        self._has_loaded = self._is_after_reset = False
+        self._model = model
+        self._moves_experts = moves_experts
+        self._has_loaded = False
+        self._is_after_reset = False
         self._awaits_reset = False  # vLLM's own cache may still hold state of the old weights
         if model is not None and hasattr(model, "load_weights"):
             model.load_weights = self._noting(model.load_weights)  # type: ignore[arg-type, assignment]
         self._locate()
-        self._sample, self._sums = self._read_sample(), self._read_sums()
+        self._sample = self._read_sample()
+        self._sums = self._read_sums()
 
     def note_reset(self) -> None:
         self._is_after_reset = True
 
     def have_changed(self) -> bool:
         """Whether the weights have changed since the last call."""
-        is_after_reset, self._is_after_reset = self._is_after_reset, False
-        has_loaded, self._has_loaded = self._has_loaded, False
+        is_after_reset = self._is_after_reset
+        self._is_after_reset = False
+        has_loaded = self._has_loaded
+        self._has_loaded = False
         if has_loaded or is_after_reset or self._read_addresses() != self._addresses:
             self._locate()
         sample = self._read_sample()
@@ -56,7 +61,9 @@ class WeightsWatcher:
         sums = self._read_sums()
         is_doubtful = is_after_reset and (self._awaits_reset or not sums)
         has_changed = has_loaded or is_doubtful or (sample, sums) != (self._sample, self._sums)
-        self._sample, self._sums, self._awaits_reset = sample, sums, not is_after_reset
+        self._sample = sample
+        self._sums = sums
+        self._awaits_reset = not is_after_reset
         return has_changed
 
     def _noting(self, load_weights: Callable[..., Any]) -> Callable[..., Any]:

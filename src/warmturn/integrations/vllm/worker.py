@@ -68,19 +68,24 @@ class ConnectorWorker:
         on_device: Callable[[], AbstractContextManager[object]],
     ):
         """`on_device` is entered to read the weights, after all that vLLM has launched."""
-        self._weights, self._on_device = weights, on_device
-        self._is_outdated = False  # its keys are those of weights that have changed
-        self._groups, self._mailbox, self._folder = groups, context.mailbox, folder
+        self._weights = weights
+        self._on_device = on_device
+        self._is_outdated = False  # Its keys belong to weights that have changed.
+        self._groups = groups
+        self._mailbox = context.mailbox
+        self._folder = folder
         self._pins = _StorePins()
         tiers = open_tiers(options, folder, codec, context)
         self.offload = OffloadManager(tiers, self._pins, codec, context)
-        for tier in self.offload.tiers:  # a thread of vLLM's that is held up holds up its others
+        for tier in tiers:  # To delay one of vLLM's threads is to delay them all.
             tier.writer.give_way()
         self._copier = context.make_workers("copier", 1) if verifies_first else None
         self._requests: dict[str, _WorkerRequest] = {}
         self._busy: dict[RequestLoader, None] = {}
         self._replies: SimpleQueue[m.WorkerReply] = SimpleQueue()
-        self._commands_taken, self._is_hurried, self._is_closing = 0, False, False
+        self._commands_taken = 0
+        self._is_hurried = False
+        self._is_closing = False
         self._status: m.WorkerStatus | None = None
         self._fault: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="warmturn tiers", daemon=True)
@@ -124,9 +129,8 @@ class ConnectorWorker:
             del self._pins.pages[number]
             self._replies.put(m.StoreCopied(number))
         tiers = self.offload.status()
-        if (
-            status := m.WorkerStatus(self._commands_taken, self.offload.pending_writes, tiers)
-        ) != self._status:
+        status = m.WorkerStatus(self._commands_taken, self.offload.pending_writes, tiers)
+        if status != self._status:
             self._status = status
             self._replies.put(status)
 
@@ -178,7 +182,8 @@ class ConnectorWorker:
             case m.FinishRequest():
                 request = self._requests.pop(command.request_id)
                 request.loader.cancel()
-                ids, salt = request.keys.ids[: command.computed], request.keys.salt
+                ids = request.keys.ids[: command.computed]
+                salt = request.keys.salt
                 for index, turn in request.turns.items():
                     index.cache.end(turn, ids, salt, command.ending, command.at_s)
             case m.PrefillTiming(tokens, took_s):
@@ -210,8 +215,9 @@ class ConnectorWorker:
         return loader
 
     def _store(self, request: _WorkerRequest, command: m.StoreCommand) -> None:
-        keys, end = request.keys, max(command.offers)
-        request.loader.cancel()  # what it has staged, if vLLM has done without
+        keys = request.keys
+        end = max(command.offers)
+        request.loader.cancel()  # This frees anything staged that vLLM did not load.
         for tier in self.offload.local_tiers:
             tier.index.add_checkpoints(request.turns[tier.index], keys, command.offers)
             tier.check_fit(end)
@@ -219,6 +225,7 @@ class ConnectorWorker:
         for position in command.offers:
             addresses |= dict.fromkeys(self._groups.checkpoint(keys, position))
         page_of: Callable[[RecordAddress], Ints] = partial(self._groups.page, command.tables)
-        self._pins.store, self._pins.pages[command.number] = command.number, 0
+        self._pins.store = command.number
+        self._pins.pages[command.number] = 0
         # What a remote tier turns out to have lost goes with the conversation's next store.
         self.offload.store(keys, list(addresses), page_of, if_gone=lambda: None)

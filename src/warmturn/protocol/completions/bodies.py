@@ -92,7 +92,8 @@ class ConversationBody(TemplatedBody):
     def dialogue(self) -> Dialogue:
         if self.messages is None:
             raise RequestError("messages: Field required", param="messages")
-        continues, opens = bool(self.continue_final_message), self.add_generation_prompt
+        continues = bool(self.continue_final_message)
+        opens = self.add_generation_prompt
         return Dialogue(
             tuple(message.read(index) for index, message in enumerate(self.messages)),
             read_tools(self.tools),
@@ -137,7 +138,8 @@ class ChatBody(ChoicesBody, ConversationBody):
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
         top = (self.top_logprobs or 0) if self.logprobs else None
-        sampling, dialogue = self._sampling(max_tokens=limit, logprobs=top), self.dialogue()
+        sampling = self._sampling(max_tokens=limit, logprobs=top)
+        dialogue = self.dialogue()
         schema = read_schema(self.response_format, "response_format")
         form = openai_form(dialogue.tools, self.tool_choice, self.parallel_tool_calls, schema)
         form = replace(form, reads_reasoning=self.separate_reasoning is not False)
@@ -164,7 +166,8 @@ class CompletionBody(ChoicesBody):
         self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
     ) -> list[Request]:
         prompts = self.prompts
-        sampling, scored = self._sampling(), bool(self.echo) and self.logprobs is not None
+        sampling = self._sampling()
+        scored = bool(self.echo) and self.logprobs is not None
         if len(prompts) * sampling.n > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", param="prompt")
         ids = (

@@ -22,7 +22,8 @@ class ChoicesReply(Reply[ChoicesBody]):
 
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
-        self._n, self._tokenizer = self._requests[0].sampling.n, self._served.tokenizer
+        self._n = self._requests[0].sampling.n
+        self._tokenizer = self._served.tokenizer
         self._head = {
             "id": self.id,
             "created": self._created,
@@ -110,7 +111,9 @@ class ChoicesReply(Reply[ChoicesBody]):
 class ChatReply(ChoicesReply):
     """Writes the response of `/v1/chat/completions`."""
 
-    ID_PREFIX, OBJECT, EVENT_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    ID_PREFIX = "chatcmpl-"
+    OBJECT = "chat.completion"
+    EVENT_OBJECT = "chat.completion.chunk"
 
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
@@ -153,10 +156,12 @@ class ChatReply(ChoicesReply):
         return {"id": call.id, "type": "function", "function": function}
 
     def _call_delta(self, output: Output, delta: CallDelta) -> Json:
-        kind, more = "function", {"arguments": delta.arguments}
+        kind = "function"
+        more = {"arguments": delta.arguments}
         if self._tool(delta.name).kind == "custom":
             text = self._custom_inputs[delta.id].more(delta.arguments, output.completed_by(delta))
-            kind, more = "custom", {"input": text}
+            kind = "custom"
+            more = {"input": text}
         if not delta.is_first:
             return {"index": delta.index, kind: more}
         named = {"name": delta.name} | more
@@ -171,17 +176,21 @@ class _Offsets:
     """Counts the characters in a choice's tokens."""
 
     def __init__(self) -> None:
-        self._decoder, self._count = codecs.getincrementaldecoder("utf-8")("replace"), 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._count = 0
 
     def advance(self, data: bytes) -> int:
-        before, self._count = self._count, self._count + len(self._decoder.decode(data))
+        before = self._count
+        self._count = self._count + len(self._decoder.decode(data))
         return before
 
 
 class CompletionReply(ChoicesReply):
     """Writes the response of `/v1/completions`."""
 
-    ID_PREFIX, OBJECT, EVENT_OBJECT = "cmpl-", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl-"
+    OBJECT = "text_completion"
+    EVENT_OBJECT = "text_completion"
 
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
@@ -204,7 +213,8 @@ class CompletionReply(ChoicesReply):
                 )
                 tokens[:0] = zip(prompt, [None, *output.prompt_scores], strict=False)
         if sampling.logprobs is not None:
-            offsets, skip = self._offsets[output.index], sampling.skip_special_tokens
+            offsets = self._offsets[output.index]
+            skip = sampling.skip_special_tokens
             content["logprobs"] = {
                 "tokens": [self._spell(token_id) for token_id, _ in tokens],
                 "token_logprobs": [s and s.logprob for _, s in tokens],

@@ -118,7 +118,8 @@ class MessagesBody(GenerationBody, TemplatedBody):
     def requests(
         self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
     ) -> list[Request]:
-        dialogue, choice = self.dialogue(), self.tool_choice or _AnthropicToolChoice()
+        dialogue = self.dialogue()
+        choice = self.tool_choice or _AnthropicToolChoice()
         config = self.output_config or _OutputConfig()
         refuse_unsupported(config.model_extra, {"task_budget": ()}, "output_config.")
         given = config.format or self.output_format
@@ -138,7 +139,8 @@ class MessagesBody(GenerationBody, TemplatedBody):
         if self.thread and self.thread.type != "create":
             text = "thread: no conversation is held here, so send the whole history"
             raise RequestError(text, code=THREAD_UNSUPPORTED, param="thread")
-        tools, system = read_tools(self.tools), message("system", self.system, "system")
+        tools = read_tools(self.tools)
+        system = message("system", self.system, "system")
         messages = [system] if system.content else []
         first = len(messages)
         for index, each in self._shown():

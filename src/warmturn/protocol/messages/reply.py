@@ -29,8 +29,10 @@ class MessagesReply(Reply[MessagesBody]):
 
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
-        self._so_far, self._started = Output(0), False
-        self._blocks, self._open = 0, ""  # how many have begun, and the type of one not yet ended
+        self._so_far = Output(0)
+        self._started = False
+        self._blocks = 0  # How many have begun.
+        self._open = ""  # The type of the block that has not yet ended.
 
     def whole(self, outputs: list[Output]) -> Json:
         (output,) = outputs
@@ -106,7 +108,8 @@ class MessagesReply(Reply[MessagesBody]):
 
     def _begin(self, block: Json) -> Iterator[Json]:
         yield from self._end()
-        self._blocks, self._open = self._blocks + 1, block["type"]
+        self._blocks = self._blocks + 1
+        self._open = block["type"]
         yield {"type": "content_block_start", "index": self._blocks - 1, "content_block": block}
 
     def _delta(self, delta: Json) -> Json:

@@ -66,7 +66,8 @@ class ResponsesBody(GenerationBody, TemplatedBody):
         limits.check(len(earlier) + len(items), limits.STORED_ITEMS, "items in all", "input")
         items = [self._resolved(item, store) for item in items]
         past = extend(ItemHistory(), [Item.of(each.decode()) for each in earlier])
-        self._store, self._past = store, extend(past, items)
+        self._store = store
+        self._past = extend(past, items)
         if self.store is not False:
             self._inputs = earlier + [Encoded.of(i.model_dump(exclude_unset=True)) for i in items]
         if not self._past.messages:
@@ -98,7 +99,8 @@ class ResponsesBody(GenerationBody, TemplatedBody):
     def requests(
         self, tokenizer: Tokenizer, template: ChatTemplate, context: int = sys.maxsize
     ) -> list[Request]:
-        dialogue, text = self.dialogue(), self.text or _TextConfig()
+        dialogue = self.dialogue()
+        text = self.text or _TextConfig()
         refuse_unsupported(text.model_extra, {"verbosity": ("medium",)}, "text.")
         if _LOGPROBS in (self.include or ()):
             raise unsupported_error("include", f"of {_LOGPROBS}")

@@ -43,7 +43,8 @@ class Item(JsonObject):
 
 
 def extend(past: ItemHistory, items: Sequence[Item]) -> ItemHistory:
-    messages, tools = list(past.messages), list(past.tools)
+    messages = list(past.messages)
+    tools = list(past.tools)
     first = messages[-1].origin + 1 if messages else 0
     for index, item in enumerate(items):
         brought = read_tools(item.tools)
@@ -91,5 +92,6 @@ def _continues(reply: Message, more: Message) -> bool:
 
 
 def _joined(reply: Message, more: Message) -> Message:
-    content, reasoning = reply.content + more.content, reply.reasoning + more.reasoning
+    content = reply.content + more.content
+    reasoning = reply.reasoning + more.reasoning
     return replace(reply, content=content, reasoning=reasoning, calls=reply.calls + more.calls)

@@ -33,7 +33,8 @@ class ResponsesReply(Reply[ResponsesBody]):
 
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
-        self._numbers, self._so_far = count(), Output(0)
+        self._numbers = count()
+        self._so_far = Output(0)
         self._items: list[Json] = []  # that are done
         self._open: Json | None = None  # the item whose text or arguments are coming
         self._text = ""
@@ -91,7 +92,8 @@ class ResponsesReply(Reply[ResponsesBody]):
         if not self._open or self._open["type"] != kind:
             yield from self._close("completed")
             own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-            self._open, self._text = _item(kind, "msg" if kind == "message" else "rs") | own, ""
+            self._open = _item(kind, "msg" if kind == "message" else "rs") | own
+            self._text = ""
             yield self._item_event("added", self._open | {"content": []})
             yield self._part_event("content_part.added", part=_part(kind, ""))
         if text:
@@ -113,7 +115,9 @@ class ResponsesReply(Reply[ResponsesBody]):
             if delta.is_first:
                 yield from self._begin_call(delta)
             assert self._open
-            kind, text, call = self._open["type"], delta.arguments, output.completed_by(delta)
+            kind = self._open["type"]
+            text = delta.arguments
+            call = output.completed_by(delta)
             if kind == "custom_tool_call":
                 text = self._custom_input.more(text, call)
             if text and kind in _ARGUMENTS:
@@ -124,7 +128,8 @@ class ResponsesReply(Reply[ResponsesBody]):
 
     def _begin_call(self, delta: CallDelta) -> Iterator[Json]:
         yield from self._close("completed")
-        tool, named = self._tool(delta.name), {"name": delta.name}
+        tool = self._tool(delta.name)
+        named = {"name": delta.name}
         if tool.namespace:
             named = {"name": tool.name[len(tool.namespace) + 1 :], "namespace": tool.namespace}
         if tool.kind == "search":
@@ -133,7 +138,8 @@ class ResponsesReply(Reply[ResponsesBody]):
             item = _item("custom_tool_call", "ctc") | named | {"input": ""}
         else:
             item = _item("function_call", "fc") | named | {"arguments": ""}
-        self._open, self._text = item | {"call_id": delta.id}, ""
+        self._open = item | {"call_id": delta.id}
+        self._text = ""
         self._custom_input = CustomInput()
         yield self._item_event("added", self._open)
 
@@ -151,7 +157,8 @@ class ResponsesReply(Reply[ResponsesBody]):
 
     def _call_event(self, stage: str, **fields: Any) -> Json:
         assert self._open
-        kind, place = self._open["type"], {"output_index": len(self._items)}
+        kind = self._open["type"]
+        place = {"output_index": len(self._items)}
         name = f"{kind}_{_ARGUMENTS[kind]}.{stage}"
         return self._event(name, item_id=self._open["id"], **place, **fields)
 

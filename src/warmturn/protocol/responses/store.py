@@ -30,7 +30,8 @@ class Encoded(NamedTuple):
 
     @classmethod
     def of(cls, value: Json) -> Self:
-        given, text = value.get("id"), json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        given = value.get("id")
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
         return cls(given if isinstance(given, str) else None, text.encode(errors="surrogatepass"))
 
     def decode(self) -> Json:
@@ -85,7 +86,8 @@ class ResponseStore:
     def put(self, salt: Salt, response: Json, inputs: Sequence[Encoded]) -> None:
         """Stores a response. `inputs` are all the items before its output, earlier responses'
         too."""
-        key, items = (salt, str(response["id"])), [*inputs, *map(Encoded.of, response["output"])]
+        key = (salt, str(response["id"]))
+        items = [*inputs, *map(Encoded.of, response["output"])]
         rest = Encoded.of({k: v for k, v in response.items() if k not in _REPEATED})
         repeated = [Encoded.of({k: response[k]}) for k in _REPEATED if k in response]
         with self._lock:
@@ -141,7 +143,8 @@ class ResponseStore:
         return tenant.responses[key]
 
     def _remove(self, key: tuple[Salt, str]) -> None:
-        salt, tenant = key[0], self._recent.pop(key)
+        salt = key[0]
+        tenant = self._recent.pop(key)
         stored = tenant.responses.pop(key)
         for node in (*stored.repeated, stored.last_item):
             self._release(tenant, salt, node)
@@ -153,9 +156,11 @@ class ResponseStore:
         """Adds what the tree lacks of this path, and returns its end."""
         node = None
         for value in values:
-            parent, node = node, self._nodes.get((salt, node, value.data))
+            parent = node
+            node = self._nodes.get((salt, node, value.data))
             if not node:
-                node = self._nodes[salt, parent, value.data] = _ItemNode(parent, value)
+                node = _ItemNode(parent, value)
+                self._nodes[salt, parent, value.data] = node
                 self._charge(tenant, _size_bytes(salt, value))
                 if parent:
                     parent.references += 1

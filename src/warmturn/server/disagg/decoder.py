@@ -94,7 +94,8 @@ class DecodeRole:
         offers = dict(request.prompt.boundaries)
         order = PrefillRequest(self._fingerprints[0], ids.tolist(), salt, offers, match.held)
         if draft:
-            order.draft_fingerprint, order.draft_held = self._fingerprints[1], draft[0].held
+            order.draft_fingerprint = self._fingerprints[1]
+            order.draft_held = draft[0].held
         async with AsyncExitStack() as stack:
             try:
                 answer = await self._request_prefill(url, order, stack)

@@ -6,7 +6,8 @@ from msgspec import Meta, Struct
 
 from warmturn.cache.checkpoint import Rank
 
-PREFILL_HEADER, KEY_HEADER = "x-warmturn-prefill", "x-warmturn-key"
+PREFILL_HEADER = "x-warmturn-prefill"
+KEY_HEADER = "x-warmturn-key"
 TICK_S = 1.0  # A worker sends an empty line this often while it prefills.
 TIMEOUT_S = 5.0  # A decoder gives up after a silence of this length.
 PREFIXES = ("", "draft ")  # For the names of the model's records, and of its drafter's.

@@ -29,7 +29,7 @@ from warmturn.server.disagg.messages import (
     PushRequest,
 )
 from warmturn.server.output_stream import OutputStream
-from warmturn.server.request_body import parse_in_pool, read_body
+from warmturn.server.request_body import parse_in_pool, read_body, wait_for_disconnect
 
 T = TypeVar("T")
 
@@ -56,9 +56,11 @@ class PrefillRole:
     """Prefills prompts for decoders, and holds their records until they have been pushed."""
 
     def __init__(self, engine: EngineLoop, access: Access):
-        loaded, self._access = engine.loaded, access
+        loaded = engine.loaded
+        self._access = access
         assert loaded.transfers
-        self._engine, self._transfers = engine, loaded.transfers
+        self._engine = engine
+        self._transfers = loaded.transfers
         self._limits = loaded.limits
         self._offloads = [each.offload for each in loaded.all_parts]  # The model's comes first.
         self._fingerprint = self._offloads[0].codec.fingerprint.hex()
@@ -74,10 +76,8 @@ class PrefillRole:
             if order.fingerprint != self._fingerprint:
                 raise RequestError("the prefill worker has other weights, or another KV dtype")
             offers = {at: r for at, r in order.boundaries.items() if 0 < at <= len(order.prompt)}
-            prompt, sampling = (
-                internal.Prompt(order.prompt, offers),
-                internal.Sampling(max_tokens=0),
-            )
+            prompt = internal.Prompt(order.prompt, offers)
+            sampling = internal.Sampling(max_tokens=0)
             accepted = self._limits.accept(internal.Request(prompt, sampling, order.salt))
             return _HandoverResponse(lambda receive: self._serve(order, accepted, receive))
 
@@ -106,8 +106,10 @@ class PrefillRole:
     async def _serve(
         self, order: PrefillRequest, accepted: AcceptedRequest, receive: Receive
     ) -> AsyncIterator[bytes]:
-        engine, limits = self._engine, self._limits
-        keys, gone = TokenKeys(accepted.prompt, order.salt), asyncio.create_task(_hang_up(receive))
+        engine = self._engine
+        limits = self._limits
+        keys = TokenKeys(accepted.prompt, order.salt)
+        gone = asyncio.create_task(wait_for_disconnect(receive))
         shares = await asyncio.to_thread(lambda: list(self._shares(order, keys)))
 
         async def until(task: asyncio.Future[T]) -> AsyncIterator[bytes]:
@@ -135,7 +137,8 @@ class PrefillRole:
                 method(peer, names)
 
         engine.call(lambda _: tell_each(PeerTier.want))
-        staging, records = asyncio.create_task(stage()), None
+        staging = asyncio.create_task(stage())
+        records = None
         try:
             async for tick in until(staging):
                 yield tick
@@ -157,7 +160,8 @@ class PrefillRole:
         asked = (order.fingerprint, order.held), (order.draft_fingerprint, order.draft_held)
         sides = zip(PREFIXES, self._offloads, asked, strict=False)
         for prefix, offload, (fingerprint, held) in sides:
-            codec, peer = offload.codec, offload.peer
+            codec = offload.codec
+            peer = offload.peer
             if peer and fingerprint == codec.fingerprint.hex():
                 yield prefix, peer, lacking(codec.geometry.layout, keys, held, len(keys.ids))
 
@@ -175,12 +179,6 @@ def _is_here(peer: str) -> bool:
 
 def _needs_key() -> RequestError:
     return RequestError("a hand-over between machines needs --admin-key", code="invalid_api_key")
-
-
-async def _hang_up(receive: Receive) -> dict[str, str]:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    return {"type": "http.disconnect"}
 
 
 async def _read(request: Request, kind: type[T]) -> T:
