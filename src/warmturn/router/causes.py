@@ -39,7 +39,7 @@ class CauseTracker:
     def __init__(self, most_keys: int):
         self._most_keys = most_keys
         self._sent: OrderedDict[bytes, _SeenPage] = OrderedDict()  # by the digest of a page
-        self._counts: set[int] = set()  # of cached tokens, with the same divisors as all so far
+        self._counts: set[int] = set()  # Counts of cached tokens, whose GCD is that of all so far.
         self._labels: set[str] = set()
 
     def report(

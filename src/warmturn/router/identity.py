@@ -12,15 +12,15 @@ class ReplicaIdentity:
     and agrees with any value."""
 
     software: str | None = None  # such as warmturn, vllm or sglang
-    names: frozenset[str] = frozenset()  # that it answers to
+    names: frozenset[str] = frozenset()  # The model names that it answers to.
     root: str | None = None  # where vLLM and SGLang loaded the model from
-    # Only warmturn tells of the rest.
-    epoch: str | None = None  # which is new at each start
-    model_digest: str | None = None  # of its weights, tokenizer and chat template
-    fingerprint: str | None = None  # in its records: of its weights, quantisation and KV dtype
+    # Only warmturn reports the rest.
+    epoch: str | None = None  # It is new at each start.
+    model_digest: str | None = None  # It covers the weights, tokenizer and chat template.
+    fingerprint: str | None = None  # It covers the weights, quantisation and KV dtype.
     numerics_id: str | None = None
     reuse_inexact: bool = False
-    handover_key: str | None = field(default=None, repr=False)  # that lets a router name a worker
+    handover_key: str | None = field(default=None, repr=False)  # Needed to name a prefill worker.
 
     @classmethod
     def of_warmturn(cls, body: Json, operator_key: str | None) -> Self:

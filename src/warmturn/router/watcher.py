@@ -82,7 +82,7 @@ class ReplicaWatcher:
         while True:
             await asyncio.sleep(CHECK_S)
             await self._check()
-            if self._replica.source != "events":  # which would show a restart
+            if self._replica.source != "events":  # Its events would show a restart.
                 await self._check_model()
 
     async def _check_model(self) -> None:

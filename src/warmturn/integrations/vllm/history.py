@@ -17,7 +17,7 @@ from warmturn.integrations.vllm.groups import CacheGroups
 from warmturn.integrations.vllm.messages import LookupResult
 
 _REMEMBERED_TOKENS = 1 << 24
-_CHECKPOINT_TOKENS = 64  # that one is taken to weigh
+_CHECKPOINT_TOKENS = 64  # A checkpoint takes the room of so many tokens.
 _REMEMBERED_TURNS = 1 << 14
 
 

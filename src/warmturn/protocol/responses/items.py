@@ -18,7 +18,7 @@ class ItemHistory:
     """The messages and tools in a list of items. As at OpenAI, `instructions` are not included."""
 
     messages: tuple[Message, ...] = ()
-    tools: tuple[Tool, ...] = ()  # that items brought
+    tools: tuple[Tool, ...] = ()  # Those that items have added.
 
 
 class Item(JsonObject):

@@ -35,7 +35,7 @@ class ResponsesReply(Reply[ResponsesBody]):
         super().__init__(*arguments)
         self._numbers = count()
         self._so_far = Output(0)
-        self._items: list[Json] = []  # that are done
+        self._items: list[Json] = []  # Those that are done.
         self._open: Json | None = None  # the item whose text or arguments are coming
         self._text = ""
         self._custom_input = CustomInput()
