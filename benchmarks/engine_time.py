@@ -30,6 +30,8 @@ class Timed:
         options = EngineOptions(device="cpu", **options)
         self.loaded = load(str(folder), options)
         self.engine, self.python_s = self.loaded.make_engine(), 0.0
+        # The system supplies the pool's memory on first use, which a running server has behind it.
+        self.loaded.parts.offload.codec.memory.tensor.zero_()
         library = self.loaded.parts.kernels._c
         self._library, self._run_step = library, library.run_step
 

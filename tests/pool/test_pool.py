@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from warmturn.cache.held_state import Resume
+from warmturn.cache.held_state import ResumeState
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.pool.blocks import StaleHandleError
 from warmturn.pool.pages import Geometry, PagePool
@@ -23,7 +23,7 @@ def pool(copies):
 
 
 def cached_span(pool, length):
-    state = pool.open(Resume(), length)
+    state = pool.open(ResumeState(), length)
     pool.grow(state, length, length)
     state.position = length
     span = pool.keep(state, StateClass.FULL, 0, length)
@@ -34,7 +34,7 @@ def cached_span(pool, length):
 @pytest.mark.parametrize(("length", "copied"), [(40, 1), (64, 0)])
 def test_only_a_shared_partial_page_is_copied(length, copied, pool, copies):
     span = cached_span(pool, length)
-    state = pool.open(Resume(length, [span]), 100)
+    state = pool.open(ResumeState(length, [span]), 100)
     pool.grow(state, length + 1, length + 1)
     own = state.tables[StateClass.FULL].rows
     assert len(copies) == copied
@@ -47,7 +47,7 @@ def test_spent_handle_raises(pool):
     with pytest.raises(StaleHandleError):
         pool.drop(span)
     with pytest.raises(StaleHandleError):
-        pool.open(Resume(40, [span]), 100)
+        pool.open(ResumeState(40, [span]), 100)
 
 
 def test_handle_to_a_page_that_was_freed_and_reused_raises(pool):
@@ -55,4 +55,4 @@ def test_handle_to_a_page_that_was_freed_and_reused_raises(pool):
     pool.blocks.release(span.table)
     assert (cached_span(pool, 40).table == span.table).all()
     with pytest.raises(StaleHandleError):
-        pool.open(Resume(40, [span]), 100)
+        pool.open(ResumeState(40, [span]), 100)

@@ -159,7 +159,7 @@ class Simulation:
         self._remove(sequence, Ending("stop"))
         due_s = self.now_s + LEAD_S + self.random.uniform(0.05, 1)
         sequence.turn.due_s = due_s, due_s + 5
-        self.prefetcher.watch(sequence, sequence, self.now_s)
+        self.prefetcher.watch(sequence, sequence, sequence.tokens, self.now_s)
         report = sequence.report
         assert report.cached_tokens + sum(report.computed.values()) == sequence.prompt_length
         assert min(report.computed.values()) >= 0

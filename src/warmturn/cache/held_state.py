@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from warmturn.cache.checkpoint import Checkpoint, Rank
@@ -29,7 +29,9 @@ class ResumeState:
     """All the state that a request needs to go on from `position`. Spans are in order."""
 
     position: int = 0
-    spans: list[Span] = field(default_factory=list)
+    full: list[Span] = field(default_factory=list)
+    window: list[Span] = field(default_factory=list)
+    recurrent: Span | None = None
 
 
 class HeldState:
@@ -74,25 +76,20 @@ class HeldState:
         return 0, end
 
     def resume(self, path: list[Node]) -> ResumeState:
-        """The state at the end of `path`, which `reach` has found to be whole."""
-        position, states = path[-1].end, [self.nodes[node] for node in path]
-        spans, tail_start = [state.full for state in states], self.layout.tail_start(position)
-        spans += [h.window for h in states if h.window and h.window.end > tail_start]
-        if checkpoint := states[-1].checkpoint:
+        """The state at the end of `path`, which `reach` has found to be whole. This is a use."""
+        if checkpoint := self.nodes[path[-1]].checkpoint:
             checkpoint.resumes += 1
             self._renew(checkpoint, checkpoint.rank)
-            spans += [checkpoint.recurrent] if checkpoint.recurrent else []
-        return ResumeState(position, spans)
+        return replace(self.checkpoint_state(path[-1]), full=self.full_spans(path))
 
-    def full_kv(self, path: list[Node]) -> ResumeState:
-        return ResumeState(path[-1].end if path else 0, [self.nodes[node].full for node in path])
+    def full_spans(self, path: list[Node]) -> list[Span]:
+        return [state.full for state in map(self.nodes.get, path) if state]
 
     def checkpoint_state(self, node: Node) -> ResumeState:
-        """All but the full KV. Unlike resuming, this does not count as a use."""
+        """All but the full KV at the end of a node. Unlike `resume`, this is not a use."""
         checkpoint = self.nodes[node].checkpoint
-        spans = [self.nodes[each].window for each in self.tail(node)][::-1]
-        spans.append(checkpoint.recurrent if checkpoint else None)
-        return ResumeState(node.end, [span for span in spans if span])
+        window = [span for each in self.tail(node) if (span := self.nodes[each].window)]
+        return ResumeState(node.end, [], window[::-1], checkpoint.recurrent if checkpoint else None)
 
     def keep_full(self, node: Node, source: object) -> None:
         if state := self.nodes.get(node):

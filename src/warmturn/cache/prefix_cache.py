@@ -5,6 +5,7 @@ counter in the planner. Positions count ids, which are tokens in the server.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -169,9 +170,10 @@ class PrefixCache:
     def release(self, lease: Lease) -> None:
         """Unlocks the lease's path. Its state stays cached until it is evicted."""
         path = path_to(lease.node)
-        self._pin([*reversed(path), lease.root], -1)
-        for node in path:
-            self.tree.fuse(node)
+        self._pin([lease.root, *path], -1)
+        for node, above in zip(path[1:], map(self.state.nodes.get, path), strict=False):
+            if not (above and above.checkpoint):
+                self.tree.fuse(node)
         add_shortcuts([node for node in path if node.parent])
         self.tree.prune()
 
@@ -239,15 +241,21 @@ class PrefixCache:
             self.forecast.fall_back(passed, match.known)
         return Lease(path[-1] if path else root, root, turn), path
 
-    def _pin(self, nodes: list[Node], change: int) -> None:
-        for node in nodes:
+    def _pin(self, path: list[Node], change: int) -> None:
+        """Adds `change`, which is 1 or -1, to the pins of consecutive nodes, from the top down."""
+        for node in path:
             node.pins += change
-            if node.pins == (change > 0):  # Its first pin came, or its last one went.
-                self.pinned_ids += change * (node.end - node.start)
-                state = self.state.nodes.get(node)
-                if not (state and state.children):  # An inner node cannot be evicted anyway.
-                    self.tree.review(node)
-                    self.state.review(node)
+        # No node has more pins than its parent, so those that were or are now unpinned come last.
+        changed = path[bisect_left(path, True, key=lambda node: node.pins <= (change > 0)) :]
+        if not changed:
+            return
+        self.pinned_ids += change * (changed[-1].end - changed[0].start)
+        # A pin means nothing to a node that has cached children, since it cannot be evicted anyway.
+        states = self.state.nodes
+        ends = takewhile(lambda node: not (node in states and states[node].children), changed[::-1])
+        for node in dict.fromkeys([*ends, changed[0]]):
+            self.tree.review(node)
+            self.state.review(node)
 
     def _advance(self, lease: Lease, ids: Ids, end: int, source: object, window_start: int) -> None:
         """Moves the lease to `end`, and caches the KV on the way."""

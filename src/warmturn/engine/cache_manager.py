@@ -39,6 +39,9 @@ from warmturn.offload.tier_index import StoredTurn
 from warmturn.pool.pages import PagePool, RequestState
 from warmturn.workload.tracing import TracedRequest, Tracer
 
+# Decoding commits this often, so that routers hear of its pages. It need not be more often, because
+# the scheduler commits every running sequence before it matches another.
+_DECODE_COMMIT_TOKENS = 4 * PAGE_TOKENS
 _FEW_PAGES = 8  # To hash this many takes less time than to find their keys in the tree.
 
 
@@ -214,9 +217,12 @@ class CacheManager:
             self.pool.end_replay(own.state)
             own.replay_tokens = 0
             own.new_checkpoints[computed] = Rank.LAST_MESSAGE
-        # In decoding it is enough to commit when a page fills, or a window's page is left behind.
-        behind = self.layout.tail_start(computed) if self.layout.window else computed
-        if count > 1 or own.new_checkpoints or behind % PAGE_TOKENS == 0 < behind:
+        if self.layout.window:  # It may have left a page of its window behind.
+            tail_start = self.layout.tail_start(computed)
+            is_due = tail_start > 0 and tail_start % PAGE_TOKENS == 0
+        else:
+            is_due = computed % _DECODE_COMMIT_TOKENS == 0
+        if count > 1 or own.new_checkpoints or is_due:
             self.commit(sequence)
 
     def commit(self, sequence: Sequence) -> None:
@@ -321,8 +327,8 @@ class CacheManager:
         """Takes the keys of the cached prefix from the tree, so that it is not hashed again."""
         pages = match.held // KEY_TOKENS
         if pages > sequence.keys.known_pages + _FEW_PAGES:
-            states = filter(None, map(self.prefix_cache.state.nodes.get, path_to(match.last)))
-            sequence.keys.adopt(self._store.addresses([each.full for each in states])[:pages])
+            spans = self.prefix_cache.state.full_spans(path_to(match.last))
+            sequence.keys.adopt(self._store.addresses(spans)[:pages])
 
     def _report(self, sequence: Sequence, plan: ResumePlan) -> Report:
         report = plan.report(sequence.length, sequence.load.failed_until)
@@ -340,7 +346,7 @@ class CacheManager:
             lease, cached = cache.acquire(plan.match, salt, turn)
         elif self._is_caching:
             lease = cache.acquire_full_kv(plan.match, plan.device_kv_end, salt, turn)
-            cached = cache.state.full_kv(path_to(lease.node))
+            cached = ResumeState(lease.position, cache.state.full_spans(path_to(lease.node)))
         state = self.pool.open(cached, sequence.max_length)
         state.keys = sequence.keys
         if plan.replay_tokens:

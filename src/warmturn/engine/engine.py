@@ -389,7 +389,7 @@ class Engine:
             turn = LastTurn.of(request, first.reply, history, job.accepted.dialogue_bytes)
             self._idle_prefiller.add(tip, turn, now_s)
         if self._offload.tiers:
-            self._prefetcher.watch(tip, first.sequence, now_s)
+            self._prefetcher.watch(tip, first.sequence, history, now_s)
         if request.hint:
             self._apply_hint(tip, request.hint)
         if self._observer:

@@ -43,10 +43,10 @@ class Prefetcher:
     def next_due_s(self) -> float | None:
         return self._due.first()[0] if self._due else None
 
-    def watch(self, owner: Hashable, sequence: Sequence, now_s: float) -> None:
-        """Starts to watch a request that has just ended."""
+    def watch(self, owner: Hashable, sequence: Sequence, history: Ids, now_s: float) -> None:
+        """Starts to watch a request that has just ended. `history` is a copy of its tokens."""
         if sequence.computed:
-            ids = sequence.slice(0, sequence.computed).copy()
+            ids = history[: sequence.computed]
             self._watched[owner] = _Watched(ids, sequence.salt, sequence.turn)
             self.reschedule(owner, now_s)
             if len(self._watched) > _MOST_WATCHED:

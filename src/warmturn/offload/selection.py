@@ -1,12 +1,13 @@
 """Chooses which of a finished turn's state is offloaded, and finds its pages in the pool."""
 
 from functools import partial
+from itertools import takewhile
 
 from warmturn.cache.checkpoint import Offers, Rank
 from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import StateClass
 from warmturn.cache.prefix_cache import PrefixCache
-from warmturn.cache.tree import Node, path_to
+from warmturn.cache.tree import Node, ancestry, path_to
 from warmturn.kernels.step import Ints
 from warmturn.offload.manager import OffloadManager
 from warmturn.offload.tier_index import StoredTurn
@@ -37,12 +38,16 @@ class TurnOffloader:
             return
         held_state = self._cache.state
         match = self._cache.lookup(keys.ids[: max(offers)], keys.salt)
-        path = [node for node in path_to(match.last) if node in held_state.nodes]
-        checkpoints = {n.end: n for n in path if n.end in offers and held_state.nodes[n].checkpoint}
+        recent = takewhile(lambda node: node.end >= min(offers), ancestry(match.last))
+        checkpoints = {
+            node.end: node
+            for node in recent
+            if held_state.holds(node) and held_state.nodes[node].checkpoint
+        }
         offers = {at: rank for at, rank in offers.items() if 0 < at <= match.held}
         if not (offers := self._spread_out(offers, checkpoints)):
             return
-        full_kv = held_state.full_kv(path).spans
+        full_kv = held_state.full_spans(path_to(match.last))
         addresses = keys.whole_pages(FULL, 0, max(offers))
         addresses += [keys.address(FULL, at) for at in offers if at % keys.paging.full]
         states = [

@@ -6,12 +6,18 @@ takes a table of distinct pages, as [page, block].
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmturn.kernels.step import Ints
 
 
 class StaleHandleError(RuntimeError):
     """A page was used after it was freed. This is always a bug."""
+
+
+def first_blocks(table: Ints) -> NDArray[np.intp]:
+    """The block that stands for each page, as an index. A class without state has none."""
+    return table[:, :1].astype(np.intp).ravel()
 
 
 class BlockAllocator:
@@ -33,27 +39,29 @@ class BlockAllocator:
         return self._stack[self.free : self.free + pages * width][::-1].reshape(pages, width).copy()
 
     def refer(self, table: Ints, pin: bool = False) -> None:
-        heads = table[:, :1]
+        """Adds a reference to each page. A pinned page is in use, and cannot be evicted."""
+        heads = first_blocks(table)
         self._references[heads] += 1
         if pin:
-            self.pinned += int(np.count_nonzero(self._pins[heads] == 0)) * table.shape[1]
-            self._pins[heads] += 1
+            pins = self._pins[heads]
+            self.pinned += (len(pins) - int(np.count_nonzero(pins))) * table.shape[1]
+            self._pins[heads] = pins + 1
 
     def release(self, table: Ints, pin: bool = False) -> int:
-        """Returns how many blocks that freed."""
+        """Takes a reference from each page, and returns how many blocks that has freed."""
         if not table.size:
             return 0
-        heads = table[:, 0]
+        heads = first_blocks(table)
         if pin:
-            self._pins[heads] -= 1
-            self.pinned -= int(np.count_nonzero(self._pins[heads] == 0)) * table.shape[1]
+            pins = self._pins[heads] = self._pins[heads] - 1
+            self.pinned -= (len(pins) - int(np.count_nonzero(pins))) * table.shape[1]
         left = self._references[heads] - 1
-        if left.min() < 0:
+        if (fewest := left.min()) < 0:
             raise StaleHandleError("a free page was released")
         self._references[heads] = left
-        freed = table[left == 0]
-        if freed.size:
-            self._reclaim(freed)
+        if fewest:
+            return 0
+        self._reclaim(freed := table[left == 0])
         return int(freed.size)
 
     def is_shared(self, page: Ints) -> bool:
@@ -61,10 +69,10 @@ class BlockAllocator:
 
     def generations(self, table: Ints) -> Ints:
         """How often each page's first block has been freed."""
-        return self._generations[table[:, :1]]
+        return self._generations[first_blocks(table)]
 
     def check(self, table: Ints, generations: Ints) -> None:
-        if (self.generations(table) != generations).any():
+        if self.generations(table).tobytes() != generations.tobytes():
             raise StaleHandleError("a page was freed while a handle referred to it")
 
     def _reclaim(self, table: Ints) -> None:

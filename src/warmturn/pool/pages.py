@@ -23,7 +23,7 @@ from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import Heads, Layout, StateClass
 from warmturn.cache.store import Span
 from warmturn.kernels.step import PAGE_TOKENS, Ints, PageTables
-from warmturn.pool.blocks import BlockAllocator, StaleHandleError
+from warmturn.pool.blocks import BlockAllocator, StaleHandleError, first_blocks
 
 FULL, WINDOW, RECURRENT = StateClass
 
@@ -127,6 +127,7 @@ class PagePool:
         # Of each page, by its first block:
         self._foreign = np.zeros(blocks, np.bool_)
         self._wrong_tokens = np.zeros(blocks, np.int8)
+        self._has_foreign = False  # Whether any page has ever been from other kernels.
         self._widths = {state_class: geometry.width(state_class) for state_class in StateClass}
         self._used: Counter[StateClass] = Counter()
         self.copied_bytes: Counter[StateClass] = Counter()
@@ -150,15 +151,14 @@ class PagePool:
 
     def open(self, resume: ResumeState, max_tokens: int) -> RequestState:
         """Tables that share the resume point's pages. It allocates nothing."""
+        spans: dict[StateClass, list[Any]] = {FULL: resume.full, WINDOW: resume.window}
+        spans[RECURRENT] = [resume.recurrent] if resume.recurrent else []
         tables = {}
         for state_class, width in self._widths.items():
             pages = 1 if state_class is RECURRENT else _pages_up_to(max_tokens)
             table = tables[state_class] = PageTable(np.zeros((pages, width), np.int32))
-            spans = [
-                s for s in resume.spans if isinstance(s, PageSpan) and s.state_class is state_class
-            ]
-            if spans:
-                self._fill(table, spans, resume.position)
+            if spans[state_class]:
+                self._fill(table, spans[state_class], resume.position)
         is_foreign = any(self.is_foreign(table.used) for table in tables.values())
         rows = PageTables(*(table.rows for table in tables.values()))
         return RequestState(tables, rows, resume.position, is_foreign=is_foreign)
@@ -240,7 +240,7 @@ class PagePool:
         self._release(state_class, page[None], pin=True)
 
     def is_foreign(self, pages: Ints) -> bool:
-        return bool(self._foreign[pages[..., :1]].any())
+        return self._has_foreign and bool(self._foreign[pages[..., :1]].any())
 
     def is_whole(self, page: Ints) -> bool:
         return not self._wrong_tokens[page[0]]
@@ -264,7 +264,7 @@ class PagePool:
             table.borrowed = True
         self.blocks.refer(pages)
         if source.is_foreign:
-            self._foreign[pages[:, :1]] = True
+            self._foreign[pages[:, :1]] = self._has_foreign = True
         return self._span(state_class, start, end, pages)
 
     def split(self, span: PageSpan, at: int) -> tuple[Span, Span]:
@@ -285,7 +285,8 @@ class PagePool:
         whole = second.first_page - first.first_page
         self._release(first.state_class, first.table[whole:])
         pages = np.concatenate([first.table[:whole], second.table])
-        return self._span(first.state_class, first.start, second.end, pages)
+        generations = np.concatenate([first.generations[:whole], second.generations])
+        return PageSpan(first.state_class, first.start, second.end, pages, generations)
 
     def renew(self, span: PageSpan, source: RequestState) -> Span:
         own = self.keep(source, span.state_class, span.start, span.end)
@@ -305,25 +306,28 @@ class PagePool:
         table.borrowed = state_class is RECURRENT or position % PAGE_TOKENS > 0
         if state_class is WINDOW:
             table.first = self.geometry.layout.tail_start(position) // PAGE_TOKENS
-        if any(span.spent for span in spans):
+        if any(map(attrgetter("spent"), spans)):
             raise StaleHandleError("a span was used after it was spent")
-        self.blocks.check(
-            np.concatenate([span.table for span in spans]),
-            np.concatenate([span.generations for span in spans]),
-        )
+        tables = list(map(attrgetter("table"), spans))
+        pages = np.concatenate(tables)
+        self.blocks.check(pages, np.concatenate(list(map(attrgetter("generations"), spans))))
         if state_class is WINDOW:
             for earlier, later in pairwise(spans):
                 self._mend(earlier, later)
-        for span in spans:
-            table.rows[span.first_page : span.first_page + len(span.table)] = span.table
+        # Where two spans meet inside a page, both have that page, and the later one's serves both.
+        ends = np.fromiter(map(attrgetter("end"), spans), np.intp, len(spans) - 1)
+        overlapped = np.flatnonzero(ends % PAGE_TOKENS)
+        superseded = np.cumsum(list(map(len, tables)))[overlapped] - 1
+        table.rows[spans[0].first_page : table.end] = np.delete(pages, superseded, axis=0)
         self.blocks.refer(table.used, pin=True)
-        # A later span's copy of a page serves the earlier one too, whose own can then be freed.
-        for span in spans[:-1]:
-            page = table.rows[span.first_page + len(span.table) - 1 :][:1]
-            if page.size and page[0, 0] != span.table[-1, 0]:
-                self.blocks.refer(page)
-                self._release(state_class, span.table[-1:])
-                span.table[-1:], span.generations[-1:] = page, self.blocks.generations(page)
+        # If the earlier span had a copy of its own, that can now be freed.
+        winners = table.rows[ends[overlapped] // PAGE_TOKENS]
+        for index in np.flatnonzero(first_blocks(winners) != first_blocks(pages[superseded])):
+            span, page = spans[overlapped[index]], winners[index : index + 1]
+            self.blocks.refer(page)
+            self._release(state_class, span.table[-1:])
+            span.table[-1:] = page
+            span.generations[-1:] = self.blocks.generations(page)
 
     def _mend(self, earlier: PageSpan, later: PageSpan) -> None:
         if later.state_class is WINDOW and later.start % PAGE_TOKENS:
