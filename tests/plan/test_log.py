@@ -61,9 +61,11 @@ def test_plan_predicts_a_live_server_under_pressure(family, policy, folder_of, t
     (run,) = plan(log, folder_of(family), *options)["runs"]
     assert run["requests"] == len(reports)
     assert run["reused"]["device"] == pytest.approx(reused, rel=0.01)
-    # The ordinary replay, which a lower tier calls for, agrees that a larger cache loses nothing.
-    (large,) = plan(log, folder_of(family), *options, "--host-cache", "1GiB")["runs"]
-    assert sum(large["reused"].values()) > reused + 0.8 * evicted
+    # A host tier that can hold nothing changes nothing, and a large one loses nothing.
+    runs = plan(log, folder_of(family), *options, "--host-cache", "0,1KiB,1GiB")["runs"]
+    none, tiny, large = ((+Counter(each["reused"]), each["computed"]) for each in runs)
+    assert none == tiny == (run["reused"], run["computed"])
+    assert large[0].total() > reused + 0.8 * evicted
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "all_three"])

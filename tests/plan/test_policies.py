@@ -67,17 +67,17 @@ def test_changing_the_future_leaves_past_decisions_alone(layout):
     def decisions(entries, policy):
         setup = Setup(layout)
         future = read_future(entries, setup) if policy == "clairvoyant" else None
-        machine = SimulatedReplica(
+        replica = SimulatedReplica(
             setup, Case(policy, (800 * BLOCK, 1500 * BLOCK, 0)), entries, future
         )
         for each in entries[:600]:
-            machine.start(job := machine.arrive(each, each.time_s))
-            machine.finish(job, each.time_s)
+            replica.start(job := replica.arrive(each, each.time_s))
+            replica.finish(job, each.time_s)
             yield [
                 sorted(
-                    (n.start, n.ids, bool(h.checkpoint)) for n, h in level.cache.state.nodes.items()
+                    (n.start, n.ids, bool(h.checkpoint)) for n, h in tier.cache.state.nodes.items()
                 )
-                for level in machine.levels
+                for tier in replica.tiers
             ]
 
     entries = agents()

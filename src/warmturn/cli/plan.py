@@ -102,7 +102,7 @@ def plan(
     """Size the tiers and compare policies on a trace, without weights."""
     from warmturn.engine.machine import usable_cores
     from warmturn.plan import html_report, terminal
-    from warmturn.plan.served import as_served
+    from warmturn.plan.paged_device import with_server_geometry
     from warmturn.plan.simulator import Simulator
     from warmturn.plan.sizing import read_sizing
     from warmturn.plan.summary import PlanInputs, summarise
@@ -164,7 +164,7 @@ def plan(
         )
         is_own_dtype = trace.server and kv_cache_dtype in ("auto", trace.server.kv_cache_dtype)
         if is_own_dtype and tensor_parallel_size == block_tokens == 1:
-            setup, trace = as_served(setup, trace, model)
+            setup, trace = with_server_geometry(setup, trace, model)
         gc.freeze()
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         found = sweep(Simulator(trace, setup), options, jobs or usable_cores(), terminal.progress)

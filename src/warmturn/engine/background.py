@@ -114,7 +114,7 @@ class BackgroundQueue:
 
     def _start(self, task: BackgroundTask, plan: ResumePlan, now_s: float) -> bool:
         sequence = task.sequence
-        has_work = plan.position < sequence.length if task.computes else bool(plan.sources)
+        has_work = plan.position < sequence.length if task.computes else plan.needs_load
         if plan.replay_tokens or not (has_work and task.accepts(plan, now_s)):
             return False
         if task.computes:  # A prefetch is not a turn of its own: it keeps that of its history.

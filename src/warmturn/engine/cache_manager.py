@@ -124,8 +124,7 @@ class CacheManager:
             if lease:
                 self.prefix_cache.release(lease)
             return False
-        is_loading = bool(plan.sources)
-        own = Allocation(state, lease, plan.position, plan.replay_tokens, is_loading)
+        own = Allocation(state, lease, plan.position, plan.replay_tokens, plan.needs_load)
         sequence.allocation = own
         sequence.computed = plan.match.resume
         if not sequence.furthest:
@@ -135,7 +134,7 @@ class CacheManager:
         for position in sequence.shared_ends:  # A second prompt has now come to it.
             if plan.position <= position <= plan.match.known:
                 add_offer(sequence.offers, position, Rank.END)
-        if is_loading:
+        if plan.needs_load:
             self._offload.load(sequence.load, plan, state.page)
             self._loading[sequence] = None
         else:
@@ -341,7 +340,7 @@ class CacheManager:
         """Locks what the device has of the plan, and makes page tables that share those pages."""
         cache, salt, turn = self.prefix_cache, sequence.salt, sequence.turn
         lease, cached = None, ResumeState()
-        is_on_device = not (plan.sources or plan.replay_tokens)
+        is_on_device = not (plan.needs_load or plan.replay_tokens)
         if self._is_caching and is_on_device:
             lease, cached = cache.acquire(plan.match, salt, turn)
         elif self._is_caching:
@@ -351,7 +350,7 @@ class CacheManager:
         state.keys = sequence.keys
         if plan.replay_tokens:
             self.pool.start_window(state, plan.position - plan.replay_tokens)
-        elif plan.sources:
+        elif plan.needs_load:
             self.pool.start_window(state, self.layout.tail_start(plan.position))
         return lease, state
 

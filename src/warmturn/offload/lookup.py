@@ -51,6 +51,10 @@ class ResumePlan:
     inexact: int = 0  # State that other kernels computed could have resumed here.
 
     @property
+    def needs_load(self) -> bool:
+        return bool(self.sources)
+
+    @property
     def device_kv_end(self) -> int:
         """How much of the device's full KV is used. A page is loaded whole, or not at all."""
         is_enough = self.position <= self.match.held

@@ -1,4 +1,4 @@
-"""Replicas, behind the router's own policy."""
+"""Simulated replicas, behind the router's own policy."""
 
 from dataclasses import replace
 
@@ -15,56 +15,63 @@ from warmturn.workload.trace import TraceEntry, TraceEvent
 
 
 class Fleet:
+    """Sends each request to one of the replicas. A plan of a single server is a fleet of one."""
+
     def __init__(self, setup: Setup, case: Case, entries: list[TraceEntry], future: Future | None):
-        self.machines = [
+        self.replicas = [
             SimulatedReplica(setup, case, entries, future) for _ in range(setup.replicas)
         ]
         self._routing: RoutingPolicy[SimulatedReplica] = make_routing(setup.routing)
-        self._homes = AffinityTable[SimulatedReplica]()
+        self._affinity = AffinityTable[SimulatedReplica]()
         self._per_id = setup.layout.tokens_per_id
-        self._token_s = 1 / setup.speeds.prefill_tokens_per_s
-        self._free_s = dict.fromkeys(self.machines, 0.0)  # when each will be through its prefills
-        self._known: dict[
-            SimulatedRequest, tuple[int, int]
-        ] = {}  # that any could resume at, and had seen
+        self._costs = setup.speeds.cost_model()
+        self._free_s = dict.fromkeys(self.replicas, 0.0)  # When each will be through its prefills.
+        # How far any replica could have resumed a request, and how much of it any had been sent.
+        self._elsewhere: dict[SimulatedRequest, tuple[int, int]] = {}
 
     def arrive(self, entry: TraceEntry, now_s: float) -> tuple[SimulatedReplica, SimulatedRequest]:
-        if len(self.machines) == 1:
-            return self.machines[0], self.machines[0].arrive(entry, now_s)
-        ask, bids, known = self._ask(entry, now_s)
-        line = TokenKeys(entry.all_ids[: entry.prompt_ids], entry.salt)
-        home, ids = self._homes.take(line)
+        if len(self.replicas) == 1:
+            return self.replicas[0], self.replicas[0].arrive(entry, now_s)
+        query, bids, known = self._collect_bids(entry, now_s)
+        keys = TokenKeys(entry.all_ids[: entry.prompt_ids], entry.salt)
+        home, ids = self._affinity.take(keys)
         bids = [replace(b, history=ids * self._per_id) if b.replica is home else b for b in bids]
-        bid = self._routing.choose(ask, bids)
-        self._homes.put(line, ask.settled // self._per_id, bid.replica)
-        self._free_s[bid.replica] = now_s + bid.wait_s + bid.own_s(ask.length)
-        job = bid.replica.arrive(entry, now_s)
-        self._known[job] = min(known, max(each.resume for each in bids)), known
-        return bid.replica, job
+        bid = self._routing.choose(query, bids)
+        self._affinity.put(keys, query.settled // self._per_id, bid.replica)
+        self._free_s[bid.replica] = now_s + bid.wait_s + bid.own_s(query.length)
+        request = bid.replica.arrive(entry, now_s)
+        self._elsewhere[request] = min(known, max(each.resume for each in bids)), known
+        return bid.replica, request
 
-    def explain(self, job: SimulatedRequest, report: Report) -> Report:
-        return in_fleet(report, *self._known.pop(job)) if job in self._known else report
+    def explain(self, request: SimulatedRequest, report: Report) -> Report:
+        """Corrects the causes in one replica's report by what the other replicas had."""
+        elsewhere = self._elsewhere.pop(request, None)
+        return in_fleet(report, *elsewhere) if elsewhere else report
 
     def apply_event(self, event: TraceEvent) -> int:
-        """Work in idle time is done where its history is."""
-        machines = self.machines
-        if event.kind == "idle" and len(machines) > 1:
-            machines = [max(self._ask(event.entry, 0)[1], key=lambda bid: bid.resume).replica]
-        return sum(machine.apply_event(event) for machine in machines)
+        """An idle prefill runs where its history is. Returns how many tokens it took."""
+        replicas = self.replicas
+        if event.kind == "idle" and len(replicas) > 1:
+            _, bids, _ = self._collect_bids(event.entry, 0)
+            replicas = [max(bids, key=lambda bid: bid.resume).replica]
+        return sum(replica.apply_event(event) for replica in replicas)
 
-    def _ask(
+    def _collect_bids(
         self, entry: TraceEntry, now_s: float
     ) -> tuple[RoutingQuery, list[Bid[SimulatedReplica]], int]:
+        """Also returns how many of the prompt's tokens any replica has been sent before."""
         prompt = entry.all_ids[: entry.prompt_ids]
         length = entry.prompt_tokens
         per_id = self._per_id
+        costs = self._costs
         bids = []
         known = 0
-        for machine, free_s in self._free_s.items():
-            start, seen = machine.offer(entry, prompt)
-            load_s = machine.load_s(start) + start.replay_tokens * self._token_s
-            resume = min(start.position * per_id, length)
-            bids.append(Bid(machine, self._token_s, max(0.0, free_s - now_s), resume, load_s))
+        for replica, free_s in self._free_s.items():
+            option, seen = replica.preview(entry, prompt)
+            load_s = costs.load_s(option.bytes_by_tier()) + costs.prefill_s(option.replay_tokens)
+            resume = min(option.position * per_id, length)
+            wait_s = max(0.0, free_s - now_s)
+            bids.append(Bid(replica, costs.prefill_s_per_token, wait_s, resume, load_s))
             known = max(known, min(seen * per_id, length - 1))
 
         def key(tokens: int) -> int:

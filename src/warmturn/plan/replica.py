@@ -1,15 +1,9 @@
-"""The tiers of one server: where a request resumes, and what it leaves in each."""
+"""A simulated server: where a request resumes, and what it leaves in each tier."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from warmturn.cache.checkpoint import (
-    SPACING_TOKENS,
-    Rank,
-    add_offer,
-    prompt_offers,
-    turn_start,
-)
+from warmturn.cache.checkpoint import SPACING_TOKENS, Rank, add_offer, prompt_offers, turn_start
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.lru import INTERVAL_TOKENS
 from warmturn.cache.policies.named import make_policy
@@ -17,230 +11,219 @@ from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.prefix_cache import Match
 from warmturn.cache.report import Report, causes
 from warmturn.cache.tree import Ids
-from warmturn.offload.cost import ALLOWANCE_S
 from warmturn.plan.clairvoyant import Clairvoyant, Future
+from warmturn.plan.paged_device import PagedDevice
 from warmturn.plan.setup import TIERS, Case, Setup
-from warmturn.plan.tier import SimulatedRequest, SimulatedTier
+from warmturn.plan.tier import ResumeOption, SimulatedRequest, SimulatedTier
 from warmturn.workload.trace import TraceEntry, TraceEvent
 
 FULL, WINDOW, RECURRENT = StateClass
 
 
-@dataclass(frozen=True)
-class ResumeOption:
-    """A way for a request to resume."""
-
-    position: int
-    reused: dict[str, int]  # ids by tier
-    loaded: dict[tuple[str, StateClass], int]  # bytes
-    replay_tokens: int = 0
-
-
 class SimulatedReplica:
-    """The device is the first level. Each lower one, as in the server, has a core of its own."""
+    """A device and the offload tiers below it. As in the server, each has a policy of its own.
+
+    `future` is given only for the clairvoyant policy.
+    """
 
     def __init__(self, setup: Setup, case: Case, entries: list[TraceEntry], future: Future | None):
         self._setup = setup
         self._entries = entries
         self._future = future
         self._layout = setup.layout
+        self._costs = setup.speeds.cost_model()
         self._replay_tokens = None if setup.window_offload == "store" else setup.replay_tokens
 
         def policy() -> EvictionPolicy:
             return make_policy(case.policy, is_strict=True) if future is None else Clairvoyant()
 
-        self.levels = [SimulatedTier("device", self._layout, case.sizes[0], policy())]
+        # The clairvoyant takes checkpoints where no server could know to, so it counts only bytes.
+        paged = PagedDevice.for_setup(setup, case.sizes[0], policy()) if future is None else None
+        self._device = paged or SimulatedTier(
+            "device", self._layout, case.sizes[0], policy(), reserves_room=setup.is_closed_loop
+        )
+        self.offload_tiers = []
         for name, size_bytes in zip(TIERS[1:], case.sizes[1:], strict=True):
             layout = self._layout
             if not self._stores_windows(name):
                 layout = replace(layout, window=None, window_bytes_per_token=0)
             if size_bytes:
-                self.levels.append(SimulatedTier(name, layout, size_bytes, policy()))
-        self._positions: dict[SimulatedRequest, int] = {}  # that those running resumed at
+                self.offload_tiers.append(SimulatedTier(name, layout, size_bytes, policy()))
+        self.tiers: list[SimulatedTier | PagedDevice] = [self._device, *self.offload_tiers]
 
     def arrive(self, entry: TraceEntry, now_s: float, is_request: bool = True) -> SimulatedRequest:
-        setup = self._setup
         ids = entry.all_ids
         end = len(ids) - entry.undone_ids
         if self._layout.tokens_per_id == 1:
             offers = prompt_offers(entry.prompt_ids, entry.boundaries)
             start = turn_start(offers)
-        else:  # what is rewritten is most often in the last block
+        else:  # What the next prompt rewrites is most often in the last block.
             start = max(0, end - 1)
             offers = {end - 1: Rank.MESSAGE}
-        uses: dict[int, float] = {}
+        next_uses: dict[int, float] = {}
         if self._future is not None:
             for at, index in self._future[entry].items():
                 ahead_s = self._entries[index].time_s - entry.time_s
-                uses[at] = now_s + ahead_s if setup.is_closed_loop else index
-        job = SimulatedRequest(
-            entry,
-            ids[: entry.prompt_ids],
-            ids[:end],
-            offers,
-            setup.aligned(start),
-            uses,
-            is_request,
+                next_uses[at] = now_s + ahead_s if self._setup.is_closed_loop else index
+        prompt = ids[: entry.prompt_ids]
+        request = SimulatedRequest(
+            entry, prompt, ids[:end], offers, self._setup.aligned(start), next_uses, is_request
         )
-        for level in self.levels:
-            level.arrive(job, now_s)
-        return job
+        for tier in self.tiers:
+            tier.arrive(request, now_s)
+        return request
 
-    def offer(self, entry: TraceEntry, prompt: Ids) -> tuple[ResumeOption, int]:
-        """How it would resume, and how many of its ids have been here."""
-        matches = [self._lookup(level, entry, prompt) for level in self.levels]
-        return min(self._starts(entry, matches), key=self._cost_s), max(m.known for m in matches)
+    def preview(self, entry: TraceEntry, prompt: Ids) -> tuple[ResumeOption, int]:
+        """Tells a router how a prompt would resume, and how many of its ids have been here."""
+        matches = self._lookup(prompt, entry.salt, entry.limit)
+        best = min(self._options(matches, entry.limit), key=self._cost_s)
+        return best, max(match.known for match in matches)
 
-    def start(self, job: SimulatedRequest) -> tuple[Report, ResumeOption] | None:
-        """None if the device has no room for it yet."""
-        entry = job.entry
-        device = self.levels[0]
-        matches = [self._lookup(level, entry, job.prompt) for level in self.levels]
-        working_bytes = self._working_bytes(job) if self._setup.is_closed_loop else None
-        if working_bytes is not None and not device.has_room(job, matches[0], working_bytes):
+    def start(self, request: SimulatedRequest) -> tuple[Report, ResumeOption] | None:
+        """Resumes it in the cheapest way. Returns None if the device has no room for it yet."""
+        entry = request.entry
+        limit = entry.limit if request.is_request else len(request.prompt)
+        matches = self._lookup(request.prompt, entry.salt, limit)
+        options = self._options(matches, limit)
+        best = min(options, key=self._cost_s)
+        own_offers = request.offers
+        request.offers = self._offers(request, matches[0], best.position)
+        if not self._device.start(request, matches[0], best):
+            request.offers = own_offers
             return None
-        starts = self._starts(entry, matches)
-        best = min(starts, key=self._cost_s)
-        stored = max((each.position for each in starts if each.loaded), default=0)
-        job.offers = self._offers(job, matches[0], best.position)
-        device.start(job, matches[0], best.position, working_bytes)
-        self._positions[job] = best.position
+        request.resumed_at = best.position
+        stored = max((each.position for each in options if each.loaded), default=0)
         return self._report(entry, best, matches, stored), best
 
-    def finish(self, job: SimulatedRequest, now_s: float) -> None:
-        position = self._positions.pop(job)
-        self.levels[0].finish(job, now_s)
-        for level in self.levels[1:]:
-            first = position if level.layout.has_checkpoints else 0
+    def finish(self, request: SimulatedRequest, now_s: float) -> None:
+        """Ends it, and offloads its better checkpoints."""
+        self._device.finish(request, now_s)
+        for tier in self.offload_tiers:
+            first = request.resumed_at if tier.layout.has_checkpoints else 0
             offers = {
                 at: rank
-                for at, rank in job.offers.items()
-                if at >= first and (rank <= Rank.FORK or at == job.start)
+                for at, rank in request.offers.items()
+                if first <= at <= len(request.ids)
+                and (rank <= Rank.FORK or at == request.turn_start)
             }
-            level.store(job, offers, now_s)
+            tier.store(request, offers, now_s)
 
     def apply_event(self, event: TraceEvent) -> int:
-        """Returns how many tokens that took. The clairvoyant has no use for any of it."""
+        """Returns how many tokens it took to prefill. The clairvoyant needs no idle prefill."""
         entry = event.entry
-        if event.kind == "reset":
-            self.levels[0].cache.clear()
-        if event.kind == "hint":
-            for level in self.levels:
-                level.cache.expect(entry.all_ids, entry.salt, event.return_in_s, entry.time_s)
-        if event.kind != "idle" or self._future is not None:
+        if event.kind != "idle":
+            for tier in self.tiers:
+                tier.apply_event(event)
             return 0
-        started = self.start(job := self.arrive(entry, entry.time_s, is_request=False))
-        assert started
-        self.finish(job, entry.time_s + entry.served_s)
-        return sum(started[0].computed.values())
+        if self._future is not None:
+            return 0
+        request = self.arrive(entry, entry.time_s, is_request=False)
+        self.start(request)
+        self.finish(request, entry.time_s + entry.served_s)
+        return max(0, len(request.ids) - request.resumed_at)
 
-    def load_s(self, start: ResumeOption) -> float:
-        speeds = self._setup.speeds.bytes_per_s
-        return sum(size_bytes / speeds[tier] for (tier, _), size_bytes in start.loaded.items())
-
-    def _lookup(self, level: SimulatedTier, entry: TraceEntry, prompt: Ids) -> Match:
-        match = level.cache.lookup(prompt, entry.salt, entry.limit)
-        # A block may end inside an id, and a checkpoint for it then lies at that id's start.
+    def _lookup(self, prompt: Ids, salt: str | None, limit: int) -> list[Match]:
+        """Matches the prompt in each tier."""
         per_id = self._layout.tokens_per_id
-        block = self._setup.block_tokens
-        if -(match.resume * per_id) % block >= per_id:
-            return level.cache.lookup(prompt, entry.salt, self._setup.aligned(match.resume))
-        return match
+        matches = []
+        for tier in self.tiers:
+            match = tier.cache.lookup(prompt, salt, limit)
+            # A block may end inside an id, and a checkpoint for it then lies at that id's start.
+            if -(match.resume * per_id) % self._setup.block_tokens >= per_id:
+                match = tier.cache.lookup(prompt, salt, self._setup.aligned(match.resume))
+            matches.append(match)
+        return matches
 
-    def _starts(self, entry: TraceEntry, matches: list[Match]) -> list[ResumeOption]:
-        starts: list[ResumeOption] = []
-        for level, match in zip(self.levels, matches, strict=True):
-            if level.layout == self._layout and (not starts or match.resume > matches[0].resume):
-                starts.append(self._start_at(match.resume, matches, level.name if starts else ""))
-            position = self._setup.aligned(min(match.held, entry.limit))
-            gain_tokens = (position - matches[0].resume) * self._layout.tokens_per_id
+    def _options(self, matches: list[Match], limit: int) -> list[ResumeOption]:
+        """It can resume at each tier's best checkpoint, or rebuild a window after its full KV."""
+        on_device = matches[0].resume
+        options = []
+        for tier, match in zip(self.tiers, matches, strict=True):
+            if tier is self._device:
+                options.append(self._resume_at(on_device, matches))
+            elif tier.layout == self._layout and match.resume > on_device:
+                options.append(self._resume_at(match.resume, matches, tier.name))
+            position = self._setup.aligned(min(match.held, limit))
+            gain_tokens = (position - on_device) * self._layout.tokens_per_id
             if self._replay_tokens and gain_tokens > self._replay_tokens:
-                start = self._start_at(position, matches, "")
-                starts.append(replace(start, replay_tokens=self._replay_tokens))
-        return starts
+                option = self._resume_at(position, matches)
+                options.append(replace(option, replay_tokens=self._replay_tokens))
+        return options
 
-    def _start_at(self, position: int, matches: list[Match], checkpoint_from: str) -> ResumeOption:
+    def _resume_at(
+        self, position: int, matches: list[Match], checkpoint_tier: str | None = None
+    ) -> ResumeOption:
         """Full KV comes from the nearest tier that has it."""
         reused = {}
         loaded = {}
         found = 0
         size_bytes = self._layout.size_bytes
-        for level, match in zip(self.levels, matches, strict=True):
+        for tier, match in zip(self.tiers, matches, strict=True):
             if (ids := min(match.held, position) - found) > 0:
-                reused[level.name] = ids
-                found = found + ids
-                if level is not self.levels[0]:
-                    loaded[level.name, FULL] = size_bytes(FULL, ids)
-        if checkpoint_from:
+                reused[tier.name] = ids
+                found += ids
+                if tier is not self._device:
+                    loaded[tier.name, FULL] = size_bytes(FULL, ids)
+        if checkpoint_tier:
             tail = position - self._layout.tail_start(position)
-            loaded[checkpoint_from, WINDOW] = size_bytes(WINDOW, tail)
-            loaded[checkpoint_from, RECURRENT] = size_bytes(RECURRENT, 0)
+            loaded[checkpoint_tier, WINDOW] = size_bytes(WINDOW, tail)
+            loaded[checkpoint_tier, RECURRENT] = size_bytes(RECURRENT, 0)
         return ResumeOption(position, reused, loaded)
 
-    def _cost_s(self, start: ResumeOption) -> float:
-        tokens = start.replay_tokens - start.position * self._layout.tokens_per_id
-        prefill_s = tokens / self._setup.speeds.prefill_tokens_per_s
-        return prefill_s + max(0.0, self.load_s(start) - ALLOWANCE_S)
+    def _cost_s(self, option: ResumeOption) -> float:
+        """It is relative to a cold run, and so is negative for an option that saves time."""
+        tokens = option.replay_tokens - option.position * self._layout.tokens_per_id
+        return self._costs.resume_s(tokens, option.bytes_by_tier())
 
     def _stores_windows(self, tier: str) -> bool:
-        if not self._replay_tokens or self._setup.window_offload == "rebuild":
-            return not self._replay_tokens
-        speeds = self._setup.speeds
-        layout = self._layout
-        tail_bytes = layout.window_bytes_per_token * (layout.window or 0)
-        moving_s = 2 * tail_bytes / speeds.bytes_per_s[tier]
-        return moving_s - ALLOWANCE_S <= self._replay_tokens / speeds.prefill_tokens_per_s
+        if not self._replay_tokens:
+            return True
+        tail_bytes = self._layout.window_bytes_per_token * (self._layout.window or 0)
+        return self._setup.window_offload != "rebuild" and self._costs.prefers_storing_window(
+            tier, tail_bytes, self._replay_tokens
+        )
 
-    def _offers(self, job: SimulatedRequest, match: Match, position: int) -> dict[int, Rank]:
+    def _offers(self, request: SimulatedRequest, match: Match, position: int) -> dict[int, Rank]:
+        """The checkpoints that the server would offer to its policy."""
         if self._future is not None:
-            return dict.fromkeys(job.uses, Rank.END)
-        end = len(job.ids)
+            return dict.fromkeys(request.next_uses, Rank.END)
+        end = len(request.ids)
         per_id = self._layout.tokens_per_id
-        found = [*((at, Rank.FORK) for at in match.forks()), *job.offers.items()]
-        # As in the server, a joint that a second prompt comes to is as good as an end.
-        joints = [at for at, rank in job.entry.boundaries.items() if rank == Rank.FORK]
-        found += [(at, Rank.END) for at in joints if position <= at <= match.known]
+        found = [*((at, Rank.FORK) for at in match.forks()), *request.offers.items()]
+        # The end of a system prompt that a second prompt comes to is as good as a reply's end.
+        shared_ends = [at for at, rank in request.entry.boundaries.items() if rank == Rank.FORK]
+        found += [(at, Rank.END) for at in shared_ends if position <= at <= match.known]
         if not self._layout.has_checkpoints:
             found = [(at, rank) for at, rank in found if at >= position and rank <= Rank.FORK]
         else:
             step = SPACING_TOKENS if per_id == 1 else max(1, INTERVAL_TOKENS // per_id)
             found += [(at, Rank.SPACING) for at in range(position // step * step + step, end, step)]
-            if position > match.resume:  # what was loaded or rebuilt
+            if position > match.resume:  # What was loaded or rebuilt is a checkpoint too.
                 found.append((position, Rank.LAST_MESSAGE))
         # A later prompt holds a partial block's tokens, but under another id.
-        is_partial = (
-            self._layout.has_checkpoints and per_id > 1 and end * per_id > job.entry.prompt_tokens
-        )
+        is_partial = per_id > 1 and end * per_id > request.entry.prompt_tokens
+        last_whole = end - (is_partial and self._layout.has_checkpoints)
         offers: dict[int, Rank] = {}
-        for at, rank in [*found, (end, Rank.MESSAGE), (end - is_partial, Rank.END)]:
+        for at, rank in [*found, (end, Rank.MESSAGE), (last_whole, Rank.END)]:
             if 0 < (at := self._setup.aligned(at)) <= end:
                 add_offer(offers, at, rank)
         return offers
 
-    def _working_bytes(self, job: SimulatedRequest) -> int:
-        """What a running request needs beside the full KV that it files."""
-        layout = self._layout
-        entry = job.entry
-        tokens = entry.prompt_tokens + entry.output_tokens
-        return (
-            max(0, tokens - len(job.ids) * layout.tokens_per_id) * layout.full_bytes_per_token
-            + min(tokens, layout.window or 0) * layout.window_bytes_per_token
-            + layout.recurrent_bytes
-        )
-
     def _report(
-        self, entry: TraceEntry, start: ResumeOption, matches: list[Match], stored: int
+        self, entry: TraceEntry, option: ResumeOption, matches: list[Match], stored: int
     ) -> Report:
         length = entry.prompt_tokens
         per_id = self._layout.tokens_per_id
+        if entry.is_scored:  # No cache holds logits.
+            held = min(length, matches[0].held * per_id)
+            return Report({}, {"prompt_logprobs": held, "new": length - held})
         reused = Counter[str]()
         position = 0
-        for tier, ids in start.reused.items():
+        for tier, ids in option.reused.items():
             reused[tier] = min(ids * per_id, length - 1 - position)
             position += reused[tier]
-        held = max(m.held for m in matches)
-        known = max(m.known for m in matches)
+        held = max(match.held for match in matches)
+        known = max(match.known for match in matches)
         ends = (min(length, each * per_id) for each in (stored, held, known))
-        return Report(
-            reused, causes(position, length, 0, *ends), rebuilt_tokens=start.replay_tokens
-        )
+        computed = causes(position, length, 0, *ends)
+        return Report(reused, computed, rebuilt_tokens=option.replay_tokens)

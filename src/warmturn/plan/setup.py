@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from warmturn.cache.layout import Layout
+from warmturn.offload.cost import CostModel
 from warmturn.workload.trace import ServerGeometry
 
 CLAIRVOYANT = "clairvoyant"
@@ -17,6 +18,10 @@ class Speeds:
     prefill_tokens_per_s: float = 10_000  # of one replica, over all its ranks
     decode_tokens_per_s: float = 50  # of each request
     bytes_per_s: Mapping[str, float] = field(default_factory=lambda: {"host": 25e9, "disk": 3e9})
+
+    def cost_model(self) -> CostModel:
+        s_per_byte = {tier: 1 / speed for tier, speed in self.bytes_per_s.items()}
+        return CostModel(1 / self.prefill_tokens_per_s, s_per_byte, s_per_byte)
 
 
 @dataclass(frozen=True)
@@ -32,9 +37,7 @@ class Setup:
     speeds: Speeds = Speeds()
     replicas: int = 1
     routing: str = "affinity"
-    server: ServerGeometry | None = (
-        None  # if the trace is its log, and the model is counted as there
-    )
+    server: ServerGeometry | None = None  # of the server that wrote the trace, if it ran this model
     context_tokens: int | None = None  # the model's longest sequence
 
     def aligned(self, position: int) -> int:

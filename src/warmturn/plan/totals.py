@@ -16,6 +16,8 @@ _REQUESTS_PER_PROGRESS = 128
 
 @dataclass
 class RunTotals:
+    """What one replay of a trace adds up to."""
+
     case: Case
     requests: int = 0
     oversized_requests: int = 0  # that a server with this device cache could not run
@@ -33,15 +35,17 @@ class RunTotals:
 
 
 class RunCounter:
+    """Adds each replayed request to a `RunTotals`, once the warm-up is over."""
+
     def __init__(
         self,
         setup: Setup,
         case: Case,
-        levels: Sequence[SimulatedTier],  # the lower ones
+        offload_tiers: Sequence[SimulatedTier],
         requests: int,
         progress: Callable[[int], object],
     ):
-        self._levels = levels
+        self._offload_tiers = offload_tiers
         self._progress = progress
         self._setup = setup
         self._run = RunTotals(case)
@@ -93,6 +97,6 @@ class RunCounter:
 
     def _stored(self) -> Counter[tuple[str, StateClass]]:
         stored: Counter[tuple[str, StateClass]] = Counter()
-        for level in self._levels:
-            stored.update({(level.name, c): size for c, size in level.written_bytes.items()})
+        for tier in self._offload_tiers:
+            stored.update({(tier.name, c): size for c, size in tier.written_bytes.items()})
         return stored
