@@ -68,6 +68,7 @@ vllm: $(VLLM)/installed
 bench: .venv/installed-dev
 	$(PIP) sentencepiece
 	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.engine_time
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.tiers
 	$(BIN)/python -m benchmarks.speculation

@@ -22,29 +22,34 @@ class TextStream:
             self._skipped = self._skipped - tokenizer.special_ids_in(markers)
         # The latest tokens, which are decoded together. The prompt's decide whether a leading
         # space shows; they must begin with a whole character, or they can spoil those that follow.
-        self._ids = list(prompt[-_CHARACTER_TOKENS:])
-        while self._decode(self._ids).startswith(_INCOMPLETE):
+        self._ids = [each for each in prompt[-_CHARACTER_TOKENS:] if each not in self._skipped]
+        while tokenizer.decode(self._ids).startswith(_INCOMPLETE):
             del self._ids[0]
         self._settled = len(self._ids)  # how many of them end on a whole character
-        self._seen = len(self._decode(self._ids))  # how much of their text has been taken
+        self._seen = len(tokenizer.decode(self._ids))  # how much of their text has been taken
 
     def push(self, token_id: int) -> str:
+        """Returns the text that the token completes."""
+        if token_id in self._skipped:
+            return ""
         self._ids.append(token_id)
-        text = self._decode(self._ids)
+        text = self._tokenizer.decode(self._ids)
         whole = text.rstrip(_INCOMPLETE)
         new = whole[self._seen :]
-        self._seen = max(self._seen, len(whole))
         if new and whole == text:
-            self._ids = self._ids[self._settled :]
+            del self._ids[: self._settled]
             self._settled = len(self._ids)
-            self._seen = len(self._decode(self._ids))
+            is_alone = self._settled == 1
+            tokenizer = self._tokenizer
+            self._seen = len(
+                tokenizer.decode_token(token_id) if is_alone else tokenizer.decode(self._ids)
+            )
+        else:
+            self._seen = max(self._seen, len(whole))
         return new
 
     def flush(self) -> str:
-        return self._decode(self._ids)[self._seen :]
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode([i for i in ids if i not in self._skipped])
+        return self._tokenizer.decode(self._ids)[self._seen :]
 
 
 class StopStrings:

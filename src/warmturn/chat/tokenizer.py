@@ -46,6 +46,7 @@ class Tokenizer:
         decoder = self._backend.decoder
         kinds = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
         self._alphabet = _byte_level_alphabet() if '"ByteLevel"' in kinds else None
+        self._token_texts: dict[int, str] = {}
 
     def files(self) -> Files:
         """The files from which an equal tokenizer can be made."""
@@ -89,6 +90,12 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def decode_token(self, token_id: int) -> str:
+        """The same for one token. It is remembered, since streaming needs it for every token."""
+        if (text := self._token_texts.get(token_id)) is None:
+            text = self._token_texts[token_id] = self.decode([token_id])
+        return text
 
     def special_ids_in(self, text: str) -> set[int]:
         return self.special_ids.intersection(self.encode(text, False))
