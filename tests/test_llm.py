@@ -15,10 +15,10 @@ def llm(folder_of):
         yield llm
 
 
-def test_readme_example_prints_what_the_readme_says(capsys):
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
+def test_documented_example_prints_what_the_page_says(capsys):
+    page = (Path(__file__).parents[1] / "docs/reference/python.md").read_text()
     program, printed = re.search(
-        r"```python\n(from warmturn.*?)```\s*```text\n(.*?)```", readme, re.S
+        r"```python\n(from warmturn.*?)```\s*```text\n(.*?)```", page, re.S
     ).groups()
     exec(program, {})
     assert capsys.readouterr().out == printed

@@ -29,10 +29,20 @@ COMMANDS = dict(commands("warmturn", get_command(app)))
 def documented(name):
     """Each row's names and default. A default in words, and not in backticks, stands for none."""
     rows = re.findall(r"^\| (`--.*?) \| (.*?) \|", SECTIONS[name], re.MULTILINE)
-    return sorted(
+    own = [
         (re.findall("`(.*?)`", names), default.strip("`") if default.startswith("`") else None)
         for names, default in rows
-    )
+    ]
+    return sorted(own + shared_with_serve(name))
+
+
+def shared_with_serve(name):
+    """The rows of `warmturn serve` that a section refers to instead of repeating them."""
+    sentence = re.search(r"These options work as in .*?: (.*?)\.", " ".join(SECTIONS[name].split()))
+    if not sentence:
+        return []
+    rows = {row[0][0]: row for row in documented("warmturn serve")}
+    return [rows[option] for option in re.findall("`(.*?)`", sentence[1])]
 
 
 def declared(name):
