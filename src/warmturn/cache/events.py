@@ -54,7 +54,8 @@ def events_of(
             yield from [Event("removed", tier, own)] if own else ()
             continue
         for run in _runs(own):
-            ids, told = keys.ids[run[0].start : run[-1].end], with_tokens and keys.salt is None
+            ids = keys.ids[run[0].start : run[-1].end]
+            told = with_tokens and keys.salt is None
             # A list would take nine times the memory, for as long as the event is kept.
             yield Event("stored", tier, run, array("i", ids.tolist()) if told else None)
 

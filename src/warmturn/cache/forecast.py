@@ -14,7 +14,9 @@ from warmturn.cache.rewinds import Rewinds, depth
 from warmturn.cache.tree import Node, ancestry
 from warmturn.cache.turn import Habit, Turn
 
-_GRACE_S, _GRACE_SHARE = 5, 0.5  # "about": how late a conversation may be
+# A conversation may be later than its hint by this long, plus this share of the hinted pause.
+_GRACE_S = 5
+_GRACE_SHARE = 0.5
 _CHANCE_SHARE = 1 / 32
 
 
@@ -40,7 +42,8 @@ class Forecast:
 
     def begin(self, turn: Turn, node: Node) -> Turn | None:
         """The turn's prompt departs at the end of the node. Returns the turn that it follows."""
-        earlier, was_fork = node.turn, node.fork
+        earlier = node.turn
+        was_fork = node.fork
         if turn.is_request and (was_fork or node.children):
             self.part(node)
         if not (earlier and (wait := earlier.habit.wait)):
@@ -95,7 +98,8 @@ class Forecast:
         return self.returns.rate(turn.habit.wait, self.now_s)
 
     def _wait(self, kind: object, turn: Turn) -> None:
-        habit, (stop, _, reply_tokens) = turn.habit, turn.ending
+        habit = turn.habit
+        stop, _, reply_tokens = turn.ending
         traits: Traits = (kind, (kind, stop, bool(habit.returns)), None, None, None)
         if kind == "turn":
             measures = (

@@ -60,7 +60,8 @@ class HeldState:
         """On the way to `last`: the last position up to `limit` that every class can serve, and
         where full KV ends."""
         last = next(filter(self.holds, ancestry(last)), None)
-        end, layout = last.end if last else 0, self.layout
+        end = last.end if last else 0
+        layout = self.layout
         position = 0  # window KV is unbroken from the node to here
         for node in ancestry(last):
             state = self.nodes[node]
@@ -130,10 +131,15 @@ class HeldState:
 
         Branches share the cost of their trunk, or each would look cheap for the other's sake.
         """
-        node, layout, held = checkpoint.node, self.layout, self.nodes
-        state, tail_start = held[node], layout.tail_start(node.end)
+        node = checkpoint.node
+        layout = self.layout
+        held = self.nodes
+        state = held[node]
+        tail_start = layout.tail_start(node.end)
         is_last = not (state.children or node.pins)
-        share, full_ids, window_ids = float(is_last), 0.0, 0
+        share = float(is_last)
+        full_ids = 0.0
+        window_ids = 0
         above = None
         while node.parent and (not above or node.end > tail_start):
             if state.checkpoint is not checkpoint:
@@ -194,7 +200,8 @@ class HeldState:
             self.review(upper)
 
     def can_fuse(self, upper: Node, lower: Node) -> bool:
-        above, below = self.nodes.get(upper), self.nodes.get(lower)
+        above = self.nodes.get(upper)
+        below = self.nodes.get(lower)
         if not (above and below):
             return above is below
         alike = above.keepers == below.keepers and bool(above.window) == bool(below.window)
@@ -228,7 +235,8 @@ class HeldState:
 
     def _shorten(self, tree: Tree, mark: Checkpoint, size_bytes: int) -> bool:
         """Where full KV alone will do, the rest of a leaf is worth as much as it was."""
-        node, state = mark.node, self.nodes[mark.node]
+        node = mark.node
+        state = self.nodes[mark.node]
         if self.layout.has_checkpoints or state.children or node.pins:
             return False
         at = node.end + size_bytes // -self.layout.size_bytes(StateClass.FULL, 1)

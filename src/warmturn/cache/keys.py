@@ -121,7 +121,8 @@ class TokenKeys:
 
     def address(self, state_class: StateClass, end: int) -> RecordAddress:
         size = self.paging.tokens(state_class)
-        digest, parent = self.digest(end), self.digest(page_start(end, size))
+        digest = self.digest(end)
+        parent = self.digest(page_start(end, size))
         name = f"{state_class[0]}{end}-{parent[:8].hex()}-{digest.hex()}"
         return RecordAddress(name, state_class, end, digest, parent, size)
 
@@ -136,7 +137,9 @@ class TokenKeys:
     def whole_pages(self, state_class: StateClass, start: int, end: int) -> list[RecordAddress]:
         """The same, without a partial last page."""
         size = self.paging.tokens(state_class)
-        first, stop, known = start // size, end // size, len(self._full_pages)
+        first = start // size
+        stop = end // size
+        known = len(self._full_pages)
         if state_class is not StateClass.FULL or first > known:
             return [self.address(state_class, (page + 1) * size) for page in range(first, stop)]
         if stop > known:

@@ -31,7 +31,8 @@ class Pauses:
             rows = np.array(self._rows)
             self._rows = []
             self._moments = _KEPT * self._moments + np.einsum("ra,rb->ab", rows[:, :-1], rows)
-            squares, products = self._moments[:, :-1], self._moments[:, -1]
+            squares = self._moments[:, :-1]
+            products = self._moments[:, -1]
             self._weights = np.linalg.solve(squares + np.eye(_TERMS), products).tolist()
         return late
 
@@ -42,7 +43,8 @@ class Pauses:
 
 
 def _terms(turn: Turn) -> tuple[float, ...]:
-    habit, (stop, has_text, reply_tokens) = turn.habit, turn.ending
+    habit = turn.habit
+    stop, has_text, reply_tokens = turn.ending
     reply = math.log2(1 + reply_tokens)
     kinds = (not habit.returns, stop == "stop", stop == "tool", has_text)
     return (

@@ -63,7 +63,8 @@ def causes(
     }
     computed = {}
     for cause, end in ends.items():
-        computed[cause], position = max(0, end - position), max(position, end)
+        computed[cause] = max(0, end - position)
+        position = max(position, end)
     return computed
 
 
@@ -84,11 +85,15 @@ def handed_over(report: Report, prefill: Report, found: int) -> Report:
 
     `prefill` is the worker's own report, and the decoder already had `found` tokens.
     """
-    start, end = max(found, prefill.cached_tokens), report.cached_tokens
-    reused, left = {}, start
+    start = max(found, prefill.cached_tokens)
+    end = report.cached_tokens
+    reused = {}
+    left = start
     for tier, tokens in report.reused.items():
-        reused[tier], left = min(tokens, left), max(0, left - tokens)
-    computed, position = Counter[str](), prefill.cached_tokens
+        reused[tier] = min(tokens, left)
+        left = max(0, left - tokens)
+    computed = Counter[str]()
+    position = prefill.cached_tokens
     for cause, tokens in prefill.computed.items():
         computed[cause] = max(0, min(position + tokens, end) - max(position, start))
         position += tokens

@@ -27,7 +27,8 @@ _PRIOR_HAZARD = 0.05  # the same in every bin, which orders by least recent use
 _PRIOR_RETURNS = 4.0  # what a trait must be seen to do before it is half believed
 _FIRST_RETURNS = 0.5  # the same for the first, which has only the prior hazard to go by
 _MOST_OPEN = 1 << 14
-_MOST_ROWS, _GENERAL_TRAITS = 8000, 2  # after so many kinds of wait, new ones keep so few traits
+_MOST_ROWS = 8000
+_GENERAL_TRAITS = 2  # Past `_MOST_ROWS` kinds of wait, a new kind keeps only this many traits.
 _HALF_LIFE = 1 << 15  # in waits
 
 
@@ -48,7 +49,8 @@ class Returns:
         self._closed = np.zeros((2, 16, _BINS))  # by row and last bin: given up, and returned
         self._factors: list[dict[Hashable, Floats]] = []  # for each trait, by its value
         self._rates: dict[Traits, list[float]] = {}
-        self._waits = self._fitted_waits = 0
+        self._waits = 0
+        self._fitted_waits = 0
 
     def open(self, traits: Traits, now_s: float) -> Absence:
         """Traits go from the most general on. Every wait has as many."""
@@ -57,7 +59,8 @@ class Returns:
         row = self._rows.setdefault(traits, len(self._rows))
         if row == self._closed.shape[1]:
             self._closed = np.concatenate([self._closed, np.zeros_like(self._closed)], axis=1)
-        self._open[wait := Absence(now_s, traits)] = row
+        wait = Absence(now_s, traits)
+        self._open[wait] = row
         if len(self._open) > _MOST_OPEN:
             self.close(next(iter(self._open)), now_s, has_returned=False)
         self._waits += 1
@@ -74,7 +77,8 @@ class Returns:
         it; and the time until which that holds."""
         if (rates := self._rates.get(wait.traits)) is None:
             rates = self._rates[wait.traits] = _best_rates(self._hazards(wait.traits))
-        rate = rates[index := _bin(now_s - wait.since_s)]
+        index = _bin(now_s - wait.since_s)
+        rate = rates[index]
         # Bins can pass so fast that little could change in one, and the last has no end.
         age_s = max(0.0, now_s - wait.since_s)
         soon_s = min(0.1 / rate if rate else math.inf, age_s + 1)
@@ -106,7 +110,8 @@ class Returns:
         for level, values in enumerate(zip(*self._rows, strict=True)):
             groups: dict[Hashable, int] = {}
             of_row = np.array([groups.setdefault(value, len(groups)) for value in values])
-            seen, due = _sums(of_row, returned), _sums(of_row, expected)
+            seen = _sums(of_row, returned)
+            due = _sums(of_row, expected)
             # Not a matrix product, which would wake the BLAS threads beside the kernels'.
             near_seen, near_due = np.einsum("sgb,bc->sgc", [seen, due], _NEARNESS)
             if level:
@@ -129,7 +134,8 @@ def _sums(of_row: NDArray[np.int_], rows: Floats) -> Floats:
 
 def _carried(seen: Floats, due: Floats) -> Floats:
     """A bin that few waits have come to is taken to be like the one before it."""
-    factors, before = np.empty_like(seen), np.ones(len(seen))
+    factors = np.empty_like(seen)
+    before = np.ones(len(seen))
     for index, (returns, expected) in enumerate(zip(seen.T, due.T, strict=True)):
         # The first rises fast when returns begin, and the second falls slowly when they end.
         factors[:, index] = before = np.maximum(
@@ -150,7 +156,8 @@ def _best_rates(hazards: Floats) -> list[float]:
     ):
         while runs and runs[-1][0] * held_s > gain * runs[-1][1]:
             later_gain, later_s = runs.pop()
-            gain, held_s = gain + later_gain, held_s + later_s
+            gain += later_gain
+            held_s += later_s
         runs.append((gain, held_s))
         rates.append(gain / held_s)
     return rates[::-1]

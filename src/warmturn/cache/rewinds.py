@@ -29,7 +29,8 @@ def depth(turn: Turn, position: int) -> float:
 def keeps(turn: Turn, position: int) -> float:
     """The chance that a prompt which follows the turn has all up to the position."""
     at = depth(turn, position)
-    low = turn.rewinds[index := int(at)]
+    index = int(at)
+    low = turn.rewinds[index]
     return low + (at - index) * (turn.rewinds[index + 1] - low)
 
 

@@ -101,7 +101,8 @@ class Tree:
 
     def match(self, ids: Ids, salt: str | None) -> tuple[Node | None, int]:
         """The last node that `ids` runs into, and how far it gets."""
-        node, data = self._roots.get(_salt_key(salt)), ids.tobytes()
+        node = self._roots.get(_salt_key(salt))
+        data = ids.tobytes()
         while node:
             at = node.end * _ID_BYTES
             if node.shortcut and node.shortcut[0].parent and data.startswith(node.shortcut[1], at):

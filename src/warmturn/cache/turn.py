@@ -24,7 +24,8 @@ class Habit:
     lateness: float = 0.0  # and of how much longer its pauses were than was guessed
 
     def after(self, pause_s: float, reply_tokens: int = 0, late: float = 0.0) -> "Habit":
-        returns, pause = self.returns + 1, log_pause(pause_s)
+        returns = self.returns + 1
+        pause = log_pause(pause_s)
 
         def average(before: float, new: float, most: int) -> float:
             return before + (new - before) / min(returns, most)

@@ -66,7 +66,9 @@ class Assembler:
         tracer: Tracer | None = None,
         drafts_for: KernelRunner | None = None,
     ) -> ModelParts:
-        options, backend, geometry = self.options, self.backend, model.geometry
+        options = self.options
+        backend = self.backend
+        geometry = model.geometry
         blocks = pool_bytes // geometry.block_bytes
         memory = DeviceMemory(blocks, geometry, model.kv_dtype, backend.device)
         pool = PagePool(geometry, blocks, memory)
@@ -119,7 +121,8 @@ class Assembler:
         )
         own = replace(self, options=_for_drafter(self.options, budget.draft_share))
         parts = own.assemble(draft, pool_bytes, own.open_folder(), drafts_for=beside)
-        given, vocab_size = draft.recording.program.given, draft.config.decoder.vocab_size
+        given = draft.recording.program.given
+        vocab_size = draft.config.decoder.vocab_size
         return Drafter(*parts, vocab_size, given.width if given else 0)
 
 
@@ -129,7 +132,8 @@ def _for_drafter(options: EngineOptions, share: float) -> EngineOptions:
     def scaled(size_bytes: int) -> int:
         return max(int(size_bytes * share), min(size_bytes, _LEAST_DRAFTER_TIER_BYTES))
 
-    host, disk = options.host_cache, options.disk_dir
+    host = options.host_cache
+    disk = options.disk_dir
     return replace(
         options,
         host_cache=None if host is None else scaled(parse_size(host)),

@@ -41,7 +41,8 @@ class Budget:
 
 def capacity(model: ModelSpec, options: EngineOptions, is_drafter: bool = False) -> Capacity:
     """The largest step that the kernels must be able to run."""
-    rows, sequences = options.max_num_batched_tokens, options.max_num_seqs
+    rows = options.max_num_batched_tokens
+    sequences = options.max_num_seqs
     longest = options.speculation.longest_draft if options.speculation else 0
     slots = longest + REPLAY_SLOTS * (options.use_replayssm and not is_drafter)
     outputs = sequences if is_drafter else max(sequences, min(rows, sequences * (1 + longest)))
@@ -68,8 +69,10 @@ def share_out(
     context: int,
 ) -> Budget:
     """Sizes the KV cache, or raises `SetupError` if the model does not fit."""
-    geometry, cuda = model.geometry, device.type == "cuda"
-    weight_bytes, share = model.weights.size_bytes, 0.0
+    geometry = model.geometry
+    cuda = device.type == "cuda"
+    weight_bytes = model.weights.size_bytes
+    share = 0.0
     ring_bytes = _ring_bytes(model, capacity(model, options))
     if drafter:
         weight_bytes += 0 if drafter.head_of else drafter.weights.size_bytes

@@ -114,7 +114,8 @@ class CacheManager:
         A request needs room for its whole prompt. A prefetch or an idle prefill needs room only to
         begin, since it can stop at any point.
         """
-        report, forks = self._report(sequence, plan), plan.match.forks()
+        report = self._report(sequence, plan)
+        forks = plan.match.forks()
         lease, state = self._open(sequence, plan)
         window_end = min(plan.position - plan.replay_tokens + 1, sequence.length)
         can_stop = sequence.priority in (Priority.PREFETCH, Priority.IDLE_PREFILL)
@@ -179,7 +180,8 @@ class CacheManager:
 
         They may be rejected, so they evict nothing, and stop short of any regular checkpoint.
         """
-        own, start = sequence.allocation, sequence.computed + 1
+        own = sequence.allocation
+        start = sequence.computed + 1
         assert own
         end = min(start + count, start - start % SPACING_TOKENS + SPACING_TOKENS - 1)
         if (
@@ -191,14 +193,17 @@ class CacheManager:
 
     def chunk(self, sequence: Sequence, count: int) -> Chunk:
         """Describes its next tokens to the kernels, with the checkpoints to write among them."""
-        own, start = sequence.allocation, sequence.computed
+        own = sequence.allocation
+        start = sequence.computed
         assert own
-        end, is_replay = start + count, own.replay_tokens > 0
+        end = start + count
+        is_replay = own.replay_tokens > 0
         may_have_offers = count > 1 or end in sequence.offers or end % SPACING_TOKENS == 0
         if may_have_offers and self._is_caching and not is_replay:
             self._place_checkpoints(sequence, own, start, end)
         outputs = max(0, end - max(start, sequence.logits_from))
-        tokens, state = sequence.slice(start, end), own.state
+        tokens = sequence.slice(start, end)
+        state = own.state
         return Chunk(tokens, start, outputs, state.page_tables, state.snapshots, is_replay)
 
     def lend_ring(self, sequence: Sequence, chunk: Chunk, sure_end: int) -> None:
@@ -210,7 +215,9 @@ class CacheManager:
         """Notes that `count` more of its tokens have been computed."""
         own = sequence.allocation
         assert own
-        computed = sequence.computed = own.state.position = sequence.computed + count
+        computed = sequence.computed + count
+        sequence.computed = computed
+        own.state.position = computed
         if own.replay_tokens and computed == own.resumed_at:
             # Only the window's tail is right, so only a checkpoint here may share any of it.
             self.pool.end_replay(own.state)
@@ -338,8 +345,11 @@ class CacheManager:
 
     def _open(self, sequence: Sequence, plan: ResumePlan) -> tuple[Lease | None, RequestState]:
         """Locks what the device has of the plan, and makes page tables that share those pages."""
-        cache, salt, turn = self.prefix_cache, sequence.salt, sequence.turn
-        lease, cached = None, ResumeState()
+        cache = self.prefix_cache
+        salt = sequence.salt
+        turn = sequence.turn
+        lease = None
+        cached = ResumeState()
         is_on_device = not (plan.needs_load or plan.replay_tokens)
         if self._is_caching and is_on_device:
             lease, cached = cache.acquire(plan.match, salt, turn)
@@ -355,7 +365,8 @@ class CacheManager:
         return lease, state
 
     def _finish_load(self, sequence: Sequence) -> None:
-        own, reads = sequence.allocation, sequence.load.reads
+        own = sequence.allocation
+        reads = sequence.load.reads
         assert own
         assert own.lease
         assert reads
@@ -424,10 +435,8 @@ class CacheManager:
         """Offloads its end, and the better checkpoints among the tokens that it computed."""
         if not self._offload.tiers:
             return
-        first, end = (
-            own.resumed_at + (own.resumed_at not in sequence.shared_ends),
-            sequence.computed,
-        )
+        first = own.resumed_at + (own.resumed_at not in sequence.shared_ends)
+        end = sequence.computed
         offers = {
             at: r for at, r in sequence.offers.items() if first <= at < end and r <= Rank.FORK
         }
@@ -442,7 +451,8 @@ class CacheManager:
 
         Its conversation is taken to be as likely to come back for it as for its last turn's end.
         """
-        match, forecast = self.match_on_device(sequence), self.prefix_cache.forecast
+        match = self.match_on_device(sequence)
+        forecast = self.prefix_cache.forecast
         if not (match.last and (turn := match.last.turn) and turn.habit.wait):
             return 0.0
         forecast.now_s = now_s

@@ -37,8 +37,10 @@ class Choice:
     """One sequence with its sampler, its grammar, its detokenizer and its parser of tool calls."""
 
     def __init__(self, accepted: AcceptedRequest, index: int, tokenizer: Tokenizer, syntax: Syntax):
-        request, prompt = accepted.request, accepted.prompt
-        sampling, form = request.sampling, request.form
+        request = accepted.request
+        prompt = accepted.prompt
+        sampling = request.sampling
+        form = request.form
         markers = syntax.markers(bool(form.tools)) if form else ""
         self.sequence = Sequence(
             prompt,
@@ -85,7 +87,8 @@ class Choice:
     def compute_draft_masks(self, draft: list[int]) -> None:
         """Adds the mask that follows each drafted token, for as long as the grammar allows them."""
         assert self._constraint
-        ahead, stop_ids = self._constraint.fork(), self._accepted.stop_ids
+        ahead = self._constraint.fork()
+        stop_ids = self._accepted.stop_ids
         del self._masks[1:]
         try:
             for token_id in draft:

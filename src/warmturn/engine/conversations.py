@@ -107,6 +107,7 @@ class ConversationTracker:
             retention.expire(math.inf)
 
     def _protect(self, tip: Tip) -> None:
-        salt, after = tip.conversation.salt, tip.outline.settled - 1
+        salt = tip.conversation.salt
+        after = tip.outline.settled - 1
         for retention in self._retentions:
             retention.protect(tip, tip.lines, salt, after, self._protected_until_s[tip])

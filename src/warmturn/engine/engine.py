@@ -83,7 +83,8 @@ class Engine:
         for each in self._all_offloads:
             each.wake_with(wake)
 
-        queue, counters = self.scheduler.background, self.scheduler.counters
+        queue = self.scheduler.background
+        counters = self.scheduler.counters
         retentions = [each.retention for each in self._all_caches]
         self._conversations = ConversationTracker(retentions, tokenizer if keeps_text else None)
         self._prefetcher = Prefetcher(queue, cache.prefix_cache, counters)
@@ -106,7 +107,8 @@ class Engine:
 
     def add(self, job: Job) -> None:
         """Queues a request, as one sequence for each of its `n` choices."""
-        accepted, now_s = job.accepted, self.clock()
+        accepted = job.accepted
+        now_s = self.clock()
         job.arrival = self._conversations.begin(accepted.request, accepted.prompt, now_s)
         if (earlier := job.arrival.earlier) and job.arrival.comparison.goes_on:
             self._idle_prefiller.cancel(earlier, now_s)
@@ -264,7 +266,8 @@ class Engine:
     def _start(self, sequence: Sequence, now_s: float) -> None:
         """Gives the request the cache report of whichever choice starts first, since the others
         resume from that one's work. The first choice carries the report to the client."""
-        (job, choice), report = self._live[sequence], sequence.report
+        job, choice = self._live[sequence]
+        report = sequence.report
         assert report
         if job.started_s is None:
             job.started_s = now_s
@@ -351,7 +354,8 @@ class Engine:
 
     def _end_background_task(self, sequence: Sequence, output: RunnerOutput) -> None:
         """Ends the task that has just had a step, if that was its last."""
-        queue, now_s = self.scheduler.background, self.clock()
+        queue = self.scheduler.background
+        now_s = self.clock()
         if queue.active and not sequence.remaining:
             if self._speculator:
                 self._speculator.remove(sequence, None, now_s)
@@ -366,7 +370,8 @@ class Engine:
         self.cancel(job, error)
 
     def _remove(self, choice: Choice) -> None:
-        sequence, now_s = choice.sequence, self.clock()
+        sequence = choice.sequence
+        now_s = self.clock()
         self.scheduler.remove(sequence, choice.ending, now_s)
         if self._speculator:
             self._speculator.remove(sequence, choice.ending, now_s)
@@ -377,12 +382,12 @@ class Engine:
 
     def _end(self, job: Job, outcome: Outcome) -> None:
         """Prepares for the conversation's next turn, and records this one."""
-        request, tip, first = job.accepted.request, job.arrival.tip, job.choices[0]
-        history, dialogue, now_s = (
-            first.sequence.tokens.copy(),
-            request.prompt.dialogue,
-            self.clock(),
-        )
+        request = job.accepted.request
+        tip = job.arrival.tip
+        first = job.choices[0]
+        history = first.sequence.tokens.copy()
+        dialogue = request.prompt.dialogue
+        now_s = self.clock()
         self._conversations.end(tip, request, history, first.reply)
         has_replied = outcome in ("stop", "length") and dialogue and dialogue.add_generation_prompt
         if has_replied and self._options.prefills_when_idle:

@@ -8,7 +8,8 @@ LAST_TURNS_BYTES = 64 << 20  # The most that the turns kept for idle prefill may
 
 def footprint_bytes(value: object, enough_bytes: int) -> int:
     """Measures a dataclass or a JSON value with all that it holds, but stops at `enough_bytes`."""
-    total_bytes, pending = 0, [value]
+    total_bytes = 0
+    pending = [value]
     while pending and total_bytes <= enough_bytes:
         each = pending.pop()
         total_bytes += sys.getsizeof(each)

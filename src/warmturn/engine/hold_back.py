@@ -18,7 +18,9 @@ class ThrashDetector:
 
     def __init__(self, longest_s: float):
         self._longest_s = longest_s
-        self._lost_tokens = self._computed_tokens = self._noted_s = 0.0
+        self._lost_tokens = 0.0
+        self._computed_tokens = 0.0
+        self._noted_s = 0.0
 
     def note(self, report: Report, now_s: float) -> None:
         """Takes the cache report of each request that is admitted."""

@@ -44,7 +44,8 @@ class LastTurn:
 
     @classmethod
     def of(cls, request: Request, reply: Output, history: Ids, dialogue_bytes: int) -> Self:
-        prompt, salt = request.prompt, request.cache_salt
+        prompt = request.prompt
+        salt = request.cache_salt
         assert prompt.dialogue
         said = Output(0, reply.text, reasoning=reply.reasoning, calls=reply.calls)
         settled = len(prompt.token_ids) - prompt.generation_tokens

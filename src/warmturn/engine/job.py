@@ -31,8 +31,10 @@ class Job:
 
     def turn(self, outcome: Outcome, now_s: float) -> TurnRecord:
         """The record of it for `warmturn explain` and the metrics."""
-        request, length = self.accepted.request, len(self.accepted.prompt)
-        first, comparison = self.choices[0].sequence, self.arrival.comparison
+        request = self.accepted.request
+        length = len(self.accepted.prompt)
+        first = self.choices[0].sequence
+        comparison = self.arrival.comparison
         report = first.report if first.furthest else self.report
         arrived_s = self.arrived_s
         return TurnRecord(

@@ -103,7 +103,8 @@ class Limits:
         salt = request.cache_salt
         if salt is not None and not (isinstance(salt, str) and salt):
             raise RequestError("cache_salt must be text, and not empty", param="cache_salt")
-        asked, defaults = request.sampling, self.generation.defaults
+        asked = request.sampling
+        defaults = self.generation.defaults
         sampling = replace(
             asked, **{k: v for k, v in defaults.items() if getattr(asked, k) is None}
         )
@@ -120,7 +121,8 @@ class Limits:
         if room < (sampling.max_tokens != 0):
             raise ContextFullError(len(prompt), self.context, self._too_long(len(prompt)))
         max_tokens = room if sampling.max_tokens is None else min(room, int(sampling.max_tokens))
-        form, thinking = request.form, request.prompt.thinking
+        form = request.form
+        thinking = request.prompt.thinking
         constraint = self.constraints.compile(form, thinking) if form else None
         request = replace(request, sampling=sampling)
         dialogue_bytes = footprint_bytes(request.prompt.dialogue, LAST_TURNS_BYTES)

@@ -77,7 +77,8 @@ class EngineLoop:
         self._thread.join()
 
     def _run(self) -> None:
-        error, future = RequestError("the engine has been closed", code="unavailable"), None
+        error = RequestError("the engine has been closed", code="unavailable")
+        future = None
         try:
             while True:
                 if self._inbox.empty() and self._engine.step():

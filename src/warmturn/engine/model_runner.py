@@ -54,12 +54,14 @@ class ModelRunner:
     def collect(self) -> list[RunnerOutput]:
         """Returns an output for each chunk of the batch that was last submitted."""
         assert self._submitted
-        (chunks, inputs, logits) = self._submitted
+        chunks, inputs, logits = self._submitted
         self._submitted = None
         rows = _Rows(logits)
-        outputs, first_row = [], 0
+        outputs = []
+        first_row = 0
         for chunk, given in zip(chunks, inputs, strict=True):
-            outputs.append(output := RunnerOutput())
+            output = RunnerOutput()
+            outputs.append(output)
             if chunk.outputs:
                 try:
                     rows.read(first_row, first_row + chunk.outputs, given, output)
@@ -83,14 +85,16 @@ class _Rows:
         self._is_finite = list(map(math.isfinite, logits.log_totals.tolist()))
 
     def read(self, start: int, end: int, given: SamplingInput, output: RunnerOutput) -> None:
-        row, top = end - len(given.draft) - 1, given.top_logprobs
+        row = end - len(given.draft) - 1
+        top = given.top_logprobs
         if given.keeps_logits:
             output.logits = self._values[row].copy()
         if not all(self._is_finite[start : row + 1]):
             raise FloatingPointError("the model's logits are not finite")
         for at, token_id in enumerate(given.prompt_targets, start):
             output.prompt_scores.append(self._score(at, token_id, top or 0))
-        tokens, masks = output.token_ids, given.masks
+        tokens = output.token_ids
+        masks = given.masks
         while given.sampler:
             mask = masks[len(tokens)] if masks else None
             tokens.append(given.sampler.sample(self._values[row], mask, tokens, self._best[row]))

@@ -57,7 +57,8 @@ def outline(source: Source, config: ModelConfig, options: EngineOptions) -> Mode
 def read_models(
     source: Source, config: ModelConfig, tokenizer: Tokenizer, options: EngineOptions
 ) -> tuple[ModelSpec, ModelSpec | None]:
-    speculation, drafter = options.speculation, None
+    speculation = options.speculation
+    drafter = None
     head = _head(config) if speculation and speculation.method == "mtp" else None
     files = source.weight_files()
     model = _record(source, config, files, options.quantization, options, all_hidden=bool(head))
@@ -100,7 +101,8 @@ def _record(
     options: EngineOptions,
     all_hidden: bool = False,
 ) -> ModelSpec:
-    weights, asked = Weights(files, CODINGS.get(quantization)), options.kv_cache_dtype
+    weights = Weights(files, CODINGS.get(quantization))
+    asked = options.kv_cache_dtype
     if config.tied:
         weights.stand_in(HEAD, EMBEDDING)
     is_wide = (

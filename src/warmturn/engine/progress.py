@@ -24,7 +24,8 @@ class ProgressLog:
         for sequence, chunk in batch:
             if sequence.computed < sequence.length:
                 since_s, since = self._last.setdefault(sequence, (started_s, chunk.position))
-                now_s, done = self._clock(), sequence.computed
+                now_s = self._clock()
+                done = sequence.computed
                 if now_s - since_s >= INTERVAL_S:
                     speed = (done - since) / (now_s - since_s)
                     log.info(

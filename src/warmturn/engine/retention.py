@@ -62,7 +62,8 @@ class Retention:
 
     def _size_bytes(self, histories: list[Ids], checkpoints: int) -> int:
         """The most that those checkpoints can keep, if the histories branch from the first."""
-        first, layout = histories[0], self._cache.layout
+        first = histories[0]
+        layout = self._cache.layout
         tokens = len(first) + sum(len(ids) - common_prefix(ids, first) for ids in histories)
         window_tokens = min(tokens, checkpoints * (layout.window or 0))
         return (

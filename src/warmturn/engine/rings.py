@@ -32,11 +32,13 @@ class Rings:
         store_at = stored_at if can_wait else sure_end
         if last or store_at < chunk.end:
             number = last.number if last else self.free.pop()
-            chunk.ring = own.ring = Ring(number, stored_at, store_at)
+            own.ring = Ring(number, stored_at, store_at)
+            chunk.ring = own.ring
 
     def flush(self, own: Allocation) -> None:
         """Brings the stored state up to the sequence's position."""
-        last, position = own.ring, own.state.position
+        last = own.ring
+        position = own.state.position
         if last and last.store_at < position:
             own.ring = Ring(last.number, last.store_at, position)
             no_tokens = np.empty(0, np.int32)

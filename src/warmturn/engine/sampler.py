@@ -96,10 +96,12 @@ class Sampler:
     def _adjusted(self, logits: Floats, counts: Counter[int]) -> Floats:
         """Applies the penalties and the logit bias."""
         s = self._sampling
-        logits, generated = logits.copy(), np.fromiter(counts, np.int32)
+        logits = logits.copy()
+        generated = np.fromiter(counts, np.int32)
         if s.repetition_penalty and self._penalises_repeats:
             seen = np.concatenate([self._prompt_ids, generated])
-            values, penalty = logits[seen], s.repetition_penalty
+            values = logits[seen]
+            penalty = s.repetition_penalty
             logits[seen] = np.where(values > 0, values / penalty, values * penalty)
         times = np.fromiter(counts.values(), np.float32)
         logits[generated] -= (s.presence_penalty or 0) + (s.frequency_penalty or 0) * times
@@ -117,7 +119,8 @@ class Sampler:
             floor = max(floor, _nucleus_floor(weights, s.top_p))
         if floor:
             kept = np.flatnonzero(weights >= floor)
-            ids, weights = kept if ids is None else ids[kept], weights[kept]
+            ids = kept if ids is None else ids[kept]
+            weights = weights[kept]
         index = _pick(weights, uniform)
         return index if ids is None else int(ids[index])
 

@@ -95,7 +95,8 @@ class Scheduler:
         """Call when the batch has run, before its new tokens are appended."""
         self._decode_only_steps = max(0, self._decode_only_steps - 1)
         for sequence, chunk in batch:
-            start, count = chunk.position, len(chunk.tokens)
+            start = chunk.position
+            count = len(chunk.tokens)
             if not sequence.is_decoding:
                 self._decode_only_steps = self._options.prefill_decode_interval
                 counter = "rebuilt_tokens" if chunk.replays else _TOKEN_COUNTERS[sequence.priority]
@@ -193,12 +194,15 @@ class Scheduler:
     def _find_leader(self, sequence: Sequence, resume: int) -> tuple[Sequence, int] | None:
         """Finds the running request that is about to compute the most of this one's prefix, and
         asks it for a checkpoint there."""
-        prefix, best, leader = sequence.slice(0, sequence.logits_from), resume, None
+        prefix = sequence.slice(0, sequence.logits_from)
+        best = resume
+        leader = None
         for other in self.running:
             if other.salt == sequence.salt and other.remaining:
                 shared = common_prefix(prefix, other.tokens)
                 if shared > max(best, other.computed):
-                    best, leader = shared, other
+                    best = shared
+                    leader = other
         if leader is None or not self._cache.can_share(leader, best):
             return None
         add_offer(leader.offers, best, Rank.FORK)
@@ -254,7 +258,8 @@ class Scheduler:
             elif self._offload.hurry():  # Stores are about to unpin their pages.
                 break
             else:
-                self._cache.free(youngest := self.running[-1])
+                youngest = self.running[-1]
+                self._cache.free(youngest)
                 self._requeue(youngest)
                 self.counters["preemptions"] += 1
         return 0

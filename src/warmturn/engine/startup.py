@@ -83,8 +83,10 @@ def load(name: str, options: EngineOptions) -> LoadedModel:
 
 
 def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
-    assembler = Assembler(options, kernels := choose_kernels(options), opened)
-    folder, transfer_config = assembler.open_folder(), read_transfer_config(options.transfer_config)
+    kernels = choose_kernels(options)
+    assembler = Assembler(options, kernels, opened)
+    folder = assembler.open_folder()
+    transfer_config = read_transfer_config(options.transfer_config)
     source = Source(name)
     config = read_config(source.folder)
     max_model_len = options.max_model_len or config.max_positions
@@ -101,7 +103,8 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
     # A model that cannot fit is refused before its download.
     share_out(outline(source, config, options), None, options, kernels.device, max_model_len)
     model, draft = read_models(source, config, tokenizer, options)
-    geometry, vocab_size = model.geometry, config.decoder.vocab_size
+    geometry = model.geometry
+    vocab_size = config.decoder.vocab_size
     can_rebuild = model.recording.replay_tokens or not geometry.layout.window
     if options.window_offload == "rebuild" and not can_rebuild:
         raise SetupError(
@@ -124,7 +127,10 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
         )
     if not template.has_tools:
         log.info("Tools: the chat template has no known format, so they go in the system prompt")
-    feed, tracer, drafter, transfers = Feed(), None, None, None
+    feed = Feed()
+    tracer = None
+    drafter = None
+    transfers = None
     if options.trace_log is not None:
         tracer = Tracer(options.trace_log, _server(model, options))
         opened.callback(tracer.close)
@@ -148,7 +154,8 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
 
 
 def _server(model: ModelSpec, options: EngineOptions) -> ServerGeometry:
-    geometry, layout = model.geometry, model.geometry.layout
+    geometry = model.geometry
+    layout = model.geometry.layout
     return ServerGeometry(
         layout.full_bytes_per_token,
         layout.window_bytes_per_token,
@@ -162,7 +169,8 @@ def _server(model: ModelSpec, options: EngineOptions) -> ServerGeometry:
 
 
 def _describe(model: ModelSpec, limits: Limits, options: EngineOptions) -> None:
-    layout, weights = limits.geometry.layout, model.weights
+    layout = limits.geometry.layout
+    weights = model.weights
     stored = model.quantization or str(weights.dtype_of(EMBEDDING)).removeprefix("torch.")
     log.info(
         f"Model: %s ({model.config.model_type}), {weights.parameters / 1e6:,.0f}M parameters, "

@@ -20,7 +20,11 @@ log = logging.getLogger(__name__)
 
 # Classic BPF, from Linux's filter.h. It needs no privileges.
 _SO_ATTACH_FILTER = 26
-_LOAD_WORD, _LOAD_BYTE, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x30, 0x54, 0x15, 0x06
+_LOAD_WORD = 0x20
+_LOAD_BYTE = 0x30
+_AND = 0x54
+_JUMP_IF_EQUAL = 0x15
+_RETURN = 0x06
 _IP_HEADER = 0xFFF00000  # offsets from this one count from the start of the IP header
 _DESTINATION = 16  # in an IPv4 header
 

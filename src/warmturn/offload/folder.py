@@ -105,7 +105,8 @@ def least_useful_first(entries: list[RecordFile]) -> list[RecordFile]:
     """A page is as new as the newest record that needs it, and goes after those."""
     newest: dict[tuple[str, str], float] = {}
     for entry in sorted(entries, key=lambda each: -each.end):
-        own, parent = (entry.model, entry.digest), (entry.model, entry.parent)
+        own = (entry.model, entry.digest)
+        parent = (entry.model, entry.parent)
         newest[own] = max(entry.modified_s, newest.get(own, 0))
         newest[parent] = max(newest[own], newest.get(parent, 0))
 

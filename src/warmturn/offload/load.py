@@ -137,7 +137,8 @@ class Reads:
         self._locks: list[threading.Lock] = []
         for tier, addresses in plan.sources.items():
             for batch in codec.batches(addresses):
-                self._locks.append(lock := threading.Lock())
+                lock = threading.Lock()
+                self._locks.append(lock)
                 self.outstanding[tier] += 1
                 pages = {address: page_of(address).copy() for address in batch}
                 read = partial(self._read_batch, tier, pages, lock)

@@ -22,7 +22,8 @@ Sources = dict[OffloadTier, list[RecordAddress]]  # The records to load from eac
 
 # A checkpoint can be anywhere, so every position this far back from the end of full KV is tried:
 # first the near ones, and only then the far ones.
-_NEAR_POSITIONS, _FAR_POSITIONS = 64, 4096
+_NEAR_POSITIONS = 64
+_FAR_POSITIONS = 4096
 _MOST_TAILS = 8  # It gives up after this many checkpoints whose window tail is incomplete.
 
 
@@ -179,8 +180,10 @@ def _nearest_tier(
 
 def _full_kv(query: Query, exists: Exists) -> list[RecordAddress]:
     """The longest run of whole pages past the device's, and then the longest partial page."""
-    keys, held = query.keys, query.match.held
-    size, grain = keys.paging.full, keys.paging.grain
+    keys = query.keys
+    held = query.match.held
+    size = keys.paging.full
+    grain = keys.paging.grain
     start = page_start(held + 1, size)
     pages = keys.whole_pages(FULL, start, query.length)
     run = pages[: sum(takewhile(bool, exists(pages)))]

@@ -254,7 +254,8 @@ class OffloadManager:
         """Runs the same search against the remote store, to correct what it is believed to hold."""
         answers: dict[RecordAddress, bool] = {}
         nearer = [tier for tier in self.tiers if not tier.is_remote]
-        trips, is_answered = 0, False
+        trips = 0
+        is_answered = False
 
         def exists(addresses: list[RecordAddress]) -> list[bool]:
             nonlocal trips

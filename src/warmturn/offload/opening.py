@@ -65,7 +65,8 @@ def open_tiers(
     if folder:
         disk = DiskBackend(folder, codec.fingerprint, options.disk_bytes)
         tiers.append(tier := local("disk", disk, options.disk_bytes, BLOCK_BYTES))
-        size, found = format_size(options.disk_bytes), len(tier.present)
+        size = format_size(options.disk_bytes)
+        found = len(tier.present)
         log.info(f"{context.title} disk: {size} in %s, with {found:,} records", folder.path.parent)
         if others := disk.of_other_models:
             cause = f"{others:,} records are of other weights or another KV dtype, and go unused"

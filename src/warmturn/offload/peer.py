@@ -58,7 +58,8 @@ class PeerTier(OffloadTier):
     Its speed is never measured, so a load from it always wins: the decoder is not meant to prefill.
     """
 
-    is_remote, needs_windows = False, True
+    is_remote = False
+    needs_windows = True
 
     def __init__(self, context: TierContext):
         self._records = _PeerBackend()

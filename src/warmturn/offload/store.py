@@ -113,7 +113,8 @@ class StoreQueue:
         records: dict[RecordAddress, Bytes] = {}
         try:
             for address in {address for share in batch.wanted.values() for address in share}:
-                page, is_foreign = batch.pages[address], address in batch.foreign
+                page = batch.pages[address]
+                is_foreign = address in batch.foreign
                 records[address] = self._codec.encode(address, page, is_foreign)
         except Exception:  # memory has run out, and each write fails for the lack of its records
             log.exception("A store could not be staged")

@@ -83,7 +83,8 @@ class OffloadTier:
 
     def run(self, workers: Workers, task: Callable[[], T], done: Done[T]) -> None:
         """Runs `task` on a worker thread, and then `done` on the engine's."""
-        clock, mailbox = self._context.clock, self._context.mailbox
+        clock = self._context.clock
+        mailbox = self._context.mailbox
 
         def attempt() -> None:
             started_s = clock()
@@ -200,7 +201,8 @@ class OffloadTier:
             kind = "unreachable"
             self.is_down = True
         self.faults[kind] += count
-        now_s, text = self._context.clock(), str(cause)
+        now_s = self._context.clock()
+        text = str(cause)
         if now_s - self._logged_s.get(kind, -_QUIET_S) >= _QUIET_S:
             self._logged_s[kind] = now_s
             for secret in self._context.secrets:
@@ -222,7 +224,8 @@ class OffloadTier:
         return self._probe_at_s is None
 
     def status(self) -> dict[str, Any]:
-        stored, loaded = self.stored_bytes, self.loaded_bytes
+        stored = self.stored_bytes
+        loaded = self.loaded_bytes
         by_class = {"stored": stored, "loaded": loaded, "moved": stored + loaded}
         return {
             "pinned_bytes": 0,

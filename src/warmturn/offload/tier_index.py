@@ -77,8 +77,10 @@ class TierIndex:
         """Takes in a whole request at once: its arrival, its checkpoints and its end."""
         if not (offers := self._fitting(offers)):
             return
-        ids, salt = keys.ids[: max(offers)], keys.salt
-        prompt, is_request = ids[: stored.prompt_length], stored.ending is not None
+        ids = keys.ids[: max(offers)]
+        salt = keys.salt
+        prompt = ids[: stored.prompt_length]
+        is_request = stored.ending is not None
         turn = self.cache.begin(prompt, salt, stored.turn_start, stored.arrived_s, is_request)
         self.add_checkpoints(turn, keys, offers)
         self.cache.end(turn, ids, salt, stored.ending or turn.ending, stored.ended_s)
@@ -90,7 +92,8 @@ class TierIndex:
         """
         if not (offers := self._fitting(offers)):
             return
-        cache, ids = self.cache, keys.ids[: max(offers)]
+        cache = self.cache
+        ids = keys.ids[: max(offers)]
         match = cache.lookup(ids, keys.salt)
         lease = cache.acquire_full_kv(match, min(match.held, *offers), keys.salt, turn)
         wanted = (at for at, rank in offers.items() if self._policy.wants(turn, at, rank))

@@ -48,7 +48,8 @@ def verify(folder: DiskFolder) -> Iterator[tuple[RecordFile, str | None]]:
         except (OSError, BadRecordError) as error:
             yield entry, str(error)
             continue
-        model, kind = header.fingerprint[:8].hex(), header.state_class[0]
+        model = header.fingerprint[:8].hex()
+        kind = header.state_class[0]
         named = f"{model}-{kind}{header.end}-{entry.parent}-{header.digest.hex()}"
         yield entry, None if named == entry.file else "it is another record"
 

@@ -52,7 +52,8 @@ class RunCounter:
         self._seen = 0
         self._warmup = int(requests * setup.warmup)
         self._stored_before: Counter[tuple[str, StateClass]] = Counter()
-        self._started_s = self.ended_s = 0.0
+        self._started_s = 0.0
+        self.ended_s = 0.0
         self._loads: Counter[object] = Counter()
 
     def add(

@@ -24,7 +24,8 @@ class BlockAllocator:
     """A free list of blocks, with each page's references, pins and generation."""
 
     def __init__(self, count: int):
-        self.count = self.free = count
+        self.count = count
+        self.free = count
         self.pinned = 0  # blocks that running requests refer to
         self._stack = np.arange(count, dtype=np.int32)[::-1].copy()  # the first `free` are free
         self._references = np.zeros(count, np.int32)

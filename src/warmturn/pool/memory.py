@@ -41,7 +41,8 @@ class DeviceMemory:
 
     def copy_tokens(self, source: Ints, target: Ints, count: int) -> None:
         """The first of a page of window KV."""
-        ours, theirs = self._gather(target), self._gather(source)
+        ours = self._gather(target)
+        theirs = self._gather(source)
         parts = (self._kv(each, StateClass.WINDOW, count) for each in (ours, theirs))
         for into, out_of in zip(*parts, strict=True):
             into[:] = out_of
@@ -90,7 +91,8 @@ class DeviceMemory:
 
     def _kv(self, blocks: Bytes, state_class: StateClass, tokens: int) -> list[Bytes]:
         """Views of K as [head, dimension, token] and of any V as [head, token, dimension]."""
-        shape, size = self._geometry.heads, self.tensor.element_size()
+        shape = self._geometry.heads
+        size = self.tensor.element_size()
         dim = shape.full_dim if state_class is StateClass.FULL else shape.window_dim
         heads = blocks.reshape(-1, 1 if shape.is_latent else 2, PAGE_TOKENS * dim * size)
         keys = heads[:, 0].reshape(-1, dim, PAGE_TOKENS * size)[:, :, : tokens * size]

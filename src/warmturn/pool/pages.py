@@ -195,7 +195,8 @@ class PagePool:
         for state_class, end in self._ends(full_end, window_end):
             table = state.tables[state_class]
             if table.borrowed and self.blocks.is_shared(table.rows[table.end - 1]):
-                shared, own = table.used[-1:], self._allocate(state_class, 1)
+                shared = table.used[-1:]
+                own = self._allocate(state_class, 1)
                 self._memory.copy(shared[0], own[0])
                 self._wrong_tokens[own[0, 0]] = self._wrong_tokens[shared[0, 0]]
                 self.copied_bytes[state_class] += own.size * self.geometry.block_bytes
@@ -264,7 +265,8 @@ class PagePool:
             table.borrowed = True
         self.blocks.refer(pages)
         if source.is_foreign:
-            self._foreign[pages[:, :1]] = self._has_foreign = True
+            self._foreign[pages[:, :1]] = True
+            self._has_foreign = True
         return self._span(state_class, start, end, pages)
 
     def split(self, span: PageSpan, at: int) -> tuple[Span, Span]:
@@ -323,7 +325,8 @@ class PagePool:
         # If the earlier span had a copy of its own, that can now be freed.
         winners = table.rows[ends[overlapped] // PAGE_TOKENS]
         for index in np.flatnonzero(first_blocks(winners) != first_blocks(pages[superseded])):
-            span, page = spans[overlapped[index]], winners[index : index + 1]
+            span = spans[overlapped[index]]
+            page = winners[index : index + 1]
             self.blocks.refer(page)
             self._release(state_class, span.table[-1:])
             span.table[-1:] = page
@@ -331,7 +334,8 @@ class PagePool:
 
     def _mend(self, earlier: PageSpan, later: PageSpan) -> None:
         if later.state_class is WINDOW and later.start % PAGE_TOKENS:
-            source, target = earlier.table[-1], later.table[0]
+            source = earlier.table[-1]
+            target = later.table[0]
             if (wrong := self._wrong_tokens[target[0]]) > self._wrong_tokens[source[0]]:
                 self._memory.copy_tokens(source, target, int(wrong))
                 self._wrong_tokens[target[0]] = self._wrong_tokens[source[0]]
@@ -352,7 +356,9 @@ class PagePool:
     def _allocate(self, state_class: StateClass, pages: int) -> Ints:
         table = self.blocks.allocate(pages, self._widths[state_class])
         self.blocks.refer(table, pin=True)
-        self._foreign[table[:, :1]] = self._wrong_tokens[table[:, :1]] = 0
+        first = table[:, :1]
+        self._foreign[first] = False
+        self._wrong_tokens[first] = 0
         self._used[state_class] += table.size
         return table
 

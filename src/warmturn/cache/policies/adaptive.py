@@ -19,7 +19,9 @@ from warmturn.cache.turn import Turn
 
 _MARK_TOKENS = 128  # of KV: what a checkpoint of no size is taken to cost
 _MARGIN = 4  # how many times its price an optional checkpoint must be worth, once room is short
-_RUNNING, _QUEUED = 1.0, 1e6  # returns a second, of a request that is here
+# The returns per second that are assumed for a request that has already arrived.
+_RUNNING = 1.0
+_QUEUED = 1e6
 
 _position = attrgetter("checkpoint.node.end")
 
@@ -86,11 +88,13 @@ class Adaptive(EvictionPolicy):
         del line[index := bisect_left(line, checkpoint.position, key=_position)]
         self._change(item.turn, line, index)
         if not index and (above := self._items.get(self.view.weigh(checkpoint)[0] or checkpoint)):
-            above.gain, self._changed[above.turn] = None, None  # it may now be the last
+            above.gain = None  # It may now be the last.
+            self._changed[above.turn] = None
 
     def revise(self, turn: Turn, taken: list[Checkpoint]) -> None:
         moved = [item for item in map(self._items.__getitem__, taken) if item.turn is not turn]
-        losers, line = dict.fromkeys(item.turn for item in moved), self._lines.get(turn, [])
+        losers = dict.fromkeys(item.turn for item in moved)
+        line = self._lines.get(turn, [])
         line = sorted(line + moved, key=_position) if line else moved
         for item in line:
             item.turn = turn
@@ -120,7 +124,8 @@ class Adaptive(EvictionPolicy):
         for item in line[max(0, index - 1) : index + 2]:
             item.gain = None
         if line:
-            self._lines[turn], self._changed[turn] = line, None
+            self._lines[turn] = line
+            self._changed[turn] = None
         elif turn in self._lines:
             del self._lines[turn]
             self._changed.pop(turn, None)
@@ -133,7 +138,9 @@ class Adaptive(EvictionPolicy):
         rate, until_s = forecast.rate(turn) if turn.habit.wait else (_RUNNING, math.inf)
         # A line is cut only when it is worth about the price, whatever it is worth now.
         cut_rate = self._cut_chance * min(rate, 2 * (self._price or 0) * self._id_bytes)
-        least, kept_after, end_after = math.inf, 0.0, 0
+        least = math.inf
+        kept_after = 0.0
+        end_after = 0
         if not turn.habit.wait:  # it is yet to leave a checkpoint at its end
             kept_after = keeps(turn, turn.end)
         for item in reversed(self._lines[turn]):
@@ -153,9 +160,12 @@ class Adaptive(EvictionPolicy):
                 hits = 1 / turn.held_s if turn.held_s else _QUEUED
             if node.fork and node.fork.wait:
                 fork_rate, fork_until_s = forecast.returns.rate(node.fork.wait, forecast.now_s)
-                hits, until_s = hits + fork_rate, min(until_s, fork_until_s)
+                hits += fork_rate
+                until_s = min(until_s, fork_until_s)
             if (worth := hits * item.gain) < least:
-                least, self._weakest[turn] = worth, item
-            kept_after, end_after = item.kept, node.end
+                least = worth
+                self._weakest[turn] = item
+            kept_after = item.kept
+            end_after = node.end
         self._by_worth.put(turn, least)
         self._by_expiry.put(turn, max(until_s, math.nextafter(forecast.now_s, math.inf)))

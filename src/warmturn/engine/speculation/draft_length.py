@@ -6,7 +6,8 @@ from typing import Self
 
 GRADES = 12
 STALE_STEPS = 64  # after which a measure is taken again, even if that is expected to lose time
-_FIRST_ODDS, _PRIOR_TRIES = 0.7, 2
+_FIRST_ODDS = 0.7
+_PRIOR_TRIES = 2
 
 
 class AcceptanceRates:
@@ -34,13 +35,16 @@ class AcceptanceRates:
 
     def best_length(self, grade: int, most: int, cost: float) -> int:
         """That gives the most tokens for the time. `cost` is a drafted token's, in plain ones."""
-        chance = tokens = best_rate = 1.0
+        chance = 1.0
+        tokens = 1.0
+        best_rate = 1.0
         best = 0
         for length in range(1, most + 1):
             chance *= self[grade + length - 1]
             tokens += chance
             if (rate := tokens / (1 + cost * length)) > best_rate:
-                best, best_rate = length, rate
+                best = length
+                best_rate = rate
         return best
 
 
@@ -73,7 +77,8 @@ class DraftCosts:
 
     def note_step(self, drafts: Collection[int], drafting_s: float, model_s: float | None) -> None:
         """Takes each decoding sequence's draft length. `model_s` is None if others prefilled."""
-        sequences, drafted = len(drafts), sum(drafts)
+        sequences = len(drafts)
+        drafted = sum(drafts)
         if model_s is not None and not drafted:
             self._costs.setdefault(sequences, _StepCosts(model_s))
         self.saved_s -= drafting_s
@@ -89,12 +94,12 @@ class DraftCosts:
         if drafted:
             each_s = max(0.0, drafting_s + model_s - costs.plain_s) / drafted
             costs.token_s = _towards(costs.token_s, each_s, costs.plain_s / 20)
-            costs.since_plain = costs.since_plain + 1
+            costs.since_plain += 1
             costs.since_drafts = 0
         else:
             costs.plain_s = _towards(costs.plain_s, model_s, 0)
             costs.since_plain = 0
-            costs.since_drafts = costs.since_drafts + 1
+            costs.since_drafts += 1
 
     def note_accepted(self) -> None:
         self.saved_s += self._token_worth_s

@@ -121,9 +121,11 @@ class DraftModelProposer(Proposer):
 
     def follow(self, batch: Batch, can_wait: Collection[Sequence]) -> None:
         if self._drafter.hidden_width:
-            hidden, end = self._model.hidden_states(), 0
+            hidden = self._model.hidden_states()
+            end = 0
             for target, chunk in batch:
-                start, end = end, end + len(chunk.tokens)
+                start = end
+                end += len(chunk.tokens)
                 if (twin := self._twins.get(target)) and not chunk.replays:
                     twin.hidden.update(enumerate(hidden[start:end].copy(), chunk.position + 1))
         due = [self._twins[s] for s, _ in batch if s in self._twins and s not in can_wait]
@@ -174,13 +176,15 @@ class DraftModelProposer(Proposer):
         sure_counts: Counter[_Twin] = Counter()  # The tokens that the model has computed too.
         spare_tokens = self._step_tokens
         for twin in sorted((each for each in twins if each.is_ready), key=lambda each: each.lag):
-            own, target = twin.sequence, twin.target
+            own = twin.sequence
+            target = twin.target
             own.length = target.length
             own.offers |= dict.fromkeys(target.stop_points, Rank.MESSAGE) | target.offers
             count = min(twin.lag, spare_tokens)
             lookahead = draft_lengths.get(twin, 0) if count < spare_tokens else 0
             while count + lookahead and not self._cache.allocate(own, count + lookahead):
-                count, lookahead = count if lookahead else count // 2, 0
+                count = count if lookahead else count // 2
+                lookahead = 0
             if count + lookahead:
                 chunks[twin] = self._chunk(twin, count, guesses=lookahead > 0)
                 sure_counts[twin] = count
@@ -213,7 +217,8 @@ class DraftModelProposer(Proposer):
         return logits
 
     def _advance(self, twin: _Twin, chunk: Chunk, count: int) -> None:
-        start, end = chunk.position, chunk.position + count
+        start = chunk.position
+        end = chunk.position + count
         if self._drafter.hidden_width:
             for position, page in (*chunk.snapshots.items(), (end, chunk.tables.recurrent)):
                 self._write_hidden(twin, position, page[0])
@@ -232,7 +237,8 @@ class DraftModelProposer(Proposer):
 
     def _read_hidden(self, own: Sequence) -> Floats:
         assert own.allocation
-        codec, address = self._offload.codec, own.keys.address(StateClass.RECURRENT, own.computed)
+        codec = self._offload.codec
+        address = own.keys.address(StateClass.RECURRENT, own.computed)
         payload = codec.memory.buffer(codec.payload_bytes(address))
         codec.memory.read(own.allocation.state.page(address), address, payload)
         return payload.view(np.float32)[: self._drafter.hidden_width].copy()

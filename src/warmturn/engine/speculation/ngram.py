@@ -21,12 +21,14 @@ class NgramProposer(Proposer):
 
 def look_up(tokens: Ids, least: int, most: int, count: int) -> tuple[Ids, int]:
     """What followed the latest of the longest matches, and that match's length."""
-    ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+    ends = np.flatnonzero(tokens[:-1] == tokens[-1])
+    length = 1
     while len(ends) and length < min(most, len(tokens)):
         longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
         if not len(longer):
             break
-        ends, length = longer, length + 1
+        ends = longer
+        length += 1
     if not len(ends) or length < least:
         return tokens[:0], 0
     return np.resize(tokens[ends[-1] + 1 :][:count], count), length  # it may be in a loop

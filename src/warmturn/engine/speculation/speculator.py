@@ -96,7 +96,8 @@ class Speculator:
         self.costs.note_accepted()
 
     def update_report(self, sequence: Sequence) -> None:
-        counts, report = sequence.draft_counts, sequence.report
+        counts = sequence.draft_counts
+        report = sequence.report
         assert report
         moved_bytes = report.moved_bytes
         if moved_bytes or counts["draft_moved_bytes"]:

@@ -98,7 +98,8 @@ class DiskBackend:
             self.used_bytes = Counter(dict.fromkeys(CLASSES, 0))
             self.scan()
         for name, record in records.items():
-            file, path = self._prefix + name, self._path + name
+            file = self._prefix + name
+            path = self._path + name
             if not self._make_room(_in_blocks(len(record)) - self._sizes.get(file, 0)):
                 raise OSError(errno.ENOSPC, "--disk-cache is full")
             try:

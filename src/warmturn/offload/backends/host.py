@@ -22,11 +22,13 @@ class HostBackend:
 
     def opened(self, name: str) -> AbstractContextManager[Callable[[list[Bytes]], bool]]:
         def fill(pieces: list[Bytes]) -> bool:
-            record, end = self._records.get(name), 0
+            record = self._records.get(name)
+            end = 0
             if record is None or len(record) != sum(map(len, pieces)):
                 return False
             for piece in pieces:
-                piece[:], end = record[end : end + len(piece)], end + len(piece)
+                piece[:] = record[end : end + len(piece)]
+                end += len(piece)
             return True
 
         return nullcontext(fill)

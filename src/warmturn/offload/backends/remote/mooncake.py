@@ -54,7 +54,8 @@ class MooncakeBackend:
         return list(map(bool, found))
 
     def read(self, sizes: Mapping[str, int]) -> Iterator[Bytes | None]:
-        store, keys = self._connected(), [self._prefix + name for name in sizes]
+        store = self._connected()
+        keys = [self._prefix + name for name in sizes]
         starts = np.cumsum([0, *sizes.values()])[:-1].tolist()
         with self._reading:
             places = [self._buffer.ctypes.data + start for start in starts]
@@ -91,7 +92,8 @@ class MooncakeBackend:
         # Peers are told of `local`, or through a metadata server of what this variable names.
         own = local.partition(":")[0]
         advertised = os.environ.setdefault("MC_TCP_BIND_ADDRESS", own)
-        store, master = MooncakeDistributedStore(), "{}:{}".format(*self._master)
+        store = MooncakeDistributedStore()
+        master = "{}:{}".format(*self._master)
         sizes = (self._segment_bytes, 2 * len(self._buffer))
         transport = (options["protocol"], options["devices"])
         with listening_only_at(own if options["metadata"] == "P2PHANDSHAKE" else advertised):
