@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import models, servers
 from benchmarks.speed import parser_beside_peer
 from warmturn.engine.machine import usable_cores
-from warmturn.engine.models import outline
+from warmturn.engine.models import spec_from_config
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.sequence import Sequence
@@ -81,7 +81,7 @@ def logprobs(folder, quantization, chunks):
 
 def size_bytes(folder, quantization):
     options = EngineOptions(quantization=quantization)
-    return outline(Source(str(folder)), read_config(folder), options).weights.size_bytes
+    return spec_from_config(Source(str(folder)), read_config(folder), options).weights.size_bytes
 
 
 def divergence(arguments, name):

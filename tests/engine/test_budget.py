@@ -14,7 +14,7 @@ from warmturn import LLM
 from warmturn.cache import prefix_cache
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import StateClass
-from warmturn.cache.returns import Returns
+from warmturn.cache.returns import ReturnModel
 from warmturn.dialogue import Dialogue, Message
 from warmturn.engine import machine
 from warmturn.engine.budget import BOOKKEEPING_MIB
@@ -129,7 +129,7 @@ def test_memory_of_evicted_tokens_keeps_within_its_share(make_rig, monkeypatch):
 
 def test_statistics_of_returns_keep_within_their_share():
     with measured() as kept:
-        returns = Returns()
+        returns = ReturnModel()
         for number in range(10_000):
             wait = returns.open(("turn", "stop", number % 50, number // 50), now_s=number)
             returns.close(wait, number + 1, has_returned=True)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from tests.support import models, trees
 from tests.support.rig import tokens
 from warmturn.engine import kernel_backend
-from warmturn.engine.models import outline
+from warmturn.engine.models import spec_from_config
 from warmturn.engine.options import EngineOptions
 from warmturn.kernels.coding import CODINGS, encode
 from warmturn.kernels.library import libraries
@@ -43,7 +43,7 @@ def test_the_codes_that_stored_state_depends_on(quantization, folder_of):
     """If either figure changes, the scheme needs a new name."""
     coding, folder = CODINGS[quantization], folder_of("all_three")
     rows = (torch.arange(4096) ** 2 % 1009 - 500).view(4, -1) / 512
-    sized = outline(
+    sized = spec_from_config(
         Source(str(folder)), read_config(folder), EngineOptions(quantization=quantization)
     )
     found = zlib.crc32(encode(rows, coding).decode().numpy()), sized.weights.size_bytes
@@ -80,7 +80,7 @@ def test_a_wide_model_has_fewer_bits_a_weight(quantization, make_rig, tmp_path):
     shape = {"hidden_size": 2048, "intermediate_size": 2048, "head_dim": 16, "num_hidden_layers": 1}
     folder = models.save(models.make_model("llama", **shape).bfloat16(), tmp_path)
     options = EngineOptions(quantization=quantization)
-    sized = outline(Source(str(folder)), read_config(folder), options).weights
+    sized = spec_from_config(Source(str(folder)), read_config(folder), options).weights
     assert 8 * sized.size_bytes / sized.parameters < {"int8": 8.6, "int4": 4.8}[quantization]
     native, reference = (
         logprobs(make_rig(folder, quantization=quantization, kernels=k))

@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from warmturn.cache.pauses import Pauses
-from warmturn.cache.returns import Returns, Traits
-from warmturn.cache.rewinds import Rewinds, depth
+from warmturn.cache.pauses import PauseModel
+from warmturn.cache.returns import ReturnModel, Traits
+from warmturn.cache.rewinds import RewindModel, depth
 from warmturn.cache.tree import Node, ancestry
 from warmturn.cache.turn import Habit, Turn
 
@@ -35,9 +35,9 @@ class Forecast:
     """What the `adaptive` policy and the prefetcher know of the future."""
 
     def __init__(self) -> None:
-        self.returns = Returns()
-        self.rewinds = Rewinds()
-        self._pauses = Pauses()
+        self.returns = ReturnModel()
+        self.rewinds = RewindModel()
+        self._pauses = PauseModel()
         self.now_s = 0.0  # of the last thing that it was told
 
     def begin(self, turn: Turn, node: Node) -> Turn | None:
@@ -45,7 +45,7 @@ class Forecast:
         earlier = node.turn
         was_fork = node.fork
         if turn.is_request and (was_fork or node.children):
-            self.part(node)
+            self.note_fork(node)
         if not (earlier and (wait := earlier.habit.wait)):
             return None
         pause_s = max(0.0, self.now_s - wait.since_s)
@@ -71,7 +71,7 @@ class Forecast:
     def end(self, turn: Turn) -> None:
         self._wait("turn" if turn.is_request else "ahead", turn)
 
-    def part(self, node: Node) -> None:
+    def note_fork(self, node: Node) -> None:
         """Prompts part at the end of the node, or are built to."""
         fork = node.fork or Habit()
         if fork.wait:
@@ -86,7 +86,7 @@ class Forecast:
         """A request's own checkpoint is gone, so any well-used fork on its way could serve it."""
         for node in passed:
             if node.fork and node.fork.returns and node.end < known:
-                self.part(node)
+                self.note_fork(node)
 
     def rate(self, turn: Turn) -> tuple[float, float]:
         """The turn's expected returns for each second that it is kept, and the time until which

@@ -15,7 +15,7 @@ _RETURNS_PER_FIT = 32
 _KEPT = 1 - 1 / 256  # of the past, at each fit
 
 
-class Pauses:
+class PauseModel:
     """A running linear regression of the log of a turn's pause on its conversation's past."""
 
     def __init__(self) -> None:

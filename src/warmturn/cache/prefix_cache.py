@@ -159,7 +159,7 @@ class PrefixCache:
             self._advance(lease, ids, position, source, window_start)
             self._add_checkpoint(lease.node, rank, source)
             if rank == Rank.FORK and not lease.node.fork:
-                self.forecast.part(lease.node)
+                self.forecast.note_fork(lease.node)
         self._advance(lease, ids, len(ids), source, window_start)
         node = lease.node
         while node.parent and node.start >= start:

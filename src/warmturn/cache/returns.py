@@ -40,7 +40,7 @@ class Absence:
     traits: Traits
 
 
-class Returns:
+class ReturnModel:
     """A survival model of absences, which is fitted again as more are seen."""
 
     def __init__(self) -> None:

@@ -26,7 +26,7 @@ def depth(turn: Turn, position: int) -> float:
     return _OWN - 1 + (0.01 if octaves < 0.01 else min(octaves, 2 * _OCTAVES))
 
 
-def keeps(turn: Turn, position: int) -> float:
+def chance_kept(turn: Turn, position: int) -> float:
     """The chance that a prompt which follows the turn has all up to the position."""
     at = depth(turn, position)
     index = int(at)
@@ -34,7 +34,7 @@ def keeps(turn: Turn, position: int) -> float:
     return low + (at - index) * (turn.rewinds[index + 1] - low)
 
 
-class Rewinds:
+class RewindModel:
     """A histogram of how far back into the last turn the next prompt departs."""
 
     def __init__(self) -> None:

@@ -71,7 +71,7 @@ class BackgroundQueue:
         elif task:
             self._cache.free(task.sequence, offloads=False)
 
-    def give_way(self, now_s: float) -> bool:
+    def drop_prefetch(self, now_s: float) -> bool:
         """Gives up a prefetch for a request that needs room. Returns whether there was one."""
         task = self.active
         if task and not task.computes:

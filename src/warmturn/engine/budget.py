@@ -31,7 +31,7 @@ _DRAFTER_SLACK = 1.25  # the two pools evict apart, and the drafter's should not
 
 @dataclass(frozen=True)
 class Budget:
-    """The sizes that `share_out` has chosen."""
+    """The sizes that `divide_memory` has chosen."""
 
     pool_bytes: int
     draft_share: float  # a drafter gets that much of each tier, on top
@@ -61,7 +61,7 @@ def bookkeeping_bytes(options: EngineOptions, has_drafter: bool = False) -> int:
     return sum(mib * copies.get(name, 1) for name, mib in BOOKKEEPING_MIB.items()) << 20
 
 
-def share_out(
+def divide_memory(
     model: ModelSpec,
     drafter: ModelSpec | None,
     options: EngineOptions,

@@ -25,9 +25,9 @@ from warmturn.cache.policies.hinted import Hinted
 from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.prefix_cache import Lease, Match, PrefixCache
 from warmturn.cache.report import Report
-from warmturn.cache.rewinds import keeps
+from warmturn.cache.rewinds import chance_kept
 from warmturn.cache.tree import path_to
-from warmturn.engine.retention import PROMISED_SHARE, Retention
+from warmturn.engine.retention import PROTECTED_SHARE, Retention
 from warmturn.engine.rings import Rings
 from warmturn.engine.sequence import Allocation, Priority, Sequence
 from warmturn.kernels.step import PAGE_TOKENS, Chunk
@@ -79,7 +79,7 @@ class CacheManager:
             added=lambda state, new: announce("device", new, state.keys),
             removed=lambda gone: announce("device", gone, None),
         )
-        hinted = Hinted(policy, int(pool.capacity_bytes * PROMISED_SHARE))
+        hinted = Hinted(policy, int(pool.capacity_bytes * PROTECTED_SHARE))
         self.prefix_cache = PrefixCache(self.layout, self._store, hinted)
         self.retention = Retention(self.prefix_cache, hinted, offload, tracer)
         self._offloader = TurnOffloader(self.prefix_cache, pool, offload)
@@ -125,10 +125,10 @@ class CacheManager:
             if lease:
                 self.prefix_cache.release(lease)
             return False
-        own = Allocation(state, lease, plan.position, plan.replay_tokens, plan.needs_load)
-        sequence.allocation = own
+        allocation = Allocation(state, lease, plan.position, plan.replay_tokens, plan.needs_load)
+        sequence.allocation = allocation
         sequence.computed = plan.match.resume
-        if not sequence.furthest:
+        if not sequence.has_started:
             sequence.report = report
         for position in forks:
             add_offer(sequence.offers, position, Rank.FORK)
@@ -139,7 +139,7 @@ class CacheManager:
             self._offload.load(sequence.load, plan, state.page)
             self._loading[sequence] = None
         else:
-            self._resume(sequence, own)
+            self._resume(sequence, allocation)
         return True
 
     def finish_loads(self) -> list[Sequence]:
@@ -158,21 +158,21 @@ class CacheManager:
 
     def allocate(self, sequence: Sequence, count: int) -> bool:
         """Makes room for its next `count` tokens, by evicting if need be."""
-        own = sequence.allocation
-        assert own
+        allocation = sequence.allocation
+        assert allocation
         if sequence.may_end_here and self.layout.recurrent_bytes:
             # The client never sees a stop string, so its next turn would depart here.
-            own.new_checkpoints[sequence.computed] = Rank.MESSAGE
+            allocation.new_checkpoints[sequence.computed] = Rank.MESSAGE
             sequence.stop_points.append(sequence.computed)
             sequence.may_end_here = False
             self.commit(sequence)
-            own.writable_end = 0
+            allocation.writable_end = 0
         end = sequence.computed + count
-        if end <= own.writable_end:
+        if end <= allocation.writable_end:
             return True
-        if not self._grow(own.state, end, end, sequence.worth):
+        if not self._grow(allocation.state, end, end, sequence.worth):
             return False
-        own.writable_end = end + -end % PAGE_TOKENS
+        allocation.writable_end = end + -end % PAGE_TOKENS
         return True
 
     def allocate_lookahead(self, sequence: Sequence, count: int) -> int:
@@ -180,30 +180,30 @@ class CacheManager:
 
         They may be rejected, so they evict nothing, and stop short of any regular checkpoint.
         """
-        own = sequence.allocation
+        allocation = sequence.allocation
         start = sequence.computed + 1
-        assert own
+        assert allocation
         end = min(start + count, start - start % SPACING_TOKENS + SPACING_TOKENS - 1)
         if (
-            end > own.writable_end
-            and self.pool.need_bytes(own.state, end, end) <= self.pool.free_bytes
+            end > allocation.writable_end
+            and self.pool.need_bytes(allocation.state, end, end) <= self.pool.free_bytes
         ):
             self.allocate(sequence, end - sequence.computed)
-        return min(end, own.writable_end) - start
+        return min(end, allocation.writable_end) - start
 
     def chunk(self, sequence: Sequence, count: int) -> Chunk:
         """Describes its next tokens to the kernels, with the checkpoints to write among them."""
-        own = sequence.allocation
+        allocation = sequence.allocation
         start = sequence.computed
-        assert own
+        assert allocation
         end = start + count
-        is_replay = own.replay_tokens > 0
+        is_replay = allocation.replay_tokens > 0
         may_have_offers = count > 1 or end in sequence.offers or end % SPACING_TOKENS == 0
         if may_have_offers and self._is_caching and not is_replay:
-            self._place_checkpoints(sequence, own, start, end)
+            self._place_checkpoints(sequence, allocation, start, end)
         outputs = max(0, end - max(start, sequence.logits_from))
         tokens = sequence.slice(start, end)
-        state = own.state
+        state = allocation.state
         return Chunk(tokens, start, outputs, state.page_tables, state.snapshots, is_replay)
 
     def lend_ring(self, sequence: Sequence, chunk: Chunk, sure_end: int) -> None:
@@ -213,42 +213,42 @@ class CacheManager:
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Notes that `count` more of its tokens have been computed."""
-        own = sequence.allocation
-        assert own
+        allocation = sequence.allocation
+        assert allocation
         computed = sequence.computed + count
         sequence.computed = computed
-        own.state.position = computed
-        if own.replay_tokens and computed == own.resumed_at:
+        allocation.state.position = computed
+        if allocation.replay_tokens and computed == allocation.resumed_at:
             # Only the window's tail is right, so only a checkpoint here may share any of it.
-            self.pool.end_replay(own.state)
-            own.replay_tokens = 0
-            own.new_checkpoints[computed] = Rank.LAST_MESSAGE
+            self.pool.end_replay(allocation.state)
+            allocation.replay_tokens = 0
+            allocation.new_checkpoints[computed] = Rank.LAST_MESSAGE
         if self.layout.window:  # It may have left a page of its window behind.
             tail_start = self.layout.tail_start(computed)
             is_due = tail_start > 0 and tail_start % PAGE_TOKENS == 0
         else:
             is_due = computed % _DECODE_COMMIT_TOKENS == 0
-        if count > 1 or own.new_checkpoints or is_due:
+        if count > 1 or allocation.new_checkpoints or is_due:
             self.commit(sequence)
 
     def commit(self, sequence: Sequence) -> None:
         """Puts what it has computed in the prefix cache, where other sequences can find it."""
-        own = sequence.allocation
-        assert own
-        if own.is_loading:
+        allocation = sequence.allocation
+        assert allocation
+        if allocation.is_loading:
             return
-        lease = own.lease
+        lease = allocation.lease
         if (
             lease
-            and not own.replay_tokens
-            and (own.new_checkpoints or lease.position < sequence.computed)
+            and not allocation.replay_tokens
+            and (allocation.new_checkpoints or lease.position < sequence.computed)
         ):
-            if self._rings and own.new_checkpoints:
-                self._rings.flush(own)
+            if self._rings and allocation.new_checkpoints:
+                self._rings.flush(allocation)
             tokens = sequence.slice(0, sequence.computed)
-            self.prefix_cache.commit(lease, tokens, own.new_checkpoints, own.state)
-            own.new_checkpoints.clear()
-        self.pool.shed(own.state)
+            self.prefix_cache.commit(lease, tokens, allocation.new_checkpoints, allocation.state)
+            allocation.new_checkpoints.clear()
+        self.pool.release_unneeded(allocation.state)
 
     def free(
         self,
@@ -261,18 +261,18 @@ class CacheManager:
         checkpoint at its end, and with `offloads` also goes to the lower tiers."""
         self._offload.cancel(sequence.load)
         self._loading.pop(sequence, None)
-        if not (own := sequence.allocation):
+        if not (allocation := sequence.allocation):
             return
-        if not (own.is_loading or own.replay_tokens):
-            own.new_checkpoints = {sequence.computed: Rank.END}
+        if not (allocation.is_loading or allocation.replay_tokens):
+            allocation.new_checkpoints = {sequence.computed: Rank.END}
             self.commit(sequence)
-            if offloads and own.lease:
-                self._store_turn(sequence, own, ending, now_s)
-        self.pool.close(own.state)
+            if offloads and allocation.lease:
+                self._store_turn(sequence, allocation, ending, now_s)
+        self.pool.close(allocation.state)
         if self._rings:
-            self._rings.take_back(own)
-        if own.lease:
-            self.prefix_cache.release(own.lease)
+            self._rings.take_back(allocation)
+        if allocation.lease:
+            self.prefix_cache.release(allocation.lease)
         sequence.allocation = None
 
     def end(
@@ -365,39 +365,43 @@ class CacheManager:
         return lease, state
 
     def _finish_load(self, sequence: Sequence) -> None:
-        own = sequence.allocation
+        allocation = sequence.allocation
         reads = sequence.load.reads
-        assert own
-        assert own.lease
+        assert allocation
+        assert allocation.lease
         assert reads
         del self._loading[sequence]
-        position = own.resumed_at
-        own.is_loading = False
-        own.state.position = position
-        own.state.is_foreign |= reads.is_foreign
+        position = allocation.resumed_at
+        allocation.is_loading = False
+        allocation.state.position = position
+        allocation.state.is_foreign |= reads.is_foreign
         rank = min(sequence.offers.get(position, Rank.LAST_MESSAGE), Rank.FORK)
-        checkpoints = {} if own.replay_tokens else {position: rank}
-        window_start = position if own.replay_tokens else self.layout.tail_start(position)
+        checkpoints = {} if allocation.replay_tokens else {position: rank}
+        window_start = position if allocation.replay_tokens else self.layout.tail_start(position)
         tokens = sequence.slice(0, position)
-        self.prefix_cache.commit(own.lease, tokens, checkpoints, own.state, window_start)
-        if sequence.report and not sequence.furthest:
+        self.prefix_cache.commit(
+            allocation.lease, tokens, checkpoints, allocation.state, window_start
+        )
+        if sequence.report and not sequence.has_started:
             moved_bytes = {each.value: reads.moved_bytes[each] for each in StateClass}
             load_ms = 1000 * reads.took_s
             sequence.report = replace(sequence.report, moved_bytes=moved_bytes, load_ms=load_ms)
-        self._resume(sequence, own)
+        self._resume(sequence, allocation)
 
-    def _resume(self, sequence: Sequence, own: Allocation) -> None:
+    def _resume(self, sequence: Sequence, allocation: Allocation) -> None:
         """Makes it runnable, once all the state that it resumes from is in the pool."""
-        sequence.computed = own.resumed_at - own.replay_tokens
-        if own.replay_tokens:
-            self.pool.start_replay(own.state, sequence.computed)
+        sequence.computed = allocation.resumed_at - allocation.replay_tokens
+        if allocation.replay_tokens:
+            self.pool.start_replay(allocation.state, sequence.computed)
         elif (rank := sequence.offers.get(sequence.computed)) in (Rank.END, Rank.FORK):
-            own.new_checkpoints[sequence.computed] = rank
+            allocation.new_checkpoints[sequence.computed] = rank
             self.commit(sequence)
-        if sequence.report and own.state.is_foreign and not sequence.furthest:
+        if sequence.report and allocation.state.is_foreign and not sequence.has_started:
             sequence.report = replace(sequence.report, exact=False)
 
-    def _place_checkpoints(self, sequence: Sequence, own: Allocation, start: int, end: int) -> None:
+    def _place_checkpoints(
+        self, sequence: Sequence, allocation: Allocation, start: int, end: int
+    ) -> None:
         """Takes the offers in a chunk that the policy wants and has room for, the best first."""
         offers = {
             at: sequence.offers.get(at, Rank.SPACING)
@@ -412,9 +416,9 @@ class CacheManager:
                 and size_bytes <= self.pool.capacity_bytes - self.pool.pinned_bytes
                 and self.prefix_cache.make_room(lambda: size_bytes, sequence.worth)
             ):
-                own.new_checkpoints[position] = rank
+                allocation.new_checkpoints[position] = rank
                 if size_bytes:
-                    self.pool.add_snapshot(own.state, position)
+                    self.pool.add_snapshot(allocation.state, position)
 
     def _grow(self, state: RequestState, full_end: int, window_end: int, worth: float) -> bool:
         pool = self.pool
@@ -430,12 +434,12 @@ class CacheManager:
         return True
 
     def _store_turn(
-        self, sequence: Sequence, own: Allocation, ending: Ending | None, now_s: float | None
+        self, sequence: Sequence, allocation: Allocation, ending: Ending | None, now_s: float | None
     ) -> None:
         """Offloads its end, and the better checkpoints among the tokens that it computed."""
         if not self._offload.tiers:
             return
-        first = own.resumed_at + (own.resumed_at not in sequence.shared_ends)
+        first = allocation.resumed_at + (allocation.resumed_at not in sequence.shared_ends)
         end = sequence.computed
         offers = {
             at: r for at, r in sequence.offers.items() if first <= at < end and r <= Rank.FORK
@@ -458,7 +462,7 @@ class CacheManager:
         forecast.now_s = now_s
         tokens = sequence.length - match.resume
         size_bytes = self.layout.size_bytes(StateClass.FULL, tokens + PAGE_TOKENS)
-        hits_per_s = forecast.rate(turn)[0] * keeps(turn, turn.end)
+        hits_per_s = forecast.rate(turn)[0] * chance_kept(turn, turn.end)
         return hits_per_s * tokens / (size_bytes + self.layout.checkpoint_bytes)
 
 

@@ -247,7 +247,7 @@ class Engine:
             self._speculator.attach(self.scheduler.admitted, now_s)
         batch = self.scheduler.schedule(now_s)
         for sequence, _ in batch:
-            if not sequence.furthest and sequence in self._live:
+            if not sequence.has_started and sequence in self._live:
                 self._start(sequence, now_s)
         return batch
 

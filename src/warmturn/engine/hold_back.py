@@ -32,7 +32,7 @@ class ThrashDetector:
     def may_hold(self, sequence: Sequence, now_s: float) -> bool:
         """Whether the cache is thrashing, and the request has yet to start or to wait its limit."""
         return (
-            not sequence.furthest
+            not sequence.has_started
             and now_s < sequence.arrived_s + self._longest_s
             and self._lost_tokens > _THRASHING_SHARE * self._computed_tokens
             and self._lost_tokens * self._fading(now_s) > _LEAST_TOKENS

@@ -35,7 +35,7 @@ class Job:
         length = len(self.accepted.prompt)
         first = self.choices[0].sequence
         comparison = self.arrival.comparison
-        report = first.report if first.furthest else self.report
+        report = first.report if first.has_started else self.report
         arrived_s = self.arrived_s
         return TurnRecord(
             request_id=request.id,

@@ -49,7 +49,7 @@ class ModelSpec:
         return fingerprint(self.source.folder, self.files, self.kv_dtype_name, *variants)
 
 
-def outline(source: Source, config: ModelConfig, options: EngineOptions) -> ModelSpec:
+def spec_from_config(source: Source, config: ModelConfig, options: EngineOptions) -> ModelSpec:
     """The least that it could need, from its config alone."""
     return _record(source, config, [], options.quantization, options)
 

@@ -5,14 +5,14 @@ from collections.abc import Hashable
 from warmturn.cache.checkpoint import Rank
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import StateClass
-from warmturn.cache.policies.hinted import Hinted, Promise
+from warmturn.cache.policies.hinted import Hinted, Protection
 from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.tree import Ids, common_prefix
 from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.offload.manager import OffloadManager
 from warmturn.workload.tracing import Tracer
 
-PROMISED_SHARE = 0.5  # Hints can protect at most this much of the KV cache.
+PROTECTED_SHARE = 0.5  # Hints can protect at most this much of the KV cache.
 
 
 class Retention:
@@ -51,10 +51,10 @@ class Retention:
         found = [each for ids in histories for each in self._cache.checkpoints(ids, salt, after)]
         if ends := list(dict.fromkeys(each for each in found if each.rank <= Rank.LAST_MESSAGE)):
             size_bytes = self._size_bytes(histories, len(ends))
-            self._policy.promise(owner, Promise(ends, until_s, size_bytes))
+            self._policy.protect(owner, Protection(ends, until_s, size_bytes))
 
     def unprotect(self, owner: Hashable) -> None:
-        self._policy.withdraw(owner)
+        self._policy.unprotect(owner)
 
     def expire(self, now_s: float) -> None:
         """Ends the protection of conversations that are overdue."""

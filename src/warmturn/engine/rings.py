@@ -23,29 +23,31 @@ class Rings:
     slots: int
     is_lazy: bool = False  # a decoding sequence stores its state only when its ring is full
 
-    def lend(self, own: Allocation, chunk: Chunk, sure_end: int) -> None:
+    def lend(self, allocation: Allocation, chunk: Chunk, sure_end: int) -> None:
         """Call just before a chunk runs, whose tokens from `sure_end` on may be taken back."""
-        last = own.ring
+        last = allocation.ring
         stored_at = last.store_at if last else chunk.position
         is_decoding = chunk.position > 0 and chunk.outputs == len(chunk.tokens)
         can_wait = self.is_lazy and is_decoding and chunk.end - stored_at <= self.slots
         store_at = stored_at if can_wait else sure_end
         if last or store_at < chunk.end:
             number = last.number if last else self.free.pop()
-            own.ring = Ring(number, stored_at, store_at)
-            chunk.ring = own.ring
+            allocation.ring = Ring(number, stored_at, store_at)
+            chunk.ring = allocation.ring
 
-    def flush(self, own: Allocation) -> None:
+    def flush(self, allocation: Allocation) -> None:
         """Brings the stored state up to the sequence's position."""
-        last = own.ring
-        position = own.state.position
+        last = allocation.ring
+        position = allocation.state.position
         if last and last.store_at < position:
-            own.ring = Ring(last.number, last.store_at, position)
+            allocation.ring = Ring(last.number, last.store_at, position)
             no_tokens = np.empty(0, np.int32)
             self.kernels.flush(
-                Chunk(no_tokens, position, 0, own.state.page_tables, {}, ring=own.ring)
+                Chunk(
+                    no_tokens, position, 0, allocation.state.page_tables, {}, ring=allocation.ring
+                )
             )
 
-    def take_back(self, own: Allocation) -> None:
-        if own.ring:
-            self.free.append(own.ring.number)
+    def take_back(self, allocation: Allocation) -> None:
+        if allocation.ring:
+            self.free.append(allocation.ring.number)

@@ -125,9 +125,9 @@ class Scheduler:
         """The requests that have not started in time. Waiting for a leader or a tier is exempt."""
         late = []
         for sequence in self.waiting + self.running:
-            if sequence.furthest:
+            if sequence.has_started:
                 continue
-            follows = sequence.leader and sequence.leader[0].furthest and sequence.is_following
+            follows = sequence.leader and sequence.leader[0].has_started and sequence.is_following
             if follows or sequence.is_blocked or sequence.load.state is LoadState.WAITING:
                 sequence.waiting_since_s = now_s
             elif now_s - sequence.waiting_since_s > timeout_s:
@@ -169,7 +169,7 @@ class Scheduler:
                 self.counters["held_back_requests"] += 1
             elif self._cache.admit(sequence, plan):
                 self._start(sequence, now_s)
-            elif self.background.give_way(now_s):
+            elif self.background.drop_prefetch(now_s):
                 self._admit_requests(now_s)
                 return
             else:
@@ -181,7 +181,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, now_s: float) -> None:
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        if sequence.report and not sequence.furthest:
+        if sequence.report and not sequence.has_started:
             self._thrashing.note(sequence.report, now_s)
         # Held-back requests that share most of its prompt are no longer cold.
         for other in self.waiting if sequence.turn.held_s else ():
@@ -249,7 +249,7 @@ class Scheduler:
         while sequence.allocation:
             if self._cache.allocate(sequence, count):
                 return count
-            if self.background.give_way(now_s):
+            if self.background.drop_prefetch(now_s):
                 continue
             if count > 1:
                 count //= 2

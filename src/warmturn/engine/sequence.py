@@ -123,14 +123,21 @@ class Sequence:
         return self.length - self.computed
 
     @property
+    def has_started(self) -> bool:
+        """Whether a step has computed any of this request, even if it has since been pre-empted."""
+        return self.furthest > 0
+
+    @property
     def is_decoding(self) -> bool:
         return self.length - self.computed == 1 and self.length > self.prompt_length
 
     @property
     def is_blocked(self) -> bool:
         """Whether it has been admitted, but waits for a load or for its grammar."""
-        own = self.allocation
-        return own is not None and (own.is_loading or own.awaits_drafter or self.awaits_mask)
+        allocation = self.allocation
+        return allocation is not None and (
+            allocation.is_loading or allocation.awaits_drafter or self.awaits_mask
+        )
 
     @property
     def runnable(self) -> int:

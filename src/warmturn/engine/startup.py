@@ -12,12 +12,12 @@ from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.assembly import Assembler, ModelParts
-from warmturn.engine.budget import share_out
+from warmturn.engine.budget import divide_memory
 from warmturn.engine.engine import Engine
 from warmturn.engine.kernel_backend import choose_kernels
 from warmturn.engine.limits import Limits, read_generation
 from warmturn.engine.model_runner import ModelRunner
-from warmturn.engine.models import ModelSpec, outline, read_models
+from warmturn.engine.models import ModelSpec, read_models, spec_from_config
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.errors import SetupError
@@ -101,7 +101,9 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
         )
     release_free_heap()  # parsing a large tokenizer leaves hundreds of MiB behind
     # A model that cannot fit is refused before its download.
-    share_out(outline(source, config, options), None, options, kernels.device, max_model_len)
+    divide_memory(
+        spec_from_config(source, config, options), None, options, kernels.device, max_model_len
+    )
     model, draft = read_models(source, config, tokenizer, options)
     geometry = model.geometry
     vocab_size = config.decoder.vocab_size
@@ -111,7 +113,7 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
             "--window-offload rebuild is not possible for a model with recurrent layers"
         )
 
-    budget = share_out(model, draft, options, kernels.device, max_model_len)
+    budget = divide_memory(model, draft, options, kernels.device, max_model_len)
     pool_bytes = budget.pool_bytes - budget.pool_bytes % geometry.block_bytes
     pool_tokens = bisect_right(range(1, 2**31), pool_bytes, key=geometry.request_bytes)
     constraints = Constraints(tokenizer, template.syntax, vocab_size)

@@ -16,7 +16,7 @@ FULL, WINDOW, RECURRENT = StateClass
 Pull = Callable[[Mapping[str, int]], list[Bytes]]  # records by name, with their sizes
 
 
-def lacking(layout: Layout, keys: TokenKeys, held: int, position: int) -> list[str]:
+def records_to_resume(layout: Layout, keys: TokenKeys, held: int, position: int) -> list[str]:
     """What a server that has full KV up to `held` needs in order to resume at a position."""
     found = keys.pages(FULL, page_start(held + 1), position) if held < position else []
     found += keys.pages(WINDOW, layout.tail_start(position), position)

@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 class PagePins(Protocol):
     """What keeps a page on the device from being freed while it is being copied."""
 
-    def hold(self, page: Ints) -> None: ...
+    def pin(self, page: Ints) -> None: ...
 
-    def let_go(self, state_class: StateClass, page: Ints) -> None: ...
+    def unpin(self, state_class: StateClass, page: Ints) -> None: ...
 
     def is_foreign(self, pages: Ints) -> bool: ...
 
@@ -67,7 +67,7 @@ class StoreQueue:
         for addresses in self._codec.batches(every):
             pages = {address: page_of(address).copy() for address in addresses}
             for page in pages.values():
-                self._pool.hold(page)
+                self._pool.pin(page)
             foreign = {address for address, page in pages.items() if self._pool.is_foreign(page)}
             shares = {
                 tier: [each for each in addresses if each in own] for tier, own in sets.items()
@@ -125,7 +125,7 @@ class StoreQueue:
 
     def _unpin(self, batch: _Batch) -> None:
         for address, page in batch.pages.items():
-            self._pool.let_go(address.state_class, page)
+            self._pool.unpin(address.state_class, page)
         for tier, share in batch.wanted.items():
             self._staging_bytes[tier] -= self._codec.total_bytes(share)
         self.pinning -= 1

@@ -24,7 +24,7 @@ class Workers:
     def submit(self, task: Task) -> None:
         self._tasks.put(task)
 
-    def give_way(self) -> None:
+    def lower_priority(self) -> None:
         """Lowers the priority of a pool of one, so that it runs when other threads leave a gap."""
         if sys.platform == "linux":  # elsewhere the whole process would
             self.submit(lambda: os.nice(_NICENESS))

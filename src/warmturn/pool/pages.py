@@ -45,21 +45,21 @@ class Geometry:
     def recurrent_blocks(self) -> int:
         return len(self.recurrent_used)
 
-    def width(self, state_class: StateClass) -> int:
+    def page_blocks(self, state_class: StateClass) -> int:
         """Blocks in a page."""
         if state_class is RECURRENT:
             return self.recurrent_blocks
         return self.layout.size_bytes(state_class, PAGE_TOKENS) // self.block_bytes
 
     def page_bytes(self, state_class: StateClass) -> int:
-        return self.width(state_class) * self.block_bytes
+        return self.page_blocks(state_class) * self.block_bytes
 
     def request_bytes(self, tokens: int) -> int:
         """The smallest pool in which a request can reach this length."""
         pages = _pages_up_to(tokens)
         window_pages = min(pages, _pages_up_to((self.layout.window or 1) - 1) + 1)
         # One more full page, for the copy of the one in which a request resumes.
-        blocks = (pages + 1) * self.width(FULL) + window_pages * self.width(WINDOW)
+        blocks = (pages + 1) * self.page_blocks(FULL) + window_pages * self.page_blocks(WINDOW)
         return (blocks + self.recurrent_blocks) * self.block_bytes
 
 
@@ -128,7 +128,9 @@ class PagePool:
         self._foreign = np.zeros(blocks, np.bool_)
         self._wrong_tokens = np.zeros(blocks, np.int8)
         self._has_foreign = False  # Whether any page has ever been from other kernels.
-        self._widths = {state_class: geometry.width(state_class) for state_class in StateClass}
+        self._widths = {
+            state_class: geometry.page_blocks(state_class) for state_class in StateClass
+        }
         self._used: Counter[StateClass] = Counter()
         self.copied_bytes: Counter[StateClass] = Counter()
 
@@ -210,7 +212,7 @@ class PagePool:
     def add_snapshot(self, state: RequestState, position: int) -> None:
         state.snapshots[position] = self._allocate(RECURRENT, 1)
 
-    def shed(self, state: RequestState) -> None:
+    def release_unneeded(self, state: RequestState) -> None:
         """Lets go of snapshots, and of window pages that the request has left behind."""
         while state.snapshots:
             self._release(RECURRENT, state.snapshots.popitem()[1], pin=True)
@@ -220,7 +222,7 @@ class PagePool:
         table.first = max(first, table.first)
 
     def close(self, state: RequestState) -> None:
-        self.shed(state)
+        self.release_unneeded(state)
         for state_class, table in state.tables.items():
             self._release(state_class, table.used, pin=True)
         state.tables.clear()
@@ -234,10 +236,10 @@ class PagePool:
         page: Ints = span.table[address.start // PAGE_TOKENS - span.first_page]
         return page
 
-    def hold(self, page: Ints) -> None:
+    def pin(self, page: Ints) -> None:
         self.blocks.refer(page[None], pin=True)
 
-    def let_go(self, state_class: StateClass, page: Ints) -> None:
+    def unpin(self, state_class: StateClass, page: Ints) -> None:
         self._release(state_class, page[None], pin=True)
 
     def is_foreign(self, pages: Ints) -> bool:

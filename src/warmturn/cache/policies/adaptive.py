@@ -1,7 +1,7 @@
 """The default: keep what is expected to save the most tokens for each byte and second.
 
-Checkpoints are grouped in lines, by the last turn that ran through them. A line is in the queue at
-the worth of its weakest checkpoint, and is weighed again only when it changes or grows older.
+Checkpoints are grouped by the last turn that ran through them. A group is in the queue at the worth
+of its weakest checkpoint, and is weighed again only when it changes or grows older.
 """
 
 import math
@@ -14,7 +14,7 @@ from warmturn.cache.forecast import Forecast
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.queue import PriorityQueue
 from warmturn.cache.policy import CacheView, EvictionPolicy
-from warmturn.cache.rewinds import keeps
+from warmturn.cache.rewinds import chance_kept
 from warmturn.cache.turn import Turn
 
 _MARK_TOKENS = 128  # of KV: what a checkpoint of no size is taken to cost
@@ -42,7 +42,7 @@ class Adaptive(EvictionPolicy):
 
     def __init__(self) -> None:
         self._items: dict[Checkpoint, _Ranked] = {}
-        self._lines: dict[Turn, list[_Ranked]] = {}  # in order
+        self._groups: dict[Turn, list[_Ranked]] = {}  # in order
         self._changed: dict[Turn, None] = {}
         self._by_worth = PriorityQueue[Turn]()
         self._by_expiry = PriorityQueue[Turn]()
@@ -56,21 +56,21 @@ class Adaptive(EvictionPolicy):
         self._least_bytes = (
             layout.checkpoint_bytes // 16 or layout.full_bytes_per_token * _MARK_TOKENS
         )
-        # Eviction stops in the middle of one line, and what is left of that needs a checkpoint.
+        # Eviction stops in the middle of one group, and what is left of that needs a checkpoint.
         self._cut_chance = layout.has_checkpoints * self._id_bytes / max(1, view.capacity_bytes)
 
     def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
         fork = turn.forks.get(position) if rank >= Rank.FORK else None
         if self._price is None or position >= turn.prompt or (rank <= Rank.FORK and not fork):
             return True
-        line = self._lines.get(turn, [])
-        index = bisect_left(line, position, key=_position)
-        saved = position - (_position(line[index - 1]) if index else 0)
+        group = self._groups.get(turn, [])
+        index = bisect_left(group, position, key=_position)
+        saved = position - (_position(group[index - 1]) if index else 0)
         size_bytes = max(self.view.layout.checkpoint_bytes, self._least_bytes)
         # Where the next is likely to go:
         after = min(turn.start if position < turn.start else turn.end, position + saved)
         rate = 2**-turn.habit.usual_pace if turn.habit.returns else self._price * self._id_bytes
-        hits = (keeps(turn, position) - keeps(turn, after)) * rate / _MARGIN
+        hits = (chance_kept(turn, position) - chance_kept(turn, after)) * rate / _MARGIN
         if fork and fork.wait:
             hits += self.forecast.returns.rate(fork.wait, self.forecast.now_s)[0]
         cut_bytes = (after - position) * self._cut_chance * saved * self._id_bytes
@@ -78,15 +78,15 @@ class Adaptive(EvictionPolicy):
 
     def add(self, checkpoint: Checkpoint) -> None:
         item = self._items[checkpoint] = _Ranked(checkpoint, checkpoint.turn)
-        line = self._lines.setdefault(item.turn, [])
-        line.insert(index := bisect_left(line, checkpoint.position, key=_position), item)
-        self._change(item.turn, line, index)
+        group = self._groups.setdefault(item.turn, [])
+        group.insert(index := bisect_left(group, checkpoint.position, key=_position), item)
+        self._change(item.turn, group, index)
 
     def remove(self, checkpoint: Checkpoint) -> None:
         item = self._items.pop(checkpoint)
-        line = self._lines[item.turn]
-        del line[index := bisect_left(line, checkpoint.position, key=_position)]
-        self._change(item.turn, line, index)
+        group = self._groups[item.turn]
+        del group[index := bisect_left(group, checkpoint.position, key=_position)]
+        self._change(item.turn, group, index)
         if not index and (above := self._items.get(self.view.weigh(checkpoint)[0] or checkpoint)):
             above.gain = None  # It may now be the last.
             self._changed[above.turn] = None
@@ -94,14 +94,14 @@ class Adaptive(EvictionPolicy):
     def revise(self, turn: Turn, taken: list[Checkpoint]) -> None:
         moved = [item for item in map(self._items.__getitem__, taken) if item.turn is not turn]
         losers = dict.fromkeys(item.turn for item in moved)
-        line = self._lines.get(turn, [])
-        line = sorted(line + moved, key=_position) if line else moved
-        for item in line:
+        group = self._groups.get(turn, [])
+        group = sorted(group + moved, key=_position) if group else moved
+        for item in group:
             item.turn = turn
             item.kept = None
         for loser in losers:
-            self._change(loser, [item for item in self._lines[loser] if item.turn is loser], 0)
-        self._change(turn, line, len(line))
+            self._change(loser, [item for item in self._groups[loser] if item.turn is loser], 0)
+        self._change(turn, group, len(group))
 
     def victim(self, below: float = math.inf) -> Checkpoint | None:
         while self._by_expiry and self._by_expiry.first()[0] <= self.forecast.now_s:
@@ -119,15 +119,15 @@ class Adaptive(EvictionPolicy):
             self._price += (worth - self._price) / 32
         return weakest.checkpoint
 
-    def _change(self, turn: Turn, line: list[_Ranked], index: int) -> None:
+    def _change(self, turn: Turn, group: list[_Ranked], index: int) -> None:
         """Those beside the index may now save more or less, and keep more or less."""
-        for item in line[max(0, index - 1) : index + 2]:
+        for item in group[max(0, index - 1) : index + 2]:
             item.gain = None
-        if line:
-            self._lines[turn] = line
+        if group:
+            self._groups[turn] = group
             self._changed[turn] = None
-        elif turn in self._lines:
-            del self._lines[turn]
+        elif turn in self._groups:
+            del self._groups[turn]
             self._changed.pop(turn, None)
             self._weakest.pop(turn, None)
             self._by_worth.discard(turn)
@@ -136,14 +136,14 @@ class Adaptive(EvictionPolicy):
     def _weigh(self, turn: Turn) -> None:
         forecast = self.forecast
         rate, until_s = forecast.rate(turn) if turn.habit.wait else (_RUNNING, math.inf)
-        # A line is cut only when it is worth about the price, whatever it is worth now.
+        # A group is cut only when it is worth about the price, whatever it is worth now.
         cut_rate = self._cut_chance * min(rate, 2 * (self._price or 0) * self._id_bytes)
         least = math.inf
         kept_after = 0.0
         end_after = 0
         if not turn.habit.wait:  # it is yet to leave a checkpoint at its end
-            kept_after = keeps(turn, turn.end)
-        for item in reversed(self._lines[turn]):
+            kept_after = chance_kept(turn, turn.end)
+        for item in reversed(self._groups[turn]):
             node = item.checkpoint.node
             if item.gain is None:
                 above, size_bytes, item.is_last = self.view.weigh(item.checkpoint)
@@ -152,7 +152,7 @@ class Adaptive(EvictionPolicy):
                 if item.is_last and not self.view.layout.has_checkpoints:  # it saves what it keeps
                     item.gain = 1 / self._id_bytes
             if item.kept is None:
-                item.kept = keeps(turn, node.end)
+                item.kept = chance_kept(turn, node.end)
             hits = rate * (item.kept - kept_after)
             if end_after:
                 hits += cut_rate * (end_after - node.end)

@@ -52,7 +52,7 @@ class Custom(policy.EvictionPolicy):
         self._on_fault = on_fault
         self._own = _load(name)()
         self._queue = PriorityQueue[Checkpoint]()
-        self._lines: dict[Turn, dict[Checkpoint, None]] = {}
+        self._by_turn: dict[Turn, dict[Checkpoint, None]] = {}
         self._turns: dict[Checkpoint, Turn] = {}
 
     def wants(self, turn: Turn, position: int, rank: Rank) -> bool:
@@ -65,15 +65,15 @@ class Custom(policy.EvictionPolicy):
     def remove(self, checkpoint: Checkpoint) -> None:
         self._queue.discard(checkpoint)
         turn = self._turns.pop(checkpoint)
-        del self._lines[turn][checkpoint]
-        if not self._lines[turn]:
-            del self._lines[turn]
+        del self._by_turn[turn][checkpoint]
+        if not self._by_turn[turn]:
+            del self._by_turn[turn]
 
     def revise(self, turn: Turn, taken: list[Checkpoint]) -> None:
         for checkpoint in taken:
             self.remove(checkpoint)
             self._enter(checkpoint)
-        for checkpoint in sorted(taken or self._lines.get(turn, {}), key=lambda c: c.position):
+        for checkpoint in sorted(taken or self._by_turn.get(turn, {}), key=lambda c: c.position):
             self._rank(checkpoint)
 
     def victim(self, below: float = math.inf) -> Checkpoint | None:
@@ -81,7 +81,7 @@ class Custom(policy.EvictionPolicy):
 
     def _enter(self, checkpoint: Checkpoint) -> None:
         self._turns[checkpoint] = checkpoint.turn
-        self._lines.setdefault(checkpoint.turn, {})[checkpoint] = None
+        self._by_turn.setdefault(checkpoint.turn, {})[checkpoint] = None
 
     def _rank(self, checkpoint: Checkpoint) -> None:
         turn = checkpoint.turn

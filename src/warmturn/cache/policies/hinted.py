@@ -12,7 +12,7 @@ from warmturn.cache.turn import Turn
 
 
 @dataclass(frozen=True)
-class Promise:
+class Protection:
     """Checkpoints that are protected until their conversation is due back."""
 
     checkpoints: list[Checkpoint]
@@ -21,17 +21,17 @@ class Promise:
 
 
 class Hinted(EvictionPolicy):
-    """Wraps a policy, so that retired checkpoints are evicted first and promised ones last.
+    """Wraps a policy, so that retired checkpoints are evicted first and protected ones last.
 
     A running request can still evict both.
     """
 
-    def __init__(self, policy: EvictionPolicy, promised_limit_bytes: int):
+    def __init__(self, policy: EvictionPolicy, protected_limit_bytes: int):
         self._policy = policy
-        self._room_bytes = promised_limit_bytes
+        self._room_bytes = protected_limit_bytes
         self._retired: OrderedDict[Checkpoint, None] = OrderedDict()
-        self._promises: dict[Hashable, Promise] = {}
-        self._promised: dict[Checkpoint, Promise] = {}  # some may have been given up since
+        self._protections: dict[Hashable, Protection] = {}
+        self._protected: dict[Checkpoint, Protection] = {}  # some may have been given up since
         self._kept: set[Checkpoint] = set()  # those of them that have not
 
     def attach(self, view: CacheView, forecast: Forecast) -> None:
@@ -41,7 +41,7 @@ class Hinted(EvictionPolicy):
         return self._policy.wants(turn, position, rank)
 
     def add(self, checkpoint: Checkpoint) -> None:
-        if checkpoint in self._promised:
+        if checkpoint in self._protected:
             self._kept.add(checkpoint)
         else:
             self._policy.add(checkpoint)
@@ -63,7 +63,7 @@ class Hinted(EvictionPolicy):
         if victim or below < math.inf:
             return victim
         return max(
-            self._kept, key=lambda each: (self._promised[each].until_s, each.rank), default=None
+            self._kept, key=lambda each: (self._protected[each].until_s, each.rank), default=None
         )
 
     def retire(self, checkpoints: Iterable[Checkpoint]) -> None:
@@ -73,31 +73,33 @@ class Hinted(EvictionPolicy):
                 self.remove(checkpoint)
                 self._retired[checkpoint] = None
 
-    def promise(self, key: Hashable, promise: Promise) -> None:
+    def protect(self, key: Hashable, protection: Protection) -> None:
         """Protects checkpoints. Past the limit, the conversation that is expected back last loses
         its protection."""
-        self.withdraw(key)
-        self._promises[key] = promise
-        self._room_bytes -= promise.size_bytes
-        for checkpoint in promise.checkpoints:
+        self.unprotect(key)
+        self._protections[key] = protection
+        self._room_bytes -= protection.size_bytes
+        for checkpoint in protection.checkpoints:
             self.remove(checkpoint)
-            self._promised[checkpoint] = promise
+            self._protected[checkpoint] = protection
             self._kept.add(checkpoint)
         if self._room_bytes < 0:
-            for other in sorted(self._promises, key=lambda each: -self._promises[each].until_s):
+            for other in sorted(
+                self._protections, key=lambda each: -self._protections[each].until_s
+            ):
                 if self._room_bytes < 0:
-                    self.withdraw(other)
+                    self.unprotect(other)
 
-    def withdraw(self, key: Hashable) -> None:
-        if promise := self._promises.pop(key, None):
-            self._room_bytes += promise.size_bytes
-            for checkpoint in promise.checkpoints:
-                if self._promised.get(checkpoint) is promise:
-                    del self._promised[checkpoint]
+    def unprotect(self, key: Hashable) -> None:
+        if protection := self._protections.pop(key, None):
+            self._room_bytes += protection.size_bytes
+            for checkpoint in protection.checkpoints:
+                if self._protected.get(checkpoint) is protection:
+                    del self._protected[checkpoint]
                     if checkpoint in self._kept:
                         self._kept.remove(checkpoint)
                         self._policy.add(checkpoint)
 
     def expire(self, now_s: float) -> None:
-        for key in [key for key, each in self._promises.items() if each.until_s < now_s]:
-            self.withdraw(key)
+        for key in [key for key, each in self._protections.items() if each.until_s < now_s]:
+            self.unprotect(key)

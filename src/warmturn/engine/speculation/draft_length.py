@@ -6,7 +6,7 @@ from typing import Self
 
 GRADES = 12
 STALE_STEPS = 64  # after which a measure is taken again, even if that is expected to lose time
-_FIRST_ODDS = 0.7
+_FIRST_RATE = 0.7
 _PRIOR_TRIES = 2
 
 
@@ -15,7 +15,7 @@ class AcceptanceRates:
     length of any match that it came from."""
 
     def __init__(self, prior: Self | None = None):
-        """A sequence's own odds forget quickly, and lean on those of all."""
+        """A sequence's own rates forget quickly, and lean on those of all."""
         self._prior = prior
         self._kept = 0.9 if prior else 0.99
         self._hits = [0.0] * GRADES
@@ -23,7 +23,7 @@ class AcceptanceRates:
 
     def __getitem__(self, grade: int) -> float:
         grade = min(grade, GRADES - 1)
-        prior = self._prior[grade] if self._prior else _FIRST_ODDS
+        prior = self._prior[grade] if self._prior else _FIRST_RATE
         return (self._hits[grade] + _PRIOR_TRIES * prior) / (self._tries[grade] + _PRIOR_TRIES)
 
     def note(self, grade: int, was_right: bool) -> None:
@@ -66,14 +66,14 @@ class DraftCosts:
         self._costs: dict[int, _StepCosts] = {}  # by the number of sequences
         self._token_worth_s = 0.0  # in the last step
 
-    def length(self, odds: AcceptanceRates, grade: int, most: int, sequences: int) -> int:
+    def length(self, rates: AcceptanceRates, grade: int, most: int, sequences: int) -> int:
         """Now and then it is none, or one more than seems best, so that no measure goes stale."""
         costs = self._costs.get(sequences)
         if not costs or costs.since_plain >= STALE_STEPS:
             return 0
         cost = costs.token_s * sequences / costs.plain_s if costs.plain_s else 0
         tries_more = costs.since_drafts >= STALE_STEPS or costs.since_plain == STALE_STEPS // 2
-        return min(most, odds.best_length(grade, most, cost) + tries_more)
+        return min(most, rates.best_length(grade, most, cost) + tries_more)
 
     def note_step(self, drafts: Collection[int], drafting_s: float, model_s: float | None) -> None:
         """Takes each decoding sequence's draft length. `model_s` is None if others prefilled."""

@@ -33,11 +33,11 @@ class _StorePins:
         self.pages: Counter[int] = Counter()  # How many each store has yet to copy.
         self._stores: dict[int, int] = {}  # The store of each page, by its `id`.
 
-    def hold(self, page: Ints) -> None:
+    def pin(self, page: Ints) -> None:
         self._stores[id(page)] = self.store
         self.pages[self.store] += 1
 
-    def let_go(self, state_class: StateClass, page: Ints) -> None:
+    def unpin(self, state_class: StateClass, page: Ints) -> None:
         self.pages[self._stores.pop(id(page))] -= 1
 
     def is_foreign(self, pages: Ints) -> bool:
@@ -78,7 +78,7 @@ class ConnectorWorker:
         tiers = open_tiers(options, folder, codec, context)
         self.offload = OffloadManager(tiers, self._pins, codec, context)
         for tier in tiers:  # To delay one of vLLM's threads is to delay them all.
-            tier.writer.give_way()
+            tier.writer.lower_priority()
         self._copier = context.make_workers("copier", 1) if verifies_first else None
         self._requests: dict[str, _WorkerRequest] = {}
         self._busy: dict[RequestLoader, None] = {}

@@ -18,7 +18,7 @@ from warmturn.engine.choice import AcceptedRequest
 from warmturn.engine.loop import EngineLoop
 from warmturn.errors import RequestError
 from warmturn.kernels.step import Bytes
-from warmturn.offload.peer import PeerTier, lacking
+from warmturn.offload.peer import PeerTier, records_to_resume
 from warmturn.protocol.limits import SALT_CHARACTERS, check
 from warmturn.server.access import Access, is_from_this_machine
 from warmturn.server.disagg.messages import (
@@ -163,7 +163,11 @@ class PrefillRole:
             codec = offload.codec
             peer = offload.peer
             if peer and fingerprint == codec.fingerprint.hex():
-                yield prefix, peer, lacking(codec.geometry.layout, keys, held, len(keys.ids))
+                yield (
+                    prefix,
+                    peer,
+                    records_to_resume(codec.geometry.layout, keys, held, len(keys.ids)),
+                )
 
 
 def _is_here(peer: str) -> bool:
