@@ -1,1 +1,2 @@
-"""The prefix cache and its eviction policies. It has no tensors, I/O, threads or clock."""
+"""The prefix cache and its eviction policies, with no tensors, I/O, threads or clock. Start at
+`prefix_cache.py`."""

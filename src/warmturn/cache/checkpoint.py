@@ -27,10 +27,12 @@ Offers = Mapping[int, Rank]
 
 
 def add_offer(offers: dict[int, Rank], position: int, rank: Rank) -> None:
+    """Offers a checkpoint at a position. If there is an offer already, the better rank stays."""
     offers[position] = min(rank, offers.get(position, rank))
 
 
 def prompt_offers(length: int, boundaries: Offers) -> dict[int, Rank]:
+    """The offers of a prompt: its message boundaries, its last token but one, and its end."""
     offers = dict(boundaries)
     add_offer(offers, length - 1, Rank.REGENERATE)
     add_offer(offers, length, Rank.MESSAGE)
@@ -38,7 +40,7 @@ def prompt_offers(length: int, boundaries: Offers) -> dict[int, Rank]:
 
 
 def turn_start(offers: Offers) -> int:
-    """From where on the next prompt may well write a prompt otherwise."""
+    """The position from which the next prompt is likely to differ from this one."""
     return min(at for at, rank in offers.items() if rank <= Rank.REGENERATE)
 
 

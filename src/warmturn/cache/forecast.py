@@ -72,7 +72,7 @@ class Forecast:
         self._wait("turn" if turn.is_request else "ahead", turn)
 
     def note_fork(self, node: Node) -> None:
-        """Prompts part at the end of the node, or are built to."""
+        """Notes that prompts part at the end of the node, or are likely to."""
         fork = node.fork or Habit()
         if fork.wait:
             self.returns.close(fork.wait, self.now_s, has_returned=True)

@@ -20,8 +20,8 @@ class NodeState:
     full: Span
     window: Span | None = None
     checkpoint: Checkpoint | None = None
-    keepers: int = 0  # checkpoints whose window tail covers the node
-    children: int = 0  # that this tier holds
+    keepers: int = 0  # Counts the checkpoints whose window tail covers the node.
+    children: int = 0  # Counts its children that have state here.
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class HeldState:
         return node in self.nodes
 
     def reach(self, last: Node | None, limit: int) -> tuple[int, int]:
-        """On the way to `last`: the last position up to `limit` that every class can serve, and
-        where full KV ends."""
+        """Returns the resume point on the path to `last`, no later than `limit`, and the position
+        at which that path's full KV ends."""
         last = next(filter(self.holds, ancestry(last)), None)
         end = last.end if last else 0
         layout = self.layout
@@ -114,7 +114,7 @@ class HeldState:
         return takewhile(lambda each: each.end > start, ancestry(node))
 
     def add_checkpoint(self, node: Node, rank: Rank, source: object) -> None:
-        """The tail must begin where a node does, and be held."""
+        """Adds or renews a checkpoint. Its tail must begin where a node does, and be held."""
         state = self.nodes[node]
         if state.checkpoint:
             self._renew(state.checkpoint, min(rank, state.checkpoint.rank))
@@ -156,7 +156,7 @@ class HeldState:
         return above, size_bytes, is_last
 
     def evict(self, tree: Tree, size_bytes: int, below: float = math.inf) -> bool:
-        """Lets go of one thing, if anything is worth less than `below`."""
+        """Evicts one window, leaf or checkpoint. Returns False if none is worth under `below`."""
         if self._loose:
             self._drop_window(next(iter(self._loose)))
         elif self._stale:
@@ -180,7 +180,7 @@ class HeldState:
             self._trim(tree, node, 1 << 62)
 
     def review(self, node: Node) -> None:
-        """Call when anything about a node changes."""
+        """Updates a node's place in the eviction order. Call it when anything about it changes."""
         state = self.nodes.get(node)
         if state and state.window and not state.keepers:
             self._loose[node] = None
@@ -234,7 +234,8 @@ class HeldState:
         self._keep_tail(checkpoint.node, -1)
 
     def _shorten(self, tree: Tree, mark: Checkpoint, size_bytes: int) -> bool:
-        """Where full KV alone will do, the rest of a leaf is worth as much as it was."""
+        """With full attention alone, trims a leaf and moves its checkpoint back instead of dropping
+        it, since the rest is worth as much as it was. Returns whether it could."""
         node = mark.node
         state = self.nodes[mark.node]
         if self.layout.has_checkpoints or state.children or node.pins:

@@ -16,7 +16,8 @@ class CacheView(Protocol):
     layout: Layout
     capacity_bytes: int
 
-    def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, float, bool]: ...
+    def weigh(self, checkpoint: Checkpoint) -> tuple[Checkpoint | None, float, bool]:
+        """The checkpoint before it, the bytes that it keeps, and whether full KV is among them."""
 
 
 class EvictionPolicy(ABC):

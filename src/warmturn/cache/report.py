@@ -26,7 +26,7 @@ class Report:
     moved_bytes: Mapping[str, int] = field(default_factory=dict)  # loaded, by class
     load_ms: float = 0.0
     is_inferred: bool = False  # by a router, from how many tokens a server says were cached
-    speculation: Mapping[str, int] = field(default_factory=dict)  # its ledger, if there is any
+    speculation: Mapping[str, int] = field(default_factory=dict)  # Counts of drafted tokens.
 
     @property
     def cached_tokens(self) -> int:
@@ -69,8 +69,8 @@ def causes(
 
 
 def in_fleet(report: Report, held: int, known: int) -> Report:
-    """Of tokens that were new to its replica: another could have resumed at `held`, and some
-    replica had been sent `known` of them."""
+    """Corrects the cause of tokens that were new only to their replica. Another replica could have
+    resumed at `held`, and some replica had been sent the first `known` tokens."""
     computed = Counter(report.computed)
     position = report.cached_tokens + computed.total() - computed["new"]
     for cause, end in (("other_replica", held), ("evicted", known)):
@@ -102,6 +102,7 @@ def handed_over(report: Report, prefill: Report, found: int) -> Report:
 
 
 def total(reports: list[Report]) -> Report:
+    """Adds up the reports of several prompts."""
     reused = sum((Counter(report.reused) for report in reports), Counter[str]())
     computed = sum((Counter(report.computed) for report in reports), Counter[str]())
     diverged_at = next((report.diverged_at for report in reports if report.diverged_at), None)

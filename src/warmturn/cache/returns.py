@@ -53,7 +53,7 @@ class ReturnModel:
         self._fitted_waits = 0
 
     def open(self, traits: Traits, now_s: float) -> Absence:
-        """Traits go from the most general on. Every wait has as many."""
+        """Begins a wait. Every wait has the same number of traits, the most general first."""
         if len(self._rows) >= _MOST_ROWS and traits not in self._rows:
             traits = traits[:_GENERAL_TRAITS] + (None,) * len(traits[_GENERAL_TRAITS:])
         row = self._rows.setdefault(traits, len(self._rows))
@@ -146,7 +146,7 @@ def _carried(seen: Floats, due: Floats) -> Floats:
 
 
 def _best_rates(hazards: Floats) -> list[float]:
-    """From each bin. A later run of bins is worth waiting for if it raises the ratio."""
+    """`ReturnModel.rate` for each bin. Later bins are worth waiting for if they raise the ratio."""
     left = (1 - hazards).cumprod()
     gains = left / (1 - hazards) * hazards
     runs: list[tuple[float, float]] = []  # the nearest last

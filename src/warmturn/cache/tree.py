@@ -34,8 +34,8 @@ class Node:
     key: bytes  # in its parent's children
     children: dict[bytes, "Node"] = field(default_factory=dict)
     pins: int = 0  # running requests whose path holds this node
-    turn: Turn | None = None  # the last that ran through it
-    fork: Habit | None = None  # if prompts part at its end
+    turn: Turn | None = None  # The last turn that ran through it.
+    fork: Habit | None = None  # It is set if prompts part at its end.
     # A node far below, and the ids from this one's end to its end. Void once it has no parent.
     shortcut: "tuple[Node, bytes] | None" = None
 
@@ -53,6 +53,7 @@ class Holder(Protocol):
 
 
 def common_prefix(a: Ids, b: Ids) -> int:
+    """The length of the prefix that both share."""
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     return int(differs.argmax()) if differs.any() else length
@@ -66,6 +67,7 @@ def ancestry(node: Node | None) -> Iterator[Node]:
 
 
 def path_to(node: Node | None) -> list[Node]:
+    """The nodes of `ancestry`, from the top down."""
     path = []
     while node and node.parent:
         path.append(node)
@@ -95,7 +97,7 @@ class Tree:
         self._remembered_ids = remembered_ids
 
     def root(self, salt: str | None) -> Node:
-        """The caller must pin it, and `review` it afterwards."""
+        """Finds or makes a salt's root. The caller must pin it, and `review` it afterwards."""
         key = _salt_key(salt)
         return self._roots.setdefault(key, Node(b"", 0, 0, None, key))
 

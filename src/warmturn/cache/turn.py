@@ -8,6 +8,7 @@ from warmturn.cache.returns import Absence
 
 
 def log_pause(pause_s: float) -> float:
+    """The scale on which pauses are averaged and guessed."""
     return math.log2(pause_s + 1)
 
 
@@ -15,15 +16,16 @@ def log_pause(pause_s: float) -> float:
 class Habit:
     """The pattern of returns of a conversation, or of a place where prompts part."""
 
-    wait: Absence | None = None
-    returns: int = 0
-    pace: float = 0.0  # moving averages of the log of its pauses: of the last few, and of more
-    usual_pace: float = 0.0
-    last_pace: float = 0.0
-    usual_reply: float = 0.0  # the same, of its replies' lengths
-    lateness: float = 0.0  # and of how much longer its pauses were than was guessed
+    wait: Absence | None = None  # It is None until the turn is over.
+    returns: int = 0  # How often it has come back.
+    pace: float = 0.0  # A moving average of the logs of its last few pauses.
+    usual_pace: float = 0.0  # The same, over more of them.
+    last_pace: float = 0.0  # The log of its last pause.
+    usual_reply: float = 0.0  # A moving average of the logs of its replies' lengths.
+    lateness: float = 0.0  # A moving average of how far its pauses were above their guesses.
 
     def after(self, pause_s: float, reply_tokens: int = 0, late: float = 0.0) -> "Habit":
+        """The habit that it has once it has come back from a pause."""
         returns = self.returns + 1
         pause = log_pause(pause_s)
 
@@ -45,13 +47,13 @@ class Habit:
 class Turn:
     """One request, as the forecast and the policies see it. Positions count ids."""
 
-    start: int  # of what the next prompt may well write otherwise, such as the generation prompt
-    prompt: int
+    start: int  # The next prompt may differ from here on, as at the generation prompt.
+    prompt: int  # The length of its prompt.
     end: int
     habit: Habit
-    rewinds: list[float]  # how far prompts went back, as that was known when it came
-    is_request: bool = True  # by a client, and not work done ahead of one
+    rewinds: list[float]  # `RewindModel.shares`, as of its arrival.
+    is_request: bool = True  # False for background work.
     ending: Ending = field(default_factory=Ending)
-    forks: dict[int, Habit] = field(default_factory=dict)  # in its prompt, until it is over
-    held_s: float = 0.0  # how long its request may be kept waiting
-    due_s: tuple[float, float] | None = None  # its client said it would be back by, and at worst
+    forks: dict[int, Habit] = field(default_factory=dict)  # In its prompt, until it is over.
+    held_s: float = 0.0  # How long its request may be held back.
+    due_s: tuple[float, float] | None = None  # When a hint expects it back, and the latest time.

@@ -1,1 +1,1 @@
-"""Requests in, tokens out: the scheduler, the sampler and the loop that runs them."""
+"""The scheduler, the cache manager, the model runner and their loop. Start at `engine.py`."""

@@ -24,9 +24,9 @@ BOOKKEEPING_MIB = {
     "remote_names": 256,
     "trace_log": 48,
 }
-_DEFAULT_POOL_SHARE = 0.5  # of the memory that is left; the rest is for other programs
+_DEFAULT_POOL_SHARE = 0.5  # The rest of the spare memory is left for other programs.
 _LEAST_TOKENS = 2
-_DRAFTER_SLACK = 1.25  # the two pools evict apart, and the drafter's should not be the first
+_DRAFTER_SLACK = 1.25  # The drafter's pool evicts by itself, and should not be the first to fill.
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Budget:
     """The sizes that `divide_memory` has chosen."""
 
     pool_bytes: int
-    draft_share: float  # a drafter gets that much of each tier, on top
+    draft_share: float  # A drafter's tiers are this share of the model's, and come on top of them.
     ring_bytes: int
-    short_bytes: int  # that the bookkeeping would lack, once it has filled
+    short_bytes: int  # Memory would be short by this much once the bookkeeping has filled.
 
 
 def capacity(model: ModelSpec, options: EngineOptions, is_drafter: bool = False) -> Capacity:

@@ -421,6 +421,7 @@ class CacheManager:
                     self.pool.add_snapshot(allocation.state, position)
 
     def _grow(self, state: RequestState, full_end: int, window_end: int, worth: float) -> bool:
+        """Allocates pages up to those positions, evicting only what is worth less than `worth`."""
         pool = self.pool
         # Evict only if that can be enough. A shared page needs no copy once the cache has let go.
         least_bytes = pool.need_bytes(state, full_end, window_end, copies=False)

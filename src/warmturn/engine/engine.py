@@ -381,7 +381,8 @@ class Engine:
         del self._live[sequence]
 
     def _end(self, job: Job, outcome: Outcome) -> None:
-        """Prepares for the conversation's next turn, and records this one."""
+        """Prepares for the conversation's next turn, and records this one. A `tip` stands for the
+        latest turn of one branch of a conversation."""
         request = job.accepted.request
         tip = job.arrival.tip
         first = job.choices[0]

@@ -6,11 +6,11 @@ from warmturn.cache.report import Report
 from warmturn.engine.sequence import Sequence
 from warmturn.offload.lookup import ResumePlan
 
-_THRASHING_SHARE = 0.25  # of the tokens lately computed, that had been evicted
-_KEPT = 1 - 1 / 64  # of the past, at each request
+_THRASHING_SHARE = 0.25  # The cache thrashes if this share of recent prefill had been evicted.
+_LEAST_TOKENS = 2048  # That must also come to this many tokens.
+_KEPT = 1 - 1 / 64  # Each request multiplies the counts so far by this.
 _HALF_LIFE_S = 120
-_LEAST_TOKENS = 2048  # of those, before anything is concluded
-_CHEAP_TOKENS = 128
+_CHEAP_TOKENS = 128  # A request with no more than this many to compute is never held back.
 
 
 class ThrashDetector:

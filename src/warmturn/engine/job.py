@@ -21,11 +21,11 @@ class Job:
 
     accepted: AcceptedRequest
     listener: Listener
-    arrived_s: float = 0.0  # this and the next two are by the engine's clock
+    arrived_s: float = 0.0  # This and the next two are by the engine's clock.
     started_s: float | None = None
     first_token_s: float | None = None
-    report: Report | None = None  # once any choice has started
-    found_tokens: int = 0  # on the device when it arrived, if a prefill worker has had it first
+    report: Report | None = None  # It is set once any choice has started.
+    found_tokens: int = 0  # On a decoder, the device had this many before the prefill worker ran.
     choices: list[Choice] = field(default_factory=list)
     arrival: Arrival = field(init=False)
 

@@ -47,6 +47,7 @@ class KernelBackend:
         )
 
     def describe(self) -> None:
+        """Logs which kernels are used."""
         if self.library:
             threads = self.threads or machine.usable_cores()
             log.info("Kernels: native (%s), threads: %d", self.library.instruction_set, threads)
@@ -59,6 +60,7 @@ class KernelBackend:
 
 
 def choose_kernels(options: EngineOptions) -> KernelBackend:
+    """Prefers the native kernels. Raises `SetupError` if the options cannot be met."""
     cuda = options.device == "cuda"
     if options.device == "auto" and torch.cuda.is_available():
         log.warning(

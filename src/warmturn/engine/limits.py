@@ -55,7 +55,7 @@ class GenerationConfig:
 def read_generation(
     folder: Path, vocab_size: int, *eos: int | list[int] | None
 ) -> GenerationConfig:
-    """`eos` gives the ends of text that the config and the tokenizer name."""
+    """Reads `generation_config.json`. `eos` are the EOS ids that the model names elsewhere."""
     path = folder / "generation_config.json"
     stored = read_json(path) if path.exists() else {}
     raw = {name: value for name, value in stored.items() if value not in (None, [])}
@@ -92,6 +92,7 @@ class Limits:
 
     @property
     def context(self) -> int:
+        """The longest sequence that can be served."""
         return min(self.max_model_len, self.pool_tokens)
 
     def accept(self, request: Request) -> AcceptedRequest:

@@ -12,6 +12,7 @@ _ROOT = Path("/")
 
 
 def free_memory_bytes(root: Path = _ROOT) -> int:
+    """The available memory, or less if a control group allows less."""
     free = int(psutil.virtual_memory().available)
     for folder in _control_groups(root, "memory"):
         for limit, usage, prefix in (
@@ -25,7 +26,7 @@ def free_memory_bytes(root: Path = _ROOT) -> int:
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores: a second thread on one adds nothing to the kernels."""
+    """Counts physical cores, since a second thread on one adds nothing to the kernels."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):  # Linux only
         cores = min(cores, len(os.sched_getaffinity(0)))

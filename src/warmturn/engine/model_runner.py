@@ -1,4 +1,4 @@
-"""Runs a batch on the kernels and samples from its logits. Logits go no further than this file."""
+"""Runs a batch on the kernels and samples from its logits. Only an audit gets the logits."""
 
 import math
 from collections.abc import Sequence

@@ -30,7 +30,7 @@ class ModelSpec:
     weights: Weights
     kv_dtype: torch.dtype
     recording: Recording
-    head_of: Self | None = None  # whose weights and hidden states it takes
+    head_of: Self | None = None  # An MTP head takes the weights and hidden states of this model.
 
     @property
     def geometry(self) -> Geometry:
@@ -50,13 +50,14 @@ class ModelSpec:
 
 
 def spec_from_config(source: Source, config: ModelConfig, options: EngineOptions) -> ModelSpec:
-    """The least that it could need, from its config alone."""
+    """Describes a model before its weights are downloaded. Its sizes are lower bounds."""
     return _record(source, config, [], options.quantization, options)
 
 
 def read_models(
     source: Source, config: ModelConfig, tokenizer: Tokenizer, options: EngineOptions
 ) -> tuple[ModelSpec, ModelSpec | None]:
+    """Describes the model and any drafter, and checks their weight files."""
     speculation = options.speculation
     drafter = None
     head = _head(config) if speculation and speculation.method == "mtp" else None

@@ -16,9 +16,8 @@ class ProgressLog:
 
     def __init__(self, clock: Callable[[], float]):
         self._clock = clock
-        self._last: dict[
-            Sequence, tuple[float, int]
-        ] = {}  # The time and position of its last line.
+        # The time and position of each sequence's last line.
+        self._last: dict[Sequence, tuple[float, int]] = {}
 
     def note(self, batch: Batch, started_s: float) -> None:
         for sequence, chunk in batch:

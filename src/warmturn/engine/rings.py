@@ -11,7 +11,7 @@ import numpy as np
 from warmturn.engine.sequence import Allocation
 from warmturn.kernels.step import Chunk, KernelRunner, Ring
 
-REPLAY_SLOTS = 8  # tokens between two writes of the whole state, with --use-replayssm
+REPLAY_SLOTS = 8  # With --use-replayssm, the whole state is written once in this many tokens.
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Rings:
     kernels: KernelRunner
     free: list[int]
     slots: int
-    is_lazy: bool = False  # a decoding sequence stores its state only when its ring is full
+    is_lazy: bool = False  # A decoding sequence stores its state only when its ring is full.
 
     def lend(self, allocation: Allocation, chunk: Chunk, sure_end: int) -> None:
         """Call just before a chunk runs, whose tokens from `sure_end` on may be taken back."""

@@ -28,7 +28,8 @@ _TOKEN_COUNTERS = {
 class Scheduler:
     """Continuous batching with chunked prefill, for requests and then for background work.
 
-    Each step calls `admit`, then `schedule`, and when the batch has run, `advance`.
+    Each step calls `admit`, then `schedule`, and when the batch has run, `advance`. A request whose
+    prefix a running one is about to compute waits for that one: it follows its leader.
     """
 
     def __init__(self, cache: CacheManager, offload: OffloadManager, options: EngineOptions):

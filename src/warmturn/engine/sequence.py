@@ -39,7 +39,7 @@ class Allocation:
     is_loading: bool
     writable_end: int = 0  # It has pages of its own up to this position.
     new_checkpoints: dict[int, Rank] = field(default_factory=dict)  # These are not yet committed.
-    ring: Ring | None = None  # Of its last chunk.
+    ring: Ring | None = None  # The ring buffer that its last chunk used. See `rings.py`.
     awaits_drafter: bool = False  # Its drafter's state is being loaded.
 
 
@@ -85,8 +85,9 @@ class Sequence:
         # What the prefix cache needs to place its checkpoints, and to evict.
         self.boundaries = boundaries or {}
         self.offers = prompt_offers(len(prompt), self.boundaries)
+        # The end of its system prompt, and other boundaries that many prompts may share.
         self.shared_ends = {at for at, rank in self.boundaries.items() if rank == Rank.FORK}
-        self.turn_start = turn_start(self.offers)
+        self.turn_start = turn_start(self.offers)  # The next prompt may differ from here on.
         self.turn: Turn  # It is set by `CacheManager.begin`.
         self.may_end_here = False  # Its last token may be the start of a stop string.
         self.stop_points: list[int] = []  # The positions at which that has been so.

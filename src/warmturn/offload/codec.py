@@ -10,7 +10,7 @@ from warmturn.kernels.step import Bytes, Ints
 from warmturn.offload import record
 from warmturn.offload.record import HEADER_BYTES
 
-BATCH_BYTES = 8 << 20  # of records that move together, unless one alone is larger
+BATCH_BYTES = 8 << 20  # Records move in batches of up to this size, unless one alone is larger.
 
 
 class PageSizes(Protocol):
@@ -44,7 +44,7 @@ class RecordCodec:
     memory: PageMemory
     fingerprint: bytes
     numerics_id: str
-    reuses_inexact: bool = False  # whether a record of other numerics may be loaded
+    reuses_inexact: bool = False  # Whether a record from other kernels may be loaded.
     paging: Paging = PAGING
 
     def payload_bytes(self, address: RecordAddress) -> int:

@@ -49,7 +49,7 @@ class DiskFolder:
             self.path.chmod(found.st_mode & 0o700)
 
     def lock(self) -> None:
-        """Until `close`, or the end of the process, however it ends."""
+        """Locks the folder until `close`, or until the process ends."""
         self._descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -102,7 +102,8 @@ class DiskFolder:
 
 
 def least_useful_first(entries: list[RecordFile]) -> list[RecordFile]:
-    """A page is as new as the newest record that needs it, and goes after those."""
+    """Sorts files for deletion. A page is as new as the newest record that needs it, and goes after
+    such records."""
     newest: dict[tuple[str, str], float] = {}
     for entry in sorted(entries, key=lambda each: -each.end):
         own = (entry.model, entry.digest)

@@ -34,7 +34,7 @@ class Query:
     keys: TokenKeys
     length: int
     limit: int  # It may resume no later than here, because it needs the logits that follow.
-    match: Match  # On the device.
+    match: Match  # On the device: it can resume at `resume`, and has full KV up to `held`.
     boundaries: Collection[int] = ()  # Positions further back where a checkpoint is likely.
 
 

@@ -17,7 +17,7 @@ Pull = Callable[[Mapping[str, int]], list[Bytes]]  # records by name, with their
 
 
 def records_to_resume(layout: Layout, keys: TokenKeys, held: int, position: int) -> list[str]:
-    """What a server that has full KV up to `held` needs in order to resume at a position."""
+    """Names the records that a server with full KV up to `held` needs to resume at a position."""
     found = keys.pages(FULL, page_start(held + 1), position) if held < position else []
     found += keys.pages(WINDOW, layout.tail_start(position), position)
     found += [keys.address(RECURRENT, position)] if layout.recurrent_bytes else []
@@ -30,7 +30,7 @@ class _PeerBackend:
 
     def __init__(self) -> None:
         self.records: dict[str, Bytes] = {}
-        self.pulls: dict[str, list[Pull]] = {}  # any of which can bring that name
+        self.pulls: dict[str, list[Pull]] = {}  # Any of a name's pulls can fetch it.
 
     def has(self, names: Sequence[str]) -> list[bool]:
         return [name in self.pulls for name in names]
@@ -79,7 +79,7 @@ class PeerTier(OffloadTier):
         self._records.delete([each.name for each in addresses if each.name not in self._wanted])
 
     def staged(self, names: Collection[str]) -> dict[str, Bytes] | None:
-        """None while any is on its way."""
+        """Returns those records, or None while any is still being copied."""
         records = self._records.records
         is_over = self.pending.isdisjoint(names)
         return {name: records[name] for name in names if name in records} if is_over else None

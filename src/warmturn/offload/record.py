@@ -10,7 +10,7 @@ from warmturn.cache.layout import StateClass
 from warmturn.kernels.step import Bytes
 
 VERSION = 1
-MIXED = "mixed"  # the numerics id of state that was computed on top of another's
+MIXED = "mixed"  # The numerics id of state that was computed on top of other kernels' state.
 _MAGIC = b"WARMTURN"
 _SEAL = struct.Struct("<8sQ16s")  # the magic, the version, and the checksum of all that follows
 _FIELDS = struct.Struct("<16s16sQQ16s32s")

@@ -50,8 +50,8 @@ class StoreQueue:
         self._context = context
         self._stager = context.make_workers("stager", 1)
         self._unstaged: deque[_Batch] = deque()
-        self._staging_bytes: Counter[OffloadTier] = Counter()  # of those queued for each
-        self.pinning = 0  # batches that have pages pinned
+        self._staging_bytes: Counter[OffloadTier] = Counter()  # Queued, but not yet copied.
+        self.pinning = 0  # Counts the batches that have pages pinned.
 
     def add(
         self,
@@ -109,7 +109,7 @@ class StoreQueue:
         return 2 * self._staging_bytes[tier] < tier.queued_bytes
 
     def _stage(self, batch: _Batch) -> None:
-        """On the stager's thread."""
+        """Copies a batch's pages into records, on the stager's thread, and queues their writes."""
         records: dict[RecordAddress, Bytes] = {}
         try:
             for address in {address for share in batch.wanted.values() for address in share}:

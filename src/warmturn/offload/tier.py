@@ -113,6 +113,7 @@ class OffloadTier:
         return [each for each in absent if each.name not in self.pending and self.wants(each.name)]
 
     def mark_present(self, names: Iterable[str], is_checked: bool = False) -> None:
+        """`is_checked` says that this server has written or loaded them, and not only seen them."""
         for name in names:
             self.present[name] = is_checked or self.present.get(name, False)
             self.present.move_to_end(name)

@@ -31,6 +31,7 @@ class TransferConfig(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_transfer_config(given: str | None) -> TransferConfig:
+    """Parses the option's JSON, and raises `SetupError` if it is not valid."""
     try:
         return msgspec.json.decode(given or "{}", type=TransferConfig)
     except msgspec.DecodeError as error:

@@ -52,7 +52,7 @@ class Mailbox:
         self.wake()
 
     def deliver(self) -> bool:
-        """Returns whether anything has been delivered since the last call."""
+        """Runs all that has been posted. Returns whether anything has run since the last call."""
         for _ in range(self._posted.qsize()):
             self.wait(0)
         has_delivered = self._has_delivered
@@ -60,7 +60,7 @@ class Mailbox:
         return has_delivered
 
     def wait(self, timeout_s: float) -> None:
-        """Delivers the next, if it comes in time."""
+        """Runs the next task that is posted, if it comes in time."""
         try:
             task = self._posted.get(timeout=timeout_s)
         except Empty:

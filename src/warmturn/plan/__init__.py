@@ -1,1 +1,1 @@
-"""The planner: it replays a trace through the server's cache core, with no tensors."""
+"""The planner, which replays a trace through the prefix cache. Start at `simulator.py`."""

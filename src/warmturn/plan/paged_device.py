@@ -154,6 +154,8 @@ class _PlanWithLoad(ResumePlan):
 
 
 class _NoMemory:
+    """Stands in for the device's memory, and copies nothing."""
+
     def copy(self, *pages: object) -> None:
         pass
 

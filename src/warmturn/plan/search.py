@@ -70,6 +70,7 @@ class SizeSearch:
 
 
 def resized(case: Case, tier: str, size_bytes: int) -> Case:
+    """The same case, with another size for one tier."""
     device, host, disk = (
         size_bytes if name == tier else size for name, size in zip(TIERS, case.sizes, strict=True)
     )

@@ -29,7 +29,7 @@ class Setup:
     """The model, the deployment and the kind of replay, which all runs of a sweep share."""
 
     layout: Layout  # in the trace's ids
-    replay_tokens: int | None = None  # that rebuild a window, if that is possible
+    replay_tokens: int | None = None  # The tokens that rebuild a window, if that is possible.
     window_offload: str = "auto"
     block_tokens: int = 1  # state is kept, and found, only at multiples of this
     is_closed_loop: bool = False
@@ -37,7 +37,9 @@ class Setup:
     speeds: Speeds = Speeds()
     replicas: int = 1
     routing: str = "affinity"
-    server: ServerGeometry | None = None  # of the server that wrote the trace, if it ran this model
+    server: ServerGeometry | None = (
+        None  # It is set if the trace is a log of a server of this model.
+    )
     context_tokens: int | None = None  # the model's longest sequence
 
     def aligned(self, position: int) -> int:

@@ -42,6 +42,7 @@ class SweepResult:
 def sweep(
     simulator: Simulator, options: SweepOptions, jobs: int, progress: Progress
 ) -> SweepResult:
+    """Runs all the replays that a plan needs, in up to `jobs` processes at once."""
     entries = simulator.trace.entries
 
     def run(doing: str, cases: list[Case]) -> dict[Case, RunTotals]:

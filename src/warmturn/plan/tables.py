@@ -33,6 +33,7 @@ class RunTable:
 
 
 def facts(summary: PlanSummary) -> dict[str, str]:
+    """The lines above the tables, which say what was replayed and how."""
     model = summary.model
     trace = summary.trace
     settings = summary.settings
@@ -79,6 +80,7 @@ def _state(model: ModelSummary) -> Iterator[str]:
 
 
 def question(target: TargetSummary) -> str:
+    """The heading of the targets. `answer` gives each policy's line below it."""
     return f"The smallest {target.tier} cache for a hit rate of {_percent(target.target_hit_rate)}"
 
 

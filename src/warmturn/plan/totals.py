@@ -20,13 +20,13 @@ class RunTotals:
 
     case: Case
     requests: int = 0
-    oversized_requests: int = 0  # that a server with this device cache could not run
+    oversized_requests: int = 0  # A server with this device cache could not run these.
     prompt_tokens: int = 0
-    busiest_tokens: int = 0  # of those, that went to one replica
+    busiest_tokens: int = 0  # The most prompt tokens that went to one replica.
     reused: Counter[str] = field(default_factory=Counter)  # tokens by tier
     computed: Counter[str] = field(default_factory=Counter)  # tokens by cause
     rebuilt_tokens: int = 0
-    idle_tokens: int = 0  # that a server's log has it compute between requests
+    idle_tokens: int = 0  # Those of the idle prefills in a server's log.
     # Of the lower tiers, by tier and class:
     loaded_bytes: Counter[tuple[str, StateClass]] = field(default_factory=Counter)
     stored_bytes: Counter[tuple[str, StateClass]] = field(default_factory=Counter)

@@ -40,7 +40,7 @@ class DeviceMemory:
         self._blocks[page.tolist()] = 0
 
     def copy_tokens(self, source: Ints, target: Ints, count: int) -> None:
-        """The first of a page of window KV."""
+        """Copies the first `count` tokens of a page of window KV."""
         ours = self._gather(target)
         theirs = self._gather(source)
         parts = (self._kv(each, StateClass.WINDOW, count) for each in (ours, theirs))
@@ -51,11 +51,13 @@ class DeviceMemory:
     # For any thread, on pages that nothing else writes to meanwhile.
 
     def buffer(self, size_bytes: int) -> Bytes:
-        """Never pinned: PyTorch would round it up to a power of two, and the host tier keeps it."""
+        """Allocates host memory for a record. It is not pinned, because PyTorch would round it up
+        to a power of two and the host tier keeps it."""
         return np.empty(size_bytes, np.uint8)
 
     def read(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
-        """Whatever else the blocks hold is left over from other requests, and never leaves."""
+        """Copies a page into a payload. Whatever else its blocks hold is left over from other
+        requests, and is not copied."""
         if self._is_partial(address):
             parts = self._kv(self._gather(page), address.state_class, address.end - address.start)
             for half, part in zip(np.split(payload, len(parts)), parts, strict=True):

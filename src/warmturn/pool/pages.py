@@ -38,7 +38,7 @@ class Geometry:
 
     layout: Layout
     block_bytes: int
-    recurrent_used: tuple[int, ...]  # bytes of each block of the recurrent state
+    recurrent_used: tuple[int, ...]  # The bytes that are in use in each block of recurrent state.
     heads: Heads = field(default_factory=Heads)
 
     @property
@@ -46,7 +46,6 @@ class Geometry:
         return len(self.recurrent_used)
 
     def page_blocks(self, state_class: StateClass) -> int:
-        """Blocks in a page."""
         if state_class is RECURRENT:
             return self.recurrent_blocks
         return self.layout.size_bytes(state_class, PAGE_TOKENS) // self.block_bytes
@@ -69,7 +68,7 @@ class PageSpan(Span):
 
     table: Ints
     generations: Ints
-    spent: bool = False
+    spent: bool = False  # It has been split, joined or dropped, and must not be used again.
 
     @property
     def first_page(self) -> int:
@@ -83,7 +82,7 @@ class PageTable:
     rows: Ints
     first: int = 0
     end: int = 0
-    borrowed: bool = False  # its last page will be written to, and may be shared
+    borrowed: bool = False  # Its last page may be shared, and is then copied before it is written.
 
     @property
     def used(self) -> Ints:
@@ -96,9 +95,9 @@ class RequestState:
 
     tables: dict[StateClass, PageTable]
     page_tables: PageTables  # The rows of those same tables, for the kernels.
-    position: int  # of the recurrent state
-    snapshots: dict[int, Ints] = field(default_factory=dict)  # to be written by the next step
-    is_foreign: bool = False  # some of it was computed by other kernels
+    position: int  # The recurrent state is that of this position.
+    snapshots: dict[int, Ints] = field(default_factory=dict)  # The next step writes these.
+    is_foreign: bool = False  # Some of it was computed by other kernels.
     keys: TokenKeys | None = None  # Of the tokens that it is the state of.
 
     def page(self, address: RecordAddress) -> Ints:
@@ -152,7 +151,7 @@ class PagePool:
     # For running requests.
 
     def open(self, resume: ResumeState, max_tokens: int) -> RequestState:
-        """Tables that share the resume point's pages. It allocates nothing."""
+        """Makes page tables that share the resume point's pages. It allocates nothing."""
         spans: dict[StateClass, list[Any]] = {FULL: resume.full, WINDOW: resume.window}
         spans[RECURRENT] = [resume.recurrent] if resume.recurrent else []
         tables = {}
@@ -166,18 +165,20 @@ class PagePool:
         return RequestState(tables, rows, resume.position, is_foreign=is_foreign)
 
     def start_window(self, state: RequestState, position: int) -> None:
-        """For a request that was opened without one, and will load or rebuild it from there."""
+        """Begins an empty window at a position, from which the request will load or rebuild it."""
         table = state.tables[WINDOW]
         table.first = table.end = position // PAGE_TOKENS
 
     def start_replay(self, state: RequestState, position: int) -> None:
-        """What lies before the replay may be anything finite, so one page stands for all of it."""
+        """Begins a window rebuild. The KV before it may be anything finite, so one page of zeros
+        stands for all of it."""
         table = state.tables[WINDOW]
         state.position = position
         self._memory.zero(table.rows[table.first])
         table.rows[: table.first] = table.rows[table.first]
 
     def end_replay(self, state: RequestState) -> None:
+        """Notes how many tokens at the start of the rebuilt window's first page are wrong."""
         page, wrong = divmod(self.geometry.layout.tail_start(state.position), PAGE_TOKENS)
         self._wrong_tokens[state.tables[WINDOW].rows[page, 0]] = wrong
 
@@ -246,6 +247,7 @@ class PagePool:
         return self._has_foreign and bool(self._foreign[pages[..., :1]].any())
 
     def is_whole(self, page: Ints) -> bool:
+        """Whether all its tokens are right, which those of a rebuilt window may not be."""
         return not self._wrong_tokens[page[0]]
 
     # For the prefix cache, as its `SpanStore`.
@@ -305,6 +307,7 @@ class PagePool:
         return (FULL, _pages_up_to(full_end)), (WINDOW, _pages_up_to(window_end)), (RECURRENT, 1)
 
     def _fill(self, table: PageTable, spans: list[PageSpan], position: int) -> None:
+        """Fills a request's table with the pages of consecutive spans, and pins them."""
         state_class = spans[0].state_class
         table.end = spans[-1].first_page + len(spans[-1].table)
         table.borrowed = state_class is RECURRENT or position % PAGE_TOKENS > 0

@@ -17,8 +17,8 @@ from warmturn.cache.policy import CacheView, EvictionPolicy
 from warmturn.cache.rewinds import chance_kept
 from warmturn.cache.turn import Turn
 
-_MARK_TOKENS = 128  # of KV: what a checkpoint of no size is taken to cost
-_MARGIN = 4  # how many times its price an optional checkpoint must be worth, once room is short
+_MARK_TOKENS = 128  # A checkpoint of no size is taken to cost the KV of this many tokens.
+_MARGIN = 4  # Once room is short, an optional checkpoint must be worth this many times its price.
 # The returns per second that are assumed for a request that has already arrived.
 _RUNNING = 1.0
 _QUEUED = 1e6
@@ -134,6 +134,7 @@ class Adaptive(EvictionPolicy):
             self._by_expiry.discard(turn)
 
     def _weigh(self, turn: Turn) -> None:
+        """Finds the weakest checkpoint of a turn's group, and queues the turn at its worth."""
         forecast = self.forecast
         rate, until_s = forecast.rate(turn) if turn.habit.wait else (_RUNNING, math.inf)
         # A group is cut only when it is worth about the price, whatever it is worth now.

@@ -31,8 +31,8 @@ class Hinted(EvictionPolicy):
         self._room_bytes = protected_limit_bytes
         self._retired: OrderedDict[Checkpoint, None] = OrderedDict()
         self._protections: dict[Hashable, Protection] = {}
-        self._protected: dict[Checkpoint, Protection] = {}  # some may have been given up since
-        self._kept: set[Checkpoint] = set()  # those of them that have not
+        self._protected: dict[Checkpoint, Protection] = {}  # Some may have been evicted since.
+        self._kept: set[Checkpoint] = set()  # Those of them that are still cached.
 
     def attach(self, view: CacheView, forecast: Forecast) -> None:
         self._policy.attach(view, forecast)

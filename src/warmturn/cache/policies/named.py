@@ -19,7 +19,7 @@ POLICIES: dict[str, Callable[[], EvictionPolicy]] = {
 
 
 def make_policy(name: str, is_strict: bool = False) -> EvictionPolicy:
-    """A fault in a user's policy is raised if it is strict, and otherwise logged."""
+    """Makes the named policy. A fault in a user's is raised if `is_strict`, or else logged."""
 
     def on_fault(error: SetupError) -> None:
         if is_strict:

@@ -1,4 +1,4 @@
-"""`--speculative-config`"""
+"""Reads and checks `--speculative-config`."""
 
 import json
 from collections.abc import Mapping
@@ -46,6 +46,7 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
 
 def read_speculation(given: str | Mapping[str, Any]) -> SpeculativeConfig:
+    """Takes JSON or a mapping, and accepts vLLM's names for the methods."""
     try:
         fields = msgspec.convert(json.loads(given) if isinstance(given, str) else given, dict)
         fields = {name: value for name, value in fields.items() if value is not None}

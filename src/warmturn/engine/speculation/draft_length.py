@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from typing import Self
 
 GRADES = 12
-STALE_STEPS = 64  # after which a measure is taken again, even if that is expected to lose time
+STALE_STEPS = 64  # A cost is measured again after this many steps, even if that loses time.
 _FIRST_RATE = 0.7
 _PRIOR_TRIES = 2
 
 
 class AcceptanceRates:
-    """That a guess is right if those before it were. Its grade is its place in the draft, plus the
-    length of any match that it came from."""
+    """The chance that a drafted token is right if those before it were, for each grade.
+
+    A token's grade is its place in the draft, plus the length of any match that it came from.
+    """
 
     def __init__(self, prior: Self | None = None):
-        """A sequence's own rates forget quickly, and lean on those of all."""
+        """A sequence's own rates forget quickly, and start from `prior`, which is everyone's."""
         self._prior = prior
         self._kept = 0.9 if prior else 0.99
         self._hits = [0.0] * GRADES
@@ -34,7 +36,8 @@ class AcceptanceRates:
             self._prior.note(grade, was_right)
 
     def best_length(self, grade: int, most: int, cost: float) -> int:
-        """That gives the most tokens for the time. `cost` is a drafted token's, in plain ones."""
+        """The draft length that gives the most tokens for the time. `cost` is the time that a
+        drafted token takes, as a share of a plain token's."""
         chance = 1.0
         tokens = 1.0
         best_rate = 1.0
@@ -50,7 +53,7 @@ class AcceptanceRates:
 
 @dataclass
 class _StepCosts:
-    """Of steps in which some number of sequences decode, and none prefills."""
+    """The measured cost of a step in which a given number of sequences decode and none prefills."""
 
     plain_s: float  # a step without drafts
     token_s: float = 0.0  # to draft and check one more token
@@ -67,7 +70,8 @@ class DraftCosts:
         self._token_worth_s = 0.0  # in the last step
 
     def length(self, rates: AcceptanceRates, grade: int, most: int, sequences: int) -> int:
-        """Now and then it is none, or one more than seems best, so that no measure goes stale."""
+        """Chooses a draft's length. Now and then that is 0, or one more than seems best, so that
+        no measurement goes stale."""
         costs = self._costs.get(sequences)
         if not costs or costs.since_plain >= STALE_STEPS:
             return 0
@@ -106,5 +110,5 @@ class DraftCosts:
 
 
 def _towards(mean_s: float, sample_s: float, slack_s: float) -> float:
-    """One slow step moves it little."""
+    """Moves a mean towards a sample, which is capped so that one slow step matters little."""
     return mean_s + (min(sample_s, 2 * mean_s + slack_s) - mean_s) / 4 if mean_s else sample_s

@@ -128,9 +128,8 @@ class Speculator:
         last.position = sequence.length
         last.grade = outlook.grade
         if not self._config.adaptive:
-            return (
-                0 if is_first else outlook.longest
-            )  # It takes a plain step to know what is saved.
+            # It takes a plain step to know what is saved.
+            return 0 if is_first else outlook.longest
         return self.costs.length(last.rates, outlook.grade, outlook.longest, batch_size)
 
     def _count(self, sequence: Sequence, counter: str, amount: int) -> None:

@@ -16,7 +16,8 @@ class Backend(Protocol):
 
     A method raises `OSError` on a fault, and the request then recomputes. If nothing is likely to
     work for now it raises `ConnectionError`, and the tier is left alone until `has` works again.
-    Records are arrays of `uint8`. Their checksums are verified by the caller.
+    Records are flat numpy arrays of `uint8`, and those that `read` yields may be read-only. Their
+    checksums are verified by the caller. A back end is never closed.
     """
 
     def has(self, names: Sequence[str]) -> list[bool]:

@@ -13,14 +13,14 @@ from warmturn.cache.keys import CLASSES
 from warmturn.kernels.step import Bytes
 from warmturn.offload.folder import UNFINISHED, DiskFolder, least_useful_first
 
-BLOCK_BYTES = 4096  # in which files are counted
+BLOCK_BYTES = 4096  # A file's size is rounded up to a multiple of this.
 _USABLE_SHARE = 0.95
 _KEPT_BUFFER_BYTES = 16 << 20
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 
 
 class DiskBackend:
-    """The disk tier's records. Many threads may read it, but only one may change it."""
+    """The disk tier's `LocalBackend`. Many threads may read it, but only one may change it."""
 
     def __init__(self, folder: DiskFolder, fingerprint: bytes, capacity_bytes: int):
         self._folder = folder
@@ -29,7 +29,7 @@ class DiskBackend:
         self._prefix = f"{fingerprint[:8].hex()}-"
         self._path = f"{folder.path}/{self._prefix}"
         self._sizes: dict[str, int] = {}  # by file
-        self._unclaimed: OrderedDict[str, None] = OrderedDict()  # files of earlier runs
+        self._unclaimed: OrderedDict[str, None] = OrderedDict()  # Files of earlier runs.
         self._pushed_out: list[str] = []
         self._buffers = threading.local()
         self.used_bytes = Counter(dict.fromkeys(CLASSES, 0))

@@ -4,10 +4,13 @@ To add a store, write that module. It needs one function, which returns a `Backe
 
     def connect(url: str, prefix: str, largest_batch_bytes: int) -> Backend
 
-`prefix` goes before every name, and keeps models apart. No call moves more than
-`largest_batch_bytes`. `connect` raises `ValueError` for a malformed URL, and must not wait for the
-network, because the server starts even while its store is down. The module is imported only when
-its scheme is used, so it may import an optional dependency.
+`url` is the option's whole value. The back end must put `prefix` before every name, to keep models
+apart. No call moves more than `largest_batch_bytes`. `connect` raises `ValueError` for a malformed
+URL, and must not wait for the network, because the server starts even while its store is down. The
+module is imported only when its scheme is used, so it may import an optional dependency.
+
+The store must bound its own size, since the server deletes only what is damaged or cleared. The
+back end must give its own I/O a time-out, or a store that hangs keeps the tier's threads.
 """
 
 import importlib
@@ -20,6 +23,7 @@ _TLS_SCHEMES = {"rediss": "redis"}  # These are served by the module of the plai
 
 
 def schemes() -> list[str]:
+    """The schemes that `--remote-cache` accepts."""
     return sorted([*(module.name for module in pkgutil.iter_modules(__path__)), *_TLS_SCHEMES])
 
 
