@@ -10,8 +10,9 @@ from tests.support import models, trees
 from tests.support.rig import Rig, tokens
 
 
-@pytest.mark.parametrize("kv_cache_dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("family", models.FAMILIES_MOSTLY_SLOW)
+@pytest.mark.parametrize(
+    ("family", "kv_cache_dtype"), models.in_dtypes("bfloat16", "float32", mostly_slow=True)
+)
 def test_random_trees_match_lone_cold_runs(family, kv_cache_dtype, make_rig, folder_of):
     shared = {"kernels": "native", "kv_cache_dtype": kv_cache_dtype}
     cold, cached = make_rig(family, enable_prefix_caching=False, **shared), []
@@ -42,7 +43,7 @@ def test_random_trees_match_lone_cold_runs_through_lower_tiers(family, make_rig,
             "disk_dir": tmp_path,
             "disk_cache": 9 * least_bytes,
         }
-        if family in ("gemma3", "gemma4", "gpt_oss"):
+        if family in ("gemma3", "gemma4", "gpt_oss", "mistral", "step3p7"):
             options["window_offload"] = ["auto", "store", "rebuild"][seed % 3]
         rig = make_rig(family, kernels="native", **options)
         trees.assert_same_as_cold(trees.grow_tree(rig, random.Random(seed // 2), 20), cold)

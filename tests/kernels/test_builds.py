@@ -18,7 +18,7 @@ from warmturn.engine import kernel_backend
 from warmturn.kernels.library import Library, libraries
 from warmturn.kernels.native import NativeRunner
 
-WITH_EXPERTS = ["gpt_oss", "kimi_linear"]
+WITH_EXPERTS = ["gpt_oss", "kimi_linear", "deepseek_v3"]
 FAMILIES = ["qwen2", "qwen3", "gemma3", "granite", "all_three", *WITH_EXPERTS]
 
 

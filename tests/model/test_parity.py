@@ -8,11 +8,11 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support import models
-from tests.support.models import FULL, LINEAR, SLIDING
+from tests.support.models import FULL, LINEAR, SLIDING, load
 from tests.support.rig import tokens
 from warmturn.cache.layout import StateClass
 from warmturn.model import stored as storage
@@ -100,6 +100,63 @@ VARIANTS = {
         "kimi_linear",
         {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "linear_head_dim": 128},
     ),
+    "qwen3_moe with dense layers, windows and raw routing weights": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+        | {"use_sliding_window": True, "sliding_window": 33, "norm_topk_prob": False},
+    ),
+    "qwen3_vl with experts": ("qwen3_moe", {"model_type": "qwen3_vl_moe_text"}),
+    "ministral": (
+        "mistral",
+        {"model_type": "ministral", "layer_types": [SLIDING, FULL, SLIDING], "head_dim": 24},
+    ),
+    "mistral3": ("mistral", {"wrapper": "mistral3", "sliding_window": None}),
+    "ministral3 in mistral3": (
+        "mistral",
+        {"wrapper": "mistral3", "model_type": "ministral3", "sliding_window": None, "head_dim": 16}
+        | {"rope_parameters": models.YARN | {"llama_4_scaling_beta": 0.3}},
+    ),
+    "phi3 with a window": ("phi3", {"rope_parameters": None, "sliding_window": 33}),
+    "phi3 with a window that never slides": ("phi3", {"sliding_window": 8192}),
+    "lfm2 with biases and its width as stated": (
+        "lfm2",
+        {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False},
+    ),
+    "lfm2 with experts": (
+        "lfm2",
+        {"model_type": "lfm2_moe", "num_dense_layers": 1, "routed_scaling_factor": 1.5}
+        | {"num_experts": 6, "moe_intermediate_size": 40},
+    ),
+    "deepseek_v3 with plain queries and rope in halves": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False, "rope_parameters": None}
+        | {"n_shared_experts": 2, "norm_topk_prob": False},
+    ),
+    "kimi_k25": ("deepseek_v3", {"wrapper": "kimi_k25", "n_group": 1, "topk_group": 1}),
+    "glm4_moe_lite": ("deepseek_v3", {"model_type": "glm4_moe_lite", "rope_parameters": None}),
+    "nemotron_h with plain experts in groups, and limited steps": (
+        "nemotron_h",
+        models.GROUPED
+        | {"moe_latent_size": None, "hybrid_override_pattern": "EM*-M", "use_bias": True}
+        | {"time_step_limit": (0.1, 0.2)},
+    ),
+    "plain granite": ("llama", {"model_type": "granite", "mlp_bias": True, **models.MULTIPLIERS}),
+    "granite with no shared expert": (
+        "granite_moe",
+        {"model_type": "granitemoe", "shared_intermediate_size": 0},
+    ),
+    "granite with mamba and experts": ("granite", {"num_local_experts": 6}),
+    "step3p7 with a scaled rope": (
+        "step3p7",
+        {
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 32.0,
+                **ORIGINAL,
+            }
+        },
+    ),
 }
 
 
@@ -117,12 +174,7 @@ def assert_parity(request, make_rig):
     return assert_parity
 
 
-def load(folder, kind=AutoModelForCausalLM):
-    return kind.from_pretrained(folder, dtype=torch.float32)
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize(("family", "dtype"), models.in_dtypes("bfloat16", "float16", "float32"))
 def test_family(family, dtype, tmp_path, assert_parity):
     models.save(models.make_model(family).to(getattr(torch, dtype)), tmp_path)
     assert_parity(tmp_path, load(tmp_path))
@@ -211,6 +263,66 @@ def test_granite_with_published_layer_names(tmp_path, assert_parity):
     assert_parity(tmp_path, load(tmp_path))
 
 
+@pytest.mark.parametrize("family", ["mixtral", "nemotron_h", "granite_moe", "step3p7"])
+def test_weights_named_as_transformers_holds_them(family, tmp_path, assert_parity):
+    """By default it saves them under the names that they were published with."""
+    model = models.make_model(family)
+    assert_parity(models.save(model, tmp_path, save_original_format=False), model)
+
+
+@pytest.mark.parametrize("width", [32, 40, 64])  # two of them make one of the matrices square
+def test_qwen3_vl_with_experts_transposed_as_published(width, tmp_path, assert_parity):
+    model = models.make_model(
+        "qwen3_moe", model_type="qwen3_vl_moe_text", moe_intermediate_size=width
+    )
+    models.save(model, tmp_path)
+    stored = {
+        n: (w.mT if ".experts." in n else w).contiguous() for n, w in model.state_dict().items()
+    }
+    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    assert_parity(tmp_path, model)
+
+
+def edit_config(folder, edit):
+    path = folder / "config.json"
+    path.write_text(json.dumps(edit(json.loads(path.read_text()))))
+
+
+def test_kimi_k2_with_an_mtp_layer(tmp_path, assert_parity):
+    model = models.make_model("deepseek_v3")
+    path = models.save(model, tmp_path) / "model.safetensors"
+    save_file(load_file(path) | {"model.layers.3.eh_proj.weight": torch.ones(64, 128)}, path)
+    edit_config(tmp_path, lambda c: c | {"model_type": "kimi_k2", "num_nextn_predict_layers": 1})
+    assert_parity(tmp_path, model)
+
+
+def test_step3p7_with_a_flat_config(tmp_path, assert_parity):
+    def flatten(config):
+        text = config["text_config"]
+        for name in ("n_routed_experts", "mlp_layer_types"):
+            del text[name]
+        return text | {"model_type": "step3p7", "num_experts": 6, "first_k_dense_replace": 1}
+
+    model = models.make_model("step3p7")
+    edit_config(models.save(model, tmp_path), flatten)
+    assert_parity(tmp_path, model)
+
+
+def test_longrope_is_short_only_if_no_sequence_can_outgrow_it(folder_of, make_rig, tmp_path):
+    """State from one set of factors must not be taken for the other's."""
+    options = {"kv_cache_dtype": "float32", "disk_dir": tmp_path, "disk_cache": "8MiB"}
+    prompt = tokens(50)
+    expected = models.oracle_logprobs(load(folder_of("phi3")), prompt)
+    errors = []
+    for longest in (64, 65):
+        rig = make_rig("phi3", max_model_len=longest, **options)
+        assert not rig.run(prompt, max_tokens=2).cached
+        scores = rig.run(prompt, max_tokens=0, score_prompt=True).output.prompt_scores
+        errors.append(np.abs([score.logprob for score in scores] - expected).max())
+        rig.close()
+    assert errors[0] < 1e-3 < errors[1]
+
+
 @pytest.mark.slow
 def test_smollm2(assert_parity):
     folder = Path(snapshot_download(models.SMOLLM2, allow_patterns=["*.json", "*.safetensors"]))
@@ -231,6 +343,8 @@ def test_bfloat16_kv_stays_close(family, folder_of, make_rig):
     [
         *(("all_three", each) for each in StateClass),
         ("granite", StateClass.RECURRENT),
+        ("lfm2", StateClass.RECURRENT),
+        ("nemotron_h", StateClass.RECURRENT),
         ("kimi_linear", StateClass.FULL),
         ("kimi_linear", StateClass.RECURRENT),
     ],

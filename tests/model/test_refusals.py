@@ -10,8 +10,8 @@ from warmturn import LLM, SetupError
 from warmturn.model import source
 
 LONGROPE = {
-    "short_factor": [1.0] * 8,
-    "long_factor": [2.0] * 8,
+    "short_factor": [1.0] * 7,
+    "long_factor": [2.0] * 7,
     "original_max_position_embeddings": 64,
 }
 
@@ -68,7 +68,7 @@ def hub(monkeypatch):
         ("qwen3", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("qwen3_5", {"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ("qwen3_5", {"model_type": "qwen2_moe"}, "qwen2_moe"),
         ("qwen3_next", {"mlp_only_layers": [1]}, "mlp_only_layers"),
         ("qwen3_next", {"num_experts_per_tok": 7}, "7 of 6 experts"),
         ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
@@ -76,7 +76,15 @@ def hub(monkeypatch):
         ("kimi_linear", {"q_lora_rank": 16}, "q_lora_rank"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
         ("all_three", {"sliding_window": None}, "sliding_window"),
-        ("granite", {"num_local_experts": 4}, "num_local_experts"),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 8}, "shared_expert_intermediate_size"),
+        ("mixtral", {"layer_types": ["sliding_attention"] * 3}, "layer_types"),
+        ("phi3", {"lm_head_bias": True}, "lm_head_bias"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"n_group": 5}, "n_group=5"),
+        ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "topk_group=1"),
+        ("minimax_m2", {"attn_type_list": [0, 1, 1]}, "attn_type_list"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ("step3p7", {"text_config": {"rope_theta": [1e4, 1e5]}}, "rope_theta"),
         ("granite", {"position_embedding_type": "alibi"}, "position_embedding_type"),
         ("llama", {"file": "generation_config.json", "suppress_tokens": [999]}, "suppress_tokens"),
         ("llama", {"file": "generation_config.json", "top_p": 7}, "top_p"),

@@ -1,9 +1,16 @@
 """Tiny checkpoints with random weights, made by the real transformers classes."""
 
+import copy
+
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -40,6 +47,33 @@ EXPERTS = {
     "moe_intermediate_size": 40,
     "shared_expert_intermediate_size": 24,
 }
+ROUTED = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+GROUPED = ROUTED | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 20,
+}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+QWEN3_MOE = {
+    "head_dim": 24,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 64.0,
+    "original_max_position_embeddings": 64,
+}
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True},
     "qwen2": {"model_type": "qwen2"},
@@ -62,10 +96,7 @@ FAMILIES = {
         "mamba_n_groups": 2,
         "mamba_chunk_size": 32,
         "position_embedding_type": "nope",
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.2,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 2.0,
+        **MULTIPLIERS,
     },
     "all_three": DELTA | {"layer_types": [LINEAR, SLIDING, FULL], "sliding_window": WINDOW},
     "qwen3_5_moe": DELTA
@@ -100,18 +131,104 @@ FAMILIES = {
         "model_type": "kimi_linear",
         "layer_types": [LINEAR, FULL, LINEAR],
         "mlp_layer_types": ["dense", "sparse", "sparse"],
-        "num_key_value_heads": 4,
-        "kv_lora_rank": 24,
-        "qk_rope_head_dim": 8,
-        "qk_nope_head_dim": 12,
-        "v_head_dim": 20,
+        **LATENT,
         "linear_num_heads": 2,
         "linear_head_dim": 32,
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 40,
     },
+    "qwen3_moe": {"model_type": "qwen3_moe", "norm_topk_prob": True, **QWEN3_MOE},
+    "qwen3_vl": {"model_type": "qwen3_vl_text", "head_dim": 24},
+    "mistral": {"model_type": "mistral", "sliding_window": WINDOW},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4},
+    "phi3": {
+        "model_type": "phi3",
+        "original_max_position_embeddings": 64,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+            "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+        },
+    },
+    "lfm2": {"model_type": "lfm2", "layer_types": ["conv", FULL, "conv"], "block_multiple_of": 32},
+    "glm4_moe": {
+        "model_type": "glm4_moe",
+        "head_dim": 24,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "routed_scaling_factor": 1.5,
+        **ROUTED,
+    },
+    "deepseek_v3": {
+        "model_type": "deepseek_v3",
+        "q_lora_rank": 32,
+        "first_k_dense_replace": 1,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        **LATENT,
+        **GROUPED,
+    },
+    "minimax_m2": {
+        "model_type": "minimax_m2",
+        "head_dim": 24,
+        "rotary_dim": 12,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+    },
+    "nemotron_h": {
+        "model_type": "nemotron_h",
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "M-*ME",
+        "head_dim": 16,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 32,
+        "moe_latent_size": 32,
+        "moe_shared_expert_intermediate_size": 24,
+        **ROUTED,
+    },
+    "granite_moe": {
+        "model_type": "granitemoeshared",
+        "num_local_experts": 6,
+        "shared_intermediate_size": 24,
+        **MULTIPLIERS,
+    },
+    "step3p7": {
+        "model_type": "step3p5",
+        "head_dim": 16,
+        "layer_types": [SLIDING, FULL, SLIDING],
+        "sliding_window": WINDOW,
+        "num_sliding_attention_heads": 6,
+        "rope_theta": [1e4, 5e6, 1e4],
+        "partial_rotary_factors": [1.0, 0.5, 1.0],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "share_expert_dim": 24,
+        "moe_router_scaling_factor": 3.0,
+        "swiglu_limits": [0.0, 0.0, 0.7],
+        "swiglu_limits_shared": [0.9, 0.0, 0.5],
+        **ROUTED,
+    },
 }
+_QWEN_VISION = {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+# The vision model of each multimodal wrapper, beside its sizes.
+VISION = {
+    "qwen3_vl": _QWEN_VISION,
+    "qwen3_vl_moe": _QWEN_VISION,
+    "step3p7": {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28},
+    "kimi_k25": {"num_hidden_layers": 1, "num_attention_heads": 2},
+    "mistral3": {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2},
+}
+# These text models have no class of their own that makes logits.
+_WRAPPERS = {"qwen3_vl_text": "qwen3_vl", "qwen3_vl_moe_text": "qwen3_vl_moe", "step3p5": "step3p7"}
+# These store their weights and their state just as some other family does.
+_IN_ONE_DTYPE = (
+    *("qwen3_moe", "qwen3_vl", "mistral", "mixtral", "phi3", "lfm2", "glm4_moe", "minimax_m2"),
+    *("nemotron_h", "granite_moe", "step3p7"),
+)
 WITH_RECURRENT = ("qwen3_5", "granite", "all_three", "qwen3_5_moe", "qwen3_next", "kimi_linear")
 # For tests that take seconds for each family. The three that `make test` runs have between them
 # every class of state, two kinds of recurrent layer, and experts.
@@ -122,8 +239,33 @@ FAMILIES_MOSTLY_SLOW = [
 ]
 
 
-def make_config(family, **overrides):
-    return AutoConfig.for_model(**(COMMON | FAMILIES[family] | overrides))
+def in_dtypes(usual, *others, mostly_slow=False):
+    """Every family in the usual dtype, and those that could differ in the others too."""
+    return [
+        pytest.param(name, dtype, marks=family.marks if mostly_slow else ())
+        for name, family in zip(FAMILIES, FAMILIES_MOSTLY_SLOW, strict=True)
+        for dtype in (usual, *(() if name in _IN_ONE_DTYPE else others))
+    ]
+
+
+def make_config(family, wrapper=None, **overrides):
+    settings = copy.deepcopy(COMMON | FAMILIES[family] | overrides)
+    if wrapper := wrapper or _WRAPPERS.get(settings["model_type"]):
+        vision = {"hidden_size": 16, "intermediate_size": 16} | VISION[wrapper]
+        return AutoConfig.for_model(
+            wrapper, text_config=settings, vision_config=vision, tie_word_embeddings=False
+        )
+    return AutoConfig.for_model(**settings)
+
+
+def _auto_class(config):
+    return AutoModelForImageTextToText if config.model_type in VISION else AutoModelForCausalLM
+
+
+def load(folder, kind=None):
+    """The oracle: the folder's model, as transformers reads it into float32."""
+    kind = kind or _auto_class(AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float32)
 
 
 def randomise(model):
@@ -141,7 +283,7 @@ def randomise(model):
             else:
                 weight.copy_(noise * weight.shape[-1] ** -0.5)
         for name, buffer in model.named_buffers():
-            if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            if name.endswith(("layer_scalar", "e_score_correction_bias", "expert_bias")):
                 buffer.add_(0.2 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
@@ -149,7 +291,8 @@ def randomise(model):
 def make_model(family, **overrides):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # for the vectors that start random, such as attention sinks
-        return randomise(AutoModelForCausalLM.from_config(make_config(family, **overrides)))
+        config = make_config(family, **overrides)
+        return randomise(_auto_class(config).from_config(config))
 
 
 def save_tokenizer(folder, template=CHATML):

@@ -46,6 +46,7 @@ class ModelSpec:
         if self.head_of:
             return of_part(self.head_of.fingerprint, "mtp")
         variants = [CODINGS[self.quantization].scheme] if self.quantization else []
+        variants += self.config.variants
         return fingerprint(self.source.folder, self.files, self.kv_dtype_name, *variants)
 
 
@@ -86,7 +87,7 @@ def _head(config: ModelConfig) -> Decoder:
 def _draft_model(
     source: Source, quantization: str | None, tokenizer: Tokenizer, options: EngineOptions
 ) -> ModelSpec:
-    config = read_config(source.folder)
+    config = read_config(source.folder, options.max_model_len)
     if not tokenizer.agrees_with(Tokenizer(source.folder)):
         raise SetupError("its tokenizer has another vocabulary")
     model = _record(source, config, source.weight_files(), quantization, options)

@@ -88,7 +88,7 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
     folder = assembler.open_folder()
     transfer_config = read_transfer_config(options.transfer_config)
     source = Source(name)
-    config = read_config(source.folder)
+    config = read_config(source.folder, options.max_model_len)
     max_model_len = options.max_model_len or config.max_positions
     tokenizer = Tokenizer(source.folder, max_model_len)
     template = ChatTemplate(tokenizer, options.chat_template)

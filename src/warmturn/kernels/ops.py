@@ -87,6 +87,9 @@ class Activation(IntEnum):
     GELU_TANH = 1
     SIGMOID = 2
     CLAMPED = 3
+    CAPPED_SILU = 4
+    RELU = 5
+    IDENTITY = 6
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,9 @@ class Route:
     Scores are the softmax or the sigmoid of the logits, and the best score + bias win. Their
     weights are the scores, normalised or not, times `scale` and their own `factors`. The columns of
     `routes` are the expert of each row of `out`, and each choice's row of `out` and its weight.
+
+    The experts are in equal `groups`. Only those in the `chosen_groups` whose best two have the
+    largest sum of score + bias can win.
     """
 
     out: View
@@ -132,6 +138,8 @@ class Route:
     sigmoid: bool
     normalise: bool
     scale: float
+    groups: int = 1
+    chosen_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -159,9 +167,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Gate:
-    """x *= activation(gate). The gate may be one column.
+    """x *= activation(gate). A narrower gate has a column for each equal part of x.
 
     CLAMPED is x = (clamp(x, -limit, limit) + 1) * g * sigmoid(slope * g) for g = min(gate, limit).
+    CAPPED_SILU is x = clamp(x, -limit, limit) * min(silu(gate), limit).
     """
 
     x: View
@@ -180,6 +189,15 @@ class Scale:
 
 
 @dataclass(frozen=True)
+class PositionScale:
+    """x *= 1 + growth * log(1 + floor(position / period))"""
+
+    x: View
+    growth: float
+    period: int
+
+
+@dataclass(frozen=True)
 class Angles:
     """out = [cos(position * frequencies), sin(position * frequencies)] * scale"""
 
@@ -190,11 +208,16 @@ class Angles:
 
 @dataclass(frozen=True)
 class Rotate:
-    """Rotary embedding of the first `angles.width` columns of each head, in place."""
+    """Rotary embedding of `angles.width` columns of each head, from its column `start`, in place.
+
+    A column turns with its neighbour if `interleaved`, and else with its like in the other half.
+    """
 
     x: View
     angles: View
     head_dim: int
+    start: int = 0
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
@@ -223,12 +246,13 @@ class Attention:
 
 @dataclass(frozen=True)
 class Conv:
-    """x = silu(causal depthwise convolution of x + bias). `weight` is [tap, channel]."""
+    """x = causal depthwise convolution of x + bias, then any SiLU. `weight` is [tap, channel]."""
 
     x: View
     weight: Vector
     bias: Vector | None
     state: Tiles
+    silu: bool = True
 
 
 @dataclass(frozen=True)
@@ -282,7 +306,7 @@ class LogSumExp:
 
 Op = (
     Embed | Matmul | Route | Combine | Norm | Gate | Scale | Angles | Rotate | Attention | Conv
-    | Decay | Scan | Select | LogSumExp
+    | PositionScale | Decay | Scan | Select | LogSumExp
 )  # fmt: skip
 
 

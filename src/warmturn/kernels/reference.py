@@ -179,7 +179,13 @@ class ReferenceRunner:
     def _route(self, op: ops.Route) -> None:
         logits, copies = self[op.logits], op.routes.buffer.copies
         scores = logits.sigmoid() if op.sigmoid else logits.softmax(1)
-        experts = (scores + self._vectors[op.bias] if op.bias else scores).topk(copies).indices
+        merits = scores + self._vectors[op.bias] if op.bias else scores
+        if op.chosen_groups < op.groups:
+            grouped = merits.unflatten(1, (op.groups, -1))
+            ranked = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+            is_closed = ranked.argsort(dim=1) >= op.chosen_groups
+            merits = grouped.masked_fill(is_closed[..., None], -torch.inf).flatten(1)
+        experts = merits.topk(copies).indices
         weights = scores.gather(1, experts)
         if op.normalise:
             weights /= weights.sum(1, keepdim=True) + 1e-20
@@ -215,24 +221,37 @@ class ReferenceRunner:
                 gate = self[op.gate].clamp(max=op.limit)
                 gate *= (op.slope * gate).sigmoid()
                 self[op.x].clamp_(-op.limit, op.limit).add_(1)
-        self[op.x].mul_(gate)
+            case Activation.CAPPED_SILU:
+                gate = F.silu(self[op.gate]).clamp(max=op.limit)
+                self[op.x].clamp_(-op.limit, op.limit)
+            case Activation.RELU:
+                gate = self[op.gate].relu()
+            case Activation.IDENTITY:
+                gate = self[op.gate]
+        self[op.x].unflatten(1, (op.gate.width, -1)).mul_(gate[..., None])
 
     @_apply.register
     def _scale(self, op: ops.Scale) -> None:
         self[op.x].mul_(self._vectors[op.factor])
 
+    def _positions(self) -> Tensor:
+        return torch.cat([self._range(c.position, c.end) for c in self._chunks])[:, None]
+
+    @_apply.register
+    def _position_scale(self, op: ops.PositionScale) -> None:
+        self[op.x].mul_(1 + op.growth * (1 + self._positions() // op.period).float().log())
+
     @_apply.register
     def _angles(self, op: ops.Angles) -> None:
-        positions = [self._range(c.position, c.position + len(c.tokens)) for c in self._chunks]
-        angles = torch.cat(positions).float()[:, None] * self._vectors[op.frequencies]
+        angles = self._positions().float() * self._vectors[op.frequencies]
         self[op.out][:] = torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
 
     @_apply.register
     def _rotate(self, op: ops.Rotate) -> None:
-        x = self[op.x].unflatten(1, (-1, op.head_dim))[..., : op.angles.width]
+        x = self[op.x].unflatten(1, (-1, op.head_dim))[..., op.start : op.start + op.angles.width]
         cos, sin = self[op.angles][:, None].chunk(2, dim=-1)
-        a, b = x.chunk(2, dim=-1)
-        x[:] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        a, b = (x[..., ::2], x[..., 1::2]) if op.interleaved else x.chunk(2, dim=-1)
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
@@ -286,7 +305,8 @@ class ReferenceRunner:
             inputs = torch.cat([self._read_state(op.state, chunk), since])
             y = (inputs.unfold(0, kept + 1, 1) * self._vectors[op.weight].T).sum(-1)
             y = y[chunk.position - start :]
-            self[op.x][rows] = F.silu(y + self._vectors[op.bias] if op.bias else y)
+            y = y + self._vectors[op.bias] if op.bias else y
+            self[op.x][rows] = F.silu(y) if op.silu else y
             for position, blocks in (*chunk.snapshots.items(), (store_at, chunk.tables.recurrent)):
                 self._write_state(op.state, blocks, inputs[position - start :][:kept])
 

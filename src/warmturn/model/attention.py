@@ -48,6 +48,11 @@ class AttentionLayer:
     v_from_k: bool = False  # through that norm
     borrows_kv: bool = False  # from the last layer of its class that has its own
     first: int = 0  # the first position that later ones see
+    name: str = "self_attn"
+    fused_qkv: bool = False  # one stored matrix, qkv_proj, holds all three
+    qk_norm_per_head: bool = True  # or else over all heads at once
+    head_gates: bool = False  # g_proj holds one gate for each head's output
+    query_growth: tuple[float, int] | None = None  # the growth and period of `ops.PositionScale`
 
     def __post_init__(self) -> None:
         group, rest = divmod(self.heads, self.kv_heads)
@@ -62,10 +67,14 @@ class AttentionLayer:
         return Kv(self.kv_heads, self.head_dim, self.window)
 
     def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
-        name, dim, owns = f"{prefix}.self_attn.", self.head_dim, not self.borrows_kv
+        name = f"{prefix}.{self.name}."
+        dim = self.head_dim
+        owns = not self.borrows_kv
         q_width, k_width = self.heads * dim, self.kv_heads * dim * owns
         v_width = 0 if self.v_from_k else k_width
         widths = {"q_proj": q_width * (1 + self.gated), "k_proj": k_width, "v_proj": v_width}
+        if self.fused_qkv:
+            widths = {"qkv_proj": sum(widths.values())}
         parts = [part for part in whole(name, x, **widths) if part.span]
         if self.gated:
             query = parts.pop(0)
@@ -80,15 +89,21 @@ class AttentionLayer:
             graph.add(ops.Norm(v, source, constant(1, k_width), dim, self.v_norm_eps))
         for norm, view in (("q_norm", q), ("k_norm", k)):
             if self.qk_norm and view.width:
-                self.qk_norm.record_per_head(graph, name + norm, view, dim)
+                group = dim if self.qk_norm_per_head else view.width
+                self.qk_norm.record_per_head(graph, name + norm, view, group)
         if self.rope:
             self.rope.record(graph, projected.split(q_width + k_width)[0], dim)
+        if self.query_growth:
+            graph.add(ops.PositionScale(q, *self.query_growth))
 
         mixed, offset = q.like("mixed"), graph.kv_offset(self.window, self.kv.elements, owns)
         sinks = graph.weights.vector(f"{name}sinks", self.heads) if self.sinks else None
         keys, values = (k, v) if owns else (None, None)
         how = self.kv_heads, dim, self.scale, self.window, offset
         graph.add(ops.Attention(mixed, q, keys, values, *how, sinks=sinks, first=self.first))
-        if self.gated:
+        if self.head_gates:
+            rows = whole(name, x, g_proj=self.heads)
+            gate = linear(graph, x, "head gates", rows, precision=Precision.STORED)
+        if self.gated or self.head_gates:
             graph.add(ops.Gate(mixed, gate, Activation.SIGMOID))
         project(graph, mixed, f"{name}o_proj", out, self.out_bias)

@@ -12,8 +12,8 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from warmturn.errors import SetupError
 from warmturn.model import fields
 from warmturn.model.decoder import Decoder
-from warmturn.model.families import FAMILIES
-from warmturn.model.rope import extended_context
+from warmturn.model.families import CLASS_NAMES, FAMILIES, REWRITES
+from warmturn.model.rope import extended_context, settle_longrope
 from warmturn.model.settings import Settings, read_json, read_settings
 
 _ADAPTER_FILES = (
@@ -32,16 +32,21 @@ class ModelConfig:
     tied: bool
     max_positions: int
     eos_token_id: list[int]
+    variants: tuple[str, ...] = ()  # choices that change its state, and that no file records
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
     _check_folder(folder)
     raw = read_settings(folder)
     model_type = _check_kind(raw)
     try:
-        kind = CONFIG_MAPPING[model_type]
         copy = json.loads(json.dumps(raw), object_hook=_untagged)
+        if model_type in REWRITES:
+            copy = REWRITES[model_type](copy)
+        kind = CONFIG_MAPPING[copy["model_type"]]
         outer = kind.from_dict(_typed(copy, kind))
+    except SetupError:
+        raise
     except Exception as error:  # its validators raise many types
         raise SetupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     config = outer.get_text_config()
@@ -53,16 +58,17 @@ def read_config(folder: Path) -> ModelConfig:
     if config is not outer and not model_type.startswith("gemma4"):
         fields.require(config, "final_logit_softcapping")  # which transformers would drop
     try:
+        variants = ("short rope",) if settle_longrope(config, max_model_len) else ()
         decoder = FAMILIES[model_type](config)
         positions = extended_context(
             config, fields.size(config, "max_position_embeddings", least=2)
         )
-    except (TypeError, KeyError, ArithmeticError) as error:  # a null or a zero that it lets through
+    except (TypeError, KeyError, ValueError, ArithmeticError) as error:  # junk that it lets through
         raise SetupError(f"config.json is not valid: {error!r}") from error
     return ModelConfig(
         model_type,
         decoder,
-        tied=bool(outer.tie_word_embeddings or config.tie_word_embeddings),
+        tied=any(getattr(each, "tie_word_embeddings", False) for each in (outer, config)),
         max_positions=positions,
         # Only those that it states: a class's default is a token of some other vocabulary.
         eos_token_id=[
@@ -70,6 +76,7 @@ def read_config(folder: Path) -> ModelConfig:
             for section in _sections(raw)
             for token_id in fields.token_ids(section, "eos_token_id", "config.json")
         ],
+        variants=variants,
     )
 
 
@@ -105,7 +112,10 @@ def _typed(section: Settings, kind: type[PreTrainedConfig]) -> Settings:
             with suppress(msgspec.ValidationError, TypeError, NameError):  # left to transformers
                 typed[field.name] = msgspec.convert(value, field.type, strict=False)
     if isinstance(text := section.get("text_config"), dict) and "text_config" in kind.sub_configs:
-        typed["text_config"] = _typed(text, kind.sub_configs["text_config"])
+        inner = kind.sub_configs["text_config"]
+        if not dataclasses.is_dataclass(inner):  # the wrapper takes any text model
+            inner = CONFIG_MAPPING.get(text.get("model_type"), PreTrainedConfig)
+        typed["text_config"] = _typed(text, inner)
     return typed
 
 
@@ -117,7 +127,8 @@ def _check_kind(raw: Settings) -> str:
             f"these model types are: {', '.join(FAMILIES)}"
         )
     family = model_type.removesuffix("_text").replace("_", "")
-    known = (f"{family}forcausallm", f"{family}forconditionalgeneration")
+    stems = (family, CLASS_NAMES.get(model_type, family).lower())
+    known = [f"{stem}for{task}" for stem in stems for task in ("causallm", "conditionalgeneration")]
     for name in architectures if isinstance(architectures, list) else [architectures]:
         if str(name).lower().replace("_", "") not in known:
             raise SetupError(f"the architecture {name} is not supported")
@@ -137,6 +148,8 @@ def _check_kind(raw: Settings) -> str:
 
 def _varies_as_served(family: str, layers: object) -> bool:
     allowed = {"head_dim", "num_key_value_heads"} if family.startswith("gemma4") else set()
+    if family.startswith("step"):
+        allowed = {"num_attention_heads"}
     return isinstance(layers, dict) and all(
         isinstance(each, dict) and each.keys() <= allowed for each in layers.values()
     )

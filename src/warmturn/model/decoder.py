@@ -34,8 +34,8 @@ class Decoder:
 
     vocab_size: int
     hidden_size: int
-    mixers: tuple[Block, ...]  # one for each layer
-    mlps: tuple[Block, ...] | Block  # the same, or one for all
+    mixers: tuple[Block | None, ...]  # one for each layer, or None where a layer has none
+    mlps: tuple[Block | None, ...] | Block  # the same, or one for all
     norm: RMSNorm
     mixer_norms: Norms = Norms("input_layernorm")
     mlp_norms: Norms = Norms("post_attention_layernorm")
@@ -47,8 +47,9 @@ class Decoder:
     after_layer: Callable[[Graph, int, View], None] | None = None
     prefix: str = ""  # of the names of its layers and its last norm
     mtp: "Decoder | None" = None  # a head that foresees the token after the next
+    unused_layers: int = 0  # MTP layers that a checkpoint may number on from the model's own
 
-    def mlp(self, layer: int) -> Block:
+    def mlp(self, layer: int) -> Block | None:
         return self.mlps[layer] if isinstance(self.mlps, tuple) else self.mlps
 
 
@@ -107,7 +108,9 @@ def _block_elements(*classes: list[Kv]) -> int:
 
 
 def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) -> Program:
-    def add_block(block: Block, norms: Norms, prefix: str, residual: View) -> None:
+    def add_block(block: Block | None, norms: Norms, prefix: str, residual: View) -> None:
+        if block is None:
+            return
         x = residual.like("normed") if norms.before else residual
         if norms.before:
             decoder.norm.record(graph, f"{prefix}.{norms.before}", x, residual)
@@ -133,6 +136,8 @@ def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) ->
         add_block(decoder.mlp(index), decoder.mlp_norms, prefix, x)
         if decoder.after_layer:
             decoder.after_layer(graph, index, x)
+    for index in range(decoder.unused_layers):
+        weights.ignore(f"layers.{len(decoder.mixers) + index}.")
     decoder.norm.record(graph, f"{decoder.prefix}norm", x, x)
     if all_hidden:
         graph.add(ops.Select(selected, x))

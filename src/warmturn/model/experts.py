@@ -8,11 +8,12 @@ from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Activation, Vector, View
 from warmturn.model.graph import Graph
-from warmturn.model.parts import Mlp, Out, linear, whole
+from warmturn.model.parts import Mlp, Out, linear, project, whole
 from warmturn.model.stored import Form, Rows
-from warmturn.model.weights import Precision
+from warmturn.model.weights import Precision, Weights
 
 _MAX_EXPERTS = 1 << 14  # what the native kernels' scratch holds
+_MAX_GROUPS = 64  # as in csrc/experts.c
 _SILU = partial(ops.Gate, activation=Activation.SILU)
 
 
@@ -29,6 +30,8 @@ class ExpertRouter:
     sigmoid: bool = False
     normalise: bool = True
     scale: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -42,24 +45,53 @@ class Experts:
     shared: Mlp | None = None
     name: str = "mlp.experts"
     form: Form = "plain"  # the others have biases, and their gate and up rows alternate
+    gated: bool = True  # as in `Mlp`
+    latent_width: int = 0  # that the input is projected to for the routed experts, if it is
 
     def __post_init__(self) -> None:
-        if not self.router.chosen <= self.count <= _MAX_EXPERTS:
-            raise SetupError(f"choosing {self.router.chosen} of {self.count} experts is not served")
+        router = self.router
+        if not router.chosen <= self.count <= _MAX_EXPERTS:
+            raise SetupError(f"choosing {router.chosen} of {self.count} experts is not served")
+        size, rest = divmod(self.count, router.groups)
+        if (
+            rest
+            or not router.chosen_groups <= router.groups <= _MAX_GROUPS
+            or router.chosen > size * router.chosen_groups
+            or (size < 2 and router.chosen_groups < router.groups)
+        ):
+            raise SetupError(
+                f"choosing {router.chosen} of {self.count} experts with n_group={router.groups} "
+                f"and topk_group={router.chosen_groups} is not served"
+            )
 
     def record(
         self, graph: Graph, prefix: str, x: View, out: Out, routed_by: View | None = None
     ) -> None:
-        sent, routes = self._route(graph, prefix, x, routed_by or x)
-        (up, up_bias), (down, down_bias) = self._weights(graph, f"{prefix}.{self.name}", x.width)
-        both = sent.like("expert mlp", 2 * self.width)
+        if self.latent_width:
+            name = f"{prefix}.{self.name.removesuffix('experts')}"
+            latent = x.like("expert latent", self.latent_width)
+            project(graph, x, f"{name}fc1_latent_proj", Out(latent), precision=Precision.BYTES)
+            self._record_routed(graph, prefix, latent, Out(latent), routed_by or x)
+            project(graph, latent, f"{name}fc2_latent_proj", out, precision=Precision.BYTES)
+        else:
+            self._record_routed(graph, prefix, x, out, routed_by or x)
+        if self.shared:
+            self.shared.record(graph, prefix, x, replace(out, add=True))
+
+    def _record_routed(self, graph: Graph, prefix: str, x: View, out: Out, routed_by: View) -> None:
+        sent, routes = self._route(graph, prefix, x, routed_by)
+        name = f"{prefix}.{self.name}"
+        up, down = (
+            graph.weights.matrix(*parts, experts=self.count)
+            for parts in self._rows(graph.weights, name, x.width)
+        )
+        up_bias, down_bias = self._biases(graph.weights, name, x.width)
+        both = sent.like("expert mlp", up.rows)
         graph.add(ops.Matmul(both, sent, up, up_bias, routes=routes))
-        gate, inner = both.split(self.width, self.width)
+        gate, inner = both.split(self.width, self.width) if self.gated else (both, both)
         graph.add(self.gate(inner, gate))
         graph.add(ops.Matmul(sent, inner, down, down_bias, routes=routes))
         graph.add(ops.Combine(out.view, sent, routes, out.scale, out.add))
-        if self.shared:
-            self.shared.record(graph, prefix, x, replace(out, add=True))
 
     def _route(self, graph: Graph, prefix: str, x: View, routed_by: View) -> tuple[View, View]:
         router = self.router
@@ -70,32 +102,50 @@ class Experts:
             for name in (router.bias, router.factors)
         )
         sent = replace(x.buffer, name="sent", width=x.width, copies=router.chosen).view
-        routes, weighing = sent.like("routes", 3), (router.sigmoid, router.normalise, router.scale)
-        graph.add(ops.Route(sent, routes, x, logits, bias, factors, *weighing))
+        routes = sent.like("routes", 3)
+        weighing = (router.sigmoid, router.normalise, router.scale)
+        grouping = (router.groups, router.chosen_groups)
+        graph.add(ops.Route(sent, routes, x, logits, bias, factors, *weighing, *grouping))
         return sent, routes
 
-    def _weights(
-        self, graph: Graph, name: str, hidden: int
-    ) -> list[tuple[ops.Matrix, Vector | None]]:
-        """Checkpoints have a tensor for each expert, or one for all."""
-        weights, count, width = graph.weights, self.count, self.width
-        up = Rows(f"{name}.gate_up_proj", (2 * width, hidden), stacked=count, form=self.form)
-        down = replace(up, name=f"{name}.down_proj", shape=(hidden, width))
-        stacks = [[up], [down]]
-        biases: list[Vector | None] = [None, None]
-        if self.form != "plain":
-            stacks[0] = [replace(up, start=start, step=2) for start in (0, 1)]
-            mixed, last = (weights.vector(f"{r.name}_bias", count, r.shape[0]) for r in (up, down))
-            biases = [Vector(lambda: mixed.read().view(count, width, 2).mT.flatten()), last]
-        parts = [[replace(r, expert=e) for e in range(count) for r in rows] for rows in stacks]
+    def _rows(self, weights: Weights, name: str, hidden: int) -> list[list[Rows]]:
+        """The rows of both products. Checkpoints have a tensor for each expert, or one for all."""
+        experts = range(self.count)
+        inputs = ("gate_proj", "up_proj") if self.gated else ("up_proj",)
+        ups = [Rows(each, (self.width, hidden)) for each in inputs]
+        down = Rows("down_proj", (hidden, self.width))
         if f"{name}.0.down_proj.weight" in weights:
-            each = [f"{name}.{expert}." for expert in range(count)]
-            parts = [
-                [
-                    Rows(f"{e}{p}_proj.weight", (width, hidden))
-                    for e in each
-                    for p in ("gate", "up")
-                ],
-                [Rows(f"{e}down_proj.weight", down.shape) for e in each],
+            return [
+                [replace(r, name=f"{name}.{e}.{r.name}.weight") for e in experts for r in rows]
+                for rows in (ups, [down])
             ]
-        return [(weights.matrix(*p, experts=count), b) for p, b in zip(parts, biases, strict=True)]
+        if self.gated and f"{name}.up_proj" not in weights:
+            ups = [Rows("gate_up_proj", (2 * self.width, hidden))]
+        form = self.form
+        if form != "plain":
+            ups = [replace(ups[0], start=start, step=2) for start in (0, 1)]
+        elif any(_is_transposed(weights, name, rows) for rows in (*ups, down)):
+            form = "transposed"  # as Qwen3-VL was published
+        return [
+            [
+                replace(r, name=f"{name}.{r.name}", expert=e, stacked=self.count, form=form)
+                for e in experts
+                for r in rows
+            ]
+            for rows in (ups, [down])
+        ]
+
+    def _biases(
+        self, weights: Weights, name: str, hidden: int
+    ) -> tuple[Vector, Vector] | tuple[None, None]:
+        if self.form == "plain":
+            return None, None
+        mixed = weights.vector(f"{name}.gate_up_proj_bias", self.count, 2 * self.width)
+        up = Vector(lambda: mixed.read().view(self.count, self.width, 2).mT.flatten())
+        return up, weights.vector(f"{name}.down_proj_bias", self.count, hidden)
+
+
+def _is_transposed(weights: Weights, name: str, rows: Rows) -> bool:
+    """A square matrix cannot tell, but a gated expert always has one that is not square."""
+    stored = weights.shape_of(f"{name}.{rows.name}") or ()
+    return stored[1:] == rows.shape[::-1] != rows.shape

@@ -33,6 +33,11 @@ def size(config: PreTrainedConfig, field: str, least: int = 1) -> int:
     return value
 
 
+def optional_size(config: PreTrainedConfig, field: str, least: int = 1) -> int:
+    """A size that is 0 if the field is absent, null or 0."""
+    return size(config, field, least) if getattr(config, field, None) else 0
+
+
 def number(config: PreTrainedConfig, field: str) -> float:
     value = getattr(config, field, None)
     if not isinstance(value, int | float) or not value > 0:
@@ -67,6 +72,14 @@ def window(config: PreTrainedConfig) -> int:
     """The sliding layers' window, or 0 where there are none."""
     sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ())
     return size(config, "sliding_window", least=2) if sliding else 0
+
+
+def mtp_layers(config: PreTrainedConfig, field: str = "num_nextn_predict_layers") -> int:
+    """How many multi-token prediction layers the checkpoint may hold."""
+    count = optional_size(config, field)
+    if count > size(config, "num_hidden_layers"):
+        raise SetupError(f"the config's {field}={count} is more than the model's own layers")
+    return count
 
 
 def by_layer(

@@ -1,4 +1,4 @@
-"""The latent attention mixer, without positions.
+"""The latent attention mixer.
 
 Only the latent is cached. What would expand it into a head's keys is applied to the query instead,
 and what would expand it into values is applied to the result.
@@ -16,6 +16,7 @@ from warmturn.kernels.ops import Matrix, View
 from warmturn.model.attention import MAX_HEAD_DIM, Kv
 from warmturn.model.graph import Graph
 from warmturn.model.parts import Out, RMSNorm, linear, project, whole
+from warmturn.model.rope import Rope
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision
 
@@ -32,6 +33,9 @@ class LatentAttention:
     key_dim: int  # that each head makes of the latent
     shared_dim: int  # of the rest of a key, which is cached beside it
     value_dim: int
+    query_rank: int = 0  # of a latent that the queries are made from, if they are
+    rope: Rope | None = None  # of the shared part of a key, and of the same part of each query
+    scale_factor: float = 1.0  # on the scores, beside the usual scale
 
     def __post_init__(self) -> None:
         if self.heads > _MAX_HEADS or self.kv.head_dim > MAX_HEAD_DIM:
@@ -44,12 +48,12 @@ class LatentAttention:
     def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
         name, heads = f"{prefix}.self_attn.", self.heads
         dim, query_dim = self.kv.head_dim, self.key_dim + self.shared_dim
-        parts = whole(name, x, q_proj=heads * query_dim, kv_a_proj_with_mqa=dim)
-        q, cached = linear(graph, x, "qkv", parts, precision=Precision.BYTES).split(
-            heads * query_dim, dim
-        )
+        q, cached = self._project(graph, name, x)
         (latent,) = cached.split(self.rank)
         _NORM.record(graph, f"{name}kv_a_layernorm", latent, latent)
+        if self.rope:
+            self.rope.record(graph, q, query_dim, start=self.key_dim)
+            self.rope.record(graph, cached, dim, start=self.rank)
 
         def expansion(head: int, start: int, count: int) -> Matrix:
             rows = self.key_dim + self.value_dim
@@ -64,7 +68,8 @@ class LatentAttention:
         absorbed, mixed = (x.like(each, heads * dim) for each in ("absorbed", "mixed"))
         for head, (to, own) in enumerate(zip(by_head(absorbed), by_head(q), strict=True)):
             graph.add(ops.Matmul(to, own, self._onto_queries(expansion(head, 0, self.key_dim))))
-        offset, scale = graph.kv_offset(0, dim), query_dim**-0.5
+        offset = graph.kv_offset(0, dim)
+        scale = query_dim**-0.5 * self.scale_factor
         graph.add(
             ops.Attention(mixed, absorbed, cached, None, 1, dim, scale, 0, offset, latent=True)
         )
@@ -74,9 +79,25 @@ class LatentAttention:
             graph.add(ops.Matmul(to, own.split(self.rank)[0], weight))
         project(graph, values, f"{name}o_proj", out)
 
+    def _project(self, graph: Graph, name: str, x: View) -> tuple[View, View]:
+        """Returns the queries, and the latent with the shared part of the key beside it."""
+        width = self.heads * (self.key_dim + self.shared_dim)
+        widths = {"q_a_proj": self.query_rank} if self.query_rank else {"q_proj": width}
+        widths["kv_a_proj_with_mqa"] = self.kv.head_dim
+        projected = linear(graph, x, "qkv", whole(name, x, **widths), precision=Precision.BYTES)
+        q, cached = projected.split(*widths.values())
+        if self.query_rank:
+            _NORM.record(graph, f"{name}q_a_layernorm", q, q)
+            rows = whole(name, q, q_b_proj=width)
+            q = linear(graph, q, "queries", rows, precision=Precision.BYTES)
+        return q, cached
+
     def _onto_queries(self, keys: Matrix) -> Matrix:
+        """The transpose of `keys`. If they are quantised by rows, it holds them decoded."""
+
         def read() -> Iterator[Tensor]:
-            stored = torch.cat([part for part in keys.read() if isinstance(part, Tensor)])
+            parts = [part if isinstance(part, Tensor) else part.decode() for part in keys.read()]
+            stored = torch.cat(parts)[:, : self.rank]
             yield torch.block_diag(stored.T, torch.eye(self.shared_dim, dtype=stored.dtype))
 
         return Matrix(self.kv.head_dim, self.key_dim + self.shared_dim, read)

@@ -1,4 +1,4 @@
-"""The Mamba-2 mixer."""
+"""The Mamba-2 mixer, and the gated short convolution of LFM2."""
 
 import math
 from dataclasses import dataclass
@@ -23,13 +23,16 @@ class Mamba2:
     bias: bool
     eps: float
     dt_limits: tuple[float, float]
+    name: str = "mamba"
 
     def __post_init__(self) -> None:
         if self.heads % self.groups:
-            raise SetupError("mamba_n_groups must divide mamba_n_heads")
+            raise SetupError(f"Mamba's {self.groups} groups must divide its {self.heads} heads")
 
     def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
-        name, heads, weights = f"{prefix}.mamba", self.heads, graph.weights
+        name = f"{prefix}.{self.name}"
+        heads = self.heads
+        weights = graph.weights
         values, keys = heads * self.head_dim, self.groups * self.state_dim
         widths = (values, values + 2 * keys, heads)
         parts = whole(f"{name}.", x, in_proj=sum(widths))
@@ -47,3 +50,20 @@ class Mamba2:
         norm = weights.vector(f"{name}.norm.weight", values)
         graph.add(ops.Norm(mixed, mixed, norm, values // self.groups, self.eps))
         project(graph, mixed, f"{name}.out_proj", out, self.bias)
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    """A short causal convolution between two gates. Its recurrent state is its last few inputs."""
+
+    taps: int
+    bias: bool
+
+    def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
+        name = f"{prefix}.conv."
+        projected = linear(graph, x, "conv", whole(name, x, in_proj=3 * x.width), self.bias)
+        input_gate, output_gate, values = projected.split(x.width, x.width, x.width)
+        graph.add(ops.Gate(values, input_gate, Activation.IDENTITY))
+        convolve(graph, values, f"{name}conv", self.taps, self.bias, silu=False)
+        graph.add(ops.Gate(values, output_gate, Activation.IDENTITY))
+        project(graph, values, f"{name}out_proj", out, self.bias)

@@ -69,11 +69,11 @@ def whole(prefix: str, x: View, **widths: int) -> list[Rows]:
     return [Rows(f"{prefix}{name}.weight", (width, x.width)) for name, width in widths.items()]
 
 
-def convolve(graph: Graph, x: View, name: str, taps: int, bias: bool) -> None:
+def convolve(graph: Graph, x: View, name: str, taps: int, bias: bool, silu: bool = True) -> None:
     weight = graph.weights.vector(f"{name}.weight", x.width, 1, taps)
     by_tap = Vector(lambda: weight.read()[:, 0].T.contiguous())
     offset = graph.weights.vector(f"{name}.bias", x.width) if bias else None
-    graph.add(ops.Conv(x, by_tap, offset, graph.state(taps - 1, x.width, 256)))
+    graph.add(ops.Conv(x, by_tap, offset, graph.state(taps - 1, x.width, 256), silu))
 
 
 def constant(value: float, width: int) -> Vector:
@@ -102,7 +102,7 @@ class RMSNorm:
 
 @dataclass(frozen=True)
 class Mlp:
-    """A gated MLP."""
+    """An MLP. Without a gate, its inner values gate themselves: RELU then gives ReLU squared."""
 
     width: int
     activation: Activation
@@ -111,12 +111,17 @@ class Mlp:
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # or one matrix that holds both
     output: str = "down_proj"
     switch: str | None = None  # a matrix of one row, whose sigmoid scales the result
+    gated: bool = True
+    limit: float = 0.0  # of an activation that clamps
 
     def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
-        name, widths = f"{prefix}.{self.name}.", 2 * self.width // len(self.inputs)
-        parts = whole(name, x, **dict.fromkeys(self.inputs, widths))
-        gate, up = linear(graph, x, "mlp", parts, self.bias).split(self.width, self.width)
-        graph.add(ops.Gate(up, gate, self.activation))
+        name = f"{prefix}.{self.name}."
+        rows = (1 + self.gated) * self.width // len(self.inputs)
+        inner = linear(
+            graph, x, "mlp", whole(name, x, **dict.fromkeys(self.inputs, rows)), self.bias
+        )
+        gate, up = inner.split(self.width, self.width) if self.gated else (inner, inner)
+        graph.add(ops.Gate(up, gate, self.activation, limit=self.limit))
         if self.switch:
             row = whole(f"{prefix}.", x, **{self.switch: 1})
             switch = linear(graph, x, "switch", row, precision=Precision.STORED)

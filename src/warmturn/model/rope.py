@@ -13,13 +13,13 @@ from warmturn.kernels import ops
 from warmturn.kernels.ops import Buffer, Vector, View
 from warmturn.model.graph import Graph
 
-_SCALINGS = ("linear", "llama3", "yarn", "proportional")
-_LENGTH_DEPENDENT = ("dynamic", "longrope")
+_SCALINGS = ("linear", "llama3", "yarn", "proportional", "longrope")
 _KNOWN = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
     *("mrope_section", "mrope_interleaved"),  # for text, all sections hold the same position
     *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     *("attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"),
+    *("short_factor", "long_factor", "max_position_embeddings"),
 }
 
 
@@ -28,10 +28,11 @@ class Rope:
     """A rotary position embedding."""
 
     angles: ops.Angles
+    interleaved: bool = False
 
-    def record(self, graph: Graph, x: View, head_dim: int) -> None:
+    def record(self, graph: Graph, x: View, head_dim: int, start: int = 0) -> None:
         graph.add_once(self.angles)
-        graph.add(ops.Rotate(x, self.angles.out, head_dim))
+        graph.add(ops.Rotate(x, self.angles.out, head_dim, start, self.interleaved))
 
 
 def extended_context(config: PreTrainedConfig, positions: int) -> int:
@@ -42,6 +43,22 @@ def extended_context(config: PreTrainedConfig, positions: int) -> int:
         return positions
     original = parameters["original_max_position_embeddings"]
     return max(positions, int(original * (parameters["factor"] or 1)))
+
+
+def settle_longrope(config: PreTrainedConfig, max_model_len: int | None) -> bool:
+    """Leaves LongRoPE with one set of factors, and returns whether it is the short one.
+
+    Transformers changes over when a sequence outgrows the original context, which would make all
+    its cached keys stale. As in vLLM, the longest sequence that is served decides instead.
+    """
+    parameters = getattr(config, "rope_parameters", None) or {}
+    if parameters.get("rope_type") != "longrope":
+        return False
+    longest = max_model_len or config.max_position_embeddings
+    is_short = bool(longest <= parameters["original_max_position_embeddings"])
+    factors = parameters["short_factor" if is_short else "long_factor"]
+    parameters.update(short_factor=factors, long_factor=factors)
+    return is_short
 
 
 def _check(parameters: dict[str, Any], kind: str) -> None:
@@ -70,12 +87,18 @@ def read_rope(
     dim = int(head_dim * share)
     if (share != 1.0 and not partial) or dim % 2 or not 0 < dim <= head_dim:
         raise SetupError(f"partial_rotary_factor={share} with head_dim={head_dim} is not supported")
+    if kind == "longrope":
+        factors = parameters["long_factor"]
+        if factors != parameters["short_factor"]:
+            raise SetupError("rope scaling 'longrope' is not supported for one type of layer")
+        if len(factors) != dim // 2 or min(factors) <= 0:
+            raise SetupError(f"rope scaling 'longrope' needs {dim // 2} factors, each above 0")
     if kind == "default":
         exponents = torch.arange(0, dim, 2, dtype=torch.float32) / dim
         frequencies, scale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
     elif kind in _SCALINGS:
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    elif kind in _LENGTH_DEPENDENT:
+    elif kind == "dynamic":
         raise SetupError(
             f"rope scaling {kind!r} is not supported: it depends on the total length, "
             "so a prefix could not be reused"

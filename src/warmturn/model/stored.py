@@ -17,8 +17,19 @@ from warmturn.kernels.coding import GROUP, Codes, from_mxfp4
 
 _RENAMED = {
     r"\b_orig_mod\.": "",  # which torch.compile adds, as DistributedDataParallel does `module`
-    r"^(module\.|model\.|language_model\.)+": "",
-    r"\.block_sparse_moe\.": ".mlp.",
+    r"^(module\.|model\.|language_model\.|backbone\.)+": "",
+    r"^blocks\.": "layers.",  # as transformers saves Kimi K2.5
+    r"^embeddings\.": "embed_tokens.",
+    r"^(norm_f|embedding_norm)\.": "norm.",
+    r"\.self_attn\.out_proj\.": ".self_attn.o_proj.",
+    r"\.self_attn\.([qk])_layernorm\.": r".self_attn.\1_norm.",
+    r"\.moe\.(gate|up|down)_proj\.weight": r".mlp.experts.\1_proj",
+    r"\.moe\.router_bias$": ".mlp.gate.e_score_correction_bias",
+    r"\.share_expert\.": ".mlp.shared_experts.",
+    r"\.(block_sparse_moe|feed_forward|moe)\.": ".mlp.",
+    r"\.mlp\.input_linear\.weight": ".mlp.experts.gate_up_proj",
+    r"\.mlp\.output_linear\.weight": ".mlp.experts.down_proj",
+    r"\.mlp\.router\.layer\.": ".mlp.router.",
     r"\.w1\.": ".gate_proj.",
     r"\.w2\.": ".down_proj.",
     r"\.w3\.": ".up_proj.",

@@ -15,8 +15,8 @@ from warmturn.kernels.ops import Matrix, Vector
 from warmturn.model.stored import Rows, list_tensors
 
 _NOT_TEXT = re.compile(
-    r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|mtp)"
-    r"\.|.*rotary_emb\.inv_freq$"
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|mtp"
+    r"|mm_projector|vision_model|vit_large_projector)\.|.*rotary_emb\.inv_freq$"
 )
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -113,6 +113,9 @@ class Weights:
                 raise SetupError(f"{stored.key} is {stored.shape}, but the config implies {shape}")
         if unexplained:
             raise SetupError(f"the weights {unexplained}")
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self._stored[name].shape if name in self._stored else None
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         return _DTYPES.get(self._stored[name].dtype) if name in self._stored else None

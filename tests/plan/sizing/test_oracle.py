@@ -54,6 +54,14 @@ CASES = [
     ("llama", {}),
     ("llama", {"num_key_value_heads": None, "head_dim": 24}),
     ("granite", {}),
+    ("granitemoe", {}),
+    ("granitemoeshared", {"shared_intermediate_size": 16}),
+    ("minimax_m2", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 24}),
+    ("qwen3_vl_text", {}),
+    ("qwen3_vl_moe_text", MOE),
+    ("lfm2", {"full_attn_idxs": [2, 5], "conv_L_cache": 4}),
+    ("lfm2_moe", MOE | {"layer_types": ["conv"] * 5 + [FULL] * 2}),
+    ("ministral", WINDOW | {"layer_types": [SLIDING] * 5 + [FULL] * 2, "head_dim": 24}),
     ("glm4_moe", ROUTED | {"head_dim": 24}),
     ("mistral", WINDOW),
     ("mistral", {"sliding_window": None}),
@@ -180,6 +188,7 @@ def test_sizes_are_the_servers_but_for_its_wider_conv_state(family, folder_of, m
     planned = read_sizing(str(folder_of(family)), "float32").layout
     conv_values = {"qwen3_5": 2 * 192 * 3, "granite": 2 * 192 * 3, "all_three": 192 * 3}
     conv_values |= dict.fromkeys(["qwen3_5_moe", "qwen3_next", "kimi_linear"], 2 * 192 * 3)
+    conv_values |= {"nemotron_h": 2 * 192 * 3, "lfm2": 2 * 64 * 2}
     widened = planned.recurrent_bytes + 2 * conv_values.get(family, 0)
     assert replace(planned, recurrent_bytes=widened) == served
 

@@ -2,13 +2,42 @@
 #include "step.h"
 
 enum { EXPERT, PLACE, WEIGHT };  // the columns of the routes
+#define MAX_GROUPS 64            // as in model/experts.py
 
 typedef struct {
   view out, routes, x, logits;
   const float *bias, *factors;
   i64 sigmoid, normalise;
   float scale;
+  i64 groups, chosen_groups;
 } route_op;
+
+INLINE float merit_of(const route_op *op, const float *scores, i64 expert) {
+  return op->bias ? scores[expert] + op->bias[expert] : scores[expert];
+}
+
+// Returns a bit for each group whose experts may be chosen. The first of equal groups wins.
+static uint64_t choose_groups(const route_op *op, const float *scores) {
+  if (op->chosen_groups == op->groups) return ~(uint64_t)0;
+  float merits[MAX_GROUPS];
+  for (i64 g = 0, size = op->logits.width / op->groups; g < op->groups; g++) {
+    float best = -INFINITY, second = -INFINITY;
+    for (i64 e = g * size; e < (g + 1) * size; e++) {
+      float merit = merit_of(op, scores, e);
+      if (merit > best) second = best, best = merit;
+      else if (merit > second) second = merit;
+    }
+    merits[g] = best + second;
+  }
+  uint64_t open = 0;
+  for (i64 i = 0; i < op->chosen_groups; i++) {
+    i64 best = -1;
+    for (i64 g = 0; g < op->groups; g++)
+      if (!(open >> g & 1) && (best < 0 || merits[g] > merits[best])) best = g;
+    open |= (uint64_t)1 << best;
+  }
+  return open;
+}
 
 static int is_chosen(const route_op *op, i64 first, i64 end, i64 expert) {
   for (i64 i = first; i < end; i++)
@@ -27,11 +56,15 @@ static void choose_row(const void *context, const step *s, i64 row) {
     store_upto(scores + e, op->sigmoid ? sigmoid(logits) : exp_negative(logits - top), n - e);
   }
   for (i64 e = 0; e < n; e++) total += scores[e];
-  for (i64 i = first; i < end; i++) {
+  uint64_t open = choose_groups(op, scores);
+  for (i64 i = first, size = n / op->groups; i < end; i++) {
     i64 best = -1;
-    for (i64 e = 0; e < n; e++) {
-      float merit = op->bias ? scores[e] + op->bias[e] : scores[e];
-      if ((best < 0 || merit > top) && !is_chosen(op, first, i, e)) best = e, top = merit;
+    for (i64 g = 0; g < op->groups; g++) {
+      if (!(open >> g & 1)) continue;
+      for (i64 e = g * size; e < (g + 1) * size; e++) {
+        float merit = merit_of(op, scores, e);
+        if ((best < 0 || merit > top) && !is_chosen(op, first, i, e)) best = e, top = merit;
+      }
     }
     row_of(&op->routes, i)[PLACE] = best;
     chosen += scores[best];

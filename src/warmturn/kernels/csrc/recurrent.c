@@ -68,6 +68,7 @@ typedef struct {
   view x;
   const float *weight, *bias;
   tiles state;  // the inputs before this one, oldest first. A note is an input.
+  i64 silu;
 } conv_op;
 
 INLINE void conv_redo(const walk *w, float *state, const float *note) {
@@ -91,7 +92,7 @@ INLINE void conv_token(const walk *w, float *state, i64 row, float *note) {
       newer = older;
     }
     sum = fmadd(newer, load_upto(weight + i, n - i), sum);
-    store_upto(x + i, sum * sigmoid(sum), n - i);
+    store_upto(x + i, op->silu ? sum * sigmoid(sum) : sum, n - i);
   }
 }
 

@@ -29,7 +29,7 @@ static void norm_row(const void *context, const step *s, i64 row) {
 
 OP(norm) { for_rows(norm_row, op, s, rows_of(&op->x, s), op->x.width); }
 
-enum { SILU, GELU_TANH, SIGMOID, CLAMPED };
+enum { SILU, GELU_TANH, SIGMOID, CLAMPED, CAPPED_SILU, RELU, IDENTITY };
 
 typedef struct {
   view x, gate;
@@ -37,22 +37,34 @@ typedef struct {
   float slope, limit;
 } gate_op;
 
+INLINE vec gated(const gate_op *op, vec v, vec g) {
+  if (op->activation == IDENTITY) return g * v;
+  if (op->activation == RELU) return choose(g < splat(0), splat(0), g) * v;
+  vec high = splat(op->limit);
+  if (op->activation == CLAMPED || op->activation == CAPPED_SILU)
+    v = choose(v > high, high, choose(v < -high, -high, v));
+  if (op->activation == CLAMPED) {
+    g = choose(g > high, high, g);
+    v += 1.0f;
+  }
+  // (1 + tanh(u)) / 2 is sigmoid(2u).
+  vec open = sigmoid(op->activation == GELU_TANH ? 1.59576912f * (g + 0.044715f * g * g * g)
+                                                 : op->slope * g);
+  if (op->activation != SIGMOID) open *= g;
+  if (op->activation == CAPPED_SILU) open = choose(open > high, high, open);
+  return open * v;
+}
+
 static void gate_row(const void *context, const step *s, i64 row) {
   const gate_op *op = context;
-  float *x = row_of(&op->x, row);
   const float *gate = row_of(&op->gate, row);
-  for (i64 i = 0, n = op->x.width; i < n; i += LANES) {
-    vec g = op->gate.width < n ? splat(*gate) : load_upto(gate + i, n - i);
-    vec v = load_upto(x + i, n - i), high = splat(op->limit);
-    if (op->activation == CLAMPED) {
-      g = choose(g > high, high, g);
-      v = choose(v > high, high, choose(v < -high, -high, v)) + 1.0f;
+  i64 is_narrow = op->gate.width < op->x.width, parts = is_narrow ? op->gate.width : 1;
+  for (i64 part = 0, n = op->x.width / parts; part < parts; part++) {
+    float *x = row_of(&op->x, row) + part * n;
+    for (i64 i = 0; i < n; i += LANES) {
+      vec g = is_narrow ? splat(gate[part]) : load_upto(gate + i, n - i);
+      store_upto(x + i, gated(op, load_upto(x + i, n - i), g), n - i);
     }
-    // (1 + tanh(u)) / 2 is sigmoid(2u).
-    vec open = sigmoid(op->activation == GELU_TANH ? 1.59576912f * (g + 0.044715f * g * g * g)
-                                                   : op->slope * g);
-    if (op->activation != SIGMOID) open *= g;
-    store_upto(x + i, open * v, n - i);
   }
 }
 
@@ -70,6 +82,22 @@ static void scale_row(const void *context, const step *s, i64 row) {
 }
 
 OP(scale) { for_rows(scale_row, op, s, rows_of(&op->x, s), op->x.width); }
+
+typedef struct {
+  view x;
+  float growth;
+  i64 period;
+} positionscale_op;
+
+static void positionscale_row(const void *context, const step *s, i64 row) {
+  const positionscale_op *op = context;
+  const chunk *c = chunk_of(s, row);
+  i64 periods = (c->position + row - c->first_row) / op->period;
+  float *x = row_of(&op->x, row), factor = 1.0f + op->growth * logf((float)(1 + periods));
+  for (i64 i = 0; i < op->x.width; i++) x[i] *= factor;
+}
+
+OP(positionscale) { for_rows(positionscale_row, op, s, s->rows, op->x.width); }
 
 typedef struct {
   view out;
@@ -92,7 +120,7 @@ OP(angles) { for_rows(angles_row, op, s, s->rows, 32 * op->out.width); }
 
 typedef struct {
   view x, angles;
-  i64 head_dim;
+  i64 head_dim, start, interleaved;
 } rotate_op;
 
 static void rotate_row(const void *context, const step *s, i64 row) {
@@ -100,7 +128,15 @@ static void rotate_row(const void *context, const step *s, i64 row) {
   i64 half = op->angles.width / 2;
   const float *cosines = row_of(&op->angles, row), *sines = cosines + half;
   for (i64 start = 0; start < op->x.width; start += op->head_dim) {
-    float *x = row_of(&op->x, row) + start;
+    float *x = row_of(&op->x, row) + start + op->start;
+    if (op->interleaved) {
+      for (i64 i = 0; i < half; i++) {
+        float a = x[2 * i], b = x[2 * i + 1];
+        x[2 * i] = a * cosines[i] - b * sines[i];
+        x[2 * i + 1] = b * cosines[i] + a * sines[i];
+      }
+      continue;
+    }
     for (i64 i = 0; i < half; i += LANES) {
       i64 n = half - i;
       vec cosine = load_upto(cosines + i, n), sine = load_upto(sines + i, n);

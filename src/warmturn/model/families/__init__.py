@@ -5,7 +5,25 @@ from collections.abc import Callable
 from transformers import PreTrainedConfig
 
 from warmturn.model.decoder import Decoder
-from warmturn.model.families import gemma3, gemma4, gpt_oss, granite, kimi_linear, llama, qwen3_5
+from warmturn.model.families import (
+    deepseek,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    kimi_linear,
+    lfm2,
+    llama,
+    minimax,
+    mistral,
+    nemotron_h,
+    phi3,
+    qwen3_5,
+    qwen3_moe,
+    step,
+)
+from warmturn.model.settings import Settings
 
 FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "llama": llama.llama,
@@ -25,5 +43,38 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
     "qwen3_5": qwen3_5.qwen3_5,
     "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_moe": qwen3_moe.qwen3_moe,
+    "qwen3_vl": llama.qwen3_vl,
+    "qwen3_vl_moe": qwen3_moe.qwen3_vl_moe,
+    "granite": granite.granite,
+    "granitemoe": granite.granite_moe,
+    "granitemoeshared": granite.granite_moe,
     "granitemoehybrid": granite.granite_hybrid,
+    "mistral": mistral.mistral,
+    "ministral": mistral.mistral,
+    "ministral3": mistral.ministral3,
+    "mistral3": mistral.mistral3,
+    "mixtral": mistral.mixtral,
+    "phi3": phi3.phi3,
+    "lfm2": lfm2.lfm2,
+    "lfm2_moe": lfm2.lfm2_moe,
+    "glm4_moe": glm4_moe.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "kimi_k2": deepseek.deepseek_v3,
+    "kimi_k25": deepseek.deepseek_v3,
+    "minimax_m2": minimax.minimax_m2,
+    "nemotron_h": nemotron_h.nemotron_h,
+    "step3p5": step.step,
+    "step3p7": step.step,
 }
+
+# For each `model_type` whose published configs transformers misreads, what puts them in its terms.
+REWRITES: dict[str, Callable[[Settings], Settings]] = {
+    "kimi_k2": deepseek.kimi_k2_settings,
+    "step3p5": step.step_settings,
+    "step3p7": step.step_settings,
+}
+
+# The published class names that do not begin with their `model_type`, up to the word "For".
+CLASS_NAMES = {"kimi_k2": "DeepseekV3", "ministral": "Mistral", "step3p7": "Step3p7Flash"}

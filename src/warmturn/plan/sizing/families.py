@@ -6,6 +6,7 @@ from typing import Any
 from warmturn.plan.sizing import mixers, patterns
 from warmturn.plan.sizing.mixers import Mixer
 from warmturn.plan.sizing.patterns import (
+    CONV,
     FULL,
     HEAVY,
     INDEXED,
@@ -42,6 +43,12 @@ _LLAMA = FamilySizing(patterns.all_full, {FULL: mixers.attention})
 _MISTRAL = FamilySizing(patterns.mistral, _ATTENTION, num_key_value_heads=8, sliding_window=4096)
 _QWEN2 = FamilySizing(patterns.qwen2, _ATTENTION, num_key_value_heads=32, **_QWEN)
 _DEEPSEEK = FamilySizing(patterns.all_full, {FULL: mixers.latent}, **_LATENT)
+_LFM2 = FamilySizing(
+    patterns.lfm2,
+    {FULL: mixers.attention, CONV: mixers.short_conv},
+    num_key_value_heads=8,
+    conv_L_cache=3,
+)
 _GEMMA4 = FamilySizing(
     patterns.gemma4,
     {FULL: mixers.gemma4_global, SLIDING: mixers.sliding, SHARED: mixers.stateless},
@@ -66,11 +73,19 @@ _QWEN3_NEXT = FamilySizing(
 FAMILIES = {
     "llama": _LLAMA,
     "granite": _LLAMA,
+    "granitemoe": _LLAMA,
+    "granitemoeshared": _LLAMA,
+    "minimax_m2": _LLAMA.but(num_key_value_heads=8, head_dim=128),
+    "qwen3_vl_text": _LLAMA.but(num_key_value_heads=32, head_dim=128),
+    "qwen3_vl_moe_text": _LLAMA.but(num_key_value_heads=16),
+    "lfm2": _LFM2,
+    "lfm2_moe": _LFM2,
     "glm4_moe": _LLAMA.but(num_key_value_heads=8),
     "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
     "ministral3": _MISTRAL.but(sliding_window=None, head_dim=128),
     "mixtral": _MISTRAL.but(sliding_window=None),
-    "phi3": _MISTRAL.but(sliding_window=None, num_key_value_heads=None),
+    "phi3": FamilySizing(patterns.phi3, _ATTENTION, sliding_window=None),
     "qwen2": _QWEN2,
     "qwen2_moe": FamilySizing(patterns.qwen2_moe, _ATTENTION, num_key_value_heads=16, **_QWEN),
     "qwen3": _QWEN2.but(head_dim=128),
@@ -185,5 +200,7 @@ WRAPPERS = {
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
     "step3p7": "step3p5",
 }

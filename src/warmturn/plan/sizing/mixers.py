@@ -173,6 +173,11 @@ def mamba2(config: ConfigFields, ranks: int) -> LayerSize:
     )
 
 
+def short_conv(config: ConfigFields, ranks: int) -> LayerSize:
+    taps = config.size("conv_L_cache")
+    return LayerSize(conv=_split(config, ranks, "hidden_size") * (taps - 1))
+
+
 def _split(config: ConfigFields, ranks: int, *names: str) -> int:
     share, rest = divmod(config.size(*names), ranks)
     if rest:

@@ -8,6 +8,7 @@ from warmturn.plan.sizing.config import ConfigFields
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 LINEAR = "linear_attention"
+CONV = "conv"
 INDEXED = "indexed_attention"
 SPARSE = "compressed_sparse_attention"
 HEAVY = "heavily_compressed_attention"
@@ -27,6 +28,20 @@ def all_indexed(config: ConfigFields) -> list[str]:
 
 def mistral(config: ConfigFields) -> list[str]:
     return _listed_or(config, lambda _: SLIDING if config.has("sliding_window") else FULL)
+
+
+def phi3(config: ConfigFields) -> list[str]:
+    """A window that is longer than the context never slides."""
+    names = ("sliding_window", "max_position_embeddings")
+    if all(map(config.has, names)) and config.size(names[0]) > config.size(names[1]):
+        return all_full(config)
+    return mistral(config)
+
+
+def lfm2(config: ConfigFields) -> list[str]:
+    if not config.has("full_attn_idxs"):
+        return all_full(config)
+    return _listed_or(config, lambda i: FULL if i in config.each("full_attn_idxs", int) else CONV)
 
 
 def alternating(config: ConfigFields) -> list[str]:

@@ -1,0 +1,98 @@
+"""DeepSeek V3, and Kimi K2 and GLM-4 MoE Lite, which share its design: latent attention with
+rope, and experts that are chosen in groups."""
+
+import math
+from dataclasses import replace
+
+from transformers import PreTrainedConfig
+
+from warmturn.errors import SetupError
+from warmturn.kernels.ops import Activation
+from warmturn.model import fields
+from warmturn.model.decoder import Decoder
+from warmturn.model.experts import ExpertRouter, Experts
+from warmturn.model.latent import LatentAttention
+from warmturn.model.parts import Block, Mlp, RMSNorm
+from warmturn.model.rope import read_rope
+from warmturn.model.settings import Settings
+
+
+def deepseek_v3(config: PreTrainedConfig) -> Decoder:
+    fields.require(config, "model_type", "deepseek_v3")  # a wrapper may hold any text model
+    return decoder(config, _latent_attention(config), config.first_k_dense_replace or 0)
+
+
+def glm4_moe_lite(config: PreTrainedConfig) -> Decoder:
+    is_dense = fields.by_layer(config, "mlp_layer_types", dense=True, sparse=False)
+    dense_layers = sum(is_dense)
+    if not all(is_dense[:dense_layers]):
+        raise SetupError("the config's mlp_layer_types must have its dense layers first")
+    fields.require(config, "first_k_dense_replace", dense_layers)
+    return decoder(config, _latent_attention(config), dense_layers)
+
+
+def kimi_k2_settings(raw: Settings) -> Settings:
+    """Transformers knows Kimi K2 only as DeepSeek V3."""
+    return raw | {"model_type": "deepseek_v3"}
+
+
+def router(config: PreTrainedConfig, name: str = "mlp.gate") -> ExpertRouter:
+    """DeepSeek's router, which other families took up."""
+    fields.require(config, "scoring_func", "sigmoid")
+    fields.require(config, "topk_method", "noaux_tc")
+    return ExpertRouter(
+        fields.size(config, "num_experts_per_tok"),
+        name,
+        bias=f"{name}.e_score_correction_bias",
+        sigmoid=True,
+        normalise=bool(config.norm_topk_prob),
+        scale=fields.number(config, "routed_scaling_factor"),
+        groups=fields.size(config, "n_group"),
+        chosen_groups=fields.size(config, "topk_group"),
+    )
+
+
+def decoder(config: PreTrainedConfig, mixer: Block, dense_layers: int) -> Decoder:
+    """A stack of that mixer, with experts in all but its first `dense_layers`."""
+    fields.require(config, "hidden_act", "silu", "swish")
+    fields.require(config, "moe_layer_freq", 1)
+    fields.require(config, "sliding_window")
+    width = fields.size(config, "moe_intermediate_size")
+    shared_width = width * fields.size(config, "n_shared_experts")
+    shared = Mlp(shared_width, Activation.SILU, name="mlp.shared_experts")
+    experts = Experts(fields.size(config, "n_routed_experts"), width, router(config), shared=shared)
+    dense = Mlp(config.intermediate_size, Activation.SILU)
+    mixers = fields.by_layer(config, full_attention=mixer)
+    return Decoder(
+        config.vocab_size,
+        config.hidden_size,
+        mixers,
+        tuple(dense if layer < dense_layers else experts for layer in range(len(mixers))),
+        RMSNorm(config.rms_norm_eps),
+        unused_layers=fields.mtp_layers(config),
+    )
+
+
+def _latent_attention(config: PreTrainedConfig) -> LatentAttention:
+    fields.require(config, "attention_bias", False)
+    fields.require(config, "num_key_value_heads", config.num_attention_heads)
+    rope_dim = fields.size(config, "qk_rope_head_dim")
+    fields.require(config, "head_dim", rope_dim)
+    return LatentAttention(
+        heads=fields.size(config, "num_attention_heads"),
+        rank=fields.size(config, "kv_lora_rank"),
+        key_dim=fields.size(config, "qk_nope_head_dim"),
+        shared_dim=rope_dim,
+        value_dim=fields.size(config, "v_head_dim"),
+        query_rank=fields.optional_size(config, "q_lora_rank"),
+        rope=replace(read_rope(config, rope_dim), interleaved=bool(config.rope_interleave)),
+        scale_factor=_yarn_scale(config.rope_parameters),
+    )
+
+
+def _yarn_scale(parameters: Settings) -> float:
+    """With `mscale_all_dim`, YaRN sharpens the whole score, and not only its rotary part."""
+    strength = parameters.get("mscale_all_dim")
+    if not strength or parameters.get("rope_type", "default") == "default":
+        return 1.0
+    return float(1 + 0.1 * strength * math.log(max(parameters["factor"], 1))) ** 2
