@@ -13,6 +13,7 @@ from tests.support.server import COMMAND, serving
 from tests.support.talk import ask, system, user
 from warmturn.cache.tree import common_prefix
 from warmturn.errors import SetupError
+from warmturn.plan.tables import CAUSES
 from warmturn.workload.traces import read_trace
 
 POOL = "1000KiB"
@@ -139,6 +140,9 @@ def test_version_1_with_every_kind_of_line_is_planned_as_it_was_served():
     (run,) = plan(log, model, "--device-cache", "24MiB", "--policy", "adaptive")["runs"]
     assert (run["reused"], run["idle_tokens"]) == ({"device": 66}, 23)
     assert +Counter(run["computed"]) == {"new": 255, "prompt_logprobs": 68}
+    assert (
+        +Counter(run["computed"])
+    ).keys() <= CAUSES.keys()  # so that the tables have a column for each
 
 
 def test_later_version_is_refused_by_line(tmp_path):

@@ -19,6 +19,7 @@ _MEANINGS = {
     "no_checkpoint": "its full KV is there, but no window or recurrent state",
     "cheaper_than_loading": "stored, but faster to compute",
     "last_token": "run for its logits",
+    "prompt_logprobs": "run for the prompt's own logits",
     "rebuilt": "replayed to rebuild a window",
     "idle": "computed between requests",
 }

@@ -18,6 +18,7 @@ CAUSES = {
     "no_checkpoint": "No checkpoint",
     "cheaper_than_loading": "Cheaper than loading",
     "last_token": "Last token",
+    "prompt_logprobs": "Prompt log-probabilities",
     "rebuilt": "Window rebuilt",
     "idle": "In idle time",
 }

@@ -36,6 +36,6 @@ def connect(url: str, prefix: str, largest_batch_bytes: int) -> Backend:
         backend: Backend = module.connect(url, prefix, largest_batch_bytes)
     except ImportError as error:
         raise SetupError(f"{scheme}:// needs the extra [{name}]: {error}") from error
-    except (ValueError, TypeError):  # The message may quote part of a password.
+    except ValueError:  # The message may quote part of a password.
         raise SetupError("--remote-cache has a malformed address, or an unknown option") from None
     return backend

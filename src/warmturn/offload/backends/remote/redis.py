@@ -17,7 +17,10 @@ _SEND_BYTES = 128 << 10
 
 
 def connect(url: str, prefix: str, largest_batch_bytes: int) -> "RedisBackend":
-    return RedisBackend(url, prefix)
+    try:
+        return RedisBackend(url, prefix)
+    except TypeError as error:  # The client takes the URL's options as keyword arguments.
+        raise ValueError("the URL has an unknown option") from error
 
 
 class RedisBackend:
