@@ -1,11 +1,14 @@
 """A slow grammar holds up its own request, and no other. Its slowness is on the rig's clock."""
 
+from itertools import count
+
 import pytest
 
 from tests.support.rig import tokens
 from warmturn.chat.constraint import Constraint
 from warmturn.dialogue import Form
 from warmturn.engine.pacing import BURST_S
+from warmturn.errors import RequestError
 from warmturn.request import Prompt, Request, Sampling
 
 MASK_S = 0.125
@@ -58,3 +61,36 @@ def test_waiting_changes_no_output_even_across_a_preemption(make_rig, folder_of,
     assert rig.counters["preemptions"]
     for index, output in expected.outputs.items():
         assert slow.outputs[index].scores == output.scores
+
+
+@pytest.mark.parametrize("after_masks", [0, 5])
+@pytest.mark.parametrize("drafts", [False, True])
+def test_any_fault_in_a_grammar_fails_only_its_own_request(
+    drafts, after_masks, make_rig, folder_of, monkeypatch
+):
+    drafter = {"model": str(folder_of("llama")), "adaptive": False}
+    rig = make_rig("llama", speculative_config=drafter if drafts else None)
+    allowed, calls = Constraint.allowed, count()
+
+    def faulty(*given, **more):
+        if next(calls) >= after_masks:
+            raise ValueError("a fault in the library")
+        return allowed(*given, **more)
+
+    monkeypatch.setattr(Constraint, "allowed", faulty)
+    plain, failed = rig.submit(tokens(10), 30), forced(rig, 2)
+    rig.drain()
+    assert (failed.error.code, len(plain.reply)) == ("internal_error", 30)
+
+
+def test_the_engine_does_not_sleep_when_a_failed_grammar_has_made_way(make_rig, monkeypatch):
+    def refuse(*given):
+        raise RequestError("the schema cannot be followed")
+
+    rig = make_rig("llama", max_num_seqs=1)
+    monkeypatch.setattr(Constraint, "allowed", refuse)
+    failed, plain = forced(rig, 1), rig.submit(tokens(10))
+    while rig.engine.step():
+        pass
+    assert failed.error
+    assert plain.output.finish_reason

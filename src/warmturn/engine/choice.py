@@ -13,7 +13,6 @@ from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.model_runner import SamplingInput
 from warmturn.engine.sampler import Sampler
 from warmturn.engine.sequence import Sequence
-from warmturn.errors import RequestError
 from warmturn.kernels.step import Chunk
 from warmturn.request import Output, Request, TokenScore
 
@@ -98,7 +97,7 @@ class Choice:
                 if ahead.is_complete:
                     return
                 self._masks.append(ahead.allowed(stop_ids, ends_thought=False))
-        except RequestError:
+        except Exception:
             return  # If the reply does go that way, `compute_mask` will report it.
 
     def sampling_input(self, chunk: Chunk, draft: list[int]) -> SamplingInput:

@@ -137,11 +137,11 @@ class Engine:
     def step(self) -> bool:
         """Runs one batch. Returns False if there is nothing to do until `wake` is called, or
         `poll_timeout_s` has passed."""
-        now_s = self.clock()
+        now_s, live_before = self.clock(), len(self._live)
         batch = self._schedule(now_s)
         self._was_idle = not batch
-        if not batch:
-            return self._pacer.has_work
+        if not batch:  # A request that has just failed may have made way for other work.
+            return self._pacer.has_work or len(self._live) < live_before
         drafts = self._speculator.propose(batch) if self._speculator else {}
         outputs = self._run(batch, drafts)
         if not self._live:
@@ -242,7 +242,7 @@ class Engine:
             self._idle_prefiller.poll()
         self.scheduler.admit(now_s)
         for job, error in self._pacer.compute_masks(self._was_idle).items():
-            self.cancel(job, error)
+            self._fail(job, error)
         if self._speculator:
             self._speculator.attach(self.scheduler.admitted, now_s)
         batch = self.scheduler.schedule(now_s)

@@ -10,7 +10,6 @@ from weakref import WeakSet
 
 from warmturn.engine.choice import Choice
 from warmturn.engine.job import Job
-from warmturn.errors import RequestError
 
 SLOW_S = 0.005  # A grammar is slow if one mask takes longer than this.
 BURST_S = 0.1  # The time for slow masks between two steps. The last of them may overrun it.
@@ -37,12 +36,12 @@ class GrammarPacer:
     def remove(self, choice: Choice) -> None:
         self._queue.pop(choice, None)
 
-    def compute_masks(self, was_idle: bool) -> dict[Job, RequestError]:
+    def compute_masks(self, was_idle: bool) -> dict[Job, Exception]:
         """Computes as many as there is time for, and returns the jobs whose grammar has failed.
 
         `was_idle` says that the last step had nothing to run.
         """
-        failed: dict[Job, RequestError] = {}
+        failed: dict[Job, Exception] = {}
         if not self._queue:
             return failed
         earned_s = BURST_S if was_idle else self._clock() - self._credited_until_s
@@ -57,7 +56,7 @@ class GrammarPacer:
             del self._queue[choice]
             try:
                 self._timed(job, choice.compute_mask)
-            except RequestError as error:
+            except Exception as error:  # A grammar touches no shared state, so the others go on.
                 failed[job] = error
         self._credited_until_s = self._clock()
         return failed
