@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.rig import tokens
+from tests.support.talk import send, user
 from warmturn.engine.speculation.ngram import look_up
 
 
@@ -49,6 +50,18 @@ def test_a_fixed_length_stays_and_the_ledger_shows_the_loss(timed):
     assert ledger["drafted"] > 1500
     assert reported_s == pytest.approx(saved_s)
     assert saved_s < -100
+
+
+def test_what_the_drafter_does_in_idle_time_is_no_loss(make_rig, folder_of, template_of):
+    config = {"model": str(folder_of("llama"))}
+    rig = make_rig("llama", speculative_config=config, chat_template=template_of("qwen3"))
+    charge(rig, rig.loaded.drafter.kernels, 1, 0)
+    send(rig, [user("Hello.")], "Hello to you.", chat_template_kwargs={"enable_thinking": False})
+    rig.drain()
+    before_s, saved_s = rig.now_s, rig.engine.status()["speculation"]["saved_s"]
+    rig.rest()
+    assert rig.now_s > before_s
+    assert rig.engine.status()["speculation"]["saved_s"] == saved_s
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import numpy as np
 from warmturn.cache.ending import Ending
 from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.scheduler import Batch
-from warmturn.engine.sequence import Sequence
+from warmturn.engine.sequence import Priority, Sequence
 from warmturn.engine.speculation.config import SpeculativeConfig
 from warmturn.engine.speculation.draft_length import AcceptanceRates, DraftCosts
 from warmturn.engine.speculation.proposer import Proposer
@@ -88,7 +88,7 @@ class Speculator:
         only_decodes = len(drafts) == len(batch)
         model_s = self._clock() - self._drafted_at_s if only_decodes else None
         self.costs.note_step(list(map(len, drafts.values())), self._drafting_s, model_s)
-        with self._charged():
+        with self._charged(batch[0][0]):
             self._proposer.follow(batch, can_wait=drafts)
 
     def note_accepted(self, sequence: Sequence) -> None:
@@ -106,7 +106,7 @@ class Speculator:
         sequence.report = replace(report, moved_bytes=moved_bytes, speculation=speculation)
 
     def remove(self, sequence: Sequence, ending: Ending | None, now_s: float) -> None:
-        with self._charged():
+        with self._charged(sequence):
             self._proposer.remove(sequence, ending, now_s)
         self._guesses.pop(sequence, None)
 
@@ -137,11 +137,12 @@ class Speculator:
         sequence.draft_counts[counter] += amount
 
     @contextmanager
-    def _charged(self) -> Iterator[None]:
-        """Takes the time spent within it off the time that speculation has saved."""
+    def _charged(self, sequence: Sequence) -> Iterator[None]:
+        """Takes the time spent within it off the time saved, unless it was idle time anyway."""
         started_s = self._clock()
         yield
-        self.costs.saved_s -= self._clock() - started_s
+        if sequence.priority is Priority.REQUEST:
+            self.costs.saved_s -= self._clock() - started_s
 
 
 def with_draft(chunk: Chunk, draft: list[int] | None) -> Chunk:
