@@ -175,3 +175,16 @@ def test_scored_prompts_resets_and_stop_strings_are_replayed(make_rig, folder_of
         tmp_path / "log", folder_of("qwen3_5"), "--device-cache", POOL, "--policy", "adaptive"
     )["runs"]
     assert run["reused"]["device"] == sum(ticket.cached for ticket in tickets)
+
+
+def test_a_host_tier_that_holds_nothing_remembers_nothing_of_before_a_reset(
+    make_rig, folder_of, tmp_path
+):
+    rig = make_rig("qwen3_5", trace_log=tmp_path / "log")
+    first = rig.run(tokens(100))
+    rig.engine.reset_cache()
+    assert rig.run(first.history).report["computed"] == {"new": 108}
+    rig.close()
+    options = "--device-cache", POOL, "--host-cache", "0,1", "--policy", "adaptive"
+    runs = plan(tmp_path / "log", folder_of("qwen3_5"), *options)["runs"]
+    assert [+Counter(run["computed"]) for run in runs] == [{"new": 208}] * 2

@@ -127,6 +127,8 @@ class SimulatedTier:
             self.cache.expect(entry.all_ids, entry.salt, event.return_in_s, entry.time_s)
         elif event.kind == "reset" and self.name == "device":
             self.cache.clear()
+        elif event.kind == "reset":  # A server then knows only of what its tiers still hold.
+            self.cache.tree.prune(everything=True)
 
     def _has_room(self, request: SimulatedRequest, match: Match) -> bool:
         """A request that is alone always runs, even if it is too large to be kept."""
