@@ -29,7 +29,7 @@ class Simulation:
         )
         self.scheduler = scheduler = Scheduler(model.cache, model.offload, options)
         self.background, self.counters = scheduler.background, scheduler.counters
-        self.prefetcher = Prefetcher(self.background, model.cache.prefix_cache, self.counters)
+        self.prefetcher = Prefetcher(self.background, model.cache, self.counters)
         self.drafter = SimulatedModel(r, can_rebuild=False) if seed % 3 == 0 else None
         self.models, self.proposer = [model], Proposer()
         if self.drafter:

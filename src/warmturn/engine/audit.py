@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.engine.background import BackgroundQueue, BackgroundTask
+from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.limits import Limits
 from warmturn.engine.sequence import Priority, Sequence
 from warmturn.kernels.step import Floats
@@ -29,7 +29,7 @@ class Auditor:
         self,
         share: float,
         queue: BackgroundQueue,
-        cache: PrefixCache,
+        cache: CacheManager,
         offload: OffloadManager,
         limits: Limits,
         counters: Counter[str],

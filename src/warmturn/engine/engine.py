@@ -87,9 +87,9 @@ class Engine:
         counters = self.scheduler.counters
         retentions = [each.retention for each in self._all_caches]
         self._conversations = ConversationTracker(retentions, tokenizer if keeps_text else None)
-        self._prefetcher = Prefetcher(queue, cache.prefix_cache, counters)
+        self._prefetcher = Prefetcher(queue, cache, counters)
         self._idle_prefiller = IdlePrefiller(queue, self._conversations, template, limits, wake)
-        self._auditor = Auditor(options.audit, queue, cache.prefix_cache, offload, limits, counters)
+        self._auditor = Auditor(options.audit, queue, cache, offload, limits, counters)
         self._speculator = None
         if config := options.speculation:
             step_tokens = options.max_num_batched_tokens

@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from warmturn.cache.policies.queue import PriorityQueue
-from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.tree import Ids
 from warmturn.cache.turn import Turn
 from warmturn.engine.background import BackgroundQueue, BackgroundTask
+from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.sequence import Priority, Sequence
 from warmturn.offload.lookup import ResumePlan
 
@@ -30,10 +30,9 @@ class _Watched:
 class Prefetcher:
     """Queues a prefetch for each watched history when it is due. `owner` names a conversation."""
 
-    def __init__(self, queue: BackgroundQueue, cache: PrefixCache, counters: Counter[str]):
+    def __init__(self, queue: BackgroundQueue, cache: CacheManager, counters: Counter[str]):
         self._queue = queue
-        self._forecast = cache.forecast
-        self._layout = cache.layout
+        self._cache = cache
         self._counters = counters
         self._watched: dict[Hashable, _Watched] = {}  # Oldest first.
         self._due = PriorityQueue[Hashable]()
@@ -57,11 +56,10 @@ class Prefetcher:
         if not (watched := self._watched.get(owner)):
             return
         turn = watched.turn
-        assert turn.habit.wait
         if turn.due_s:
             times_s: list[float | None] = [turn.due_s[0], turn.due_s[0] + LEAD_S]
         else:
-            times_s = [self._forecast.returns.due_s(turn.habit.wait, each) for each in _CHANCES]
+            times_s = [self._cache.return_time_s(turn, each) for each in _CHANCES]
         if later := [each - LEAD_S for each in times_s if each and each - LEAD_S > now_s]:
             self._due.put(owner, later[0])
         else:
@@ -94,10 +92,7 @@ class Prefetcher:
         def accepts(plan: ResumePlan, now_s: float) -> bool:
             nonlocal tokens
             tokens = plan.position - plan.match.resume
-            kv_bytes = (plan.position - plan.device_kv_end) * self._layout.full_bytes_per_token
-            self._forecast.now_s = now_s
-            saved_per_s = self._forecast.rate(sequence.turn)[0] * tokens
-            sequence.worth = saved_per_s / max(1, kv_bytes + self._layout.checkpoint_bytes)
+            sequence.worth = self._cache.worth_of_loading(sequence.turn, plan, now_s)
             return True
 
         def on_end(is_complete: bool, _: object) -> None:
