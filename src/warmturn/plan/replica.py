@@ -85,6 +85,8 @@ class SimulatedReplica:
         limit = entry.limit if request.is_request else len(request.prompt)
         matches = self._lookup(request.prompt, entry.salt, limit)
         options = self._options(matches, limit)
+        if not request.is_request:  # The server rebuilds no window in idle time.
+            options = [each for each in options if not each.replay_tokens]
         best = min(options, key=self._cost_s)
         own_offers = request.offers
         request.offers = self._offers(request, matches[0], best.position)
