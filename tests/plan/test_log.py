@@ -13,6 +13,7 @@ from tests.support.server import COMMAND, serving
 from tests.support.talk import ask, system, user
 from warmturn.cache.tree import common_prefix
 from warmturn.errors import SetupError
+from warmturn.plan.tables import CAUSES
 from warmturn.workload.traces import read_trace
 
 POOL = "1000KiB"
@@ -139,6 +140,9 @@ def test_version_1_with_every_kind_of_line_is_planned_as_it_was_served():
     (run,) = plan(log, model, "--device-cache", "24MiB", "--policy", "adaptive")["runs"]
     assert (run["reused"], run["idle_tokens"]) == ({"device": 66}, 23)
     assert +Counter(run["computed"]) == {"new": 255, "prompt_logprobs": 68}
+    assert (
+        +Counter(run["computed"])
+    ).keys() <= CAUSES.keys()  # so that the tables have a column for each
 
 
 def test_later_version_is_refused_by_line(tmp_path):
@@ -171,3 +175,16 @@ def test_scored_prompts_resets_and_stop_strings_are_replayed(make_rig, folder_of
         tmp_path / "log", folder_of("qwen3_5"), "--device-cache", POOL, "--policy", "adaptive"
     )["runs"]
     assert run["reused"]["device"] == sum(ticket.cached for ticket in tickets)
+
+
+def test_a_host_tier_that_holds_nothing_remembers_nothing_of_before_a_reset(
+    make_rig, folder_of, tmp_path
+):
+    rig = make_rig("qwen3_5", trace_log=tmp_path / "log")
+    first = rig.run(tokens(100))
+    rig.engine.reset_cache()
+    assert rig.run(first.history).report["computed"] == {"new": 108}
+    rig.close()
+    options = "--device-cache", POOL, "--host-cache", "0,1", "--policy", "adaptive"
+    runs = plan(tmp_path / "log", folder_of("qwen3_5"), *options)["runs"]
+    assert [+Counter(run["computed"]) for run in runs] == [{"new": 208}] * 2
