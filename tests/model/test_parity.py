@@ -296,6 +296,13 @@ def test_kimi_k2_with_an_mtp_layer(tmp_path, assert_parity):
     assert_parity(tmp_path, model)
 
 
+def test_wrapped_text_config_with_a_count_in_quotes(tmp_path, assert_parity):
+    model = models.make_model("mistral", wrapper="mistral3")
+    models.save(model, tmp_path)
+    edit_config(tmp_path, lambda c: c | {"text_config": c["text_config"] | {"hidden_size": "64"}})
+    assert_parity(tmp_path, model)
+
+
 def test_step3p7_with_a_flat_config(tmp_path, assert_parity):
     def flatten(config):
         text = config["text_config"]
@@ -305,6 +312,30 @@ def test_step3p7_with_a_flat_config(tmp_path, assert_parity):
 
     model = models.make_model("step3p7")
     edit_config(models.save(model, tmp_path), flatten)
+    assert_parity(tmp_path, model)
+
+
+def test_step3p7_with_the_field_names_that_it_was_published_with(tmp_path, assert_parity):
+    """Its lists go on into the MTP layer."""
+    text = models.COMMON | {
+        "model_type": "step3p5",
+        "num_attention_groups": 2,
+        "attention_other_setting": {"num_attention_heads": 6, "num_attention_groups": 2},
+        "num_nextn_predict_layers": 1,
+        "layer_types": [SLIDING, FULL, SLIDING, SLIDING],
+        "rope_theta": [1e4, 5e6, 1e4, 1e4],
+        "partial_rotary_factors": [1.0, 0.5, 1.0, 1.0],
+        "swiglu_limits": [0.0, 0.0, 0.7, 0.0],
+        "moe_layers_enum": "1,2",
+        "moe_num_experts": 6,
+        "moe_top_k": 2,
+    }
+    kept = ("head_dim", "sliding_window", "share_expert_dim", "moe_intermediate_size")
+    kept += ("moe_router_scaling_factor", "swiglu_limits_shared")
+    text |= {name: models.FAMILIES["step3p7"][name] for name in kept}
+    del text["num_key_value_heads"]
+    model = models.make_model("step3p7")
+    edit_config(models.save(model, tmp_path), lambda config: config | {"text_config": text})
     assert_parity(tmp_path, model)
 
 

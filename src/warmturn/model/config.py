@@ -114,7 +114,8 @@ def _typed(section: Settings, kind: type[PreTrainedConfig]) -> Settings:
     if isinstance(text := section.get("text_config"), dict) and "text_config" in kind.sub_configs:
         inner = kind.sub_configs["text_config"]
         if not dataclasses.is_dataclass(inner):  # the wrapper takes any text model
-            inner = CONFIG_MAPPING.get(text.get("model_type"), PreTrainedConfig)
+            name = str(text.get("model_type"))
+            inner = CONFIG_MAPPING[name] if name in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401 - it is lazy
         typed["text_config"] = _typed(text, inner)
     return typed
 

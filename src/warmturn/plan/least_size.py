@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.plan.setup import Setup
 from warmturn.plan.units import round_size_up
 from warmturn.pool.pages import Geometry
@@ -32,4 +33,6 @@ def _pool_bytes(setup: Setup, tokens: int) -> int:
     if server:
         return pages_bytes + server.recurrent_blocks * server.block_bytes
     # The server keeps conv state in float32 and pads to whole blocks, which a config does not show.
-    return pages_bytes + 2 * layout.recurrent_bytes
+    # A page is some whole number of blocks.
+    page_bytes = PAGE_TOKENS * layout.full_bytes_per_token or 1
+    return pages_bytes + -(-2 * layout.recurrent_bytes // page_bytes) * page_bytes

@@ -21,14 +21,13 @@ def kimi_linear(config: PreTrainedConfig) -> Decoder:
     fields.require(config, "topk_group", config.n_group)  # so that no group is left out
     fields.require(config, "num_key_value_heads", config.num_attention_heads)
     norm = RMSNorm(config.rms_norm_eps)
-    sizes = (
-        "num_attention_heads",
-        "kv_lora_rank",
-        "qk_nope_head_dim",
-        "qk_rope_head_dim",
-        "v_head_dim",
+    latent: Block = LatentAttention(
+        heads=fields.size(config, "num_attention_heads"),
+        rank=fields.size(config, "kv_lora_rank"),
+        key_dim=fields.size(config, "qk_nope_head_dim"),
+        shared_dim=fields.size(config, "qk_rope_head_dim"),
+        value_dim=fields.size(config, "v_head_dim"),
     )
-    latent: Block = LatentAttention(*(fields.size(config, name) for name in sizes))
     delta = KimiDelta(
         fields.size(config, "linear_num_heads"),
         fields.size(config, "linear_head_dim"),
