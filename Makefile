@@ -92,7 +92,7 @@ $(VLLM)/installed: pyproject.toml tests/connector/install-vllm
 # The tests only read trl's chat templates, so it needs none of its dependencies.
 .venv/installed-dev: $(PACKAGE) | $(BIN)/python
 	rm -f $(KERNELS)/*.so
-	$(PIP) --editable '.[dev]'
+	$(PIP) --editable '.[dev,oracles]'
 	@test -e $(BASELINE) || { echo "The kernels did not build: $(BIN)/pip install -ve . says why"; exit 1; }
 	$(PIP) --no-deps trl
 	touch .venv/installed $@

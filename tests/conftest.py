@@ -23,7 +23,7 @@ ssl.create_default_context = cache(ssl.create_default_context)
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the parity and cache tests run")
-    parser.addoption("--llama-cpp", help="a source tree of llama.cpp, for two chat templates")
+    parser.addoption("--llama-cpp", help="a source tree of llama.cpp, for its converter and data")
     parser.addoption("--vllm", help="the Python of an environment that has vLLM")
 
 

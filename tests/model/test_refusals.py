@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.rig import tokens
 from warmturn import LLM, SetupError
-from warmturn.model import source
+from warmturn.model import hub as hub_module
 
 LONGROPE = {
     "short_factor": [1.0] * 7,
@@ -33,10 +33,12 @@ def hub(monkeypatch):
     def hub(folder):
         asked = []
         monkeypatch.setattr(
-            source,
+            hub_module,
             "snapshot_download",
             lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder,
         )
+        sizes = {each.name: each.stat().st_size for each in folder.iterdir()}
+        monkeypatch.setattr(hub_module.Repository, "file_sizes", lambda _: sizes)
         return asked
 
     return hub
@@ -47,7 +49,11 @@ def hub(monkeypatch):
     [
         ("llama", {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ("llama", {"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "GEMV"),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits=3"),
+        ("llama", {"quantization_config": {"quant_algo": "INT4_AWQ"}}, "INT4_AWQ"),
+        ("llama", {"quantization_config": "int4"}, "not valid"),
         ("llama", {"quantization": {"bits": 4}}, "quantization"),
         ("llama", {"architectures": ["BitnetForCausalLM"]}, "Bitnet"),
         ("llama", {"rope_parameters": {"rope_theta": 1e4, "attn_factor": 2}}, "attn_factor"),
@@ -71,7 +77,7 @@ def hub(monkeypatch):
         ("qwen3_5", {"model_type": "qwen2_moe"}, "qwen2_moe"),
         ("qwen3_next", {"mlp_only_layers": [1]}, "mlp_only_layers"),
         ("qwen3_next", {"num_experts_per_tok": 7}, "7 of 6 experts"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "e5m2"),
         ("gemma4", {"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
         ("kimi_linear", {"q_lora_rank": 16}, "q_lora_rank"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),

@@ -16,7 +16,12 @@ _EXIT_S = 5
 
 
 def serve(
-    model: Annotated[str, Argument(help="A Hugging Face id or a folder.", envvar="WARMTURN_MODEL")],
+    model: Annotated[
+        str,
+        Argument(
+            help="A Hugging Face id, a folder, a GGUF file or REPO:QUANT.", envvar="WARMTURN_MODEL"
+        ),
+    ],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[str | None, Option(help="Needed on every route but /health.")] = None,
@@ -31,6 +36,7 @@ def serve(
     shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT_S,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
+    revision: Annotated[str | None, Option(help="The branch, tag or commit to download.")] = None,
     device: Annotated[
         str, Option(help="auto, cpu or cuda. auto takes the CPU.")
     ] = EngineOptions.device,
@@ -124,6 +130,7 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""
     options = EngineOptions(
+        revision=revision,
         device=device,
         kernels=kernels,
         threads=threads,

@@ -10,11 +10,11 @@ import torch
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
-from warmturn.kernels.coding import CODINGS
+from warmturn.kernels.coding import CODINGS, INT4
 from warmturn.model.config import ModelConfig, read_config
 from warmturn.model.decoder import EMBEDDING, HEAD, Decoder, Recording, record
 from warmturn.model.fingerprint import fingerprint, of_part
-from warmturn.model.source import Source
+from warmturn.model.source import AnySource, open_source
 from warmturn.model.weights import Weights
 from warmturn.pool.pages import Geometry
 
@@ -23,7 +23,7 @@ from warmturn.pool.pages import Geometry
 class ModelSpec:
     """A model as its files describe it, before any weight has been read."""
 
-    source: Source
+    source: AnySource
     config: ModelConfig
     files: list[Path]
     quantization: str | None
@@ -50,13 +50,13 @@ class ModelSpec:
         return fingerprint(self.source.folder, self.files, self.kv_dtype_name, *variants)
 
 
-def spec_from_config(source: Source, config: ModelConfig, options: EngineOptions) -> ModelSpec:
+def spec_from_config(source: AnySource, config: ModelConfig, options: EngineOptions) -> ModelSpec:
     """Describes a model before its weights are downloaded. Its sizes are lower bounds."""
     return _record(source, config, [], options.quantization, options)
 
 
 def read_models(
-    source: Source, config: ModelConfig, tokenizer: Tokenizer, options: EngineOptions
+    source: AnySource, config: ModelConfig, tokenizer: Tokenizer, options: EngineOptions
 ) -> tuple[ModelSpec, ModelSpec | None]:
     """Describes the model and any drafter, and checks their weight files."""
     speculation = options.speculation
@@ -71,7 +71,7 @@ def read_models(
     if speculation and speculation.model:
         try:
             drafter = _draft_model(
-                Source(speculation.model), speculation.quantization, tokenizer, options
+                open_source(speculation.model), speculation.quantization, tokenizer, options
             )
         except SetupError as error:
             raise SetupError(f"the draft model cannot be used: {error}") from error
@@ -85,7 +85,7 @@ def _head(config: ModelConfig) -> Decoder:
 
 
 def _draft_model(
-    source: Source, quantization: str | None, tokenizer: Tokenizer, options: EngineOptions
+    source: AnySource, quantization: str | None, tokenizer: Tokenizer, options: EngineOptions
 ) -> ModelSpec:
     config = read_config(source.folder, options.max_model_len)
     if not tokenizer.agrees_with(Tokenizer(source.folder)):
@@ -96,14 +96,15 @@ def _draft_model(
 
 
 def _record(
-    source: Source,
+    source: AnySource,
     config: ModelConfig,
     files: list[Path],
     quantization: str | None,
     options: EngineOptions,
     all_hidden: bool = False,
 ) -> ModelSpec:
-    weights = Weights(files, CODINGS.get(quantization))
+    smallest = INT4 if config.quantization_config else None
+    weights = Weights(source.tensors(files, config), CODINGS.get(quantization), smallest)
     asked = options.kv_cache_dtype
     if config.tied:
         weights.stand_in(HEAD, EMBEDDING)

@@ -32,6 +32,7 @@ _RANGES = {
 class EngineOptions(TierOptions):
     """The options of `warmturn serve` and `LLM` that concern the engine. They are checked here."""
 
+    revision: str | None = None
     device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None

@@ -23,9 +23,8 @@ from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.errors import SetupError
 from warmturn.kernels.memory import release_free_heap
 from warmturn.model.config import read_config
-from warmturn.model.decoder import EMBEDDING
 from warmturn.model.fingerprint import fingerprint
-from warmturn.model.source import Source
+from warmturn.model.source import open_source
 from warmturn.observe.feed import Feed
 from warmturn.offload.transfer import Transfers, read_transfer_config
 from warmturn.sizes import format_size
@@ -87,7 +86,7 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
     assembler = Assembler(options, kernels, opened)
     folder = assembler.open_folder()
     transfer_config = read_transfer_config(options.transfer_config)
-    source = Source(name)
+    source = open_source(name, options.revision)
     config = read_config(source.folder, options.max_model_len)
     max_model_len = options.max_model_len or config.max_positions
     tokenizer = Tokenizer(source.folder, max_model_len)
@@ -173,7 +172,7 @@ def _server(model: ModelSpec, options: EngineOptions) -> ServerGeometry:
 def _describe(model: ModelSpec, limits: Limits, options: EngineOptions) -> None:
     layout = limits.geometry.layout
     weights = model.weights
-    stored = model.quantization or str(weights.dtype_of(EMBEDDING)).removeprefix("torch.")
+    stored = model.quantization or weights.bytes_by_form.most_common(1)[0][0]
     log.info(
         f"Model: %s ({model.config.model_type}), {weights.parameters / 1e6:,.0f}M parameters, "
         f"{format_size(weights.size_bytes)} in {stored}",

@@ -1,78 +1,142 @@
-"""Quantised weights: a small code for each, and a bfloat16 scale for each group of a row.
+"""The forms in which the kernels hold quantised weights, and the quantiser for `--quantization`.
+
+A checkpoint's format is unpacked into one of these forms without changing any weight.
 
 `encode` adds only whole numbers, so it gives the same on any machine. Stored state depends on the
 codes and on each matrix's `Precision`, so a change to either needs a new `scheme`.
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-GROUP = 32  # as in csrc/product.h
+GROUP = 32  # as in csrc/coded.h
+LARGEST_BLOCK = 256
 _GRID = 1016  # steps from zero to a group's largest weight
 _REACHES = range(100, 164, 2)  # the levels that are tried for that weight
 _ENCODED_AT_ONCE = 1 << 13  # groups
 
 
+class Scaling(IntEnum):
+    """How a level becomes a weight. A block has the scale `s`, and perhaps a second number `t`.
+    Each of its groups may have a small factor `f`, and a second one `g`."""
+
+    PLAIN = 0  # s * level
+    MINIMUM = 1  # s * level - t
+    ZERO_POINT = 2  # s * (level - t)
+    FACTORS = 3  # (s * f) * level, for a signed byte f
+    FACTOR_PAIRS = 4  # (s * f) * level - t * g, for two bytes f and g
+    FACTOR_NIBBLES = 5  # the same, with f in the low half of one byte and g in the high
+    E4M3 = 6  # (f * s) * level, for an FP8 f
+    E4M3_OVER_SCALE = 7  # (f / s) * level
+
+
+_WITH_SECOND = (Scaling.MINIMUM, Scaling.ZERO_POINT, Scaling.FACTOR_PAIRS, Scaling.FACTOR_NIBBLES)
+
+
 @dataclass(frozen=True)
 class Coding:
-    """A weight is its scale times its level. Without `levels`, a code is a signed byte."""
+    """One form of quantised weights. Each weight has a code, which stands for a level.
+
+    A code of 8 bits is its own level, as a signed byte or else as FP8. A shorter one indexes
+    `levels`, or else its level is the code less `zero`. `packing.py` lists the pairs of `bits`
+    and `group` that the native kernels run.
+    """
 
     name: str
+    bits: int
     levels: tuple[int, ...] = ()
-    scheme: str = ""  # its name in fingerprints
+    zero: int = 0
+    is_float: bool = False
+    group: int = GROUP  # columns that share a factor
+    block: int = GROUP  # columns that share a scale
+    scale_dtype: torch.dtype = torch.bfloat16
+    scaling: Scaling = Scaling.PLAIN
     terms: int = 1  # bytes into which the native kernels cut each activation
+    scheme: str = ""  # its name in fingerprints, if `encode` makes it
 
     @property
-    def bits(self) -> float:
-        return (4 if self.levels else 8) + 16 / GROUP
+    def bits_per_weight(self) -> float:
+        """With its share of the scales and factors."""
+        scales = 1 + (self.scaling in _WITH_SECOND)
+        factors = 2 if self.scaling is Scaling.FACTOR_PAIRS else self.scaling >= Scaling.FACTORS
+        scale_bits = 8 * scales * self.scale_dtype.itemsize
+        return self.bits + scale_bits / self.block + 8 * factors / self.group
 
 
-INT8 = Coding("int8", scheme="int8")
+INT8 = Coding("int8", 8, scheme="int8")
 # Fitted to Gaussian weights whose largest is made the most negative. One must be 0: beside an
 # outlier all others round to the least level, and one such group can ruin a trained model.
-INT4 = Coding(
-    "int4", (-127, -98, -78, -61, -46, -33, -21, -10, 0, 12, 25, 38, 53, 69, 88, 111), "int4z"
-)
-# Twice its values. The user did not ask for less precision, so activations get 16 bits.
-MXFP4 = Coding("mxfp4", (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12), terms=2)
+_INT4_LEVELS = (-127, -98, -78, -61, -46, -33, -21, -10, 0, 12, 25, 38, 53, 69, 88, 111)
+INT4 = Coding("int4", 4, _INT4_LEVELS, scheme="int4z")
 CODINGS: dict[str | None, Coding] = {coding.name: coding for coding in (INT8, INT4)}  # to choose
 
 
 @dataclass(frozen=True)
 class Codes:
-    """Some rows of a matrix, whose last group is padded."""
+    """Some rows of a quantised matrix, whose last block is padded."""
 
     coding: Coding
-    codes: Tensor  # int8 as [row, group, GROUP]
-    scales: Tensor  # bfloat16 as [row, group]
+    codes: Tensor  # int8 as [row, column]
+    scales: Tensor  # [row, block, 1 or 2]
+    factors: Tensor | None = None  # int8 as [row, block, factor]
+    order: Tensor | None = None  # For each column here, which of the matrix's it is.
 
     def __len__(self) -> int:
         return len(self.codes)
 
+    def __getitem__(self, rows: Tensor) -> "Codes":
+        factors = None if self.factors is None else self.factors[rows]
+        return Codes(self.coding, self.codes[rows], self.scales[rows], factors, self.order)
+
     def decode(self) -> Tensor:
-        levels = self.codes
-        if self.coding.levels:
-            levels = torch.tensor(self.coding.levels, device=levels.device)[levels.int()]
-        return (levels * self.scales.float()[..., None]).flatten(1)
+        """The weights in float32, with the columns in the matrix's own order."""
+        coding = self.coding
+        if coding.is_float:
+            levels = self.codes.view(torch.float8_e4m3fn).float()
+        elif coding.levels:
+            table = torch.tensor(coding.levels, dtype=torch.float32, device=self.codes.device)
+            levels = table[self.codes.int()]
+        else:
+            levels = self.codes.float() - coding.zero
+        by_group = levels.view(len(self), -1, coding.block // coding.group, coding.group)
+        weights = self._scaled(by_group).flatten(1)
+        if self.order is None:
+            return weights
+        return torch.zeros_like(weights).scatter_(
+            1, self.order.long().expand(len(self), -1), weights
+        )
+
+    def _scaled(self, levels: Tensor) -> Tensor:
+        scaling = self.coding.scaling
+        scale = self.scales[..., :1, None].float()
+        second = self.scales[..., -1:, None].float()
+        if self.factors is None:
+            if scaling is Scaling.ZERO_POINT:
+                return scale * (levels - second)
+            return scale * levels - second if scaling is Scaling.MINIMUM else scale * levels
+        factors = self.factors[..., None]
+        if scaling is Scaling.FACTORS:
+            return scale * factors * levels
+        if scaling is Scaling.FACTOR_PAIRS:
+            return scale * factors[:, :, ::2] * levels - second * factors[:, :, 1::2]
+        if scaling is Scaling.FACTOR_NIBBLES:
+            return scale * (factors & 15) * levels - second * (factors >> 4 & 15)
+        factors = factors.view(torch.float8_e4m3fn).float()
+        return (factors * scale if scaling is Scaling.E4M3 else factors / scale) * levels
 
 
 def encode(rows: Tensor, coding: Coding) -> Codes:
+    """Quantises rows of floats to one of `CODINGS`."""
     groups = F.pad(rows, (0, -rows.shape[1] % GROUP)).reshape(-1, GROUP)
     method = _to_levels if coding.levels else _to_bytes
     parts = [method(part.float(), coding) for part in groups.split(_ENCODED_AT_ONCE)]
     codes, scales = map(torch.cat, zip(*parts, strict=True))
-    return Codes(coding, codes.view(len(rows), -1, GROUP), scales.view(len(rows), -1))
-
-
-def from_mxfp4(blocks: Tensor, exponents: Tensor) -> Codes:
-    """A byte has two codes, the low one first. An exponent is biased by 127, and 255 is NaN."""
-    codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).flatten(-2).to(torch.int8)
-    halves = (exponents.to(torch.int16) << 7).view(torch.bfloat16) / 2
-    return Codes(MXFP4, codes, halves)
+    return Codes(coding, codes.view(len(rows), -1), scales.view(len(rows), -1, 1))
 
 
 def _to_bytes(groups: Tensor, _: Coding) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,6 @@ import ctypes
 from ctypes import Structure, addressof, byref, c_float, c_int64, c_void_p
 from dataclasses import fields
 from functools import cache
-from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -12,16 +11,15 @@ import torch
 from numpy.typing import NDArray
 
 from warmturn.errors import SetupError
-from warmturn.kernels.coding import GROUP, Codes
+from warmturn.kernels.coding import GROUP
 from warmturn.kernels.library import Library
 from warmturn.kernels.memory import Slabs
 from warmturn.kernels.ops import Buffer, Matmul, Matrix, Op, Program, Tiles, Vector, View
+from warmturn.kernels.packing import FLOAT_FORMATS, pack
 from warmturn.kernels.step import Capacity, Chunk, Floats, Logits
 
 _WIDEST_PANEL = 32
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/vec.h
-_PAIRS, _BYTES, _NIBBLES = 3, 4, 5
-_INPUT_GROUP_BYTES = 2 * 40  # as in csrc/coded.c, for the most terms
+_INPUT_GROUP_BYTES = 2 * 52  # as in csrc/coded.c, for the most terms
 
 
 @cache
@@ -97,7 +95,7 @@ class NativeRunner:
             snapshots=self._snapshots.ctypes.data,
             pool=pool.data_ptr(),
             block_bytes=pool.stride(0) * pool.element_size(),
-            kv_format=_FORMATS[pool.dtype],
+            kv_format=FLOAT_FORMATS[pool.dtype],
             scratch=self._allocate(4 * self._c.scratch_floats(c_int64(threads))).ctypes.data,
             codes=self._allocate(groups * _INPUT_GROUP_BYTES).ctypes.data,
             ring_slots=capacity.ring_slots,
@@ -179,10 +177,11 @@ class NativeRunner:
                 )
             case Matrix() | Vector():
                 if value not in self._weights:
-                    packed = (
-                        self._matrix(value) if isinstance(value, Matrix) else self._vector(value)
+                    self._weights[value] = (
+                        pack(self._c, value, self._allocate, self._rounds_inputs)
+                        if isinstance(value, Matrix)
+                        else self._vector(value)
                     )
-                    self._weights[value] = packed
                 return self._weights[value]
             case Tiles(offsets, rows, columns, ring_offset, note_floats):
                 table = self._allocate(8 * len(offsets)).view(np.int64)
@@ -209,33 +208,3 @@ class NativeRunner:
         memory = self._allocate(4 * _padded(len(values))).view(np.float32)
         memory[: len(values)] = values
         return memory.ctypes.data
-
-    def _matrix(self, matrix: Matrix) -> Structure:
-        parts = matrix.read()
-        form = self._form(first := next(parts))
-        shape = matrix.rows, matrix.columns // (2 if form[0] == _PAIRS else 1)
-        outline = byref(_struct(0, *shape, *form))
-        memory = self._allocate(matrix.experts * self._c.packed_bytes(outline))
-        packed, done = _struct(memory.ctypes.data, *shape, *form), 0
-        for part in chain([first], parts):
-            expert, row = divmod(done, matrix.rows)
-            row += expert * self._c.packed_rows(outline)
-            is_coded = isinstance(part, Codes)
-            tensors = [part.codes, part.scales] if isinstance(part, Codes) else [part]
-            tensors = [each.contiguous() for each in tensors]
-            sources = (c_void_p(each.data_ptr()) for each in tensors)
-            pack = self._c.pack_codes if is_coded else self._c.pack_rows
-            pack(byref(packed), *sources, c_int64(row), c_int64(len(part)))
-            done += len(part)
-        return packed
-
-    def _form(self, part: torch.Tensor | Codes) -> tuple[int, int, int]:
-        """The format, the levels and the terms."""
-        if not isinstance(part, Codes):
-            pairs = self._rounds_inputs and part.dtype == torch.bfloat16 and part.shape[1] % 2 == 0
-            return _PAIRS if pairs else _FORMATS[part.dtype], 0, 0
-        if not part.coding.levels:
-            return _BYTES, 0, part.coding.terms
-        levels = self._allocate(64).view(np.int8)  # the widest vector
-        levels[:] = part.coding.levels * 4
-        return _NIBBLES, levels.ctypes.data, part.coding.terms

@@ -51,12 +51,22 @@ class View:
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """Weights as [output, input], read some rows at a time, all of one dtype or coding. Experts
-    come one after another, and no part has rows of two."""
+    come one after another, and no part has rows of two.
+
+    If its rows are stored in several forms, `pieces` has a matrix for each run of one form, and
+    `read` gives floats. `Graph` then records a product for each piece.
+    """
 
     rows: int
     columns: int
     read: Callable[[], Iterator[Tensor | Codes]]
     experts: int = 1
+    pieces: tuple["Matrix", ...] = ()
+
+    def floats(self) -> Iterator[Tensor]:
+        """As `read`, but quantised rows are decoded."""
+        for part in self.read():
+            yield part.decode()[:, : self.columns] if isinstance(part, Codes) else part
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,10 +1,9 @@
 """Runs a program with plain PyTorch, on any device. Slow, and the definition of each op."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import singledispatchmethod
 from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from warmturn.kernels import ops
-from warmturn.kernels.coding import Codes, Coding
+from warmturn.kernels.coding import Codes
 from warmturn.kernels.ops import Activation, Buffer, Matrix, Program, Tiles, Vector, View
 from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints, Logits
 
@@ -20,20 +19,40 @@ NUMERICS_ID = "reference"
 _TEMPORARY_FLOATS = 1 << 22  # bounds widened weights and attention scores
 
 
-@dataclass(frozen=True)
-class _Coded:
-    """Is indexed by rows, as the matrix that it stands for."""
+class _CodedMatrix:
+    """A quantised matrix on the device. Indexing it by rows gives those rows in float32."""
 
-    coding: Coding
-    columns: int
-    codes: Tensor  # two to a byte, if they have levels
-    scales: Tensor
+    def __init__(self, matrix: Matrix, parts: Iterator[Codes], device: torch.device):
+        self._rows = matrix.rows
+        self._columns = matrix.columns
+        self._tensors: list[Tensor] = []  # The codes, the scales and any factors.
+        orders = {}
+        row = 0
+        for part in parts:
+            self._coding = part.coding
+            low, high = part.codes.chunk(2, dim=-1)
+            tensors = [low | high << 4 if part.coding.bits <= 4 else part.codes, part.scales]
+            tensors += [] if part.factors is None else [part.factors]
+            self._tensors = self._tensors or [
+                each.new_empty(matrix.experts * matrix.rows, *each.shape[1:], device=device)
+                for each in tensors
+            ]
+            for whole, tensor in zip(self._tensors, tensors, strict=True):
+                whole[row : row + len(part)] = tensor
+            if part.order is not None:
+                orders[row // matrix.rows] = part.order
+            row += len(part)
+        self._orders = torch.stack(list(orders.values())).to(device) if orders else None
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
-        codes = self.codes[rows]
-        if self.coding.levels:
+        """A slice must lie within one expert."""
+        codes, scales, *factors = (each[rows] for each in self._tensors)
+        if self._coding.bits <= 4:
             codes = torch.cat([codes & 15, codes >> 4 & 15], dim=-1)
-        return Codes(self.coding, codes, self.scales[rows]).decode()[:, : self.columns]
+        expert = rows.start // self._rows if isinstance(rows, slice) else 0
+        order = None if self._orders is None else self._orders[expert]
+        found = Codes(self._coding, codes, scales, factors[0] if factors else None, order)
+        return found.decode()[:, : self._columns]
 
 
 class ReferenceRunner:
@@ -47,7 +66,7 @@ class ReferenceRunner:
         self._chunks: list[Chunk] = []
         self._buffers: dict[Buffer, Tensor] = {}
         self._vectors: dict[Vector, Tensor] = {}
-        self._matrices: dict[Matrix, Tensor | _Coded] = beside._matrices if beside else {}
+        self._matrices: dict[Matrix, Tensor | _CodedMatrix] = beside._matrices if beside else {}
         self._rings: dict[tuple[int, int], Tensor] = {}  # an op's inputs since the stored state
         # One buffer for all products: a new one for each would fragment the heap.
         self._widened = torch.empty(_TEMPORARY_FLOATS, dtype=torch.float32, device=self._device)
@@ -90,22 +109,20 @@ class ReferenceRunner:
             self._buffers[buffer] = torch.empty(shape, dtype=torch.float32, device=self._device)
         return self._buffers[buffer][:, view.start : view.start + view.width]
 
-    def _load(self, matrix: Matrix) -> Tensor | _Coded:
-        wholes: list[Tensor] = []
-        rows, row, coding = matrix.experts * matrix.rows, 0, None
-        for part in matrix.read():
-            if isinstance(part, Codes):
-                coding, (low, high) = part.coding, part.codes.chunk(2, dim=-1)
-                tensors = [low | high << 4 if coding.levels else part.codes, part.scales]
-            else:
-                tensors = [part]
-            wholes = wholes or [
-                t.new_empty(rows, *t.shape[1:], device=self._device) for t in tensors
-            ]
-            for whole, tensor in zip(wholes, tensors, strict=True):
-                whole[row : row + len(part)] = tensor
+    def _load(self, matrix: Matrix) -> Tensor | _CodedMatrix:
+        rest: Iterator[Any] = matrix.read()  # All of the parts are of one kind.
+        first = next(rest)
+        parts = chain([first], rest)
+        if isinstance(first, Codes):
+            return _CodedMatrix(matrix, parts, self._device)
+        whole: Tensor = first.new_empty(
+            matrix.experts * matrix.rows, matrix.columns, device=self._device
+        )
+        row = 0
+        for part in parts:
+            whole[row : row + len(part)] = part
             row += len(part)
-        return _Coded(coding, matrix.columns, *wholes) if coding else wholes[0]
+        return whole
 
     def _index(self, values: Ints | list[int] | tuple[int, ...]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)

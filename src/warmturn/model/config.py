@@ -13,6 +13,7 @@ from warmturn.errors import SetupError
 from warmturn.model import fields
 from warmturn.model.decoder import Decoder
 from warmturn.model.families import CLASS_NAMES, FAMILIES, REWRITES
+from warmturn.model.formats import format_of
 from warmturn.model.rope import extended_context, settle_longrope
 from warmturn.model.settings import Settings, read_json, read_settings
 
@@ -20,6 +21,7 @@ _ADAPTER_FILES = (
     *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
     "adapters.safetensors",  # as MLX names it
 )
+MODELOPT_FILE = "hf_quant_config.json"
 _QUANTISATION = ("quantization_config", "quantization", "compression_config")
 
 
@@ -32,6 +34,7 @@ class ModelConfig:
     tied: bool
     max_positions: int
     eos_token_id: list[int]
+    quantization_config: Settings | None  # If the checkpoint itself is quantised.
     variants: tuple[str, ...] = ()  # choices that change its state, and that no file records
 
 
@@ -39,6 +42,7 @@ def read_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
     _check_folder(folder)
     raw = read_settings(folder)
     model_type = _check_kind(raw)
+    quantization_config = _read_quantization_config(folder, raw)
     try:
         copy = json.loads(json.dumps(raw), object_hook=_untagged)
         if model_type in REWRITES:
@@ -76,8 +80,23 @@ def read_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
             for section in _sections(raw)
             for token_id in fields.token_ids(section, "eos_token_id", "config.json")
         ],
+        quantization_config=quantization_config,
         variants=variants,
     )
+
+
+def _read_quantization_config(folder: Path, raw: Settings) -> Settings | None:
+    """ModelOpt may have it in a file of its own."""
+    found = [section.get(field) for section in _sections(raw) for field in _QUANTISATION]
+    if (folder / MODELOPT_FILE).exists():
+        found.append(read_json(folder / MODELOPT_FILE).get("quantization"))
+    if not (scheme := next(filter(None, found), None)):
+        return None
+    try:
+        format_of(scheme)
+    except (AttributeError, TypeError) as error:
+        raise SetupError(f"the config's quantization_config is not valid: {error}") from error
+    return dict(scheme)
 
 
 def _check_folder(folder: Path) -> None:
@@ -136,11 +155,6 @@ def _check_kind(raw: Settings) -> str:
     for section in _sections(raw):
         if not _varies_as_served(family, section.get("per_layer_config") or {}):
             raise SetupError("the config's per_layer_config is not supported")
-        for field in _QUANTISATION:
-            if scheme := section.get(field):
-                method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-                if (family, field, method) != ("gptoss", "quantization_config", "mxfp4"):
-                    raise SetupError(f"quantised weights are not supported ({field}: {method})")
         dtype = section.get("dtype") or section.get("torch_dtype") or "float32"
         if dtype not in ("bfloat16", "float16", "float32"):
             raise SetupError(f"weights of dtype {dtype} are not supported")

@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 
 from warmturn.errors import SetupError
-from warmturn.kernels.ops import Op, Tiles, View
+from warmturn.kernels.ops import Matmul, Op, Tiles, Vector, View
 from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.model.weights import Weights
 
@@ -25,7 +27,10 @@ class Graph:
         self._page_bytes: Counter[int] = Counter()  # by window, which is 0 for full attention
 
     def add(self, op: Op) -> None:
-        self.ops.append(op)
+        if isinstance(op, Matmul) and op.weight.pieces:
+            self.ops += _product_for_each_piece(op)
+        else:
+            self.ops.append(op)
 
     def add_once(self, op: Op) -> None:
         if op not in self.ops:
@@ -57,3 +62,15 @@ class Graph:
         tiles = Tiles(tuple(offsets), rows, columns, self.ring_floats, columns + noted)
         self.ring_floats += len(offsets) * tiles.note_floats
         return tiles
+
+
+def _product_for_each_piece(op: Matmul) -> Iterator[Matmul]:
+    def own_bias(bias: Vector, out: View) -> Vector:
+        start = out.start - op.out.start
+        return Vector(
+            lambda: bias.read().view(-1, op.weight.rows)[:, start : start + out.width].flatten()
+        )
+
+    pieces = op.weight.pieces
+    for piece, out in zip(pieces, op.out.split(*(each.rows for each in pieces)), strict=True):
+        yield replace(op, out=out, weight=piece, bias=own_bias(op.bias, out) if op.bias else None)

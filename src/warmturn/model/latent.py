@@ -96,8 +96,7 @@ class LatentAttention:
         """The transpose of `keys`. If they are quantised by rows, it holds them decoded."""
 
         def read() -> Iterator[Tensor]:
-            parts = [part if isinstance(part, Tensor) else part.decode() for part in keys.read()]
-            stored = torch.cat(parts)[:, : self.rank]
+            stored = torch.cat(list(keys.floats()))
             yield torch.block_diag(stored.T, torch.eye(self.shared_dim, dtype=stored.dtype))
 
         return Matrix(self.kv.head_dim, self.key_dim + self.shared_dim, read)

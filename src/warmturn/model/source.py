@@ -1,50 +1,106 @@
 """A model's files, from a folder or the Hugging Face hub."""
 
+import re
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from warmturn.errors import SetupError
+from warmturn.model import formats
+from warmturn.model.config import MODELOPT_FILE, ModelConfig
+from warmturn.model.gguf.source import GgufSource
+from warmturn.model.hub import Repository
 from warmturn.model.settings import read_json
+from warmturn.model.stored import Tensors, list_tensors
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".npz")
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".onnx", ".npz")
+_REPOSITORY_AND_QUANT = re.compile(r"([\w.-]+/[\w.-]+):([\w./-]+)")
 _METADATA = [
     *("config.json", "generation_config.json", "adapter_config.json", _INDEX),
+    MODELOPT_FILE,
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "tiktoken.model"),
     "additional_chat_templates/*.jinja",
 ]
 
 
-class Source:
-    """A model's folder or Hugging Face repository. It fetches the small files at once, and the
-    weights only when asked."""
-
-    def __init__(self, model: str):
-        self.name = model
-        self._is_local = Path(model).expanduser().is_dir()
-        if Path(model).expanduser().is_file():
-            raise SetupError(f"{model} is a file; give the folder that has the model's config.json")
+def open_source(model: str, revision: str | None = None) -> "AnySource":
+    """`model` is a folder, a GGUF file, a repository on the hub, or `REPO:QUANT`."""
+    path = Path(model).expanduser()
+    if revision is not None and path.exists():
+        raise SetupError(f"--revision is for a model on the hub, but {model} is on this machine")
+    if path.suffix.lower() == ".gguf" and ":" not in path.name and not path.is_dir():
+        return GgufSource.of_file(path)
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(4) == b"GGUF":  # Some programs keep them under their hashes.
+                return GgufSource.of_file(path)
+        raise SetupError(f"{model} is a file; give the folder that has the model's config.json")
+    if not path.exists() and (found := _REPOSITORY_AND_QUANT.fullmatch(model)):
         with disable_progress_bars():
-            self.folder = Path(model).expanduser() if self._is_local else self._download(_METADATA)
+            return GgufSource.on_hub(Repository(found[1], revision), found[2])
+    return Source(model, revision)
+
+
+class Source:
+    """A folder or Hugging Face repository with safetensors. It fetches the small files at once, and
+    the weights only when asked."""
+
+    def __init__(self, model: str, revision: str | None = None):
+        self.name = model
+        self.folder = Path(model).expanduser()
+        self._repository = None if self.folder.is_dir() else Repository(model, revision)
+        if self._repository:
+            with disable_progress_bars():
+                self.folder = self._repository.download(_METADATA, are_patterns=True)
+        if not (self.folder / "config.json").exists():
+            self._refuse_gguf()
 
     def weight_files(self) -> list[Path]:
         names = self._weight_names()
-        if not self._is_local:
-            self._download(names, revision=self.folder.name)  # the commit of the small files
+        if self._repository and not all((self.folder / name).is_file() for name in names):
+            self._check_present(names)
+            self._repository.download(names)
         if missing := [name for name in names if not (self.folder / name).is_file()]:
-            others = sorted(f.name for f in self.folder.iterdir() if f.suffix in _OTHER_FORMATS)
+            self._check_present(missing)
+            raise SetupError(f"{self.name}'s {missing[0]} could not be fetched")
+        return [self.folder / name for name in names]
+
+    def _listing(self) -> list[str]:
+        if self._repository:
+            with disable_progress_bars():
+                return sorted(self._repository.file_sizes())
+        return sorted(each.name for each in self.folder.iterdir() if each.is_file())
+
+    def _check_present(self, names: list[str]) -> None:
+        listing = self._listing()
+        if missing := [name for name in names if name not in listing]:
+            self._refuse_gguf()
+            others = [name for name in listing if name.endswith(_OTHER_FORMATS)]
             hint = f", and not {others[0]}" if others else ""
             raise SetupError(f"{self.name} has no {missing[0]}; weights must be safetensors{hint}")
-        return [self.folder / name for name in names]
+
+    def _refuse_gguf(self) -> None:
+        """Says how to choose among GGUF files, if those are all the weights that there are."""
+        listing = self._listing()
+        found = [name for name in listing if name.endswith(".gguf") and "mmproj" not in name]
+        if found and not any(name.endswith(".safetensors") for name in listing):
+            example = f"{self.name}:{found[0]}" if self._repository else self.folder / found[0]
+            raise SetupError(f"{self.name} has GGUF files, so name one of them, as in {example}")
+
+    def tensors(self, files: list[Path], config: ModelConfig) -> Tensors:
+        return formats.unpack(list_tensors(files), config.quantization_config)
 
     def _weight_names(self) -> list[str]:
         present = sorted(file.name for file in self.folder.glob("[!.]*.safetensors"))
         if not (self.folder / _INDEX).exists():
-            return present if self._is_local and present and _SINGLE not in present else [_SINGLE]
+            return (
+                present
+                if not self._repository and present and _SINGLE not in present
+                else [_SINGLE]
+            )
         shards = read_json(self.folder / _INDEX).get("weight_map")
         if not (shards and isinstance(shards, dict)):
             raise SetupError(f"{self.folder / _INDEX} has no weight_map")
@@ -58,11 +114,5 @@ class Source:
             )
         return [_SINGLE]
 
-    def _download(self, names: list[str], revision: str | None = None) -> Path:
-        try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=names))
-        except Exception as error:  # the hub's errors and its HTTP client's share no base
-            reason = " ".join(str(error).split())
-            raise SetupError(
-                f"{self.name!r} is not a folder, and cannot be fetched from Hugging Face: {reason}"
-            ) from error
+
+AnySource = Source | GgufSource

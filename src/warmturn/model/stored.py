@@ -1,10 +1,11 @@
-"""Safetensors files, read a few rows at a time."""
+"""The tensors of a checkpoint, which are read a few rows at a time."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from warmturn.errors import SetupError
-from warmturn.kernels.coding import GROUP, Codes, from_mxfp4
+from warmturn.kernels.coding import Codes, Coding
 
 _RENAMED = {
     r"\b_orig_mod\.": "",  # which torch.compile adds, as DistributedDataParallel does `module`
@@ -34,24 +35,38 @@ _RENAMED = {
     r"\.w2\.": ".down_proj.",
     r"\.w3\.": ".up_proj.",
 }
+FLOAT_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _READ_ELEMENTS = 1 << 23
 _LFS_POINTER = b"version https://git-lfs"
 
 
+Index = tuple[int | slice, ...]
+Tensors = dict[str, "Stored"]
+
+
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a safetensors file, which is read only when asked for."""
+    """A tensor of a checkpoint, which is read only when asked for.
+
+    A quantised matrix has a `coding`, and its `shape` is that of the weights that it stands for.
+    `fetch` takes an index of the leading dimensions, and gives `Codes` for such a matrix's rows.
+    """
 
     path: Path
-    key: str
+    key: str  # Its name in the file.
     shape: tuple[int, ...]
     dtype: str
+    fetch: Callable[[Index], Tensor | Codes]
+    coding: Coding | None = None
+    is_reordered: bool = False  # Its `Codes` have an `order`.
+    transposed: "Callable[[], Stored] | None" = None  # If its format can be read by columns too.
 
     def read(self, *index: int | slice) -> Tensor:
-        # Opened anew each time: a file that stays mapped keeps all that was read in memory.
-        with safe_open(self.path, "pt") as file:
-            tensor: Tensor = file.get_slice(self.key)[index or slice(None)]
-            return tensor
+        """Reads all of it or a part, and decodes it if it is quantised."""
+        if self.coding and len(self.shape) > 2 and not index:
+            return torch.stack([self.read(each, slice(None)) for each in range(self.shape[0])])
+        found = self.fetch(index or (slice(None),) * bool(self.shape))
+        return found.decode()[:, : self.shape[-1]] if isinstance(found, Codes) else found
 
     def pieces(self) -> Iterator[Tensor]:
         return map(self.read, _slices(range(self.shape[0]), math.prod(self.shape[1:])))
@@ -62,9 +77,16 @@ class Stored:
         return all(map(torch.equal, self.pieces(), other.pieces()))
 
 
-def list_tensors(files: Sequence[Path]) -> dict[str, Stored]:
+def _fetch(path: Path, key: str, index: Index) -> Tensor:
+    # It is opened anew each time, since a file that stays mapped keeps all that was read in memory.
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_slice(key)[index] if index else file.get_tensor(key)
+        return tensor
+
+
+def list_tensors(files: Sequence[Path]) -> Tensors:
     """By their names without the prefixes, and with one name for what families call variously."""
-    found: dict[str, Stored] = {}
+    found: Tensors = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:
@@ -72,7 +94,8 @@ def list_tensors(files: Sequence[Path]) -> dict[str, Stored]:
                     name, tensor = key, file.get_slice(key)
                     for old, new in _RENAMED.items():
                         name = re.sub(old, new, name)
-                    stored = Stored(path, key, tuple(tensor.get_shape()), tensor.get_dtype())
+                    shape, fetch = tuple(tensor.get_shape()), partial(_fetch, path, key)
+                    stored = Stored(path, key, shape, tensor.get_dtype(), fetch)
                     if (first := found.setdefault(name, stored)) is not stored:
                         _check_repeat(first, stored)
         except (OSError, SafetensorError) as error:
@@ -94,7 +117,7 @@ def _diagnosis(path: Path) -> str | None:
     return None
 
 
-Form = Literal["plain", "transposed", "mxfp4"]
+Form = Literal["plain", "transposed"]
 
 
 @dataclass(frozen=True)
@@ -115,22 +138,17 @@ class Rows:
         return range(self.shape[0])[self.start :: self.step][: self.count]
 
     @property
-    def tensors(self) -> dict[str, tuple[int, ...]]:
+    def stored_shape(self) -> tuple[int, ...]:
         stack = (self.stacked,) if self.stacked else ()
-        if self.form == "mxfp4":
-            groups = (*stack, self.shape[0], self.shape[1] // GROUP)
-            return {f"{self.name}_blocks": (*groups, GROUP // 2), f"{self.name}_scales": groups}
-        return {self.name: stack + (self.shape[::-1] if self.form == "transposed" else self.shape)}
+        return stack + (self.shape[::-1] if self.form == "transposed" else self.shape)
 
-    def read(self, stored: dict[str, Stored]) -> Iterator[Tensor | Codes]:
-        tensors, stack = [stored[n] for n in self.tensors], (self.expert,) if self.stacked else ()
+    def read(self, stored: Stored) -> Iterator[Tensor | Codes]:
+        stack = (self.expert,) if self.stacked else ()
         for rows in _slices(self.span, self.shape[1]):
             if self.form == "transposed":
-                yield tensors[0].read(*stack, slice(None), rows).T
-            elif self.form == "mxfp4":
-                yield from_mxfp4(*(each.read(*stack, rows) for each in tensors))
+                yield stored.read(*stack, slice(None), rows).T
             else:
-                yield tensors[0].read(*stack, rows)
+                yield stored.fetch((*stack, rows))
 
 
 def _slices(rows: range, row_elements: int) -> Iterator[slice]:

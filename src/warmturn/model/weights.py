@@ -2,23 +2,24 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from enum import Enum, auto
-from pathlib import Path
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from warmturn.errors import SetupError
-from warmturn.kernels.coding import INT8, MXFP4, Codes, Coding, encode
+from warmturn.kernels.coding import INT8, Codes, Coding, encode
 from warmturn.kernels.ops import Matrix, Vector
-from warmturn.model.stored import Rows, list_tensors
+from warmturn.model.stored import FLOAT_DTYPES, Rows, Tensors
 
 _NOT_TEXT = re.compile(
     r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|mtp"
     r"|mm_projector|vision_model|vit_large_projector)\.|.*rotary_emb\.inv_freq$"
 )
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Precision(Enum):
@@ -30,51 +31,55 @@ class Precision(Enum):
 
 
 class Weights:
-    """A checkpoint's tensors, each of which is read when it is used. With no files it only notes
-    what is asked for, which sizes a model before its download."""
+    """A checkpoint's tensors, each of which is read when it is used. `coding` is that of
+    `--quantization`, and leaves alone whatever is quantised already.
 
-    def __init__(self, files: Sequence[Path] = (), coding: Coding | None = None):
-        self._stored = list_tensors(files)
+    With no tensors it only notes what is asked for, which sizes a model before its download. Its
+    matrices are then taken to be stored as `assumed`, or else in bfloat16.
+    """
+
+    def __init__(
+        self,
+        tensors: Tensors | None = None,
+        coding: Coding | None = None,
+        assumed: Coding | None = None,
+    ):
+        self._assumed = None if tensors else assumed
+        self._stored = dict(tensors or {})
         self._coding = coding
         self._expected: dict[str, tuple[int, ...]] = {}
-        self._packed: set[str] = set()  # those of them that hold MXFP4
         self._matrices: dict[tuple[Rows, ...], Matrix] = {}
-        self.parameters = self.size_bytes = 0
+        self.parameters = 0
+        self.bytes_by_form = Counter[str]()
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    @property
+    def size_bytes(self) -> int:
+        return self.bytes_by_form.total()
+
     def matrix(
         self, *parts: Rows, experts: int = 1, precision: Precision = Precision.ANY
     ) -> Matrix:
-        """The parts, one below another."""
+        """The parts, one below another. Each expert has the same number of them."""
         if parts in self._matrices:
             return self._matrices[parts]
-        names = {name: shape for part in parts for name, shape in part.tensors.items()}
-        self._expected |= names
-        codings = {Precision.ANY: self._coding, Precision.BYTES: self._coding and INT8}
-        coding, dtypes = codings.get(precision), {self.dtype_of(n) or torch.bfloat16 for n in names}
-        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        if parts[0].form == "mxfp4":
-            coding = MXFP4
-            self._packed.update(names)
-
-        def read() -> Iterator[Tensor | Codes]:
-            for part in parts:
-                for rows in part.read(self._stored):
-                    if isinstance(rows, Codes):
-                        yield rows
-                    else:
-                        yield encode(rows, coding) if coding else rows.to(dtype)
-
-        rows, columns = sum(len(part.span) for part in parts), parts[0].shape[1]
-        self._count(rows * columns, coding.bits / 8 if coding else dtype.itemsize)
-        self._matrices[parts] = Matrix(rows // experts, columns, read, experts)
-        return self._matrices[parts]
+        parts = tuple(map(self._as_stored, given := parts))
+        self._expected |= {part.name: part.stored_shape for part in parts}
+        each = len(parts) // experts
+        runs = groupby(range(each), key=lambda index: self._form(parts[index::each]))
+        pieces = []
+        for _, indexes in runs:
+            run = list(indexes)
+            own = [parts[expert * each + index] for expert in range(experts) for index in run]
+            pieces.append(self._matrix_of_one_form(own, experts, precision))
+        self._matrices[given] = pieces[0] if len(pieces) == 1 else _stacked(pieces)
+        return self._matrices[given]
 
     def vector(self, name: str, *shape: int) -> Vector:
         if name not in self._expected:
-            self._count(math.prod(shape), 4)
+            self._count(math.prod(shape), torch.float32)
         self._expected[name] = shape
         return Vector(lambda: self._stored[name].read().to(torch.float32, copy=True))
 
@@ -96,7 +101,7 @@ class Weights:
         return is_copy
 
     def check(self) -> None:
-        """Refuses a weight that is missing, misshapen, quantised or left over."""
+        """Refuses a weight that is missing, misshapen, of an unknown type or left over."""
         extra = [
             stored.key
             for name, stored in self._stored.items()
@@ -107,7 +112,7 @@ class Weights:
             stored = self._stored.get(name)
             if stored is None:
                 raise SetupError(f"the weights lack {name}{unexplained and ', and '}{unexplained}")
-            if stored.dtype not in (["U8"] if name in self._packed else _DTYPES):
+            if not (stored.coding or stored.dtype in FLOAT_DTYPES):
                 raise SetupError(f"{stored.key} is {stored.dtype}, which is not served")
             if stored.shape != shape:
                 raise SetupError(f"{stored.key} is {stored.shape}, but the config implies {shape}")
@@ -118,8 +123,61 @@ class Weights:
         return self._stored[name].shape if name in self._stored else None
 
     def dtype_of(self, name: str) -> torch.dtype | None:
-        return _DTYPES.get(self._stored[name].dtype) if name in self._stored else None
+        return FLOAT_DTYPES.get(self._stored[name].dtype) if name in self._stored else None
 
-    def _count(self, parameters: int, bytes_each: float) -> None:
+    def _as_stored(self, part: Rows) -> Rows:
+        """A quantised matrix is read by outputs, even where a plain one is stored transposed."""
+        stored = self._stored.get(part.name)
+        if not (stored and stored.coding and part.form == "transposed"):
+            return part
+        if stored.transposed:
+            self._stored[part.name] = stored.transposed()
+        return replace(part, form="plain")
+
+    def _form(self, by_expert: tuple[Rows, ...]) -> tuple[Coding | None, str | None]:
+        """What neighbouring parts must have in common to be multiplied as one matrix."""
+        stored = [self._stored[part.name] for part in by_expert if part.name in self._stored]
+        for other in stored:
+            if (other.coding, other.is_reordered) != (stored[0].coding, stored[0].is_reordered):
+                raise SetupError(
+                    f"{stored[0].key} and {other.key} are stored in different formats, "
+                    "but a layer's experts must all be in one"
+                )
+        if not stored:
+            return None, None
+        return stored[0].coding, stored[0].key if stored[0].is_reordered else None
+
+    def _matrix_of_one_form(self, parts: list[Rows], experts: int, precision: Precision) -> Matrix:
+        dtypes = {self.dtype_of(part.name) or torch.bfloat16 for part in parts}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        asked = {Precision.ANY: self._coding, Precision.BYTES: self._coding and INT8}.get(precision)
+        coding = self._form((parts[0],))[0] or self._assumed or asked
+
+        def read() -> Iterator[Tensor | Codes]:
+            for part in parts:
+                for rows in part.read(self._stored[part.name]):
+                    if isinstance(rows, Codes):
+                        yield rows
+                    else:
+                        yield encode(rows, coding) if coding else rows.to(dtype)
+
+        rows = sum(len(part.span) for part in parts)
+        columns = parts[0].shape[1]
+        self._count(rows * columns, coding or dtype)
+        return Matrix(rows // experts, columns, read, experts)
+
+    def _count(self, parameters: int, form: Coding | torch.dtype) -> None:
         self.parameters += parameters
-        self.size_bytes += int(parameters * bytes_each)
+        if isinstance(form, Coding):
+            self.bytes_by_form[form.name] += int(parameters * form.bits_per_weight / 8)
+        else:
+            self.bytes_by_form[str(form).removeprefix("torch.")] += parameters * form.itemsize
+
+
+def _stacked(pieces: list[Matrix]) -> Matrix:
+    def read() -> Iterator[Tensor]:
+        assert pieces[0].experts == 1
+        return (rows.float() for piece in pieces for rows in piece.floats())
+
+    rows = sum(piece.rows for piece in pieces)
+    return Matrix(rows, pieces[0].columns, read, pieces[0].experts, tuple(pieces))

@@ -11,7 +11,7 @@ typedef int16_t svec __attribute__((vector_size(4 * LANES)));
 #define BIAS 0
 #endif
 
-// sum + the dot product of each lane's four weights and four inputs. None of them is -128.
+// sum + the dot product of each lane's four weights and four inputs. No input is -128.
 INLINE ivec add_dots(ivec sum, ivec weights, ivec x) {
 #if BIAS
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));  // or compilers copy the sums
@@ -36,9 +36,20 @@ INLINE ivec add_dots(ivec sum, ivec weights, ivec x) {
 #endif
 }
 
-// Each byte's low four bits choose among 16 bytes, which `table` holds over and over.
+// The same for weights from 0 to 63, which have no BIAS.
+INLINE ivec add_small_dots(ivec sum, ivec weights, ivec x) {
+#if defined(__AVX2__) && LANES == 8
+  __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+  sum += (ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  __asm__("" : "+x"(sum));
+  return sum;
+#else
+  return add_dots(sum, weights, x);
+#endif
+}
+
+// Each byte, from 0 to 15, chooses among 16 bytes, which `table` holds over and over.
 INLINE ivec look_up(ivec table, ivec codes) {
-  codes &= 0x0f0f0f0f;
 #if defined(__AVX512BW__) && LANES == 16
   return (ivec)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 #elif defined(__AVX2__) && LANES == 8
@@ -51,5 +62,48 @@ INLINE ivec look_up(ivec table, ivec codes) {
   store(bytes, (vec)codes);
   for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = levels[bytes[i]];
   return (ivec)load(bytes);
+#endif
+}
+
+INLINE vec to_floats(ivec x) { return __builtin_convertvector(x, vec); }
+
+// These three widen LANES numbers.
+INLINE ivec load_int8(const void *p) {
+#if defined(__AVX512F__) && LANES == 16
+  return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(p));
+#elif defined(__AVX2__) && LANES == 8
+  return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p));
+#else
+  int8_t bytes __attribute__((vector_size(LANES)));
+  memcpy(&bytes, p, sizeof bytes);
+  return __builtin_convertvector(bytes, ivec);
+#endif
+}
+
+INLINE vec load_bfloat16(const void *p) {
+#if defined(__AVX512F__) && LANES == 16
+  return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16);
+#elif defined(__AVX2__) && LANES == 8
+  return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)) << 16);
+#else
+  uint16_t halves __attribute__((vector_size(2 * LANES)));
+  memcpy(&halves, p, sizeof halves);
+  return (vec)(__builtin_convertvector(halves, uvec) << 16);
+#endif
+}
+
+// FP8 with four bits of exponent, which must not be NaN. Moved up by seven bits, it is the float16
+// of 1/256 of its value.
+INLINE vec load_e4m3(const void *p) {
+#if defined(__AVX512F__) && LANES == 16
+  __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7);
+  return _mm512_cvtph_ps(halves & _mm256_set1_epi16(~0x4000)) * 256.0f;
+#elif defined(__F16C__) && LANES == 8
+  __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(p)), 7);
+  return _mm256_cvtph_ps(halves & _mm_set1_epi16(~0x4000)) * 256.0f;
+#else
+  ivec bytes = load_int8(p), size = bytes & 127;
+  vec value = choose(size < 8, to_floats(size) * 0x1p-9f, (vec)((size + (120 << 3)) << 20));
+  return (vec)((ivec)value | (bytes & INT32_MIN));
 #endif
 }

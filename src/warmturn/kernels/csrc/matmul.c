@@ -9,7 +9,6 @@ INLINE i64 index_of(const matrix *m, i64 row, i64 column) {
 }
 
 INLINE float element(const matrix *m, i64 row, i64 column) {
-  if (is_coded(m)) return coded_element(m, row, column);
   const uint16_t *halves = (const uint16_t *)m->data;
   if (m->format == PAIRS)
     return from_bfloat16(halves[2 * index_of(m, row, column / 2) + column % 2]);
@@ -44,7 +43,9 @@ static void embed_row(const void *context, const step *s, i64 row) {
   const embed_op *op = context;
   const matrix *m = &op->table;
   float *out = row_of(&op->out, row);
-  for (i64 i = 0; i < op->out.width; i++) out[i] = op->scale * element(m, s->tokens[row], i);
+  if (is_coded(m)) decode_row(m, s->tokens[row], out);
+  for (i64 i = 0; i < op->out.width; i++)
+    out[i] = op->scale * (is_coded(m) ? out[i] : element(m, s->tokens[row], i));
 }
 
 OP(embed) { for_rows(embed_row, op, s, s->rows, PANEL * op->out.width); }
@@ -107,10 +108,6 @@ static void matmul_task(const void *context, i64 task, int member) {
   }
 }
 
-INLINE i64 expert_of(const matmul_op *op, i64 row) {
-  return op->experts.data ? (i64)*row_of(&op->experts, row) : 0;
-}
-
 OP(matmul) {
   const matrix *m = &op->weight;
   i64 rows = rows_of(&op->x, s), count = 0;
@@ -118,7 +115,7 @@ OP(matmul) {
   if (is_coded(m)) encode_input(op, s);
   if (m->format == PAIRS) round_input(op, s);
   matmul_job job = {op, s, (band *)s->scratch, is_coded(m) ? CODED_ROWS : TILE_ROWS};
-  i64 row_bytes = m->columns * (is_coded(m) ? m->terms + 1 : 4);
+  i64 row_bytes = m->columns * (is_coded(m) && m->format != FLOAT8 ? m->terms + 1 : 4);
   i64 blocks = ceil_div(rows, max(8 * job.tile_rows, BLOCK_BYTES / row_bytes));
   i64 most = ceil_div(rows, blocks * job.tile_rows) * job.tile_rows;
   for (i64 row = 0; row < rows; count++) {

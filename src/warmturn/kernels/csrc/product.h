@@ -1,9 +1,7 @@
 // What the products in `matmul.c`, `pairs.c` and `coded.c` share.
 #pragma once
-#include "step.h"
-#include "tile.h"
+#include "coded.h"
 
-#define GROUP 32  // columns that share a scale, as in coding.py
 #if defined(__AVX512F__) || defined(__aarch64__)
 #define CODED_ROWS 6
 #else
@@ -33,14 +31,8 @@ typedef struct {
 typedef void (*product_function)(const product_tile *);
 typedef const product_function product_functions[FORMATS][MOST_ROWS];
 
-INLINE int is_coded(const matrix *m) { return m->format >= BYTES; }
-
-// Of a panel: a vector of scales, and then the codes.
-INLINE i64 group_bytes(int format) { return sizeof(vec) * (format == BYTES ? 17 : 9); }
-
-INLINE i64 panel_bytes(const matrix *m) {
-  if (is_coded(m)) return ceil_div(m->columns, GROUP) * group_bytes(m->format);
-  return m->columns * PANEL * size_of(m->format);
+INLINE i64 expert_of(const matmul_op *op, i64 row) {
+  return op->experts.data ? (i64)*row_of(&op->experts, row) : 0;
 }
 
 // `n` floats at most of one row's sums, from the tile's column `i` on.
@@ -77,6 +69,6 @@ INLINE void multiply_rows(const int rows, const int format, const product_tile *
 void round_input(const matmul_op *, const step *);
 extern product_functions multiply_pairs_for;
 
-float coded_element(const matrix *, i64 row, i64 column);
+void decode_row(const matrix *, i64 row, float *out);
 void encode_input(const matmul_op *, const step *);
 extern product_functions multiply_coded_for;

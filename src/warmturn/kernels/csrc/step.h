@@ -17,13 +17,17 @@ typedef struct {
   i64 copies;      // that many
 } view;
 
-// Weights as [expert][panel][column][row within the panel], where a row is one output. `coded.c`
-// says how the quantised formats differ.
+// Weights as [expert][panel][column][row within the panel], where a row is one output. `coded.h`
+// says how the quantised formats differ, and the fields after `format` are theirs.
 typedef struct {
   char *data;
   i64 rows, columns, format;
   const int8_t *levels;  // that the codes of NIBBLES stand for
-  i64 terms;             // bytes into which a quantised product cuts each activation
+  i64 zero;              // the code that stands for 0, in a format without levels
+  i64 block;             // columns that share a scale
+  i64 scale_format, scaling;
+  i64 terms;             // bytes into which a product cuts each activation
+  const int32_t *order;  // for each expert and column, the input that it multiplies; or NULL
 } matrix;
 
 // Consecutive tokens of one sequence, and the pool blocks that hold its state.

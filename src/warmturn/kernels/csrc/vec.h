@@ -140,7 +140,8 @@ INLINE uint16_t to_bfloat16(float x) {
 
 // How weights or KV are stored, as in `native.py`. KV is float32 or bfloat16.
 // PAIRS is bfloat16 with two columns in the place of each float32.
-enum { FLOAT32, BFLOAT16, FLOAT16, PAIRS, BYTES, NIBBLES, FORMATS };
+enum { FLOAT32, BFLOAT16, FLOAT16, PAIRS, BYTES, FLOAT8, NIBBLES, NIBBLES_BY_16,
+       TWO_BITS, THREE_BITS, FOUR_BITS, FIVE_BITS, SIX_BITS, FORMATS };
 
 INLINE i64 size_of(int format) { return format == FLOAT32 || format == PAIRS ? 4 : 2; }
 

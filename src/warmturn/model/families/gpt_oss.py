@@ -34,7 +34,7 @@ def gpt_oss(config: PreTrainedConfig) -> Decoder:
         fields.size(config, "intermediate_size"),
         ExpertRouter(fields.size(config, "num_experts_per_tok"), "mlp.router", logit_bias=True),
         gate=partial(Gate, activation=Activation.CLAMPED, slope=float(slope), limit=float(limit)),
-        form="mxfp4" if getattr(config, "quantization_config", None) else "transposed",
+        form="transposed",
     )
     mixers = fields.by_layer(config, full_attention=full, sliding_attention=sliding)
     norm = RMSNorm(config.rms_norm_eps)

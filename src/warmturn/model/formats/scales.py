@@ -1,0 +1,71 @@
+"""What the formats share: finding a layer's tensors, and spreading its scales over blocks."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from warmturn.errors import SetupError
+from warmturn.kernels.coding import GROUP, LARGEST_BLOCK
+from warmturn.model.settings import Settings
+from warmturn.model.stored import Stored, Tensors
+
+# These formats promise activations of 16 bits or, at the least, do not depend on rounding them.
+ACTIVATION_TERMS = 2
+
+
+def require(scheme: Settings, field: str, *allowed: object) -> None:
+    """Refuses the field unless it is absent, null or one of the allowed values."""
+    value = scheme.get(field)
+    if value is not None and (value.lower() if isinstance(value, str) else value) not in allowed:
+        raise SetupError(f"the quantization_config's {field}={value!r} is not supported")
+
+
+def take(layer: Tensors, name: str, beside: Stored, dtypes: Iterable[str]) -> Stored:
+    """Removes a tensor that `beside` cannot be read without."""
+    if not (found := layer.pop(name, None)):
+        raise SetupError(f"the weights lack the {name} of {beside.key}")
+    if found.dtype not in dtypes:
+        raise SetupError(f"{found.key} is {found.dtype}, which is not served")
+    return found
+
+
+def check_shape(stored: Stored, *shapes: tuple[int, ...]) -> None:
+    if stored.shape not in shapes:
+        raise SetupError(f"{stored.key} is {stored.shape}, but its matrix implies {shapes[0]}")
+
+
+def block_for(stored: Stored, columns: int, columns_per_scale: int) -> int:
+    """The most columns that can share a scale in the kernels, with no padding beyond a group."""
+    block = math.gcd(LARGEST_BLOCK, columns + -columns % GROUP)
+    if columns_per_scale < columns:
+        block = math.gcd(block, columns_per_scale)
+    if block < GROUP:
+        raise SetupError(
+            f"{stored.key} has a scale for every {columns_per_scale} columns, "
+            f"but only multiples of {GROUP} are served"
+        )
+    return block
+
+
+def by_block(values: Tensor, columns: int, columns_per_scale: int, block: int) -> Tensor:
+    """Turns [row, stored scale] into [row, block]."""
+    return values[:, torch.arange(0, columns, block) // columns_per_scale]
+
+
+def padded(codes: Tensor, block: int) -> Tensor:
+    return F.pad(codes.view(torch.int8), (0, -codes.shape[1] % block))
+
+
+def unpack_bits(packed: Tensor, bits: int) -> Tensor:
+    """Splits the last dimension into unsigned fields of 4 or 8 bits, the lowest first."""
+    as_bytes = packed.flatten().contiguous().view(torch.uint8).view(*packed.shape[:-1], -1)
+    return as_bytes if bits == 8 else torch.stack([as_bytes & 15, as_bytes >> 4], -1).flatten(-2)
+
+
+def from_e8m0(exponents: Tensor) -> Tensor:
+    """A power of two, biased by 127, as bfloat16. 255 stands for NaN, and is not finite here."""
+    bits = exponents.view(torch.uint8).to(torch.int16) << 7
+    return torch.where(bits == 0, 0x40, bits).view(torch.bfloat16)

@@ -1,0 +1,125 @@
+"""A model's repository on the Hugging Face hub."""
+
+import glob
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from huggingface_hub import (
+    HfApi,
+    get_session,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from warmturn.errors import SetupError
+
+_RANGE_BYTES = 4 << 20
+_TIMEOUT_S = 30
+
+
+class Repository:
+    """The first call fixes the commit, so that all files come from the same one."""
+
+    def __init__(self, name: str, revision: str | None):
+        self.name = name
+        self._revision = revision
+        self._sizes: dict[str, int] = {}
+
+    def download(self, names: list[str], are_patterns: bool = False) -> Path:
+        """Fetches those of the files that exist, and returns their folder."""
+        patterns = names if are_patterns else list(map(glob.escape, names))
+        with self._faults():
+            folder = snapshot_download(self.name, revision=self._revision, allow_patterns=patterns)
+        self._revision = Path(folder).name
+        return Path(folder)
+
+    def file_sizes(self) -> dict[str, int]:
+        """The size of each file. If the hub cannot be reached, it lists those that are cached."""
+        with self._faults():
+            try:
+                info = HfApi().model_info(
+                    self.name, revision=self._revision, files_metadata=True, timeout=_TIMEOUT_S
+                )
+            except Exception as error:
+                self._sizes = self._cached_sizes(error)
+            else:
+                # This also notes the branch's commit in the cache, for a later start offline.
+                self.download([])
+                self._sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
+        return self._sizes
+
+    def open(self, name: str) -> BinaryIO:
+        """Reads a file that `file_sizes` has listed, fetching only the parts that are read."""
+        cached = try_to_load_from_cache(self.name, name, revision=self._revision)
+        if isinstance(cached, str):
+            return Path(cached).open("rb")
+        url = hf_hub_url(self.name, name, revision=self._revision)
+        return io.BufferedReader(_RemoteFile(url, self._sizes[name]), _RANGE_BYTES)
+
+    def _cached_sizes(self, fault: Exception) -> dict[str, int]:
+        try:
+            found = snapshot_download(
+                self.name, revision=self._revision, local_files_only=True, allow_patterns=[]
+            )
+        except LocalEntryNotFoundError:
+            raise fault from None
+        folder = Path(found)
+        self._revision = folder.name
+        files = (each for each in folder.rglob("*") if each.is_file())
+        return {each.relative_to(folder).as_posix(): each.stat().st_size for each in files}
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except SetupError:
+            raise
+        except Exception as error:  # The hub's errors and its HTTP client's share no base.
+            reason = " ".join(str(error).split())
+            raise SetupError(
+                f"{self.name!r} is not a folder, and cannot be fetched from Hugging Face: {reason}"
+            ) from error
+
+
+class _RemoteFile(io.RawIOBase):
+    """A file on the hub. Each read is one request for a range."""
+
+    def __init__(self, url: str, size_bytes: int):
+        self._url = url
+        self._size_bytes = size_bytes
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size_bytes)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._size_bytes)
+        if end <= self._position:
+            return 0
+        headers = build_hf_headers() | {"Range": f"bytes={self._position}-{end - 1}"}
+        try:
+            with get_session().stream(
+                "GET", self._url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_S
+            ) as response:
+                hf_raise_for_status(response)
+                if response.status_code != 206:
+                    raise OSError("the server does not send parts of files")
+                data = response.read()
+        except Exception as error:
+            raise OSError(" ".join(str(error).split())) from error
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
