@@ -12,7 +12,9 @@ from warmturn.offload.options import DEFAULT_DISK_CACHE
 PAGE = (Path(__file__).parents[2] / "docs/reference/options.md").read_text()
 SECTIONS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", PAGE, re.DOTALL | re.MULTILINE))
 # The command line leaves this unset, so that the server can tell whether it was given.
-LATE_DEFAULTS = {("warmturn serve", "--disk-cache"): DEFAULT_DISK_CACHE}
+LATE_DEFAULTS = {
+    (f"warmturn {command}", "--disk-cache"): DEFAULT_DISK_CACHE for command in ("serve", "check")
+}
 
 
 def commands(name, command):
@@ -38,6 +40,8 @@ def documented(name):
 
 def shared_with_serve(name):
     """The rows of `warmturn serve` that a section refers to instead of repeating them."""
+    if "takes every option of [`warmturn serve`]" in " ".join(SECTIONS[name].split()):
+        return documented("warmturn serve")
     sentence = re.search(r"These options work as in .*?: (.*?)\.", " ".join(SECTIONS[name].split()))
     if not sentence:
         return []

@@ -9,6 +9,7 @@ import typer
 
 from warmturn.cli import cache
 from warmturn.cli.bench import bench
+from warmturn.cli.check import check
 from warmturn.cli.cluster import cluster
 from warmturn.cli.explain import explain
 from warmturn.cli.plan import plan
@@ -17,7 +18,7 @@ from warmturn.cli.serve import serve
 from warmturn.errors import SetupError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (serve, bench, explain, plan, route, cluster):
+for _command in (serve, check, bench, explain, plan, route, cluster):
     app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(_command)
 app.add_typer(cache.app, name="cache")
 

@@ -71,7 +71,7 @@ class CacheManager:
         self._offload = offload
         self._announce = announce
         self._is_caching = enable_prefix_caching
-        self._is_exact = is_exact
+        self.is_exact = is_exact
         self._rings = rings
         self._tracer = tracer
         self._store = AddressedStore(
@@ -361,7 +361,7 @@ class CacheManager:
         if sequence.logits_from < sequence.length - 1:  # No cache holds logits.
             held = plan.match.held
             report = Report({}, {"prompt_logprobs": held, "new": sequence.length - held})
-        return replace(report, exact=self._is_exact or not report.cached_tokens)
+        return replace(report, exact=self.is_exact or not report.cached_tokens)
 
     def _open(self, sequence: Sequence, plan: ResumePlan) -> tuple[Lease | None, RequestState]:
         """Locks what the device has of the plan, and makes page tables that share those pages."""

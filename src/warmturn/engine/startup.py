@@ -39,6 +39,7 @@ class LoadedModel:
     """A model that is ready to serve. Only the engine's thread may use its `parts`."""
 
     options: EngineOptions
+    spec: ModelSpec
     tokenizer: Tokenizer
     template: ChatTemplate
     limits: Limits
@@ -150,7 +151,7 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
     served = (parts, drafter, kernels.numerics_id, feed, transfers)
     weights_digest = partial(fingerprint, source.folder, model.files, "")
     return LoadedModel(
-        options, tokenizer, template, limits, *served, weights_digest, opened.pop_all()
+        options, model, tokenizer, template, limits, *served, weights_digest, opened.pop_all()
     )
 
 
