@@ -14,7 +14,17 @@ import torch
 from tests.support import models, scripted
 from tests.support.rig import Rig
 
-IN_LLAMA_CPP = {"granite": "ibm-granite-granite-4.0", "kimi_k2": "moonshotai-Kimi-K2"}
+IN_LLAMA_CPP = {
+    "granite": "ibm-granite-granite-4.0",
+    "granite3_3": "ibm-granite-granite-3.3-2B-Instruct",
+    "kimi_k2": "moonshotai-Kimi-K2",
+    "minimax_m2": "MiniMax-M2",
+    "ministral3": "mistralai-Ministral-3-14B-Reasoning-2512",
+    "mistral_nemo": "mistralai-Mistral-Nemo-Instruct-2407",
+    "mistral_small3_2": "Mistral-Small-3.2-24B-Instruct-2506",
+    "nemotron_nano2": "NVIDIA-Nemotron-Nano-v2",
+    "step3_5": "StepFun3.5-Flash",
+}
 
 torch.set_num_threads(1)  # the models are tiny, and the kernels under test need the cores
 # Each `httpx.get` makes a client, and each client would spend 50 ms reading the same certificates.

@@ -13,7 +13,7 @@ from warmturn.chat.text import StopStrings
 from warmturn.dialogue import Form, Tool
 from warmturn.request import Output, Sampling
 
-THINK, CHANNEL = formats.THOUGHT_FORMATS
+THINK, CHANNEL = formats.THOUGHT_FORMATS[:2]
 JSON, TAGGED = formats.Syntax(formats.JSON_IN_TAGS, THINK), formats.Syntax(formats.TAGGED, THINK)
 GEMMA, KIMI = formats.Syntax(formats.GEMMA, CHANNEL), formats.Syntax(formats.KIMI, THINK)
 LLAMA = formats.Syntax(formats.BARE_JSON, None)

@@ -79,6 +79,13 @@ def test_sound_model_passes_with_other_options(folder_of, options):
     assert not skipped(report).keys() & {"hit", "fork", "restore", "batch", "transformers"}
 
 
+@pytest.mark.parametrize("name", ["glm4moe", "deepseekv3", "lfm2_2_5", "mistral_medium_3_5"])
+def test_tool_call_passes_through_a_published_template(folder_of, template_of, name):
+    report = check(folder_of("llama"), chat_template=template_of(name))
+    assert not report.faults, report.to_markdown()
+    assert "tool call" not in skipped(report)
+
+
 def test_command_prints_no_secrets_and_leaves_the_users_stores_alone(folder_of, tmp_path):
     done = command(
         folder_of("llama"),

@@ -4,6 +4,8 @@ raises `MalformedError` where it would have to guess what the arguments are."""
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from warmturn.chat.loose_json import LooseJson, string_body
@@ -13,7 +15,7 @@ from warmturn.chat.writer import CallBuilder
 from warmturn.dialogue import Json
 
 if TYPE_CHECKING:
-    from warmturn.chat.formats import CallFormat
+    from warmturn.chat.formats import ArgumentTags, CallFormat
 
 _PARAMETER = "<parameter="
 _END_PARAMETER = "</parameter>"
@@ -52,7 +54,7 @@ def kimi(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing
     yield from scanner.take_run()
     yield from scanner.expect(written.opener)
     call_id = (yield from scanner.take_run("^<")).strip().removeprefix("functions.")
-    yield from scanner.expect(written.after_number)
+    yield from scanner.expect(written.after_id)
     name, _, number = call_id.rpartition(":")
     builder.begin(name if number.isdigit() else call_id)
     yield from scanner.take_run()
@@ -60,6 +62,80 @@ def kimi(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing
         yield from json_arguments(scanner, builder.write)
     yield from scanner.take_run(r"\s}")
     yield from _close(written.closer, scanner, builder)
+
+
+def deepseek(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """Takes the forms of V3 and of V3.1 alike, since V3.1 sometimes writes the earlier one."""
+    yield from scanner.take(written.section[0])
+    yield from scanner.take_run()
+    yield from scanner.expect(written.opener)
+    name = (yield from scanner.take_run("^<")).strip()
+    yield from scanner.expect(*written.separators)
+    if name == "function":
+        name = (yield from scanner.take_run(r"^{<`\n")).strip() or name
+    builder.begin(name)
+    yield from scanner.take_run()
+    yield from scanner.take("```json", "```")
+    yield from scanner.take_run()
+    if not (yield from scanner.peek(written.closer)):
+        yield from json_arguments(scanner, builder.write)
+    yield from scanner.take_run(r"\s}`")
+    yield from _close(written.closer, scanner, builder)
+
+
+def mistral(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """A name, perhaps an id, and the arguments. Nothing closes the call."""
+    before_id, before_arguments = written.separators
+    yield from _open(written.opener, scanner)
+    name = yield from scanner.take_run(r"^\[{\n")
+    if (yield from scanner.take(before_id)):
+        builder.keep_id((yield from scanner.take_run(r"^\[{\n")).strip())
+    yield from scanner.take(before_arguments)
+    yield from scanner.take_run()
+    yield from scanner.expect("{")
+    builder.begin(name.strip())
+    yield from LooseJson(scanner).members(builder.write)
+    builder.end()
+
+
+def json_list(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    yield from _list(written, scanner, builder, lambda: _listed_json_call(scanner, builder))
+
+
+def pythonic(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    yield from _list(written, scanner, builder, lambda: _python_call(scanner, builder))
+
+
+def keyed(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """A name, and then each argument's key and its bare value between tags. Unlike in `tagged`,
+    line breaks beside the tags belong to the value."""
+    tags = written.tags
+    assert tags
+    yield from scanner.take(written.section[0])
+    yield from scanner.take_run()
+    if not (yield from _open(written.opener, scanner)):
+        raise MalformedError
+    name = yield from scanner.take_run(r'^<>{"\n')
+    if after_name := written.before.removeprefix("NAME").strip():
+        yield from scanner.expect(after_name)
+    yield from scanner.take_run()
+    if not ((yield from scanner.peek(tags.before_key, written.closer)) or _has_stopped(scanner)):
+        raise MalformedError
+    schemas = ArgumentSchemas(builder.begin(name.strip()).parameters)
+    separator = ""
+    while (yield from scanner.take(tags.before_key)):
+        key = yield from scanner.take_run(r'^<>"\n')
+        for tag in re.findall(r"\S+?>", tags.before_value):
+            yield from scanner.take_run()
+            yield from scanner.expect(tag)
+        builder.write(f'{separator}"{string_body(key.strip())}": ')
+        separator = ", "
+        value = _TaggedValue(schemas.of(key.strip()), builder, padding="")
+        yield from _keyed_value(written, tags, scanner, value.write)
+        value.end()
+    if not ((yield from scanner.take(*written.ends)) or _has_stopped(scanner)):
+        raise MalformedError
+    builder.end()
 
 
 def tagged(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
@@ -77,7 +153,7 @@ def tagged(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsi
         key = yield from _rest_of_tag(scanner)
         builder.write(f'{", " if given else ""}"{string_body(key)}": ')
         given.add(key)
-        value = _TaggedValue(schemas.of(key), builder)
+        value = _TaggedValue(schemas.of(key), builder, padding="\n")
         yield from scanner.take("\n")
         if builder.form.is_forced:  # the grammar ends a value here, and nowhere else
             yield from scanner.take_until((f"\n{_END_PARAMETER}\n",), value.write)
@@ -163,6 +239,52 @@ def _json_call(scanner: Scanner, builder: CallBuilder, has_markers: bool) -> Par
         builder.begin(name, has_markers)
 
 
+def _list(
+    written: CallFormat, scanner: Scanner, builder: CallBuilder, call: Callable[[], Parsing[None]]
+) -> Parsing[None]:
+    """Parses calls that share one pair of markers. The brackets around them may be missing."""
+    yield from _open(written.opener, scanner)
+    yield from scanner.take_run(r"\s\[")
+    while True:
+        yield from call()
+        builder.end()
+        yield from scanner.take_run()
+        has_comma = yield from scanner.take(",")
+        yield from scanner.take_run()
+        if not has_comma or (yield from scanner.peek("]")):
+            break
+    yield from scanner.take("]")
+    if written.closer:
+        yield from scanner.take_run()
+        yield from scanner.take(written.closer)
+
+
+def _listed_json_call(scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    yield from _json_call(scanner, builder, has_markers=True)
+    yield from scanner.take_run("}")  # Nemotron's prompt shows the braces doubled.
+
+
+def _python_call(scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """Only keyword arguments with literal values are taken. Nothing is evaluated."""
+    parser = LooseJson(scanner, more_ends=")")
+    name = yield from scanner.take_run(r"^\s()\[\]{<")
+    yield from scanner.expect("(")
+    builder.begin(name)
+    separator = ""
+    yield from scanner.take_run()
+    while not (yield from scanner.take(")")):
+        key = yield from scanner.take_run(r"^=,()\"'<\n")
+        yield from scanner.expect("=")
+        yield from scanner.take_run()
+        builder.write(f'{separator}"{string_body(key.strip())}": ')
+        separator = ", "
+        yield from parser.value(builder.write)
+        yield from scanner.take_run()
+        if not (yield from scanner.peek(")")):
+            yield from scanner.expect(",")
+            yield from scanner.take_run()
+
+
 def _open(opener: str, scanner: Scanner) -> Parsing[bool]:
     """Returns whether the opener was there. It may be written twice."""
     is_found = False
@@ -221,24 +343,40 @@ def _free_value(
         write(scanner.since(start))
 
 
+def _keyed_value(
+    written: CallFormat, tags: ArgumentTags, scanner: Scanner, write: Write
+) -> Parsing[None]:
+    """A value may itself hold its closing tag, so that ends it only if the call goes on there."""
+    closer = tags.after_value.strip()
+    while True:
+        yield from scanner.take_until((closer,), write)
+        start = scanner.position
+        yield from scanner.expect(closer)
+        yield from scanner.take_run()
+        if (yield from scanner.peek(tags.before_key, *written.ends)) or scanner.is_exhausted:
+            return
+        write(scanner.since(start))
+
+
 class _TaggedValue:
     """Streams a value that can only be a string. It holds any other until its type is known."""
 
-    def __init__(self, schema: Json, builder: CallBuilder):
+    def __init__(self, schema: Json, builder: CallBuilder, padding: str):
+        """`padding` is no part of the value if it comes just before the closing tag."""
         self._schema = schema
+        self._padding = padding
         self._builder = builder
         self._held = ""
         self._is_streaming = False
 
     def write(self, text: str) -> None:
-        """A last line break is held, as one before the closing tag is no part of the value."""
         self._held += text
         is_forced = self._builder.form.is_forced
         if not self._is_streaming and is_always_text(self._held, self._schema, is_forced):
             self._is_streaming = True
             self._builder.write('"')
         if self._is_streaming:
-            ready = self._held.removesuffix("\n")
+            ready = self._held.removesuffix(self._padding)
             self._held = self._held[len(ready) :]
             self._builder.write(string_body(ready))
 
@@ -246,6 +384,6 @@ class _TaggedValue:
         if self._is_streaming:
             self._builder.write('"')
         else:
-            text = self._held.removesuffix("\n")
+            text = self._held.removesuffix(self._padding)
             value = typed(text, self._schema, self._builder.form.is_forced)
             self._builder.write(json.dumps(value, ensure_ascii=False))

@@ -1,16 +1,18 @@
 """Reshapes messages for a template, such that a longer history begins as a shorter one did."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count, groupby, takewhile
 
 from warmturn.chat.escaping import Escaper
-from warmturn.chat.formats import JSON_IN_TAGS, ThoughtFormat
+from warmturn.chat.formats import JSON_IN_TAGS, KIMI, CallFormat, ThoughtFormat
 from warmturn.chat.harmony import fitting as harmony
 from warmturn.chat.harmony.markup import HARMONY
 from warmturn.chat.plain_schemas import plain_tools
 from warmturn.chat.traits import NUMBERED_ID, Traits
+from warmturn.chat.writer import SHORT_ID
 from warmturn.dialogue import SYSTEM_ROLES, Call, Dialogue, Json, Message
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
@@ -20,9 +22,9 @@ _TOOLS = """You can call these tools:
 </tools>
 
 Write each call like this, and its result will come in the next message:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"an argument's name": "its value"}}}}
-</tool_call>"""
+{}"""
+_EXAMPLE = Call("", "the tool's name", {"an argument's name": "its value"})
+_FILLER = "OK."  # It stands for a reply that a template insists on.
 
 
 def fit(dialogue: Dialogue, traits: Traits, escaper: Escaper) -> tuple[list[Message], list[Json]]:
@@ -45,15 +47,26 @@ def fit(dialogue: Dialogue, traits: Traits, escaper: Escaper) -> tuple[list[Mess
         rest = _without_system(rest)
     if traits.has_reasoning_in_content and traits.syntax.thought:
         rest = [_with_reasoning_as_text(message, traits.syntax.thought) for message in rest]
+    if traits.has_thinking_field:
+        rest = [
+            replace(m, extra={"thinking": m.reasoning, **m.extra}) if m.reasoning else m
+            for m in rest
+        ]
     if traits.syntax is HARMONY:
         tools = list(map(harmony.fit_tool, tools))
     elif tools and not traits.lists_tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        head = [*head, Message("system", _TOOLS.format(listing))]
+        example = traits.syntax.calls.write([_EXAMPLE])
+        head = [*head, Message("system", _TOOLS.format(listing, example))]
         tools = []
     rest = list(_fit_calls(rest, traits))
     if not traits.takes_any_order:
         rest = [_merged(list(run)) for _, run in groupby(rest, _speaker)]
+    if traits.needs_text_replies:
+        rest = list(_with_text_replies(rest))
+    if head and not traits.keeps_system and rest and rest[0].role == "user":
+        first = replace(rest[0], content=_merged([*head, rest[0]]).content)
+        return [first, *rest[1:]], tools
     return [_merged(head), *rest] if head else rest, tools
 
 
@@ -86,14 +99,16 @@ def _lacks_user(messages: list[Message], traits: Traits, has_tools: bool) -> boo
 
 def _fit_calls(messages: Iterable[Message], traits: Traits) -> Iterable[Message]:
     if not traits.shows_calls:
-        messages = map(_with_calls_as_text, messages)
+        messages = (_with_calls_as_text(message, traits.syntax.calls) for message in messages)
     if not traits.shows_results:
         return _with_results_as_text(messages)
     if not traits.shows_stray_results:
         messages = _paired(messages)
     if traits.syntax is HARMONY:
         return harmony.fit_messages(messages)
-    if traits.syntax.calls.after_number:
+    if traits.needs_short_ids:
+        messages = map(_with_short_ids, messages)
+    if traits.syntax.calls is KIMI:
         return _numbered(messages, traits.numbers_calls)
     if traits.shows_calls and not traits.shows_several_calls:
         return _one_call_each(messages)
@@ -128,16 +143,43 @@ def _without_system(messages: list[Message]) -> list[Message]:
 def _with_reasoning_as_text(message: Message, thought: ThoughtFormat) -> Message:
     if not message.reasoning:
         return message
-    content = f"{thought.opener}\n{message.reasoning}\n{thought.closer}\n{message.content}"
+    content = thought.gap.join([thought.opener, message.reasoning, thought.closer, message.content])
     return replace(message, content=content, reasoning="")
 
 
-def _with_calls_as_text(message: Message) -> Message:
-    calls = [
-        JSON_IN_TAGS.head(c.name) + c.arguments_text + JSON_IN_TAGS.tail for c in message.calls
-    ]
-    gap = "\n" if calls and message.content and not message.content.endswith("\n") else ""
-    return replace(message, content=message.content + gap + "\n".join(calls), calls=())
+def _with_calls_as_text(message: Message, written: CallFormat) -> Message:
+    if not message.calls:
+        return message
+    text = message.content
+    gap = "\n" if written is JSON_IN_TAGS and text and not text.endswith("\n") else ""
+    return replace(message, content=text + gap + written.write(message.calls), calls=())
+
+
+def _with_short_ids(message: Message) -> Message:
+    """Each new id depends only on the client's, so it is the same in every turn."""
+
+    def shortened(call_id: str) -> str:
+        ending = call_id[-9:]
+        if SHORT_ID.fullmatch(ending):
+            return ending
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    calls = tuple(replace(call, id=shortened(call.id)) for call in message.calls)
+    call_id = None if message.call_id is None else shortened(message.call_id)
+    return replace(message, calls=calls, call_id=call_id)
+
+
+def _with_text_replies(messages: Iterable[Message]) -> Iterator[Message]:
+    """Adds a reply where the user speaks again before a tool loop has ended with one."""
+    awaits_reply = False
+    for message in messages:
+        if message.role == "user":
+            if awaits_reply:
+                yield Message("assistant", _FILLER, origin=message.origin)
+            awaits_reply = True
+        elif message.role == "assistant" and not message.calls:
+            awaits_reply = False
+        yield message
 
 
 def _result_as_text(result: Message) -> Message:

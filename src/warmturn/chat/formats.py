@@ -1,30 +1,64 @@
 """How model families write tool calls and reasoning."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from warmturn.chat import call_parsers
 from warmturn.chat.scanner import Parsing, Scanner
-from warmturn.chat.writer import CallBuilder
+from warmturn.chat.writer import SHORT_ID, CallBuilder
+from warmturn.dialogue import Call
+
+
+@dataclass(frozen=True)
+class ArgumentTags:
+    """The tags around each argument, in a format whose values are bare text."""
+
+    before_key: str
+    before_value: str
+    after_value: str
 
 
 @dataclass(frozen=True, eq=False)
 class CallFormat:
-    """How a model writes a tool call: a head, the arguments and a tail."""
+    """How a model writes a tool call: a head, the arguments and a tail. The arguments are a JSON
+    object, unless the format has `tags` or `is_pythonic`."""
 
     opener: str
     before: str  # the arguments, with NAME for the tool's name
     after: str
-    closer: str  # if there is none, a call has no markers at all
+    closer: str
     parse: Callable[["CallFormat", Scanner, CallBuilder], Parsing[None]]  # from one of `starts`
     between: str = "\n"
     quote: str = ""  # a marker that stands for quotation marks
-    after_number: str = ""  # if calls are numbered, the number and this follow the head
+    id_pattern: str = ""  # if calls have ids, one that matches this follows the head
+    after_id: str = ""
     section: tuple[str, str] = ("", "")  # markers around all the calls of a reply
+    section_gap: str = ""  # between those and the calls
+    brackets: tuple[str, str] | None = None  # of a list of calls, with one opener and one closer
     inner: tuple[str, str] = ("", "")  # what begins and ends a call that lacks its markers
+    separators: tuple[str, ...] = ()  # markers within a call, which may be special tokens
+    tags: ArgumentTags | None = None
+    is_pythonic: bool = False  # its arguments are written as `key=value, key=value`
+    is_bare: bool = False  # a call has no markers at all, and is the whole reply
+    lead: str = ""  # white space with which the model begins a reply
+    # A template that cannot render calls has this format if its source has all of these.
+    cues: tuple[str, ...] = ()
 
     def head(self, name: str) -> str:
-        return self.opener + self.before.replace("NAME", name)
+        """What comes before the arguments of each call."""
+        return ("" if self.brackets else self.opener) + self.before.replace("NAME", name)
+
+    @property
+    def tail(self) -> str:
+        return self.after + ("" if self.brackets else self.closer)
+
+    @property
+    def around(self) -> tuple[str, str]:
+        """What comes before a reply's first call, and after its last."""
+        if self.brackets:
+            return self.opener + self.brackets[0], self.brackets[1] + self.closer
+        return self.section[0] + self.section_gap, self.section_gap + self.section[1]
 
     @property
     def starts(self) -> tuple[str, ...]:
@@ -36,12 +70,24 @@ class CallFormat:
         return tuple(filter(None, [self.section[1], self.closer, self.inner[1]]))
 
     @property
-    def tail(self) -> str:
-        return self.after + self.closer
-
-    @property
     def markers(self) -> str:
-        return "".join([self.opener, self.closer, self.quote, self.after_number, *self.section])
+        within = [self.quote, self.after_id, *self.separators]
+        return "".join([self.opener, self.closer, *within, *self.section])
+
+    def write(self, calls: Sequence[Call]) -> str:
+        """Writes calls as the model would, for a template that cannot. It writes no tags or ids."""
+        written = [self.head(call.name) + self._arguments(call) + self.tail for call in calls]
+        return self.between.join(written).join(self.around)
+
+    def _arguments(self, call: Call) -> str:
+        if not self.is_pythonic:
+            return call.arguments_text
+        return ", ".join(f"{key}={_in_python(value)}" for key, value in call.arguments.items())
+
+
+def _in_python(value: object) -> str:
+    is_word = value is None or isinstance(value, bool)
+    return str(value) if is_word else json.dumps(value, ensure_ascii=False)
 
 
 JSON_IN_TAGS = CallFormat(  # Qwen2.5, Qwen3, Granite 4, SmolLM3
@@ -51,13 +97,14 @@ JSON_IN_TAGS = CallFormat(  # Qwen2.5, Qwen3, Granite 4, SmolLM3
     "</tool_call>",
     call_parsers.json_in_tags,
 )
-TAGGED = CallFormat(  # Qwen3.5
+TAGGED = CallFormat(  # Qwen3.5, Qwen3-Coder, Nemotron 3, Step
     "<tool_call>",
     "\n<function=NAME>\n",
     "</function>\n",
     "</tool_call>",
     call_parsers.tagged,
     inner=("<function=", "</function>"),
+    tags=ArgumentTags("<parameter=", ">\n", "\n</parameter>\n"),
 )
 GEMMA = CallFormat(  # Gemma 4
     "<|tool_call>", "call:NAME", "", "<tool_call|>", call_parsers.gemma, between="", quote='<|"|>'
@@ -69,13 +116,107 @@ KIMI = CallFormat(
     "<|tool_call_end|>",
     call_parsers.kimi,
     between="",
-    after_number="<|tool_call_argument_begin|>",
+    id_pattern="[0-9]{1,5}",
+    after_id="<|tool_call_argument_begin|>",
     section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
 )
 BARE_JSON = CallFormat(  # Llama 3
-    "{", '"name": "NAME", "parameters": ', "}", "", call_parsers.bare_json
+    "{", '"name": "NAME", "parameters": ', "}", "", call_parsers.bare_json, is_bare=True
 )
-CALL_FORMATS = (JSON_IN_TAGS, TAGGED, GEMMA, KIMI, BARE_JSON)
+GLM_4_5 = CallFormat(
+    "<tool_call>",
+    "NAME\n",
+    "",
+    "</tool_call>",
+    call_parsers.keyed,
+    separators=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    tags=ArgumentTags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+    lead="\n",
+)
+GLM_4_7 = replace(
+    GLM_4_5,
+    before="NAME",
+    between="",
+    tags=ArgumentTags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+    lead="",
+)
+MINIMAX = CallFormat(
+    '<invoke name="',
+    'NAME">\n',
+    "",
+    "</invoke>",
+    call_parsers.keyed,
+    section=("<minimax:tool_call>", "</minimax:tool_call>"),
+    section_gap="\n",
+    tags=ArgumentTags('<parameter name="', '">', "</parameter>\n"),
+)
+
+
+def _deepseek(words: str) -> str:
+    """DeepSeek spells its markers with characters that only look like `|` and `_`."""
+    bar = "\N{FULLWIDTH VERTICAL LINE}"
+    return f"<{bar}" + words.replace(" ", "\N{LOWER ONE EIGHTH BLOCK}") + f"{bar}>"
+
+
+DEEPSEEK_V3_1 = CallFormat(
+    _deepseek("tool call begin"),
+    "NAME" + _deepseek("tool sep"),
+    "",
+    _deepseek("tool call end"),
+    call_parsers.deepseek,
+    between="",
+    section=(_deepseek("tool calls begin"), _deepseek("tool calls end")),
+    separators=(_deepseek("tool sep"),),
+    cues=(_deepseek("tool sep"),),
+)
+DEEPSEEK_V3 = replace(  # and R1
+    DEEPSEEK_V3_1,
+    before="function" + _deepseek("tool sep") + "NAME\n```json\n",
+    after="\n```",
+    between="\n",
+    cues=(_deepseek("tool sep"), "```json"),
+)
+MISTRAL = CallFormat(  # Ministral 3, Devstral, Mistral Medium 3.5
+    "[TOOL_CALLS]",
+    "NAME[ARGS]",
+    "",
+    "",
+    call_parsers.mistral,
+    between="",
+    separators=("[CALL_ID]", "[ARGS]"),
+)
+MISTRAL_WITH_IDS = replace(  # Mistral Small 3.2
+    MISTRAL, before="NAME[CALL_ID]", id_pattern=SHORT_ID.pattern, after_id="[ARGS]"
+)
+MISTRAL_LIST = CallFormat(  # Mistral Nemo
+    "[TOOL_CALLS]",
+    '{"name": "NAME", "arguments": ',
+    "}",
+    "",
+    call_parsers.json_list,
+    between=", ",
+    brackets=("[", "]"),
+)
+MISTRAL_SPACED_LIST = replace(MISTRAL_LIST, brackets=(" [", "]"))  # Mistral 7B v0.3, Mixtral 8x22B
+NEMOTRON_LIST = replace(MISTRAL_LIST, opener="<TOOLCALL>", closer="</TOOLCALL>")  # Nemotron Nano 2
+GRANITE_LIST = replace(MISTRAL_LIST, opener="<|tool_call|>", cues=("<|tool_call|>", "JSON list"))
+PYTHONIC = CallFormat(  # LFM2
+    "<|tool_call_start|>",
+    "NAME(",
+    ")",
+    "<|tool_call_end|>",
+    call_parsers.pythonic,
+    between=", ",
+    brackets=("[", "]"),
+    is_pythonic=True,
+    cues=("List of tools: ", "<|im_start|>"),
+)
+# The first that fits a template is taken.
+CALL_FORMATS = (
+    *(JSON_IN_TAGS, TAGGED, GEMMA, KIMI, BARE_JSON, GLM_4_5, GLM_4_7, MINIMAX),
+    *(DEEPSEEK_V3, DEEPSEEK_V3_1, MISTRAL, MISTRAL_WITH_IDS, MISTRAL_LIST, MISTRAL_SPACED_LIST),
+    *(NEMOTRON_LIST, GRANITE_LIST, PYTHONIC),
+)
 
 
 @dataclass(frozen=True)
@@ -85,11 +226,13 @@ class ThoughtFormat:
     opener: str
     closer: str
     recurs: bool = False  # whether reasoning may begin again within the answer
+    gap: str = "\n"  # that the model writes beside the markers
 
 
 THOUGHT_FORMATS = (
     ThoughtFormat("<think>", "</think>"),
     ThoughtFormat("<|channel>thought", "<channel|>", recurs=True),
+    ThoughtFormat("[THINK]", "[/THINK]", gap=""),
 )
 
 
@@ -106,7 +249,8 @@ class Syntax:
         calls = self.calls
         thought = self.thought
         around = (thought.opener, thought.closer) if thought else ()
-        return (*calls.starts, *calls.ends, calls.quote, calls.after_number, *around)
+        within = (calls.quote, calls.after_id, *calls.separators)
+        return (*calls.starts, *calls.ends, *within, *around)
 
     def markers(self, with_calls: bool) -> str:
         calls = self.calls.markers if with_calls else ""

@@ -5,14 +5,13 @@ import re
 
 from llguidance import regex_to_lark
 
-from warmturn.chat.formats import TAGGED, CallFormat, Syntax
+from warmturn.chat.formats import ArgumentTags, CallFormat, Syntax
 from warmturn.chat.harmony.markup import ANALYSIS, ASSISTANT, END, FINAL, HARMONY, call_headers
 from warmturn.chat.schemas import Shape, choices, is_plain_text, shapes
 from warmturn.dialogue import Form, Json, Tool
 
 # The spacing of templates' `tojson`, so that a call is rendered again as it was written.
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_END_OF_VALUE = "\n</parameter>\n"
 
 
 def grammar(form: Form, syntax: Syntax, thinking: bool | None) -> str:
@@ -27,12 +26,14 @@ def grammar(form: Form, syntax: Syntax, thinking: bool | None) -> str:
     start = f"({' | '.join(answers)})"
     if syntax.thought and thinking is not False:
         rules.append(_up_to("thought", syntax.thought.closer))
-        thought = r"thought /\n{1,2}/?"
+        thought = r"thought /\n{1,3}/?"
         start = (
             f"{thought} {start}"
             if thinking
             else (f"({_literal(syntax.thought.opener)} {thought})? {start}")
         )
+    if syntax.calls.lead and form.must_call and not thinking:
+        start = f"{_literal(syntax.calls.lead)}? {start}"
     return "\n".join([f"start: {start}", *rules])
 
 
@@ -56,25 +57,35 @@ def _harmony(form: Form, is_in_final: bool) -> str:
 
 
 def _calls(form: Form, written: CallFormat) -> list[str]:
-    several = written.closer and not form.one_call
-    before, after = (_literal(marker) if marker else "" for marker in written.section)
-    number = f"/[0-9]{{1,5}}/ {_literal(written.after_number)}" if written.after_number else ""
+    several = not (written.is_bare or form.one_call)
+    before, after = written.around
+    # The gap is a lexeme of its own, as the lexer cannot tell it from the one between calls.
+    gap = written.section_gap
+    ending = f"{_literal(gap)} {_literal(after.removeprefix(gap))}"
+    call_id = f"/{written.id_pattern}/ {_literal(written.after_id)}" if written.id_pattern else ""
     more = f"({_literal(written.between)} call)*" if several else ""
     rules = [
-        f"calls: {before} call {more} {after}",
+        f"calls: {_literal(before)} call {more} {ending}",
         "call: " + " | ".join(f"call_{index}" for index in range(len(form.tools))),
-        _up_to("plain", _END_OF_VALUE),
     ]
+    if written.tags:
+        rules.append(_up_to("plain", written.tags.after_value))
     for index, tool in enumerate(form.tools):
-        if written is TAGGED:
-            arguments = " | ".join(_tagged(each, tool.strict) for each in shapes(tool.parameters))
+        if written.tags:
+            choice = [_tagged(each, written.tags, tool.strict) for each in shapes(tool.parameters)]
+        elif written.is_pythonic:
+            choice = []
+            for number, shape in enumerate(shapes(tool.parameters)):
+                rules += _keywords(f"keywords_{index}_{number}", shape, tool.strict)
+                choice.append(f"keywords_{index}_{number}_from_0")
         else:
-            arguments = _object(tool)
+            choice = [_object(tool)]
         head = written.head(tool.name)
         # A bare call begins as an answer in JSON does, so the lexer must cut both alike.
-        pieces = [head] if written.closer else re.findall(r'"[^"]*"|[:,] |.', head)
+        pieces = re.findall(r'"[^"]*"|[:,] |.', head) if written.is_bare else [head]
         opening = " ".join(map(_literal, pieces))
-        rules.append(f"call_{index}: {opening} {number} ({arguments}) {_literal(written.tail)}")
+        arguments = " | ".join(choice)
+        rules.append(f"call_{index}: {opening} {call_id} ({arguments}) {_literal(written.tail)}")
     return rules
 
 
@@ -87,20 +98,36 @@ def _object(tool: Tool) -> str:
     return _json(schema, tool.strict)
 
 
-def _tagged(shape: Shape, strict: bool) -> str:
-    tags = []
+def _tagged(shape: Shape, tags: ArgumentTags, strict: bool) -> str:
+    arguments = []
     for key in dict.fromkeys([*shape.properties, *shape.required]):
         schema = shape.properties.get(key, {"type": "string"})
         values = choices(schema)
         if is_plain_text(schema):
             value = "plain"
         elif values and all(isinstance(each, str) and each[:1] != '"' for each in values):
-            value = f"({' | '.join(_literal(each + _END_OF_VALUE) for each in values)})"
+            value = f"({' | '.join(_literal(each + tags.after_value) for each in values)})"
         else:
-            value = f"{_json(schema, strict)} {_literal(_END_OF_VALUE)}"
-        opening = _literal(f"<parameter={key}>\n")
-        tags.append(f"({opening} {value})" + ("" if key in shape.required else "?"))
-    return " ".join(tags) or '""'
+            value = f"{_json(schema, strict)} {_literal(tags.after_value)}"
+        opening = _literal(tags.before_key + key + tags.before_value)
+        arguments.append(f"({opening} {value})" + ("" if key in shape.required else "?"))
+    return " ".join(arguments) or '""'
+
+
+def _keywords(name: str, shape: Shape, strict: bool) -> list[str]:
+    """The rules for Python's keyword arguments. `from_N` is the list from its Nth argument on, and
+    `after_N` is the same once a comma is needed before each."""
+    keys = list(dict.fromkeys([*shape.properties, *shape.required]))
+    rules = [f'{name}_from_{len(keys)}: ""', f'{name}_after_{len(keys)}: ""']
+    for at, key in enumerate(keys):
+        schema = shape.properties.get(key, {"type": "string"})
+        is_flag = schema.get("type") == "boolean" and not choices(schema)
+        value = '("True" | "False")' if is_flag else _json(schema, strict)
+        rules.append(f"{name}_at_{at}: {_literal(key + '=')} {value} {name}_after_{at + 1}")
+        for place, comma in (("from", ""), ("after", '", "')):
+            without = "" if key in shape.required else f" | {name}_{place}_{at + 1}"
+            rules.append(f"{name}_{place}_{at}: {comma} {name}_at_{at}{without}")
+    return rules
 
 
 def _json(schema: Json, strict: bool) -> str:
@@ -110,7 +137,7 @@ def _json(schema: Json, strict: bool) -> str:
 
 
 def _up_to(name: str, end: str) -> str:
-    escaped = regex_to_lark(end.replace("|", r"\|"))
+    escaped = regex_to_lark(re.sub(r"[|\[\]]", r"\\\g<0>", end))
     return f"{name}[lazy]: /(?s:.*){escaped}/"
 
 

@@ -40,6 +40,7 @@ class LooseJson:
 
     scanner: Scanner
     raw_quote: str = ""  # Gemma's, between which nothing is escaped. A string may also have none.
+    more_ends: str = ""  # Further characters that end a number or a word.
 
     def value(self, write: Write, depth: int = 0) -> Parsing[None]:
         if depth > _MAX_DEPTH:
@@ -57,7 +58,8 @@ class LooseJson:
             yield from self._string(quote, lambda text: write(string_body(text)))
             write('"')
         else:
-            write(self._literal((yield from self.scanner.take_run(r"^,{}\[\]<\n")).strip()))
+            word = yield from self.scanner.take_run(r"^,{}\[\]<\n" + re.escape(self.more_ends))
+            write(self._literal(word.strip()))
 
     def members(self, write: Write, depth: int = 0) -> Parsing[None]:
         """Parses the rest of an object after its opening brace, and writes it without either

@@ -150,6 +150,8 @@ class ChatTemplate:
     def _apply(self, options: Dialogue, messages: Sequence[Message], tools: Sequence[Json]) -> str:
         """Renders fitted messages and tools, with the rest of a dialogue's options."""
         variables = fit_effort(self._escaper.escape(options.variables), self._traits.efforts)
+        if self._traits.has_thinking_switch and "enable_thinking" in variables:
+            variables.setdefault("thinking", variables["enable_thinking"])
         opens = options.add_generation_prompt
         continues = options.continue_final_message
         text = self._escaper.unescape(self._run(messages, tools, variables, opens, continues))

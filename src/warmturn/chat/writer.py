@@ -1,12 +1,15 @@
 """Puts what a parser finds in a reply into the outputs that go to the client."""
 
 import json
+import re
 import uuid
 
 from warmturn.chat.scanner import MalformedError
 from warmturn.chat.text import StopStrings
 from warmturn.dialogue import Call, Form, Tool
 from warmturn.request import CallDelta, Output
+
+SHORT_ID = re.compile("[0-9A-Za-z]{9}")  # The only kind that Mistral's templates take.
 
 
 class OutputWriter:
@@ -84,6 +87,12 @@ class CallBuilder:
         if self._writer:
             self._writer.call_delta(self._id, name, "".join(self._pieces), is_first=True)
         return tool or Tool(name)
+
+    def keep_id(self, own_id: str) -> None:
+        """Ends the next call's id with the one that the model wrote, so that it comes back in the
+        history. The rest stays random, since a model may repeat its ids."""
+        if SHORT_ID.fullmatch(own_id):
+            self._id = self._id[: -len(own_id)] + own_id
 
     def write(self, members: str) -> None:
         """Takes more of the arguments, as JSON without the outer braces."""
