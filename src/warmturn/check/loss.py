@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from warmturn.check.driver import Driver, new_salt
-from warmturn.check.report import Finding
+from warmturn.check.report import Finding, Status
 from warmturn.check.text import TEXT
 from warmturn.dialogue import Dialogue, Message
 from warmturn.errors import RequestError
@@ -41,7 +41,7 @@ def check_loss(driver: Driver, scored: ScoredText) -> Finding:
         detail += f", and {as_reply:.2f} as a chat reply"
         figures["reply_bits_per_byte"] = as_reply
         bits = min(bits, as_reply)
-    status = "ok" if bits <= _MOST_BITS_PER_BYTE else "fault"
+    status: Status = "ok" if bits <= _MOST_BITS_PER_BYTE else "fault"
     return Finding("loss", status, f"{detail} (limit {_MOST_BITS_PER_BYTE})", figures)
 
 

@@ -22,6 +22,7 @@ from warmturn.model.settings import read_settings
 from warmturn.sizes import format_size
 
 _NAME = "transformers"
+_FLOATS = {"float32", "float16", "bfloat16"}
 _MEMORY_MARGIN = 1.5  # While it loads, it also holds tensors as they are stored.
 # How far log-probabilities may differ on average, by the narrowest numbers that either side uses.
 _TOLERANCES = {32: 0.005, 16: 0.08, 8: 0.2, 4: 0.8}
@@ -40,10 +41,10 @@ class ParityCase:
     def of(cls, loaded: LoadedModel) -> Self:
         options = loaded.options
         weights = loaded.spec.weights
-        bytes_each = weights.size_bytes / weights.parameters
-        bits = 32 if bytes_each > 3.9 and options.kv_cache_dtype in ("auto", "float32") else 16
+        forms = set(weights.bytes_by_form)
+        bits = 32 if forms == {"float32"} and options.kv_cache_dtype in ("auto", "float32") else 16
         # Both sides decode a quantised checkpoint alike, but the kernels also round activations.
-        if bytes_each < 1.9 or options.quantization or options.kv_cache_dtype in ("int8", "fp8"):
+        if forms - _FLOATS or options.kv_cache_dtype in ("int8", "fp8"):
             bits = 4 if options.quantization == "int4" else 8
         return cls(loaded.spec.source.folder, weights.parameters, options.max_model_len, bits)
 

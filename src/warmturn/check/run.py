@@ -40,7 +40,7 @@ _ISOLATED: dict[str, Any] = {
 def run_checks(model: str, options: EngineOptions) -> CheckReport:
     """Raises `SetupError` if the model cannot be served with these options."""
     with TemporaryDirectory(prefix="warmturn-check-") as folder:
-        changed = _ISOLATED | {"disk_dir": folder}
+        changed: dict[str, Any] = _ISOLATED | {"disk_dir": folder}
         report, case, scored = _check_engine(model, replace(options, **changed), changed)
     gc.collect()
     release_free_heap()
