@@ -16,7 +16,7 @@ from warmturn.router.warmturn_events import apply_event, apply_snapshot
 
 
 def snapshot_of(rig):
-    replica, loaded = lone_replica(), rig.engine.loaded
+    replica, loaded = lone_replica(), rig.loaded
     given = {
         "layout": asdict(loaded.limits.geometry.layout),
         "tiers": rig.engine.record_names(None),
@@ -37,7 +37,7 @@ def predicted(replica, rig, prompt):
 def test_resume_point_is_foreseen_under_pressure(make_rig, family, host_cache):
     sizes = {"device_cache": "500KiB", "host_cache": host_cache}
     rig, rng = make_rig(family, window_offload="store", **sizes), random.Random(0)
-    replica, feed, start = snapshot_of(rig), rig.engine.loaded.feed, 0
+    replica, feed, start = snapshot_of(rig), rig.loaded.feed, 0
     histories, errors, misses = [tokens(100) + tokens(80, seed) for seed in range(1, 13)], [], 0
     for step in range(80):
         index = rng.randrange(12)

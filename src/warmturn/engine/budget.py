@@ -22,7 +22,7 @@ BOOKKEEPING_MIB = {
     "journal": 32,
     "evicted": 128,  # for each tier but the remote one, with its policy's statistics
     "remote_names": 256,
-    "trace_log": 48,
+    "trace_log": 72,
 }
 _DEFAULT_POOL_SHARE = 0.5  # The rest of the spare memory is left for other programs.
 _LEAST_TOKENS = 2

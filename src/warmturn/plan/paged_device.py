@@ -122,25 +122,37 @@ class PagedDevice:
 
     def _compute(self, request: SimulatedRequest, sequence: Sequence) -> None:
         """Takes the steps that the scheduler would take if this sequence were alone."""
-        manager = self._manager
-        stop_points = request.entry.stop_points
+        end = len(request.ids)
         step_tokens = self._step_tokens if request.is_request else BACKGROUND_STEP_TOKENS
-        while sequence.computed < len(request.ids):
-            if not sequence.remaining:
-                sequence.may_end_here = sequence.computed in stop_points
-                end = self._end_of_decode_run(sequence.computed, stop_points)
-                for token_id in request.ids[sequence.length : end].tolist():
-                    sequence.append(token_id)
-            count = min(sequence.runnable, step_tokens, len(request.ids) - sequence.computed)
-            while count and not manager.allocate(sequence, count):
-                count //= 2
-            if not count:
+        while sequence.computed < min(end, sequence.prompt_length):
+            if not self._step(
+                sequence, min(sequence.runnable, step_tokens, end - sequence.computed)
+            ):
                 return
-            manager.chunk(sequence, count)
-            manager.advance(sequence, count)
+        stop_points = request.entry.stop_points
+        while sequence.computed < end:
+            run_end = min(end, self._end_of_decode_run(sequence.computed, stop_points))
+            for token_id in request.ids[sequence.length : run_end].tolist():
+                sequence.append(token_id)
+            sequence.may_end_here = sequence.computed in stop_points
+            if not self._step(sequence, 1):
+                return
+            if sequence.computed < run_end:
+                sequence.computed = run_end - 1
+                self._step(sequence, 1)
+
+    def _step(self, sequence: Sequence, count: int) -> bool:
+        """Computes up to `count` tokens. Returns False if there is no room for even one."""
+        while count and not self._manager.allocate(sequence, count):
+            count //= 2
+        if count:
+            self._manager.chunk(sequence, count)
+            self._manager.advance(sequence, count)
+        return count > 0
 
     def _end_of_decode_run(self, position: int, stop_points: tuple[int, ...]) -> int:
-        """Decoding can be taken as one step until it takes a page, leaves one, or may stop."""
+        """A run ends where decoding takes a page, leaves one, or may stop. Only its first and last
+        steps change the cache, so the others are skipped."""
         next_page = position + PAGE_TOKENS - position % PAGE_TOKENS
         tail_start = self.layout.tail_start(position) if self.layout.window else position
         leaves_page = position + PAGE_TOKENS - tail_start % PAGE_TOKENS
