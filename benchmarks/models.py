@@ -33,10 +33,9 @@ def prepare(name, work):
     return folder
 
 
-def layout(folder):
-    """With 16-bit KV."""
+def layout(folder, kv_dtype="bfloat16"):
     config = read_config(folder)
-    return record(config.decoder, Weights(), config.tied, kv_element_bytes=2).layout
+    return record(config.decoder, Weights(), config.tied, kv_dtype).layout
 
 
 def gguf(tree, name, folder, work, kind):

@@ -63,9 +63,9 @@ def speed(arguments, name, ours):
     print(f"| {name} | {ours}, {PEERS[ours]} | {' | '.join(cells)} |", flush=True)
 
 
-def logprobs(folder, quantization, chunks):
+def logprobs(folder, quantization, chunks, **more):
     """The rows that llama-perplexity counts: those of each chunk's second half but its last."""
-    options = EngineOptions(device="cpu", quantization=quantization, max_num_seqs=PROMPT)
+    options = EngineOptions(device="cpu", quantization=quantization, max_num_seqs=PROMPT, **more)
     with closing(load(str(folder), options)) as loaded:
         cache, offload, kernels = loaded.parts
         scheduler = Scheduler(cache, offload, options)

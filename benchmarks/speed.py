@@ -70,7 +70,7 @@ def ceiling(folder, cell, bandwidth, multiply_adds):
     """The tokens per second that the tighter of the machine's limits allows, and its name."""
     _, tokens, outputs, depth = CELLS[cell]
     config, weights = read_config(folder), Weights()
-    recording = record(config.decoder, weights, config.tied, kv_element_bytes=2)
+    recording = record(config.decoder, weights, config.tied, kv_dtype="bfloat16")
     work = 0
     for op in recording.program.ops:
         if isinstance(op, ops.Matmul):

@@ -43,7 +43,7 @@ def serve(
     kernels: Annotated[str, Option(help="auto, native or reference.")] = EngineOptions.kernels,
     threads: Annotated[int | None, Option(help="By default, the usable physical cores.")] = None,
     kv_cache_dtype: Annotated[
-        str, Option(help="auto, bfloat16 or float32. auto is bfloat16 for 16-bit weights.")
+        str, Option(help="auto, bfloat16, float32, int8 or fp8. auto follows the weights.")
     ] = EngineOptions.kv_cache_dtype,
     quantization: Annotated[
         str | None, Option(help="int8 or int4, to quantise the weights while loading.")

@@ -70,7 +70,7 @@ class Assembler:
         backend = self.backend
         geometry = model.geometry
         blocks = pool_bytes // geometry.block_bytes
-        memory = DeviceMemory(blocks, geometry, model.kv_dtype, backend.device)
+        memory = DeviceMemory(blocks, geometry, model.kv_format, backend.device)
         pool = PagePool(geometry, blocks, memory)
 
         # The fingerprint reads all the weights, so it is taken only if records will need it.

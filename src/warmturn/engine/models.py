@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from warmturn.cache.kv_format import KvFormat
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
@@ -28,7 +29,6 @@ class ModelSpec:
     files: list[Path]
     quantization: str | None
     weights: Weights
-    kv_dtype: torch.dtype
     recording: Recording
     head_of: Self | None = None  # An MTP head takes the weights and hidden states of this model.
 
@@ -38,8 +38,8 @@ class ModelSpec:
         return Geometry(own.layout, own.block_bytes, own.recurrent_used, own.heads)
 
     @property
-    def kv_dtype_name(self) -> str:
-        return str(self.kv_dtype).removeprefix("torch.")
+    def kv_format(self) -> KvFormat:
+        return self.recording.program.kv_format
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -47,7 +47,7 @@ class ModelSpec:
             return of_part(self.head_of.fingerprint, "mtp")
         variants = [CODINGS[self.quantization].scheme] if self.quantization else []
         variants += self.config.variants
-        return fingerprint(self.source.folder, self.files, self.kv_dtype_name, *variants)
+        return fingerprint(self.source.folder, self.files, self.kv_format.dtype, *variants)
 
 
 def spec_from_config(source: AnySource, config: ModelConfig, options: EngineOptions) -> ModelSpec:
@@ -65,7 +65,7 @@ def read_models(
     files = source.weight_files()
     model = _record(source, config, files, options.quantization, options, all_hidden=bool(head))
     if head:
-        recording = record(head, model.weights, config.tied, model.kv_dtype.itemsize)
+        recording = record(head, model.weights, config.tied, model.kv_format.dtype)
         drafter = replace(model, recording=recording, head_of=model)
     model.weights.check()
     if speculation and speculation.model:
@@ -105,12 +105,10 @@ def _record(
 ) -> ModelSpec:
     smallest = INT4 if config.quantization_config else None
     weights = Weights(source.tensors(files, config), CODINGS.get(quantization), smallest)
-    asked = options.kv_cache_dtype
     if config.tied:
         weights.stand_in(HEAD, EMBEDDING)
-    is_wide = (
-        weights.dtype_of(EMBEDDING) == torch.float32 if asked == "auto" else asked == "float32"
-    )
-    kv_dtype = torch.float32 if is_wide else torch.bfloat16
-    recording = record(config.decoder, weights, config.tied, kv_dtype.itemsize, all_hidden)
-    return ModelSpec(source, config, files, quantization, weights, kv_dtype, recording)
+    kv_dtype = options.kv_cache_dtype
+    if kv_dtype == "auto":
+        kv_dtype = "float32" if weights.dtype_of(EMBEDDING) == torch.float32 else "bfloat16"
+    recording = record(config.decoder, weights, config.tied, kv_dtype, all_hidden)
+    return ModelSpec(source, config, files, quantization, weights, recording)

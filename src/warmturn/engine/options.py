@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from warmturn.cache.kv_format import VALUE_BYTES
 from warmturn.engine.speculation.config import SpeculativeConfig, read_speculation
 from warmturn.errors import SetupError
 from warmturn.offload.options import TierOptions
@@ -16,7 +17,7 @@ _CHOICES = {
     "role": ("both", "prefill", "decode"),
     "device": ("auto", "cpu", "cuda"),
     "kernels": ("auto", "native", "reference"),
-    "kv_cache_dtype": ("auto", "bfloat16", "float32"),
+    "kv_cache_dtype": ("auto", *VALUE_BYTES),
     "window_offload": ("auto", "store", "rebuild"),
 }
 _RANGES = {

@@ -165,7 +165,7 @@ def _server(model: ModelSpec, options: EngineOptions) -> ServerGeometry:
         layout.recurrent_bytes,
         geometry.recurrent_blocks,
         geometry.block_bytes,
-        "float32" if model.kv_dtype_name == "float32" else "bfloat16",
+        model.kv_format.dtype,
         options.max_num_batched_tokens,
     )
 
@@ -183,7 +183,7 @@ def _describe(model: ModelSpec, limits: Limits, options: EngineOptions) -> None:
         f"State: full {layout.full_bytes_per_token:,} bytes/token; "
         f"window {layout.window_bytes_per_token:,} bytes/token"
         + (f" over {layout.window:,} tokens" if layout.window else "")
-        + f"; recurrent {layout.recurrent_bytes:,} bytes; KV in {model.kv_dtype_name}"
+        + f"; recurrent {layout.recurrent_bytes:,} bytes; KV in {model.kv_format.dtype}"
     )
     tokens = f"{limits.pool_tokens:,}" if layout.full_bytes_per_token else "any number of"
     caching = f"policy {options.policy}" if options.enable_prefix_caching else "prefix caching off"

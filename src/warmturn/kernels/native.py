@@ -15,10 +15,11 @@ from warmturn.kernels.coding import GROUP
 from warmturn.kernels.library import Library
 from warmturn.kernels.memory import Slabs
 from warmturn.kernels.ops import Buffer, Matmul, Matrix, Op, Program, Tiles, Vector, View
-from warmturn.kernels.packing import FLOAT_FORMATS, pack
+from warmturn.kernels.packing import pack
 from warmturn.kernels.step import Capacity, Chunk, Floats, Logits
 
 _WIDEST_PANEL = 32
+_KV_FORMATS = {"float32": 0, "bfloat16": 1, "int8": 16, "fp8": 17}  # as in csrc/vec.h
 _INPUT_GROUP_BYTES = 2 * 52  # as in csrc/coded.c, for the most terms
 
 
@@ -45,7 +46,8 @@ class _Step(Structure):
         (name, c_int64)
         for name in (
             *("rows", "outputs", "chunk_count", "chunks", "tokens", "output_rows", "snapshots"),
-            *("pool", "block_bytes", "kv_format", "team", "scratch", "codes", "ring_slots"),
+            *("pool", "block_bytes", "kv_format", "values_per_scale"),
+            *("team", "scratch", "codes", "ring_slots"),
         )
     ]
 
@@ -68,7 +70,7 @@ class NativeRunner:
         self._has_own_team = beside is None
         for name in ("start_team", "scratch_floats", "packed_rows", "packed_bytes"):
             getattr(self._c, name).restype = c_int64
-        self._rounds_inputs = pool.dtype == torch.bfloat16 and hasattr(self._c, "has_pairs")
+        self._rounds_inputs = pool.dtype != torch.float32 and hasattr(self._c, "has_pairs")
         max_rows, max_outputs = capacity.rows, capacity.outputs
         self._max_rows = {False: max_rows, True: max_outputs}
         self._slabs = Slabs()
@@ -95,7 +97,8 @@ class NativeRunner:
             snapshots=self._snapshots.ctypes.data,
             pool=pool.data_ptr(),
             block_bytes=pool.stride(0) * pool.element_size(),
-            kv_format=FLOAT_FORMATS[pool.dtype],
+            kv_format=_KV_FORMATS[program.kv_format.dtype],
+            values_per_scale=program.kv_format.values_per_scale,
             scratch=self._allocate(4 * self._c.scratch_floats(c_int64(threads))).ctypes.data,
             codes=self._allocate(groups * _INPUT_GROUP_BYTES).ctypes.data,
             ring_slots=capacity.ring_slots,

@@ -11,6 +11,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
+from warmturn.cache.kv_format import KvFormat
 from warmturn.kernels.coding import Codes
 
 SCAN_COLUMNS = 32  # the widest tile of a scan, as in csrc/recurrent.c
@@ -329,4 +330,5 @@ class Program:
     summary: View  # of each row of logits, as `LogSumExp` gives it
     ring_floats: int  # in one slot
     hidden: View  # what the logits are made from
+    kv_format: KvFormat
     given: View | None = None  # that the chunks fill

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from warmturn.kernels import ops
 from warmturn.kernels.coding import Codes
+from warmturn.kernels.kv import KvPieces
 from warmturn.kernels.ops import Activation, Buffer, Matrix, Program, Tiles, Vector, View
 from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints, Logits
 
@@ -273,15 +274,11 @@ class ReferenceRunner:
     @_apply.register
     def _attention(self, op: ops.Attention) -> None:
         heads, dim = op.kv_heads, op.head_dim
-        size = PAGE_TOKENS * dim  # of one head's keys or values in a page
-        per_block, first_piece = (
-            self._pool.shape[1] // size,
-            op.offset // self._pool.itemsize // size,
-        )
-        pieces = first_piece + self._range(0, heads) * (1 if op.latent else 2)
-        # Both as [block, piece, token, dimension].
-        keys = self._pool.unflatten(1, (per_block, dim, PAGE_TOKENS)).mT
-        values = keys if op.latent else self._pool.unflatten(1, (per_block, PAGE_TOKENS, dim))
+        kv_format = self._program.kv_format
+        keys = KvPieces(self._pool, kv_format, dim, are_keys=True)
+        values = keys if op.latent else KvPieces(self._pool, kv_format, dim, are_keys=False)
+        per_block = keys.per_block
+        pieces = op.offset // keys.piece_bytes + self._range(0, heads) * (1 if op.latent else 2)
         for chunk, rows in self._each_chunk():
             count, found = len(chunk.tokens), []
             seen = self._range(
@@ -296,9 +293,9 @@ class ReferenceRunner:
             ):
                 blocks, slots = pages[:, own // per_block], seen[:, None] % PAGE_TOKENS
                 if new and (op.window or not chunk.replays):
-                    added = self[new][rows].unflatten(1, (heads, dim)).to(stored.dtype)
-                    stored[blocks[-count:], own % per_block, slots[-count:]] = added
-                found.append(stored[blocks, own % per_block, slots].float())
+                    added = self[new][rows].unflatten(1, (heads, dim))
+                    stored.write((blocks[-count:], own % per_block, slots[-count:]), added)
+                found.append(stored.read((blocks, own % per_block, slots)))
             at_once = max(1, _TEMPORARY_FLOATS * dim // (len(seen) * op.q.width))
             parts = (seen[-count:], self[op.q][rows], self[op.out][rows])
             for at, q, out in zip(*(part.split(at_once) for part in parts), strict=True):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from warmturn.cache.kv_format import KvFormat
 from warmturn.cache.layout import Heads, Layout
 from warmturn.errors import SetupError
 from warmturn.kernels import ops
@@ -66,7 +67,7 @@ class Recording:
 
 
 def record(
-    decoder: Decoder, weights: Weights, tied: bool, kv_element_bytes: int, all_hidden: bool = False
+    decoder: Decoder, weights: Weights, tied: bool, kv_dtype: str, all_hidden: bool = False
 ) -> Recording:
     """With `all_hidden`, the program's `hidden` has a row for each token."""
     cached = [
@@ -76,12 +77,13 @@ def record(
         or (isinstance(mixer, AttentionLayer) and not mixer.borrows_kv)
     ]
     full, window = ([kv for kv in cached if bool(kv.window) == slides] for slides in (False, True))
-    block_bytes = _block_elements(full, window) * PAGE_TOKENS * kv_element_bytes
-    graph = Graph(weights, block_bytes or _BLOCK_BYTES_WITHOUT_KV, kv_element_bytes)
+    kv_format = KvFormat.for_heads(kv_dtype, (kv.head_dim for kv in cached))
+    block_bytes = PAGE_TOKENS * kv_format.size_bytes(_block_elements(full, window))
+    graph = Graph(weights, block_bytes or _BLOCK_BYTES_WITHOUT_KV, kv_format)
     program = _record_ops(decoder, graph, tied, all_hidden)
     layout = Layout(
-        full_bytes_per_token=kv_element_bytes * sum(kv.elements for kv in full),
-        window_bytes_per_token=kv_element_bytes * sum(kv.elements for kv in window),
+        full_bytes_per_token=kv_format.size_bytes(sum(kv.elements for kv in full)),
+        window_bytes_per_token=kv_format.size_bytes(sum(kv.elements for kv in window)),
         window=window[0].window if window else None,
         recurrent_bytes=graph.recurrent_bytes,
     )
@@ -148,4 +150,4 @@ def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) ->
     logits, summary = selected.like("logits", decoder.vocab_size), selected.like("summary", 2)
     graph.add(ops.Matmul(logits, selected, head, scale=decoder.logit_scale))
     graph.add(ops.LogSumExp(summary, logits, decoder.logit_softcap))
-    return Program(tuple(graph.ops), logits, summary, graph.ring_floats, x, graph.given)
+    return Program(tuple(graph.ops), logits, summary, graph.ring_floats, x, graph.kv_format, graph.given)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from warmturn.cache.kv_format import KvFormat
 from warmturn.errors import SetupError
 from warmturn.kernels.ops import Matmul, Op, Tiles, Vector, View
 from warmturn.kernels.step import PAGE_TOKENS
@@ -14,10 +15,10 @@ from warmturn.model.weights import Weights
 class Graph:
     """Collects the ops of a forward pass as its layers record them, and lays out their state."""
 
-    def __init__(self, weights: Weights, block_bytes: int, kv_element_bytes: int):
+    def __init__(self, weights: Weights, block_bytes: int, kv_format: KvFormat):
         self.weights = weights
         self.block_bytes = block_bytes
-        self._kv_element_bytes = kv_element_bytes
+        self.kv_format = kv_format
         self.ops: list[Op] = []
         self.given: View | None = None
         self.recurrent_bytes = 0  # the state itself
@@ -39,7 +40,7 @@ class Graph:
     def kv_offset(self, window: int, elements: int, is_new: bool = True) -> int:
         """Where in a page a layer with that many elements for each token lies: after the last of
         its class, or else just where that one does."""
-        size_bytes = elements * PAGE_TOKENS * self._kv_element_bytes
+        size_bytes = PAGE_TOKENS * self.kv_format.size_bytes(elements)
         self._page_bytes[window] += size_bytes * is_new
         return self._page_bytes[window] - size_bytes
 

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from warmturn.cache.keys import RecordAddress
+from warmturn.cache.kv_format import SCALE_BYTES, KvFormat
 from warmturn.cache.layout import StateClass
+from warmturn.kernels.kv import KV_DTYPES
 from warmturn.kernels.memory import reserve
 from warmturn.kernels.step import PAGE_TOKENS, Bytes, Ints
 from warmturn.pool.pages import Geometry
@@ -16,11 +18,18 @@ from warmturn.pool.pages import Geometry
 _OVERREAD_BYTES = 128  # the native kernels load whole vectors, which may pass the last block
 
 
+def _split_like(payload: Bytes, parts: list[Bytes]) -> list[Bytes]:
+    """Consecutive views of a payload, with the shapes of those parts."""
+    pieces = np.split(payload, np.cumsum([part.size for part in parts[:-1]], dtype=np.intp))
+    return [piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+
+
 class DeviceMemory:
     """The tensor behind the pool, and every copy within it or between it and the host."""
 
-    def __init__(self, blocks: int, geometry: Geometry, dtype: torch.dtype, device: torch.device):
+    def __init__(self, blocks: int, geometry: Geometry, kv_format: KvFormat, device: torch.device):
         self._geometry = geometry
+        self._kv_format = kv_format
         self._is_host = device.type == "cpu"
         size_bytes = blocks * geometry.block_bytes
         if self._is_host:
@@ -28,7 +37,7 @@ class DeviceMemory:
         else:
             raw = torch.empty(size_bytes, dtype=torch.uint8, device=device)
         self._raw = raw.view(blocks, geometry.block_bytes)
-        self.tensor = self._raw.view(dtype)
+        self.tensor = self._raw.view(KV_DTYPES[kv_format.dtype])
         # On a CPU numpy does the copying, so that torch's threads never wake beside the kernels'.
         self._blocks: Any = self._raw.numpy() if self._is_host else self._raw
 
@@ -60,8 +69,8 @@ class DeviceMemory:
         requests, and is not copied."""
         if self._is_partial(address):
             parts = self._kv(self._gather(page), address.state_class, address.end - address.start)
-            for half, part in zip(np.split(payload, len(parts)), parts, strict=True):
-                half.reshape(part.shape)[:] = part
+            for packed, part in zip(_split_like(payload, parts), parts, strict=True):
+                packed[:] = part
             return
         blocks = self._gather(page, payload)
         if address.state_class is StateClass.RECURRENT:
@@ -72,8 +81,8 @@ class DeviceMemory:
         if self._is_partial(address):
             blocks = np.zeros((len(page), self._geometry.block_bytes), np.uint8)
             parts = self._kv(blocks, address.state_class, address.end - address.start)
-            for half, part in zip(np.split(payload, len(parts)), parts, strict=True):
-                part[:] = half.reshape(part.shape)
+            for packed, part in zip(_split_like(payload, parts), parts, strict=True):
+                part[:] = packed
             payload = blocks
         self._scatter(page, payload.reshape(len(page), self._geometry.block_bytes))
 
@@ -92,13 +101,21 @@ class DeviceMemory:
         return address.state_class is not StateClass.RECURRENT and address.end % PAGE_TOKENS > 0
 
     def _kv(self, blocks: Bytes, state_class: StateClass, tokens: int) -> list[Bytes]:
-        """Views of K as [head, dimension, token] and of any V as [head, token, dimension]."""
+        """Views of K as [head, dimension, token] and of any V as [head, token, dimension], and
+        then of any scales of each, as [head, copy, token]."""
         shape = self._geometry.heads
-        size = self.tensor.element_size()
+        size = self._kv_format.value_bytes
         dim = shape.full_dim if state_class is StateClass.FULL else shape.window_dim
-        heads = blocks.reshape(-1, 1 if shape.is_latent else 2, PAGE_TOKENS * dim * size)
-        keys = heads[:, 0].reshape(-1, dim, PAGE_TOKENS * size)[:, :, : tokens * size]
-        return [keys] if shape.is_latent else [keys, heads[:, 1, : tokens * dim * size]]
+        halves = 1 if shape.is_latent else 2
+        heads = blocks.reshape(-1, halves, PAGE_TOKENS * self._kv_format.size_bytes(dim))
+        values, scales = np.split(heads, [PAGE_TOKENS * dim * size], axis=2)
+        parts = [values[:, 0].reshape(-1, dim, PAGE_TOKENS * size)[:, :, : tokens * size]]
+        if not shape.is_latent:
+            parts.append(values[:, 1, : tokens * dim * size])
+        if copies := self._kv_format.scales(dim):
+            scales = scales.reshape(-1, halves, copies, PAGE_TOKENS * SCALE_BYTES)
+            parts += [scales[:, half, :, : tokens * SCALE_BYTES] for half in range(halves)]
+        return parts
 
     def _gather(self, page: Ints, into: Bytes | None = None) -> Bytes:
         size_bytes = self._geometry.block_bytes

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from warmturn.cache.checkpoint import Offers
 from warmturn.cache.ending import Ending
+from warmturn.cache.kv_format import VALUE_BYTES
 from warmturn.cache.tree import Ids
 
 
@@ -69,7 +70,7 @@ class ServerGeometry(Struct, frozen=True):
     recurrent_bytes: _Count
     recurrent_blocks: Annotated[int, Meta(ge=0, le=1 << 24)]
     block_bytes: Annotated[int, Meta(ge=1, le=1 << 40)]
-    kv_cache_dtype: Literal["bfloat16", "float32"]
+    kv_cache_dtype: Annotated[str, Meta(pattern=f"^({'|'.join(VALUE_BYTES)})$")]
     step_tokens: _Size
 
 

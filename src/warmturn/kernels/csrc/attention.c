@@ -2,6 +2,9 @@
 // [token][dimension], so that both products are plain tiles. Neither crosses a pool block. A latent
 // is stored once, as K, and turned into V while it is in the cache.
 //
+// Quantised K and V are each followed by their scales, as [copy][token]. The products are taken
+// over the codes, and the scales are applied to the scores and to the softmax's weights.
+//
 // Positions are cut into spans at multiples of SPAN. A query's softmax over each span is computed
 // alone, and the spans are merged in order. Prefill does that in one task and decode shares the
 // spans out over the team, with the same arithmetic.
@@ -30,7 +33,8 @@ typedef struct {
   const attention_op *op;
   const step *step;
   i64 group;  // of query heads, that share one KV head
-  i64 unit_tokens, element_bytes, partial_floats;
+  i64 unit_tokens, partial_floats;
+  i64 scale_copies, piece_bytes;  // of one head's keys or values in a page
   i64 spans, queries;  // the most that any unit has
 } attention_job;
 
@@ -54,7 +58,7 @@ typedef struct {
 INLINE piece piece_of(const attention_job *job, const chunk *c, i64 head, i64 half) {
   const attention_op *op = job->op;
   i64 index = op->latent ? head : 2 * head + half, size = job->step->block_bytes;
-  i64 offset = op->offset + index * PAGE_TOKENS * op->head_dim * job->element_bytes;
+  i64 offset = op->offset + index * job->piece_bytes;
   return (piece){(op->window ? c->window : c->full) + offset / size,
                  op->window ? c->window_blocks : c->full_blocks, size,
                  job->step->pool + offset % size};
@@ -64,11 +68,23 @@ INLINE char *in_page(piece p, i64 page) {
   return p.start + p.blocks[page * p.stride] * p.block_bytes;
 }
 
-INLINE void put(char *to, i64 at, i64 stride, const float *x, i64 n, i64 format) {
-  if (format == BFLOAT16)
+// Stores one head's key or value for the token in that slot of a page.
+INLINE void put(const attention_job *job, char *to, i64 half, i64 slot, const float *x) {
+  i64 n = job->op->head_dim, format = job->step->kv_format;
+  i64 at = half == KEYS ? slot : slot * n, stride = half == KEYS ? PAGE_TOKENS : 1;
+  if (format == BFLOAT16) {
     for (i64 i = 0; i < n; i++) ((uint16_t *)to)[at + i * stride] = to_bfloat16(x[i]);
-  else
+  } else if (format == FLOAT32) {
     for (i64 i = 0; i < n; i++) ((float *)to)[at + i * stride] = x[i];
+  } else {
+    uint16_t stored = scale_for(x, n, format), *scales = (uint16_t *)(to + PAGE_TOKENS * n);
+    for (i64 copy = 0; copy < job->scale_copies; copy++) scales[copy * PAGE_TOKENS + slot] = stored;
+    float scale = from_bfloat16(stored);
+    if (format == KV_INT8)
+      for (i64 i = 0; i < n; i++) to[at + i * stride] = to_int8(x[i] / scale);
+    else
+      for (i64 i = 0; i < n; i++) to[at + i * stride] = to_fp8(x[i] / scale);
+  }
 }
 
 static void store_row(const void *context, const step *s, i64 row) {
@@ -79,11 +95,11 @@ static void store_row(const void *context, const step *s, i64 row) {
   i64 position = c->position + row - c->first_row, n = op->head_dim;
   i64 page = position / PAGE_TOKENS, slot = position % PAGE_TOKENS;
   for (i64 head = 0; head < op->kv_heads; head++) {
-    put(in_page(piece_of(job, c, head, KEYS), page), slot, PAGE_TOKENS,
-        row_of(&op->k, row) + head * n, n, s->kv_format);
+    put(job, in_page(piece_of(job, c, head, KEYS), page), KEYS, slot,
+        row_of(&op->k, row) + head * n);
     if (!op->latent)
-      put(in_page(piece_of(job, c, head, VALUES), page), slot * n, 1,
-          row_of(&op->v, row) + head * n, n, s->kv_format);
+      put(job, in_page(piece_of(job, c, head, VALUES), page), VALUES, slot,
+          row_of(&op->v, row) + head * n);
   }
 }
 
@@ -93,9 +109,13 @@ static char *transpose(char *restrict to, const char *restrict keys, i64 n, i64 
     if (format == BFLOAT16)
       for (i64 i = 0; i < n; i++)
         ((uint16_t *)to)[slot * n + i] = ((const uint16_t *)keys)[i * PAGE_TOKENS + slot];
-    else
+    else if (format == FLOAT32)
       for (i64 i = 0; i < n; i++)
         ((float *)to)[slot * n + i] = ((const float *)keys)[i * PAGE_TOKENS + slot];
+    else
+      for (i64 i = 0; i < n; i++) to[slot * n + i] = keys[i * PAGE_TOKENS + slot];
+  if (is_quantised_kv(format))
+    memcpy(to + PAGE_TOKENS * n, keys + PAGE_TOKENS * n, PAGE_TOKENS * sizeof(uint16_t));
   return to;
 }
 
@@ -160,6 +180,16 @@ INLINE void store_sums(const int rows, const int format, const sums *acc, float 
   }
 }
 
+// Multiplies each query's scores, or its weights, by the scales that those pages have for them.
+INLINE void apply_scales(const int rows, const int format, const span_tile *t,
+                         const char *const *pages) {
+  for (size_t at = t->from - t->from % LANES; at < t->to; at += LANES) {
+    const char *scales = pages[at / PAGE_TOKENS] + PAGE_TOKENS * t->head_dim;
+    vec scale = load_scales(format, (const uint16_t *)scales + at % PAGE_TOKENS);
+    UNROLL for (int r = 0; r < rows; r++) store(&t->scores[r][at], load(&t->scores[r][at]) * scale);
+  }
+}
+
 INLINE void score(const int rows, const int format, const span_tile *t) {
   const i64 size = size_of(format), n = t->head_dim;
   for (size_t at = t->from - t->from % PANEL; at < t->to; at += PANEL) {
@@ -169,11 +199,14 @@ INLINE void score(const int rows, const int format, const span_tile *t) {
     accumulate(rows, format, acc, t->q, n, t->key_pages[page] + slot * size, PAGE_TOKENS * size, n,
                t->value_pages[page] + slot * n * size, PANEL * size);
     store_sums(rows, format, acc, &t->scores[0][at], SPAN);
+    if (is_quantised_kv(format)) __builtin_prefetch(t->value_pages[page] + PAGE_TOKENS * n);
   }
+  if (is_quantised_kv(format)) apply_scales(rows, format, t, t->key_pages);
 }
 
 INLINE void weigh(const int rows, const int format, const span_tile *t) {
   const i64 size = size_of(format), n = t->head_dim;
+  if (is_quantised_kv(format)) apply_scales(rows, format, t, t->value_pages);
   for (i64 column = 0; column < n; column += PANEL) {
     sums acc[MOST_ROWS];
     clear(rows, acc);
@@ -190,11 +223,17 @@ INLINE void weigh(const int rows, const int format, const span_tile *t) {
 
 SPECIALISE(score, span_tile, FLOAT32)
 SPECIALISE(score, span_tile, BFLOAT16)
+SPECIALISE(score, span_tile, KV_INT8)
+SPECIALISE(score, span_tile, KV_FP8)
 SPECIALISE(weigh, span_tile, FLOAT32)
 SPECIALISE(weigh, span_tile, BFLOAT16)
-typedef void (*const span_functions[FORMATS][MOST_ROWS])(const span_tile *);
-static span_functions score_for = {BY_HEIGHT(score, FLOAT32), BY_HEIGHT(score, BFLOAT16)};
-static span_functions weigh_for = {BY_HEIGHT(weigh, FLOAT32), BY_HEIGHT(weigh, BFLOAT16)};
+SPECIALISE(weigh, span_tile, KV_INT8)
+SPECIALISE(weigh, span_tile, KV_FP8)
+typedef void (*const span_functions[KV_FORMATS][MOST_ROWS])(const span_tile *);
+static span_functions score_for = {BY_HEIGHT(score, FLOAT32), BY_HEIGHT(score, BFLOAT16),
+                                   BY_HEIGHT(score, KV_INT8), BY_HEIGHT(score, KV_FP8)};
+static span_functions weigh_for = {BY_HEIGHT(weigh, FLOAT32), BY_HEIGHT(weigh, BFLOAT16),
+                                   BY_HEIGHT(weigh, KV_INT8), BY_HEIGHT(weigh, KV_FP8)};
 
 // Writes a partial for each of the unit's queries.
 static void attend_span(const unit *u, i64 span, float *out) {
@@ -331,7 +370,9 @@ static void merge_task(const void *context, i64 task, int member) {
 OP(attention) {
   attention_job job = {op, s, op->q.width / op->head_dim / op->kv_heads};
   job.unit_tokens = max(1, UNIT_QUERIES / job.group);
-  job.element_bytes = size_of(s->kv_format);
+  job.scale_copies = s->values_per_scale ? op->head_dim / s->values_per_scale : 0;
+  job.piece_bytes =
+      PAGE_TOKENS * (op->head_dim * size_of(s->kv_format) + job.scale_copies * sizeof(uint16_t));
   job.partial_floats = sizeof(partial) / sizeof(float) + ceil_div(op->head_dim, PANEL) * PANEL;
   if (op->k.data) for_rows(store_row, &job, s, s->rows, 4 * op->k.width);
 

@@ -49,6 +49,7 @@ typedef struct {
   const int32_t *const *snapshots;  // by row: blocks that get the recurrent state after it, or NULL
   char *pool;
   i64 block_bytes, kv_format;
+  i64 values_per_scale;  // see `KvFormat` in cache/kv_format.py
   team *team;
   float *scratch;  // SCRATCH_FLOATS shared by the team, then as many for each member
   void *codes;     // room for the quantised input of any product

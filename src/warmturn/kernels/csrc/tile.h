@@ -3,6 +3,7 @@
 // Each output is one chain of multiply-adds in order of depth. Its value therefore does not
 // depend on the shape of the tile that computes it.
 #pragma once
+#include "kv.h"
 #include "vec.h"
 
 #define PANEL (2 * LANES)
@@ -74,6 +75,9 @@ INLINE void multiply_add(const int rows, const int format, sums *acc, const floa
   } else if (format == FLOAT16) {
     first = load_float16(b);
     second = load_float16(b + 2 * LANES);
+  } else if (is_quantised_kv(format)) {
+    first = load_codes(format, b);
+    second = load_codes(format, b + LANES);
   } else {
     second = load(b + 4 * LANES);
   }

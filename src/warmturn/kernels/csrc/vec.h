@@ -138,12 +138,17 @@ INLINE uint16_t to_bfloat16(float x) {
   return x != x ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-// How weights or KV are stored, as in `native.py`. KV is float32 or bfloat16.
+// How weights or KV are stored, as in `native.py`.
 // PAIRS is bfloat16 with two columns in the place of each float32.
 enum { FLOAT32, BFLOAT16, FLOAT16, PAIRS, BYTES, FLOAT8, NIBBLES, NIBBLES_BY_16,
        TWO_BITS, THREE_BITS, FOUR_BITS, FIVE_BITS, SIX_BITS, FORMATS };
 
-INLINE i64 size_of(int format) { return format == FLOAT32 || format == PAIRS ? 4 : 2; }
+// KV is FLOAT32, BFLOAT16, or one of these, which `kv.h` describes.
+enum { KV_INT8 = 16, KV_FP8, KV_FORMATS };
+
+INLINE i64 size_of(int format) {
+  return format >= KV_INT8 ? 1 : format == FLOAT32 || format == PAIRS ? 4 : 2;
+}
 
 INLINE float from_float16(uint16_t half) {
   uint32_t exponent = half >> 10 & 31, fraction = half & 1023;
