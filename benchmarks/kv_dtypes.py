@@ -62,8 +62,12 @@ def main():
     for name in arguments.trained:
         folder = models.prepare(name, None)
         for dtype, divergence in divergences(folder, arguments.chunks):
-            sizes = [models.layout(folder, each).full_bytes_per_token for each in (DTYPES[0], dtype)]
-            print(f"| {name} | {dtype} | {sizes[0] / sizes[1]:.2f} | {divergence:.4f} |", flush=True)
+            sizes = [
+                models.layout(folder, each).full_bytes_per_token for each in (DTYPES[0], dtype)
+            ]
+            print(
+                f"| {name} | {dtype} | {sizes[0] / sizes[1]:.2f} | {divergence:.4f} |", flush=True
+            )
     if arguments.context:
         rates = decode_rates(models.prepare("smollm2", None), arguments.context)
         print("\n| KV | Decode | Ratio |\n" + "|---" * 3 + "|")

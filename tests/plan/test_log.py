@@ -11,8 +11,11 @@ import pytest
 from tests.support.rig import tokens
 from tests.support.server import COMMAND, serving
 from tests.support.talk import ask, system, user
+from warmturn.cache.layout import Layout
 from warmturn.cache.tree import common_prefix
 from warmturn.errors import SetupError
+from warmturn.plan.paged_device import with_server_geometry
+from warmturn.plan.setup import Setup
 from warmturn.plan.tables import CAUSES
 from warmturn.workload.traces import read_trace
 
@@ -143,6 +146,16 @@ def test_version_1_with_every_kind_of_line_is_planned_as_it_was_served():
     assert (
         +Counter(run["computed"])
     ).keys() <= CAUSES.keys()  # so that the tables have a column for each
+
+
+@pytest.mark.parametrize("dtype", ["int8", "fp8"])
+def test_log_of_quantised_kv_is_counted_as_its_server_did(dtype, make_rig, folder_of, tmp_path):
+    rig = make_rig("gemma4", kv_cache_dtype=dtype, trace_log=tmp_path / "log")
+    rig.run(tokens(50))
+    rig.close()
+    trace = read_trace(tmp_path / "log")
+    setup, _ = with_server_geometry(Setup(Layout(1)), trace, str(folder_of("gemma4")))
+    assert (setup.server.kv_cache_dtype, setup.layout) == (dtype, rig.pool.geometry.layout)
 
 
 def test_later_version_is_refused_by_line(tmp_path):

@@ -70,7 +70,9 @@ def plan(
     window_offload: Annotated[
         Literal["auto", "store", "rebuild"], Option(help="Whether windows are stored or rebuilt.")
     ] = "auto",
-    kv_cache_dtype: Annotated[str, Option(help="auto, bfloat16, float32 or fp8.")] = "auto",
+    kv_cache_dtype: Annotated[
+        str, Option(help="auto, bfloat16, float32, int8, fp8 or fp8_per_token_head.")
+    ] = "auto",
     tensor_parallel_size: Annotated[
         int, Option(min=1, help="Ranks. Every size is a total over all of them.")
     ] = 1,
@@ -104,7 +106,7 @@ def plan(
     from warmturn.plan import html_report, terminal
     from warmturn.plan.paged_device import with_server_geometry
     from warmturn.plan.simulator import Simulator
-    from warmturn.plan.sizing import read_sizing
+    from warmturn.plan.sizing import planned_dtype, read_sizing
     from warmturn.plan.summary import PlanInputs, summarise
     from warmturn.plan.sweep import SweepOptions, sweep
     from warmturn.workload.traces import read_trace
@@ -162,7 +164,8 @@ def plan(
             routing=routing,
             context_tokens=sizing.max_positions,
         )
-        is_own_dtype = trace.server and kv_cache_dtype in ("auto", trace.server.kv_cache_dtype)
+        served = trace.server.kv_cache_dtype if trace.server else None
+        is_own_dtype = served and kv_cache_dtype in ("auto", served, planned_dtype(served))
         if is_own_dtype and tensor_parallel_size == block_tokens == 1:
             setup, trace = with_server_geometry(setup, trace, model)
         gc.freeze()

@@ -150,4 +150,6 @@ def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) ->
     logits, summary = selected.like("logits", decoder.vocab_size), selected.like("summary", 2)
     graph.add(ops.Matmul(logits, selected, head, scale=decoder.logit_scale))
     graph.add(ops.LogSumExp(summary, logits, decoder.logit_softcap))
-    return Program(tuple(graph.ops), logits, summary, graph.ring_floats, x, graph.kv_format, graph.given)
+    return Program(
+        tuple(graph.ops), logits, summary, graph.ring_floats, x, graph.kv_format, graph.given
+    )

@@ -20,7 +20,7 @@ from warmturn.offload.manager import OffloadManager
 from warmturn.offload.tier import TierContext
 from warmturn.offload.workers import Mailbox
 from warmturn.plan.setup import Setup
-from warmturn.plan.sizing import read_sizing
+from warmturn.plan.sizing import planned_dtype, read_sizing
 from warmturn.plan.tier import ResumeOption, SimulatedRequest
 from warmturn.pool.pages import Geometry, PagePool
 from warmturn.workload.trace import ServerGeometry, Trace, TraceEvent
@@ -32,7 +32,7 @@ def with_server_geometry(setup: Setup, trace: Trace, model: str) -> tuple[Setup,
     """If the trace is the log of a server of that model, counts bytes as that server did."""
     if not (server := trace.server):
         return setup, trace
-    layout = read_sizing(model, server.kv_cache_dtype).layout
+    layout = read_sizing(model, planned_dtype(server.kv_cache_dtype)).layout
     logged = Layout(
         server.full_bytes_per_token,
         server.window_bytes_per_token,

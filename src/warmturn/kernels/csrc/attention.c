@@ -185,7 +185,7 @@ INLINE void apply_scales(const int rows, const int format, const span_tile *t,
                          const char *const *pages) {
   for (size_t at = t->from - t->from % LANES; at < t->to; at += LANES) {
     const char *scales = pages[at / PAGE_TOKENS] + PAGE_TOKENS * t->head_dim;
-    vec scale = load_scales(format, (const uint16_t *)scales + at % PAGE_TOKENS);
+    vec scale = load_kv_scales(format, (const uint16_t *)scales + at % PAGE_TOKENS);
     UNROLL for (int r = 0; r < rows; r++) store(&t->scores[r][at], load(&t->scores[r][at]) * scale);
   }
 }

@@ -5,12 +5,12 @@
 
 #define LEAST_SCALE 0x1p-100f
 
-// `load_codes` reads fp8 as float16, whose exponent has a bias that is larger by 8.
+// `load_kv_codes` reads fp8 as float16, whose exponent has a bias that is larger by 8.
 #define FP8_FACTOR 256.0f
 
 INLINE int is_quantised_kv(i64 format) { return format == KV_INT8 || format == KV_FP8; }
 
-INLINE uint32_t bits_of(float x) {
+INLINE uint32_t float_bits(float x) {
   uint32_t bits;
   memcpy(&bits, &x, sizeof bits);
   return bits;
@@ -20,7 +20,7 @@ INLINE uint32_t bits_of(float x) {
 INLINE uint16_t scale_for(const float *x, i64 n, i64 format) {
   uint32_t top = 0;
   for (i64 i = 0; i < n; i++) {
-    uint32_t size = bits_of(x[i]) & 0x7fffffff;
+    uint32_t size = float_bits(x[i]) & 0x7fffffff;
     top = size > top ? size : top;
   }
   float scale;
@@ -30,14 +30,14 @@ INLINE uint16_t scale_for(const float *x, i64 n, i64 format) {
 }
 
 // Adding 1.5 * 2^23 rounds to a whole number, with ties to even, and leaves it in the low bits.
-INLINE uint8_t to_int8(float x) { return (uint8_t)bits_of(x + 0x1.8p23f); }
+INLINE uint8_t to_int8(float x) { return (uint8_t)float_bits(x + 0x1.8p23f); }
 
 // E4M3, with ties to even, for x below 464 in size. Below 2^-6 its steps are all 2^-9.
 INLINE uint8_t to_fp8(float x) {
-  uint32_t size = bits_of(x) & 0x7fffffff;
+  uint32_t size = float_bits(x) & 0x7fffffff;
   uint8_t normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - (120 << 3);
   uint8_t code = fabsf(x) < 0x1p-6f ? to_int8(fabsf(x) * 0x1p9f) : normal;
-  return code | (bits_of(x) >> 24 & 0x80);
+  return code | (float_bits(x) >> 24 & 0x80);
 }
 
 typedef int8_t byte_lanes __attribute__((vector_size(LANES)));
@@ -45,7 +45,7 @@ typedef int16_t short_lanes __attribute__((vector_size(2 * LANES)));
 typedef uint16_t half_lanes __attribute__((vector_size(2 * LANES)));
 
 // LANES codes as floats. Those of fp8 are too small by FP8_FACTOR.
-INLINE vec load_codes(const int format, const void *p) {
+INLINE vec load_kv_codes(const int format, const void *p) {
 #if defined(__AVX512F__) && LANES == 16
   __m128i codes = _mm_loadu_si128(p);
   if (format == KV_INT8) return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(codes));
@@ -65,8 +65,8 @@ INLINE vec load_codes(const int format, const void *p) {
   return load_float16(&halves);
 }
 
-// What LANES tokens' results of `load_codes` are to be multiplied by.
-INLINE vec load_scales(const int format, const void *p) {
+// What LANES tokens' results of `load_kv_codes` are to be multiplied by.
+INLINE vec load_kv_scales(const int format, const void *p) {
   half_lanes halves;
   memcpy(&halves, p, sizeof halves);
   vec scales = (vec)(__builtin_convertvector(halves, uvec) << 16);

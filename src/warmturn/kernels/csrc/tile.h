@@ -76,8 +76,8 @@ INLINE void multiply_add(const int rows, const int format, sums *acc, const floa
     first = load_float16(b);
     second = load_float16(b + 2 * LANES);
   } else if (is_quantised_kv(format)) {
-    first = load_codes(format, b);
-    second = load_codes(format, b + LANES);
+    first = load_kv_codes(format, b);
+    second = load_kv_codes(format, b + LANES);
   } else {
     second = load(b + 4 * LANES);
   }

@@ -1,5 +1,5 @@
 """The size of a model's state, from its `config.json` alone."""
 
-from warmturn.plan.sizing.total import Sizing, read_sizing
+from warmturn.plan.sizing.total import Sizing, planned_dtype, read_sizing
 
-__all__ = ["Sizing", "read_sizing"]
+__all__ = ["Sizing", "planned_dtype", "read_sizing"]

@@ -22,6 +22,7 @@ class LayerSize:
     full: Fraction | int = 0
     window: int = 0
     window_tokens: int | None = None
+    head_dim: int = 0  # the values of KV that one scale covers, if they are quantised
     conv: int = 0  # recent inputs, kept in 16 bits
     ssm: int = 0
     ssm_dtype: str | None = None  # None if the model leaves it to the engine
@@ -51,8 +52,9 @@ def attention(config: ConfigFields, ranks: int) -> LayerSize:
     else:
         head_dim = config.size("hidden_size", least=heads) // heads
     if ranks % kv_heads == 0:
-        return LayerSize(full=2 * head_dim, notes=_copied("Each KV head", ranks // kv_heads))
-    return LayerSize(full=2 * head_dim * _split(config, ranks, name))
+        notes = _copied("Each KV head", ranks // kv_heads)
+        return LayerSize(full=2 * head_dim, head_dim=head_dim, notes=notes)
+    return LayerSize(full=2 * head_dim * _split(config, ranks, name), head_dim=head_dim)
 
 
 def sliding(config: ConfigFields, ranks: int) -> LayerSize:
@@ -88,7 +90,7 @@ def latent(config: ConfigFields, ranks: int) -> LayerSize:
     """One latent and one rotary key serve all heads, so no rank can do with a part of them."""
     _split(config, ranks, "num_attention_heads")
     values = config.size("kv_lora_rank") + config.size("qk_rope_head_dim", least=0)
-    return LayerSize(full=values, notes=_copied("The latent KV", ranks))
+    return LayerSize(full=values, head_dim=values, notes=_copied("The latent KV", ranks))
 
 
 def indexed(config: ConfigFields, ranks: int) -> LayerSize:
@@ -106,6 +108,7 @@ def latent_window(config: ConfigFields, ranks: int) -> LayerSize:
     return LayerSize(
         window=config.size("head_dim"),
         window_tokens=config.size("sliding_window", least=2),
+        head_dim=config.size("head_dim"),
         vllm_multiple_tokens=256,
         notes=_copied("The latent KV", ranks),
     )

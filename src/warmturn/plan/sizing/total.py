@@ -2,14 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
+from warmturn.cache.kv_format import SCALE_BYTES, KvFormat
 from warmturn.cache.layout import Layout
 from warmturn.errors import SetupError
 from warmturn.plan.sizing import source, stack, vllm
 from warmturn.plan.sizing.config import ConfigFields
 from warmturn.plan.sizing.mixers import DTYPE_BYTES, LayerSize
 
+# The planner's plain `fp8` is vLLM's, which has no scale for each token. The server's has them.
+_SERVED_AS = {"int8": "int8", "fp8_per_token_head": "fp8"}
 _KV_BYTES = {"auto": 2, **DTYPE_BYTES, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
+_KV_BYTES |= dict.fromkeys(_SERVED_AS, 1)
+_FP8_SCALES = (
+    "fp8 is counted without scales, as vLLM keeps it. For the fp8 of warmturn serve, which has a "
+    "scale for each token and head, give --kv-cache-dtype fp8_per_token_head."
+)
 _SSM_DTYPE = (
     "SSM state is counted in float32. The config names no dtype for it, so vLLM keeps it in "
     "16 bits by default, and vLLM's block size follows from that."
@@ -28,6 +37,11 @@ class Sizing:
     notes: tuple[str, ...]  # what a user must know of how it was counted
 
 
+def planned_dtype(served: str) -> str:
+    """The planner's name for one of the server's KV dtypes."""
+    return next((planned for planned, own in _SERVED_AS.items() if own == served), served)
+
+
 def read_sizing(model: str, kv_cache_dtype: str = "auto", tensor_parallel_size: int = 1) -> Sizing:
     """`model` is a config file, a folder that holds `config.json`, or a Hugging Face id."""
     if kv_cache_dtype not in _KV_BYTES:
@@ -41,12 +55,14 @@ def read_sizing(model: str, kv_cache_dtype: str = "auto", tensor_parallel_size: 
     try:
         family, config = stack.text_config(outer)
         layers = stack.read_layers(family, config, tensor_parallel_size)
-        layout = _layout(layers, kv_bytes, tensor_parallel_size)
+        value_bytes = kv_bytes + _scale_bytes(layers, kv_cache_dtype)
+        layout = _layout(layers, value_bytes, tensor_parallel_size)
         max_positions = _max_positions(config)
     except SetupError as error:
         raise SetupError(f"{model}: {error}") from None
     notes = [note for layer in layers for note in layer.notes]
     notes += [_SSM_DTYPE for layer in layers if layer.ssm and not layer.ssm_dtype]
+    notes += [_FP8_SCALES] if kv_cache_dtype == "fp8" else []
     # Each sliding layer widens what the tail depends on. Recurrent state cannot go back at all.
     replay_tokens = sum(layer.window_tokens - 1 for layer in layers if layer.window_tokens)
     return Sizing(
@@ -59,10 +75,18 @@ def read_sizing(model: str, kv_cache_dtype: str = "auto", tensor_parallel_size: 
     )
 
 
-def _layout(layers: list[LayerSize], kv_bytes: int, ranks: int) -> Layout:
+def _scale_bytes(layers: list[LayerSize], dtype: str) -> Fraction:
+    """Each value's share of the scales of quantised KV."""
+    head_dims = [layer.head_dim for layer in layers if layer.head_dim]
+    if dtype not in _SERVED_AS or not head_dims:
+        return Fraction(0)
+    return Fraction(SCALE_BYTES, KvFormat.for_heads(_SERVED_AS[dtype], head_dims).values_per_scale)
+
+
+def _layout(layers: list[LayerSize], kv_bytes: Fraction, ranks: int) -> Layout:
     layout = Layout(
         full_bytes_per_token=math.ceil(ranks * kv_bytes * sum(layer.full for layer in layers)),
-        window_bytes_per_token=ranks * kv_bytes * sum(layer.window for layer in layers),
+        window_bytes_per_token=math.ceil(ranks * kv_bytes * sum(layer.window for layer in layers)),
         window=max((layer.window_tokens for layer in layers if layer.window_tokens), default=None),
         recurrent_bytes=ranks * sum(layer.recurrent_bytes("float32") for layer in layers),
     )
