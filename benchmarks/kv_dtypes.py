@@ -55,7 +55,7 @@ def decode_rates(folder, context):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trained", nargs="*", default=models.TRAINED, help="for divergence")
-    parser.add_argument("--chunks", type=int, default=4, help=f"of {PROMPT} tokens")
+    parser.add_argument("--chunks", type=int, default=2, help=f"of {PROMPT} tokens")
     parser.add_argument("--context", type=int, default=4096, help="to decode after; 0 skips that")
     arguments = parser.parse_args()
     print("| Model | KV | Tokens held | KL divergence |\n" + "|---" * 4 + "|")
