@@ -108,18 +108,19 @@ def test_random_trees_match_cold_runs_through_lower_tiers(
     shared = {"kernels": "native", "kv_cache_dtype": dtype}
     cold = make_rig(family, enable_prefix_caching=False, **shared)
     least_bytes = cold.pool.geometry.request_bytes(trees.LONGEST)
-    loaded_bytes = 0
-    for seed in range(2):
+    prompt = tokens(150)
+    for seed in range(2):  # The second is a restart, which finds the prompt on disk.
         options = trees.random_options(random.Random(seed), cold.pool.geometry)
-        options |= {"device_cache": least_bytes, "host_cache": 2 * least_bytes}
+        options |= {"device_cache": 2 * least_bytes, "host_cache": 2 * least_bytes}
         if family == "gemma4":
             options["window_offload"] = ["store", "rebuild"][seed]
         rig = make_rig(family, disk_dir=tmp_path, **shared, **options)
         rig.settle()
-        trees.assert_same_as_cold(trees.grow_tree(rig, random.Random(0), 10), cold)
-        loaded_bytes += sum(tier.loaded_bytes.total() for tier in rig.offload.tiers)
+        ticket = rig.run(prompt)
+        assert ticket.report["reused"] == ({"disk": 149} if seed else {})
+        assert ticket.output.scores == cold.run(prompt).output.scores
+        trees.assert_same_as_cold(trees.grow_tree(rig, random.Random(seed + 2), 8), cold)
         rig.close()
-    assert loaded_bytes
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
