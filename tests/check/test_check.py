@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from tests.support import models
+from tests.support.gguf_files import write_llama
+from tests.support.quantisers import save_quantised
 from warmturn.chat import call_parsers
 from warmturn.chat.scanner import MalformedError
 from warmturn.check import parity
@@ -84,6 +86,24 @@ def test_tool_call_passes_through_a_published_template(folder_of, template_of, n
     report = check(folder_of("llama"), chat_template=template_of(name))
     assert not report.faults, report.to_markdown()
     assert "tool call" not in skipped(report)
+
+
+def test_gguf_file_passes(tmp_path):
+    report = check(write_llama(tmp_path / "model.gguf", lambda _: "Q4_K"))
+    assert not report.faults, report.to_markdown()
+    assert "safetensors" in skipped(report)["transformers"]
+
+
+@pytest.mark.parametrize("name", ["fp8", "w4a16", "nvfp4", "modelopt fp8", "gptq"])
+def test_quantised_checkpoint_passes(tmp_path, name):
+    shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 32}
+    quantised, _ = save_quantised(models.make_model("qwen2", **shape), name, tmp_path)
+    config = json.loads((quantised / "config.json").read_text())
+    config["quantization_config"]["ignore"] = ["lm_head"]  # as published checkpoints say
+    (quantised / "config.json").write_text(json.dumps(config))
+    report = check(quantised, max_model_len=128)
+    assert not report.faults, report.to_markdown()
+    assert name in ("modelopt fp8", "gptq") or "transformers" not in skipped(report)
 
 
 def test_command_prints_no_secrets_and_leaves_the_users_stores_alone(folder_of, tmp_path):

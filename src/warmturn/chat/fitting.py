@@ -47,11 +47,6 @@ def fit(dialogue: Dialogue, traits: Traits, escaper: Escaper) -> tuple[list[Mess
         rest = _without_system(rest)
     if traits.has_reasoning_in_content and traits.syntax.thought:
         rest = [_with_reasoning_as_text(message, traits.syntax.thought) for message in rest]
-    if traits.has_thinking_field:
-        rest = [
-            replace(m, extra={"thinking": m.reasoning, **m.extra}) if m.reasoning else m
-            for m in rest
-        ]
     if traits.syntax is HARMONY:
         tools = list(map(harmony.fit_tool, tools))
     elif tools and not traits.lists_tools:

@@ -28,7 +28,6 @@ class Traits:
     shows_results: bool
     shows_stray_results: bool  # that follow no call
     has_reasoning_in_content: bool  # it has no field for reasoning, and leaves that in the text
-    has_thinking_field: bool  # it reads a message's reasoning from `thinking`
     has_thinking_switch: bool  # its variable `thinking` does what `enable_thinking` does elsewhere
     has_developer_role: bool
     keeps_system: bool  # it shows a leading system message whichever message is the last
@@ -52,9 +51,9 @@ def probe(source: str, render: Callable[[Sequence[Message], list[Json], Json], s
     call = Call(NUMBERED_ID.format("probe", 0), "probe", {"a": "#6"})
     tools = [Tool("probe", "#3", {"type": "object", "properties": {}})]
 
-    def tool_loop(*calls: Call, **extra: str) -> list[Message]:
+    def tool_loop(*calls: Call) -> list[Message]:
         results = [Message("tool", "#4", call_id=each.id) for each in calls]
-        return [user, Message("assistant", "", "#7", calls, extra=extra), *results]
+        return [user, Message("assistant", "", "#7", calls), *results]
 
     one = shown(*tool_loop(call), tools=tools)
     short = replace(call, id="probe0000")
@@ -87,9 +86,6 @@ def probe(source: str, render: Callable[[Sequence[Message], list[Json], Json], s
         shows_results="#4" in stray if cued else (shows_calls or only_lists) and "#4" in one,
         shows_stray_results="#4" in stray and not needs_short_ids,
         has_reasoning_in_content="#7" not in one and "#7" in shown(user, with_thought, user),
-        has_thinking_field=(
-            not (is_harmony or "#7" in one) and "#9" in shown(*tool_loop(call, thinking="#9"))
-        ),
         has_thinking_switch=opens_thought(thinking=True) and not opens_thought(thinking=False),
         has_developer_role="developer" in source,
         keeps_system="#5" in shown(system, user, reply) or not shown(user, reply),

@@ -80,6 +80,7 @@ def _load(case: ParityCase, dtype: torch.dtype) -> Any:
     """It runs none of the checkpoint's own code."""
     config = _config(case.folder)
     settle_longrope(config.get_text_config(), case.max_model_len)
+    _ask_for_plain_floats(getattr(config, "quantization_config", None) or {})
     is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     kind: Any = transformers.AutoModelForCausalLM
     if is_multimodal and config.get_text_config() is not config:
@@ -89,7 +90,19 @@ def _load(case: ParityCase, dtype: torch.dtype) -> Any:
     )
     if missing := loading["missing_keys"]:  # It would fill them with random numbers.
         raise ValueError(f"it finds no {min(missing)}")
+    if unread := [name for name in loading["unexpected_keys"] if ".weight_scale" in name]:
+        raise ValueError(f"it does not read {min(unread)}")
     return model
+
+
+def _ask_for_plain_floats(quantization: dict[str, Any]) -> None:
+    """Has it decode the weights, and round neither activations nor KV as the checkpoint says."""
+    if quantization.get("quant_method") in ("compressed-tensors", "fp8", "mxfp4"):
+        quantization["dequantize"] = True
+    if quantization.get("quant_method") == "compressed-tensors":
+        quantization["kv_cache_scheme"] = None
+        for group in quantization.get("config_groups", {}).values():
+            group.update(input_activations=None, output_activations=None)
 
 
 def _config(folder: Path) -> Any:

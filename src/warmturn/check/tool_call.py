@@ -9,7 +9,7 @@ from warmturn.errors import RequestError
 from warmturn.request import Output, Prompt, Request, Sampling
 
 _NAME = "tool call"
-_REPLY_TOKENS = 256
+_REPLY_TOKENS = 384  # Reasoning may take half of these.
 _UNFORCED_TOKENS = 96
 _CITIES = ("Paris", "Rome")
 _PARAMETERS = {
