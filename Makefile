@@ -73,6 +73,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.tiers
 	$(BIN)/python -m benchmarks.speculation
 	$(BIN)/python -m benchmarks.quantised --llama-cpp $(LLAMA_CPP)
+	$(BIN)/python -m benchmarks.same_gguf --llama-cpp $(LLAMA_CPP)
 	$(BIN)/python -m benchmarks.speed --llama-cpp $(LLAMA_CPP) $(ARGS)
 
 $(BIN)/python:

@@ -15,6 +15,7 @@ from warmturn.model.weights import Weights
 TRAINED = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "smollm3-3b": "HuggingFaceTB/SmolLM3-3B",
 }
 NAMES = ("smollm2", "bench-delta")
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
@@ -22,7 +23,7 @@ _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.t
 
 def prepare(name, work):
     if name in TRAINED:
-        files = ["*.json", "*.txt", "*.safetensors"]
+        files = ["*.json", "*.txt", "*.jinja", "*.safetensors"]
         return Path(snapshot_download(TRAINED[name], allow_patterns=files))
     folder = work / name
     if not (folder / _TOKENIZER[-1]).exists():

@@ -23,7 +23,7 @@ from warmturn.model.config import read_config
 from warmturn.model.source import Source
 
 PEERS = {"int8": "Q8_0", "int4": "Q4_K_M", "bfloat16": "bf16"}
-PROMPT, GENERATED, CHUNKS, ROUNDS = 512, 65, 8, 5
+PROMPT, GENERATED = 512, 65
 
 
 def peer_file(tree, name, folder, work, kind):
@@ -45,22 +45,30 @@ def measure(server, rng):
     return PROMPT / (answered - sent), (GENERATED - 1) / (last - first)
 
 
-def speed(arguments, name, ours):
-    work, threads, rng, tree = arguments.work, usable_cores(), random.Random(0), arguments.llama_cpp
-    folder, options = models.prepare(name, work), ["--quantization", ours] * (ours != "bfloat16")
-    peer = [tree / "build/bin/llama-server", "-m", peer_file(tree, name, folder, work, PEERS[ours])]
+def speeds(arguments, ours, gguf):
+    """The table's cells for prefill and decode. `ours` is a command, and llama.cpp serves `gguf`."""
+    work, threads, rng = arguments.work, usable_cores(), random.Random(0)
+    peer = [arguments.llama_cpp / "build/bin/llama-server", "-m", gguf]
     peer += ["-t", threads, "-tb", threads, "-np", 1, "-c", 2 * PROMPT, "--cache-ram", 0, "-fa"]
     with (
-        servers.started(servers.warmturn(folder, *options), work / "warmturn.log") as server,
+        servers.started(ours, work / "warmturn.log") as server,
         servers.started([*peer, "on"], work / "peer-on.log") as flash,
         servers.started([*peer, "off"], work / "peer-off.log") as plain,
     ):
-        rates = np.array([[measure(s, rng) for s in (server, flash, plain)] for _ in range(ROUNDS)])
+        rounds = range(arguments.rounds)
+        rates = np.array([[measure(s, rng) for s in (server, flash, plain)] for _ in rounds])
     cells = []
     for mine, *settings in rates.T:
         theirs = max(settings, key=median)
         cells.append(f"{median(mine):,.0f}, {median(theirs):,.0f} | {median(mine / theirs):.2f}")
-    print(f"| {name} | {ours}, {PEERS[ours]} | {' | '.join(cells)} |", flush=True)
+    return " | ".join(cells)
+
+
+def speed(arguments, name, ours):
+    folder = models.prepare(name, arguments.work)
+    command = servers.warmturn(folder, *["--quantization", ours] * (ours != "bfloat16"))
+    gguf = peer_file(arguments.llama_cpp, name, folder, arguments.work, PEERS[ours])
+    print(f"| {name} | {ours}, {PEERS[ours]} | {speeds(arguments, command, gguf)} |", flush=True)
 
 
 def logprobs(folder, quantization, chunks, **more):
@@ -84,26 +92,43 @@ def size_bytes(folder, quantization):
     return spec_from_config(Source(str(folder)), read_config(folder), options).weights.size_bytes
 
 
-def divergence(arguments, name):
-    work, tree = arguments.work, arguments.llama_cpp
-    folder, text, base = models.prepare(name, work), work / "text.txt", work / "logits"
-    text.write_text(" ".join(topics["types"].split() + topics["compound"].split()))
+class Baseline:
+    """Each side's float model, from which it measures the KL divergence of a quantised one."""
 
-    def perplexity(path, *options):
-        command = [tree / "build/bin/llama-perplexity", "-m", path, "-f", text, "-c", PROMPT]
-        command += ["--chunks", CHUNKS, "--kl-divergence-base", base, *options]
+    def __init__(self, arguments, ours, gguf):
+        self._arguments = arguments
+        self._text, self._logits = arguments.work / "text.txt", arguments.work / "logits"
+        self._text.write_text(" ".join(topics["types"].split() + topics["compound"].split()))
+        self._perplexity(gguf)
+        # A mark of 8 bytes and three sizes come before the tokens.
+        ids = np.fromfile(self._logits, np.int32, arguments.chunks * PROMPT, offset=20)
+        self._chunks = ids.reshape(-1, PROMPT)
+        self._exact = np.concatenate(list(logprobs(ours, None, self._chunks)))
+
+    def ours(self, model, quantization=None):
+        rounded = np.concatenate(list(logprobs(model, quantization, self._chunks)))
+        return (np.exp(self._exact) * (self._exact - rounded)).sum(1).mean()
+
+    def theirs(self, gguf):
+        output = self._perplexity(gguf, "--kl-divergence")
+        if not (found := re.search(r"Mean +KLD: +([0-9.]+)", output)):
+            sys.exit("llama-perplexity gave no divergence")
+        return float(found[1])
+
+    def _perplexity(self, gguf, *options):
+        command = [self._arguments.llama_cpp / "build/bin/llama-perplexity", "-m", gguf]
+        command += ["-f", self._text, "-c", PROMPT, "--chunks", self._arguments.chunks]
+        command += ["--kl-divergence-base", self._logits, *options]
         return subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, text=True)
 
-    perplexity(models.gguf(tree, name, folder, work, "f32"))
-    # A mark of 8 bytes and three sizes come before the tokens.
-    chunks = np.fromfile(base, np.int32, CHUNKS * PROMPT, offset=20).reshape(CHUNKS, PROMPT)
-    exact = np.concatenate(list(logprobs(folder, None, chunks)))
+
+def divergence(arguments, name):
+    work, tree = arguments.work, arguments.llama_cpp
+    folder = models.prepare(name, work)
+    baseline = Baseline(arguments, folder, models.gguf(tree, name, folder, work, "f32"))
     for ours in ("int8", "int4"):
         path = peer_file(tree, name, folder, work, PEERS[ours])
-        if not (found := re.search(r"Mean +KLD: +([0-9.]+)", perplexity(path, "--kl-divergence"))):
-            sys.exit("llama-perplexity gave no divergence")
-        rounded, theirs = np.concatenate(list(logprobs(folder, ours, chunks))), float(found[1])
-        mine = (np.exp(exact) * (exact - rounded)).sum(1).mean()
+        mine, theirs = baseline.ours(folder, ours), baseline.theirs(path)
         print(
             f"| {name} | {ours}, {PEERS[ours]} | {mine:.4f}, {theirs:.4f} | {mine / theirs:.2f} "
             f"| {size_bytes(folder, ours) / 1e6:,.0f}, {path.stat().st_size / 1e6:,.0f} |",
@@ -111,9 +136,15 @@ def divergence(arguments, name):
         )
 
 
+def with_sizes(parser, chunks, rounds):
+    parser.add_argument("--chunks", type=int, default=chunks, help="of 512 tokens, for divergence")
+    parser.add_argument("--rounds", type=int, default=rounds, help="of timing")
+    return parser
+
+
 def main():
-    parser = parser_beside_peer(__doc__)
-    parser.add_argument("--trained", nargs="*", default=models.TRAINED, help="for divergence")
+    parser = with_sizes(parser_beside_peer(__doc__), chunks=8, rounds=5)
+    parser.add_argument("--trained", nargs="*", default=["smollm2", "smollm2-1.7b"])
     parser.add_argument("--models", nargs="*", default=["smollm2", "bench-1b"], help="to time")
     parser.add_argument("--weights", nargs="+", choices=PEERS, default=list(PEERS))
     arguments = parser.parse_args()

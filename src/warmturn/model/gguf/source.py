@@ -120,7 +120,8 @@ def _convert(files: list[GgufFile]) -> tuple[Metadata, Settings, Tensors]:
     name = files[0].name
     if (shards := metadata.get("split.count") or 1) != len(files):
         raise SetupError(
-            f"{name} is one of {shards} shards, whose names must end like -00001-of-{shards:05}.gguf"
+            f"{name} is one of {shards} shards, "
+            f"whose names must end as in -00001-of-{shards:05}.gguf"
         )
     if (kind := metadata.get("general.type", "model")) != "model":
         raise SetupError(f"{name} is not a model: its general.type is {kind!r}")
