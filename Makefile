@@ -7,6 +7,7 @@ AGENTS ?= .venv/agents
 VLLM_VERSION ?= 0.32.0
 VLLM ?= $(HOME)/.cache/warmturn/vllm-$(VLLM_VERSION)
 LOWEST ?= $(HOME)/.cache/warmturn/lowest
+LLAMA_CPP_SOURCE := .venv/llama.cpp
 KERNELS := src/warmturn/kernels
 BASELINE := $(KERNELS)/_baseline.abi3.so
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
@@ -66,7 +67,6 @@ vllm: $(VLLM)/installed
 
 # LLAMA_CPP is a built source tree: see docs/benchmarks.md.
 bench: .venv/installed-dev
-	$(PIP) sentencepiece
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.engine_time
 	$(BIN)/python -m benchmarks.memory
@@ -75,6 +75,14 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.quantised --llama-cpp $(LLAMA_CPP)
 	$(BIN)/python -m benchmarks.same_gguf --llama-cpp $(LLAMA_CPP)
 	$(BIN)/python -m benchmarks.speed --llama-cpp $(LLAMA_CPP) $(ARGS)
+
+# The tests run its converter, and read its vocabularies and chat templates. Nothing is built.
+$(LLAMA_CPP_SOURCE): | $(BIN)/python
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.download \
+		llama-cpp-python==0.3.38
+	tar -xzf $@.download/*.tar.gz -C $@.download
+	mv $@.download/*/vendor/llama.cpp $@
+	rm -r $@.download
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -46,7 +46,7 @@ def measure(server, rng):
 
 
 def speeds(arguments, ours, gguf):
-    """The table's cells for prefill and decode. `ours` is a command, and llama.cpp serves `gguf`."""
+    """The cells for prefill and decode. `ours` is a command, and llama.cpp serves `gguf`."""
     work, threads, rng = arguments.work, usable_cores(), random.Random(0)
     peer = [arguments.llama_cpp / "build/bin/llama-server", "-m", gguf]
     peer += ["-t", threads, "-tb", threads, "-np", 1, "-c", 2 * PROMPT, "--cache-ram", 0, "-fa"]

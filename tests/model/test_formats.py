@@ -13,6 +13,7 @@ from tests.support import models, trees
 from tests.support.quantisers import FORMATS, save_quantised
 from tests.support.rig import tokens
 from warmturn.errors import SetupError
+from warmturn.model.checkpoint import read_tensors
 from warmturn.model.config import read_config
 from warmturn.model.source import Source
 from warmturn.model.stored import list_tensors
@@ -31,7 +32,7 @@ def save(family, name, folder):
 
 def tensors_of(folder):
     source = Source(str(folder))
-    return source.tensors(source.weight_files(), read_config(folder))
+    return read_tensors(source, source.weight_files(), read_config(folder))
 
 
 def assert_parity(make_rig, quantised, decoded, kernels):

@@ -19,12 +19,15 @@ from tests.support import trees
 from tests.support.gguf_files import dequantised, write_llama
 from tests.support.rig import tokens
 from warmturn import LLM, SetupError
+from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine import kernel_backend
 from warmturn.kernels.library import libraries
+from warmturn.model.checkpoint import open_source
+from warmturn.model.fingerprint import fingerprint
 from warmturn.model.gguf.blocks import BLOCK_TYPES
 from warmturn.model.gguf.header import GgufFile, read_header
 from warmturn.model.gguf.tensors import as_stored
-from warmturn.model.source import open_source
+from warmturn.model.source import tokenizer_folder
 
 PROMPT = tokens(40)
 
@@ -101,7 +104,14 @@ def test_shards_give_the_same_as_one_file(tmp_path, make_rig):
 
 
 def test_a_file_without_its_ending_is_known_by_its_first_bytes(tmp_path):
-    assert open_source(str(write_llama(tmp_path / "sha256-0123", mixed))).folder.is_dir()
+    folder = tokenizer_folder(str(write_llama(tmp_path / "sha256-0123", mixed)))
+    assert Tokenizer(folder).encode("<|im_end|>") == [2]
+
+
+def test_the_config_that_stored_state_depends_on(tmp_path):
+    """It is part of the fingerprint. If it changes, what users have stored is no longer found."""
+    folder = open_source(str(write_llama(tmp_path / "m.gguf", mixed))).folder
+    assert fingerprint(folder, [], "bfloat16").hex() == "92607db9bcd27269806d8786e4df29d9"
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import CODINGS, INT4
+from warmturn.model.checkpoint import AnySource, open_source, read_tensors
 from warmturn.model.config import ModelConfig, read_config
 from warmturn.model.decoder import EMBEDDING, HEAD, Decoder, Recording, record
 from warmturn.model.fingerprint import fingerprint, of_part
-from warmturn.model.source import AnySource, open_source
 from warmturn.model.weights import Weights
 from warmturn.pool.pages import Geometry
 
@@ -104,7 +104,7 @@ def _record(
     all_hidden: bool = False,
 ) -> ModelSpec:
     smallest = INT4 if config.quantization_config else None
-    weights = Weights(source.tensors(files, config), CODINGS.get(quantization), smallest)
+    weights = Weights(read_tensors(source, files, config), CODINGS.get(quantization), smallest)
     if config.tied:
         weights.stand_in(HEAD, EMBEDDING)
     kv_dtype = options.kv_cache_dtype

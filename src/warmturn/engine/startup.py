@@ -22,9 +22,9 @@ from warmturn.engine.options import EngineOptions
 from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.errors import SetupError
 from warmturn.kernels.memory import release_free_heap
+from warmturn.model.checkpoint import open_source
 from warmturn.model.config import read_config
 from warmturn.model.fingerprint import fingerprint
-from warmturn.model.source import open_source
 from warmturn.observe.feed import Feed
 from warmturn.offload.transfer import Transfers, read_transfer_config
 from warmturn.sizes import format_size

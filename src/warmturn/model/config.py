@@ -15,13 +15,12 @@ from warmturn.model.decoder import Decoder
 from warmturn.model.families import CLASS_NAMES, FAMILIES, REWRITES
 from warmturn.model.formats import format_of
 from warmturn.model.rope import extended_context, settle_longrope
-from warmturn.model.settings import Settings, read_json, read_settings
+from warmturn.model.settings import MODELOPT_FILE, Settings, read_json, read_settings
 
 _ADAPTER_FILES = (
     *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
     "adapters.safetensors",  # as MLX names it
 )
-MODELOPT_FILE = "hf_quant_config.json"
 _QUANTISATION = ("quantization_config", "quantization", "compression_config")
 
 

@@ -8,6 +8,8 @@ from warmturn.errors import SetupError
 
 Settings = dict[str, Any]
 
+MODELOPT_FILE = "hf_quant_config.json"
+
 # The rope parameters that belong to the model, whatever scaling is laid over them.
 _UNSCALED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _FULL = "full_attention"

@@ -6,12 +6,10 @@ from pathlib import Path
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from warmturn.errors import SetupError
-from warmturn.model import formats
-from warmturn.model.config import MODELOPT_FILE, ModelConfig
-from warmturn.model.gguf.source import GgufSource
+from warmturn.model.gguf.files import GgufShards
+from warmturn.model.gguf.header import read_header
 from warmturn.model.hub import Repository
-from warmturn.model.settings import read_json
-from warmturn.model.stored import Tensors, list_tensors
+from warmturn.model.settings import MODELOPT_FILE, read_json
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -26,21 +24,29 @@ _METADATA = [
 ]
 
 
-def open_source(model: str, revision: str | None = None) -> "AnySource":
+def tokenizer_folder(model: str) -> Path:
+    """A folder with the model's tokenizer. It fetches no weights, and needs no torch."""
+    found = locate(model)
+    if isinstance(found, Source):
+        return found.folder
+    return found.write_tokenizer(read_header(found.files[0])[0])
+
+
+def locate(model: str, revision: str | None = None) -> "Source | GgufShards":
     """`model` is a folder, a GGUF file, a repository on the hub, or `REPO:QUANT`."""
     path = Path(model).expanduser()
     if revision is not None and path.exists():
         raise SetupError(f"--revision is for a model on the hub, but {model} is on this machine")
     if path.suffix.lower() == ".gguf" and ":" not in path.name and not path.is_dir():
-        return GgufSource.of_file(path)
+        return GgufShards.of_file(path)
     if path.is_file():
         with path.open("rb") as file:
             if file.read(4) == b"GGUF":  # Some programs keep them under their hashes.
-                return GgufSource.of_file(path)
+                return GgufShards.of_file(path)
         raise SetupError(f"{model} is a file; give the folder that has the model's config.json")
     if not path.exists() and (found := _REPOSITORY_AND_QUANT.fullmatch(model)):
         with disable_progress_bars():
-            return GgufSource.on_hub(Repository(found[1], revision), found[2])
+            return GgufShards.on_hub(Repository(found[1], revision), found[2])
     return Source(model, revision)
 
 
@@ -90,9 +96,6 @@ class Source:
             example = f"{self.name}:{found[0]}" if self._repository else self.folder / found[0]
             raise SetupError(f"{self.name} has GGUF files, so name one of them, as in {example}")
 
-    def tensors(self, files: list[Path], config: ModelConfig) -> Tensors:
-        return formats.unpack(list_tensors(files), config.quantization_config)
-
     def _weight_names(self) -> list[str]:
         present = sorted(file.name for file in self.folder.glob("[!.]*.safetensors"))
         if not (self.folder / _INDEX).exists():
@@ -113,6 +116,3 @@ class Source:
                 "Remove whichever an earlier save left behind"
             )
         return [_SINGLE]
-
-
-AnySource = Source | GgufSource

@@ -15,7 +15,7 @@ from warmturn.cache.keys import TokenKeys
 from warmturn.cache.tree import Ids
 from warmturn.dialogue import Dialogue, Json
 from warmturn.errors import RequestError
-from warmturn.model.source import open_source
+from warmturn.model.source import tokenizer_folder
 from warmturn.protocol.body import GenerationBody
 from warmturn.protocol.completions.bodies import ChatBody, CompletionBody
 from warmturn.protocol.messages.body import MessagesBody
@@ -85,7 +85,7 @@ class PromptReader:
         self._size_bytes = size_bytes
         self._renderer: EstimatingRenderer | ExactRenderer = EstimatingRenderer()
         if model is not None:
-            self._renderer = ExactRenderer(open_source(model).folder, template, size_bytes)
+            self._renderer = ExactRenderer(tokenizer_folder(model), template, size_bytes)
         self._is_given = model is not None  # The tokenizer is that of `--model`.
         self._is_current = self._is_given
         self._learning = asyncio.Lock()

@@ -1,5 +1,5 @@
 """GGUF files, which are read as the Hugging Face checkpoints that they were converted from.
 
-`header.py` reads a file's metadata, and `blocks.py` unpacks its tensor types. `architectures/` and
-`tokenizer.py` undo llama.cpp's conversion, and `source.py` joins them all.
+`files.py` finds them, `header.py` reads their metadata, and `blocks.py` unpacks their tensor types.
+`architectures/` and `tokenizer.py` undo llama.cpp's conversion, and `source.py` joins them all.
 """

@@ -7,7 +7,7 @@ seconds over a large vocabulary.
 import math
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -80,14 +80,15 @@ class _Parser:
         if not (isinstance(alignment, int) and alignment > 0):
             raise ValueError(f"its general.alignment is {alignment!r}")
         start = self._position + -self._position % alignment
-        tensors = [TensorInfo(self._file, *entry, start + offset) for *entry, offset in entries]
+        tensors = [replace(each, offset=start + each.offset) for each in entries]
         ends = (each.offset + each.row_bytes * math.prod(each.shape[:-1]) for each in tensors)
         if (end := max(ends, default=0)) > self._file.size_bytes:
             missing = format_size(end - self._file.size_bytes)
             raise ValueError(f"it is truncated, and lacks its last {missing}; download it again")
         return metadata, tensors
 
-    def _tensor_entry(self) -> tuple[Any, ...]:
+    def _tensor_entry(self) -> TensorInfo:
+        """Its offset counts from the end of the header."""
         name = self._string()
         if not 0 < (dimensions := self._number("I")) <= _MOST_DIMENSIONS:
             raise ValueError(f"the tensor {name!r} has {dimensions} dimensions")
@@ -97,7 +98,7 @@ class _Parser:
         kind = GGMLQuantizationType(number)
         if shape[-1] % GGML_QUANT_SIZES[kind][0] or not all(shape):
             raise ValueError(f"the tensor {name!r} is {shape}, which {kind.name} cannot hold")
-        return name, shape, kind, self._number("Q")
+        return TensorInfo(self._file, name, shape, kind, self._number("Q"))
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:

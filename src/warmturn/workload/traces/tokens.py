@@ -54,9 +54,9 @@ class _TokenizerEncoder:
         # These import transformers, which takes seconds.
         from warmturn.chat.template import ChatTemplate
         from warmturn.chat.tokenizer import Tokenizer
-        from warmturn.model.source import open_source
+        from warmturn.model.source import tokenizer_folder
 
-        self._tokenizer = Tokenizer(open_source(name).folder)
+        self._tokenizer = Tokenizer(tokenizer_folder(name))
         if not self._tokenizer.pretrained.chat_template:
             raise SetupError(f"--tokenizer {name} has no chat template")
         self._template = ChatTemplate(self._tokenizer)

@@ -1,0 +1,94 @@
+"""Finds a GGUF model's files: one file, its shards, or `REPO:QUANT` on the Hugging Face hub."""
+
+import atexit
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from warmturn.errors import SetupError
+from warmturn.model.gguf.header import GgufFile, Metadata
+from warmturn.model.gguf.tokenizer import tokenizer_files
+from warmturn.model.hub import Repository
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_NOT_MODELS = re.compile(r"(^|[-_./])(mmproj|imatrix)|(^|/)mtp-", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class GgufShards:
+    """The files of one model, in order. They are on disk, or else in `repository`."""
+
+    name: str
+    files: list[GgufFile]
+    repository: Repository | None = None
+
+    @classmethod
+    def of_file(cls, path: Path) -> Self:
+        """The path may be that of any shard."""
+        paths = [path.with_name(name) for name in _shard_names(path.name)]
+        if missing := [each for each in paths if not each.is_file()]:
+            raise SetupError(f"{missing[0]} is missing")
+        return cls(str(path), list(map(_local_file, paths)))
+
+    @classmethod
+    def on_hub(cls, repository: Repository, quant: str) -> Self:
+        sizes = repository.file_sizes()
+        names = _shard_names(_choose(repository.name, sizes, quant))
+        if missing := [name for name in names if name not in sizes]:
+            raise SetupError(f"{repository.name} has no {missing[0]}")
+        files = [GgufFile(name, sizes[name], partial(repository.open, name)) for name in names]
+        return cls(f"{repository.name}:{quant}", files, repository)
+
+    def downloaded(self) -> "GgufShards":
+        if not self.repository:
+            return self
+        folder = self.repository.download([file.name for file in self.files])
+        return GgufShards(self.name, [_local_file(folder / file.name) for file in self.files])
+
+    def write_tokenizer(self, metadata: Metadata) -> Path:
+        """Returns a folder with the tokenizer's files, which lasts until the process ends."""
+        try:
+            texts = tokenizer_files(metadata)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise SetupError(f"the tokenizer in {self.name} is not valid: {error!r}") from error
+        folder = Path(tempfile.mkdtemp(prefix="warmturn-gguf-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        for file, text in texts.items():
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_text(text, encoding="utf-8")
+        return folder
+
+
+def _local_file(path: Path) -> GgufFile:
+    path = path.absolute()
+    return GgufFile(str(path), path.stat().st_size, lambda: path.open("rb"))
+
+
+def _shard_names(name: str) -> list[str]:
+    if not (found := _SHARD.search(name)):
+        return [name]
+    total = found[2]
+    return [_SHARD.sub(f"-{n:05}-of-{total}", name) for n in range(1, max(1, int(total)) + 1)]
+
+
+def _choose(repository: str, sizes: Mapping[str, int], quant: str) -> str:
+    """Finds the one model whose name ends in `quant`, in either case."""
+    models = {
+        _SHARD.sub("", name): name
+        for name in sizes
+        if name.lower().endswith(".gguf") and not _NOT_MODELS.search(name)
+    }
+    ending = re.compile(
+        rf"(^|[-_./]){re.escape(quant.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE
+    )
+    found = sorted(filter(ending.search, models), key=len)
+    # `Q4_K_M` means that name itself rather than `UD-Q4_K_M`.
+    if len(found) == 1 or (found and len(found[0]) < len(found[1])):
+        return models[found[0]]
+    listed = ", ".join(sorted(found or models)) or "none"
+    raise SetupError(f"{repository} does not have one GGUF file for {quant}; it has: {listed}")
