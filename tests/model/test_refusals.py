@@ -37,8 +37,8 @@ def hub(monkeypatch):
             "snapshot_download",
             lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder,
         )
-        sizes = {each.name: each.stat().st_size for each in folder.iterdir()}
-        monkeypatch.setattr(hub_module.Repository, "file_sizes", lambda _: sizes)
+        names = [each.name for each in folder.iterdir()]
+        monkeypatch.setattr(hub_module.Repository, "list_files", lambda _: names)
         return asked
 
     return hub

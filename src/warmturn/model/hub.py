@@ -2,13 +2,14 @@
 
 import glob
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from huggingface_hub import (
     HfApi,
+    get_hf_file_metadata,
     get_session,
     hf_hub_url,
     snapshot_download,
@@ -24,12 +25,11 @@ _TIMEOUT_S = 30
 
 
 class Repository:
-    """The first call fixes the commit, so that all files come from the same one."""
+    """One repository at one revision. The first download fixes the commit for all later calls."""
 
     def __init__(self, name: str, revision: str | None):
         self.name = name
         self._revision = revision
-        self._sizes: dict[str, int] = {}
 
     def download(self, names: list[str], are_patterns: bool = False) -> Path:
         """Fetches those of the files that exist, and returns their folder."""
@@ -39,40 +39,34 @@ class Repository:
         self._revision = Path(folder).name
         return Path(folder)
 
-    def file_sizes(self) -> dict[str, int]:
-        """The size of each file. If the hub cannot be reached, it lists those that are cached."""
+    def list_files(self) -> list[str]:
+        """If the hub cannot be reached, it lists the files that are cached."""
         with self._faults():
             try:
-                info = HfApi().model_info(
-                    self.name, revision=self._revision, files_metadata=True, timeout=_TIMEOUT_S
-                )
+                info = HfApi().model_info(self.name, revision=self._revision, timeout=_TIMEOUT_S)
             except Exception as error:
-                self._sizes = self._cached_sizes(error)
-            else:
-                # This also notes the branch's commit in the cache, for a later start offline.
-                self.download([])
-                self._sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
-        return self._sizes
+                return self._cached_files(error)
+        return sorted(each.rfilename for each in info.siblings or ())
 
-    def open(self, name: str) -> BinaryIO:
-        """Reads a file that `file_sizes` has listed, fetching only the parts that are read."""
+    def peek(self, name: str) -> tuple[int, Callable[[], BinaryIO]]:
+        """Returns a file's size, and a function that opens it. Only what is read is fetched."""
         cached = try_to_load_from_cache(self.name, name, revision=self._revision)
         if isinstance(cached, str):
-            return Path(cached).open("rb")
+            return Path(cached).stat().st_size, lambda: Path(cached).open("rb")
         url = hf_hub_url(self.name, name, revision=self._revision)
-        return io.BufferedReader(_RemoteFile(url, self._sizes[name]), _RANGE_BYTES)
+        with self._faults():
+            size_bytes = get_hf_file_metadata(url).size or 0
+        return size_bytes, lambda: io.BufferedReader(_RemoteFile(url, size_bytes), _RANGE_BYTES)
 
-    def _cached_sizes(self, fault: Exception) -> dict[str, int]:
+    def _cached_files(self, fault: Exception) -> list[str]:
         try:
             found = snapshot_download(
                 self.name, revision=self._revision, local_files_only=True, allow_patterns=[]
             )
         except LocalEntryNotFoundError:
             raise fault from None
-        folder = Path(found)
-        self._revision = folder.name
-        files = (each for each in folder.rglob("*") if each.is_file())
-        return {each.relative_to(folder).as_posix(): each.stat().st_size for each in files}
+        files = (each for each in Path(found).rglob("*") if each.is_file())
+        return sorted(each.relative_to(found).as_posix() for each in files)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:

@@ -45,8 +45,7 @@ def locate(model: str, revision: str | None = None) -> "Source | GgufShards":
                 return GgufShards.of_file(path)
         raise SetupError(f"{model} is a file; give the folder that has the model's config.json")
     if not path.exists() and (found := _REPOSITORY_AND_QUANT.fullmatch(model)):
-        with disable_progress_bars():
-            return GgufShards.on_hub(Repository(found[1], revision), found[2])
+        return GgufShards.on_hub(Repository(found[1], revision), found[2])
     return Source(model, revision)
 
 
@@ -76,8 +75,7 @@ class Source:
 
     def _listing(self) -> list[str]:
         if self._repository:
-            with disable_progress_bars():
-                return sorted(self._repository.file_sizes())
+            return self._repository.list_files()
         return sorted(each.name for each in self.folder.iterdir() if each.is_file())
 
     def _check_present(self, names: list[str]) -> None:

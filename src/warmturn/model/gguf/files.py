@@ -4,9 +4,7 @@ import atexit
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -37,11 +35,11 @@ class GgufShards:
 
     @classmethod
     def on_hub(cls, repository: Repository, quant: str) -> Self:
-        sizes = repository.file_sizes()
-        names = _shard_names(_choose(repository.name, sizes, quant))
-        if missing := [name for name in names if name not in sizes]:
+        listing = repository.list_files()
+        names = _shard_names(_choose(repository.name, listing, quant))
+        if missing := [name for name in names if name not in listing]:
             raise SetupError(f"{repository.name} has no {missing[0]}")
-        files = [GgufFile(name, sizes[name], partial(repository.open, name)) for name in names]
+        files = [GgufFile(name, *repository.peek(name)) for name in names]
         return cls(f"{repository.name}:{quant}", files, repository)
 
     def downloaded(self) -> "GgufShards":
@@ -76,11 +74,11 @@ def _shard_names(name: str) -> list[str]:
     return [_SHARD.sub(f"-{n:05}-of-{total}", name) for n in range(1, max(1, int(total)) + 1)]
 
 
-def _choose(repository: str, sizes: Mapping[str, int], quant: str) -> str:
+def _choose(repository: str, listing: list[str], quant: str) -> str:
     """Finds the one model whose name ends in `quant`, in either case."""
     models = {
         _SHARD.sub("", name): name
-        for name in sizes
+        for name in listing
         if name.lower().endswith(".gguf") and not _NOT_MODELS.search(name)
     }
     ending = re.compile(

@@ -37,7 +37,9 @@ class GgufSource:
     def weight_files(self) -> list[Path]:
         if self._shards.repository:
             self._shards = self._shards.downloaded()
-            self.tensors = _convert(self._shards.files)[2]
+            _, config, self.tensors = _convert(self._shards.files)
+            if json.dumps(config) != (self.folder / "config.json").read_text():
+                raise SetupError(f"{self.name} has changed on the hub meanwhile; start again")
         return [Path(file.name) for file in self._shards.files]
 
 
