@@ -17,7 +17,7 @@ from warmturn.model.attention import MAX_HEAD_DIM, Kv
 from warmturn.model.graph import Graph
 from warmturn.model.parts import Out, RMSNorm, linear, project, whole
 from warmturn.model.rope import Rope
-from warmturn.model.stored import Rows
+from warmturn.model.stored import Form, Rows
 from warmturn.model.weights import Precision
 
 _MAX_HEADS = 128  # what the native kernel's scratch holds
@@ -60,6 +60,10 @@ class LatentAttention:
             part = Rows(
                 f"{name}kv_b_proj.weight", (heads * rows, self.rank), head * rows + start, count
             )
+            if f"{name}v_b_proj.weight" in graph.weights:  # GGUF has a stack for each half
+                half = f"{name}{'v' if start else 'k'}_b_proj.weight"
+                form: Form = "plain" if start else "transposed"
+                part = Rows(half, (count, self.rank), expert=head, stacked=heads, form=form)
             return graph.weights.matrix(part, precision=Precision.STORED)
 
         def by_head(view: View) -> list[View]:

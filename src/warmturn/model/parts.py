@@ -116,10 +116,10 @@ class Mlp:
 
     def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
         name = f"{prefix}.{self.name}."
-        rows = (1 + self.gated) * self.width // len(self.inputs)
-        inner = linear(
-            graph, x, "mlp", whole(name, x, **dict.fromkeys(self.inputs, rows)), self.bias
-        )
+        is_split = self.gated and f"{name}gate_proj.weight" in graph.weights  # as GGUF may have it
+        inputs = ("gate_proj", "up_proj") if is_split else self.inputs
+        rows = (1 + self.gated) * self.width // len(inputs)
+        inner = linear(graph, x, "mlp", whole(name, x, **dict.fromkeys(inputs, rows)), self.bias)
         gate, up = inner.split(self.width, self.width) if self.gated else (inner, inner)
         graph.add(ops.Gate(up, gate, self.activation, limit=self.limit))
         if self.switch:

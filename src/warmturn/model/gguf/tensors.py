@@ -66,8 +66,15 @@ def with_rows(stored: Stored, order: Tensor) -> Stored:
     return replace(stored, shape=(len(order), *stored.shape[1:]), fetch=fetch)
 
 
+def split_rows(stored: Stored, *counts: int) -> list[Stored]:
+    """The matrices or vectors that were joined, one below another, to make this one."""
+    if min(counts) < 1 or sum(counts) != stored.shape[0]:
+        raise SetupError(f"{stored.key} is {stored.shape}, which the metadata does not explain")
+    return [with_rows(stored, rows) for rows in torch.arange(sum(counts)).split(list(counts))]
+
+
 def with_columns(stored: Stored, order: Tensor) -> Stored:
-    """The same for columns. Quantised ones stay in their blocks, and their inputs move instead."""
+    """Reorders columns. Quantised ones stay in their blocks, and their inputs move instead."""
     places = order.argsort().int()
 
     def fetch(index: Index) -> Tensor | Codes:
@@ -98,6 +105,13 @@ def computed(
 def reshaped(stored: Stored, *shape: int) -> Stored:
     """A small tensor, with the dimensions of one that the conversion dropped or added."""
     return computed(lambda values: values, stored, shape=shape)
+
+
+def decoded(stored: Stored) -> Stored:
+    """A small quantised tensor as floats, which can be read by columns too."""
+    if not stored.coding:
+        return stored
+    return replace(stored, dtype="F32", coding=None, fetch=lambda index: stored.read(*index))
 
 
 def of_expert(stack: Stored, expert: int) -> Stored:

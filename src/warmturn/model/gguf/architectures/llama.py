@@ -5,12 +5,25 @@ from warmturn.model.settings import Settings
 
 
 def llama(model: Conversion) -> Settings:
-    model.require("rope.dimension_count", model.head_dim)
     if experts := model.get("expert_count", 0):
         chosen = model.get("expert_used_count")
         config = model.config("mixtral", num_local_experts=experts, num_experts_per_tok=chosen)
     else:
         config = model.config("llama", **_biases(model))
+    model.rename()
+    model.unpair_rotary_rows()
+    return config
+
+
+def mistral3(model: Conversion) -> Settings:
+    """It is Ministral 3 if its queries grow with their position, and otherwise Mistral."""
+    rope = model.rope()
+    if strength := model.get("rope.scaling.yarn_log_multiplier", 0.0):
+        rope |= {"mscale": 1.0, "mscale_all_dim": strength}
+    if growth := model.get("attention.temperature_scale", 0.0):
+        rope["llama_4_scaling_beta"] = growth
+    model_type = "ministral3" if growth else "mistral"
+    config = model.config(model_type, rope_parameters=rope, sliding_window=None)
     model.rename()
     model.unpair_rotary_rows()
     return config
@@ -53,6 +66,6 @@ def qwen3_moe(model: Conversion) -> Settings:
 
 def _biases(model: Conversion) -> dict[str, bool]:
     return {
-        "attention_bias": "blk.0.attn_q.bias" in model.tensors,
+        "attention_bias": model.has_qkv_bias,
         "mlp_bias": "blk.0.ffn_up.bias" in model.tensors,
     }
