@@ -30,6 +30,7 @@ def score_text(driver: Driver) -> ScoredText:
 
 
 def check_loss(driver: Driver, scored: ScoredText) -> Finding:
+    """Finds a fault if the text takes too many bits, both as it is and as a chat reply."""
     tokens = len(scored.logprobs)
     loss = -math.fsum(scored.logprobs) / tokens
     bits = _bits_per_byte(driver, scored, tokens)

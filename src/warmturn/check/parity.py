@@ -35,7 +35,7 @@ class ParityCase:
     folder: Path
     parameters: int
     max_model_len: int | None
-    narrowest_bits: int
+    narrowest_bits: int  # Of the weights and the KV. It is a key of `_TOLERANCES`.
 
     @classmethod
     def of(cls, loaded: LoadedModel) -> Self:
@@ -50,6 +50,7 @@ class ParityCase:
 
 
 def check_parity(case: ParityCase, scored: ScoredText) -> Finding:
+    """Scores the same tokens with `transformers`, if it can run the model in the free memory."""
     if not any(case.folder.glob("*.safetensors")):
         return Finding(_NAME, "skipped", "the checkpoint is not in safetensors")
     free_bytes = machine.free_memory_bytes()
@@ -61,10 +62,10 @@ def check_parity(case: ParityCase, scored: ScoredText) -> Finding:
     try:
         with _silenced():
             expected = _logprobs(_load(case, dtype), scored.token_ids)
-    except Exception as error:  # It raises many types, and none is a fault of ours.
+    except Exception as error:  # `transformers` raises many types, and none is our fault.
         return Finding.of_error(_NAME, "skipped", "it cannot run this checkpoint", error)
     gaps = [abs(ours - theirs) for ours, theirs in zip(scored.logprobs, expected, strict=True)]
-    # In bfloat16 it rounds every activation, which costs about as much as weights of 8 bits.
+    # In bfloat16, `transformers` rounds every activation, which costs about as much as int8 does.
     limit = _TOLERANCES[min(case.narrowest_bits, 32 if dtype == torch.float32 else 8)]
     mean = fmean(gaps)
     loss = -fmean(expected)
@@ -77,7 +78,7 @@ def check_parity(case: ParityCase, scored: ScoredText) -> Finding:
 
 
 def _load(case: ParityCase, dtype: torch.dtype) -> Any:
-    """It runs none of the checkpoint's own code."""
+    """Loads the model in `transformers`, and runs none of the checkpoint's own code."""
     config = _config(case.folder)
     settle_longrope(config.get_text_config(), case.max_model_len)
     _ask_for_plain_floats(getattr(config, "quantization_config", None) or {})
@@ -96,7 +97,7 @@ def _load(case: ParityCase, dtype: torch.dtype) -> Any:
 
 
 def _ask_for_plain_floats(quantization: dict[str, Any]) -> None:
-    """Has it decode the weights, and round neither activations nor KV as the checkpoint says."""
+    """Edits the config so that `transformers` decodes weights, and rounds no activations or KV."""
     if quantization.get("quant_method") in ("compressed-tensors", "fp8", "mxfp4"):
         quantization["dequantize"] = True
     if quantization.get("quant_method") == "compressed-tensors":

@@ -35,7 +35,7 @@ class ReuseChecks:
         return self._compare_reuse("hit", "device", self._hit, self._cold_second)
 
     def fork(self) -> Finding:
-        _ = self._cold_first
+        _ = self._cold_first  # This puts the first turn in the cache.
         forked = self._run(self._fork_prompt, self._salt)
         return self._compare_reuse("fork", "device", forked, self._cold_fork)
 
@@ -87,7 +87,7 @@ class ReuseChecks:
 
     @cached_property
     def _restored(self) -> Run:
-        prompt = self._second_prompt
+        prompt = self._second_prompt  # This runs the first turn, if nothing has yet.
         self._driver.offload_everything()
         return self._run(prompt, self._salt)
 

@@ -38,7 +38,7 @@ _ISOLATED: dict[str, Any] = {
 
 
 def run_checks(model: str, options: EngineOptions) -> CheckReport:
-    """Raises `SetupError` if the model cannot be served with these options."""
+    """Runs every check. Raises `SetupError` if the model cannot be served with these options."""
     with TemporaryDirectory(prefix="warmturn-check-") as folder:
         changed: dict[str, Any] = _ISOLATED | {"disk_dir": folder}
         report, case, scored = _check_engine(model, replace(options, **changed), changed)
@@ -54,7 +54,8 @@ def run_checks(model: str, options: EngineOptions) -> CheckReport:
 def _check_engine(
     model: str, options: EngineOptions, changed: dict[str, Any]
 ) -> tuple[CheckReport, ParityCase, ScoredText | None]:
-    """Nothing that it returns refers to the weights, so their memory can be freed."""
+    """Runs the checks that need the engine. Nothing that it returns refers to the weights, so their
+    memory can be freed for `transformers`."""
     with closing(load(model, options)) as loaded, closing(Driver(loaded)) as driver:
         if loaded.limits.context < _LEAST_CONTEXT:
             raise SetupError(

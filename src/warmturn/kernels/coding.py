@@ -1,9 +1,12 @@
 """The forms in which the kernels hold quantised weights, and the quantiser for `--quantization`.
 
-A checkpoint's format is unpacked into one of these forms without changing any weight.
+A checkpoint's format is unpacked into one of these forms without changing any weight. Each weight
+is a small code, which stands for a level. Each row is cut into blocks, which have a scale, and each
+block into groups, which may have a further factor. `Scaling` says how those make the weight.
 
-`encode` adds only whole numbers, so it gives the same on any machine. Stored state depends on the
-codes and on each matrix's `Precision`, so a change to either needs a new `scheme`.
+The sums in `encode` are of whole numbers, so their order does not matter, and it gives the same
+codes on any machine. Offloaded state depends on those codes and on each matrix's `Precision`
+(`model/weights.py`), so a change to either needs a new `Coding.scheme`.
 """
 
 from dataclasses import dataclass
@@ -16,8 +19,10 @@ from torch.nn import functional as F
 
 GROUP = 32  # as in csrc/coded.h
 LARGEST_BLOCK = 256
+# `_to_levels` rounds a group's weights to a grid, so that their errors can be looked up. It tries a
+# scale for each reach, which is the magnitude of the level at which the largest weight is put.
 _GRID = 1016  # steps from zero to a group's largest weight
-_REACHES = range(100, 164, 2)  # the levels that are tried for that weight
+_REACHES = range(100, 164, 2)
 _ENCODED_AT_ONCE = 1 << 13  # groups
 
 
@@ -56,12 +61,12 @@ class Coding:
     block: int = GROUP  # columns that share a scale
     scale_dtype: torch.dtype = torch.bfloat16
     scaling: Scaling = Scaling.PLAIN
-    terms: int = 1  # bytes into which the native kernels cut each activation
+    terms: int = 1  # bytes to which the native kernels round each activation
     scheme: str = ""  # its name in fingerprints, if `encode` makes it
 
     @property
     def bits_per_weight(self) -> float:
-        """With its share of the scales and factors."""
+        """The size of a weight, with its share of the scales and factors."""
         scales = 1 + (self.scaling in _WITH_SECOND)
         factors = 2 if self.scaling is Scaling.FACTOR_PAIRS else self.scaling >= Scaling.FACTORS
         scale_bits = 8 * scales * self.scale_dtype.itemsize
@@ -69,11 +74,13 @@ class Coding:
 
 
 INT8 = Coding("int8", 8, scheme="int8")
-# Fitted to Gaussian weights whose largest is made the most negative. One must be 0: beside an
-# outlier all others round to the least level, and one such group can ruin a trained model.
+# These levels are fitted to Gaussian weights, scaled so that the largest in magnitude is negative.
+# One level must be 0. Beside an outlier, all other weights round to the level nearest to 0, and if
+# that is not 0 then one such group can ruin a trained model.
 _INT4_LEVELS = (-127, -98, -78, -61, -46, -33, -21, -10, 0, 12, 25, 38, 53, 69, 88, 111)
 INT4 = Coding("int4", 4, _INT4_LEVELS, scheme="int4z")
-CODINGS: dict[str | None, Coding] = {coding.name: coding for coding in (INT8, INT4)}  # to choose
+# The choices of `--quantization`.
+CODINGS: dict[str | None, Coding] = {coding.name: coding for coding in (INT8, INT4)}
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ class Codes:
     codes: Tensor  # int8 as [row, column]
     scales: Tensor  # [row, block, 1 or 2]
     factors: Tensor | None = None  # int8 as [row, block, factor]
-    order: Tensor | None = None  # For each column here, which of the matrix's it is.
+    order: Tensor | None = None  # Column `i` here is the matrix's column `order[i]`.
 
     def __len__(self) -> int:
         return len(self.codes)

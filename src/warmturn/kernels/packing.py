@@ -12,11 +12,12 @@ from warmturn.kernels.coding import Codes, Coding
 from warmturn.kernels.ops import Matrix
 from warmturn.kernels.step import Bytes
 
-# The formats of csrc/vec.h.
+# These numbers are those of the enum of formats in csrc/vec.h.
 FLOAT_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_PAIRS = 3
+_PAIRS = 3  # bfloat16, with two columns in the place of each float32
 _FLOAT8 = 5
 _WITH_LEVELS = {32: 6, 16: 7}  # By the size of a group.
+# By the bits of a code and the size of a group.
 _WITHOUT_LEVELS = {(8, 32): 4, (2, 16): 8, (3, 16): 9, (4, 32): 10, (5, 32): 11, (6, 16): 12}
 _WIDEST_VECTOR_BYTES = 64
 
@@ -74,7 +75,7 @@ def pack(
 def _describe_coding(packed: PackedMatrix, coding: Coding, allocate: Allocate) -> None:
     if coding.levels:
         levels = allocate(_WIDEST_VECTOR_BYTES).view(np.int8)
-        levels[:] = coding.levels * 4
+        levels[:] = coding.levels * 4  # The table of 16 is repeated to fill a vector.
         packed.levels = levels.ctypes.data
         packed.format = _WITH_LEVELS[coding.group]
     else:

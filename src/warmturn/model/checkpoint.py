@@ -18,7 +18,7 @@ def open_source(model: str, revision: str | None = None) -> AnySource:
 
 
 def read_tensors(source: AnySource, files: list[Path], config: ModelConfig) -> Tensors:
-    """Lists the tensors of those of its `weight_files`, with each quantised matrix as one."""
+    """Lists the tensors in `files`, the source's weight files. Each quantised matrix is one."""
     if isinstance(source, GgufSource):
         return source.tensors
     return formats.unpack(list_tensors(files), config.quantization_config)

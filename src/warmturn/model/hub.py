@@ -40,7 +40,7 @@ class Repository:
         return Path(folder)
 
     def list_files(self) -> list[str]:
-        """If the hub cannot be reached, it lists the files that are cached."""
+        """Lists the repository's files, or the cached ones if the hub cannot be reached."""
         with self._faults():
             try:
                 info = HfApi().model_info(self.name, revision=self._revision, timeout=_TIMEOUT_S)

@@ -33,7 +33,7 @@ def tokenizer_folder(model: str) -> Path:
 
 
 def locate(model: str, revision: str | None = None) -> "Source | GgufShards":
-    """`model` is a folder, a GGUF file, a repository on the hub, or `REPO:QUANT`."""
+    """Finds a model's files. `model` is a folder, a GGUF file, a repository, or `REPO:QUANT`."""
     path = Path(model).expanduser()
     if revision is not None and path.exists():
         raise SetupError(f"--revision is for a model on the hub, but {model} is on this machine")
@@ -64,6 +64,7 @@ class Source:
             self._refuse_gguf()
 
     def weight_files(self) -> list[Path]:
+        """Returns the safetensors files, and first downloads any that are missing."""
         names = self._weight_names()
         if self._repository and not all((self.folder / name).is_file() for name in names):
             self._check_present(names)

@@ -16,6 +16,7 @@ from torch import Tensor
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import Codes, Coding
 
+# These substitutions are made in order, and give each tensor the name that the families ask for.
 _RENAMED = {
     r"\b_orig_mod\.": "",  # which torch.compile adds, as DistributedDataParallel does `module`
     r"^(module\.|model\.|language_model\.|backbone\.)+": "",
@@ -59,7 +60,7 @@ class Stored:
     fetch: Callable[[Index], Tensor | Codes]
     coding: Coding | None = None
     is_reordered: bool = False  # Its `Codes` have an `order`.
-    transposed: "Callable[[], Stored] | None" = None  # If its format can be read by columns too.
+    transposed: "Callable[[], Stored] | None" = None  # Gives its transpose, if its format can.
 
     def read(self, *index: int | slice) -> Tensor:
         """Reads all of it or a part, and decodes it if it is quantised."""
@@ -69,6 +70,7 @@ class Stored:
         return found.decode()[:, : self.shape[-1]] if isinstance(found, Codes) else found
 
     def pieces(self) -> Iterator[Tensor]:
+        """Reads all of it, a few rows at a time."""
         return map(self.read, _slices(range(self.shape[0]), math.prod(self.shape[1:])))
 
     def equals(self, other: "Stored") -> bool:
@@ -85,7 +87,7 @@ def _fetch(path: Path, key: str, index: Index) -> Tensor:
 
 
 def list_tensors(files: Sequence[Path]) -> Tensors:
-    """By their names without the prefixes, and with one name for what families call variously."""
+    """Lists the tensors of safetensors files, under the names that `_RENAMED` gives them."""
     found: Tensors = {}
     for path in files:
         try:
@@ -129,9 +131,9 @@ class Rows:
     start: int = 0
     count: int | None = None
     step: int = 1
-    expert: int = 0
+    expert: int = 0  # which matrix of a stack
     stacked: int = 0  # how many experts the tensor has, if it has a dimension for them
-    form: Form = "plain"
+    form: Form = "plain"  # "transposed" if it is stored as [input, output]
 
     @property
     def span(self) -> range:

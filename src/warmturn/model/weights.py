@@ -23,11 +23,11 @@ _NOT_TEXT = re.compile(
 
 
 class Precision(Enum):
-    """How far a matrix may be quantised."""
+    """How far `--quantization` may quantise a matrix."""
 
     ANY = auto()
-    BYTES = auto()  # for those that lose the most in four bits
-    STORED = auto()
+    BYTES = auto()  # No further than int8, for the matrices that lose the most in four bits.
+    STORED = auto()  # Not at all: it stays as the checkpoint has it.
 
 
 class Weights:
@@ -62,7 +62,10 @@ class Weights:
     def matrix(
         self, *parts: Rows, experts: int = 1, precision: Precision = Precision.ANY
     ) -> Matrix:
-        """The parts, one below another. Each expert has the same number of them."""
+        """One matrix of those parts, one below another. Each expert has the same number of them.
+
+        Neighbouring parts that are stored in different forms become separate `pieces` of it.
+        """
         if parts in self._matrices:
             return self._matrices[parts]
         parts = tuple(map(self._as_stored, given := parts))
@@ -84,6 +87,7 @@ class Weights:
         return Vector(lambda: self._stored[name].read().to(torch.float32, copy=True))
 
     def ignore(self, *prefixes: str) -> None:
+        """Drops the tensors whose names begin so, which `check` would refuse as left over."""
         self._stored = {n: each for n, each in self._stored.items() if not n.startswith(prefixes)}
 
     def stand_in(self, name: str, original: str) -> None:
@@ -126,7 +130,8 @@ class Weights:
         return FLOAT_DTYPES.get(self._stored[name].dtype) if name in self._stored else None
 
     def _as_stored(self, part: Rows) -> Rows:
-        """A quantised matrix is read by outputs, even where a plain one is stored transposed."""
+        """A quantised matrix is read as [output, input], even where the family expects a plain one
+        to be stored transposed."""
         stored = self._stored.get(part.name)
         if not (stored and stored.coding and part.form == "transposed"):
             return part
@@ -175,6 +180,8 @@ class Weights:
 
 
 def _stacked(pieces: list[Matrix]) -> Matrix:
+    """One matrix of pieces that differ in their forms."""
+
     def read() -> Iterator[Tensor]:
         assert pieces[0].experts == 1
         return (rows.float() for piece in pieces for rows in piece.floats())

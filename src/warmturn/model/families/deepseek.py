@@ -56,7 +56,7 @@ def decoder(config: PreTrainedConfig, mixer: Block, dense_layers: int) -> Decode
     """A stack of that mixer, with experts in all but its first `dense_layers`."""
     fields.require(config, "hidden_act", "silu", "swish")
     fields.require(config, "moe_layer_freq", 1)
-    fields.require(config, "sliding_window")
+    fields.require(config, "sliding_window")  # With no allowed values, it must be unset.
     width = fields.size(config, "moe_intermediate_size")
     shared_width = width * fields.size(config, "n_shared_experts")
     shared = Mlp(shared_width, Activation.SILU, name="mlp.shared_experts")

@@ -14,6 +14,7 @@ from warmturn.model.parts import Block, Mlp, RMSNorm
 
 
 def lfm2(config: PreTrainedConfig) -> Decoder:
+    """The config may give its MLP's width before the adjustment that Llama's own code makes."""
     width = fields.size(config, "intermediate_size")
     if config.block_auto_adjust_ff_dim:
         width = 2 * width // 3

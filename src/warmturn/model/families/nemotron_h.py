@@ -34,7 +34,7 @@ def nemotron_h(config: PreTrainedConfig) -> Decoder:
     return Decoder(
         config.vocab_size,
         config.hidden_size,
-        fields.by_layer(config, **(dict.fromkeys(mlps) | mixers)),
+        fields.by_layer(config, **(dict.fromkeys(mlps) | mixers)),  # An MLP's layer has no mixer.
         tuple(mlps.get(kind) for kind in kinds),
         RMSNorm(config.layer_norm_epsilon),
         mixer_norms=Norms("norm"),
@@ -61,6 +61,7 @@ def _mamba(config: PreTrainedConfig) -> Mamba2:
 
 def _mlp(config: PreTrainedConfig, width_field: str, name: str) -> Mlp:
     width = fields.size(config, width_field)
+    # With no gate matrix, the input gates itself: relu(x) * x is the squared ReLU.
     return Mlp(width, Activation.RELU, name=name, inputs=("up_proj",), gated=False)
 
 

@@ -77,6 +77,7 @@ def _text_settings(raw: Settings) -> Settings:
 
 
 def _limit(config: PreTrainedConfig, field: str, layer: int) -> tuple[Activation, float]:
+    """A layer's activation, and the limit at which it is clamped. A limit of 0 means none."""
     limits = getattr(config, field)
     if limits and len(limits) < config.num_hidden_layers:
         raise SetupError(f"the config's {field} must have an entry for each layer")

@@ -1,10 +1,13 @@
 """Quantised checkpoints in safetensors. `gguf/` reads GGUF files.
 
-A format is a module with two functions, and a line in `FORMATS`:
+A format is a module with two functions, and a line in `FORMATS`. Their `scheme` is the checkpoint's
+`quantization_config`, and a layer here is one module, such as a `q_proj`.
 
-- `check(scheme)` raises `SetupError` for a `quantization_config` that it cannot honour.
+- `check(scheme)` raises `SetupError` for a scheme that it cannot honour.
 - `unpack(layer, scheme)` takes the tensors of one layer, by the last part of their names. It
   replaces those that make up a quantised matrix with one `Stored` that has a `Coding`.
+
+`fp4.py`, `integers.py` and `scales.py` are not formats. They hold what several formats share.
 """
 
 from collections import defaultdict

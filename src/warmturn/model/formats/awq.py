@@ -9,7 +9,7 @@ from warmturn.model.formats.integers import IntegerMatrix
 from warmturn.model.settings import Settings
 from warmturn.model.stored import FLOAT_DTYPES, Stored, Tensors
 
-_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
+_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]  # AWQ interleaves the outputs within a word.
 
 
 def check(scheme: Settings) -> None:

@@ -9,7 +9,7 @@ from warmturn.model.formats import scales
 from warmturn.model.formats.fp8 import without_nan
 from warmturn.model.stored import Index, Stored
 
-# Twice the values, so that they are whole. Every scale is halved to match.
+# The levels are twice FP4's values, so that they are whole. Every scale is halved to match.
 LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 MXFP4 = Coding("MXFP4", 4, LEVELS, terms=scales.ACTIVATION_TERMS)
 _NVFP4_GROUP = 16
@@ -29,7 +29,10 @@ def mxfp4_matrix(packed: Stored, exponents: Stored) -> Stored:
 
 
 def nvfp4_matrix(packed: Stored, factors: Stored, scale: Stored, divides: bool) -> Stored:
-    """An FP8 factor scales every 16 columns, and one float multiplies or divides them all."""
+    """An FP8 factor scales every 16 columns, and one float multiplies the whole matrix.
+
+    With `divides` that float is a divisor instead, as compressed-tensors stores it.
+    """
     *stack, outputs, inputs = *packed.shape[:-1], 2 * packed.shape[-1]
     scales.check_shape(factors, (*stack, outputs, inputs // _NVFP4_GROUP))
     scales.check_shape(scale, (*stack,), (*stack, 1))

@@ -27,8 +27,10 @@ def unpack(layer: Tensors, scheme: Settings) -> None:
 
 
 def unpack_fp8(layer: Tensors, block_sizes: Sequence[Sequence[int] | None] = ()) -> None:
-    """`block_sizes` are the rows and columns that the config says may share a scale."""
+    """Joins each FP8 matrix of the layer with its scales. `block_sizes` are the rows and columns
+    that the config says may share a scale."""
     for name, weight in list(layer.items()):
+        # Despite its name, a `scale_inv` multiplies the weights, as a `scale` does.
         names = [each for each in (f"{name}_scale_inv", f"{name}_scale") if each in layer]
         if weight.dtype == "F8_E4M3" and len(weight.shape) > 1 and "scale" not in name:
             dtypes = [*FLOAT_DTYPES, *_EXPONENTS]
@@ -72,7 +74,7 @@ def _matrix(weight: Stored, scale: Stored, block_sizes: list[Sequence[int]]) -> 
 def _grid(
     weight: Stored, scale: Stored, block_sizes: list[Sequence[int]]
 ) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The rows and columns of one matrix's scales, and those of the weights that share each."""
+    """Returns the shape of one matrix's scales, and that of the weights that share each scale."""
     *stack, outputs, inputs = weight.shape
     own = scale.shape[len(stack) :]
     if len(own) == 4:  # ModelOpt keeps a dimension of one for each side of a block.
@@ -88,7 +90,7 @@ def _grid(
 
 
 def without_nan(stored: Stored, values: Tensor) -> Tensor:
-    """Gives FP8 values as bytes. The kernels would take a NaN for a number."""
+    """Gives FP8 values as bytes. It refuses a NaN, which the kernels would take for a number."""
     codes = values.view(torch.int8)
     if (codes & 127).max() == 127:
         raise SetupError(f"{stored.key} holds NaN, so the checkpoint is damaged")

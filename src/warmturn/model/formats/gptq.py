@@ -40,7 +40,8 @@ def unpack(layer: Tensors, scheme: Settings) -> None:
     group_size = scheme.get("group_size")
     if not (isinstance(group_size, int) and -(-inputs // (group_size or 1)) == groups):
         group_size = -(-inputs // groups)
-    # The first version stores each zero point less one, and borrows from its neighbour for a zero.
+    # The first version subtracts one from each zero point after packing them, so a zero borrows
+    # from its neighbour. Adding the ones to the whole word undoes that.
     is_v2 = "gptq_v2" in (scheme.get("checkpoint_format"), scheme.get("format"))
     correction = 0 if is_v2 else _ONE_IN_EACH_FIELD[bits]
 

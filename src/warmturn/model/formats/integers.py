@@ -16,8 +16,11 @@ Reader = Callable[[slice], Tensor]  # It reads some rows of outputs.
 
 @dataclass(frozen=True)
 class IntegerMatrix:
-    """A weight is scale * (code - zero point). Codes and zero points are unsigned, and without
-    zero points the middle code stands for zero."""
+    """An integer matrix, as its format's functions read it.
+
+    A weight is scale * (code - zero point). Codes and zero points are unsigned, and without zero
+    points the middle code stands for zero.
+    """
 
     name: str
     shape: tuple[int, int]
@@ -26,10 +29,10 @@ class IntegerMatrix:
     read_codes: Reader  # [row, column]
     read_scales: Reader  # [row, group]
     read_zero_points: Reader | None
-    group_indexes: Stored | None = None  # The group of each column, if it is stored.
+    group_indexes: Stored | None = None  # Each column's group (`g_idx`), if that is stored.
 
     def stored(self, packed: Stored, scale_dtype: torch.dtype) -> Stored:
-        """`packed` is the tensor that has the codes."""
+        """Gives the matrix as one tensor. `packed` is the one in the file that has the codes."""
         columns = self.shape[1]
         block = scales.block_for(packed, columns, self.group_size)
         middle = 1 << self.bits - 1

@@ -12,7 +12,7 @@ from warmturn.kernels.coding import GROUP, LARGEST_BLOCK
 from warmturn.model.settings import Settings
 from warmturn.model.stored import Stored, Tensors
 
-# These formats promise activations of 16 bits or, at the least, do not depend on rounding them.
+# Many of these checkpoints are made for 16-bit activations, so the kernels round each to two bytes.
 ACTIVATION_TERMS = 2
 
 
@@ -24,7 +24,7 @@ def require(scheme: Settings, field: str, *allowed: object) -> None:
 
 
 def take(layer: Tensors, name: str, beside: Stored, dtypes: Iterable[str]) -> Stored:
-    """Removes a tensor that `beside` cannot be read without."""
+    """Pops a tensor that the matrix `beside` needs. It must be there, in one of those dtypes."""
     if not (found := layer.pop(name, None)):
         raise SetupError(f"the weights lack the {name} of {beside.key}")
     if found.dtype not in dtypes:
@@ -38,7 +38,10 @@ def check_shape(stored: Stored, *shapes: tuple[int, ...]) -> None:
 
 
 def block_for(stored: Stored, columns: int, columns_per_scale: int) -> int:
-    """The most columns that can share a scale in the kernels, with no padding beyond a group."""
+    """Chooses a matrix's `Coding.block`, the most columns that share a scale in the kernels.
+
+    A stored scale that covers more is repeated. Rows are padded only to a multiple of `GROUP`.
+    """
     block = math.gcd(LARGEST_BLOCK, columns + -columns % GROUP)
     if columns_per_scale < columns:
         block = math.gcd(block, columns_per_scale)
@@ -56,6 +59,7 @@ def by_block(values: Tensor, columns: int, columns_per_scale: int, block: int) -
 
 
 def padded(codes: Tensor, block: int) -> Tensor:
+    """Gives the codes as signed bytes, with zeros after each row to fill its last block."""
     return F.pad(codes.view(torch.int8), (0, -codes.shape[1] % block))
 
 
@@ -66,6 +70,6 @@ def unpack_bits(packed: Tensor, bits: int) -> Tensor:
 
 
 def from_e8m0(exponents: Tensor) -> Tensor:
-    """A power of two, biased by 127, as bfloat16. 255 stands for NaN, and is not finite here."""
+    """Turns each byte `e` into 2 ** (e - 127) in bfloat16. 255, which is NaN, becomes infinity."""
     bits = exponents.view(torch.uint8).to(torch.int16) << 7
     return torch.where(bits == 0, 0x40, bits).view(torch.bfloat16)

@@ -1,4 +1,9 @@
-"""Unpacks GGUF's quantised types into `Codes`. Each function takes blocks as [block, byte]."""
+"""Unpacks GGUF's quantised types into `Codes`.
+
+Each type has a function that takes blocks as [block, byte], and splits them as the type's struct in
+llama.cpp's `ggml-common.h` does. A K-quant's super-block is a block here, and the scales of its
+sub-blocks are factors.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,12 +23,14 @@ _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes hold that many codes in their lowest bits, then as many in the next bits."""
+    """Splits bytes into fields of `bits` bits. Within each `run` bytes, the lowest field of every
+    byte comes first, then the next field of every byte, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
     return (packed.reshape(len(packed), -1, 1, run) >> shifts & (1 << bits) - 1).flatten(1)
 
 
 def _halves(packed: Tensor) -> Tensor:
+    """Reads pairs of bytes as float16."""
     return packed.contiguous().view(torch.float16)
 
 
@@ -66,8 +73,11 @@ def _q3_k(blocks: Tensor) -> Unpacked:
 
 
 def _six_bit_pairs(packed: Tensor) -> Tensor:
-    """Twelve bytes hold eight pairs of factors. The first four are the low bits of two runs of
-    bytes. The others take their top bits from those runs, and the rest from a third."""
+    """Unpacks twelve bytes into eight pairs of 6-bit factors, for the scale and the minimum.
+
+    The first four pairs are the low six bits of bytes 0-3 and 4-7. The others take their top two
+    bits from those same bytes, and their low four from bytes 8-11.
+    """
     first = packed[:, :8].reshape(-1, 2, 4)
     rest = _fields(packed[:, 8:], 4, 4).view(-1, 2, 4) | first >> 6 << 4
     return torch.cat([first & 63, rest], 2).mT.flatten(1)
@@ -118,7 +128,7 @@ class BlockType(NamedTuple):
         )
 
 
-# Activations are cut to one byte, as llama.cpp does with these types.
+# Activations are rounded to one byte, as llama.cpp does with these types.
 _SMALL = Coding("", 4, scale_dtype=torch.float16)
 _K = replace(_SMALL, block=256, scaling=Scaling.FACTORS)
 _TYPES = [

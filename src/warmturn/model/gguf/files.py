@@ -27,7 +27,7 @@ class GgufShards:
 
     @classmethod
     def of_file(cls, path: Path) -> Self:
-        """The path may be that of any shard."""
+        """Finds a model on disk, given its one file or any of its shards."""
         paths = [path.with_name(name) for name in _shard_names(path.name)]
         if missing := [each for each in paths if not each.is_file()]:
             raise SetupError(f"{missing[0]} is missing")
@@ -35,6 +35,7 @@ class GgufShards:
 
     @classmethod
     def on_hub(cls, repository: Repository, quant: str) -> Self:
+        """Finds the files of `REPO:QUANT`, and downloads none of them."""
         listing = repository.list_files()
         names = _shard_names(_choose(repository.name, listing, quant))
         if missing := [name for name in names if name not in listing]:
@@ -75,7 +76,7 @@ def _shard_names(name: str) -> list[str]:
 
 
 def _choose(repository: str, listing: list[str], quant: str) -> str:
-    """Finds the one model whose name ends in `quant`, in either case."""
+    """Finds the model with the shortest name that ends in `quant`, in upper or lower case."""
     models = {
         _SHARD.sub("", name): name
         for name in listing

@@ -17,6 +17,7 @@ from warmturn.sizes import format_size
 
 Metadata = dict[str, Any]
 
+# The format character in `struct` for each of GGUF's scalar types.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _DEFAULT_ALIGNMENT = 32

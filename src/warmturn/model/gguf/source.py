@@ -22,8 +22,11 @@ _SAMPLING = {
 
 
 class GgufSource:
-    """What `Source` is for safetensors. `folder` has the config and the tokenizer that the file
-    implies. Those and `tensors` come from the headers, so they are known before any download."""
+    """A GGUF model, with the interface that `Source` has for safetensors.
+
+    `folder` is temporary, and has the config and the tokenizer that the file implies. Those and
+    `tensors` come from the headers, so they are known before any download.
+    """
 
     def __init__(self, shards: GgufShards):
         self.name = shards.name
@@ -35,6 +38,7 @@ class GgufSource:
         (self.folder / "generation_config.json").write_text(json.dumps(generation))
 
     def weight_files(self) -> list[Path]:
+        """Downloads the files if need be. `tensors` then reads from the copies on disk."""
         if self._shards.repository:
             self._shards = self._shards.downloaded()
             _, config, self.tensors = _convert(self._shards.files)

@@ -17,11 +17,13 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 
 
 def _by_letters(digits: str, marks: str = "") -> str:
+    """A pattern like Llama 3's, for which any run of letters is one word."""
     letters = rf"\p{{L}}{marks}"
     return rf"{_SUFFIX}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _by_case(digits: str, suffix: str, line_ends: str, but: str = "") -> str:
+    """A pattern like GPT-4o's, which also splits a word where lower case turns to upper."""
     upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
     lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]"
     words = rf"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
@@ -51,7 +53,7 @@ _PATTERNS = {
         + _SPACES,
     ),
 }
-_TAKES_WHOLE_WORDS = (*_LLAMA3, *_TEKKEN, "glm4")  # A word in the vocabulary is not merged up to.
+_TAKES_WHOLE_WORDS = (*_LLAMA3, *_TEKKEN, "glm4")  # These look a word up before any merges.
 _BEGINS_WITH_BOS = (*_LLAMA3, *_TEKKEN)  # Unless the file says otherwise.
 _COMPOSES_ACCENTS = (*_QWEN2, "qwen35", "minimax-m2")  # Their own tokenizers normalise to NFC.
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
