@@ -54,6 +54,27 @@ def serve(
     use_replayssm: Annotated[
         bool, Option("--use-replayssm", help="Write recurrent state only every few tokens.")
     ] = False,
+    offload_backend: Annotated[
+        str, Option(help="How offloaded weights are read: auto, uva (on demand) or prefetch.")
+    ] = EngineOptions.offload_backend,
+    cpu_offload_gb: Annotated[
+        float, Option(help="The GiB of weights to leave in a mapped file.")
+    ] = EngineOptions.cpu_offload_gb,
+    offload_group_size: Annotated[
+        int, Option(help="Offload the last layers of each group of this many.")
+    ] = EngineOptions.offload_group_size,
+    offload_num_in_group: Annotated[
+        int, Option(help="How many layers of each group are offloaded.")
+    ] = EngineOptions.offload_num_in_group,
+    offload_prefetch_step: Annotated[
+        int, Option(help="How many offloaded layers ahead weights are read.")
+    ] = EngineOptions.offload_prefetch_step,
+    weight_cache_dir: Annotated[
+        str | None, Option(help="The folder for offloaded weights; ~/.cache/warmturn by default.")
+    ] = None,
+    weight_cache: Annotated[
+        str | None, Option(help="Its size; by default 64GiB, or what this model needs.")
+    ] = None,
     device_cache: Annotated[
         str | None,
         Option(
@@ -138,6 +159,13 @@ def serve(
         quantization=quantization,
         speculative_config=speculative_config,
         use_replayssm=use_replayssm,
+        offload_backend=offload_backend,
+        cpu_offload_gb=cpu_offload_gb,
+        offload_group_size=offload_group_size,
+        offload_num_in_group=offload_num_in_group,
+        offload_prefetch_step=offload_prefetch_step,
+        weight_cache_dir=weight_cache_dir,
+        weight_cache=weight_cache,
         device_cache=device_cache,
         policy=policy,
         enable_prefix_caching=enable_prefix_caching and not no_enable_prefix_caching,

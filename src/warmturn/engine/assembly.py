@@ -16,6 +16,7 @@ from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.rings import Rings
 from warmturn.engine.speculation.draft_model import Drafter
+from warmturn.engine.weight_offload import WeightOffload
 from warmturn.kernels.step import KernelRunner
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.folder import DiskFolder
@@ -92,7 +93,10 @@ class Assembler:
         self.opened.callback(offload.close)
 
         room = capacity(model, options, is_drafter=bool(drafts_for))
-        kernels = backend.start(model.recording.program, memory.tensor, room, drafts_for)
+        weights = WeightOffload(model, options)
+        mapped = weights.mapped_weights()
+        kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
+        weights.describe()
         self.opened.callback(kernels.close)
         free_rings = list(reversed(range(room.rings)))
         rings = Rings(kernels, free_rings, room.ring_slots, options.use_replayssm)
@@ -141,4 +145,8 @@ def _for_drafter(options: EngineOptions, share: float) -> EngineOptions:
         disk_cache=None if disk is None else scaled(options.disk_bytes),
         window_offload="store",
         use_replayssm=False,
+        offload_backend="auto",  # A drafter runs at every token, so its weights stay in memory.
+        cpu_offload_gb=0,
+        offload_group_size=0,
+        offload_num_in_group=1,
     )

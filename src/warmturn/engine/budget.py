@@ -8,6 +8,7 @@ from warmturn.engine import machine
 from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.rings import REPLAY_SLOTS
+from warmturn.engine.weight_offload import WeightOffload
 from warmturn.errors import SetupError
 from warmturn.kernels.step import Capacity
 from warmturn.sizes import format_size, parse_size
@@ -71,7 +72,8 @@ def divide_memory(
     """Sizes the KV cache, or raises `SetupError` if the model does not fit."""
     geometry = model.geometry
     cuda = device.type == "cuda"
-    weight_bytes = model.weights.size_bytes
+    resident_bytes = model.weights.size_bytes - WeightOffload(model, options).size_bytes
+    weight_bytes = resident_bytes
     share = 0.0
     ring_bytes = _ring_bytes(model, capacity(model, options))
     if drafter:
@@ -89,7 +91,7 @@ def divide_memory(
             f"but {format_size(host_free_bytes)} is free"
         )
     # So that speculation shortens no hit, the default is taken from what is left without it.
-    spare_bytes = free_bytes - model.weights.size_bytes - _WORKING_BYTES
+    spare_bytes = free_bytes - resident_bytes - _WORKING_BYTES
     spare_bytes -= 0 if cuda else own_host_bytes + bookkeeping_bytes(options)
     free_bytes -= 0 if cuda else host_bytes
     left_bytes = int((free_bytes - weight_bytes - _WORKING_BYTES - ring_bytes) / (1 + share))
@@ -110,6 +112,11 @@ def divide_memory(
             f"the model does not fit in memory: it needs {format_size(weight_bytes)} of weights, "
             f"a --device-cache of {format_size(pool_bytes)}{more} and "
             f"{format_size(_WORKING_BYTES)} to work in, but {format_size(free_bytes)} is free"
+            + (
+                ""
+                if cuda or pool_bytes > weight_bytes
+                else "; --cpu-offload-gb leaves weights on disk"
+            )
         )
     unused_bytes = host_free_bytes - host_bytes if cuda else (left_bytes - pool_bytes) * (1 + share)
     short_bytes = max(0, bookkeeping_bytes(options, bool(drafter)) - int(unused_bytes))

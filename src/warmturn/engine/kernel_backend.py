@@ -11,6 +11,7 @@ from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
 from warmturn.kernels import reference
 from warmturn.kernels.library import Library, libraries
+from warmturn.kernels.mapped import MappedWeights
 from warmturn.kernels.native import NativeRunner
 from warmturn.kernels.ops import Program
 from warmturn.kernels.step import Capacity, KernelRunner
@@ -33,7 +34,12 @@ class KernelBackend:
         return reference.NUMERICS_ID + ("" if self.device.type == "cpu" else f"-{self.device.type}")
 
     def start(
-        self, program: Program, pool: torch.Tensor, capacity: Capacity, beside: Any = None
+        self,
+        program: Program,
+        pool: torch.Tensor,
+        capacity: Capacity,
+        beside: Any = None,
+        mapped: MappedWeights | None = None,
     ) -> KernelRunner:
         """Loads a model into the kernels. With `beside`, it shares that one's threads and
         weights."""
@@ -43,7 +49,13 @@ class KernelBackend:
             return reference.ReferenceRunner(program, pool, beside)
         threads = self.threads or machine.usable_cores()
         return NativeRunner(
-            program, pool, capacity, library=self.library, threads=threads, beside=beside
+            program,
+            pool,
+            capacity,
+            library=self.library,
+            threads=threads,
+            beside=beside,
+            mapped=mapped,
         )
 
     def describe(self) -> None:
@@ -72,10 +84,12 @@ def choose_kernels(options: EngineOptions) -> KernelBackend:
     if cuda and not torch.cuda.is_available():
         raise SetupError("--device cuda was asked for, but PyTorch finds no CUDA device")
     wants_native = not (cuda or options.kernels == "reference")
+    if options.offloads_weights and not wants_native:
+        raise SetupError("weight offload needs the native kernels, on --device cpu")
     library = libraries()[0] if wants_native and libraries() else None
     if wants_native and not library:
         missing = "the native kernels were not built; install a C compiler, then warmturn again"
-        if options.kernels == "native":
+        if options.kernels == "native" or options.offloads_weights:
             raise SetupError(missing)
         log.warning("Using the slower reference kernels: %s", missing)
     return KernelBackend(torch.device("cuda" if cuda else "cpu"), library, options.threads)

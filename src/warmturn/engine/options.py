@@ -18,6 +18,7 @@ _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "kernels": ("auto", "native", "reference"),
     "kv_cache_dtype": ("auto", *VALUE_BYTES),
+    "offload_backend": ("auto", "uva", "prefetch"),
     "window_offload": ("auto", "store", "rebuild"),
 }
 _RANGES = {
@@ -26,6 +27,9 @@ _RANGES = {
     "max_num_seqs": (1, 2**16),
     "max_num_batched_tokens": (1, 2**20),
     "prefill_decode_interval": (0, 2**31 - 1),
+    "offload_group_size": (0, 2**16),
+    "offload_num_in_group": (1, 2**16),
+    "offload_prefetch_step": (0, 2**16),
 }
 
 
@@ -57,6 +61,13 @@ class EngineOptions(TierOptions):
     quantization: str | None = None
     speculative_config: str | Mapping[str, Any] | None = None
     use_replayssm: bool = False
+    offload_backend: str = "auto"
+    cpu_offload_gb: float = 0
+    offload_group_size: int = 0
+    offload_num_in_group: int = 1
+    offload_prefetch_step: int = 1
+    weight_cache_dir: str | os.PathLike[str] | None = None
+    weight_cache: int | str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -83,6 +94,15 @@ class EngineOptions(TierOptions):
             parse_size(self.device_cache)
         if self.role != "both" and not self.enable_prefix_caching:
             raise SetupError(f"--role {self.role} needs prefix caching")
+        self._check_weight_offload()
+
+    @property
+    def offloads_weights(self) -> bool:
+        return bool(self.cpu_offload_gb or self.offload_group_size)
+
+    @property
+    def prefetches_weights(self) -> bool:
+        return self.offload_backend == "prefetch" or self.offload_group_size > 0
 
     @property
     def speculation(self) -> SpeculativeConfig | None:
@@ -103,6 +123,26 @@ class EngineOptions(TierOptions):
         default_s = DEFAULT_HOLD_S if self.policy == "adaptive" else 0
         hold_s = default_s if self.max_hold_back is None else self.max_hold_back
         return min(hold_s, (self.queue_timeout or math.inf) / 2)
+
+    def _check_weight_offload(self) -> None:
+        group = self.offload_group_size
+        if not (isinstance(self.cpu_offload_gb, int | float) and self.cpu_offload_gb >= 0):
+            raise self._refusal("cpu_offload_gb", "a number of GiB, from 0 up")
+        if group and self.cpu_offload_gb:
+            raise SetupError("give --cpu-offload-gb or --offload-group-size, and not both")
+        if group and self.offload_backend == "uva":
+            raise SetupError("--offload-backend uva takes --cpu-offload-gb, and not a group size")
+        if self.offload_num_in_group > max(1, group):
+            raise self._refusal("offload_num_in_group", f"at most --offload-group-size ({group})")
+        if self.offload_backend != "auto" and not self.offloads_weights:
+            needs = " or --offload-group-size" if self.offload_backend == "prefetch" else ""
+            raise SetupError(
+                f"--offload-backend {self.offload_backend} needs --cpu-offload-gb{needs}"
+            )
+        if self.prefetches_weights and not self.offload_prefetch_step:
+            raise self._refusal("offload_prefetch_step", "1 or more")
+        if self.weight_cache is not None:
+            parse_size(self.weight_cache)
 
     def _refusal(self, name: str, expected: str) -> SetupError:
         flag = "--" + name.replace("_", "-")

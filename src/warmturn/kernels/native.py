@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import GROUP
 from warmturn.kernels.library import Library
+from warmturn.kernels.mapped import MappedWeights
 from warmturn.kernels.memory import Slabs
-from warmturn.kernels.ops import Buffer, Matmul, Matrix, Op, Program, Tiles, Vector, View
+from warmturn.kernels.ops import Buffer, Matmul, Matrix, Op, Program, ReadAhead, Tiles, Vector, View
 from warmturn.kernels.packing import pack
 from warmturn.kernels.step import Capacity, Chunk, Floats, Logits
 
@@ -47,7 +48,7 @@ class _Step(Structure):
         for name in (
             *("rows", "outputs", "chunk_count", "chunks", "tokens", "output_rows", "snapshots"),
             *("pool", "block_bytes", "kv_format", "values_per_scale"),
-            *("team", "scratch", "codes", "ring_slots"),
+            *("team", "scratch", "codes", "ring_slots", "reader"),
         )
     ]
 
@@ -65,10 +66,11 @@ class NativeRunner:
         threads: int,
         beside: Self
         | None = None,  # whose threads and weights it shares, and which must outlive it
+        mapped: MappedWeights | None = None,
     ):
         self._c = library.functions
         self._has_own_team = beside is None
-        for name in ("start_team", "scratch_floats", "packed_rows", "packed_bytes"):
+        for name in ("start_team", "start_reader", "scratch_floats", "packed_rows", "packed_bytes"):
             getattr(self._c, name).restype = c_int64
         self._rounds_inputs = pool.dtype != torch.float32 and hasattr(self._c, "has_pairs")
         max_rows, max_outputs = capacity.rows, capacity.outputs
@@ -77,6 +79,10 @@ class NativeRunner:
         self._kept: list[object] = [pool]  # everything that the C side points into
         self._buffers: dict[Buffer, Floats] = {}
         self._weights: dict[Matrix | Vector, Structure | int] = beside._weights if beside else {}
+        if mapped:
+            memory, matrices = mapped.load(self._c, self._rounds_inputs)
+            self._kept.append(memory)
+            self._weights.update(matrices.items())
         self._program = np.array([self._compile(op) for op in program.ops], np.int64)
         self._logits, self._hidden = self._array(program.logits), self._array(program.hidden)
         self._summaries = self._array(program.summary)
@@ -106,6 +112,8 @@ class NativeRunner:
         )
         if not self._step.team:
             raise SetupError(f"cannot start {threads} threads; lower --threads")
+        if any(isinstance(op, ReadAhead) for op in program.ops):
+            self._step.reader = self._c.start_reader()
         self._arguments = (
             c_void_p(self._program.ctypes.data),
             c_int64(len(self._program)),
@@ -149,6 +157,9 @@ class NativeRunner:
         return self._hidden
 
     def close(self) -> None:
+        if self._step.reader:
+            self._c.stop_reader(c_void_p(self._step.reader))
+            self._step.reader = 0
         if self._has_own_team and self._step.team:
             self._c.stop_team(c_void_p(self._step.team))
             self._step.team = 0

@@ -129,6 +129,20 @@ class Matmul:
 
 
 @dataclass(frozen=True)
+class ReadAhead:
+    """A hint that a mapped weight will soon multiply x, which counts if x has `least_rows` rows.
+
+    With `routes` it is for the chosen experts, and otherwise for all. It changes no result.
+    """
+
+    weight: Matrix
+    experts: int
+    x: View
+    least_rows: int
+    routes: View | None = None
+
+
+@dataclass(frozen=True)
 class Route:
     """Chooses each row's experts, and copies it to `out` for each, ordered by expert.
 
@@ -317,7 +331,7 @@ class LogSumExp:
 
 Op = (
     Embed | Matmul | Route | Combine | Norm | Gate | Scale | Angles | Rotate | Attention | Conv
-    | PositionScale | Decay | Scan | Select | LogSumExp
+    | PositionScale | Decay | Scan | Select | LogSumExp | ReadAhead
 )  # fmt: skip
 
 

@@ -194,6 +194,10 @@ class ReferenceRunner:
         out[:] = out + y * op.scale if op.add else y * op.scale
 
     @_apply.register
+    def _readahead(self, op: ops.ReadAhead) -> None:
+        """These kernels keep every weight in memory."""
+
+    @_apply.register
     def _route(self, op: ops.Route) -> None:
         logits, copies = self[op.logits], op.routes.buffer.copies
         scores = logits.sigmoid() if op.sigmoid else logits.softmax(1)

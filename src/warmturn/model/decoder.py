@@ -55,6 +55,14 @@ class Decoder:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """One layer's part of a program."""
+
+    ops: range
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
 class Recording:
     """A model's program, with the sizes of the state that it keeps."""
 
@@ -64,6 +72,7 @@ class Recording:
     recurrent_used: tuple[int, ...]  # bytes of each of its blocks
     heads: Heads
     replay_tokens: int | None  # that rebuild a window exactly, if any do
+    layers: tuple[Layer, ...]
 
 
 def record(
@@ -80,7 +89,7 @@ def record(
     kv_format = KvFormat.for_heads(kv_dtype, (kv.head_dim for kv in cached))
     block_bytes = PAGE_TOKENS * kv_format.size_bytes(_block_elements(full, window))
     graph = Graph(weights, block_bytes or _BLOCK_BYTES_WITHOUT_KV, kv_format)
-    program = _record_ops(decoder, graph, tied, all_hidden)
+    program, layers = _record_ops(decoder, graph, tied, all_hidden)
     layout = Layout(
         full_bytes_per_token=kv_format.size_bytes(sum(kv.elements for kv in full)),
         window_bytes_per_token=kv_format.size_bytes(sum(kv.elements for kv in window)),
@@ -94,7 +103,7 @@ def record(
     )
     heads = Heads(full_dim, window_dim, is_latent=any(kv.is_latent for kv in full))
     used = tuple(graph.recurrent_used.values())
-    return Recording(program, layout, graph.block_bytes, used, heads, replay_tokens or None)
+    return Recording(program, layout, graph.block_bytes, used, heads, replay_tokens or None, layers)
 
 
 def _block_elements(*classes: list[Kv]) -> int:
@@ -109,7 +118,9 @@ def _block_elements(*classes: list[Kv]) -> int:
     return size
 
 
-def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) -> Program:
+def _record_ops(
+    decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool
+) -> tuple[Program, tuple[Layer, ...]]:
     def add_block(block: Block | None, norms: Norms, prefix: str, residual: View) -> None:
         if block is None:
             return
@@ -129,7 +140,10 @@ def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) ->
     graph.add(ops.Embed(x, embedding, decoder.embedding_scale))
     if decoder.after_embedding:
         decoder.after_embedding(graph, x)
+    layers = []
     for index, mixer in enumerate(decoder.mixers):
+        first_op = len(graph.ops)
+        bytes_before = weights.size_bytes
         prefix = f"{decoder.prefix}layers.{index}"
         add_block(mixer, decoder.mixer_norms, prefix, x)
         if index == len(decoder.mixers) - 1 and not all_hidden:  # no state depends on what follows
@@ -138,6 +152,7 @@ def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) ->
         add_block(decoder.mlp(index), decoder.mlp_norms, prefix, x)
         if decoder.after_layer:
             decoder.after_layer(graph, index, x)
+        layers.append(Layer(range(first_op, len(graph.ops)), weights.size_bytes - bytes_before))
     for index in range(decoder.unused_layers):
         weights.ignore(f"layers.{len(decoder.mixers) + index}.")
     decoder.norm.record(graph, f"{decoder.prefix}norm", x, x)
@@ -150,6 +165,7 @@ def _record_ops(decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool) ->
     logits, summary = selected.like("logits", decoder.vocab_size), selected.like("summary", 2)
     graph.add(ops.Matmul(logits, selected, head, scale=decoder.logit_scale))
     graph.add(ops.LogSumExp(summary, logits, decoder.logit_softcap))
-    return Program(
+    program = Program(
         tuple(graph.ops), logits, summary, graph.ring_floats, x, graph.kv_format, graph.given
     )
+    return program, tuple(layers)

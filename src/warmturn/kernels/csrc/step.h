@@ -41,6 +41,8 @@ typedef struct {
   i64 stored_at, store_at;
 } chunk;
 
+typedef struct reader reader;
+
 typedef struct {
   i64 rows, outputs, chunk_count;
   const chunk *chunks;
@@ -54,6 +56,7 @@ typedef struct {
   float *scratch;  // SCRATCH_FLOATS shared by the team, then as many for each member
   void *codes;     // room for the quantised input of any product
   i64 ring_slots;
+  reader *reader;  // that reads mapped weights ahead, or NULL
 } step;
 
 #define OP(name) EXPORT void op_##name(const name##_op *op, const step *s)
