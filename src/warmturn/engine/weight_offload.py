@@ -62,7 +62,13 @@ class WeightOffload:
         all_ops = self.model.recording.program.ops
         ops = [all_ops[index] for layer in self.layers for index in layer.ops]
         matrices = tuple(dict.fromkeys(op.weight for op in ops if isinstance(op, Matmul)))
-        return MappedWeights(matrices, self.size_bytes, self._identity(), self._cache())
+        return MappedWeights(
+            matrices,
+            self.size_bytes,
+            self._identity(),
+            self._cache(),
+            self.options.prefetches_weights,
+        )
 
     def describe(self) -> None:
         """Logs what is offloaded, if anything was to be."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
+from warmturn.kernels.memory import prefer_huge_pages
 from warmturn.kernels.ops import Matrix
 from warmturn.kernels.packing import PackedMatrix, pack
 from warmturn.kernels.step import Bytes
@@ -22,6 +23,7 @@ class MappedWeights:
     size_bytes: int  # It leaves out padding.
     identity: str  # It changes whenever the matrices' values do.
     cache: WeightCache
+    is_read_ahead: bool
 
     def load(
         self, functions: ctypes.CDLL, rounds_inputs: bool
@@ -44,6 +46,8 @@ class MappedWeights:
         key = xxh3_128(Path(functions._name).read_bytes())
         key.update(f"{self.identity} {rounds_inputs}".encode())
         file = self.cache.open(key.hexdigest(), self.size_bytes, fill)
+        if self.is_read_ahead:
+            prefer_huge_pages(file.mapping)
         start = file.memory.ctypes.data
         packed = {}
         for matrix, entry in zip(self.matrices, file.index, strict=True):

@@ -11,12 +11,16 @@ _HUGE_PAGE_BYTES = 2 << 20
 _SLAB_BYTES = 256 << 20
 
 
-def reserve(size_bytes: int) -> NDArray[np.uint8]:
-    """Zeroed memory, which the system supplies only as it is touched."""
-    mapping = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+def prefer_huge_pages(mapping: mmap.mmap) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE"):  # Linux only, and its kernel may lack them
         with suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+def reserve(size_bytes: int) -> NDArray[np.uint8]:
+    """Zeroed memory, which the system supplies only as it is touched."""
+    mapping = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+    prefer_huge_pages(mapping)
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE_BYTES
     return memory[start : start + size_bytes]

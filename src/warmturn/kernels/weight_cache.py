@@ -42,8 +42,12 @@ _READ_BYTES = 4 << 20
 class WeightFile:
     """A checked file of packed weights, mapped for reading. It stays locked while it is mapped."""
 
-    memory: Bytes
+    mapping: mmap.mmap
     index: Any
+
+    @property
+    def memory(self) -> Bytes:
+        return np.frombuffer(self.mapping, np.uint8)
 
 
 class FileAllocator:
@@ -227,4 +231,4 @@ def _checksum(file: BinaryIO, key: str, end: int, index_bytes: int) -> bytes:
 def _mapped(file: BinaryIO, index: Any) -> WeightFile:
     """The mapping has a duplicate of the file's descriptor, and so keeps its lock."""
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return WeightFile(np.frombuffer(mapping, np.uint8), index)
+    return WeightFile(mapping, index)

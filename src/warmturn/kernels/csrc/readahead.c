@@ -9,6 +9,7 @@
 
 #define QUEUE_LENGTH 4096
 #define ADVICE_BYTES (128 << 10)  // Linux cuts longer advice short, at the disk's own limit.
+#define LONG_BYTES (4 << 20)
 
 typedef struct {
   char *start, *end;
@@ -22,8 +23,13 @@ struct reader {
   range queue[QUEUE_LENGTH];
 };
 
+// A long range is faulted in, by huge pages where the file system has them, which costs a fraction
+// of the processor's time. That would read far beyond a short range.
 static void read_range(range r) {
   char *at = r.start - (uintptr_t)r.start % sysconf(_SC_PAGESIZE);
+#ifdef MADV_POPULATE_READ
+  if (r.end - at >= LONG_BYTES && !madvise(at, r.end - at, MADV_POPULATE_READ)) return;
+#endif
   for (; at < r.end; at += ADVICE_BYTES) madvise(at, min(ADVICE_BYTES, r.end - at), MADV_WILLNEED);
 }
 
