@@ -32,7 +32,7 @@ def verdict(path: Path, unquantised: bool) -> str:
         Path(folder, "config.json").write_text(json.dumps(settings))
         try:
             config = read_config(Path(folder))
-            record(config.decoder, Weights(), config.tied, 2)
+            record(config.decoder, Weights(), config.tied, "bfloat16")
         except SetupError as error:
             unknown = re.search(r"\((model_type .*?)\) is not supported", str(error))
             return unknown[1] if unknown else str(error)
