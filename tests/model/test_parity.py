@@ -15,7 +15,9 @@ from tests.support import models
 from tests.support.models import FULL, LINEAR, SLIDING, load
 from tests.support.rig import tokens
 from warmturn.cache.layout import StateClass
+from warmturn.errors import SetupError
 from warmturn.model import stored as storage
+from warmturn.model.config import read_config
 
 PROMPT = tokens(301)  # longer than the window and an attention span, and not whole pages
 ORIGINAL = {"rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -313,6 +315,9 @@ def test_step3p7_with_a_flat_config(tmp_path, assert_parity):
     model = models.make_model("step3p7")
     edit_config(models.save(model, tmp_path), flatten)
     assert_parity(tmp_path, model)
+    edit_config(tmp_path, lambda config: config | {"rope_parameters": None})
+    with pytest.raises(SetupError, match="lacks rope_theta"):
+        read_config(tmp_path)
 
 
 def test_step3p7_with_the_field_names_that_it_was_published_with(tmp_path, assert_parity):

@@ -53,6 +53,9 @@ def step_settings(raw: Settings) -> Settings:
     flat config, which is therefore read as the text model's own."""
     if isinstance(raw.get("text_config"), dict):
         return raw | {"text_config": _text_settings(raw["text_config"])}
+    # Sizing tools ship an abridged config, and transformers' default rope is not the model's.
+    if not (raw.get("rope_theta") or raw.get("rope_parameters")):
+        raise SetupError("the config lacks rope_theta; use the checkpoint's own config.json")
     return _text_settings(raw) | {"model_type": "step3p5"}
 
 
