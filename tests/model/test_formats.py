@@ -120,3 +120,51 @@ def test_a_damaged_layer_is_named(name, last, change, message, tmp_path, make_ri
     save_file({key: each.contiguous().clone() for key, each in tensors.items()}, path)
     with pytest.raises(SetupError, match=message):
         make_rig(path.parent)
+
+
+def test_a_bias_that_the_model_lacks_is_accepted_only_if_it_is_zero(tmp_path, make_rig):
+    """AutoGPTQ saves those."""
+    quantised, decoded = save("qwen2", "fp8", tmp_path)
+    path = quantised / "model.safetensors"
+    tensors = {key: each.clone() for key, each in load_file(path).items()}
+    save_file(tensors | {UP + "bias": torch.zeros(256).half()}, path)
+    assert_parity(make_rig, quantised, decoded, "native")
+    save_file(tensors | {UP + "bias": torch.eye(256)[7].half()}, path)
+    with pytest.raises(SetupError, match=r"up_proj\.bias, which the config does not explain"):
+        make_rig(quantised)
+
+
+def in_fp8_blocks(stack):
+    """Gives the codes, the scales and the decoded weights, for blocks of 64 by 64."""
+    experts, rows, columns = stack.shape
+    scales = (1 + torch.rand(experts, -(-rows // 64), -(-columns // 64))) * stack.abs().max() / 448
+    spread = scales.repeat_interleave(64, 1).repeat_interleave(64, 2)[:, :rows, :columns]
+    codes = (stack / spread).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * spread
+
+
+@pytest.mark.parametrize("layout", ["joined", "joined and transposed", "as in Step"])
+def test_stacked_fp8_experts_whose_blocks_do_not_divide_them(layout, tmp_path, make_rig):
+    model = models.make_model("qwen3_moe", hidden_size=96, moe_intermediate_size=96)
+    quantised = models.save(model, tmp_path / "quantised")
+    tensors = load_file(quantised / "model.safetensors")
+    tensors = {key: each for key, each in tensors.items() if ".experts." not in key}
+    turn = (lambda each: each.mT) if "transposed" in layout else (lambda each: each)
+    for name, weight in model.named_parameters():
+        if ".experts." not in name:
+            continue
+        stacks = {name: weight.data}
+        if layout == "as in Step":
+            prefix, _, last = name.partition("mlp.experts.")
+            parts = last.split("_")[:-1]
+            names = [f"{prefix}moe.{part}_proj.weight" for part in parts]
+            stacks = dict(zip(names, weight.data.chunk(len(parts), 1), strict=True))
+        for key, stack in stacks.items():
+            tensors[key], tensors[f"{key}_scale_inv"], decoded = in_fp8_blocks(turn(stack))
+            stack.copy_(turn(decoded))
+    own = {key: each.contiguous().clone() for key, each in tensors.items()}
+    save_file(own, quantised / "model.safetensors")
+    config = json.loads((quantised / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [64, 64]}
+    (quantised / "config.json").write_text(json.dumps(config))
+    assert_parity(make_rig, quantised, models.save(model, tmp_path / "decoded"), "native")

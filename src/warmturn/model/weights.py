@@ -109,7 +109,7 @@ class Weights:
         extra = [
             stored.key
             for name, stored in self._stored.items()
-            if name not in self._expected and not _NOT_TEXT.match(name)
+            if not (name in self._expected or _NOT_TEXT.match(name) or self._is_idle_bias(name))
         ]
         unexplained = f"hold {extra[0]}, which the config does not explain" if extra else ""
         for name, shape in self._expected.items():
@@ -128,6 +128,12 @@ class Weights:
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         return FLOAT_DTYPES.get(self._stored[name].dtype) if name in self._stored else None
+
+    def _is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ saves a bias of zeros beside each matrix that has none."""
+        matrix = self._stored.get(name.removesuffix("bias") + "weight")
+        is_beside_codes = name.endswith(".bias") and matrix and matrix.coding
+        return bool(is_beside_codes) and not self._stored[name].read().any()
 
     def _as_stored(self, part: Rows) -> Rows:
         """A quantised matrix is read as [output, input], even where the family expects a plain one
