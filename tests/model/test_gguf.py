@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from tests.support import trees
-from tests.support.gguf_files import dequantised, write_llama
+from tests.support.gguf_files import TOKENS, dequantised, write_llama
 from tests.support.rig import tokens
 from warmturn import LLM, SetupError
 from warmturn.chat.tokenizer import Tokenizer
@@ -27,6 +27,7 @@ from warmturn.model.fingerprint import fingerprint
 from warmturn.model.gguf.blocks import BLOCK_TYPES
 from warmturn.model.gguf.header import GgufFile, read_header
 from warmturn.model.gguf.tensors import as_stored
+from warmturn.model.gguf.tokenizer import tokenizer_files
 from warmturn.model.source import tokenizer_folder
 
 PROMPT = tokens(40)
@@ -106,6 +107,37 @@ def test_shards_give_the_same_as_one_file(tmp_path, make_rig):
 def test_a_file_without_its_ending_is_known_by_its_first_bytes(tmp_path):
     folder = tokenizer_folder(str(write_llama(tmp_path / "sha256-0123", mixed)))
     assert Tokenizer(folder).encode("<|im_end|>") == [2]
+
+
+@pytest.mark.parametrize(
+    ("specials", "ends"),
+    [
+        (["<pad>", "<end_of_turn>", "<eos>"], [1, 2]),
+        (["<|end|>", "</s>", "<|endoftext|>"], [0, 2]),
+        (["<|end|>", "<|call|>", "<|return|>"], [1, 2]),
+    ],
+)
+def test_a_turn_ends_at_tokens_that_the_file_does_not_name(specials, ends, tmp_path):
+    vocabulary = {"tokenizer.ggml.tokens": specials + TOKENS[3:]}
+    folder = open_source(str(write_llama(tmp_path / "m.gguf", lambda _: "F16", vocabulary))).folder
+    assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == ends
+
+
+def tokenizer_of(architecture, **own):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    return Tokenizer(tokenizer_files(metadata | {"general.architecture": architecture}))
+
+
+def test_smollm3_takes_a_whole_word_that_no_merge_reaches():
+    tokenizer = tokenizer_of("smollm3", model="gpt2", pre="smaug-bpe", tokens=["a", "b", "ab"])
+    assert tokenizer.encode("ab") == [2]
+
+
+def test_phi3_drops_the_line_break_after_a_role():
+    own = {"tokens": ["<|user|>", "\n", "a", "\N{LOWER ONE EIGHTH BLOCK}"], "scores": [0.0] * 4}
+    own |= {"model": "llama", "token_type": [3, 1, 1, 1]}
+    assert tokenizer_of("phi3", **own).encode("<|user|>\na") == [0, 3, 2]
+    assert tokenizer_of("llama", **own).encode("<|user|>\na") == [0, 3, 1, 2]
 
 
 def test_the_config_that_stored_state_depends_on(tmp_path):
@@ -239,6 +271,13 @@ def test_repo_and_quant_fetches_only_those_shards_and_then_works_offline(hub, mo
         LLM("some/model")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert first_logprob("some/model:Q4_K_M") == expected
+
+
+def test_a_quant_that_two_models_have_is_not_guessed(hub):
+    for name in ("m-1B-Q8_0", "m-1B-Instruct-Q8_0"):
+        write_llama(hub.main / f"{name}.gguf", lambda _: "F16")
+    with pytest.raises(SetupError, match=r"it has: m-1B-Instruct-Q8_0.gguf, m-1B-Q8_0.gguf"):
+        open_source("some/model:Q8_0")
 
 
 def test_faults_on_the_hub_are_found_before_any_download(hub, folder_of):

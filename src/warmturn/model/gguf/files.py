@@ -76,7 +76,7 @@ def _shard_names(name: str) -> list[str]:
 
 
 def _choose(repository: str, listing: list[str], quant: str) -> str:
-    """Finds the model with the shortest name that ends in `quant`, in upper or lower case."""
+    """Finds the one model whose name ends in `quant`, in upper or lower case."""
     models = {
         _SHARD.sub("", name): name
         for name in listing
@@ -85,9 +85,10 @@ def _choose(repository: str, listing: list[str], quant: str) -> str:
     ending = re.compile(
         rf"(^|[-_./]){re.escape(quant.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE
     )
-    found = sorted(filter(ending.search, models), key=len)
+    found = list(filter(ending.search, models))
     # `Q4_K_M` means that name itself rather than `UD-Q4_K_M`.
-    if len(found) == 1 or (found and len(found[0]) < len(found[1])):
+    found = [name for name in found if not ending.sub("", name).upper().endswith("-UD")] or found
+    if len(found) == 1:
         return models[found[0]]
     listed = ", ".join(sorted(found or models)) or "none"
     raise SetupError(f"{repository} does not have one GGUF file for {quant}; it has: {listed}")

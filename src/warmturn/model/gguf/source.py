@@ -9,6 +9,7 @@ from warmturn.model.gguf.architectures.common import Conversion
 from warmturn.model.gguf.files import GgufShards
 from warmturn.model.gguf.header import GgufFile, Metadata, read_header
 from warmturn.model.gguf.tensors import as_stored
+from warmturn.model.gguf.tokenizer import end_ids
 from warmturn.model.settings import Settings
 from warmturn.model.stored import Tensors
 
@@ -76,9 +77,8 @@ def _convert(files: list[GgufFile]) -> tuple[Metadata, Settings, Tensors]:
 
 
 def _generation_config(metadata: Metadata) -> Settings:
-    ends = (metadata.get(f"tokenizer.ggml.{each}_token_id") for each in ("eos", "eot", "eom"))
     config = {field: metadata.get(f"general.sampling.{key}") for key, field in _SAMPLING.items()}
     return config | {
-        "eos_token_id": [each for each in ends if each is not None],
+        "eos_token_id": end_ids(metadata),
         "suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens"),
     }

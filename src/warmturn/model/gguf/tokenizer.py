@@ -53,10 +53,31 @@ _PATTERNS = {
         + _SPACES,
     ),
 }
-_TAKES_WHOLE_WORDS = (*_LLAMA3, *_TEKKEN, "glm4")  # These look a word up before any merges.
+# These look a word up before any merges. SmolLM3's, which is called `smaug-bpe`, does so as the
+# original, though not in llama.cpp.
+_TAKES_WHOLE_WORDS = (*_LLAMA3, *_TEKKEN, "glm4", "smaug-bpe", "kimi-k2")
 _BEGINS_WITH_BOS = (*_LLAMA3, *_TEKKEN)  # Unless the file says otherwise.
 _COMPOSES_ACCENTS = (*_QWEN2, "qwen35", "minimax-m2")  # Their own tokenizers normalise to NFC.
 _ADDED = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+_PHI3_KEEPS_SPACES_AFTER = ("<unk>", "<s>", "<|endoftext|>")
+# A file often names only one of the tokens that end a reply. Gemma 3's and Phi-3's do not name the
+# end of a turn. So llama.cpp knows them by their text.
+_ENDS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+    *("[EOS]", "[EOT]"),
+}
+
+
+def end_ids(metadata: Metadata) -> list[int]:
+    """The tokens that end a reply."""
+    stated = (metadata.get(f"tokenizer.ggml.{each}_token_id") for each in ("eos", "eot", "eom"))
+    kinds = metadata.get("tokenizer.ggml.token_type") or ()
+    tokens = enumerate(zip(metadata["tokenizer.ggml.tokens"], kinds, strict=False))
+    known = {token: at for at, (token, kind) in tokens if token in _ENDS and kind in _ADDED}
+    if "<|call|>" in known:  # In gpt-oss `<|end|>` only closes one message of a reply.
+        known.pop("<|end|>", None)
+    return sorted({*known.values(), *(each for each in stated if each is not None)})
 
 
 def tokenizer_files(metadata: Metadata) -> dict[str, str]:
@@ -101,6 +122,9 @@ def _tokenizer(own: Metadata, named: dict[str, str]) -> Settings:
         for token_id, (token, kind) in enumerate(zip(tokens, kinds, strict=True))
         if kind in _ADDED and vocabulary[token] == token_id
     ]
+    if own.get("general.architecture") == "phi3" and not is_byte_level:
+        for each in added:  # No file says that these swallow the white space that follows them.
+            each["rstrip"] = each["content"] not in _PHI3_KEEPS_SPACES_AFTER
     parts["model"] |= {"type": "BPE", "vocab": vocabulary}
     adds_bos = own.get("add_bos_token", not is_byte_level or own.get("pre") in _BEGINS_WITH_BOS)
     if adds_bos and "bos_token" in named:
