@@ -8,7 +8,7 @@ import torch
 
 from tests.support import trees
 from tests.support.rig import tokens
-from warmturn import SetupError
+from warmturn import LLM, SetupError
 from warmturn.cache.kv_format import KvFormat
 from warmturn.kernels import ops
 from warmturn.kernels.kv import KV_DTYPES, KvPieces
@@ -142,3 +142,9 @@ def test_pool_holds_nearly_twice_the_tokens(dtype, make_rig, folder_of):
 def test_unknown_dtype_is_refused_with_the_choices(make_rig):
     with pytest.raises(SetupError, match="auto, bfloat16, float32, int8, fp8, not 'int4'"):
         make_rig("llama", kv_cache_dtype="int4")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_latent_in_int8_gets_a_warning(dtype, folder_of, caplog):
+    with LLM(folder_of("kimi_linear"), kv_cache_dtype=dtype, device_cache="8MiB"):
+        assert ("shares one scale" in caplog.text) == (dtype == "int8")

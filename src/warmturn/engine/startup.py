@@ -185,6 +185,12 @@ def _describe(model: ModelSpec, limits: Limits, options: EngineOptions) -> None:
         + (f" over {layout.window:,} tokens" if layout.window else "")
         + f"; recurrent {layout.recurrent_bytes:,} bytes; KV in {model.kv_format.dtype}"
     )
+    if model.recording.heads.is_latent and model.kv_format.dtype == "int8":
+        log.warning(
+            "In int8, this model's latent shares one scale with a part of the key that may be far "
+            "larger, which can spoil replies. Compare the loss from `warmturn check` with and "
+            "without --kv-cache-dtype, or use fp8"
+        )
     tokens = f"{limits.pool_tokens:,}" if layout.full_bytes_per_token else "any number of"
     caching = f"policy {options.policy}" if options.enable_prefix_caching else "prefix caching off"
     log.info(
