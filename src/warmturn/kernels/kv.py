@@ -59,5 +59,5 @@ class KvPieces:
 
     def read(self, places: Places) -> Tensor:
         """Returns float32, as [token, head, dimension]."""
-        x = self._codes[places].view(self._dtype).float()
+        x: Tensor = self._codes[places].view(self._dtype).float()
         return x if self._scales is None else x * self._scales[places][..., :1].float()
