@@ -92,8 +92,11 @@ def worker(folder, cache, mode, cap_bytes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))
-    parser.add_argument("--prompts", type=int, nargs="+", default=[512, 64], help="their lengths")
+    parser.add_argument(
+        "--prompts", type=int, nargs="+", default=[16, 64, 512], help="their lengths"
+    )
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-resident", action="store_true", help="which is slow to load")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
@@ -111,14 +114,14 @@ def main():
     rng = np.random.default_rng(0)
     with ExitStack() as opened:
         workers = {}
-        for mode in MODES:
+        for mode in list(MODES)[arguments.no_resident :]:
             drop_from_page_cache(cache)
             own_cap_bytes = 0 if mode == "resident" else cap_bytes
             workers[mode] = opened.enter_context(worker(folder, cache, mode, own_cap_bytes))
             print(f"{mode} started in {float(workers[mode].stdout.readline()):.1f} s", flush=True)
         print("\n| Prompt | Weights | Prefill | Ratio (range) | Decode |\n" + "|---" * 5 + "|")
         for length in arguments.prompts:
-            rates = {mode: [] for mode in MODES}
+            rates = {mode: [] for mode in workers}
             for _ in range(arguments.rounds):
                 prompt = rng.integers(1000, 40000, length).tolist()
                 replies = []

@@ -7,8 +7,9 @@ from dataclasses import replace
 from warmturn.kernels.ops import Matmul, Op, Program, ReadAhead, Route
 from warmturn.model.decoder import Layer
 
-# With this many rows for each expert nearly all are chosen, so all are read ahead of the router.
-_ROWS_THAT_NEED_AN_EXPERT = 4
+# With this many rows for each expert most are chosen, and the products take long enough to hide the
+# reading of the rest. All are then read ahead of the router.
+_ROWS_THAT_NEED_AN_EXPERT = 32
 
 
 def with_read_ahead(program: Program, layers: Sequence[Layer], step: int) -> Program:
