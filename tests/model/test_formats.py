@@ -71,6 +71,16 @@ def test_quantised_experts_and_latent_attention(family, name, tmp_path, make_rig
     trees.assert_same_as_cold(trees.grow_tree(rig, rng), cold)
 
 
+@pytest.mark.parametrize("name", ["modelopt nvfp4", "w8a16", "fp8 by row"])
+def test_a_width_that_is_not_whole_blocks(name, tmp_path, make_rig):
+    model = models.make_model("qwen2", **SHAPE | {"intermediate_size": 1056})
+    quantised, decoded = save_quantised(model, name, tmp_path, multiple=32)
+    down = tensors_of(quantised)["layers.0.mlp.down_proj.weight"]
+    assert down.shape[1] % down.coding.block
+    for kernels in ("native", "reference"):
+        assert_parity(make_rig, quantised, decoded, kernels)
+
+
 def test_modelopt_with_its_own_config_file(tmp_path, make_rig):
     quantised, decoded = save("qwen2", "modelopt fp8", tmp_path)
     config = json.loads((quantised / "config.json").read_text())

@@ -156,7 +156,7 @@ FORMATS = {  # Each with its quantization_config.
 }
 
 
-def save_quantised(model, name, folder, skips=("embed", "lm_head", "gate.", "0.self_attn.k_")):
+def save_quantised(model, name, folder, multiple=128, skips=("embed", "lm_head", "gate.", "0.self_attn.k_")):
     """Saves the model in `folder / "quantised"`, and its decoded weights in `folder / "decoded"`.
 
     One matrix stays as floats beside the quantised ones that it is multiplied together with.
@@ -167,7 +167,7 @@ def save_quantised(model, name, folder, skips=("embed", "lm_head", "gate.", "0.s
     decoded = load_file(paths[0] / "model.safetensors")
     stored = dict(decoded)
     for key, weight in list(decoded.items()):
-        fits = weight.ndim == 2 and weight.shape[0] % 32 == weight.shape[1] % 128 == 0
+        fits = weight.ndim == 2 and weight.shape[0] % 32 == weight.shape[1] % multiple == 0
         if fits and not any(each in key for each in skips):
             tensors, decoded[key] = quantise(stored.pop(key))
             stored |= {key.removesuffix("weight") + last: each for last, each in tensors.items()}

@@ -50,7 +50,8 @@ class ReuseChecks:
         requests = [Request(prompt, _SAMPLING, new_salt()) for prompt in prompts]
         together = self._driver.run_together(requests)
         status, detail = self._compare(together, alone)
-        return Finding("batch", status, f"{len(prompts)} requests at once; {detail}")
+        at_once = min(len(prompts), self._driver.loaded.options.max_num_seqs)
+        return Finding("batch", status, f"{at_once} requests at once; {detail}")
 
     def speed(self) -> Finding:
         cold = self._cold_second

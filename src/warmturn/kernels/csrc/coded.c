@@ -1,14 +1,15 @@
 // Products with quantised weights. For integer codes a row of activations is cut into bytes too, a
 // group at a time and whatever the other rows hold. A group's sum is exact, and an output adds its
-// groups in order. Float codes are widened, and multiplied as any float weight is.
+// groups in order. With two terms, a second set of bytes holds what the first fell short by.
+// Float codes are widened, and multiplied as any float weight is.
 #include "product.h"
 
 typedef struct {
   int32_t quads[GROUP / 4];
   float scale;
-  // For the whole group, or for each half:
-  int32_t starts[2];  // of the sum, which cancels the codes' excess
-  float negated[2];   // the sum of the activations, negated, which multiplies the minimum
+  // These are for the whole group, or for each half.
+  int32_t starts[2];  // The sum starts from here, which cancels the codes' excess.
+  float negated[2];   // The activations' sum is negated, and multiplies the weights' minimum.
 } input_group;
 
 typedef int8_t narrow __attribute__((vector_size(LANES)));
@@ -92,7 +93,7 @@ INLINE void encode_group(input_group *out, vec *x, int parts, int32_t excess) {
   out->scale = scale;
   for (int part = 0; part < parts; part++) {
     float sum = sum_lanes(parts == 1 ? halves[0] + halves[1] : halves[part]);
-    if (sum != sum) out->scale = NAN;
+    if (sum != sum) out->scale = NAN;  // An activation that is NaN must reach the output.
     out->starts[part] = sum == sum ? -excess * (int32_t)sum : 0;
     out->negated[part] = -sum * scale;
   }

@@ -1,8 +1,11 @@
 // The layout of quantised weights, whose forms `coding.py` describes.
 //
-// A panel is a run of blocks. A block has its rows' scales, then their factors, and then the codes
-// of each group of 32 columns. Scales and factors are [index][row]. Integer codes are
-// [four columns][row], and floats are [column][row].
+// A panel has PANEL = 2 * LANES rows, and is a run of blocks. A block has its rows' scales, then
+// their factors, and then the codes of each group of 32 columns. Scales and factors are
+// [index][row]. Integer codes are [four columns][row], and floats are [column][row].
+//
+// NIBBLES index a table of levels, while FOUR_BITS and its like count up from a zero. Signed levels
+// have the BIAS of `bytes.h` added.
 //
 // A code of less than a byte is cut into planes of 4, 2 or 1 bits, the low bits first. In a plane a
 // lane serves two rows, LANES apart: the first has each byte's low nibble, and the second its high.

@@ -14,6 +14,7 @@ from warmturn.model.stored import Stored, Tensors
 
 # Many of these checkpoints are made for 16-bit activations, so the kernels round each to two bytes.
 ACTIVATION_TERMS = 2
+_SCALE_COLUMNS = 8  # A float32 scale takes the room of this many codes of 4 bits.
 
 
 def require(scheme: Settings, field: str, *allowed: object) -> None:
@@ -40,11 +41,13 @@ def check_shape(stored: Stored, *shapes: tuple[int, ...]) -> None:
 def block_for(stored: Stored, columns: int, columns_per_scale: int) -> int:
     """Chooses a matrix's `Coding.block`, the most columns that share a scale in the kernels.
 
-    A stored scale that covers more is repeated. Rows are padded only to a multiple of `GROUP`.
+    A stored scale that covers more is repeated. Where one covers a whole row, the row is padded to
+    whichever block takes the fewest bytes.
     """
-    block = math.gcd(LARGEST_BLOCK, columns + -columns % GROUP)
-    if columns_per_scale < columns:
-        block = math.gcd(block, columns_per_scale)
+    if columns_per_scale >= columns:
+        blocks = [LARGEST_BLOCK >> halvings for halvings in range(4)]
+        return min(blocks, key=lambda block: -(-columns // block) * (block + _SCALE_COLUMNS))
+    block = math.gcd(LARGEST_BLOCK, columns + -columns % GROUP, columns_per_scale)
     if block < GROUP:
         raise SetupError(
             f"{stored.key} has a scale for every {columns_per_scale} columns, "
