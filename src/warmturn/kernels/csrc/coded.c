@@ -122,9 +122,10 @@ void encode_input(const matmul_op *op, const step *s) {
 }
 
 // Adds one group, which is the block's `g`th.
-INLINE void add_group(const int rows, const int format, const int kind, sums *acc, const matrix *m,
+INLINE void add_group(const int rows, const int format, sums *acc, const matrix *m,
                       const char *block, i64 g, const char *codes, const input_group *x, i64 stride,
                       ivec table) {
+  const int kind = m->scaling;
   const int parts = parts_of(format), quads = GROUP / 4 / parts;
   const int is_signed = format == BYTES || has_levels(format);
   UNROLL for (int part = 0; part < parts; part++) {
@@ -169,9 +170,8 @@ INLINE void add_float8_group(const int rows, sums *acc, const matrix *m, const c
   }
 }
 
-INLINE void multiply_scaled(const int rows, const int format, const int kind,
+INLINE void multiply_scaled(const int rows, const int format, const matrix *m,
                             const product_tile *tile) {
-  const matrix *m = &tile->op->weight;
   const view *floats = &tile->op->x;
   const input_group *x = input_row(m, tile->step, tile->row);
   const i64 groups = ceil_div(m->columns, GROUP), terms = m->terms, ahead_step = tile->ahead_step;
@@ -188,23 +188,33 @@ INLINE void multiply_scaled(const int rows, const int format, const int kind,
                        floats->stride, min(GROUP, m->columns - at * GROUP));
     else
       for (i64 term = 0; term < terms; term++)
-        add_group(rows, format, kind, acc, m, block, g, codes, x++, groups * terms, table);
+        add_group(rows, format, acc, m, block, g, codes, x++, groups * terms, table);
     codes += code_bytes(format);
     ahead += ahead_step;
   }
   UNROLL for (int r = 0; r < rows; r++) finish(tile, r, acc[r]);
 }
 
-// The scaling is a constant for each format's usual one, so that its loop has no branches.
+// Runs the product if the matrix has this form, in a copy of the loop that has it as constants.
+INLINE int multiply_if(const int rows, const int format, const int kind, const int scale_format,
+                       const int block, const product_tile *tile) {
+  matrix m = tile->op->weight;
+  if (m.scaling != kind || m.scale_format != scale_format || m.block != block) return 0;
+  multiply_scaled(rows, format, &m, tile);
+  return 1;
+}
+
 INLINE void multiply_coded(const int rows, const int format, const product_tile *tile) {
   if (rows > CODED_ROWS) return;
-  const int kind = tile->op->weight.scaling;
-  if (format == TWO_BITS) multiply_scaled(rows, format, FACTOR_NIBBLES, tile);
-  else if (format == THREE_BITS || format == SIX_BITS) multiply_scaled(rows, format, FACTORS, tile);
-  else if (format == FLOAT8) multiply_scaled(rows, format, PLAIN, tile);
-  else if (format == FOUR_BITS && kind == FACTOR_PAIRS) multiply_scaled(rows, format, FACTOR_PAIRS, tile);
-  else if ((format == BYTES || format == NIBBLES) && kind == PLAIN) multiply_scaled(rows, format, PLAIN, tile);
-  else multiply_scaled(rows, format, kind, tile);
+  // These are the forms of --quantization, and GGUF's most common ones.
+  if ((format == BYTES || format == NIBBLES) && multiply_if(rows, format, PLAIN, BFLOAT16, 32, tile))
+    return;
+  if (format == BYTES && multiply_if(rows, format, PLAIN, FLOAT16, 32, tile)) return;
+  if (format == FOUR_BITS && multiply_if(rows, format, FACTOR_PAIRS, FLOAT16, 256, tile)) return;
+  matrix m = tile->op->weight;
+  if (format == TWO_BITS) m.scaling = FACTOR_NIBBLES;  // These have no other scaling.
+  if (format == THREE_BITS || format == SIX_BITS) m.scaling = FACTORS;
+  multiply_scaled(rows, format, &m, tile);
 }
 
 #define EACH_FORMAT(F)                                                                  \
