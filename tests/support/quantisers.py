@@ -156,7 +156,9 @@ FORMATS = {  # Each with its quantization_config.
 }
 
 
-def save_quantised(model, name, folder, multiple=128, skips=("embed", "lm_head", "gate.", "0.self_attn.k_")):
+def save_quantised(
+    model, name, folder, multiple=128, skips=("embed", "lm_head", "gate.", "0.self_attn.k_")
+):
     """Saves the model in `folder / "quantised"`, and its decoded weights in `folder / "decoded"`.
 
     One matrix stays as floats beside the quantised ones that it is multiplied together with.

@@ -1,5 +1,6 @@
 """The tensors of a checkpoint, which are read a few rows at a time."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -37,6 +39,13 @@ _RENAMED = {
     r"\.w3\.": ".up_proj.",
 }
 FLOAT_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_DTYPES = FLOAT_DTYPES | {
+    **dict.fromkeys(("U8", "F8_E8M0"), torch.uint8),
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 _READ_ELEMENTS = 1 << 23
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -79,30 +88,42 @@ class Stored:
         return all(map(torch.equal, self.pieces(), other.pieces()))
 
 
-def _fetch(path: Path, key: str, index: Index) -> Tensor:
-    # It is opened anew each time, since a file that stays mapped keeps all that was read in memory.
-    with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_slice(key)[index] if index else file.get_tensor(key)
-        return tensor
+def _fetch(path: Path, offset: int, dtype: str, shape: tuple[int, ...], index: Index) -> Tensor:
+    """Maps just this tensor, since a file that stays mapped keeps all that was read in memory."""
+    if dtype not in _DTYPES:
+        raise SetupError(f"{path} has a tensor of the type {dtype}, which is not served")
+    size_bytes = math.prod(shape) * _DTYPES[dtype].itemsize
+    data = torch.from_numpy(np.memmap(path, np.uint8, "c", offset, (size_bytes,)))
+    return data.view(_DTYPES[dtype]).view(shape)[index]
 
 
 def list_tensors(files: Sequence[Path]) -> Tensors:
     """Lists the tensors of safetensors files, under the names that `_RENAMED` gives them."""
     found: Tensors = {}
     for path in files:
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 - it is not a dict
-                    name, tensor = key, file.get_slice(key)
-                    for old, new in _RENAMED.items():
-                        name = re.sub(old, new, name)
-                    shape, fetch = tuple(tensor.get_shape()), partial(_fetch, path, key)
-                    stored = Stored(path, key, shape, tensor.get_dtype(), fetch)
-                    if (first := found.setdefault(name, stored)) is not stored:
-                        _check_repeat(first, stored)
-        except (OSError, SafetensorError) as error:
-            raise SetupError(f"cannot read {path}: {_diagnosis(path) or error}") from error
+        for stored in _read_header(path):
+            name = stored.key
+            for old, new in _RENAMED.items():
+                name = re.sub(old, new, name)
+            if (first := found.setdefault(name, stored)) is not stored:
+                _check_repeat(first, stored)
     return found
+
+
+def _read_header(path: Path) -> Iterator[Stored]:
+    """The library checks the file, but does not give offsets. To open the file with it for each
+    read would parse the whole header each time, which is slow with thousands of experts."""
+    try:
+        with safe_open(path, "np"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"cannot read {path}: {_diagnosis(path) or error}") from error
+    for key in sorted(header.keys() - {"__metadata__"}):
+        entry = header[key]
+        shape = tuple(entry["shape"])
+        fetch = partial(_fetch, path, start + entry["data_offsets"][0], entry["dtype"], shape)
+        yield Stored(path, key, shape, entry["dtype"], fetch)
 
 
 def _check_repeat(first: Stored, second: Stored) -> None:

@@ -48,6 +48,15 @@ INLINE ivec add_small_dots(ivec sum, ivec weights, ivec x) {
 #endif
 }
 
+// It is not inlined, since its many copies would double the time to compile.
+static __attribute__((noinline, unused)) ivec look_up_by_byte(ivec table, ivec codes) {
+  uint8_t levels[sizeof table], bytes[sizeof codes];
+  store(levels, (vec)table);
+  store(bytes, (vec)codes);
+  for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = levels[bytes[i]];
+  return (ivec)load(bytes);
+}
+
 // Each byte, from 0 to 15, chooses among 16 bytes, which `table` holds over and over.
 INLINE ivec look_up(ivec table, ivec codes) {
 #if defined(__AVX512BW__) && LANES == 16
@@ -57,11 +66,7 @@ INLINE ivec look_up(ivec table, ivec codes) {
 #elif defined(__aarch64__) && LANES == 4
   return (ivec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 #else
-  uint8_t levels[sizeof table], bytes[sizeof codes];
-  store(levels, (vec)table);
-  store(bytes, (vec)codes);
-  for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = levels[bytes[i]];
-  return (ivec)load(bytes);
+  return look_up_by_byte(table, codes);
 #endif
 }
 
