@@ -14,6 +14,10 @@ from warmturn.model.gguf.blocks import BLOCK_TYPES
 from warmturn.model.gguf.header import TensorInfo
 from warmturn.model.stored import FLOAT_DTYPES, Index, Stored
 
+# The output head's input has outliers, and only a few rows of a step reach it. So its activations
+# get a second byte.
+_HEADS = ("output.weight", "token_embd.weight")
+
 
 def as_stored(info: TensorInfo) -> Stored:
     """Raises `SetupError` for a type that is not served."""
@@ -24,6 +28,8 @@ def as_stored(info: TensorInfo) -> Stored:
             f"{info.file.name} has {info.name} in the type {kind}, which is not served; "
             f"these types are: {', '.join([*FLOAT_DTYPES, *BLOCK_TYPES])}"
         )
+    if block_type and info.name in _HEADS:
+        block_type = block_type._replace(coding=replace(block_type.coding, terms=2))
 
     def fetch(index: Index) -> Tensor | Codes:
         leading = index[: len(info.shape) - 1]
