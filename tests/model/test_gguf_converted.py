@@ -21,7 +21,7 @@ from warmturn.chat.tokenizer import Tokenizer
 from warmturn.errors import SetupError
 from warmturn.model.gguf.architectures import ARCHITECTURES
 from warmturn.model.gguf.header import GgufFile, read_header
-from warmturn.model.gguf.source import GgufSource
+from warmturn.model.checkpoint import open_source
 from warmturn.model.gguf.tokenizer import tokenizer_files
 
 ORIGINAL = {"rope_theta": 5000.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -354,7 +354,7 @@ def test_gpt_oss_is_served_as_published_with_experts_in_mxfp4(gguf_case, convert
 def test_a_key_that_would_change_the_result_is_refused_by_name(key, value, tmp_path):
     path = write_llama(tmp_path / "model.gguf", lambda name: "F32", {key: value})
     with pytest.raises(SetupError, match=key):
-        GgufSource.of_file(path)
+        open_source(str(path))
 
 
 @pytest.mark.parametrize(

@@ -388,7 +388,8 @@ def test_bfloat16_kv_stays_close(family, folder_of, make_rig):
 def test_zeroing_a_class_changes_the_output(family, state_class, make_rig):
     """Without this the other tests could pass on models that ignore their state."""
     rig = make_rig(family)
-    prompt = rig.run(tokens(100)).history + tokens(20)
+    # LFM2's state is only its last few inputs, so it would be forgotten over a long new turn.
+    prompt = rig.run(tokens(100)).history + tokens(1 if family == "lfm2" else 20)
     intact = make_rig(family).run(prompt)
     for holding in rig.cache.prefix_cache.state.nodes.values():
         for span in (

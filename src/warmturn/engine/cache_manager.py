@@ -282,7 +282,8 @@ class CacheManager:
         """Frees it for good. `ending` is None for background work."""
         has_run = sequence.allocation and not sequence.allocation.is_loading
         self.free(sequence, offloads, ending, now_s)
-        if self._tracer and has_run:
+        # An idle prefill that found no room has still evicted what it could, and a plan must too.
+        if self._tracer and (has_run or sequence.priority is Priority.IDLE_PREFILL):
             self._tracer.ended(sequence.keys, _for_trace_log(sequence, ending, now_s))
         ids = sequence.slice(0, max(sequence.computed, sequence.prompt_length))
         turn = sequence.turn
@@ -508,4 +509,5 @@ def _for_trace_log(sequence: Sequence, ending: Ending | None, now_s: float) -> T
         sequence.boundaries,
         sequence.scores_prompt,
         sequence.stop_points,
+        sequence.lacked_room,
     )

@@ -255,6 +255,7 @@ class Scheduler:
             if count > 1:
                 count //= 2
             elif task := self.background.active:
+                sequence.lacked_room = True
                 self.background.end(task, now_s, is_complete=False)
             elif self._offload.hurry():  # Stores are about to unpin their pages.
                 break

@@ -91,6 +91,7 @@ class Sequence:
         self.turn: Turn  # It is set by `CacheManager.begin`.
         self.may_end_here = False  # Its last token may be the start of a stop string.
         self.stop_points: list[int] = []  # The positions at which that has been so.
+        self.lacked_room = False  # It is background work that ended for lack of room.
         self.worth = math.inf  # It evicts only what the policy values less than this.
 
     @classmethod

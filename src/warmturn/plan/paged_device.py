@@ -124,10 +124,10 @@ class PagedDevice:
         """Takes the steps that the scheduler would take if this sequence were alone."""
         end = len(request.ids)
         step_tokens = self._step_tokens if request.is_request else BACKGROUND_STEP_TOKENS
-        while sequence.computed < min(end, sequence.prompt_length):
-            if not self._step(
-                sequence, min(sequence.runnable, step_tokens, end - sequence.computed)
-            ):
+        # An idle prefill that lacked room evicted what it could in its last try, as this one must.
+        prefill_end = sequence.length if request.entry.lacked_room else min(end, sequence.length)
+        while sequence.computed < prefill_end:
+            if not self._step(sequence, min(sequence.runnable, step_tokens)):
                 return
         stop_points = request.entry.stop_points
         while sequence.computed < end:

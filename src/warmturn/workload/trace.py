@@ -31,6 +31,7 @@ class TraceEntry:
     duration_s: float | None = None  # as recorded
     served_s: float = 0.0  # how long it took, if the trace is a server's log
     undone_ids: int = 0  # the last ids of its prompt, if that server stopped before them
+    lacked_room: bool = False  # it stopped there because it could evict nothing more
     is_scored: bool = False  # it asked for its prompt's log-probabilities, which no cache holds
     stop_points: tuple[int, ...] = ()  # in its reply, where a stop string might have begun
 

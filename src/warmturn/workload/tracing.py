@@ -43,6 +43,7 @@ class TracedRequest(NamedTuple):
     boundaries: Offers
     is_scored: bool
     stop_points: Sequence[int] = ()
+    lacked_room: bool = False
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -82,6 +83,7 @@ class Tracer:
             "boundaries": sorted(request.boundaries.items()),
             "is_scored": request.is_scored,
             "stop_points": request.stop_points,
+            **({"lacked_room": True} if request.lacked_room else {}),
             **(request.ending._asdict() if request.ending else {}),
             "server": self._server,
         }

@@ -35,6 +35,7 @@ class _LogLine(Struct):
     computed_tokens: Tokens = 0
     boundaries: list[tuple[Tokens, Rank]] = []
     is_scored: bool = False
+    lacked_room: bool = False
     stop_points: list[Tokens] = []
     stop: Stop = "unknown"
     has_text: bool = False
@@ -150,6 +151,7 @@ def _entry(line: _LogLine, pages: _LoggedPages) -> TraceEntry:
         served_s=line.served_s,
         undone_ids=line.tokens - line.computed_tokens,
         is_scored=line.is_scored,
+        lacked_room=line.lacked_room,
         stop_points=tuple(line.stop_points),
         pages=pages,
         tokens=line.tokens,
