@@ -19,9 +19,9 @@ from tests.support.models import FULL, SLIDING
 from tests.support.rig import tokens
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.errors import SetupError
+from warmturn.model.checkpoint import open_source
 from warmturn.model.gguf.architectures import ARCHITECTURES
 from warmturn.model.gguf.header import GgufFile, read_header
-from warmturn.model.checkpoint import open_source
 from warmturn.model.gguf.tokenizer import tokenizer_files
 
 ORIGINAL = {"rope_theta": 5000.0, "factor": 4.0, "original_max_position_embeddings": 64}
