@@ -51,7 +51,7 @@ def _file(arguments, name, kind):
 
 def main():
     parts = {each.__name__: each for each in (divergence, speed, memory)}
-    parser = quantised.with_sizes(parser_beside_peer(__doc__), chunks=4, rounds=3)
+    parser = quantised.with_sizes(parser_beside_peer(__doc__), chunks=2, rounds=2)
     parser.add_argument("--models", nargs="+", default=["smollm2-1.7b", "smollm3-3b"])
     parser.add_argument("--kinds", nargs="+", default=KINDS, help="as llama-quantize names them")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

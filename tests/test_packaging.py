@@ -57,13 +57,26 @@ def log_of_serving(folder_of, tmp_path):
     return log_of_serving
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist"])
-def test_built_package_serves_on_the_native_kernels(kind, built, log_of_serving):
-    assert "Kernels: native" in log_of_serving(built[kind])
+@pytest.fixture
+def compiler_without_avx(tmp_path):
+    """It builds only the baseline kernels, which saves minutes. The wheel has all the others."""
+    path = tmp_path / "cc"
+    path.write_text('#!/bin/sh\ncase "$*" in *-mavx*) exit 1;; esac\nexec cc "$@"\n')
+    path.chmod(0o755)
+    return str(path)
 
 
-def test_git_url_serves_on_the_native_kernels(repository, log_of_serving):
-    assert "Kernels: native" in log_of_serving(f"git+{repository.as_uri()}")
+def test_wheel_serves_on_the_native_kernels(built, log_of_serving):
+    assert "Kernels: native" in log_of_serving(built["wheel"])
+
+
+def test_sdist_serves_on_the_native_kernels(built, log_of_serving, compiler_without_avx):
+    assert "Kernels: native" in log_of_serving(built["sdist"], CC=compiler_without_avx)
+
+
+def test_git_url_serves_on_the_native_kernels(repository, log_of_serving, compiler_without_avx):
+    log = log_of_serving(f"git+{repository.as_uri()}", CC=compiler_without_avx)
+    assert "Kernels: native" in log
 
 
 def test_without_a_compiler_it_serves_on_the_reference_kernels_and_says_so(built, log_of_serving):

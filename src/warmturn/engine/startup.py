@@ -137,6 +137,7 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
         tracer = Tracer(options.trace_log, _server(model, options))
         opened.callback(tracer.close)
     parts = assembler.assemble(model, pool_bytes, folder, feed.announce, tracer)
+    release_free_heap()  # Unpacking quantised weights leaves much of it too.
     kernels.describe()
     if budget.ring_bytes:
         log.info("Rings: up to %s, in proportion to --max-num-seqs", format_size(budget.ring_bytes))
