@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from warmturn.model.formats import scales
-from warmturn.model.formats.integers import IntegerMatrix
+from warmturn.model.formats.integers import IntegerMatrix, take_qweight
 from warmturn.model.settings import Settings
 from warmturn.model.stored import FLOAT_DTYPES, Stored, Tensors
 
@@ -21,11 +21,9 @@ def check(scheme: Settings) -> None:
 
 
 def unpack(layer: Tensors, scheme: Settings) -> None:
-    if not (first := layer.get("qweight")):
+    if "qweight" not in layer:
         return
-    packed = scales.take(layer, "qweight", first, ["I32"])
-    zeros = scales.take(layer, "qzeros", packed, ["I32"])
-    scale = scales.take(layer, "scales", packed, FLOAT_DTYPES)
+    packed, zeros, scale = take_qweight(layer)
     groups, outputs = scale.shape
     inputs = packed.shape[0]
     scales.check_shape(packed, (inputs - inputs % groups, outputs // 8))

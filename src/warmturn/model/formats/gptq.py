@@ -5,7 +5,7 @@ from torch import Tensor
 
 from warmturn.errors import SetupError
 from warmturn.model.formats import scales
-from warmturn.model.formats.integers import IntegerMatrix
+from warmturn.model.formats.integers import IntegerMatrix, take_qweight
 from warmturn.model.settings import Settings
 from warmturn.model.stored import FLOAT_DTYPES, Tensors
 
@@ -23,11 +23,9 @@ def check(scheme: Settings) -> None:
 
 def unpack(layer: Tensors, scheme: Settings) -> None:
     """The bits and the size of a group come from the shapes, since layers may differ in them."""
-    if not (first := layer.get("qweight")):
+    if "qweight" not in layer:
         return
-    packed = scales.take(layer, "qweight", first, ["I32"])
-    zeros = scales.take(layer, "qzeros", packed, ["I32"])
-    scale = scales.take(layer, "scales", packed, FLOAT_DTYPES)
+    packed, zeros, scale = take_qweight(layer)
     groups, outputs = scale.shape
     bits = 32 * zeros.shape[-1] // outputs
     if bits not in _ONE_IN_EACH_FIELD:

@@ -9,9 +9,16 @@ from torch import Tensor
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import GROUP, Codes, Coding, Scaling
 from warmturn.model.formats import scales
-from warmturn.model.stored import Index, Stored
+from warmturn.model.stored import FLOAT_DTYPES, Index, Stored, Tensors
 
 Reader = Callable[[slice], Tensor]  # It reads some rows of outputs.
+
+
+def take_qweight(layer: Tensors) -> tuple[Stored, Stored, Stored]:
+    """Removes a layer's codes, zero points and scales, which GPTQ and AWQ name alike."""
+    packed = scales.take(layer, "qweight", layer["qweight"], ["I32"])
+    zeros = scales.take(layer, "qzeros", packed, ["I32"])
+    return packed, zeros, scales.take(layer, "scales", packed, FLOAT_DTYPES)
 
 
 @dataclass(frozen=True)
