@@ -135,6 +135,7 @@ class Request:
     score_prompt: bool = False  # give the prompt's own log-probabilities too
     form: Form | None = None  # without one, the reply is not read for reasoning or calls
     id: str = ""
+    client_request_id: str | None = None  # from `X-Request-Id`
     conversation: str | None = None  # the client's name for it
     hint: Hint | None = None
 

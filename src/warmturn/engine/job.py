@@ -39,6 +39,7 @@ class Job:
         arrived_s = self.arrived_s
         return TurnRecord(
             request_id=request.id,
+            client_request_id=request.client_request_id,
             conversation=self.arrival.tip.conversation.number,
             name=request.conversation,
             salt=request.cache_salt,

@@ -30,6 +30,7 @@ class TurnRecord:
     """What is known of one prompt's turn once it has ended."""
 
     request_id: str  # the response's `id`; each prompt of one body has a turn with the same id
+    client_request_id: str | None = None  # the client's own, from `X-Request-Id`
     conversation: int  # numbered by the server, and never shared between salts
     name: str | None  # that the client gave the conversation
     salt: str | None  # a secret: never shown

@@ -101,6 +101,7 @@ class GenerationHandler:
         """Renders and tokenises a body's prompts on another thread, and checks their limits."""
         origin: dict[str, Any] = {
             "id": reply_id,
+            "client_request_id": request.headers.get("x-request-id") or None,
             "cache_salt": body.cache_salt,
             "conversation": conversation_name(body, request.headers),
             "hint": body.cache_hints and body.cache_hints.hint,
