@@ -1,4 +1,6 @@
 import re
+import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -93,6 +95,17 @@ def test_counters_start_at_zero_and_the_rate_waits_for_a_history(site):
     assert "warmturn:cross_turn_hit_rate" not in values
 
 
+def test_http_responses_have_bounded_labels_and_the_build_has_its_version(site):
+    for method in ("BREW", "STEEP"):
+        site.monitor.metrics.count_response(method, None, 404)
+    site.monitor.metrics.count_response("POST", "/v1/messages", 429)
+    values = scrape(site)
+    assert values["http_requests_total", "404", "none", "other", "4xx"] == 2
+    assert values["http_requests_total", "429", "/v1/messages", "POST", "4xx"] == 1
+    (build,) = (key for key in values if key[0] == "warmturn:build_info")
+    assert build[-1] == version("warmturn")
+
+
 def test_counters_outlast_the_journal(site):
     site.record(*[turn(1)] * (KEPT_TURNS + 10))
     assert scrape(site)["vllm:prefix_cache_hits_total"] == KEPT_TURNS + 10
@@ -114,5 +127,7 @@ def test_manual_lists_the_metrics_that_are_served(site):
     served = set(re.findall(r"# TYPE (\S+)", site.get("/metrics").text))
     manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     section = manual.partition("\n## The server\n")[2].partition("\n## ")[0]
-    listed = set(re.findall(r"`((?:vllm|warmturn):\w+)`", section))
+    listed = set(re.findall(r"`((?:vllm:|warmturn:|http_|process_)\w+)`", section))
+    if sys.platform != "linux":
+        listed = {name for name in listed if not name.startswith("process_")}
     assert {name for name in served if not name.endswith("_created")} == listed

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
 
+from warmturn.observe.process_metrics import ProcessMetrics
 from warmturn.observe.reasons import CAUSES
 from warmturn.observe.tally import Tally
 from warmturn.observe.turn import TurnRecord
@@ -51,28 +52,44 @@ class MetricFamily:
     meaning: str
     samples: Samples
 
+    def to_metric(self) -> Metric:
+        """The same, as Prometheus's library holds it."""
+        metric = Metric(self.name, self.meaning, self.kind)
+        name = self.name + ("_total" if self.kind == "counter" else "")
+        for labels, value in self.samples:
+            metric.add_sample(name, labels, value)
+        return metric
 
-@dataclass(frozen=True)
-class _Scrape:
-    """A collector of figures that were read just now."""
 
-    model_name: str
-    families: list[MetricFamily]
+class Scrape:
+    """One body of `/metrics`, which may tell of several models."""
 
-    def collect(self) -> Iterator[Metric]:
-        for family in self.families:
-            metric = Metric(family.name, family.meaning, family.kind)
-            name = family.name + ("_total" if family.kind == "counter" else "")
-            for labels, value in family.samples:
-                metric.add_sample(name, {"model_name": self.model_name} | labels, value)
-            yield metric
+    def __init__(self) -> None:
+        self._metrics: dict[str, Metric] = {}
+
+    def add(self, model_name: str, metrics: Iterable[Metric]) -> None:
+        """Adds metrics, and labels each of their series with the model."""
+        for metric in metrics:
+            empty = Metric(metric.name, metric.documentation, metric.type)
+            merged = self._metrics.setdefault(metric.name, empty)
+            for name, labels, value, *_ in metric.samples:
+                merged.add_sample(name, {"model_name": model_name} | labels, value)
+
+    def collect(self) -> Iterable[Metric]:
+        """The metrics that have been added, as Prometheus's library asks for them."""
+        return self._metrics.values()
+
+    def render(self) -> bytes:
+        """The body, in Prometheus's text format."""
+        return generate_latest(self)
 
 
 class Metrics:
-    """Accumulates turns, and renders the body of `/metrics`."""
+    """Accumulates one model's turns, and renders the body of a server's `/metrics`."""
 
     def __init__(self, model_name: str):
         self._model_name = model_name
+        self._process = ProcessMetrics()
         self._registry = CollectorRegistry()
         self._lock = threading.Lock()
         self._tally = Tally()
@@ -95,8 +112,19 @@ class Metrics:
     def token_gap(self, gap_s: float) -> None:
         self._gap.observe(gap_s)
 
+    def count_response(self, method: str, route: str | None, status: int) -> None:
+        """Counts an HTTP response, by the template of its route."""
+        self._process.count_response(method, route, status)
+
     def render(self, status: Mapping[str, Any]) -> bytes:
         """`status` is what `GET /cache` returns."""
+        scrape = Scrape()
+        scrape.add(self._model_name, self.collect(status))
+        scrape.add(self._model_name, self._process.collect())
+        return scrape.render()
+
+    def collect(self, status: Mapping[str, Any]) -> list[Metric]:
+        """The model's metrics, without the process's or any label that names the model."""
         with self._lock:
             tally = copy.deepcopy(self._tally)
             outcomes = self._outcomes.copy()
@@ -108,15 +136,11 @@ class Metrics:
             *_of_engine(status),
             *(_of_replicas(status["replicas"]) if "replicas" in status else ()),
         ]
-        return generate_latest(_Scrape(self._model_name, families)) + generate_latest(
-            self._registry
-        )
+        return [*map(MetricFamily.to_metric, families), *self._registry.collect()]
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         name = f"vllm:{name}_seconds"
-        labels = ["model_name"]
-        histogram = Histogram(name, meaning, labels, registry=self._registry, buckets=_BUCKETS_S)
-        return histogram.labels(self._model_name)
+        return Histogram(name, meaning, registry=self._registry, buckets=_BUCKETS_S)
 
 
 def of_reuse(tally: Tally, tiers: Iterable[str]) -> Iterator[MetricFamily]:
