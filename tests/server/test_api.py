@@ -218,7 +218,7 @@ def test_idle_server_has_no_thread_awake(server):
             400,
             "chat_template",
         ),
-        ("nowhere", {}, 404, "Not Found"),
+        ("nowhere", {}, 404, "no route /v1/nowhere"),
     ],
 )
 def test_errors_have_openais_shape(server, path, body, status, named):

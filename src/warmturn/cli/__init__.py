@@ -1,12 +1,12 @@
 """The `warmturn` command. Each command imports what is heavy only once it runs."""
 
-import logging
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from warmturn import logs
 from warmturn.cli import cache
 from warmturn.cli.bench import bench
 from warmturn.cli.check import check
@@ -39,11 +39,7 @@ def _root(
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    log = logging.getLogger("warmturn")
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    logs.configure()
     try:
         sys.exit(app(prog_name="warmturn", standalone_mode=False))
     except (SetupError, typer.TyperException) as error:

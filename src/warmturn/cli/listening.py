@@ -22,6 +22,7 @@ AllowedOrigins = Annotated[
     list[str] | None,
     Option(help="The origin of web pages that may call it, or *; once for each."),
 ]
+MetricsKey = Annotated[str | None, Option(help="A key that reads /metrics, and nothing else.")]
 ShutdownTimeout = Annotated[
     float,
     Option(min=0, callback=_finite, help="Seconds that running requests get after SIGTERM."),

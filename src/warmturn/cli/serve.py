@@ -8,7 +8,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from warmturn.cli.listening import SHUTDOWN_TIMEOUT_S, AllowedHosts, AllowedOrigins, ShutdownTimeout
+from warmturn.cli.listening import (
+    SHUTDOWN_TIMEOUT_S,
+    AllowedHosts,
+    AllowedOrigins,
+    MetricsKey,
+    ShutdownTimeout,
+)
 from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
 
@@ -28,13 +34,17 @@ def serve(
     admin_key: Annotated[
         str | None, Option(help="Needed instead on the routes that inspect or reset the cache.")
     ] = None,
+    metrics_key: MetricsKey = None,
     tenant_header: Annotated[
         str | None, Option(help="A header, set by your gateway, that keeps tenants' state apart.")
     ] = None,
     allowed_hosts: AllowedHosts = None,
     allowed_origins: AllowedOrigins = None,
     shutdown_timeout: ShutdownTimeout = SHUTDOWN_TIMEOUT_S,
-    served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        Option(help="A name of the model in the API, or * for any; once for each."),
+    ] = None,
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
     revision: Annotated[str | None, Option(help="The branch, tag or commit to download.")] = None,
     device: Annotated[
@@ -192,11 +202,15 @@ def serve(
     from warmturn.server import listener
     from warmturn.server.access import Access
     from warmturn.server.browsers import BrowserRules
+    from warmturn.server.model_names import ModelNames
 
-    access = Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header)
+    access = Access(
+        api_key=api_key, admin_key=admin_key, metrics_key=metrics_key, tenant_header=tenant_header
+    )
     if access.has_no_admin and role != "both":
         raise SetupError(f"--role {role} with --tenant-header needs --admin-key")
-    monitor = Monitor(served_model_name or model)
+    names = ModelNames.of(model, served_model_name or ())
+    monitor = Monitor(names.main)
     with listener.bind(host, port) as socket:
         rules = BrowserRules(
             allowed_hosts=allowed_hosts or (),
@@ -215,7 +229,7 @@ def serve(
             if publisher:
                 publisher.start(engine.loaded.feed, engine.loaded.limits.geometry.layout)
             most_sequences = max_num_seqs + max_queued_requests
-            app = create_app(engine, monitor, access, rules, most_sequences)
+            app = create_app(engine, names, monitor, access, rules, most_sequences)
             listener.run(app, socket, shutdown_timeout)
         finally:
             engine.close()

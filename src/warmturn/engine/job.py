@@ -29,6 +29,10 @@ class Job:
     choices: list[Choice] = field(default_factory=list)
     arrival: Arrival = field(init=False)
 
+    @property
+    def output_tokens(self) -> int:
+        return sum(choice.sequence.length - len(self.accepted.prompt) for choice in self.choices)
+
     def turn(self, outcome: Outcome, now_s: float) -> TurnRecord:
         """The record of it for `warmturn explain` and the metrics."""
         request = self.accepted.request
@@ -46,7 +50,7 @@ class Job:
             ended_at=time.time(),
             outcome=outcome,
             prompt_tokens=length,
-            output_tokens=sum(choice.sequence.length - length for choice in self.choices),
+            output_tokens=self.output_tokens,
             report=report,
             change=comparison.change if report and report.diverged_at else None,
             rewritten_tokens=comparison.repeated(report, length)

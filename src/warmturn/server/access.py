@@ -20,12 +20,15 @@ class Access:
 
     api_key: str | None = None
     admin_key: str | None = None
+    metrics_key: str | None = None
     tenant_header: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value == "":
                 raise SetupError(f"--{name.replace('_', '-')} is empty")
+        if self.metrics_key and self.metrics_key == self.operator_key:
+            raise SetupError("--metrics-key must differ from the key that resets the cache")
 
     async def check_user(self, request: Request) -> None:
         _check(request, self.api_key, "API")
@@ -49,6 +52,14 @@ class Access:
         await self.check_explainer(request)
         if self.has_no_admin and self.tenant_header in request.headers:
             raise _needs_admin_key(request)
+
+    async def check_scraper(self, request: Request) -> None:
+        """Guards the metrics, which the operator may read, and so may a key that opens no more."""
+        if self.metrics_key and _has_key(request, self.metrics_key):
+            return
+        if self.metrics_key and not self.operator_key:
+            _check(request, self.metrics_key, "metrics")
+        await self.check_operator(request)
 
     async def check_admin(self, request: Request) -> None:
         """Guards what changes all tenants' state, or reveals their prompts."""
@@ -103,8 +114,11 @@ def _needs_admin_key(request: Request) -> RequestError:
 
 
 def _check(request: Request, key: str | None, kind: str) -> None:
-    if key is None:
-        return
+    if key is not None and not _has_key(request, key):
+        raise RequestError(f"the {kind} key is missing or wrong", code="invalid_api_key")
+
+
+def _has_key(request: Request, key: str) -> bool:
     scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
     given = [request.headers.get("x-api-key", "").encode("latin-1")]
     if scheme.lower() == "bearer":
@@ -113,5 +127,4 @@ def _check(request: Request, key: str | None, kind: str) -> None:
         # For the dashboard. A browser sends it unasked, so it must never change anything.
         with suppress(ValueError):
             given.append(base64.b64decode(credentials).partition(b":")[2])
-    if not any(hmac.compare_digest(each, key.encode()) for each in given):
-        raise RequestError(f"the {kind} key is missing or wrong", code="invalid_api_key")
+    return any(hmac.compare_digest(each, key.encode()) for each in given)

@@ -32,21 +32,28 @@ from warmturn.server.disagg.decoder import DecodeRole
 from warmturn.server.disagg.prefill_worker import PrefillRole
 from warmturn.server.errors import handle_errors
 from warmturn.server.generation import GenerationHandler
+from warmturn.server.model_names import ModelNames
 from warmturn.server.request_body import limit_headers, run_in_pool
+from warmturn.server.request_log import log_requests
 from warmturn.server.shutdown import handle_shutdown
 
 
 def create_app(
-    engine: EngineLoop, monitor: Monitor, access: Access, rules: BrowserRules, most_sequences: int
+    engine: EngineLoop,
+    names: ModelNames,
+    monitor: Monitor,
+    access: Access,
+    rules: BrowserRules,
+    most_sequences: int,
 ) -> FastAPI:
     """Makes the app. It answers 429 once `most_sequences` are running or waiting."""
     decoder = DecodeRole(engine, access) if engine.options.role == "decode" else None
     app = FastAPI(openapi_url=None, lifespan=decoder.lifespan if decoder else None)
-    generation = GenerationHandler(engine, monitor.model_name, access, most_sequences, decoder)
+    generation = GenerationHandler(engine, names, access, most_sequences, decoder)
     for routes in (
         _inference_routes(engine, generation),
         _responses_routes(generation, access),
-        _model_routes(engine, generation, monitor.model_name),
+        _model_routes(engine, generation, names),
     ):
         app.include_router(routes, dependencies=[Depends(access.check_user)])
     app.include_router(_cache_routes(engine, monitor, access))
@@ -57,8 +64,9 @@ def create_app(
     handle_shutdown(app)
     guard_against_browsers(app, rules)
     limit_headers(app)
+    log_requests(app, lambda *_: None)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if engine.error:
             raise RequestError(str(engine.error), code="unavailable")
@@ -119,23 +127,28 @@ def _responses_routes(generation: GenerationHandler, access: Access) -> APIRoute
     return routes
 
 
-def _model_routes(engine: EngineLoop, generation: GenerationHandler, model_name: str) -> APIRouter:
+def _model_routes(
+    engine: EngineLoop, generation: GenerationHandler, names: ModelNames
+) -> APIRouter:
     routes = APIRouter()
     loaded = engine.loaded
     tokenizer = loaded.tokenizer
     template = loaded.template
     limits = loaded.limits
-    card = {"id": model_name, "object": "model", "created": int(time.time())}
+    card: dict[str, Any] = {"object": "model", "created": int(time.time())}
     card |= {"owned_by": "warmturn", "max_model_len": limits.context}
+    if names.takes_any:
+        card["any_name"] = True
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        cards = [{"id": name} | card for name in names.listed]
+        return JSONResponse({"object": "list", "data": cards})
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        generation.check_model(name)
-        return JSONResponse(card)
+        names.check(name)
+        return JSONResponse({"id": name or names.main} | card)
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:

@@ -22,8 +22,10 @@ from warmturn.protocol.reply import Reply, ServedModel
 from warmturn.server import thread_pools
 from warmturn.server.access import Access
 from warmturn.server.disagg.decoder import DecodeRole
+from warmturn.server.model_names import ModelNames
 from warmturn.server.output_stream import OutputStream
 from warmturn.server.request_body import parse_in_pool, read_body, run_in_pool
+from warmturn.server.request_log import LogEntry
 from warmturn.server.shutdown import Shutdown
 
 B = TypeVar("B", bound=RequestBody)
@@ -39,33 +41,29 @@ class GenerationHandler:
     def __init__(
         self,
         engine: EngineLoop,
-        model_name: str,
+        names: ModelNames,
         access: Access,
         most_sequences: int,
         decoder: DecodeRole | None,
     ):
         """`most_sequences` counts those that run and those that wait."""
         self._engine = engine
+        self._names = names
         self._access = access
         self._most_sequences = most_sequences
         loaded = engine.loaded
         self._tokenizer = loaded.tokenizer
         self._template = loaded.template
         self._limits = loaded.limits
-        self._served = ServedModel(model_name, loaded.numerics_id, loaded.tokenizer)
+        self._served = ServedModel(names.main, loaded.numerics_id, loaded.tokenizer)
         self._streams: set[OutputStream] = set()
         self._decoder = decoder
         self._reader_watch: asyncio.Task[None] | None = None
 
-    def check_model(self, name: str | None) -> None:
-        if name and name != self._served.model:
-            message = f"the model {name[:200]!r} is not served here; {self._served.model!r} is"
-            raise RequestError(message, code="model_not_found", param="model")
-
     async def parse(self, request: Request, kind: type[B]) -> B:
         """Reads and validates a body, and sets its `cache_salt` to that of its tenant."""
         body = await parse_in_pool(kind.parse, await read_body(request))
-        self.check_model(body.model)
+        self._names.check(body.model)
         if isinstance(body, CacheAwareBody):
             body.cache_salt = self._access.salt(request, body.cache_salt)
         return body
@@ -74,34 +72,36 @@ class GenerationHandler:
         """Runs a body's prompts, and answers in the API that `kind` writes."""
         self._check_queue()
         preparation = self._decoder.preparation(request) if self._decoder else None
-        accepted = await self._accept(request, body, kind.new_id())
+        entry = LogEntry.of(request.scope)
+        entry.id = kind.new_id()
+        accepted = await self._accept(request, body, entry)
         reply = kind(body, [each.request for each in accepted], self._served)
         self._check_queue()
         stream = OutputStream(
             self._engine, accepted, request.receive, bool(body.stream), preparation
         )
+        entry.served = stream.served
         self._streams.add(stream)
         stream.ended.add_done_callback(lambda _: self._streams.remove(stream))
         self._reader_watch = self._reader_watch or asyncio.create_task(self._drop_slow_readers())
-        headers = {"x-request-id": reply.id, "request-id": reply.id}
         if body.stream:
-            headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
+            headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
             events = _server_sent_events(reply, stream, Shutdown.of(request.app))
             return StreamingResponse(events, 200, headers, "text/event-stream")
         outputs = [output async for output in stream.outputs() if output]
         outputs.sort(key=lambda each: each.index)
         if sum(len(each.scores) + len(each.prompt_scores) for each in outputs) <= _FEW_LOGPROBS:
-            return JSONResponse(reply.whole(outputs), 200, headers)
+            return JSONResponse(reply.whole(outputs))
         data = await asyncio.to_thread(lambda: _json_by_choice(reply.whole(outputs)))
-        return Response(data, 200, headers, "application/json")
+        return Response(data, media_type="application/json")
 
     async def _accept(
-        self, request: Request, body: GenerationBody, reply_id: str
+        self, request: Request, body: GenerationBody, entry: LogEntry
     ) -> list[AcceptedRequest]:
         """Renders and tokenises a body's prompts on another thread, and checks their limits."""
         origin: dict[str, Any] = {
-            "id": reply_id,
-            "client_request_id": request.headers.get("x-request-id") or None,
+            "id": entry.id,
+            "client_request_id": entry.client_request_id,
             "cache_salt": body.cache_salt,
             "conversation": conversation_name(body, request.headers),
             "hint": body.cache_hints and body.cache_hints.hint,

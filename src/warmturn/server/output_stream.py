@@ -9,6 +9,7 @@ from typing import Any
 
 from starlette.types import Receive
 
+from warmturn.cache.report import total
 from warmturn.engine.choice import AcceptedRequest
 from warmturn.engine.job import Job
 from warmturn.engine.loop import EngineLoop
@@ -16,6 +17,7 @@ from warmturn.errors import RequestError
 from warmturn.protocol import limits
 from warmturn.request import Output
 from warmturn.server.request_body import wait_for_disconnect
+from warmturn.server.request_log import Served
 
 TICK_S = 4.0  # A stream is never silent for more than two ticks.
 
@@ -49,11 +51,12 @@ class OutputStream:
         self.sequences = n * len(accepted)  # How many count towards the queue's limit.
         self._unfinished = self.sequences
         self.unread_bytes = 0  # The memory of the outputs that the client has yet to read.
-        self._has_failed = False
+        self._error: RequestError | None = None
         # Without a stream, the event loop need not wake for each token.
         self._accumulated = None if stream else [Output(index) for index in range(self._unfinished)]
         self._logprobs = 0  # How many those hold.
         self._unsent = deque((n * index, each) for index, each in enumerate(accepted))
+        self._prompt_tokens = sum(len(each.prompt) for each in accepted)
         self._prefill_tokens = 0  # In the prompts that are submitted, and have no output yet.
         self._jobs: list[Job] = []
         self._submitting: list[asyncio.Task[None]] = []
@@ -77,15 +80,30 @@ class OutputStream:
     def fail(self, error: RequestError) -> None:
         """Cancels the jobs. `outputs` raises the error after it has yielded what has already
         come."""
-        self._has_failed = True
+        if self._error:
+            self._events.put_nowait(error)
+            return
+        self._error = error
         self.sequences = 0
         self._unsent.clear()
         for job in self._jobs:
             self._engine.cancel(job)
         for task in self._submitting:
             task.cancel()
-        self._jobs.clear()
         self._events.put_nowait(error)
+
+    def served(self) -> Served:
+        """What the prompts have cost, for the log's line once the response has ended."""
+        reports = [job.report for job in self._jobs if job.report]
+        error = self._error or _hung_up()
+        return Served(
+            prompt_tokens=self._prompt_tokens,
+            output_tokens=sum(job.output_tokens for job in self._jobs),
+            report=total(reports) if reports else None,
+            queue_s=self._first([job.started_s for job in self._jobs]),
+            first_token_s=self._first([job.first_token_s for job in self._jobs]),
+            error=error if self._unfinished else None,
+        )
 
     def give_up_on_reader(self) -> None:
         """Drops the unread outputs, and fails the request."""
@@ -94,6 +112,10 @@ class OutputStream:
         self.unread_bytes = 0
         message = "the stream was ended because its client had fallen too far behind in reading it"
         self.fail(RequestError(message, code="limit_exceeded"))
+
+    def _first(self, times_s: list[float | None]) -> float | None:
+        """Seconds from the request's arrival to the first of those times, if any has come."""
+        return min((each - self._arrived_s for each in times_s if each is not None), default=None)
 
     def _submit_prompts(self) -> None:
         """Submits a few prompts at a time, so that other requests need not wait behind all of
@@ -151,7 +173,7 @@ class OutputStream:
             self._loop.call_soon_threadsafe(function, *arguments)
 
     def _enqueue(self, output: Output) -> None:
-        if self._has_failed:
+        if self._error:
             return
         self._events.put_nowait(output)
         self.unread_bytes += self._size_bytes(output)
@@ -169,4 +191,8 @@ class OutputStream:
         await wait_for_disconnect(receive)
         self._timer.cancel()
         if self._unfinished:
-            self.fail(RequestError("the client hung up", code="cancelled"))
+            self.fail(_hung_up())
+
+
+def _hung_up() -> RequestError:
+    return RequestError("the client hung up", code="cancelled")
