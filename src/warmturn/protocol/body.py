@@ -47,7 +47,9 @@ class JsonObject(BaseModel):
                 or (step.isidentifier() and step == step.lower() and step not in _UNION_MEMBERS)
             )
             param = str(steps[0]) if steps else None
-            raise RequestError(f"{where[1:] or 'the body'}: {first['msg']}", param=param) from error
+            # pydantic's own words for this one would name our class.
+            fault = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            raise RequestError(f"{where[1:] or 'the body'}: {fault}", param=param) from None
 
 
 class RequestBody(JsonObject):

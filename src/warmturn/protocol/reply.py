@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from warmturn.chat.tokenizer import Tokenizer
-from warmturn.dialogue import Call, Json, Tool
+from warmturn.dialogue import Call, Form, Json, Tool
 from warmturn.errors import RequestError
 from warmturn.protocol.body import GenerationBody
 from warmturn.request import Output, Request
@@ -82,8 +82,7 @@ class Reply(ABC, Generic[B]):
         """Events that add nothing. Some clients give up on a stream that sends only comments."""
 
     def _tool(self, name: str) -> Tool:
-        form = self._requests[0].form
-        return next((t for t in (form.tools if form else ()) if t.name == name), Tool(name))
+        return tool_named(name, self._requests[0].form)
 
     def failure(self, error: RequestError) -> Iterator[Json]:
         yield self.error_body(error)
@@ -103,6 +102,11 @@ class Reply(ABC, Generic[B]):
             + f"data: {json.dumps(event, separators=(',', ':'))}\n\n"
             for event in events
         )
+
+
+def tool_named(name: str, form: Form | None) -> Tool:
+    """The tool that a call names. One that the request lacks is taken for a function."""
+    return next((tool for tool in (form.tools if form else ()) if tool.name == name), Tool(name))
 
 
 def custom_input(call: Call) -> str:

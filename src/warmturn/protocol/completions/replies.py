@@ -7,10 +7,24 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from warmturn.cache.report import Report, total
-from warmturn.dialogue import Call, Json
+from warmturn.dialogue import Call, Form, Json
 from warmturn.protocol.completions.bodies import ChoicesBody
-from warmturn.protocol.reply import CustomInput, Reply, custom_input
-from warmturn.request import CallDelta, Output, TokenScore
+from warmturn.protocol.reply import CustomInput, Reply, custom_input, tool_named
+from warmturn.request import CallDelta, FinishReason, Output, TokenScore
+
+
+def finish_text(reason: FinishReason | None, has_called: bool) -> str | None:
+    """A choice's `finish_reason`."""
+    return "tool_calls" if has_called and reason == "stop" else reason
+
+
+def call_json(call: Call, form: Form | None) -> Json:
+    """One of a message's `tool_calls`."""
+    if tool_named(call.name, form).kind == "custom":
+        custom = {"name": call.name, "input": custom_input(call)}
+        return {"id": call.id, "type": "custom", "custom": custom}
+    function = {"name": call.name, "arguments": call.arguments_text}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 class ChoicesReply(Reply[ChoicesBody]):
@@ -80,8 +94,8 @@ class ChoicesReply(Reply[ChoicesBody]):
         ids = {"token_ids": output.token_ids} if self._body.return_token_ids else {}
         if output.calls:
             self._calling.add(output.index)
-        called = output.index in self._calling and output.finish_reason == "stop"
-        return choice | {"finish_reason": "tool_calls" if called else output.finish_reason} | ids
+        finish_reason = finish_text(output.finish_reason, output.index in self._calling)
+        return choice | {"finish_reason": finish_reason} | ids
 
     def _usage(self) -> Json:
         """The `usage` and the cache report. Each prompt counts once, as its first choice found
@@ -145,15 +159,9 @@ class ChatReply(ChoicesReply):
                 said["tool_calls"] = deltas
             return {"delta": said, "logprobs": logprobs}
         if output.calls:
-            said |= {"content": output.text or None, "tool_calls": [*map(self._call, output.calls)]}
+            calls = [call_json(call, self._requests[0].form) for call in output.calls]
+            said |= {"content": output.text or None, "tool_calls": calls}
         return {"message": {"role": "assistant"} | said, "logprobs": logprobs}
-
-    def _call(self, call: Call) -> Json:
-        if self._tool(call.name).kind == "custom":
-            custom = {"name": call.name, "input": custom_input(call)}
-            return {"id": call.id, "type": "custom", "custom": custom}
-        function = {"name": call.name, "arguments": call.arguments_text}
-        return {"id": call.id, "type": "function", "function": function}
 
     def _call_delta(self, output: Output, delta: CallDelta) -> Json:
         kind = "function"
