@@ -1,8 +1,9 @@
-"""The HTTP client of `warmturn bench` and `warmturn explain`."""
+"""The HTTP client of the commands that talk to a running server."""
 
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -92,6 +93,16 @@ class HttpClient:
     async def fetch(self, path: str, timeout_s: float, body: object = None) -> HttpResponse:
         async with self.stream(path, body, timeout_s=timeout_s) as response:
             return await HttpResponse.read(response)
+
+
+async def server_sent_events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Yields each event's data. It splits bytes, since a reply may hold Unicode's line breaks."""
+    rest = b""
+    async for chunk in chunks:
+        *lines, rest = re.split(rb"[\r\n]", rest + chunk)
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()):
+                yield data
 
 
 def describe_error(error: Exception) -> str:

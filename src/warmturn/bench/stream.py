@@ -1,7 +1,6 @@
 """Reads one streamed chat completion, in any server's dialect."""
 
 import json
-import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warmturn.http_client import server_sent_events
 from warmturn.workload.conversation import Message
 
 Json = dict[str, Any]
@@ -47,7 +47,7 @@ class StreamedReply:
 
 async def read_reply(chunks: AsyncIterator[bytes], sent_at: float) -> StreamedReply:
     reply = StreamedReply(sent_at)
-    async for data in _events(chunks):
+    async for data in server_sent_events(chunks):
         arrived_at = time.perf_counter()
         try:
             if data != b"[DONE]":
@@ -65,16 +65,6 @@ def error_text(body: Any) -> str:
     while isinstance(body, dict) and (keys := [k for k in ("error", "message") if body.get(k)]):
         body = body[keys[0]]
     return " ".join(str(body).split())[:200]
-
-
-async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Yields each event's data. It splits bytes, since a reply may hold Unicode's line breaks."""
-    rest = b""
-    async for chunk in chunks:
-        *lines, rest = re.split(rb"[\r\n]", rest + chunk)
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()):
-                yield data
 
 
 def _take(reply: StreamedReply, event: Json, arrived_at: float) -> None:

@@ -1,0 +1,1 @@
+"""The terminal chat that `warmturn chat` starts."""
