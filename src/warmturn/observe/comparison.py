@@ -1,6 +1,7 @@
 """Compares a prompt with an earlier one of its conversation, and says what changed."""
 
 import json
+import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
@@ -17,9 +18,10 @@ from warmturn.request import Output, Prompt
 # Two prompts can share a few more tokens by chance, such as the first digits of a timestamp.
 CHANCE_TOKENS = 16
 _EXCERPT_TOKENS = 12  # on each side
+_WORD_WITH_DIGITS = re.compile(r"(?<![a-zA-Z-])[a-zA-Z-]*+\d[a-zA-Z\d-]*")  # a time or an id
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outline:
     """Digests of a prompt's parts. They only explain, so a collision can do no harm."""
 
@@ -30,13 +32,17 @@ class Outline:
     options: int
     settled: int  # its tokens before the generation prompt
     system_characters: int
+    system_wording: int  # the digest of its system messages without their times and ids
+    is_opening: bool  # no message in it is a reply
     replies: set[int] = field(default_factory=set)  # the digests that its reply may come back with
+    knows_reply: bool = False  # a router does not see the reply's text
 
     @classmethod
     def of(cls, prompt: Prompt) -> Self:
         dialogue = prompt.dialogue or Dialogue(())
         messages = dialogue.messages
         digests = list(map(_digest, dialogue.messages))
+        system = "\n".join(each.content for each in messages if each.role in SYSTEM_ROLES)
         return cls(
             digests,
             [hash(message.role) for message in messages],
@@ -44,10 +50,13 @@ class Outline:
             [hash(json.dumps(tool)) for tool in dialogue.listed_tools],
             hash(repr(sorted(dialogue.variables.items()))),
             len(prompt.token_ids) - prompt.generation_tokens,
-            sum(len(message.content) for message in messages if message.role in SYSTEM_ROLES),
+            len(system),
+            hash(_WORD_WITH_DIGITS.sub("", system)),
+            bool(messages) and all(message.role != "assistant" for message in messages),
         )
 
     def add_reply(self, reply: Output) -> None:
+        self.knows_reply = bool(reply.text)
         for reasoning in (reply.reasoning, ""):
             self.replies.add(
                 _digest(Message("assistant", reply.text, reasoning, tuple(reply.calls)))
@@ -58,16 +67,29 @@ class Outline:
             self.spoken & earlier.replies - earlier.spoken
         )
 
+    def follows(self, earlier: "Outline") -> bool:
+        """Whether it has all the earlier prompt's messages and then its reply, unchanged."""
+        count = len(earlier.digests)
+        if not 0 < count < len(self.digests) or self.digests[:count] != earlier.digests:
+            return False
+        return not earlier.knows_reply or self.digests[count] in earlier.replies
+
     @property
     def size(self) -> int:
         return len(self.digests) + len(self.tools)
 
     def resembles(self, earlier: "Outline") -> bool:
-        """Whether they share half the messages of the shorter. Anyone may begin with "Hi", so
-        for one alone, their system prompts must also be of about one length."""
+        """Whether they share half the messages of the shorter.
+
+        Anyone may begin with "Hi". So a first turn must also have the same system prompt, but for
+        its times and ids, and a later turn that shares only one message must have a system prompt
+        of about the same length."""
         shared = self.shares(earlier)
         short, long = sorted((self.system_characters, earlier.system_characters))
-        alike = shared > 1 or long <= 1.25 * short + 64
+        if self.is_opening:
+            alike = self.system_wording == earlier.system_wording
+        else:
+            alike = shared > 1 or long <= 1.25 * short + 64
         return alike and 2 * shared >= min(len(self.spoken), len(earlier.spoken))
 
 
@@ -79,6 +101,16 @@ class Comparison:
     at: Divergence | None = None
     change: Change | None = None
     history_end: int = 0  # up to here it says again what was said before
+    unseen_end: int = 0  # up to here it is history, of which no earlier turn is known
+
+    @classmethod
+    def with_nothing(cls, prompt: Prompt) -> Self:
+        """For a prompt whose conversation is not known, as after a restart."""
+        messages = prompt.dialogue.messages if prompt.dialogue else ()
+        reply = next((each for each in reversed(messages) if each.role == "assistant"), None)
+        if not (reply and prompt.extents):
+            return cls()
+        return cls(unseen_end=_start_of(prompt, reply))
 
     def attribute(self, report: Report, length: int) -> Report:
         """Moves the tokens that repeat earlier history from the cause `new` to `diverged`."""
@@ -99,8 +131,12 @@ class Comparison:
         return replace(self, change=replace(self.change, excerpts=excerpts))
 
     def repeated(self, report: Report, length: int) -> int:
-        new = report.computed.get("new", 0)
-        return min(new, max(0, self.history_end - (length - new)))
+        """The `new` tokens that say again what an earlier turn said."""
+        return _new_before(self.history_end, report, length)
+
+    def unseen(self, report: Report | None, length: int) -> int:
+        """The `new` tokens that are history, of which no earlier turn is known."""
+        return _new_before(self.unseen_end, report, length) if report else 0
 
 
 def compare(
@@ -143,8 +179,15 @@ def compare(
     end = _start_of(prompt, messages[last + 1]) if last + 1 < len(messages) else len(ids)
     message, change = _change(old, new, prompt, token, messages[same] if edited else None)
     if removed and change.kind == "message":
-        change = Change(kind="removal")
+        change = Change(kind="removal", role=None if old.digests[same] in old.spoken else "system")
+    elif change.kind == "message" and old.digests[same] in new.digests[same + 1 :]:
+        change = replace(change, is_added=True)
     return Comparison(goes_on, Divergence(token, message), change, end)
+
+
+def _new_before(end: int, report: Report, length: int) -> int:
+    new = report.computed.get("new", 0)
+    return min(new, max(0, end - (length - new)))
 
 
 def _known(old: Outline, new: Outline) -> list[int]:

@@ -3,7 +3,7 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from warmturn.cache.tree import Ids, common_prefix
@@ -16,6 +16,7 @@ _TIP_COST_IDS = 1024  # a tip's own memory, and that of one message in it
 _MESSAGE_COST_IDS = 32
 _ID_BYTES = 4
 _TIPS_FOR_A_KEY = 8
+_CHANCE_MESSAGES = 2  # Strangers can share a greeting and the reply to it.
 
 _Key = tuple[str | None, str | None, int | None]  # a salt, a name, and a message's digest
 
@@ -64,10 +65,17 @@ class Conversations:
             if like := self._most_like(salt, name, outline, ids):
                 old_ids = like.lines[0]
                 comparison = compare(like.outline, old_ids, like.awaits_tool, outline, prompt, ids)
+                if name is None:
+                    comparison = _without_a_name(comparison, like.outline, outline)
                 earlier = like
+            else:
+                comparison = Comparison.with_nothing(prompt)
         if earlier and comparison.goes_on:
             self._forget(earlier)
-        known = earlier.conversation if earlier else Conversation(next(self._numbers), salt, name)
+        if earlier and not (name is None and outline.is_opening):
+            known = earlier.conversation
+        else:  # Many conversations begin alike.
+            known = Conversation(next(self._numbers), salt, name)
         tip = Tip(known, outline, [ids])
         if name is not None or outline.spoken:
             self._tips[tip] = None
@@ -106,7 +114,8 @@ class Conversations:
         self, salt: str | None, name: str | None, outline: Outline, ids: Ids
     ) -> Tip | None:
         """The earlier turn with the longest common prefix. Among those within `CHANCE_TOKENS` of
-        the longest, the one that shares the most messages wins."""
+        the longest, the one that shares the most messages wins, and of those one that this prompt
+        follows."""
         keys = [(salt, name, digest) for digest in (None, *outline.spoken)]
         candidates = {tip: None for key in keys for tip in self._index.get(key, ())}
         if name is None:
@@ -114,7 +123,13 @@ class Conversations:
         shared = {tip: common_prefix(ids, tip.lines[0]) for tip in reversed(candidates)}
         least = max(shared.values(), default=0) - CHANCE_TOKENS
         close = [tip for tip in shared if shared[tip] >= least]
-        return max(close, key=lambda tip: (outline.shares(tip.outline), shared[tip]), default=None)
+
+        def likeness(tip: Tip) -> tuple[int, bool, int]:
+            follows = outline.follows(tip.outline)
+            unseen_reply = follows and not tip.outline.knows_reply
+            return outline.shares(tip.outline) + unseen_reply, follows, shared[tip]
+
+        return max(close, key=likeness, default=None)
 
     def _file(self, tip: Tip) -> None:
         for key in _keys(tip):
@@ -127,6 +142,17 @@ class Conversations:
         for key in _keys(tip):
             if others := [each for each in self._index.pop(key, ()) if each is not tip]:
                 self._index[key] = others
+
+
+def _without_a_name(comparison: Comparison, old: Outline, new: Outline) -> Comparison:
+    """Allows for the earlier turn being someone else's, if little ties the two together."""
+    if new.shares(old) > _CHANCE_MESSAGES:
+        return comparison
+    return replace(
+        comparison,
+        goes_on=comparison.goes_on and new.follows(old),  # or else its owner may yet be back
+        change=comparison.change and replace(comparison.change, is_guess=True),
+    )
 
 
 def _keys(tip: Tip) -> Iterator[_Key]:

@@ -50,9 +50,11 @@ class Tally:
         return self.prompt_tokens - sum(self.computed[cause] for cause in UNAVOIDABLE)
 
     @property
-    def hit_rate(self) -> float | None:
+    def cross_turn_hit_rate(self) -> float | None:
         """The cross-turn hit rate, or None until some prompt has had a history."""
         return self.reused.total() / self.reusable_tokens if self.reusable_tokens else None
+
+    hit_rate = cross_turn_hit_rate
 
     def to_json(self) -> dict[str, Any]:
         return {

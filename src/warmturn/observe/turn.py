@@ -21,7 +21,9 @@ class Change:
         "template",  # it renders the same messages otherwise, as when it drops reasoning
         "prompt",  # one without messages
     ]
-    role: str | None = None  # of the message
+    role: str | None = None  # of the message; of a removed one, only if that was "system"
+    is_added: bool = False  # the message was inserted, and not edited
+    is_guess: bool = False  # the earlier prompt may have been someone else's
     excerpts: tuple[str, str] | None = None  # the text around it then and now, if that is kept
 
 
@@ -33,7 +35,10 @@ class TurnRecord:
     client_request_id: str | None = None  # the client's own, from `X-Request-Id`
     conversation: int  # numbered by the server, and never shared between salts
     name: str | None  # that the client gave the conversation
+    is_name_hidden: bool = False  # from a viewer who has another salt
     salt: str | None  # a secret: never shown
+    model: str | None = None  # this and the next are set only by a router
+    replica: str | None = None
     ended_at: float  # Unix time
     outcome: Outcome
     prompt_tokens: int
@@ -41,6 +46,7 @@ class TurnRecord:
     report: Report | None  # None if it never started
     change: Change | None = None
     rewritten_tokens: int = 0  # `new` ones that are the last reply, which came back different
+    unseen_tokens: int = 0  # `new` ones that are history, of which the server knows no turn
     queue_s: float | None = None  # which a router does not know
     first_token_s: float | None = None  # this and the next are from its arrival at the engine
     total_s: float = 0.0
