@@ -27,6 +27,7 @@ FAULTS = ("damaged", "read", "write", "dropped", "late", "unreachable", "other_m
 RETRY_S = 0.5  # Between probes of a tier that is down.
 REMEMBERED_NAMES = 1 << 20  # The most records that a remote tier is believed to hold.
 _QUIET_S = 10.0  # Between two log lines about one kind of fault.
+_LAST_FAULT_CHARACTERS = 300
 _DELETES_PER_CALL = 1000
 
 
@@ -74,6 +75,7 @@ class OffloadTier:
         self.loaded_bytes: Counter[StateClass] = Counter()
         self.load_s = 0.0
         self.faults = Counter(dict.fromkeys(FAULTS, 0))
+        self.last_fault: str | None = None  # the last that was logged, without secrets
         self.is_down = False
         self._context = context
         self._cancelled: set[str] = set()  # Pending stores that a reset has overtaken.
@@ -208,6 +210,7 @@ class OffloadTier:
             self._logged_s[kind] = now_s
             for secret in self._context.secrets:
                 text = text.replace(secret, "***")
+            self.last_fault = text[:_LAST_FAULT_CHARACTERS]
             log.warning("%s %s, fault '%s': %s", self._context.title, self.name, kind, text)
 
     def mark_late(self, what: str) -> None:
@@ -239,6 +242,7 @@ class OffloadTier:
             "queued_bytes": self.queued_bytes,
             "up": not self.is_down,
             "faults": dict(self.faults),
+            "last_fault": self.last_fault,
         }
 
     def close(self) -> None:
