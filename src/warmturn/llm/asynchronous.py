@@ -33,7 +33,7 @@ class AsyncLLM:
         return await self._generate(partial(arguments.chat_bodies, messages, fields))
 
     @overload
-    async def complete(self, prompt: TextOrIds, **fields: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    async def complete(self, prompt: TextOrIds, **fields: Any) -> Completion: ...
 
     @overload
     async def complete(self, prompt: Sequence[TextOrIds], **fields: Any) -> list[Completion]: ...

@@ -42,7 +42,7 @@ class LLM:
         return self._generate(arguments.chat_bodies(messages, fields))
 
     @overload
-    def complete(self, prompt: TextOrIds, **fields: Any) -> Completion: ...  # type: ignore[overload-overlap]
+    def complete(self, prompt: TextOrIds, **fields: Any) -> Completion: ...
 
     @overload
     def complete(self, prompt: Sequence[TextOrIds], **fields: Any) -> list[Completion]: ...

@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from warmturn.dialogue import well_formed
 from warmturn.errors import SetupError
+from warmturn.offload.model_names import ModelName, read_names, write_names
 
 SUBFOLDER = "warmturn-records"
 UNFINISHED = ".part"
@@ -32,12 +34,13 @@ class RecordFile(NamedTuple):
 
 class DiskFolder:
     """The disk tier's folder and its lock. It touches only regular files that have a record's name,
-    in a subfolder of its own."""
+    in a subfolder of its own, and the file of model names beside that."""
 
     def __init__(self, parent: str | os.PathLike[str]):
         self.path = Path(parent).expanduser() / SUBFOLDER
         self._descriptor: int | None = None
         self._is_closed = False
+        self._own_names: dict[str, ModelName] = {}
 
     def create(self) -> None:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -68,6 +71,25 @@ class DiskFolder:
         self._unlock()
         self.create()
         self.lock()
+        self._save_names()
+
+    def name_model(
+        self,
+        fingerprint: bytes,
+        name: str,
+        kv_cache_dtype: str | None = None,
+        quantization: str | None = None,
+    ) -> None:
+        """Notes whose records have this fingerprint, for `warmturn cache ls`."""
+        if os.path.exists(name):  # noqa: PTH110  Unlike Path's, it raises for no name.
+            name = str(Path(name).resolve())
+        named = ModelName(well_formed(name), kv_cache_dtype, quantization)
+        self._own_names[fingerprint[:8].hex()] = named
+        if not self.is_lost:
+            self._save_names()
+
+    def _save_names(self) -> None:
+        write_names(self.path.parent, read_names(self.path.parent) | self._own_names)
 
     def close(self) -> None:
         self._is_closed = True

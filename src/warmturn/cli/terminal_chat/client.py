@@ -16,7 +16,7 @@ from warmturn.http_client import (
     describe_error,
     server_sent_events,
 )
-from warmturn.observe.prose import printable
+from warmturn.logs import printable
 
 _TIMEOUT_S = 30
 
