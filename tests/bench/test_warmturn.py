@@ -33,6 +33,7 @@ def test_roomy_exact_cache_meets_the_ideal(url, figures):
     assert found["turns"] == count_turns(*generate(2, 4, 0, 40))
     assert (found["model"], found["ideal_basis"]) == ("m", "token_ids")
     assert found["cross_turn_hit_rate"] == pytest.approx(1, abs=0.01)
+    assert found["hit_rate"] == found["cached_tokens"] / found["prompt_tokens"] < 0.95
     assert found["prefill_over_ideal"] == pytest.approx(1, abs=0.05)
     assert found["prefill_tokens"] == sum(found["computed"].values())
     trial = len("<user\nHello>\n<assistant\n")

@@ -351,6 +351,7 @@ def test_table_shows_traffic_only_with_lower_tiers(folder):
     alone = output_of(folder, "--device-cache 256KiB --policy lru")
     assert re.search(r"rate +New +Evicted +time *\n256 KiB +lru +0.0% +532 +512 +104 ms", alone)
     assert "Traffic" not in alone
+    assert re.search(r"Hit rate +Reused tokens over all prompt tokens", alone)
     tiered = output_of(folder, "--device-cache 256KiB --host-cache 1MiB --policy lru")
     assert re.search(r"\n256 KiB +1 MiB +lru +512 KiB +512 KiB +0 ms", tiered)
 
@@ -387,6 +388,16 @@ def test_terminal_gets_a_bar_on_standard_error(folder):
         os.close(ours)
         assert len(json.load(process.stdout)["runs"]) == 10
     assert re.search(rb"Replaying.*100%", shown)
+
+
+def test_log_gets_lines_of_progress_from_a_long_replay(folder):
+    turns = (request(10 * index, 1) for index in range(1000))
+    (folder / "trace.jsonl").write_bytes(lines(conversation(*turns)))
+    done = run_plan(folder, "--device-cache 1MiB --policy lru --json")
+    assert json.loads(done.stdout)["trace"]["requests"] == 1000
+    shares = re.findall(r"Replaying: (\d+)% of 1,000 requests", done.stderr)
+    assert (shares[0], shares[-1]) == ("0", "100")
+    assert "\x1b" not in done.stderr
 
 
 def test_short_forms_round_into_the_next_unit():

@@ -3,10 +3,13 @@ import re
 from itertools import pairwise
 
 import pytest
+from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 
 from tests.support.browser import chromium, emulate
-from tests.support.planning import output_of, write_inputs
+from tests.support.planning import output_of, write_inputs, write_model
+from tests.support.server import wait_for
 
 SWEEP = "--device-cache 256KiB,512KiB,2MiB --policy lru"
 
@@ -113,3 +116,40 @@ def test_page_fits_a_phone_and_follows_its_theme(show, browser):
     labels = [label.rect for label in find(browser, "text[text-anchor=middle]")]
     assert len(labels) > 2
     assert all(a["x"] + a["width"] < b["x"] for a, b in pairwise(labels))
+
+
+def test_hybrid_model_with_lower_tiers_works_by_keyboard_and_on_a_phone(show, browser, tmp_path):
+    kinds = ["linear_attention", "full_attention"]
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    write_model(tmp_path, "qwen3_next", layers=2, layer_types=kinds, **heads)
+    plan = show("--device-cache 256KiB,2MiB --host-cache 1MiB --disk-cache 8MiB --policy lru")
+    emulate(browser, width=360, height=740)
+    assert "recurrent" in find(browser, "header")[0].text
+    assert texts(browser, "#hit-rate")[0].startswith("Reused tokens over all prompt tokens")
+    assert min(bar.rect["width"] for bar in find(browser, ".bar")) > 280
+
+    def shown():
+        return [text for text in texts(browser, "foreignObject p") if text]
+
+    def press(*keys):
+        ActionChains(browser).send_keys(*keys).perform()
+        return browser.switch_to.active_element
+
+    assert shown() == []
+    read = []
+    for _ in plan["runs"]:
+        label = press(Keys.TAB).accessible_name
+        assert shown() == [label]
+        read.append((label.partition(",")[0], label.rpartition("hit rate ")[2]))
+    assert sorted(read) == sorted((run["policy"], f"{run['hit_rate']:.1%}") for run in plan["runs"])
+    table = press(Keys.TAB, Keys.TAB)
+    assert table.accessible_name == "Traffic of the lower tiers"
+    assert table.value_of_css_property("outline-style") == "solid"
+    press(Keys.ARROW_RIGHT)
+    wait_for(lambda: table.get_property("scrollLeft"))
+
+    point = find(browser, ".policy0 circle")[0]
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", point)
+    ActionChains(browser).click(point).perform()
+    assert shown() == [point.accessible_name]
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= 360

@@ -55,7 +55,9 @@ def _rows(s: Summary) -> Iterator[tuple[str, str]]:
     yield "Model", str(s.model)
     yield "Turns", f"{s.turns:,} done, {s.failed_turns:,} failed, {s.unsent_turns:,} not sent"
     yield "Turns per second", f"{s.turns_per_s:.2f}, over {s.duration_s:.1f} s"
-    yield "Cross-turn hit rate", _figure(s.cross_turn_hit_rate, "{:.1%}")
+    yield "Hit rate", _figure(s.hit_rate, "{:.1%} of all prompt tokens were reused")
+    of_ideal = "{:.1%} of what an infinite cache would have reused, after first turns"
+    yield "Cross-turn hit rate", _figure(s.cross_turn_hit_rate, of_ideal)
     yield "Prompt tokens", _figure(s.prompt_tokens)
     over = f", {s.prefill_over_ideal:.3f} times the ideal" if s.prefill_over_ideal else ""
     yield "Prefill tokens", _figure(s.prefill_tokens) + over

@@ -27,6 +27,7 @@ class Summary:
     turns_per_s: float
     ttft_s: Percentiles | None
     later_ttft_s: Percentiles | None
+    hit_rate: float | None
     cross_turn_hit_rate: float | None
     prompt_tokens: int | None
     cached_tokens: int | None
@@ -78,6 +79,7 @@ def summarise(
         turns_per_s=len(completed) / duration_s,
         ttft_s=_ttft(completed),
         later_ttft_s=_ttft([turn for turn in completed if not turn.first]),
+        hit_rate=_ratio(cached, prompt),
         # Reuse beyond the ideal in one turn must not hide a miss in another.
         cross_turn_hit_rate=_ratio(sum(map(min, laters)), sum(best for _, best in laters)),
         prompt_tokens=prompt,

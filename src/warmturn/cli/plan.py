@@ -105,6 +105,7 @@ def plan(
     from warmturn.engine.machine import usable_cores
     from warmturn.plan import html_report, terminal
     from warmturn.plan.paged_device import with_server_geometry
+    from warmturn.plan.progress import progress
     from warmturn.plan.simulator import Simulator
     from warmturn.plan.sizing import planned_dtype, read_sizing
     from warmturn.plan.summary import PlanInputs, summarise
@@ -143,7 +144,7 @@ def plan(
             raise SetupError(
                 "--window-offload rebuild is not possible for a model with recurrent state"
             )
-        with terminal.progress("Reading the trace", None) as advance:
+        with progress("Reading the trace", None) as advance:
             trace = read_trace(
                 file,
                 tokenizer=tokenizer,
@@ -170,7 +171,7 @@ def plan(
             setup, trace = with_server_geometry(setup, trace, model)
         gc.freeze()
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        found = sweep(Simulator(trace, setup), options, jobs or usable_cores(), terminal.progress)
+        found = sweep(Simulator(trace, setup), options, jobs or usable_cores(), progress)
 
     inputs = PlanInputs(model, sizing, kv_cache_dtype, tensor_parallel_size, file, trace, setup)
     summary = summarise(inputs, found)

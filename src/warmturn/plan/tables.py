@@ -11,6 +11,11 @@ Columns = dict[str, list[str]]  # under each heading, a cell for each run
 
 _UNKNOWN = "-"
 _WAITS = {"p50": "Median", "p95": "p95", "max": "Worst"}
+HIT_RATE = (
+    "Reused tokens over all prompt tokens. New tokens count as misses, so even an infinite cache "
+    "stays below 100%. The cross-turn hit rate, which the dashboard and bench also show, leaves "
+    "them out."
+)
 CAUSES = {
     "new": "New",
     "evicted": "Evicted",

@@ -1,53 +1,18 @@
-"""A plan as a person sees it: progress on standard error, and tables at the end."""
+"""Prints a plan as tables for a terminal."""
 
-import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 from warmturn.plan import tables
 from warmturn.plan.summary import PlanSummary
 from warmturn.plan.tables import Columns
-from warmturn.plan.workers import Advance
 
-_REFRESH_S = 0.1
 _GAP = 2
 _POLICY_WIDTH = 24
-
-
-@contextmanager
-def progress(doing: str, total: int | None) -> Iterator[Advance]:
-    """Shows a bar, on a terminal only. No thread draws it, since that would make a fork unsafe."""
-    console = Console(stderr=True)
-    if not console.file.isatty():
-        yield lambda requests: None
-        return
-    columns = (doing, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-    bar = Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    task = bar.add_task(doing, total=total)
-    drawn_s = 0.0
-
-    def advance(requests: int) -> None:
-        nonlocal drawn_s
-        bar.advance(task, requests)
-        if time.monotonic() > drawn_s + _REFRESH_S:
-            bar.refresh()
-            drawn_s = time.monotonic()
-
-    with bar:
-        yield advance
 
 
 def show(summary: PlanSummary) -> None:
@@ -63,7 +28,7 @@ def show(summary: PlanSummary) -> None:
         console.print(Text(f"\n{tables.question(targets[0])}", "bold"))
         console.print(_pairs((tables.printable(t.policy), tables.answer(t)) for t in targets))
     console.line()
-    console.print(_pairs(("Note", note) for note in summary.notes))
+    console.print(_pairs([("Hit rate", tables.HIT_RATE), *(("Note", n) for n in summary.notes)]))
 
 
 def _pairs(rows: Iterable[tuple[str, str]]) -> Table:

@@ -11,7 +11,7 @@ from warmturn.plan.setup import Case, Setup
 from warmturn.plan.tier import SimulatedTier
 from warmturn.workload.trace import TraceEntry
 
-_REQUESTS_PER_PROGRESS = 128
+_REQUESTS_PER_PROGRESS = 32
 
 
 @dataclass
