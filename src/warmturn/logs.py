@@ -6,6 +6,7 @@ text format leaves them out, so the message must repeat them.
 
 import json
 import logging
+import sys
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -16,12 +17,27 @@ _handler = logging.StreamHandler()
 
 
 def configure(level: Level = "info", log_format: Format = "text") -> None:
-    """Sends warmturn's records from `level` up to stderr, with any library's warnings."""
+    """Writes warmturn's records from `level` up to stderr, and the web server's warnings."""
     _handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     _handler.setLevel(level.upper())
-    logging.getLogger().addHandler(_handler)
     logging.getLogger("warmturn").setLevel(level.upper())
-    logging.captureWarnings(True)
+    names = ["warmturn", "uvicorn", "asyncio"]
+    if log_format == "json":  # Nothing else may write to stderr, or a collector would choke on it.
+        from transformers.utils import logging as transformers_logging
+
+        transformers_logging.disable_progress_bar()  # and the hub's
+        logging.captureWarnings(True)
+        names += ["py.warnings", "transformers", "huggingface_hub"]
+    for name in names:
+        logging.getLogger(name).handlers = [_handler]
+
+
+def last_words(message: str) -> None:
+    """Says why the command cannot go on."""
+    if isinstance(_handler.formatter, _JsonFormatter):
+        logging.getLogger("warmturn").error("%s", message)
+    else:
+        print("warmturn:", message, file=sys.stderr)
 
 
 def printable(text: str) -> str:

@@ -71,7 +71,7 @@ def _watching(start, is_healthy=True):
 
         def ready():
             assert process.poll() is None, log.read_text()
-            return re.search(r"Ready on (\S+)\n", log.read_text())
+            return re.search(r'Ready on ([^\s"]+)["\n]', log.read_text())
 
         try:
             server = Server(wait_for(ready, timeout_s=600)[1], log, process)

@@ -7,19 +7,33 @@ from typing import Annotated
 import typer
 
 from warmturn import logs
-from warmturn.cli import cache
+from warmturn.cli import cache, environment
 from warmturn.cli.bench import bench
 from warmturn.cli.check import check
 from warmturn.cli.cluster import cluster
+from warmturn.cli.common_options import with_common_options
 from warmturn.cli.explain import explain
 from warmturn.cli.plan import plan
 from warmturn.cli.route import route
 from warmturn.cli.serve import serve
 from warmturn.errors import SetupError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (serve, check, bench, explain, plan, route, cluster):
-    app.command(context_settings={"auto_envvar_prefix": "WARMTURN"})(_command)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda name: name.replace("_", "-"),  # as vLLM does
+    },
+)
+for _command in (
+    with_common_options(serve, is_server=True, takes_vllm_flags=True),
+    with_common_options(check, is_server=True, takes_vllm_flags=True),
+    *map(with_common_options, (explain, bench, plan)),
+    with_common_options(route, is_server=True),
+    with_common_options(cluster, is_server=True),
+):
+    app.command(context_settings={"auto_envvar_prefix": environment.PREFIX})(_command)
 app.add_typer(cache.app, name="cache")
 
 
@@ -40,9 +54,10 @@ def _root(
 
 def main() -> None:
     logs.configure()
+    environment.drop_service_links()
     try:
         sys.exit(app(prog_name="warmturn", standalone_mode=False))
     except (SetupError, typer.TyperException) as error:
         message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
-        print("warmturn:", *message.split(), file=sys.stderr)
+        logs.last_words(" ".join(message.split()))
         sys.exit(2)

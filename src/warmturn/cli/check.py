@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from warmturn.cli.common_options import set_parameters
 from warmturn.cli.serve import serve
 from warmturn.engine.options import EngineOptions
 
@@ -27,11 +28,9 @@ def check(
     raise Exit(1 if report.faults else 0)
 
 
-# Typer reads a command's options from its signature. This one has all of `serve`'s, so that a user
-# can check a server's command line by changing one word of it.
-_PARAMETERS = [
-    *inspect.signature(serve).parameters.values(),
-    inspect.signature(check).parameters["as_json"],
-]
-vars(check)["__signature__"] = inspect.Signature(_PARAMETERS)
-check.__annotations__ = {each.name: each.annotation for each in _PARAMETERS}
+# It has all of `serve`'s options, so that a user can check a server's command line by changing one
+# word of it.
+set_parameters(
+    check,
+    [*inspect.signature(serve).parameters.values(), inspect.signature(check).parameters["as_json"]],
+)

@@ -198,11 +198,14 @@ def serve(
         role=role,
         transfer_config=_with_host(transfer_config, host),
     )
+    from warmturn.model.source import check_location
     from warmturn.observe.monitor import Monitor
     from warmturn.server import listener
     from warmturn.server.access import Access
     from warmturn.server.browsers import BrowserRules
+    from warmturn.server.loading import answering_503
     from warmturn.server.model_names import ModelNames
+    from warmturn.server.publisher import open_publisher
 
     access = Access(
         api_key=api_key, admin_key=admin_key, metrics_key=metrics_key, tenant_header=tenant_header
@@ -219,12 +222,14 @@ def serve(
             is_loopback=listener.is_loopback(socket),
             has_key=bool(api_key),
         )
-        from warmturn.engine.loop import EngineLoop
-        from warmturn.server.app import create_app
-        from warmturn.server.publisher import open_publisher
-
+        check_location(model)
         publisher = open_publisher(kv_events_config)
-        engine = EngineLoop(model, options, monitor, keeps_text=explain_text)
+        listener.begin(socket)
+        with answering_503(socket):
+            from warmturn.engine.loop import EngineLoop
+            from warmturn.server.app import create_app
+
+            engine = EngineLoop(model, options, monitor, keeps_text=explain_text)
         try:
             if publisher:
                 publisher.start(engine.loaded.feed, engine.loaded.limits.geometry.layout)

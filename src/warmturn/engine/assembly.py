@@ -14,6 +14,7 @@ from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.kernel_backend import KernelBackend
 from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
+from warmturn.engine.progress import logging_progress
 from warmturn.engine.rings import Rings
 from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.engine.weight_offload import WeightOffload
@@ -75,7 +76,10 @@ class Assembler:
         pool = PagePool(geometry, blocks, memory)
 
         # The fingerprint reads all the weights, so it is taken only if records will need it.
-        identity = model.fingerprint if options.has_lower_tiers or options.role != "both" else b""
+        identity = b""
+        if options.has_lower_tiers or options.role != "both":
+            with logging_progress("Hashing the weights"):
+                identity = model.fingerprint
         codec = RecordCodec(geometry, memory, identity, backend.numerics_id, options.reuse_inexact)
         context = TierContext(
             Mailbox(),
@@ -94,8 +98,9 @@ class Assembler:
 
         room = capacity(model, options, is_drafter=bool(drafts_for))
         weights = WeightOffload(model, options)
-        mapped = weights.mapped_weights()
-        kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
+        with logging_progress("Loading the weights", lambda: model.weights.share_read):
+            mapped = weights.mapped_weights()
+            kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
         weights.describe()
         self.opened.callback(kernels.close)
         free_rings = list(reversed(range(room.rings)))

@@ -100,8 +100,8 @@ class Engine:
                 )
             self._speculator = Speculator(config, proposer, cache, step_tokens, counters, clock)
         self._pacer = GrammarPacer(clock)
-        self._progress = ProgressLog(clock)
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
+        self._progress = ProgressLog(clock, lambda each: self._live[each][0].accepted.request.id)
         self._passed_over: set[Sequence] = set()  # The last step could have started these.
         self._was_idle = True  # The last step had nothing to run.
 

@@ -10,6 +10,7 @@ import torch
 from warmturn.cache.kv_format import KvFormat
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.options import EngineOptions
+from warmturn.engine.progress import logging_progress
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import CODINGS, INT4
 from warmturn.model.checkpoint import AnySource, open_source, read_tensors
@@ -62,7 +63,7 @@ def read_models(
     speculation = options.speculation
     drafter = None
     head = _head(config) if speculation and speculation.method == "mtp" else None
-    files = source.weight_files()
+    files = _weight_files(source)
     model = _record(source, config, files, options.quantization, options, all_hidden=bool(head))
     if head:
         recording = record(head, model.weights, config.tied, model.kv_format.dtype)
@@ -78,6 +79,11 @@ def read_models(
     return model, drafter
 
 
+def _weight_files(source: AnySource) -> list[Path]:
+    with logging_progress("Downloading the weights"):
+        return source.weight_files()
+
+
 def _head(config: ModelConfig) -> Decoder:
     if not config.decoder.mtp:
         raise SetupError(f"the method mtp needs a head that this {config.model_type} does not have")
@@ -90,7 +96,7 @@ def _draft_model(
     config = read_config(source.folder, options.max_model_len)
     if not tokenizer.agrees_with(Tokenizer(source.folder)):
         raise SetupError("its tokenizer has another vocabulary")
-    model = _record(source, config, source.weight_files(), quantization, options)
+    model = _record(source, config, _weight_files(source), quantization, options)
     model.weights.check()
     return model
 

@@ -15,6 +15,7 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".onnx", ".npz")
 _REPOSITORY_AND_QUANT = re.compile(r"([\w.-]+/[\w.-]+):([\w./-]+)")
+_COULD_BE_ON_HUB = re.compile(r"\w[\w.-]*(/[\w.-]+)?(:[\w./-]+)?")
 _METADATA = [
     *("config.json", "generation_config.json", "adapter_config.json", _INDEX),
     MODELOPT_FILE,
@@ -30,6 +31,12 @@ def tokenizer_folder(model: str) -> Path:
     if isinstance(found, Source):
         return found.folder
     return found.write_tokenizer(read_header(found.files[0])[0])
+
+
+def check_location(model: str) -> None:
+    """Refuses at once a path that does not exist, unless it could also name a repository."""
+    if not (_COULD_BE_ON_HUB.fullmatch(model) or Path(model).expanduser().exists()):
+        raise SetupError(f"{model!r} is not a folder or a file, nor an id on Hugging Face")
 
 
 def locate(model: str, revision: str | None = None) -> "Source | GgufShards":

@@ -50,6 +50,7 @@ class Weights:
         self._expected: dict[str, tuple[int, ...]] = {}
         self._matrices: dict[tuple[Rows, ...], Matrix] = {}
         self.parameters = 0
+        self._parameters_read = 0
         self.bytes_by_form = Counter[str]()
 
     def __contains__(self, name: str) -> bool:
@@ -58,6 +59,11 @@ class Weights:
     @property
     def size_bytes(self) -> int:
         return self.bytes_by_form.total()
+
+    @property
+    def share_read(self) -> float:
+        """How much of the model has been read so far, from 0 to 1."""
+        return self._parameters_read / self.parameters
 
     def matrix(
         self, *parts: Rows, experts: int = 1, precision: Precision = Precision.ANY
@@ -171,6 +177,7 @@ class Weights:
                         yield rows
                     else:
                         yield encode(rows, coding) if coding else rows.to(dtype)
+                self._parameters_read += len(part.span) * columns
 
         rows = sum(len(part.span) for part in parts)
         columns = parts[0].shape[1]

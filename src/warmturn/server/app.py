@@ -25,7 +25,7 @@ from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.protocol.responses.reply import ResponsesReply
 from warmturn.protocol.responses.store import ResponseStore
 from warmturn.request import token_array
-from warmturn.server import events, inspection
+from warmturn.server import events, inspection, scraping
 from warmturn.server.access import Access
 from warmturn.server.browsers import BrowserRules, guard_against_browsers
 from warmturn.server.disagg.decoder import DecodeRole
@@ -57,14 +57,14 @@ def create_app(
     ):
         app.include_router(routes, dependencies=[Depends(access.check_user)])
     app.include_router(_cache_routes(engine, monitor, access))
-    app.include_router(events.routes(engine, monitor.model_name, access, decoder))
+    app.include_router(events.routes(engine, names, access, decoder))
     if engine.options.role == "prefill":
         app.include_router(PrefillRole(engine, access).routes())
     handle_errors(app)
     handle_shutdown(app)
     guard_against_browsers(app, rules)
     limit_headers(app)
-    log_requests(app, lambda *_: None)
+    log_requests(app, monitor.metrics.count_response)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -176,7 +176,9 @@ def _cache_routes(engine: EngineLoop, monitor: Monitor, access: Access) -> APIRo
     async def status() -> dict[str, Any]:
         return await engine.ask(Engine.status)
 
-    routes = inspection.routes(monitor, status, access)
+    routes = APIRouter()
+    routes.include_router(scraping.routes(monitor.metrics.render, status, access))
+    routes.include_router(inspection.routes(monitor, status, access))
 
     @routes.get("/cache", dependencies=[Depends(access.check_operator)])
     async def cache() -> Response:

@@ -16,6 +16,7 @@ from warmturn.errors import RequestError, SetupError
 from warmturn.observe.feed import PAGE_EVENTS
 from warmturn.server.access import Access
 from warmturn.server.disagg.decoder import DecodeRole
+from warmturn.server.model_names import ModelNames
 from warmturn.server.shutdown import Shutdown
 
 LONGEST_WAIT_S = 4
@@ -23,7 +24,7 @@ _POLL_S = 0.02
 
 
 def routes(
-    engine: EngineLoop, model_name: str, access: Access, decoder: DecodeRole | None
+    engine: EngineLoop, names: ModelNames, access: Access, decoder: DecodeRole | None
 ) -> APIRouter:
     router = APIRouter(dependencies=[Depends(access.check_operator)])
     loaded = engine.loaded
@@ -55,7 +56,9 @@ def routes(
             digest = None
         body = {
             "epoch": feed.epoch,
-            "model": model_name,
+            "model": names.main,
+            "names": names.listed,
+            "any_name": names.takes_any,
             "model_digest": digest,
             "fingerprint": offload.codec.fingerprint.hex(),
             "numerics_id": loaded.numerics_id,

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from contextlib import AsyncExitStack
+from importlib.metadata import version
 from types import FrameType
 
 import uvicorn
@@ -25,7 +26,7 @@ _POLL_S = 0.05
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Binds a socket. Call it before the model loads, so that a port in use is refused at once."""
+    """Listens on a socket. Call it before the model loads, so a port in use is refused at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
@@ -33,6 +34,7 @@ def bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        listener.listen()
     except (OSError, UnicodeError) as error:
         raise SetupError(f"cannot listen on {host}:{port}: {error}") from error
     return listener
@@ -42,17 +44,24 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def run(app: FastAPI, listener: socket.socket, shutdown_timeout_s: float) -> None:
-    host, port = listener.getsockname()[:2]
-    try:
-        listener.listen()
-    except OSError as error:  # another server took the port while the model loaded
-        raise SetupError(f"cannot listen on {host}:{port}: {error}") from error
-    gc.freeze()  # a full collection would stall a step to walk all of torch's objects
-    # uvicorn raises the signal again once it has stopped, which must leave time to flush stores.
+def begin(listener: socket.socket) -> None:
+    """Writes the log's first line. From here on, SIGTERM exits cleanly."""
+    url = _url(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    log.info("warmturn %s; the dashboard is at %s/dashboard", version("warmturn"), url)
+    # A container's first process would ignore the signal without a handler. uvicorn has its own
+    # while it runs, and then raises the signal again, which must leave time to flush stores.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    _UvicornServer(app, url, shutdown_timeout_s).run([listener])
+
+
+def run(app: FastAPI, listener: socket.socket, shutdown_timeout_s: float) -> None:
+    """Serves the app until a signal stops it. Call `begin` first."""
+    gc.freeze()  # a full collection would stall a step to walk all of torch's objects
+    _UvicornServer(app, _url(listener), shutdown_timeout_s).run([listener])
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class _UvicornServer(uvicorn.Server):
@@ -62,7 +71,11 @@ class _UvicornServer(uvicorn.Server):
     def __init__(self, app: FastAPI, url: str, shutdown_timeout_s: float):
         super().__init__(
             uvicorn.Config(
-                app, log_level="warning", timeout_keep_alive=_KEEP_ALIVE_S, lifespan="off"
+                app,
+                log_config=None,
+                access_log=False,
+                timeout_keep_alive=_KEEP_ALIVE_S,
+                lifespan="off",
             )
         )
         self._app = app

@@ -10,7 +10,7 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,7 @@ CLIENT_HUNG_UP = 499  # The status that nginx logs for this. No client ever rece
 _MOST_CHARACTERS = 200
 _BARE_VALUE = re.compile(r"[\w./:,@+\[\]-]+", re.ASCII)
 # Probes, scrapers, routers and open dashboards read these again and again.
-_POLLED = re.compile(r"/(health|metrics|cache|identity|replicas|v1/models|dashboard|explain)\b")
+_POLLED = re.compile(r"/(health|metrics|cache|identity|replicas|v1/models|dashboard/data|turns)\b")
 
 CountResponse = Callable[[str, str | None, int], None]
 """Takes a request's method, its route's template if it matched one, and the status."""
@@ -57,6 +57,7 @@ class LogEntry:
     status: int | None = None
     error: RequestError | None = None
     served: Callable[[], Served] = Served  # It is called once the response has ended.
+    settled: Awaitable[object] | None = None  # It is awaited before that, if `served` comes late.
     more: dict[str, str] = field(default_factory=dict)  # such as a router's `replica`
 
     @staticmethod
@@ -111,8 +112,13 @@ class _LogRequests:
             entry.error = RequestError("internal error", code="internal_error")
             raise
         finally:
+            total_s = time.monotonic() - began_s
             with explaining():
-                self._write(scope, entry, time.monotonic() - began_s)
+                try:
+                    if entry.settled:
+                        await entry.settled
+                finally:
+                    self._write(scope, entry, total_s)
 
     def _write(self, scope: Scope, entry: LogEntry, total_s: float) -> None:
         served = entry.served()
