@@ -29,6 +29,8 @@ class BuildVariants(build_ext):
 if __name__ == "__main__":
     digest = runpy.run_path(str(SOURCES.with_name("sources.py")))["source_digest"](SOURCES)
     setup(
+        # The kernels use nothing of Python's, so one wheel serves every version of it.
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
         cmdclass={"build_ext": BuildVariants},
         ext_modules=[
             # Plain libraries for ctypes. Without a compiler the package installs without them.

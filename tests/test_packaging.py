@@ -67,6 +67,7 @@ def compiler_without_avx(tmp_path):
 
 
 def test_wheel_serves_on_the_native_kernels(built, log_of_serving):
+    assert "-cp311-abi3-" in built["wheel"].name  # It installs on every later Python too.
     assert "Kernels: native" in log_of_serving(built["wheel"])
 
 

@@ -98,3 +98,11 @@ def test_second_interrupt_ends_the_wait_even_for_a_client_that_does_not_read(sta
         wait_for(lambda: is_closed(server))
         server.process.send_signal(signal.SIGINT)
         server.process.wait(60)
+
+
+def test_server_whose_engine_has_failed_answers_and_exits_for_its_supervisor(talker):
+    with serving(talker, *SMALL, module="tests.support.failing") as server:
+        assert ask(server, "completions", {"prompt": "Hi"}).status_code == 500
+        assert server.process.wait(120) == 1
+        assert "RuntimeError: planted" in server.log.read_text()
+        server.log.write_text("")  # That traceback is the only one that a test may leave.

@@ -9,6 +9,7 @@ import typer
 from warmturn import logs
 from warmturn.cli import cache, environment
 from warmturn.cli.bench import bench
+from warmturn.cli.chat import chat
 from warmturn.cli.check import check
 from warmturn.cli.cluster import cluster
 from warmturn.cli.common_options import with_common_options
@@ -29,7 +30,7 @@ app = typer.Typer(
 for _command in (
     with_common_options(serve, is_server=True, takes_vllm_flags=True),
     with_common_options(check, is_server=True, takes_vllm_flags=True),
-    *map(with_common_options, (explain, bench, plan)),
+    *map(with_common_options, (chat, explain, bench, plan)),
     with_common_options(route, is_server=True),
     with_common_options(cluster, is_server=True),
 ):

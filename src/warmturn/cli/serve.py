@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from warmturn.cli.listening import (
     SHUTDOWN_TIMEOUT_S,
@@ -235,7 +235,9 @@ def serve(
                 publisher.start(engine.loaded.feed, engine.loaded.limits.geometry.layout)
             most_sequences = max_num_seqs + max_queued_requests
             app = create_app(engine, names, monitor, access, rules, most_sequences)
-            listener.run(app, socket, shutdown_timeout)
+            listener.run(app, socket, shutdown_timeout, lambda: engine.error is not None)
+            if engine.error:  # It cannot recover, and a supervisor restarts only what has exited.
+                raise Exit(1)
         finally:
             engine.close()
             # Mooncake's own clean-up waits long for a master that hangs.

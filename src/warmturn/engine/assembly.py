@@ -81,6 +81,9 @@ class Assembler:
             with logging_progress("Hashing the weights"):
                 identity = model.fingerprint
         codec = RecordCodec(geometry, memory, identity, backend.numerics_id, options.reuse_inexact)
+        if folder:
+            kv_dtype = model.kv_format.dtype
+            folder.name_model(identity, model.source.name, kv_dtype, model.quantization)
         context = TierContext(
             Mailbox(),
             time.monotonic,

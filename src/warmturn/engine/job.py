@@ -56,6 +56,7 @@ class Job:
             rewritten_tokens=comparison.repeated(report, length)
             if report and not comparison.at
             else 0,
+            unseen_tokens=comparison.unseen(report, length),
             queue_s=(now_s if self.started_s is None else self.started_s) - arrived_s,
             first_token_s=None if self.first_token_s is None else self.first_token_s - arrived_s,
             total_s=now_s - arrived_s,

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from importlib.metadata import version
 from types import FrameType
@@ -53,10 +54,15 @@ def begin(listener: socket.socket) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
-def run(app: FastAPI, listener: socket.socket, shutdown_timeout_s: float) -> None:
-    """Serves the app until a signal stops it. Call `begin` first."""
+def run(
+    app: FastAPI,
+    listener: socket.socket,
+    shutdown_timeout_s: float,
+    has_failed: Callable[[], bool] = lambda: False,
+) -> None:
+    """Serves the app until a signal stops it, or it `has_failed`. Call `begin` first."""
     gc.freeze()  # a full collection would stall a step to walk all of torch's objects
-    _UvicornServer(app, _url(listener), shutdown_timeout_s).run([listener])
+    _UvicornServer(app, _url(listener), shutdown_timeout_s, has_failed).run([listener])
 
 
 def _url(listener: socket.socket) -> str:
@@ -68,7 +74,9 @@ class _UvicornServer(uvicorn.Server):
     """A uvicorn server with a deadline for its shutdown. It runs the app's lifespan itself, so that
     a `SetupError` there reaches the command."""
 
-    def __init__(self, app: FastAPI, url: str, shutdown_timeout_s: float):
+    def __init__(
+        self, app: FastAPI, url: str, shutdown_timeout_s: float, has_failed: Callable[[], bool]
+    ):
         super().__init__(
             uvicorn.Config(
                 app,
@@ -81,12 +89,16 @@ class _UvicornServer(uvicorn.Server):
         self._app = app
         self._url = url
         self._timeout_s = shutdown_timeout_s
+        self._has_failed = has_failed
         self._lifespan = AsyncExitStack()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await self._lifespan.enter_async_context(self._app.router.lifespan_context(self._app))
         await super().startup(sockets)
         log.info("Ready on %s", self._url)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._has_failed()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second Ctrl-C ends the wait."""

@@ -10,7 +10,7 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,7 +57,6 @@ class LogEntry:
     status: int | None = None
     error: RequestError | None = None
     served: Callable[[], Served] = Served  # It is called once the response has ended.
-    settled: Awaitable[object] | None = None  # It is awaited before that, if `served` comes late.
     more: dict[str, str] = field(default_factory=dict)  # such as a router's `replica`
 
     @staticmethod
@@ -93,8 +92,10 @@ class _LogRequests:
             return
         entry = LogEntry.of(scope)
         began_s = time.monotonic()
+        ended_s = None  # A router's handler goes on after this, to explain the turn.
 
         async def send_with_id(message: Message) -> None:
+            nonlocal ended_s
             if message["type"] == "http.response.start":
                 entry.status = message["status"]
                 headers = MutableHeaders(scope=message)
@@ -103,6 +104,8 @@ class _LogRequests:
                         headers[name] = value
                     else:  # A router passes on its replica's ids.
                         headers.setdefault(name, value)
+            elif not message.get("more_body"):
+                ended_s = time.monotonic()
             await send(message)
 
         try:
@@ -112,13 +115,8 @@ class _LogRequests:
             entry.error = RequestError("internal error", code="internal_error")
             raise
         finally:
-            total_s = time.monotonic() - began_s
             with explaining():
-                try:
-                    if entry.settled:
-                        await entry.settled
-                finally:
-                    self._write(scope, entry, total_s)
+                self._write(scope, entry, (ended_s or time.monotonic()) - began_s)
 
     def _write(self, scope: Scope, entry: LogEntry, total_s: float) -> None:
         served = entry.served()
