@@ -2,10 +2,27 @@
 
 import base64
 import hashlib
+import html
 import re
 from importlib.resources import files
 
 PAGE = files("warmturn.observe").joinpath("dashboard.html").read_text("utf-8")
+
+
+def locked(problem: str) -> str:
+    """The page for a viewer without the key. It has the dashboard's head, and so its style."""
+    return f"""{PAGE[: PAGE.index("<body>")]}<body>
+<header><h1>warmturn</h1></header>
+<section id="locked">
+  <h2>The dashboard needs a key</h2>
+  <p class="alarm">The server says: {html.escape(problem)}.</p>
+  <p>When the browser asks, give any user name. The password is the server's
+    <code>--admin-key</code>, or its <code>--api-key</code> if it has no admin key.</p>
+  <p><a href="dashboard">Sign in</a></p>
+</section>
+</body>
+</html>
+"""
 
 
 def _digest(tag: str) -> str:

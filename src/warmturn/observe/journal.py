@@ -1,6 +1,7 @@
 """Recent turns, and who may see what of them."""
 
 import hashlib
+import math
 import threading
 from collections import deque
 from dataclasses import dataclass, replace
@@ -28,16 +29,22 @@ class Journal:
 
     def add(self, turn: TurnRecord) -> None:
         """Adds a turn, with its texts cut short. Even its id may be a client's text, since vLLM
-        makes that from `X-Request-Id`."""
+        makes that from `X-Request-Id`.
+
+        Each turn ends later than the one before, so that a reader can ask for those after a time.
+        """
         change = turn.change
         turn = replace(
             turn,
-            request_id=_cut(turn.request_id),
-            name=turn.name and _cut(turn.name),
+            request_id=cut(turn.request_id),
+            client_request_id=turn.client_request_id and cut(turn.client_request_id),
+            name=turn.name and cut(turn.name),
             salt=_digest(turn.salt),
-            change=change and replace(change, role=change.role and _cut(change.role)),
+            change=change and replace(change, role=change.role and cut(change.role)),
         )
         with self._lock:
+            if self._turns and turn.ended_at <= (last := self._turns[-1].ended_at):
+                turn = replace(turn, ended_at=math.nextafter(last, math.inf))
             self._turns.append(turn)
 
     def seen_by(self, viewer: Viewer) -> list[TurnRecord]:
@@ -51,7 +58,8 @@ class Journal:
         return [turn if turn.salt == salt else _without_text(turn) for turn in turns]
 
 
-def _cut(text: str) -> str:
+def cut(text: str) -> str:
+    """As much of a client's text as the journal keeps."""
     return text if len(text) <= _NAME_CHARACTERS else text[:_NAME_CHARACTERS] + "…"
 
 
@@ -60,8 +68,14 @@ def _digest(salt: str | None) -> str | None:
 
 
 def _without_text(turn: TurnRecord) -> TurnRecord:
-    """Removes the excerpts and the name, which is often a session's id and may be the salt
-    itself."""
-    if not (turn.name or turn.change):
+    """Removes the excerpts, the client's own id, and the name. The last two may name a user, or be
+    the salt itself."""
+    if not (turn.name or turn.change or turn.client_request_id):
         return turn
-    return replace(turn, name=None, change=turn.change and replace(turn.change, excerpts=None))
+    return replace(
+        turn,
+        client_request_id=None,
+        name=None,
+        is_name_hidden=bool(turn.name),
+        change=turn.change and replace(turn.change, excerpts=None),
+    )

@@ -3,9 +3,16 @@
 import time
 from collections.abc import Iterator
 
-from warmturn.observe.views import Json
+from warmturn.observe.views import ROUTINE, Json
+from warmturn.sizes import format_size
 
 _LONG_QUEUE_S = 1.0
+_OUTCOMES = {
+    "stop": "finished",
+    "length": "reached its token limit",
+    "abort": "was cancelled",
+    "error": "failed",
+}
 
 
 def printable(text: str) -> str:
@@ -24,16 +31,46 @@ def of_summary(body: Json) -> Iterator[str]:
     return map(printable, _summary(body))
 
 
-def _turn(turn: Json) -> Iterator[str]:
+def of_list(body: Json) -> Iterator[str]:
+    """One line for each turn."""
+    for turn in body["turns"]:
+        report = turn["cache_report"]
+        parts = [_prompt(turn["prompt_tokens"], report) if report else "never started"]
+        if turn["outcome"] in ("abort", "error"):
+            parts.append(_OUTCOMES[turn["outcome"]])
+        misses = [each for each in turn["findings"] if each["reason"] not in ROUTINE]
+        parts += [each["title"] for each in misses]
+        yield printable(f"{_clock(turn)}  {_ids(turn)}  {_whose(turn)}: {'; '.join(parts)}")
+
+
+def _clock(turn: Json) -> str:
+    ended = time.localtime(turn["ended_at"])
+    is_today = ended[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M:%S" if is_today else "%Y-%m-%d %H:%M:%S", ended)
+
+
+def _ids(turn: Json) -> str:
+    own = turn["client_request_id"]
+    return f"{turn['request_id']} (X-Request-Id {own})" if own else str(turn["request_id"])
+
+
+def _whose(turn: Json) -> str:
     name = f' "{turn["name"]}"' if turn["name"] else ""
-    ended = f"ended at {time.strftime('%H:%M:%S', time.localtime(turn['ended_at']))}"
-    whose = f"conversation {turn['conversation']}{name}"
-    yield f"{turn['request_id']}: {whose}, {ended} ({turn['outcome']})"
+    model = f" of {turn['model']}" if turn["model"] else ""
+    return f"conversation {turn['conversation']}{name}{model}"
+
+
+def _turn(turn: Json) -> Iterator[str]:
+    yield f"{_ids(turn)}: {_whose(turn)}, ended at {_clock(turn)} ({_OUTCOMES[turn['outcome']]})"
     report = turn["cache_report"]
     queue_s = turn["queue_s"]
     first_token_s = turn["first_token_s"]
     if report:
         yield _prompt(turn["prompt_tokens"], report)
+        if moved_bytes := sum(report.get("moved_bytes", {}).values()):
+            yield f"Loaded {format_size(moved_bytes)} in {_duration(report.get('load_ms', 0) / 1000)}"
+        if rebuilt := report.get("rebuilt_tokens"):
+            yield f"Ran {_count(rebuilt, 'reused token')} again to rebuild sliding-window KV"
         first = "" if first_token_s is None else f"first token after {_duration(first_token_s)}, "
         reply = f"{_count(turn['output_tokens'], 'token')} in {_duration(turn['total_s'])}"
         queued = "" if queue_s is None else f"queued for {_duration(queue_s)}, "
@@ -58,17 +95,21 @@ def _summary(summary: Json) -> Iterator[str]:
         yield "No request has ended yet."
         return
     yield f"Last {_count(summary['turns'], 'turn')}: {_prompt(summary['prompt_tokens'], summary)}"
+    reused = sum(summary["reused"].values())
     if summary["reusable_tokens"]:
-        # Rounded down, so that 100% means all.
-        percent = 1000 * sum(summary["reused"].values()) // summary["reusable_tokens"] / 10
-        yield f"Cross-turn hit rate: {percent:g}% of what an infinite cache would have reused"
+        rate = _percent(reused, summary["reusable_tokens"])
+        yield f"Cross-turn hit rate: {rate} of what an infinite cache would have reused"
     else:
-        yield "No prompt has had a history to reuse yet."
+        yield "Cross-turn hit rate: none yet, as the server knows of nothing it could have reused"
+    if summary["prompt_tokens"]:
+        yield f"Hit rate: {_percent(reused, summary['prompt_tokens'])} of all prompt tokens"
     if not summary["costliest"]:
-        yield "Nothing was recomputed."
+        yield "No misses were found. The server can compare only the prompts sent since it started."
     for rank, cost in enumerate(summary["costliest"], 1):
         tokens = _count(cost["tokens"], "token")
         turns = _count(cost["turns"], "turn")
+        if cost["guessed_turns"] and not cost["guess"]:
+            turns += f" (a guess in {cost['guessed_turns']:,})"
         yield ""
         yield f"{rank}. {cost['title']}: {tokens} in {turns}"
         yield f"  the costliest was {cost['example']['request_id']}:"
@@ -76,8 +117,11 @@ def _summary(summary: Json) -> Iterator[str]:
 
 
 def _finding(finding: Json, tokens: int) -> Iterator[str]:
-    cost = f"{_count(tokens, 'token')} {'' if finding['reason'] == 'new' else 're'}computed"
+    is_first_time = finding["reason"] in ("new", "unseen_history", "unreported")
+    cost = f"{_count(tokens, 'token')} {'' if is_first_time else 're'}computed"
     yield "  " + "; ".join(filter(None, [finding["what"], cost, finding["remedy"]]))
+    if finding["guess"]:
+        yield f"  this is a guess: {finding['guess']}"
     for when, text in (finding["excerpts"] or {}).items():
         yield f"    {when}: {text}"
 
@@ -88,9 +132,16 @@ def _prompt(tokens: int, report: Json) -> str:
     return ", ".join([_count(tokens, "prompt token"), *parts])
 
 
+def _percent(part: int, whole: int) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{1000 * part // whole / 10:g}%"
+
+
 def _count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _duration(time_s: float) -> str:
+    if 0 < time_s < 0.001:
+        return "under 1 ms"
     return f"{time_s * 1000:.0f} ms" if time_s < 1 else f"{time_s:.1f} s"

@@ -21,18 +21,29 @@ class Reason:
     cause: str
     group: Group
     title: str
-    what: str  # a format of `message` and `token`
+    what: str  # a format of `message`, `edit`, `removal` and `token`
     remedy: str | None = None
     least_tokens: int = 0  # that a turn must lose for the remedy to be worth giving
 
 
 _REASONS = {
-    "new": Reason("new", "needed", "New tokens", "this part of the prompt is new"),
+    "new": Reason(
+        "new", "needed", "New tokens", "as far as the server knows, this part of the prompt is new"
+    ),
+    "unseen_history": Reason(
+        "new",
+        "needed",
+        "Earlier turns not known",
+        "this history was not in the cache, and the server cannot tell whether it changed, because "
+        "it knows no earlier turn of the conversation, as after a restart",
+        "if the server restarted, check that it has a --disk-dir or a --remote-cache, and that the "
+        "system prompt and the tools are still the same",
+    ),
     "last_token": Reason(
         "last_token",
         "needed",
         "Last token",
-        "the whole prompt was cached, and its last token runs again for its logits",
+        "the whole prompt was cached, but its last token must run again to start the reply",
     ),
     "prompt_logprobs": Reason(
         "prompt_logprobs",
@@ -45,29 +56,29 @@ _REASONS = {
         "diverged",
         "changed",
         "System prompt changed",
-        "{message} changed at token {token:,}",
+        "{message} {edit} at token {token:,}",
         "move what changes, such as a time or an id, to the end of the conversation",
     ),
     "reply_changed": Reason(
         "diverged",
         "changed",
         "Earlier reply changed",
-        "{message} changed at token {token:,}",
+        "{message} {edit} at token {token:,}",
         "send replies back unchanged, with their reasoning and their tool calls",
     ),
     "message_changed": Reason(
         "diverged",
         "changed",
         "Message changed",
-        "{message} changed at token {token:,}",
-        "move what changes to the end, and trim old messages seldom and many at a time",
+        "{message} {edit} at token {token:,}",
+        "move what changes to the end; if you must trim old messages, trim many at a time",
     ),
     "removal_changed": Reason(
         "diverged",
         "changed",
         "Message removed",
-        "what came before {message} was removed, so the prompt differs from token {token:,}",
-        "keep passing notes in the history, and trim old messages seldom and many at a time",
+        "{removal}, so the prompt differs from token {token:,}",
+        "keep each message once it is sent; if you must trim old messages, trim many at a time",
     ),
     "tools_changed": Reason(
         "diverged",
@@ -101,14 +112,15 @@ _REASONS = {
         "diverged",
         "changed",
         "Prompt changed",
-        "the prompt departs from an earlier one at token {token:,}",
+        "the prompt differs from an earlier one from token {token:,}",
         "move what changes to the end",
     ),
     "rewritten": Reason(
         "new",
         "changed",
         "Last reply came back different",
-        "the last reply came back edited, re-rendered or re-tokenised",
+        "this prompt has the last reply as other tokens than the model wrote, because the client, "
+        "the chat template or the tokenizer changed it",
         "send replies and their reasoning back unchanged, and serve with a --chat-template that "
         "keeps reasoning",
     ),
@@ -116,7 +128,7 @@ _REASONS = {
         "evicted",
         "missed",
         "Evicted",
-        "this history had been dropped from the cache",
+        "these tokens were computed before, but the cache no longer had them",
         "add a --host-cache or a --disk-dir, raise the tiers' sizes, or send cache_hints",
     ),
     "load_failed": Reason(
@@ -130,13 +142,13 @@ _REASONS = {
         "cheaper_than_loading",
         "missed",
         "Cheaper than loading",
-        "this history was stored, but its tier has been slower than recomputing",
+        "this history was stored, but loading it was expected to be slower than recomputing",
         "add a --host-cache, or move the tier to a faster disk or link",
     ),
     "other_numerics": Reason(
         "other_numerics",
         "missed",
-        "Other numerics",
+        "Stored by other kernels",
         "this history was stored by other kernels, whose results differ in their last bits",
         "if output need not be bit-identical to a cold run's, serve with --reuse-inexact",
     ),
@@ -144,8 +156,10 @@ _REASONS = {
         "no_checkpoint",
         "missed",
         "No checkpoint",
-        "the full KV was cached, but not the window or recurrent state to resume from",
-        "put a cache_control breakpoint where prompts part, or raise --device-cache if it is full",
+        "the full-attention KV of these tokens was cached, but not the sliding-window or recurrent "
+        "state that the model also needs to resume there",
+        "put a cache_control breakpoint where prompts begin to differ, or raise --device-cache if "
+        "it is full",
         least_tokens=64,  # it is usual for prompts to share a template's first few
     ),
 }
@@ -157,7 +171,7 @@ _REASONS |= {  # that no server of warmturn's gives by itself
         "other_replica",
         "missed",
         "Other replica",
-        "another replica had this history, but was busier, or the prefix was being spread",
+        "another replica had this history, but the router chose this one to balance the load",
         "give the replicas a shared --remote-cache",
     ),
     "partial_block": Reason(
@@ -183,17 +197,33 @@ def tokens_by_reason(turn: TurnRecord) -> dict[str, int]:
     tokens = dict(turn.report.computed) if turn.report else {}
     if diverged := tokens.pop("diverged", 0):
         tokens[_change(turn)] = diverged
-    if rewritten := min(turn.rewritten_tokens, tokens.get("new", 0)):
-        tokens |= {"new": tokens["new"] - rewritten, "rewritten": rewritten}
+    for name, most in ("rewritten", turn.rewritten_tokens), ("unseen_history", turn.unseen_tokens):
+        if part := min(most, tokens.get("new", 0)):
+            tokens |= {"new": tokens["new"] - part, name: part}
     return {name: count for name, count in tokens.items() if count}
 
 
 def what_happened(name: str, turn: TurnRecord) -> str:
+    """One reason's words, filled in for one turn."""
     at = turn.report.diverged_at if turn.report else None
-    message = "a message" if not at or at.message is None else f"message {at.message}"
-    if turn.change and turn.change.role in _ROLES:  # any other is the client's own text
-        message += f" ({turn.change.role})"
-    return reason(name).what.format(message=message, token=at.token if at else 0)
+    index = at.message if at else None
+    role = turn.change.role if turn.change else None
+    message = "a message" if index is None else f"message {index}"
+    if role in _ROLES:  # any other is the client's own text
+        message += f" ({role})"
+    return reason(name).what.format(
+        message=message,
+        edit="was added" if turn.change and turn.change.is_added else "changed",
+        removal=_removal(index, role),
+        token=at.token if at else 0,
+    )
+
+
+def _removal(index: int | None, role: str | None) -> str:
+    if index == 0:
+        return f"the {'system prompt' if role else 'start of the conversation'} was removed"
+    what = "a system message was" if role else "one or more messages were"
+    return f"{what} removed" + ("" if index is None else f" after message {index - 1}")
 
 
 def _change(turn: TurnRecord) -> str:

@@ -51,7 +51,7 @@ class Tally:
 
     @property
     def cross_turn_hit_rate(self) -> float | None:
-        """The cross-turn hit rate, or None until some prompt has had a history."""
+        """Reused tokens over reusable ones, or None while there are no reusable ones."""
         return self.reused.total() / self.reusable_tokens if self.reusable_tokens else None
 
     hit_rate = cross_turn_hit_rate
@@ -59,7 +59,8 @@ class Tally:
     def to_json(self) -> dict[str, Any]:
         return {
             "turns": self.turns,
-            "hit_rate": self.hit_rate,
+            "hit_rate": self.reused.total() / self.prompt_tokens if self.prompt_tokens else None,
+            "cross_turn_hit_rate": self.cross_turn_hit_rate,
             "prompt_tokens": self.prompt_tokens,
             "reusable_tokens": self.reusable_tokens,
             "reused": dict(+self.reused),

@@ -1,11 +1,11 @@
-"""Turns as JSON: one explained, the costliest reasons among many, and the dashboard's rows."""
+"""Turns as JSON: explained, summed up by their costliest reasons, and as the dashboard's rows."""
 
 from collections import defaultdict
 from itertools import islice
 from typing import Any
 
 from warmturn.errors import RequestError
-from warmturn.observe.journal import KEPT_TURNS
+from warmturn.observe.journal import KEPT_TURNS, cut
 from warmturn.observe.reasons import reason, tokens_by_reason, what_happened
 from warmturn.observe.tally import Tally
 from warmturn.observe.turn import TurnRecord
@@ -14,36 +14,68 @@ Json = dict[str, Any]
 
 ROWS = 40
 BARS = 60
-_ROUTINE = ("new", "last_token")
+ROUTINE = ("new", "last_token")
+_GUESS = (
+    "the request has no session_id, and shares so little with the earlier one that the two may "
+    "be from different users"
+)
 
 
 def request(turns: list[TurnRecord], request_id: str) -> Json:
-    """A request has a turn for each of its prompts."""
-    found = [_explanation(turn) for turn in turns if turn.request_id == request_id]
+    """A request has a turn for each of its prompts.
+
+    A response's id comes before a client's own, so that no client can add to another's answer.
+    """
+    wanted = cut(request_id)
+    found = [turn for turn in turns if turn.request_id == wanted]
+    found = found or [turn for turn in turns if turn.client_request_id == wanted][-BARS:]
     if not found:
-        message = f"no request {request_id!r} is among the last {KEPT_TURNS:,} that ended"
+        message = (
+            f"no request {wanted!r} is among the last {KEPT_TURNS:,} that ended since the server "
+            "started; an X-Request-Id is found only with its request's cache salt"
+        )
         raise RequestError(message, code="not_found")
-    return {"turns": found}
+    return {"turns": list(map(_explanation, found))}
+
+
+def recent(turns: list[TurnRecord], limit: int, after: float, search: str) -> Json:
+    """The last `limit` turns that ended after that time and match the search, oldest first."""
+    found = [turn for turn in turns if turn.ended_at > after and _matches(turn, search)]
+    return {"turns": list(map(_explanation, found[-limit:]))}
 
 
 def summary(turns: list[TurnRecord]) -> Json:
-    """Each reason's example is the turn that it cost most, and of equals the latest."""
+    """Each reason's example is the turn that it cost most, and of equals the latest. It is a guess
+    only if all are."""
     costs: defaultdict[str, list[tuple[int, TurnRecord]]] = defaultdict(list)
     for turn in reversed(turns):
         for name, tokens in tokens_by_reason(turn).items():
             costs[name].append((tokens, turn))
-    costliest = [_cost(name, each) for name, each in costs.items() if name not in _ROUTINE]
+    costliest = [_cost(name, each) for name, each in costs.items() if name not in ROUTINE]
     costliest.sort(key=lambda cost: -cost["tokens"])
     return Tally.of(turns).to_json() | {"tokens": _by_group(turns), "costliest": costliest}
 
 
-def overview(turns: list[TurnRecord]) -> Json:
-    """The summary, and the latest turns of the conversations that were active last."""
+def overview(turns: list[TurnRecord], rows: int = ROWS, search: str = "") -> Json:
+    """The summary, and the conversations that were active last among those that match."""
     grouped: defaultdict[int, list[TurnRecord]] = defaultdict(list)
     for turn in reversed(turns):
         grouped[turn.conversation].append(turn)
-    rows = [_row(each[::-1]) for each in islice(grouped.values(), ROWS)]
-    return {"summary": summary(turns), "conversations": len(grouped), "rows": rows}
+    found = [each for each in grouped.values() if any(_matches(turn, search) for turn in each)]
+    return {
+        "summary": summary(turns),
+        "conversations": len(found),
+        "rows": [_row(each[::-1], search) for each in islice(found, rows)],
+    }
+
+
+def _matches(turn: TurnRecord, search: str) -> bool:
+    """Whether its name or an id holds that text. The journal has removed what is private."""
+    if not (wanted := search.strip().casefold()):
+        return True
+    texts = (turn.name, turn.request_id, turn.client_request_id)
+    is_numbered = wanted == f"conversation {turn.conversation}"
+    return is_numbered or any(cut(wanted) in text.casefold() for text in texts if text)
 
 
 def _explanation(turn: TurnRecord) -> Json:
@@ -52,8 +84,9 @@ def _explanation(turn: TurnRecord) -> Json:
     names = sorted(tokens, key=lambda name: (reason(name).group == "needed", -tokens[name]))
     return {
         "request_id": turn.request_id,
-        "conversation": turn.conversation,
-        "name": turn.name,
+        "client_request_id": turn.client_request_id,
+        **_whose(turn),
+        "replica": turn.replica,
         "ended_at": turn.ended_at,
         "outcome": turn.outcome,
         "prompt_tokens": turn.prompt_tokens,
@@ -67,16 +100,31 @@ def _explanation(turn: TurnRecord) -> Json:
     }
 
 
+def _whose(turn: TurnRecord) -> Json:
+    return {
+        "conversation": turn.conversation,
+        "name": turn.name,
+        "named": bool(turn.name) or turn.is_name_hidden,
+        "model": turn.model,
+    }
+
+
+def _is_guess(name: str, turn: TurnRecord) -> bool:
+    return bool(turn.change and turn.change.is_guess) and reason(name).cause == "diverged"
+
+
 def _finding(name: str, tokens: int, turn: TurnRecord) -> Json:
     why = reason(name)
     excerpts = turn.change.excerpts if turn.change and why.cause == "diverged" else None
     is_inferred = bool(turn.report and turn.report.is_inferred) and why.group != "needed"
+    is_guess = _is_guess(name, turn)
     return {
         "reason": name,
         **({"inferred": True} if is_inferred else {}),
         "cause": why.cause,
         "group": why.group,
-        "title": why.title + " (inferred)" * is_inferred,
+        "title": "A guess: " * is_guess + why.title + " (inferred)" * is_inferred,
+        "guess": _GUESS if is_guess else None,
         "tokens": tokens,
         "what": what_happened(name, turn),
         "remedy": why.remedy if tokens >= why.least_tokens else None,
@@ -85,23 +133,27 @@ def _finding(name: str, tokens: int, turn: TurnRecord) -> Json:
 
 
 def _cost(name: str, costs: list[tuple[int, TurnRecord]]) -> Json:
-    most, example = max(costs, key=lambda cost: cost[0])
+    known = [cost for cost in costs if not _is_guess(name, cost[1])]
+    most, example = max(known or costs, key=lambda cost: cost[0])
     return _finding(name, most, example) | {
         "tokens": sum(tokens for tokens, _ in costs),
         "turns": len(costs),
+        "guessed_turns": len(costs) - len(known),
         "example": {"request_id": example.request_id, "tokens": most},
     }
 
 
-def _row(turns: list[TurnRecord]) -> Json:
-    bars = [{"request_id": turn.request_id, "tokens": _by_group([turn])} for turn in turns[-BARS:]]
-    return {
-        "conversation": turns[-1].conversation,
-        "name": next((turn.name for turn in reversed(turns) if turn.name), None),
+def _row(turns: list[TurnRecord], search: str) -> Json:
+    """A search for an id leaves only the bars of the turns that have it."""
+    found = [turn for turn in turns if _matches(turn, search)]
+    return _whose(turns[-1]) | {
         "turns": len(turns),
         "ended_at": turns[-1].ended_at,
         "tokens": _by_group(turns),
-        "bars": bars,
+        "bars": [
+            {"request_id": turn.request_id, "ended_at": turn.ended_at, "tokens": _by_group([turn])}
+            for turn in found[-BARS:]
+        ],
     }
 
 
