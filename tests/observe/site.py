@@ -16,7 +16,7 @@ from warmturn.errors import RequestError
 from warmturn.observe.journal import Viewer
 from warmturn.observe.monitor import Monitor
 from warmturn.observe.turn import Change, TurnRecord
-from warmturn.server import inspection
+from warmturn.server import inspection, scraping
 from warmturn.server.access import Access
 
 MIB = 1 << 20
@@ -66,6 +66,8 @@ class Site:
         }
         self.app = FastAPI(dependencies=[Depends(self._authorise)])
         self.app.include_router(inspection.routes(self.monitor, self.read_status, _Access()))
+        render = self.monitor.metrics.render
+        self.app.include_router(scraping.routes(render, self.read_status, _Access()))
         self.app.add_exception_handler(RequestError, _error)
         self._port = 0
 

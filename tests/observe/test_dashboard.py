@@ -1,50 +1,11 @@
 import pytest
 from selenium.common.exceptions import JavascriptException
+from selenium.webdriver import Keys
 
 from tests.observe.site import timestamped, turn
-from tests.support.browser import chromium, emulate
-from tests.support.server import wait_for
+from tests.support.browser import emulate
 
 HOSTILE = "<img src=x onerror=\"document.title='broken'\"></p><script>1</script>&amp;"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-class Page:
-    """Each look is one script, since the page may redraw between two."""
-
-    def __init__(self, browser, url):
-        self.browser, self._url = browser, url
-
-    def open(self, url=None):
-        self.browser.get(f"{url or self._url}/dashboard")
-        self.wait("#state", "Live")
-
-    def each(self, selector, expression="node.innerText"):
-        script = f"return [...document.querySelectorAll(arguments[0])].map(node => {expression})"
-        return self.browser.execute_script(script, selector)
-
-    def text(self, selector):
-        return " ".join(" ".join(self.each(selector)).split())
-
-    def wait(self, selector, text):
-        wait_for(lambda: text in self.text(selector), timeout_s=30)
-
-    def find(self, selector):
-        return self.browser.find_element("css selector", selector)
-
-
-@pytest.fixture
-def page(browser, site):
-    emulate(browser)
-    yield Page(browser, site.url)
-    browser.get("about:blank")
-    faults = [entry for entry in browser.get_log("browser") if entry["source"] != "network"]
-    assert not faults
 
 
 def test_it_starts_empty_and_follows_the_server(site, page):
@@ -52,7 +13,8 @@ def test_it_starts_empty_and_follows_the_server(site, page):
     assert "No request has ended yet" in page.text("#more")
     assert "NaN" not in page.text("main")
     assert page.text("#tiers").startswith(
-        "device 60.0 MiB of 100.0 MiB full 30.0 MiB window 10.0 MiB recurrent 20.0 MiB"
+        "device 60.0 MiB of 100.0 MiB Full-attention KV 30.0 MiB Sliding-window KV 10.0 MiB "
+        "Recurrent state 20.0 MiB"
     )
     shares = page.each("#tiers .stack > *", "node.offsetWidth / node.parentNode.offsetWidth")
     assert shares == pytest.approx([0.3, 0.1, 0.2], abs=0.01)
@@ -62,7 +24,10 @@ def test_it_starts_empty_and_follows_the_server(site, page):
     site.record(timestamped(986, conversation=2, name="clock"))
     page.wait("#span", "last 3 turns")
     page.wait("#work .alarm", "Audit mismatches 2")
-    assert page.text("#rate") == "75%"
+    assert page.text("#rates") == (
+        "Hit rate 12% Reused tokens, out of all prompt tokens. Cross-turn hit rate 75% "
+        "Reused tokens, out of those that an infinite cache would have reused."
+    )
     assert page.each("#causes b") == ["System prompt changed", "Evicted"]
     assert "Message 0 (system) changed at token 14" in page.text("#causes")
     assert page.each(".name") == ["clock", "Conversation 1"]
@@ -73,7 +38,7 @@ def test_it_starts_empty_and_follows_the_server(site, page):
     assert kinds == ("needed", "reused", "needed", "missed")
     assert heights == pytest.approx([0.5, 0.286, 0.614, 0.1], abs=0.01)
     fetched = page.browser.execute_script("return performance.getEntriesByType('resource')")
-    assert {entry["name"] for entry in fetched} == {f"{site.url}/dashboard/data"}
+    assert {entry["name"].partition("?")[0] for entry in fetched} == {f"{site.url}/dashboard/data"}
 
 
 def test_bar_opens_its_request_and_client_text_stays_text(site, page):
@@ -83,7 +48,7 @@ def test_bar_opens_its_request_and_client_text_stays_text(site, page):
     page.find(".bar").click()
     page.wait("dialog[open]", "9,826 tokens in")
     assert "Move what changes" in page.text("dialog")
-    assert page.each("#model, .name") == [HOSTILE, HOSTILE]
+    assert page.each("#model, .row .name") == [HOSTILE, HOSTILE]
     assert page.text("#causes").count(HOSTILE) == 2
     assert page.text("dialog").count(HOSTILE) == 4
     assert page.each("img, script", "node.tagName") == ["SCRIPT"]
@@ -106,13 +71,16 @@ def test_rows_hold_still_under_the_pointer(site, page):
     page.wait(".row:first-child", "Conversation 1")
 
 
-def test_key_in_the_address_and_salt_in_the_box(site, page):
+@pytest.mark.parametrize("salt", [" ", " sél 中%41 "])
+def test_key_in_the_address_and_salt_in_the_box(site, page, salt):
     site.key = "secret"
-    site.record(turn(name="private", salt="sél中"))
+    site.record(turn(name="private", salt=salt))
     page.open(site.url.replace("//", "//me:secret@"))
     assert page.each(".name") == ["Conversation 1"]
-    page.find("#salt").send_keys("sél中")
+    assert "Give its salt" in page.text(".row")
+    page.find("#salt").send_keys(salt)
     page.wait(".name", "private")
+    assert page.text("#state") == "Live"
 
 
 def test_it_says_when_the_server_fails_or_is_gone_and_recovers(site, page):
@@ -120,6 +88,7 @@ def test_it_says_when_the_server_fails_or_is_gone_and_recovers(site, page):
     page.open()
     site.fault = "the engine has stopped"
     page.wait("#problem", "answered 503: the engine has stopped")
+    assert page.text("#state") == "Error"
     site.stop()
     page.wait("#problem", "does not answer")
     assert (page.text("#state"), page.text(".name")) == ("Offline", "kept")
@@ -135,7 +104,64 @@ def test_narrow_window_and_dark_scheme(site, page):
     colours = "[getComputedStyle(node).backgroundColor, getComputedStyle(node).color]"
     for scheme in ("light", "dark"):
         emulate(page.browser, width=320, scheme=scheme)
-        assert page.each("html, .bars", "node.scrollWidth - node.clientWidth") == [0, 0]
-        assert min(page.each(".bar", "node.offsetWidth")) >= 2
+        assert page.each("html, .bars, .name", "node.scrollWidth - node.clientWidth") == [0] * 3
+        assert min(page.each(".bar", "Math.min(node.offsetWidth, node.offsetHeight)")) >= 24
         paper, ink = (int(colour[4:].split(",")[0]) for colour in page.each("body", colours)[0])
         assert (paper > 200 > 50 > ink) if scheme == "light" else (ink > 200 > 50 > paper)
+
+
+def test_older_conversations_are_found_by_name_by_id_and_by_asking_for_more(site, page):
+    old = {"conversation": 100, "name": "Alice's trip", "ended_at": 86400 * 366}
+    site.record(turn(**old, request_id="first", client_request_id="job-7"))
+    site.record(*(turn(**old) for _ in range(70)), *(turn(conversation=n) for n in range(45)))
+    page.open()
+    assert "Showing 40 of 46" in page.text("#more")
+    page.find("#older").click()
+    page.wait("#more", "Showing 46 of 46")
+    assert "1971" in page.text(".row:last-child")
+    page.find("#search").send_keys("alice")
+    page.wait("#more", "Showing 1 of 1")
+    page.press(Keys.BACKSPACE * 5, "nobody")
+    page.wait("#more", "No conversation matches")
+    page.press(Keys.BACKSPACE * 6, "job-7")
+    page.wait(".name", "Alice's trip")
+    assert page.each(".bar", "node.dataset.request") == ["first"]
+
+
+def test_keyboard_keeps_its_place_while_turns_arrive(site, page):
+    def focus():
+        return page.each(":focus", "node.dataset.request")
+
+    site.record(turn(conversation=2, request_id="other"))
+    site.record(*(turn(request_id=name) for name in "abc"))
+    page.open()
+    page.find("#search").click()
+    page.press(Keys.TAB, Keys.LEFT)
+    assert focus() == ["b"]
+    site.record(turn(900), turn(conversation=2, request_id="later"))
+    page.wait("#span", "last 6 turns")
+    assert focus() == ["b"]
+    page.press(Keys.ENTER)
+    page.wait("dialog[open]", "10 tokens in")
+    site.record(turn(5000))
+    page.wait("#span", "last 7 turns")
+    page.press(Keys.ESCAPE)
+    assert focus() == ["b"]
+    page.press(Keys.TAB)
+    assert focus() == ["later"]
+
+
+def test_routers_page_shows_each_replicas_faults_and_one_model_at_a_time(site, page):
+    disk = {"up": True, "faults": {"write": 3, "read": HOSTILE}, "last_fault": HOSTILE}
+    replica = {"role": "both", "state": "up", "in_flight": 0, "requests": 1}
+    site.status["models"] = [{"name": name, "running": 1} for name in "ab"]
+    site.status["replicas"] = [
+        replica | {"url": "first", "model": "a", "tiers": {"disk": disk}},
+        replica | {"url": "second", "model": "b"},
+    ]
+    site.record(turn(90, model="a"), turn(0, model="b", conversation=2))
+    page.open()
+    assert page.text("#replicas .alarm").endswith(f"Failed writes: 3. The last was: {HOSTILE}")
+    page.find("#models").send_keys("a")
+    page.wait("#hit-rate", "90%")
+    assert page.each("#replicas b, .name") == ["first", "Conversation 1"]

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 from fastapi import Response
 
 from tests.observe.site import timestamped, turn
+from tests.support.server import COMMAND
 from warmturn.cli import app
 from warmturn.errors import SetupError
 
@@ -61,12 +63,17 @@ def test_queue_is_blamed_only_when_it_was_most_of_the_wait(site, explain):
 def test_without_an_id_the_costliest_causes_come_first(site, explain):
     assert explain() == "No request has ended yet.\n"
     site.record(turn())
-    assert explain().endswith("history to reuse yet.\nNothing was recomputed.\n")
+    assert explain().splitlines()[1:] == [
+        "Cross-turn hit rate: none yet, as the server knows of nothing it could have reused",
+        "Hit rate: 0% of all prompt tokens",
+        "No misses were found. The server can compare only the prompts sent since it started.",
+    ]
     site.record(
         turn(99_999, {"evicted": 1}), timestamped(700, request_id="worst"), timestamped(600)
     )
     lines = explain().splitlines()
     assert lines[1].startswith("Cross-turn hit rate: 99.9% ")  # not rounded up to all
+    assert lines.pop(2) == "Hit rate: 98.7% of all prompt tokens"
     assert lines[3] == "1. System prompt changed: 1,300 tokens in 2 turns"
     assert "worst" in lines[4]
     assert "; 700 tokens recomputed; " in lines[5]
@@ -83,7 +90,7 @@ def test_json_is_the_routes_own(site, explain):
 
 def test_client_text_cannot_drive_the_terminal(site, explain):
     site.record(timestamped(excerpts=(HOSTILE, "né 中"), request_id="r", name=HOSTILE))
-    for text, places in [(explain("r"), 2), (explain(), 1)]:
+    for text, places in [(explain("r"), 2), (explain("--last"), 2), (explain(), 1)]:
         assert text.count(SPELLED_OUT) == places
         assert "now: né 中\n" in text
     site.fault = HOSTILE[:-1]
@@ -94,9 +101,9 @@ def test_client_text_cannot_drive_the_terminal(site, explain):
 
 
 def test_excerpts_need_the_salt(site, explain):
-    site.record(timestamped(excerpts=("at 77:00", "at 77:01"), salt="sél"))
+    site.record(timestamped(excerpts=("at 77:00", "at 77:01"), salt="sél "))
     assert "77:01" not in explain()
-    assert "    was: at 77:00\n    now: at 77:01\n" in explain("--cache-salt", "sél")
+    assert "    was: at 77:00\n    now: at 77:01\n" in explain("--cache-salt", "sél ")
 
 
 def test_terminal_gets_wrapped_lines_with_whole_flags(site, explain, monkeypatch):
@@ -158,3 +165,43 @@ def test_command_needs_neither_torch_nor_a_unicode_terminal(site):
     assert r'"\u4e2d"' in done.stdout
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
     assert imported & {"aiohttp", "torch", "transformers"} == {"aiohttp"}
+
+
+def test_recent_turns_are_listed_searched_and_taken_last(site, explain):
+    assert explain("--list") == explain("--last") == "No request has ended yet.\n"
+    site.record(turn(request_id="a", name="Bot"), timestamped(request_id="b", name=HOSTILE))
+    site.record(turn({"disk": 7}, request_id="c", client_request_id="own", outcome="abort"))
+    assert [line.split("  ", 1)[1] for line in explain("--list", "-n", "2").splitlines()] == [
+        f'b  conversation 1 "{SPELLED_OUT}": 9,826 prompt tokens, 14 reused from device, '
+        "9,812 computed; System prompt changed",
+        "c (X-Request-Id own)  conversation 1: 17 prompt tokens, 7 reused from disk, 10 computed; "
+        "was cancelled",
+    ]
+    assert explain("--last") == explain("c") == explain("own")
+    assert explain("--last", "--search", "bot") == explain("a")
+    assert explain("--search", "nobody") == "No turn matches.\n"
+    with pytest.raises(SetupError, match="give only one"):
+        explain("a", "--last")
+
+
+def test_one_of_a_routers_models(site, explain):
+    site.record(turn(90, model="a"), turn(0, model="b"))
+    assert "Hit rate: 90% " in explain("--model", "a")
+    with pytest.raises(SetupError, match="'c' is not among the models"):
+        explain("--model", "c")
+
+
+def test_following_prints_each_turn_once_and_outlasts_the_server(site):
+    site.record(turn(request_id="a", ended_at=5))
+    command = [*COMMAND, "explain", "--follow", "--json", "--url", site.url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            assert json.loads(process.stdout.readline())["request_id"] == "a"
+            site.stop()
+            assert b"waiting for" in process.stderr.readline()
+            site.record(turn(request_id="b", ended_at=5), turn(request_id="c", ended_at=4))
+            site.start()
+            assert [json.loads(process.stdout.readline())["request_id"] for _ in "bc"] == ["b", "c"]
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert (process.communicate(), process.returncode) == ((b"", b""), 0)

@@ -61,7 +61,7 @@ def test_no_remedy_is_urged_for_the_few_tokens_that_no_checkpoint_usually_costs(
 
 def test_cause_without_words_of_its_own_is_still_a_listed_miss():
     summary = views.summary([turn(30, {"sunspots": 10})])
-    assert summary["hit_rate"] == 0.75
+    assert summary["cross_turn_hit_rate"] == 0.75
     assert [(cost["title"], cost["tokens"]) for cost in summary["costliest"]] == [("sunspots", 10)]
 
 
@@ -94,7 +94,7 @@ def test_journal_is_bounded_in_turns_and_in_the_length_of_names():
     assert kept == [(1, 201), (2, 201)]
 
 
-@pytest.mark.parametrize("path", ["/explain", "/explain/theirs", "/dashboard/data"])
+@pytest.mark.parametrize("path", ["/explain", "/explain/theirs", "/turns", "/dashboard/data"])
 def test_text_is_shown_only_for_its_own_salt_and_the_salt_never(site, path):
     excerpts = ("private then", "private now")
     site.record(timestamped(9812, excerpts, request_id="theirs", name="private", salt="pepper"))
@@ -130,3 +130,60 @@ def test_journal_keeps_only_the_start_of_a_long_role():
     journal, change = Journal(), Change(kind="message", role="r" * 100_000)
     journal.add(turn(7, {"diverged": 80}, at=(7, 0), change=change))
     assert len(journal.seen_by(Viewer())[0].change.role) < 300
+
+
+def test_two_hit_rates_have_two_names():
+    summary = views.summary([turn(0, {"new": 100}), turn(100, {"new": 200})])
+    assert (summary["hit_rate"], summary["cross_turn_hit_rate"]) == (0.25, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message", "what"),
+    [
+        (Change(kind="removal", role="system"), 0, "the system prompt was removed, so"),
+        (Change(kind="removal"), 0, "the start of the conversation was removed, so"),
+        (Change(kind="removal", role="system"), 4, "a system message was removed after message 3"),
+        (Change(kind="removal"), 1, "one or more messages were removed after message 0"),
+        (Change(kind="message", role="system", is_added=True), 0, "message 0 (system) was added"),
+    ],
+)
+def test_words_for_a_message_that_came_or_went(change, message, what):
+    (finding,) = findings(turn(7, {"diverged": 80}, at=(7, message), change=change))
+    assert finding["what"].startswith(what)
+
+
+def test_guess_is_never_the_example_when_a_turn_is_certain():
+    change = Change(kind="message", role="system", is_guess=True)
+    guess = turn(7, {"diverged": 80}, at=(7, 0), change=change)
+    assert views.summary([guess])["costliest"][0]["title"] == "A guess: System prompt changed"
+    (cost,) = views.summary([guess, timestamped(9, request_id="sure")])["costliest"]
+    assert (cost["example"]["request_id"], cost["guess"], cost["guessed_turns"]) == (
+        "sure",
+        None,
+        1,
+    )
+
+
+def test_clients_own_id_and_name_are_seen_and_found_only_with_their_salt(site):
+    site.record(turn(client_request_id="alice-1", name="alice", salt="pepper"))
+    for headers, is_own in [({}, False), ({"x_cache_salt": "pepper"}, True)]:
+        assert [
+            "alice" in site.get("/turns", **headers).text,
+            site.get("/explain/alice-1", **headers).is_success,
+            bool(site.get("/turns?search=alice", **headers).json()["turns"]),
+            bool(site.get("/dashboard/data?search=alice", **headers).json()["rows"]),
+        ] == [is_own] * 4
+
+
+def test_clients_own_id_is_bounded_and_cannot_pass_for_a_responses(site):
+    site.record(turn(request_id="real"), turn(client_request_id="real"))
+    site.record(turn(client_request_id="x" * 5000))
+    assert [each["request_id"] for each in site.get("/explain/real").json()["turns"]] == ["real"]
+    (found,) = site.get("/explain/" + "x" * 5000).json()["turns"]
+    assert len(found["client_request_id"]) == 201
+
+
+@pytest.mark.parametrize("query", ["limit=0", "limit=x", "limit=4097", "after=nan", "after="])
+def test_bad_query_is_refused_by_name(site, query):
+    message = site.get(f"/turns?{query}").json()["error"]["message"]
+    assert message.startswith(f"{query.partition('=')[0]} must be")

@@ -1,10 +1,12 @@
 """Headless Chromium, driven by selenium."""
 
+import json
 import os
 import shutil
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
+import websocket
 from selenium import webdriver
 
 FLAGS = [
@@ -48,3 +50,29 @@ def emulate(browser, width=1280, height=900, scheme="light", scale=1):
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
     features = [{"name": "prefers-color-scheme", "value": scheme}]
     browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+
+
+def open_and_cancel_the_password_box(browser, url):
+    """Returns whether there was a box. Selenium's own commands cannot hear of one."""
+    address = browser.capabilities["goog:chromeOptions"]["debuggerAddress"]
+    tab = f"ws://{address}/devtools/page/{browser.current_window_handle}"
+    options = {"timeout": 60, "suppress_origin": True, "http_no_proxy": ["*"]}
+    was_asked = False
+    with closing(websocket.create_connection(tab, **options)) as connection:
+
+        def send(method, **parameters):
+            connection.send(json.dumps({"id": 1, "method": method, "params": parameters}))
+
+        send("Page.enable")
+        send("Fetch.enable", handleAuthRequests=True)
+        send("Page.navigate", url=url)
+        while True:
+            match json.loads(connection.recv()):
+                case {"method": "Fetch.requestPaused", "params": {"requestId": request}}:
+                    send("Fetch.continueRequest", requestId=request)
+                case {"method": "Fetch.authRequired", "params": {"requestId": request}}:
+                    answer = {"response": "CancelAuth"}
+                    send("Fetch.continueWithAuth", requestId=request, authChallengeResponse=answer)
+                    was_asked = True
+                case {"method": "Page.loadEventFired"}:
+                    return was_asked

@@ -68,7 +68,8 @@ def _turn(turn: Json) -> Iterator[str]:
     if report:
         yield _prompt(turn["prompt_tokens"], report)
         if moved_bytes := sum(report.get("moved_bytes", {}).values()):
-            yield f"Loaded {format_size(moved_bytes)} in {_duration(report.get('load_ms', 0) / 1000)}"
+            load_s = report.get("load_ms", 0) / 1000
+            yield f"Loaded {format_size(moved_bytes)} in {_duration(load_s)}"
         if rebuilt := report.get("rebuilt_tokens"):
             yield f"Ran {_count(rebuilt, 'reused token')} again to rebuild sliding-window KV"
         first = "" if first_token_s is None else f"first token after {_duration(first_token_s)}, "
