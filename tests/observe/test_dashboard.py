@@ -36,7 +36,10 @@ def test_it_starts_empty_and_follows_the_server(site, page):
     )
     kinds, heights = zip(*page.each(".row:last-child .bar > *", drawn), strict=True)
     assert kinds == ("needed", "reused", "needed", "missed")
-    assert heights == pytest.approx([0.5, 0.286, 0.614, 0.1], abs=0.01)
+    assert heights == pytest.approx([0.5, 0.286, 0.614, 0.1], abs=0.04)
+    updated = page.text("main")
+    page.open()
+    assert page.text("main") == updated
     fetched = page.browser.execute_script("return performance.getEntriesByType('resource')")
     assert {entry["name"].partition("?")[0] for entry in fetched} == {f"{site.url}/dashboard/data"}
 

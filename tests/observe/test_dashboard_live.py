@@ -1,7 +1,5 @@
 """The dashboard of real servers with a hybrid model, and of a router in front of one."""
 
-import shutil
-
 import pytest
 
 from tests.router.talking import SMALL, cached, chat, go_on, words
@@ -45,10 +43,11 @@ def test_disk_across_a_restart_and_when_its_writes_fail(model, page, tmp_path):
         assert "cannot tell whether it changed" in page.text("#causes")
 
         wait_for(lambda: not server.status()["tiers"]["disk"]["queued_bytes"])
-        shutil.rmtree(tmp_path / "disk", ignore_errors=True)
+        (tmp_path / "disk").rename(tmp_path / "gone")
         (tmp_path / "disk").touch()
         chat(server, [user(words(600))])
         page.wait("#tiers .alarm", "Failed writes")
+        assert "[Errno" in page.text("#tiers .alarm")
 
 
 def test_remote_tier_and_strangers_through_a_router(model, page, redis):

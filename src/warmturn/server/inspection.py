@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
@@ -69,7 +68,7 @@ def routes(
     @router.get("/dashboard/data", dependencies=totals)
     async def data(request: Request, search: str = "") -> Response:
         rows = _limit(request, views.ROWS)
-        head = {"model": monitor.model_name, "status": await status(), "now": time.time()}
+        head = {"model": monitor.model_name, "status": await status()}
         return await show(request, lambda turns: head | views.overview(turns, rows, search))
 
     pages = APIRouter(dependencies=totals, route_class=_PageRoute)
