@@ -79,7 +79,7 @@ def test_text_line_has_the_cause_of_a_miss(text):
 @pytest.mark.parametrize(
     ("body", "status", "code"),
     [
-        ({"messages": HELLO, "tool_choice": SECRET}, 400, "invalid_value"),
+        ({"messages": HELLO, "tool_choice": SECRET}, 400, "unsupported_parameter"),
         ({"model": SECRET}, 404, "model_not_found"),
         ({"path": "/v1/embeddings"}, 404, "not_found"),
     ],
