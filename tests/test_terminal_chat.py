@@ -48,10 +48,10 @@ def test_piped_chat_ends_at_a_failure(server, options, words):
 
 def test_chat_at_a_terminal_goes_on_after_a_failure(server):
     ours, theirs = pty.openpty()
-    os.write(ours, b"One\n/help\n/exit\n")
+    os.write(ours, b"One\n/retry\n/help\n/exit\n")
     arguments = command(server, "--temperature", "1000")
     done = subprocess.run(arguments, stdin=theirs, capture_output=True, text=True, timeout=120)
     os.close(ours)
     os.close(theirs)
     assert done.returncode == 0
-    assert re.search(r"Chatting with m\..*Failed: .*temperature.*/retry", done.stdout, re.DOTALL)
+    assert re.search(r"Chatting with m(.*Failed: .*temperature){2}.*/new", done.stdout, re.DOTALL)

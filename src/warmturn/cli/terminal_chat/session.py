@@ -13,7 +13,7 @@ from warmturn.errors import SetupError
 _PROMPT = "> "
 _HELP = """\
 /system TEXT  Change the system prompt, and see what that costs the next turn.
-/retry        Ask for the last reply again.
+/retry        Send the last message again.
 /new          Start another conversation.
 /exit         Leave, as Ctrl-D does. Ctrl-C stops a reply."""
 
@@ -45,8 +45,8 @@ class ChatSession:
             except (SetupError, KeyboardInterrupt) as error:
                 if not self._is_interactive:
                     raise
-                cause = f"Failed: {error}." if isinstance(error, SetupError) else "Stopped."
-                self._display.line(f"{cause} That turn is not in the history.\n", "red")
+                cause = f"Failed: {error}" if isinstance(error, SetupError) else "Stopped."
+                self._display.line(f"{cause}\nThat turn is left out, unless you /retry.\n", "red")
 
     def _greet(self) -> None:
         with suppress(ImportError):
@@ -77,10 +77,10 @@ class ChatSession:
         elif line == "/new":
             self._start_conversation()
             self._display.line("This is a new conversation.\n", "dim")
-        elif line == "/retry" and self._history:
-            self._send(self._history[:-1])
+        elif line == "/retry" and self._last_sent:
+            self._send(self._last_sent)
         elif line == "/retry":
-            self._display.line("There is no reply yet.\n", "dim")
+            self._display.line("Nothing has been sent yet.\n", "dim")
         elif line.startswith("/") and line[1:].isalpha():
             self._display.line(_HELP + "\n", "dim")
         else:
@@ -89,8 +89,10 @@ class ChatSession:
     def _start_conversation(self) -> None:
         self._name = f"chat-{secrets.token_hex(4)}"
         self._history: list[Json] = []
+        self._last_sent: list[Json] = []  # even if its turn failed
 
     def _send(self, history: list[Json]) -> None:
+        self._last_sent = history
         system = {"role": "system", "content": well_formed(self._system_prompt or "")}
         messages = [system, *history] if self._system_prompt else history
         reply = self._client.reply(self._model, self._name, messages, self._display.piece)
