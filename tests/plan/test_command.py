@@ -400,6 +400,11 @@ def test_log_gets_lines_of_progress_from_a_long_replay(folder):
     assert "\x1b" not in done.stderr
 
 
+def test_block_size_takes_a_suffix(folder):
+    plan = planned(folder, "--device-cache 8MiB --policy lru --block-size 1K")
+    assert plan["settings"]["block_tokens"] == 1024
+
+
 def test_short_forms_round_into_the_next_unit():
     counts = [0, 999, 1049, 999_600, 1_406_685_398]
     assert [count_text(each) for each in counts] == ["0", "999", "1.05k", "1M", "1.41B"]

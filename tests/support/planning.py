@@ -40,6 +40,6 @@ def run_plan(folder, options, trace="trace.jsonl", command=COMMAND, **variables)
 
 def output_of(folder, options, **others):
     done = run_plan(folder, options, **others)
-    complaints = [line for line in done.stderr.splitlines() if " requests, after " not in line]
+    complaints = [line for line in done.stderr.splitlines() if ", after " not in line]
     assert (done.returncode, complaints) == (0, [])
     return done.stdout

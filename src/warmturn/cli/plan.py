@@ -13,10 +13,11 @@ from typer import Argument, Option
 from warmturn.cache.policies.named import POLICIES, make_policy
 from warmturn.errors import SetupError
 from warmturn.plan.setup import CLAIRVOYANT, TIERS, Setup, Speeds
-from warmturn.sizes import parse_size
+from warmturn.sizes import parse_count, parse_size
 
 _SPEEDS = Speeds()
 _MOST_BYTES = 2**59
+_MOST_BLOCK_TOKENS = 10**9
 _OBJECTS_PER_COLLECTION = 100_000  # a replay makes many, and little garbage
 
 
@@ -236,6 +237,10 @@ def _hit_rate(text: str) -> float:
 
 
 def _block(text: str) -> int:
-    if not (text.isdecimal() and len(text) < 10 and int(text)):
+    try:
+        tokens = parse_count(text)
+    except (SetupError, ValueError):  # the latter for thousands of digits
+        tokens = 0
+    if not 0 < tokens < _MOST_BLOCK_TOKENS:
         raise SetupError(f"--block-size must be a number of tokens or vllm, not {text!r}")
-    return int(text)
+    return tokens

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
+from warmturn.plan.tables import counted
 from warmturn.plan.workers import Advance
 
 log = logging.getLogger(__name__)
@@ -81,4 +82,5 @@ def _lines(doing: str, total: int | None) -> Iterator[Advance]:
 
 
 def _amount(done: int, total: int | None) -> str:
-    return f"{100 * done // total}% of {total:,} requests" if total else f"{done:,} requests"
+    requests = counted(total or done, "request")
+    return f"{100 * done // total}% of {requests}" if total else requests

@@ -55,8 +55,8 @@ def facts(summary: PlanSummary) -> dict[str, str]:
         "State": [*_state(model)],
         "Trace": [
             f"{printable(trace.path)} ({trace.format})" if trace.path else trace.format,
-            _counted(trace.requests, "request"),
-            trace.conversations and _counted(trace.conversations, "conversation"),
+            counted(trace.requests, "request"),
+            trace.conversations and counted(trace.conversations, "conversation"),
             time_text(trace.span_s),
         ],
         "Replay": [
@@ -168,5 +168,5 @@ def _moved_text(size_bytes: int | None) -> str:
     return _UNKNOWN if size_bytes is None else size_text(size_bytes, 3) if size_bytes else "0"
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
