@@ -25,6 +25,14 @@ def route(
         str | None, Option(help="For its tokenizer. By default, that of a warmturn replica.")
     ] = None,
     chat_template: Annotated[str | None, Option(help="The replicas' own, or its file.")] = None,
+    model_for: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=MODEL", help="As --model, for the model of that name; once for each."),
+    ] = None,
+    chat_template_for: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=FILE", help="As --chat-template, for the model of that name."),
+    ] = None,
     routing: Annotated[
         Literal["affinity", "round-robin"], Option(help="How a request's replica is chosen.")
     ] = "affinity",
@@ -67,7 +75,7 @@ def route(
     ]
     if prefill and not (decode or replica):
         raise SetupError("--prefill needs a --decode")
-    if model is None and any(each.events for each in addresses):
+    if model is None and not model_for and any(each.events for each in addresses):
         raise SetupError("vLLM's events need --model, for its tokenizer")
     if replica_key == "":
         raise SetupError("--replica-key is empty")
@@ -84,6 +92,8 @@ def route(
             replica_key=replica_key,
             model=model,
             chat_template=chat_template,
+            model_for=_by_name(model_for, "--model-for", "MODEL"),
+            chat_template_for=_by_name(chat_template_for, "--chat-template-for", "FILE"),
             routing=routing,
             index_bytes=parse_size(index_size),
             max_queued_requests=max_queued_requests,
@@ -98,3 +108,16 @@ def route(
         app = create_app(router, lambda: list(map(router.replicas.add, addresses)))
         listener.begin(socket)
         listener.run(app, socket, shutdown_timeout)
+
+
+def _by_name(given: list[str] | None, option: str, what: str) -> dict[str, str]:
+    """Reads the values of an option that is given as `NAME=…` once for each model."""
+    values: dict[str, str] = {}
+    for each in given or ():
+        name, _, value = each.partition("=")
+        if not (name and value):
+            raise SetupError(f"{option} takes NAME={what}, not {each!r}")
+        if name in values:
+            raise SetupError(f"{option} is given twice for {name!r}")
+        values[name] = value
+    return values

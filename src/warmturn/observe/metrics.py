@@ -134,7 +134,6 @@ class Metrics:
             *_of_tokens(tally),
             *of_tiers(status["tiers"]),
             *_of_engine(status),
-            *(_of_replicas(status["replicas"]) if "replicas" in status else ()),
         ]
         return [*map(MetricFamily.to_metric, families), *self._registry.collect()]
 
@@ -222,11 +221,13 @@ def _faults(tiers: Mapping[str, Any]) -> Samples:
     ]
 
 
-def _of_replicas(replicas: list[Mapping[str, Any]]) -> Iterator[MetricFamily]:
-    def by_replica(key: str) -> Samples:
-        return _by("replica", {each["url"]: each[key] for each in replicas})
+def of_replica(replica: Mapping[str, Any]) -> Iterator[MetricFamily]:
+    """A router's metrics of one replica, from its entry in `/replicas`."""
 
-    up = _by("replica", {each["url"]: each["state"] == "up" for each in replicas})
+    def by_replica(key: str) -> Samples:
+        return _by("replica", {replica["url"]: replica[key]})
+
+    up = _by("replica", {replica["url"]: replica["state"] == "up"})
     yield _gauge("warmturn:replica_up", "Whether a replica takes requests.", up)
     yield _gauge("warmturn:replica_in_flight", "Requests there now.", by_replica("in_flight"))
     yield _gauge("warmturn:replica_index_keys", "Keys known of it.", by_replica("index_keys"))

@@ -1,11 +1,10 @@
 """The router's routes."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
-import aiohttp
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 
@@ -16,11 +15,13 @@ from warmturn.protocol.limits import load
 from warmturn.protocol.messages.body import MessagesBody
 from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.router.address import ReplicaAddress
-from warmturn.router.prompts import RoutedPrompt
-from warmturn.router.relay import Relay, upstream_headers, upstream_url
-from warmturn.router.replica import Replica
+from warmturn.router.broadcast import broadcast, list_models
+from warmturn.router.cache_salt import UNCACHED_ROUTES
+from warmturn.router.prompts import ParsedBody, RoutedPrompt, model_name, model_name_in
+from warmturn.router.relay import Relay
 from warmturn.router.router import RequestRouter
-from warmturn.server import inspection
+from warmturn.router.status import render_metrics, status_of
+from warmturn.server import inspection, scraping
 from warmturn.server.browsers import guard_against_browsers
 from warmturn.server.errors import handle_errors
 from warmturn.server.request_body import limit_headers, parse_in_pool, read_body
@@ -32,7 +33,6 @@ BODIES: dict[str, type[GenerationBody]] = {
     "/v1/messages": MessagesBody,
     "/v1/responses": ResponsesBody,
 }
-_BROADCAST_S = 60
 _PARSED_ON_LOOP_BYTES = 256 << 10  # This takes about a millisecond.
 
 
@@ -58,18 +58,23 @@ def create_app(router: RequestRouter, populate: Callable[[], object]) -> FastAPI
         finally:
             await router.close()
 
+    async def status() -> dict[str, Any]:
+        await router.catch_up()
+        return status_of(router)
+
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     access = router.options.access
     app.include_router(_inference_routes(router), dependencies=[Depends(access.check_user)])
-    app.include_router(_operator_routes(router), dependencies=[Depends(access.check_explainer)])
+    app.include_router(_operator_routes(router, status), dependencies=[Depends(access.check_explainer)])
+    app.include_router(scraping.routes(partial(render_metrics, router), status, access))
     handle_errors(app)
     handle_shutdown(app)
     guard_against_browsers(app, router.options.browser_rules)
     limit_headers(app)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if not router.candidates():
+        if not any(each.is_up for model in router.models for each in model.replicas):
             raise RequestError("no replica is available", code="unavailable")
         return JSONResponse({"status": "ok"})
 
@@ -79,27 +84,39 @@ def create_app(router: RequestRouter, populate: Callable[[], object]) -> FastAPI
 def _inference_routes(router: RequestRouter) -> APIRouter:
     routes = APIRouter()
 
-    async def relay(request: Request, read: Callable[[bytes], Awaitable[RoutedPrompt]]) -> Response:
+    async def admitted_body(request: Request) -> bytes:
         data = await read_body(request)
         if router.running >= router.options.max_queued_requests:
             raise RequestError("the queue is full (--max-queued-requests)", code="queue_full")
-        return Relay(router, request, data, await read(data))
+        return data
 
     async def generate(request: Request) -> Response:
         kind = BODIES[request.scope["route"].path]
-
-        def read(data: bytes) -> RoutedPrompt:
-            return router.reader.parse(kind, data, request)
-
-        return await relay(request, lambda data: parse_in_pool(read, data, _PARSED_ON_LOOP_BYTES))
+        data = await admitted_body(request)
+        parse = partial(ParsedBody.of, kind, request=request, access=router.options.access)
+        parsed = await parse_in_pool(parse, data, _PARSED_ON_LOOP_BYTES)
+        destination = router.destination(model_name(parsed.given), parsed.stored_id)
+        return Relay(router, request, data, destination, destination.model.reader.recognise(parsed))
 
     for path in BODIES:
         routes.post(path)(generate)
 
     @routes.post("/v1/cache_hints")
     async def cache_hints(request: Request) -> Response:
-        answers = await _broadcast(router, request)
+        data = await read_body(request)
+        replicas = list(router.replicas)
+        if name := await parse_in_pool(model_name_in, data):
+            model = router.models.named(name)
+            replicas = [each for each in replicas if router.model_of(each) is model]
+        answers = await broadcast(router, request, data, replicas)
         status, body = max(answers, key=lambda each: (each[0] == 200, bool(each[1].get("known"))))
+        return JSONResponse(body, status)
+
+    @routes.get("/v1/models")
+    async def models(request: Request) -> Response:
+        if len(router.models.served) == 1:
+            return await any_other(request)
+        status, body = await list_models(router, request)
         return JSONResponse(body, status)
 
     @routes.post("/tokenize")
@@ -109,35 +126,55 @@ def _inference_routes(router: RequestRouter) -> APIRouter:
         steps = request.path_params.get("path", "").split("/")
         if ".." in steps:
             raise RequestError("Not Found", code="not_found")
-        prompt = RoutedPrompt(stored_id=steps[1] if steps[0] == "responses" and steps[1:] else None)
-        if prompt.stored_id and request.method == "DELETE":
-            router.reader.delete_response(request, prompt.stored_id)
-        return await relay(request, lambda _: asyncio.sleep(0, prompt))
+        data = await admitted_body(request)
+        stored_id = steps[1] if steps[0] == "responses" and steps[1:] else None
+        if stored_id and request.method == "DELETE":
+            for model in router.models:
+                model.reader.delete_response(request, stored_id)
+        if steps[0] == "models":
+            name = "/".join(steps[1:])
+        elif _no_replica_serves(router, request):
+            name = None  # Whatever the model, a replica will say that it lacks the route.
+        else:
+            name = await parse_in_pool(model_name_in, data)
+        destination = router.destination(name, stored_id)
+        if stored_id and not data:  # Another router may have placed it, and its id names no model.
+            destination = destination._replace(spans_models=True)
+        return Relay(router, request, data, destination, RoutedPrompt(stored_id=stored_id))
 
     return routes
 
 
-def _operator_routes(router: RequestRouter) -> APIRouter:
-    routes = APIRouter(dependencies=[Depends(router.recorder.catch_up)])
+def _no_replica_serves(router: RequestRouter, request: Request) -> bool:
+    """Whether every replica is warmturn, and the request is for none of its other routes."""
+    software = {each.identity.software for model in router.models for each in model.replicas}
+    return software == {"warmturn"} and request.scope["path"] not in UNCACHED_ROUTES
+
+
+def _operator_routes(
+    router: RequestRouter, status: Callable[[], Awaitable[dict[str, Any]]]
+) -> APIRouter:
+    routes = APIRouter(dependencies=[Depends(router.catch_up)])
     options = router.options
     access = options.access
-    routes.include_router(inspection.routes(router.monitor, router.status, access))
+    routes.include_router(inspection.routes(router.monitor, status, access))
     operator, admin = ([Depends(check)] for check in (access.check_operator, access.check_admin))
 
     @routes.get("/cache", dependencies=operator)
     async def cache() -> Response:
-        return JSONResponse(await router.status())
+        return JSONResponse(await status())
 
     @routes.post("/reset_prefix_cache", dependencies=admin)
     async def reset_prefix_cache(request: Request) -> Response:
-        status, body = max(await _broadcast(router, request), key=lambda each: each[0])
-        if status == 200:
+        answers = await broadcast(router, request, await read_body(request), list(router.replicas))
+        worst = max(answers, key=lambda each: each.status)
+        if worst.status == 200:
             router.note_cache_reset()
-        return JSONResponse(body, status)
+        return JSONResponse(worst.body, worst.status)
 
     @routes.get("/replicas", dependencies=operator)
     async def replicas() -> Response:
-        return JSONResponse({"replicas": (await router.status())["replicas"]})
+        return JSONResponse({"replicas": (await status())["replicas"]})
 
     async def address(request: Request) -> ReplicaAddress:
         """Reads the replica that a request names. Whoever adds a replica gets other users' prompts,
@@ -165,25 +202,3 @@ def _operator_routes(router: RequestRouter) -> APIRouter:
         return await replicas()
 
     return routes
-
-
-async def _broadcast(router: RequestRouter, request: Request) -> list[tuple[int, dict[str, Any]]]:
-    """Sends the request to every replica that is up, and returns each status and body."""
-    data = await read_body(request)
-    headers = upstream_headers(router, request)
-
-    async def post(replica: Replica) -> tuple[int, dict[str, Any]]:
-        try:
-            sent = router.client.post(
-                upstream_url(replica, request), data=data, headers=headers, allow_redirects=False
-            )
-            async with asyncio.timeout(_BROADCAST_S), sent as response:
-                with suppress(RequestError):
-                    return response.status, load(await response.read())
-                return response.status, {}
-        except (aiohttp.ClientError, TimeoutError):
-            return 503, {"error": {"message": "a replica did not answer", "code": "unavailable"}}
-
-    if not (replicas := [each for each in router.replicas if not each.fault]):
-        raise RequestError("no replica is available", code="unavailable")
-    return await asyncio.gather(*map(post, replicas))

@@ -12,7 +12,8 @@ class ReplicaIdentity:
     and agrees with any value."""
 
     software: str | None = None  # such as warmturn, vllm or sglang
-    names: frozenset[str] = frozenset()  # The model names that it answers to.
+    names: tuple[str, ...] = ()  # The model names that it lists, with the main one first.
+    any_name: bool = False  # Whether it also answers to any other.
     root: str | None = None  # where vLLM and SGLang loaded the model from
     # Only warmturn reports the rest.
     epoch: str | None = None  # It is new at each start.
@@ -27,7 +28,8 @@ class ReplicaIdentity:
         """Reads a response of `/identity`."""
         return cls(
             software="warmturn",
-            names=frozenset([body["model"]]),
+            names=tuple(body.get("names") or [body["model"]]),
+            any_name=body.get("any_name") is True,
             epoch=body["epoch"],
             model_digest=body["model_digest"],
             fingerprint=body["fingerprint"] or None,
@@ -45,18 +47,22 @@ class ReplicaIdentity:
         software, root = (cards[0].get(name) for name in ("owned_by", "root"))
         return cls(
             software=str(software).lower() if software else None,
-            names=frozenset(str(card["id"]) for card in cards),
+            names=tuple(str(card["id"]) for card in cards),
+            any_name=cards[0].get("any_name") is True,
             root=str(root) if root else None,
         )
 
-    def difference(self, other: "ReplicaIdentity") -> str | None:
-        """Describes how its model differs from the other's, or returns None if it is not known
-        to."""
-        if self.names and other.names and self.names.isdisjoint(other.names):
-            return f"it serves {min(self.names)!r}, and not {min(other.names)!r}"
-        if self.model_digest and other.model_digest and self.model_digest != other.model_digest:
-            return "its weights, tokenizer or chat template are not those of the other replicas"
-        return None
+    def is_named_like(self, other: "ReplicaIdentity") -> bool:
+        """Whether the two claim to serve one model. Different models may share a further name, such
+        as `default` or an adapter's, so that counts only if their weights or folders agree."""
+        shared = set(self.names).intersection(other.names)
+        if not shared or shared & {self.names[0], other.names[0]}:
+            return bool(shared)
+        return (self.model_digest, self.root) == (other.model_digest, other.root)
+
+    def answers_to(self, name: str) -> bool:
+        """Whether it may serve a request that has this model name."""
+        return self.any_name or not self.names or name in self.names
 
     @property
     def state_kind(self) -> tuple[str | None, str | None]:

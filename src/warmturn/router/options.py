@@ -1,5 +1,6 @@
 """The router's options. `docs/reference/options.md` says what each means."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from warmturn.server.access import Access
@@ -15,12 +16,19 @@ class RouterOptions:
     replica_key: str | None = field(default=None, repr=False)
     model: str | None = None
     chat_template: str | None = None
+    model_for: Mapping[str, str] = field(default_factory=dict)  # by a served name
+    chat_template_for: Mapping[str, str] = field(default_factory=dict)
     routing: str = "affinity"
     index_bytes: int = 1 << 30
     max_queued_requests: int = 4096
     trace_log: str | None = None
     explain_text: bool = False
     is_open: bool = False  # whether replicas can be added and removed without the admin key
+
+    @property
+    def eighth_bytes(self) -> int:
+        """The replicas' indexes take four eighths of `--index-size`, and each model takes four."""
+        return self.index_bytes // 8
 
     @property
     def operator_key(self) -> str | None:

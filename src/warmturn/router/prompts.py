@@ -3,10 +3,11 @@
 import asyncio
 import hashlib
 import json
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from fastapi import Request
@@ -16,6 +17,7 @@ from warmturn.cache.tree import Ids
 from warmturn.dialogue import Dialogue, Json
 from warmturn.errors import RequestError
 from warmturn.model.source import tokenizer_folder
+from warmturn.protocol import limits
 from warmturn.protocol.body import GenerationBody
 from warmturn.protocol.completions.bodies import ChatBody, CompletionBody
 from warmturn.protocol.messages.body import MessagesBody
@@ -30,6 +32,7 @@ from warmturn.server.access import Access
 from warmturn.workload import estimate
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "redacted_thinking")
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r]{1,200}\r\n){0,4}\r\n([^\r]{1,1000})\r\n')
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,21 @@ class ParsedBody:
     given: Json
     digests: list[int]
     headers: Mapping[str, str]
+    salt: str | None
+    size_bytes: int
+
+    @classmethod
+    def of(cls, kind: type[GenerationBody], data: bytes, request: Request, access: Access) -> Self:
+        """Parses a body. It refuses only one that exceeds a limit, or lacks its tenant's header."""
+        given = kind.load(data)
+        own = given.get("cache_salt")
+        salt = access.salt(request, own if isinstance(own, str) else None)
+        return cls(kind, given, message_digests(given, salt), request.headers, salt, len(data))
+
+    @property
+    def stored_id(self) -> str | None:
+        """The stored response or item that it refers to."""
+        return _stored_id(self.given) if self.kind is ResponsesBody else None
 
 
 @dataclass
@@ -77,7 +95,7 @@ class RoutedPrompt:
 
 
 class PromptReader:
-    """Turns bodies into `RoutedPrompt`s in two steps: `parse` is quick, and `render` is slow."""
+    """Makes one model's `RoutedPrompt`s in two steps: `recognise` is quick, `render` is slow."""
 
     def __init__(self, access: Access, model: str | None, template: str | None, size_bytes: int):
         self._access = access
@@ -117,22 +135,24 @@ class PromptReader:
         if not self._is_given:
             self._renderer = EstimatingRenderer()
 
-    def parse(self, kind: type[GenerationBody], data: bytes, request: Request) -> RoutedPrompt:
-        """Parses a body. It refuses only one that exceeds a limit, or lacks its tenant's header."""
-        given = kind.load(data)
-        own = given.get("cache_salt")
-        salt = self._access.salt(request, own if isinstance(own, str) else None)
-        parsed = ParsedBody(kind, given, message_digests(given, salt), request.headers)
-        earlier = self._recent.take(parsed.digests)
-        keys, settled, known_bytes = earlier or (TokenKeys(np.empty(0, np.int32), salt), 0, 0)
+    def stand_in(self, earlier: "PromptReader") -> None:
+        """Uses the `--model` of the model that this one replaces, until it has its own."""
+        if earlier._is_given and not self.is_exact:
+            self._renderer = earlier._renderer
+            self._is_given = True
+
+    def recognise(self, parsed: ParsedBody) -> RoutedPrompt:
+        """Finds the earlier prompt that a body continues, if there is one."""
+        nothing = TokenKeys(np.empty(0, np.int32), parsed.salt), 0, 0
+        keys, settled, known_bytes = self._recent.take(parsed.digests) or nothing
         return RoutedPrompt(
             keys,
             settled,
-            max(0, len(data) - known_bytes) // estimate.TOKEN_BYTES,
-            given.get("stream") is True,
-            _stored_id(given) if kind is ResponsesBody else None,
+            max(0, parsed.size_bytes - known_bytes) // estimate.TOKEN_BYTES,
+            parsed.given.get("stream") is True,
+            parsed.stored_id,
             parsed,
-            len(data),
+            parsed.size_bytes,
         )
 
     def render(self, unrendered: RoutedPrompt) -> RoutedPrompt:
@@ -173,6 +193,21 @@ class PromptReader:
         assert isinstance(body, ChatBody | MessagesBody | ResponsesBody)
         prompt.dialogue = body.dialogue()
         return prompt.renderer.chat(prompt.dialogue, body.cache_salt)
+
+
+def model_name(given: Json) -> str | None:
+    """The model that a body names. A value that is not text is left for a replica to refuse."""
+    return name if isinstance(name := given.get("model"), str) else None
+
+
+def model_name_in(data: bytes) -> str | None:
+    """The model that the body of any other route names, in JSON or in a form."""
+    if data.startswith(b"--"):
+        found = _FORM_MODEL.search(data)
+        return found[1].decode(errors="replace") if found else None
+    with suppress(RequestError):
+        return model_name(limits.parse(data))
+    return None
 
 
 def _stored_id(given: Json) -> str | None:

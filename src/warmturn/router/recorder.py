@@ -3,18 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from threading import Lock
+from weakref import WeakKeyDictionary
 
 from warmturn.cache.ending import Ending
 from warmturn.dialogue import Call
 from warmturn.errors import RequestError
 from warmturn.observe.comparison import Comparison
-from warmturn.observe.conversations import Conversations
-from warmturn.observe.monitor import Monitor
+from warmturn.observe.conversations import Conversation, Conversations
+from warmturn.observe.journal import Journal
+from warmturn.observe.metrics import Metrics
 from warmturn.observe.turn import Outcome, TurnRecord
 from warmturn.protocol.responses.body import ResponsesBody
 from warmturn.request import Output, Prompt, Request, Sampling
@@ -34,6 +36,10 @@ class FinishedRequest:
     """A relayed request whose response has ended."""
 
     prompt: RoutedPrompt
+    reader: PromptReader  # That of its model.
+    model_name: str
+    replica_url: str
+    client_request_id: str | None
     response: ResponseParser
     other_resume: int  # As in `InFlightRequest`.
     arrived_s: float
@@ -49,20 +55,22 @@ class FinishedRequest:
 
 
 class TurnRecorder:
-    """Renders and explains finished requests on a thread of its own, so that no response waits."""
+    """Explains one model's finished requests on a thread of its own, so that no response waits."""
 
     def __init__(
         self,
-        reader: PromptReader,
-        monitor: Monitor,
-        tracer: Tracer | None,
+        journal: Journal,
+        metrics: Metrics,
+        numbers: Iterator[int],
         keeps_text: bool,
         most_keys: int,
     ):
-        self._monitor = monitor
-        self._tracer = tracer
+        self.tracer: Tracer | None = None
+        self._journal = journal
+        self._metrics = metrics
+        self._next_numbers = numbers  # No two models' conversations have the same one.
+        self._numbers = WeakKeyDictionary[Conversation, int]()
         self._keeps_text = keeps_text
-        self._reader = reader
         self._conversations = Conversations()
         self._causes = CauseTracker(most_keys)
         self._thread = ThreadPoolExecutor(1, "warmturn recorder")
@@ -89,8 +97,8 @@ class TurnRecorder:
 
     def reset(self) -> None:
         self._thread.submit(self._causes.clear)
-        if self._tracer:
-            self._thread.submit(self._tracer.reset, time.monotonic())
+        if self.tracer:
+            self._thread.submit(self.tracer.reset, time.monotonic())
 
     async def catch_up(self) -> None:
         """Waits until all that has been added is recorded."""
@@ -98,14 +106,14 @@ class TurnRecorder:
 
     def close(self) -> None:
         self._thread.shutdown()
-        if self._tracer:
-            self._tracer.close()
+        if self.tracer:
+            self.tracer.close()
 
     def _process(self, finished: FinishedRequest, settle: Callable[[RoutedPrompt], object]) -> None:
         prompt = finished.prompt
         try:
             try:
-                prompt = self._reader.render(prompt)
+                prompt = finished.reader.render(prompt)
             finally:
                 settle(prompt)
             if finished.response.last_object and isinstance(prompt.body, ResponsesBody):
@@ -142,10 +150,15 @@ class TurnRecorder:
             )
             comparison = _scaled(comparison, length / len(keys.ids))
             report = comparison.attribute(report, length)
+        if tip.conversation not in self._numbers:
+            self._numbers[tip.conversation] = next(self._next_numbers)
         first_s = finished.first_token_s
         turn = TurnRecord(
             request_id=response.id or "",
-            conversation=tip.conversation.number,
+            client_request_id=finished.client_request_id,
+            model=finished.model_name,
+            replica=finished.replica_url,
+            conversation=self._numbers[tip.conversation],
             name=prompt.name,
             salt=keys.salt,
             ended_at=time.time(),
@@ -157,8 +170,9 @@ class TurnRecorder:
             first_token_s=None if first_s is None else first_s - finished.arrived_s,
             total_s=finished.ended_s - finished.arrived_s,
         )
-        self._monitor.record(turn)
-        if self._tracer and report:
+        self._journal.add(turn)
+        self._metrics.record(turn)
+        if self.tracer and report:
             ending = Ending(response.stop or "abort", response.has_text, response.output_tokens)
             count = len(keys.ids)
             served = TracedRequest(
@@ -171,7 +185,7 @@ class TurnRecorder:
                 bounded.boundaries,
                 False,
             )
-            self._tracer.ended(keys, served)
+            self.tracer.ended(keys, served)
 
 
 def _with_boundaries(prompt: RoutedPrompt) -> Prompt:

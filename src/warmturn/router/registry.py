@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import product, takewhile
 
 from warmturn.errors import SetupError
 from warmturn.router.address import ReplicaAddress
+from warmturn.router.catalog import ModelCatalog
 from warmturn.router.identity import ReplicaIdentity
 from warmturn.router.index import CacheIndex
+from warmturn.router.prompts import PromptReader
 from warmturn.router.replica import Replica
 from warmturn.router.watcher import CHECK_S, ReplicaWatcher
 
@@ -22,19 +23,17 @@ DISCOVER_S = 2.0
 
 
 class ReplicaRegistry:
-    """The replicas, each with its watcher. They all serve one model, which is that of the first
-    until no replica serves it any more."""
+    """The replicas of every model, each with its watcher."""
 
     def __init__(
         self,
         most_keys: int,
         watcher: Callable[[Replica], ReplicaWatcher],
-        on_new_model: Callable[[], None],
+        models: ModelCatalog,
     ):
         self._most_keys = most_keys
         self._watcher = watcher
-        self._on_new_model = on_new_model
-        self._model = ReplicaIdentity()
+        self._models = models
         # What the remote tier holds of each kind of state, with a server that writes that kind.
         self._remotes: dict[Hashable, tuple[ReplicaIdentity, CacheIndex]] = {}
         self._by_url: dict[str, Replica] = {}
@@ -71,59 +70,40 @@ class ReplicaRegistry:
         del self._wanted[url]
         return is_known
 
-    async def admit(self, replica: Replica) -> None:
-        """Call when a replica has given its identity. Raises `SetupError` if its model differs.
+    async def admit(self, replica: Replica) -> PromptReader | None:
+        """Call when a replica has given its identity. Raises `SetupError` if it cannot be used.
 
-        A replica that is down still counts for its model, or else a fault would hand the clients to
-        the wrong model. A prefill worker is exempt, as it serves only decoders that take its state.
+        Returns the reader of its model. A prefill worker has none, as it serves only decoders.
         """
         own = replica.identity
-        replica.first_root = replica.first_root or own.root
-        if replica.role != "prefill":
-            if not self._model.names:  # so that the one that was given first decides
-                for url in list(takewhile(replica.url.__ne__, self._watchers)):
-                    if url in self._watchers:
-                        await self._watchers[url][0].has_tried.wait()
-            if difference := self._difference(replica):
-                if any(map(self._serves_the_model, self)):
-                    raise SetupError(difference)
-                log.warning("The replicas now serve another model: %s", min(own.names))
-                self._model = own
-                for each in self:
-                    each.first_root = each.identity.root
-                self._on_new_model()
-            known = self._model if self._model.names else own
-            self._model = replace(known, model_digest=known.model_digest or own.model_digest)
+        if replica.role != "prefill" and not self._models.like(own):
+            # The order in which replicas were given decides, and not that in which they answer.
+            for url in list(takewhile(replica.url.__ne__, self._watchers)):
+                if url in self._watchers:
+                    await self._watchers[url][0].has_tried.wait()
+        self._models.admit(replica)
         if own.fingerprint:
             replica.remote = self._remotes.setdefault(own.state_kind, (own, CacheIndex(0)))[1]
         else:  # it has no lower tier
             replica.remote = CacheIndex(0)
         self._share_keys()
         self._warn_of_mismatches(replica)
+        model = self._models.of(replica)
+        return model.reader if model and replica.role != "prefill" else None
 
     def _warn_of_mismatches(self, replica: Replica) -> None:
         known = [each for each in self if each.identity.fingerprint]
         for decoder, worker in product(known, repeat=2):
             is_pair = (decoder.role, worker.role) == ("decode", "prefill")
             is_new = is_pair and replica in (decoder, worker)
-            if is_new and not decoder.identity.takes_state_from(worker.identity):
+            is_akin = self._models.of(worker) in (None, self._models.of(decoder))
+            if is_new and is_akin and not decoder.identity.takes_state_from(worker.identity):
                 log.warning(
                     "Decoder %s does not use worker %s, which has other weights, another KV dtype "
                     "or other numerics",
                     decoder.url,
                     worker.url,
                 )
-
-    def _difference(self, replica: Replica) -> str | None:
-        """Describes how a replica's model differs from the fleet's. Machines may keep one model in
-        different folders, so only a change of folder counts."""
-        if (root := replica.identity.root) not in (None, replica.first_root, self._model.root):
-            return f"it has restarted with the model in {root!r}"
-        return replica.identity.difference(self._model)
-
-    def _serves_the_model(self, replica: Replica) -> bool:
-        counts = replica.identity.names and replica.role != "prefill" and not replica.is_draining
-        return bool(counts) and not self._difference(replica)
 
     def refusals(self) -> list[SetupError]:
         """An error for each replica that can never be used with the router's options."""
@@ -208,7 +188,7 @@ class ReplicaRegistry:
             for url in [
                 u for u, each in self._by_url.items() if each.is_draining and not each.requests
             ]:
-                del self._by_url[url]
+                self._models.forget(self._by_url.pop(url))
                 watcher, task = self._watchers.pop(url)
                 task.cancel()
                 watcher.has_tried.set()

@@ -14,9 +14,10 @@ from yarl import URL
 from warmturn.errors import RequestError
 from warmturn.router import cache_salt
 from warmturn.router.prompts import RoutedPrompt
+from warmturn.router.recorder import FinishedRequest
 from warmturn.router.replica import Replica
 from warmturn.router.response_parser import LONGEST_LINE, ResponseParser
-from warmturn.router.router import Assignment, RequestRouter
+from warmturn.router.router import Assignment, Destination, RequestRouter
 from warmturn.server.disagg.messages import KEY_HEADER, PREFILL_HEADER
 from warmturn.server.errors import api_of
 from warmturn.server.request_body import parse_in_pool, wait_for_disconnect
@@ -37,11 +38,12 @@ class _RetryError(Exception):
 class Relay(Response):
     """An ASGI response that gets its content from a replica, and retries until that begins."""
 
-    def __init__(self, router: RequestRouter, request: Request, data: bytes, prompt: RoutedPrompt):
+    def __init__(self, router: RequestRouter, request: Request, data: bytes, destination: Destination, prompt: RoutedPrompt):
         super().__init__()
         self._router = router
         self._request = request
         self._data = data
+        self._destination = destination
         self._prompt = prompt
         self._arrived_s = time.monotonic()
         self._first_token_s: float | None = None
@@ -51,13 +53,16 @@ class Relay(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Relays the request. If the client hangs up, the connection to the replica is closed."""
+        model = self._destination.model
         self._router.running += 1
+        model.running += 1
         work = asyncio.create_task(self._run(send))
         watch = asyncio.create_task(wait_for_disconnect(receive))
         try:
             await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._router.running -= 1
+            model.running -= 1
             watch.cancel()
             work.cancel()
             await asyncio.wait([work])
@@ -67,8 +72,9 @@ class Relay(Response):
     async def _run(self, send: Send) -> None:
         """Tries one replica after another, until a response has begun."""
         router = self._router
+        model = self._destination.model
         while True:
-            self._prompt, assignments = await router.assign(self._prompt, self._excluded)
+            self._prompt, assignments = await router.assign(self._destination, self._prompt, self._excluded)
             response = ResponseParser()
             is_retried = False
             try:
@@ -76,14 +82,31 @@ class Relay(Response):
                 return
             except _RetryError:
                 is_retried = True
-                router.counters["retries"] += 1
+                model.retries += 1
                 for replica, in_flight in assignments:
                     replica.end(in_flight, False, time.monotonic())
             finally:
                 if not is_retried:
-                    router.finish(
-                        self._prompt, assignments, response, self._arrived_s, self._first_token_s
-                    )
+                    router.finish(model, assignments, self._finished(assignments[0], response))
+
+    def _finished(self, serving: Assignment, response: ResponseParser) -> FinishedRequest:
+        model = self._destination.model
+        return FinishedRequest(
+            prompt=self._prompt,
+            reader=model.reader,
+            model_name=model.name,
+            replica_url=serving.replica.url,
+            client_request_id=self._request.headers.get("x-request-id"),
+            response=response,
+            other_resume=serving.in_flight.other_resume,
+            arrived_s=self._arrived_s,
+            first_token_s=self._first_token_s,
+            ended_s=time.monotonic(),
+        )
+
+    def _others(self, replica: Replica) -> list[Replica]:
+        """The replicas that could be tried after this one."""
+        return self._router.candidates(self._destination, {replica, *self._excluded})
 
     async def _forward(
         self, assignments: list[Assignment], response: ResponseParser, send: Send
@@ -95,7 +118,7 @@ class Relay(Response):
         if len(assignments) > 1:
             headers.append((PREFILL_HEADER, assignments[1].replica.url))
             headers += [(KEY_HEADER, key)] if (key := replica.identity.handover_key) else []
-        others = router.candidates({replica, *self._excluded})
+        others = self._others(replica)
         upstream = None
         data = await self._body_for(replica, bool(others))
         try:
@@ -113,9 +136,7 @@ class Relay(Response):
             except _BROKEN as error:
                 response.has_failed = True
                 raise self._after_break(replica, error) from error
-            if upstream.status in self._retried_statuses() and router.candidates(
-                {replica, *self._excluded}
-            ):
+            if upstream.status in self._retried_statuses() and self._others(replica):
                 self._excluded.add(replica)
                 raise _RetryError
             response.has_failed = upstream.status >= 400

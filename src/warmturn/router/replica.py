@@ -81,7 +81,7 @@ class Replica:
     replay_tokens: int | None = None
     fault: str | None = "it has not answered yet"
     identity: ReplicaIdentity = field(default_factory=ReplicaIdentity)  # As it last answered.
-    first_root: str | None = None  # Its model's first folder, since the fleet's model last changed.
+    first_root: str | None = None  # Its model's first folder, since that model last changed.
     salted_routes: frozenset[str] | None = None  # Set if bodies need the tenant as `cache_salt`.
     is_draining: bool = False
     lost: asyncio.Event = field(default_factory=asyncio.Event)
@@ -95,6 +95,11 @@ class Replica:
     @property
     def url(self) -> str:
         return self.address.url
+
+    @property
+    def is_up(self) -> bool:
+        """Whether it takes new requests."""
+        return not (self.fault or self.is_draining)
 
     @property
     def token_s(self) -> float | None:

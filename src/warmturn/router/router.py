@@ -5,13 +5,13 @@ import logging
 import math
 import secrets
 import time
-from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 from cachetools import FIFOCache
@@ -19,18 +19,18 @@ from cachetools import FIFOCache
 from warmturn.cache.keys import KEY_TOKENS
 from warmturn.errors import RequestError
 from warmturn.observe.monitor import Monitor
-from warmturn.router.affinity import AffinityTable
+from warmturn.observe.process_metrics import ProcessMetrics
+from warmturn.router.catalog import ModelCatalog
 from warmturn.router.index import KEY_BYTES
 from warmturn.router.options import RouterOptions
-from warmturn.router.policy import Bid, RoutingPolicy, make_routing
-from warmturn.router.prompts import PromptReader, RoutedPrompt
-from warmturn.router.recorder import FinishedRequest, TurnRecorder
+from warmturn.router.policy import Bid, RoutingPolicy
+from warmturn.router.prompts import RoutedPrompt
+from warmturn.router.recorder import FinishedRequest
 from warmturn.router.registry import ReplicaRegistry
 from warmturn.router.replica import InFlightRequest, Replica
-from warmturn.router.response_parser import ResponseParser
+from warmturn.router.routed_model import RoutedModel
 from warmturn.router.watcher import TIMEOUT_S, ReplicaWatcher
 from warmturn.server import thread_pools
-from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
 
@@ -46,29 +46,23 @@ class Assignment(NamedTuple):
     in_flight: InFlightRequest
 
 
+class Destination(NamedTuple):
+    """The replicas that a request may go to."""
+
+    model: RoutedModel
+    name: str | None = None  # As the request gave it. Only some replicas may have an adapter.
+    spans_models: bool = False  # It asks for a stored response, which any replica may have.
+
+
 class RequestRouter:
     """Assigns each request to a replica, and owns all that the router knows and records."""
 
     def __init__(self, options: RouterOptions):
         self.options = options
-        eighth_bytes = options.index_bytes // 8
-        if options.trace_log is not None:
-            check_writable(options.trace_log)
-        self.reader = PromptReader(
-            options.access, options.model, options.chat_template, eighth_bytes
-        )
-        self.monitor = Monitor(options.model or "router")
-        tracer = None if options.trace_log is None else Tracer(options.trace_log, None)
-        eighth_keys = eighth_bytes // KEY_BYTES
-        self.recorder = TurnRecorder(
-            self.reader, self.monitor, tracer, options.explain_text, eighth_keys
-        )
-        self._most_keys = 4 * eighth_keys
-        self._serving: RoutingPolicy[Replica] = make_routing(options.routing)
-        self._prefilling: RoutingPolicy[Replica] = make_routing(options.routing)
+        self.monitor = Monitor("router")  # Only its journal is used: each model has its metrics.
+        self.process_metrics = ProcessMetrics()
+        self.models = ModelCatalog(options, self.monitor.journal)
         self._holders = FIFOCache[int, str](_REMEMBERED_IDS)  # URLs, by the hash of a stored id.
-        self._affinity = AffinityTable[list[str]]()  # The URL of each assigned replica.
-        self.counters = Counter(retries=0)
         self.running = 0
         self.via = f"1.1 warmturn-{secrets.token_hex(8)}"
 
@@ -86,70 +80,88 @@ class RequestRouter:
 
         def watcher(replica: Replica) -> ReplicaWatcher:
             admit = self.replicas.admit
-            return ReplicaWatcher(replica, self.client, key, tenant_header, self.reader, admit)
+            return ReplicaWatcher(replica, self.client, key, tenant_header, admit)
 
-        self.replicas: ReplicaRegistry = ReplicaRegistry(
-            self._most_keys, watcher, self._forget_model
-        )
-
-    def _forget_model(self) -> None:
-        self.reader.forget_model()
-        self.recorder.reset()
+        most_keys = 4 * (self.options.eighth_bytes // KEY_BYTES)
+        self.replicas: ReplicaRegistry = ReplicaRegistry(most_keys, watcher, self.models)
 
     async def wait_until_ready(self) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.replicas.have_been_tried(), _START_S)
-        if not self.reader.is_exact:
-            log.warning(
-                "Tokens are estimated until a warmturn replica answers; --model counts them"
-            )
+        for place, model in enumerate(self.models.served):
+            if not model.reader.is_exact:
+                log.warning(
+                    "Tokens are estimated%s until a warmturn replica answers; %s counts them",
+                    f" for {model.name!r}" if place else "",
+                    "--model-for" if place else "--model",
+                )
+
+    async def catch_up(self) -> None:
+        """Waits until every request that has ended is recorded."""
+        for model in self.models:
+            await model.recorder.catch_up()
+        self.monitor.model_name = ", ".join(each.name for each in self.models.served)
 
     async def close(self) -> None:
         self.replicas.close()
         await self.client.close()
-        self.recorder.close()
+        for model in self.models:
+            model.recorder.close()
 
-    def candidates(self, excluded: Collection[Replica] = ()) -> list[Replica]:
+    def destination(self, name: str | None, stored_id: str | None = None) -> Destination:
+        """Where a request for that model goes. One that names none follows its stored response."""
+        holder = None if name else self._holder(stored_id)
+        return Destination((holder and self.models.of(holder)) or self.models.named(name), name)
+
+    def candidates(
+        self, destination: Destination, excluded: Collection[Replica] = ()
+    ) -> list[Replica]:
         """The replicas that can serve a request now."""
-        return [each for each in self._up(excluded) if each.role != "prefill"]
+        model, name, spans_models = destination
+        models = self.models if spans_models else [model]
+        up = [replica for each in models for replica in each.replicas if replica.is_up]
+        named = [each for each in up if name and each.identity.answers_to(name)]
+        return [each for each in self.replicas if each in (named or up) and each not in excluded]
+
+    def model_of(self, replica: Replica) -> RoutedModel | None:
+        """A replica's model. That of a prefill worker with a name of its own is its decoders'."""
+        decoders = (each for each in self.replicas if replica in self._workers_for(each))
+        return next(filter(None, map(self.models.of, chain([replica], decoders))), None)
 
     async def assign(
-        self, prompt: RoutedPrompt, excluded: Collection[Replica]
+        self, destination: Destination, prompt: RoutedPrompt, excluded: Collection[Replica]
     ) -> tuple[RoutedPrompt, list[Assignment]]:
         """Chooses the replica that serves a request, and then any worker that prefills for it.
 
         Rendering a long history takes far longer than all else. So the prompt is returned still
         unrendered if only one replica can serve, or if one can resume where the last turn ended.
         """
-        candidates = self._serving_candidates(prompt, excluded)
+        model = destination.model
+        candidates = self._serving_candidates(destination, prompt, excluded)
         bids = self._bids(prompt, candidates)
         is_found = 0 < prompt.settled < max(bid.resume for bid in bids) + KEY_TOKENS
         is_alone = len(bids) == 1 and candidates[0].role != "decode"
         if prompt.parsed and not (is_found or is_alone):
-            render = partial(self.reader.render, prompt)
+            render = partial(model.reader.render, prompt)
             prompt = await thread_pools.for_body(prompt.size_bytes, render)
-            bids = self._bids(prompt, self._serving_candidates(prompt, excluded))
-        homes, history = self._affinity.take(prompt.keys)
-        serving = self._choose(self._serving, prompt, bids, homes, history)
+            bids = self._bids(prompt, self._serving_candidates(destination, prompt, excluded))
+        homes, history = model.affinity.take(prompt.keys)
+        serving = self._choose(model.serving, prompt, bids, homes, history)
         if not (workers := self._workers_for(serving.replica)):
             return prompt, [serving]
         serving.in_flight.tokens = 0
         bids = self._bids(prompt, workers)
-        return prompt, [serving, self._choose(self._prefilling, prompt, bids, homes, history)]
+        return prompt, [serving, self._choose(model.prefilling, prompt, bids, homes, history)]
 
     def finish(
-        self,
-        prompt: RoutedPrompt,
-        assignments: list[Assignment],
-        response: ResponseParser,
-        arrived_s: float,
-        first_token_s: float | None,
+        self, model: RoutedModel, assignments: list[Assignment], finished: FinishedRequest
     ) -> None:
         """Ends a request on its replicas. Once the recorder has rendered its prompt, the router
         remembers that they hold it."""
-        now_s = time.monotonic()
+        prompt = finished.prompt
+        response = finished.response
         for replica, in_flight in assignments:
-            replica.end(in_flight, prompt.is_generation and response.has_output, now_s)
+            replica.end(in_flight, prompt.is_generation and response.has_output, finished.ended_s)
 
         def remember(rendered: RoutedPrompt) -> None:
             if response.has_output:
@@ -158,18 +170,15 @@ class RequestRouter:
                         in_flight, rendered.keys, rendered.settled, response.prompt_tokens
                     )
                 urls = [replica.url for replica, _ in assignments]
-                self._affinity.put(rendered.keys, rendered.settled, urls)
+                model.affinity.put(rendered.keys, rendered.settled, urls)
 
         if prompt.is_generation:
-            other_resume = assignments[0].in_flight.other_resume
-            finished = FinishedRequest(
-                prompt, response, other_resume, arrived_s, first_token_s, now_s
-            )
-            self.recorder.add(finished, remember)
+            model.recorder.add(finished, remember)
 
     def note_cache_reset(self) -> None:
         """Call when every replica has emptied its device's cache."""
-        self.recorder.reset()
+        for model in self.models:
+            model.recorder.reset()
         for replica in self.replicas:
             replica.approximate_index.clear("device")
 
@@ -177,47 +186,31 @@ class RequestRouter:
         """Records which replica stores a response or an item of the Responses API."""
         self._holders[hash(stored_id)] = replica.url
 
-    async def status(self) -> dict[str, Any]:
-        """The body of `/cache`, in the shape of a server's. The tiers are summed over the
-        replicas."""
-        tiers: dict[str, dict[str, Any]] = {}
-        for replica in self._up(()):
-            for name, tier in replica.tiers.items():
-                if "capacity_bytes" in tier:
-                    total = tiers.setdefault(name, {"used_bytes_by_class": Counter()})
-                    total["used_bytes_by_class"].update(tier["used_bytes_by_class"])
-                    for key in ("capacity_bytes", "used_bytes", "pinned_bytes"):
-                        total[key] = total.get(key, 0) + tier[key]
-        return {
-            "tiers": tiers,
-            "running": self.running,
-            "waiting": 0,
-            "counters": dict(self.counters) | {"unexplained_turns": self.recorder.skipped},
-            "replicas": [each.describe() for each in self.replicas],
-        }
-
-    def _up(self, excluded: Collection[Replica]) -> list[Replica]:
-        return [r for r in self.replicas if not (r.fault or r.is_draining or r in excluded)]
+    def _holder(self, stored_id: str | None) -> Replica | None:
+        return self.replicas.get(self._holders.get(hash(stored_id), ""))
 
     def _workers_for(self, replica: Replica) -> list[Replica]:
-        """The prefill workers that can hand state to this replica."""
+        """The prefill workers that can hand state to this replica, less those of other models."""
         own = replica.identity
         if replica.role != "decode" or not own.handover_key:
             return []
-        return [r for r in self._up(()) if r.role == "prefill" and own.takes_state_from(r.identity)]
+        workers = [each for each in self.replicas if each.is_up and each.role == "prefill"]
+        akin = None, self.models.of(replica)
+        return [r for r in workers if own.takes_state_from(r.identity) and self.models.of(r) in akin]
 
     def _serving_candidates(
-        self, prompt: RoutedPrompt, excluded: Collection[Replica]
+        self, destination: Destination, prompt: RoutedPrompt, excluded: Collection[Replica]
     ) -> list[Replica]:
-        holder = self.replicas.get(self._holders.get(hash(prompt.stored_id), ""))
-        if holder and not holder.fault and holder not in excluded:  # even if it is draining
+        holder = self._holder(prompt.stored_id)
+        is_usable = holder in destination.model.replicas and holder not in excluded
+        if holder and is_usable and not holder.fault:  # even if it is draining
             return [holder]
-        if not (candidates := self.candidates(excluded)):
+        if not (candidates := self.candidates(destination, excluded)):
             raise RequestError("no replica is available", code="unavailable")
         return candidates
 
     def _bids(self, prompt: RoutedPrompt, candidates: list[Replica]) -> list[Bid[Replica]]:
-        speeds = [each.token_s for each in self.replicas if each.token_s]
+        speeds = [each.token_s for each in candidates if each.token_s]
         usual_s = median(speeds) if speeds else None
         now_s = time.monotonic()
         return [each.bid(prompt.keys, usual_s, now_s) for each in candidates]

@@ -36,15 +36,13 @@ class ReplicaWatcher:
         client: aiohttp.ClientSession,
         key: str | None,
         tenant_header: str | None,
-        reader: PromptReader,
-        admit: Callable[[Replica], Awaitable[None]],
+        admit: Callable[[Replica], Awaitable[PromptReader | None]],
     ):
         self._key = key
         self._admit = admit
         self.refusal: cache_salt.NoSaltError | None = None
         self._replica = replica
         self._client = client
-        self._reader = reader
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         self._tenant_header = tenant_header
         self.has_tried = asyncio.Event()
@@ -97,8 +95,11 @@ class ReplicaWatcher:
                 if was.epoch
                 else ReplicaIdentity.of_models(body)
             )
-            if (now.epoch, now.root) != (was.epoch, was.root) or now.difference(was):
+            is_renamed = now.names and not now.is_named_like(was)
+            if (now.epoch, now.root) != (was.epoch, was.root) or is_renamed:
                 raise ConnectionError("it has been restarted")
+            if now.names:  # vLLM loads adapters while it runs.
+                self._replica.identity = now
 
     async def _connect(self) -> list[Callable[[], Any]]:
         """Finds out what kind of server it is, and returns the tasks that will follow it."""
@@ -125,13 +126,14 @@ class ReplicaWatcher:
         replica.role = identity["role"]
         replica.salted_routes = None
         replica.identity = ReplicaIdentity.of_warmturn(identity, self._key)
-        await self._admit(replica)
+        reader = await self._admit(replica)
         if replica.role == "decode" and not replica.identity.handover_key:
             log.warning(
                 "Decoder %s prefills for itself: a hand-over between machines needs --admin-key",
                 replica.url,
             )
-        await self._reader.fetch_tokenizer(partial(self._json, "/tokenizer", _SNAPSHOT_S))
+        if reader:
+            await reader.fetch_tokenizer(partial(self._json, "/tokenizer", _SNAPSHOT_S))
         start = await self._fetch_snapshot()
         await self._poll_status()
         if start is None:
