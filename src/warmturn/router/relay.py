@@ -38,7 +38,14 @@ class _RetryError(Exception):
 class Relay(Response):
     """An ASGI response that gets its content from a replica, and retries until that begins."""
 
-    def __init__(self, router: RequestRouter, request: Request, data: bytes, destination: Destination, prompt: RoutedPrompt):
+    def __init__(
+        self,
+        router: RequestRouter,
+        request: Request,
+        data: bytes,
+        destination: Destination,
+        prompt: RoutedPrompt,
+    ):
         super().__init__()
         self._router = router
         self._request = request
@@ -74,7 +81,9 @@ class Relay(Response):
         router = self._router
         model = self._destination.model
         while True:
-            self._prompt, assignments = await router.assign(self._destination, self._prompt, self._excluded)
+            self._prompt, assignments = await router.assign(
+                self._destination, self._prompt, self._excluded
+            )
             response = ResponseParser()
             is_retried = False
             try:

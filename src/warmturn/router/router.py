@@ -196,7 +196,9 @@ class RequestRouter:
             return []
         workers = [each for each in self.replicas if each.is_up and each.role == "prefill"]
         akin = None, self.models.of(replica)
-        return [r for r in workers if own.takes_state_from(r.identity) and self.models.of(r) in akin]
+        return [
+            r for r in workers if own.takes_state_from(r.identity) and self.models.of(r) in akin
+        ]
 
     def _serving_candidates(
         self, destination: Destination, prompt: RoutedPrompt, excluded: Collection[Replica]
