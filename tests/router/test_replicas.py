@@ -322,7 +322,8 @@ def test_router_never_loads_torch(talker):
     program = f"""
 import sys
 from warmturn.router import app, options, router
-assert router.RequestRouter(options.RouterOptions(model={str(talker)!r})).models.named(None).reader.is_exact
+made = router.RequestRouter(options.RouterOptions(model={str(talker)!r}))
+assert made.models.named(None).reader.is_exact
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -11,14 +11,20 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from warmturn.cli.listening import SHUTDOWN_TIMEOUT_S, AllowedHosts, AllowedOrigins, ShutdownTimeout
+from warmturn.cli.listening import (
+    SHUTDOWN_TIMEOUT_S,
+    AllowedHosts,
+    AllowedOrigins,
+    MetricsKey,
+    ShutdownTimeout,
+)
 from warmturn.errors import SetupError
 
 log = logging.getLogger(__name__)
 
 _OWN = (
     *("--host", "--port", "--api-key", "--admin-key", "--tenant-header", "--disk-dir", "--role"),
-    *("--allowed-hosts", "--allowed-origins", "--shutdown-timeout"),
+    *("--allowed-hosts", "--allowed-origins", "--shutdown-timeout", "--metrics-key"),
 )
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -48,6 +54,7 @@ def cluster(
     admin_key: Annotated[
         str | None, Option(help="Needed instead on the routes that inspect or change it.")
     ] = None,
+    metrics_key: MetricsKey = None,
     tenant_header: Annotated[
         str | None, Option(help="A header, set by your gateway, that keeps tenants' state apart.")
     ] = None,
@@ -62,7 +69,9 @@ def cluster(
     from warmturn.server.access import Access
     from warmturn.server.browsers import BrowserRules
 
-    access = Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header)
+    access = Access(
+        api_key=api_key, admin_key=admin_key, metrics_key=metrics_key, tenant_header=tenant_header
+    )
     given = serve_options or []
     if clash := [each for each in given if each.partition("=")[0] in _OWN]:
         raise SetupError(f"{clash[0].partition('=')[0]} cannot be given to a cluster's replicas")
@@ -76,7 +85,7 @@ def cluster(
         has_key=bool(api_key),
     )
     commands: Any = context.find_root().command
-    commands.get_command(context, "serve").make_context("serve", [model, *given])  # or it raises
+    parsed = commands.get_command(context, "serve").make_context("serve", [model, *given])
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
@@ -94,7 +103,10 @@ def cluster(
     source = str(Path(model).resolve()) if is_local and Path(model).is_dir() else model
     variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
-    arguments = [source, "--served-model-name", model, "--threads", str(cpus), *given]
+    arguments = [source, "--threads", str(cpus), *given]
+    if not set(parsed.params["served_model_name"] or ()) - {"*"}:
+        names = [model, *(parsed.params["served_model_name"] or ())]
+        arguments += [part for name in names for part in ("--served-model-name", name)]
     spec = ReplicaSpec(
         arguments,
         replicas,

@@ -5,7 +5,13 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from warmturn.cli.listening import SHUTDOWN_TIMEOUT_S, AllowedHosts, AllowedOrigins, ShutdownTimeout
+from warmturn.cli.listening import (
+    SHUTDOWN_TIMEOUT_S,
+    AllowedHosts,
+    AllowedOrigins,
+    MetricsKey,
+    ShutdownTimeout,
+)
 from warmturn.errors import SetupError
 from warmturn.sizes import parse_size
 
@@ -43,6 +49,7 @@ def route(
     replica_key: Annotated[
         str | None, Option(help="Sent to replicas. By default, they get the client's.")
     ] = None,
+    metrics_key: MetricsKey = None,
     tenant_header: Annotated[str | None, Option(help="The same as the replicas'.")] = None,
     allowed_hosts: AllowedHosts = None,
     allowed_origins: AllowedOrigins = None,
@@ -81,7 +88,12 @@ def route(
         raise SetupError("--replica-key is empty")
     with listener.bind(host, port) as socket:
         options = RouterOptions(
-            access=Access(api_key=api_key, admin_key=admin_key, tenant_header=tenant_header),
+            access=Access(
+                api_key=api_key,
+                admin_key=admin_key,
+                metrics_key=metrics_key,
+                tenant_header=tenant_header,
+            ),
             browser_rules=BrowserRules(
                 allowed_hosts=allowed_hosts or (),
                 allowed_origins=allowed_origins or (),

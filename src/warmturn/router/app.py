@@ -25,6 +25,7 @@ from warmturn.server import inspection, scraping
 from warmturn.server.browsers import guard_against_browsers
 from warmturn.server.errors import handle_errors
 from warmturn.server.request_body import limit_headers, parse_in_pool, read_body
+from warmturn.server.request_log import log_requests
 from warmturn.server.shutdown import handle_shutdown
 
 BODIES: dict[str, type[GenerationBody]] = {
@@ -73,6 +74,7 @@ def create_app(router: RequestRouter, populate: Callable[[], object]) -> FastAPI
     handle_shutdown(app)
     guard_against_browsers(app, router.options.browser_rules)
     limit_headers(app)
+    log_requests(app, router.process_metrics.count_response)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from threading import Lock
@@ -39,6 +39,7 @@ class FinishedRequest:
     reader: PromptReader  # That of its model.
     model_name: str
     replica_url: str
+    request_id: str
     client_request_id: str | None
     response: ResponseParser
     other_resume: int  # As in `InFlightRequest`.
@@ -79,7 +80,9 @@ class TurnRecorder:
         self._pending_bytes = 0
         self.skipped = 0
 
-    def add(self, finished: FinishedRequest, settle: Callable[[RoutedPrompt], None]) -> None:
+    def add(
+        self, finished: FinishedRequest, settle: Callable[[RoutedPrompt], None]
+    ) -> Future[TurnRecord | None] | None:
         """Queues a request, or skips it if too many are queued. Either way `settle` is called on
         the event loop, with the prompt as far as it will ever be rendered."""
         size_bytes = finished.prompt.size_bytes
@@ -88,12 +91,12 @@ class TurnRecorder:
             if has_room:
                 self._pending += 1
                 self._pending_bytes += size_bytes
-        if has_room:
-            post = asyncio.get_running_loop().call_soon_threadsafe
-            self._thread.submit(self._process, finished, lambda prompt: post(settle, prompt))
-        else:
+        if not has_room:
             self.skipped += 1
             settle(finished.prompt)
+            return None
+        post = asyncio.get_running_loop().call_soon_threadsafe
+        return self._thread.submit(self._process, finished, lambda prompt: post(settle, prompt))
 
     def reset(self) -> None:
         self._thread.submit(self._causes.clear)
@@ -109,7 +112,9 @@ class TurnRecorder:
         if self.tracer:
             self.tracer.close()
 
-    def _process(self, finished: FinishedRequest, settle: Callable[[RoutedPrompt], object]) -> None:
+    def _process(
+        self, finished: FinishedRequest, settle: Callable[[RoutedPrompt], object]
+    ) -> TurnRecord | None:
         prompt = finished.prompt
         try:
             try:
@@ -120,15 +125,16 @@ class TurnRecorder:
                 with suppress(RequestError, LookupError, TypeError):
                     prompt.body.remember(finished.response.last_object)
             if len(prompt.keys.ids):
-                self._record(replace(finished, prompt=prompt))
+                return self._record(replace(finished, prompt=prompt))
         except Exception:
             log.exception("A turn could not be explained")
         finally:
             with self._lock:
                 self._pending -= 1
                 self._pending_bytes -= finished.prompt.size_bytes
+        return None
 
-    def _record(self, finished: FinishedRequest) -> None:
+    def _record(self, finished: FinishedRequest) -> TurnRecord:
         prompt = finished.prompt
         response = finished.response
         keys = prompt.keys
@@ -154,7 +160,7 @@ class TurnRecorder:
             self._numbers[tip.conversation] = next(self._next_numbers)
         first_s = finished.first_token_s
         turn = TurnRecord(
-            request_id=response.id or "",
+            request_id=response.id or finished.request_id,
             client_request_id=finished.client_request_id,
             model=finished.model_name,
             replica=finished.replica_url,
@@ -186,6 +192,7 @@ class TurnRecorder:
                 False,
             )
             self.tracer.ended(keys, served)
+        return turn
 
 
 def _with_boundaries(prompt: RoutedPrompt) -> Prompt:

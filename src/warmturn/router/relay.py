@@ -4,7 +4,9 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterable
+from concurrent.futures import Future
 from contextlib import nullcontext
+from functools import partial
 
 import aiohttp
 from fastapi import Request, Response
@@ -12,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from warmturn.errors import RequestError
+from warmturn.observe.turn import TurnRecord
 from warmturn.router import cache_salt
 from warmturn.router.prompts import RoutedPrompt
 from warmturn.router.recorder import FinishedRequest
@@ -21,10 +24,12 @@ from warmturn.router.router import Assignment, Destination, RequestRouter
 from warmturn.server.disagg.messages import KEY_HEADER, PREFILL_HEADER
 from warmturn.server.errors import api_of
 from warmturn.server.request_body import parse_in_pool, wait_for_disconnect
+from warmturn.server.request_log import LogEntry, Served
 from warmturn.server.shutdown import Shutdown
 
 REPLICA_HEADER = "x-warmturn-replica"
 MOST_TRIES = 3  # so that a request which kills its replica cannot kill them all
+_ID_CHARACTERS = 200
 _BUSY = (429, 502, 503)
 _PER_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"}
 _PER_HOP |= {"host", "content-length", "accept-encoding", "proxy-authorization", "date", "server"}
@@ -57,6 +62,9 @@ class Relay(Response):
         self._excluded: set[Replica] = set()
         self._shutdown = Shutdown.of(request.app)
         self._breaks: Counter[Replica] = Counter()
+        self._retries = 0
+        self._log_entry = LogEntry.of(request.scope)
+        self._turn: Future[TurnRecord | None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Relays the request. If the client hangs up, the connection to the replica is closed."""
@@ -75,6 +83,15 @@ class Relay(Response):
             await asyncio.wait([work])
         if not work.cancelled():
             work.result()
+        # The client has its response. Only the log waits for the causes of its computed tokens.
+        if self._turn and (turn := await asyncio.shield(asyncio.wrap_future(self._turn))):
+            self._log_entry.served = partial(
+                Served,
+                prompt_tokens=turn.prompt_tokens,
+                output_tokens=turn.output_tokens,
+                report=turn.report,
+                first_token_s=turn.first_token_s,
+            )
 
     async def _run(self, send: Send) -> None:
         """Tries one replica after another, until a response has begun."""
@@ -84,6 +101,7 @@ class Relay(Response):
             self._prompt, assignments = await router.assign(
                 self._destination, self._prompt, self._excluded
             )
+            self._note_assignments(assignments)
             response = ResponseParser()
             is_retried = False
             try:
@@ -92,11 +110,28 @@ class Relay(Response):
             except _RetryError:
                 is_retried = True
                 model.retries += 1
+                self._retries += 1
                 for replica, in_flight in assignments:
                     replica.end(in_flight, False, time.monotonic())
             finally:
                 if not is_retried:
-                    router.finish(model, assignments, self._finished(assignments[0], response))
+                    finished = self._finished(assignments[0], response)
+                    self._turn = router.finish(model, assignments, finished)
+                    if code := response.error_code:
+                        self._log_entry.error = RequestError("the replica's error", code=code)
+
+    def _note_assignments(self, assignments: list[Assignment]) -> None:
+        """Notes for the log where the request is being sent."""
+        urls = [each.replica.url for each in assignments]
+        model = self._router.models.of(assignments[0].replica) or self._destination.model
+        more = {"model": model.name} if model.identity.names else {}
+        more.update(zip(("replica", "prefill"), urls, strict=False))
+        self._log_entry.more = more | ({"retries": str(self._retries)} if self._retries else {})
+
+    def _note_id(self, given: str | None) -> None:
+        """Takes the replica's id as the request's, so that both logs and `explain` agree."""
+        if given and given.isascii() and given.isprintable():
+            self._log_entry.id = given[:_ID_CHARACTERS].strip() or self._log_entry.id
 
     def _finished(self, serving: Assignment, response: ResponseParser) -> FinishedRequest:
         model = self._destination.model
@@ -105,7 +140,8 @@ class Relay(Response):
             reader=model.reader,
             model_name=model.name,
             replica_url=serving.replica.url,
-            client_request_id=self._request.headers.get("x-request-id"),
+            request_id=self._log_entry.id,
+            client_request_id=self._log_entry.client_request_id,
             response=response,
             other_resume=serving.in_flight.other_resume,
             arrived_s=self._arrived_s,
@@ -157,12 +193,16 @@ class Relay(Response):
             ]
             head.append((REPLICA_HEADER.encode(), url))
             head += [] if is_stream else [(b"content-length", b"%d" % len(first))]
-            await send({"type": "http.response.start", "status": upstream.status, "headers": head})
             if is_stream:
-                first = await self._stream(assignments, upstream, first, response, send)
+                response.feed(first)
             else:
                 response.parse(first)
                 self._note_stored_ids(replica, response)
+            self._note_id(response.id or upstream.headers.get("request-id"))
+            await send({"type": "http.response.start", "status": upstream.status, "headers": head})
+            if is_stream:
+                first = await self._stream(assignments, upstream, first, response, send)
+                self._note_id(response.id)
             await send({"type": "http.response.body", "body": first})
         finally:
             if upstream:
@@ -203,11 +243,11 @@ class Relay(Response):
         send: Send,
     ) -> bytes:
         """Relays a stream, and returns its last bytes, which are an error event if it was cut
-        short. Only whole lines are sent on, since an error event could not follow half of one."""
+        short. Only whole lines are sent on, since an error event could not follow half of one.
+        `response` has already read the first chunk."""
         (replica, in_flight) = assignments[0]
         held = bytearray()
         while chunk:
-            response.feed(chunk)
             if response.has_output and not self._first_token_s:
                 self._first_token_s = time.monotonic()
                 for _, each in assignments:
@@ -225,6 +265,7 @@ class Relay(Response):
                 async with in_flight.waiting():
                     with self._shutdown.on_timeout(lambda: in_flight.give_up_at(0)):
                         chunk = await upstream.content.readany()
+                response.feed(chunk)
             except _BROKEN:
                 broken = RequestError("the replica broke off its reply", code="unavailable")
                 error = Shutdown.error() if self._shutdown.has_timed_out else broken
@@ -236,6 +277,7 @@ class Relay(Response):
         if response.last_object:
             return b"\n"
         response.has_failed = True
+        response.error_code = error.code
         api = api_of(self._request)
         event = {"type": "error"} | api.error_body(error)
         if response.first_object:  # of the Responses API

@@ -215,6 +215,10 @@ class Replica:
             "known_by": self.source,
             "in_flight": len(self.requests),
             "queued_tokens": self._queued_tokens(time.monotonic()),
+            "tiers": {
+                name: {key: tier[key] for key in ("up", "faults", "last_fault") if key in tier}
+                for name, tier in self.tiers.items()
+            },
             "index_keys": len(self.index.masks) + len(self.approximate_index.masks),
         } | {name: self.counts[name] for name in ("requests", "prompt_tokens", "resyncs")}
 

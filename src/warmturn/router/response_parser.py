@@ -26,6 +26,7 @@ class ResponseParser:
         self.has_output = False
         self.has_text = False
         self.has_failed = False
+        self.error_code: str | None = None
         self.prompt_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.output_tokens = 0
@@ -62,6 +63,9 @@ class ResponseParser:
     def _parse_object(self, body: Json) -> None:
         self.id = self.id or (body["id"] if isinstance(body.get("id"), str) else None)
         self.has_failed |= bool(body.get("error"))
+        if isinstance(error := body.get("error"), dict):
+            names = (error.get(name) for name in ("code", "type"))
+            self.error_code = next((each for each in names if each and isinstance(each, str)), None)
         own = body.get("cache_report") or (body.get("kv_transfer_params") or {}).get("cache_report")
         self.report = own or self.report
         self._note_usage(body.get("usage") or {}, body.get("timings") or {})

@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Collection
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from warmturn.cache.keys import KEY_TOKENS
 from warmturn.errors import RequestError
 from warmturn.observe.monitor import Monitor
 from warmturn.observe.process_metrics import ProcessMetrics
+from warmturn.observe.turn import TurnRecord
 from warmturn.router.catalog import ModelCatalog
 from warmturn.router.index import KEY_BYTES
 from warmturn.router.options import RouterOptions
@@ -155,9 +157,9 @@ class RequestRouter:
 
     def finish(
         self, model: RoutedModel, assignments: list[Assignment], finished: FinishedRequest
-    ) -> None:
+    ) -> Future[TurnRecord | None] | None:
         """Ends a request on its replicas. Once the recorder has rendered its prompt, the router
-        remembers that they hold it."""
+        remembers that they hold it. Returns the turn's record to come, if it will have one."""
         prompt = finished.prompt
         response = finished.response
         for replica, in_flight in assignments:
@@ -172,8 +174,7 @@ class RequestRouter:
                 urls = [replica.url for replica, _ in assignments]
                 model.affinity.put(rendered.keys, rendered.settled, urls)
 
-        if prompt.is_generation:
-            model.recorder.add(finished, remember)
+        return model.recorder.add(finished, remember) if prompt.is_generation else None
 
     def note_cache_reset(self) -> None:
         """Call when every replica has emptied its device's cache."""

@@ -17,7 +17,7 @@ def routes(
     access: Access,
 ) -> APIRouter:
     """Makes the route. `status` gives the body of `/cache`, and `render` makes metrics of it."""
-    router = APIRouter(dependencies=[Depends(access.check_operator)])
+    router = APIRouter(dependencies=[Depends(access.check_scraper)])
 
     @router.get("/metrics")
     async def scrape() -> Response:
