@@ -68,8 +68,8 @@ def test_stream_that_breaks_inside_an_event_ends_with_one_that_can_be_read():
     assert (last["type"], last["response"]["id"]) == ("response.failed", "resp_1")
 
 
-@pytest.mark.parametrize("new", [{"name": "b"}, {"name": "a", "root": "/other"}])
-def test_server_of_another_make_gets_no_traffic_while_its_model_is_another(new):
+def test_server_of_another_make_gets_no_traffic_while_its_model_has_another_folder():
+    new = {"name": "a", "root": "/other"}
     with (
         Other().serve_model("a", root="/x") as first,
         Other().serve_model("a", root="/y") as second,

@@ -38,7 +38,8 @@ def environment(home):
 def cluster(home, model, *options):
     port, log = free_port(), home / "log"
     command = [*COMMAND, "cluster", model, "--port", port, "--api-key", "key", *options]
-    command = list(map(str, [*command, "--", "--device", "cpu", "--device-cache", "64MiB"]))
+    command += ["--", "--device", "cpu", "--device-cache", "64MiB", "--log-level", "warning"]
+    command = list(map(str, command))
     with (
         log.open("w") as file,
         subprocess.Popen(command, stdout=file, stderr=file, env=environment(home)) as process,

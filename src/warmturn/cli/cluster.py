@@ -68,6 +68,7 @@ def cluster(
     from warmturn.server import listener
     from warmturn.server.access import Access
     from warmturn.server.browsers import BrowserRules
+    from warmturn.server.model_names import ANY
 
     access = Access(
         api_key=api_key, admin_key=admin_key, metrics_key=metrics_key, tenant_header=tenant_header
@@ -104,7 +105,7 @@ def cluster(
     variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
     arguments = [source, "--threads", str(cpus), *given]
-    if not set(parsed.params["served_model_name"] or ()) - {"*"}:
+    if set(parsed.params["served_model_name"] or ()) <= {ANY}:  # It is not to be `source`.
         names = [model, *(parsed.params["served_model_name"] or ())]
         arguments += [part for name in names for part in ("--served-model-name", name)]
     spec = ReplicaSpec(

@@ -146,7 +146,7 @@ def of_reuse(tally: Tally, tiers: Iterable[str]) -> Iterator[MetricFamily]:
     # A series starts at 0, since `rate` misses a rise that comes with the first sample.
     by_tier = _by("tier", dict.fromkeys(tiers, 0) | tally.reused)
     by_cause = _by("cause", dict.fromkeys(CAUSES, 0) | tally.computed)
-    rate = [] if tally.hit_rate is None else _one(tally.hit_rate)
+    rate = [] if tally.cross_turn_hit_rate is None else _one(tally.cross_turn_hit_rate)
     reusable = _one(tally.reusable_tokens)
     yield _gauge("warmturn:cross_turn_hit_rate", "Reused over reusable tokens, so far.", rate)
     yield _counter("warmturn:reused_tokens", "Prompt tokens reused.", by_tier)

@@ -55,6 +55,9 @@ class ReplicaIdentity:
     def is_named_like(self, other: "ReplicaIdentity") -> bool:
         """Whether the two claim to serve one model. Different models may share a further name, such
         as `default` or an adapter's, so that counts only if their weights or folders agree."""
+        is_same = self.model_digest and self.model_digest == other.model_digest
+        if self.any_name and other.any_name and is_same:
+            return True  # With only '*', each is named after the folder that it has the model in.
         shared = set(self.names).intersection(other.names)
         if not shared or shared & {self.names[0], other.names[0]}:
             return bool(shared)

@@ -3,11 +3,11 @@
 import asyncio
 import math
 import os
-import re
 import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,7 +25,8 @@ from warmturn.router.app import create_app
 from warmturn.router.options import RouterOptions
 from warmturn.router.registry import DISCOVER_S
 from warmturn.router.router import RequestRouter
-from warmturn.router.watcher import TIMEOUT_S
+from warmturn.router.watcher import CHECK_S, TIMEOUT_S
+from warmturn.server import listener
 
 _STOP_S = 30  # beyond the drain, for a server to flush its stores
 _QUIET = {"enable_access_log": False}
@@ -58,11 +59,13 @@ class ReplicaSpec:
 class ServerActor:
     """A Ray actor that runs one `warmturn serve` process, which the router reaches directly."""
 
-    def __init__(self, spec: ReplicaSpec):
+    async def __init__(self, spec: ReplicaSpec):  # type: ignore[misc]  # Ray Serve awaits it.
         host = "127.0.0.1" if spec.is_local else ray.util.get_node_ip_address()
+        with listener.bind(host, 0) as socket:
+            port = socket.getsockname()[1]
         command = [sys.executable, "-c", _SERVER, "serve", *spec.arguments]
         # `__del__` drains it while it still answers the router, so none of that is left to it.
-        command += ["--host", host, "--port", "0", "--shutdown-timeout", "0"]
+        command += ["--host", host, "--port", str(port), "--shutdown-timeout", "0"]
         self._drain_s = spec.shutdown_timeout_s
         if spec.disk_dir:  # one that is restarted has the rank of the one that it replaces
             folder = f"replica-{serve.get_replica_context().rank.rank}"
@@ -75,18 +78,28 @@ class ServerActor:
             text=True,
             errors="replace",
         )
-        log = self._process.stderr or ()
-        line = ""
-        for line in log:
-            sys.stderr.write(line)
-            if ready := re.search(r"Ready on (\S+)", line):
-                break
-        else:
-            raise SetupError(line.removeprefix("warmturn: ").strip())
-        threading.Thread(target=sys.stderr.writelines, args=(log,), daemon=True).start()
+        self._last_line = deque([""], maxlen=1)
+        self._copier = threading.Thread(target=self._copy_log, daemon=True)
+        self._copier.start()
         self._headers = {"x-api-key": spec.variables["WARMTURN_API_KEY"]}
-        self._url = ready[1]
+        self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._target = spec.target_requests
+        await self._wait_until_ready()
+
+    def _copy_log(self) -> None:
+        for line in self._process.stderr or ():
+            sys.stderr.write(line)
+            self._last_line.append(line)
+
+    async def _wait_until_ready(self) -> None:
+        """Asks `/health`, since the log's level and format are the user's to choose."""
+        while self._process.poll() is None:
+            with suppress(aiohttp.ClientError, OSError):
+                await self.check_health()
+                return
+            await asyncio.sleep(CHECK_S)
+        await asyncio.to_thread(self._copier.join)
+        raise SetupError(self._last_line[0].removeprefix("warmturn: ").strip())
 
     async def url(self) -> str:
         return self._url

@@ -173,6 +173,7 @@ class TurnRecorder:
             output_tokens=response.output_tokens,
             report=report,
             change=comparison.change if report and report.diverged_at else None,
+            unseen_tokens=comparison.unseen(report, length),
             first_token_s=None if first_s is None else first_s - finished.arrived_s,
             total_s=finished.ended_s - finished.arrived_s,
         )
@@ -208,4 +209,6 @@ def _with_boundaries(prompt: RoutedPrompt) -> Prompt:
 def _scaled(comparison: Comparison, scale: float) -> Comparison:
     """Converts a comparison from the router's tokens to the replica's."""
     at = comparison.at and replace(comparison.at, token=round(comparison.at.token * scale))
-    return replace(comparison, at=at, history_end=round(comparison.history_end * scale))
+    history_end = round(comparison.history_end * scale)
+    unseen_end = round(comparison.unseen_end * scale)
+    return replace(comparison, at=at, history_end=history_end, unseen_end=unseen_end)

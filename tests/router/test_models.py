@@ -1,0 +1,210 @@
+"""One router in front of several models."""
+
+import json
+import re
+import subprocess
+from contextlib import ExitStack
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families as parse
+
+from tests.router.other import Other
+from tests.router.talking import SMALL, cached, chat, go_on, replicas, words
+from tests.support.server import COMMAND, routing, serving, wait_for
+from tests.support.talk import user
+from warmturn.workload.traces import read_trace
+
+
+@pytest.fixture(scope="module")
+def fleet(folder_of, talker, tmp_path_factory):
+    """Two replicas of `m`, of which one is also `alias`, and one of `org/b`."""
+    trace = tmp_path_factory.mktemp("trace") / "trace.jsonl"
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(serving(folder_of("llama"), *SMALL)),
+            stack.enter_context(serving(talker, *SMALL, name="org/b")),
+            stack.enter_context(serving(folder_of("llama"), *SMALL, "--served-model-name", "alias")),
+        ]
+        given = [part for each in servers for part in ("--replica", each.url)]
+        router = stack.enter_context(routing(*given, "--trace-log", trace))
+        router.urls = {"m": {servers[0].url, servers[2].url}, "org/b": {servers[1].url}}
+        router.urls["alias"] = {servers[2].url}
+        router.trace = trace
+        yield router
+
+
+def series(router, name):
+    """A metric's sum for each model."""
+    sums = {}
+    for family in parse(httpx.get(f"{router.url}/metrics").text):
+        for sample in family.samples:
+            if sample.name == name:
+                model = sample.labels["model_name"]
+                sums[model] = sums.get(model, 0) + sample.value
+    return sums
+
+
+def models_of(router):
+    return [each["model"] for each in replicas(router).values()]
+
+
+def test_request_goes_only_to_the_replicas_of_the_model_that_it_names(fleet):
+    for name, urls in fleet.urls.items():
+        assert {chat(fleet, [user(words(200))], model=name).replica for _ in range(4)} == urls
+        for path, body in [
+            ("/tokenize", {"prompt": "Hello"}),
+            ("/v1/messages/count_tokens", {"messages": [user("Hello")]}),
+        ]:
+            response = fleet.post(path, model=name, **body)
+            assert response.status_code == 200
+            assert response.headers["x-warmturn-replica"] in urls
+    assert {chat(fleet, [user(words(200))]).replica for _ in range(4)} == fleet.urls["m"]
+    assert series(fleet, "warmturn:retries_total") == {"m": 0, "org/b": 0}
+
+
+def test_every_model_is_listed_and_an_unknown_name_is_told_of_them(fleet):
+    client = fleet.client()
+    assert [each.id for each in client.models.list()] == ["m", "alias", "org/b"]
+    assert client.models.retrieve("org/b").id == "org/b"
+    for path in ("/v1/chat/completions", "/v1/messages", "/tokenize", "/v1/cache_hints"):
+        refused = fleet.post(path, model="c", messages=[user("?")])
+        assert refused.status_code == 404
+        assert "'m', 'alias', 'org/b'" in refused.json()["error"]["message"]
+    assert httpx.head(f"{fleet.url}/health").status_code == 200
+
+
+def test_route_that_no_replica_serves_gets_a_replicas_own_answer(fleet):
+    body = {"model": "an-embedder", "input": "?"}
+    direct = httpx.post(f"{min(fleet.urls['m'])}/v1/embeddings", json=body)
+    routed = fleet.post("/v1/embeddings", **body)
+    assert (routed.status_code, routed.json()) == (direct.status_code, direct.json())
+
+
+def test_one_history_sent_to_two_models_is_tokenised_and_explained_for_each(fleet):
+    counted = "warmturn:replica_prompt_tokens_total"
+    before = [series(fleet, name) for name in (counted, "vllm:prompt_tokens_total")]
+    messages = [user("The tokenizers differ. " * 20)]
+    tokens = {}
+    turns = []
+    for name in ("m", "org/b"):
+        first = chat(fleet, messages, model=name, session_id="both")
+        second = chat(fleet, go_on(messages), model=name, session_id="both")
+        assert cached(second) > cached(first)
+        tokens[name] = sum(each.data["usage"]["prompt_tokens"] for each in (first, second))
+        for each in (first, second):
+            turns += httpx.get(f"{fleet.url}/explain/{each.data['id']}").json()["turns"]
+    assert tokens["m"] != tokens["org/b"]
+    for was, name in zip(before, (counted, "vllm:prompt_tokens_total"), strict=True):
+        assert {model: now - was[model] for model, now in series(fleet, name).items()} == tokens
+    numbers = [turn["conversation"] for turn in turns]
+    assert numbers[0] == numbers[1] != numbers[2] == numbers[3]
+    assert turns[2]["cache_report"]["computed"].keys() == {"new"}
+    wait_for(lambda: len(list(fleet.trace.parent.iterdir())) == 2)
+    (other,) = fleet.trace.parent.glob("trace.org_b-*.jsonl")
+    wait_for(lambda: other.read_text().endswith("\n"))
+    assert read_trace(other).format == "warmturn log"
+
+
+def test_stored_responses_and_hints_find_their_model(fleet):
+    made = fleet.post("/v1/responses", model="org/b", input="?", max_output_tokens=2).json()
+    more = {"input": "?", "previous_response_id": made["id"], "max_output_tokens": 2}
+    assert fleet.post("/v1/responses", **more).json()["model"] == "org/b"
+    assert fleet.post("/v1/responses", model="m", **more).status_code in (400, 404)
+    (url,) = fleet.urls["org/b"]
+    direct = httpx.post(f"{url}/v1/responses", json=more).json()
+    assert fleet.client().responses.retrieve(direct["id"]).model == "org/b"
+
+    chat(fleet, [user("Hello")], model="org/b", session_id="named")
+    hint = {"session_id": "named", "cache_hints": {"finished": True}}
+    assert fleet.post("/v1/cache_hints", model="m", **hint).json() == {"known": False}
+    assert fleet.post("/v1/cache_hints", model="org/b", **hint).json() == {"known": True}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_log_has_a_line_for_each_request_with_its_cause_and_no_text(fleet, stream):
+    def line_of(request_id, **body):
+        url = f"{fleet.url}/v1/chat/completions"
+        body |= {"model": "org/b", "max_tokens": 2, "stream": stream}
+        response = httpx.post(url, json=body, headers={"x-request-id": request_id}, timeout=120)
+        assert response.headers.get_list("x-request-id") == [request_id]
+        find = lambda: re.findall(f".*client_request_id={request_id} .*", fleet.log.read_text())  # noqa: E731
+        (line,) = wait_for(find)
+        assert f" id={response.headers['request-id']} " in line
+        return line
+
+    messages = [user("A secret. " + words(300))]
+    line_of(f"first-{stream}", messages=messages, session_id=f"log-{stream}")
+    messages = go_on([user(messages[0]["content"][:200] + words(200))])
+    line = line_of(f"second-{stream}", messages=messages, session_id=f"log-{stream}")
+    (url,) = fleet.urls["org/b"]
+    for part in (" 200 ", "model=org/b", f"replica={url}", "reused=device:", "diverged:"):
+        assert part in line
+    line = line_of(f"bad-{stream}", messages=messages, temperature=-1)
+    assert " 400 " in line
+    assert "error=invalid_value" in line
+    assert "secret" not in fleet.log.read_text()
+
+
+def test_servers_of_another_make_and_a_model_that_is_down_renamed_or_removed(talker):
+    with (
+        Other().serve_model("a") as first,
+        Other().serve_model("b") as second,
+        Other() as nameless,
+        routing(
+            *("--replica", first.url, "--replica", nameless.url, "--replica", second.url),
+            *("--model-for", f"b={talker}"),
+        ) as router,
+    ):
+
+        def ask(**fields):
+            response = router.post("/v1/chat/completions", messages=[user("?")], **fields)
+            return response.headers.get("x-warmturn-replica", response.status_code)
+
+        assert "which model" in replicas(router)[nameless.url]["fault"]
+        assert [ask(model=name) for name in "abc"] == [first.url, second.url, 404]
+        assert "estimated for" not in router.log.read_text()
+        second.behave = lambda handler: handler.answer({})
+        form = {"data": {"model": "b"}, "files": {"file": b"sound"}}
+        heard = httpx.post(f"{router.url}/v1/audio/transcriptions", **form)
+        assert heard.headers["x-warmturn-replica"] == second.url
+
+        first.health = 500
+        wait_for(lambda: replicas(router)[first.url]["state"] == "down")
+        assert [ask(), ask(model="a"), ask(model="b")] == [503, 503, second.url]
+
+        router.post("/replicas/remove", url=nameless.url)
+        router.post("/replicas/remove", url=first.url)
+        wait_for(lambda: models_of(router) == ["b"])
+        assert [ask(), ask(model="a"), ask(model="c")] == [second.url, 404, second.url]
+
+        first.health = 200
+        router.post("/replicas", url=first.url)
+        assert ask() == first.url
+        first.serve_model("any", any_name=True)
+        wait_for(lambda: models_of(router) == ["b", "any"])
+        assert [ask(model=name) for name in "abc"] == [first.url, second.url, first.url]
+
+
+def test_metrics_key_opens_only_the_metrics_which_name_the_model():
+    keys = ("--api-key", "user", "--admin-key", "admin", "--metrics-key", "scraper")
+    with (
+        Other().serve_model("a") as other,
+        routing("--replica", other.url, *keys, "--log-format", "json") as router,
+    ):
+        headers = {"authorization": "Bearer scraper"}
+        assert httpx.post(f"{router.url}/reset_prefix_cache", headers=headers).status_code == 401
+        assert httpx.get(f"{router.url}/metrics").status_code == 401
+        text = httpx.get(f"{router.url}/metrics", headers=headers).text
+        lines = list(map(json.loads, router.log.read_text().splitlines()))
+    samples = [sample for family in parse(text) for sample in family.samples]
+    assert {each.labels["model_name"] for each in samples} == {"a"}
+    refused = [each for each in samples if each.labels.get("code") == "401"]
+    assert {each.labels["handler"] for each in refused} == {"/reset_prefix_cache", "/metrics"}
+    assert [each["status"] for each in lines if "status" in each] == [401, 401]
+
+
+def test_option_for_one_model_needs_its_name():
+    command = [*COMMAND, "route", "--port", "0", "--model-for", "folder"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "NAME=MODEL" in done.stderr) == (2, True)
