@@ -2,15 +2,23 @@
 
 import random
 import string
+from pathlib import Path
 
 import httpx
 
-from tests.support.server import wait_for
+from tests.support.forking import Forked
+from tests.support.server import _watching, wait_for
 from warmturn.router.address import ReplicaAddress
 from warmturn.router.index import CacheIndex
 from warmturn.router.replica import Replica
 
 SMALL = ("--device", "cpu", "--threads", "1", "--device-cache", "64MiB")
+
+
+def serving_as(name, model, *options):
+    """A small server whose model has that name and no other."""
+    arguments = ["serve", str(model), "--port", "0", "--served-model-name", name, *SMALL, *options]
+    return _watching(lambda file: Forked("warmturn.cli", arguments, Path(file.name)))
 
 
 def words(length, seed=None):

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families as parse
 
 from tests.router.other import Other
-from tests.router.talking import SMALL, cached, chat, go_on, replicas, words
+from tests.router.talking import SMALL, cached, chat, go_on, replicas, serving_as, words
 from tests.support.server import COMMAND, routing, serving, wait_for
 from tests.support.talk import user
 from warmturn.workload.traces import read_trace
@@ -23,8 +23,10 @@ def fleet(folder_of, talker, tmp_path_factory):
     with ExitStack() as stack:
         servers = [
             stack.enter_context(serving(folder_of("llama"), *SMALL)),
-            stack.enter_context(serving(talker, *SMALL, name="org/b")),
-            stack.enter_context(serving(folder_of("llama"), *SMALL, "--served-model-name", "alias")),
+            stack.enter_context(serving_as("org/b", talker)),
+            stack.enter_context(
+                serving(folder_of("llama"), *SMALL, "--served-model-name", "alias")
+            ),
         ]
         given = [part for each in servers for part in ("--replica", each.url)]
         router = stack.enter_context(routing(*given, "--trace-log", trace))
@@ -184,6 +186,20 @@ def test_servers_of_another_make_and_a_model_that_is_down_renamed_or_removed(tal
         first.serve_model("any", any_name=True)
         wait_for(lambda: models_of(router) == ["b", "any"])
         assert [ask(model=name) for name in "abc"] == [first.url, second.url, first.url]
+
+
+def test_models_with_the_same_weights_do_not_share_prefill_workers(folder_of):
+    with ExitStack() as stack:
+        servers = {
+            (name, role): stack.enter_context(serving_as(name, folder_of("llama"), "--role", role))
+            for name, role in [("a", "decode"), ("b", "decode"), ("b", "prefill")]
+        }
+        given = [part for (_, role), each in servers.items() for part in (f"--{role}", each.url)]
+        router = stack.enter_context(routing(*given))
+        assert models_of(router) == ["b", "a", "b"]
+        for name, sent in [("a", 0), ("b", 1)]:
+            chat(router, [user(words(300))], model=name)
+            assert replicas(router)[servers["b", "prefill"].url]["requests"] == sent
 
 
 def test_metrics_key_opens_only_the_metrics_which_name_the_model():
