@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from tests.router.other import Other
-from tests.router.talking import SMALL, chat, go_on, replicas, words
+from tests.router.talking import SMALL, chat, go_on, replicas, serving_as, words
 from tests.support.mtp import save_with_head
 from tests.support.namespace import hosts_that_answer, require_isolation, rerun_isolated
 from tests.support.server import routing, serving, wait_for
@@ -286,3 +286,19 @@ def test_servers_without_a_key_talk_only_to_peers_that_their_router_names(folder
         assert prefill.post("/handover/push", peer="no address", **push).status_code == 401
         here = stranger.url.removeprefix("http://")
         assert prefill.post("/handover/push", peer=here, **push).status_code == 404
+
+
+@isolated
+def test_models_with_the_same_weights_do_not_share_prefill_workers(folder_of):
+    require_isolation("Mooncake")
+    with ExitStack() as stack:
+        servers = {
+            (name, role): stack.enter_context(serving_as(name, folder_of("llama"), "--role", role))
+            for name, role in [("a", "decode"), ("b", "decode"), ("b", "prefill")]
+        }
+        given = [part for (_, role), each in servers.items() for part in (f"--{role}", each.url)]
+        router = stack.enter_context(routing(*given))
+        assert [each["model"] for each in replicas(router).values()] == ["b", "a", "b"]
+        for name, sent in [("a", 0), ("b", 1)]:
+            chat(router, [user(words(300))], model=name)
+            assert replicas(router)[servers["b", "prefill"].url]["requests"] == sent

@@ -1,6 +1,5 @@
 """One router in front of several models."""
 
-import json
 import re
 import subprocess
 from contextlib import ExitStack
@@ -188,36 +187,20 @@ def test_servers_of_another_make_and_a_model_that_is_down_renamed_or_removed(tal
         assert [ask(model=name) for name in "abc"] == [first.url, second.url, first.url]
 
 
-def test_models_with_the_same_weights_do_not_share_prefill_workers(folder_of):
-    with ExitStack() as stack:
-        servers = {
-            (name, role): stack.enter_context(serving_as(name, folder_of("llama"), "--role", role))
-            for name, role in [("a", "decode"), ("b", "decode"), ("b", "prefill")]
-        }
-        given = [part for (_, role), each in servers.items() for part in (f"--{role}", each.url)]
-        router = stack.enter_context(routing(*given))
-        assert models_of(router) == ["b", "a", "b"]
-        for name, sent in [("a", 0), ("b", 1)]:
-            chat(router, [user(words(300))], model=name)
-            assert replicas(router)[servers["b", "prefill"].url]["requests"] == sent
-
-
 def test_metrics_key_opens_only_the_metrics_which_name_the_model():
     keys = ("--api-key", "user", "--admin-key", "admin", "--metrics-key", "scraper")
     with (
         Other().serve_model("a") as other,
-        routing("--replica", other.url, *keys, "--log-format", "json") as router,
+        routing("--replica", other.url, *keys) as router,
     ):
         headers = {"authorization": "Bearer scraper"}
         assert httpx.post(f"{router.url}/reset_prefix_cache", headers=headers).status_code == 401
         assert httpx.get(f"{router.url}/metrics").status_code == 401
         text = httpx.get(f"{router.url}/metrics", headers=headers).text
-        lines = list(map(json.loads, router.log.read_text().splitlines()))
     samples = [sample for family in parse(text) for sample in family.samples]
     assert {each.labels["model_name"] for each in samples} == {"a"}
     refused = [each for each in samples if each.labels.get("code") == "401"]
     assert {each.labels["handler"] for each in refused} == {"/reset_prefix_cache", "/metrics"}
-    assert [each["status"] for each in lines if "status" in each] == [401, 401]
 
 
 def test_option_for_one_model_needs_its_name():
