@@ -1,8 +1,11 @@
 """One router in front of several models."""
 
+import json
 import re
 import subprocess
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
 import pytest
@@ -22,7 +25,7 @@ def fleet(folder_of, talker, tmp_path_factory):
     with ExitStack() as stack:
         servers = [
             stack.enter_context(serving(folder_of("llama"), *SMALL)),
-            stack.enter_context(serving_as("org/b", talker)),
+            stack.enter_context(serving_as("org/b", talker, "--host-cache", "16MiB")),
             stack.enter_context(
                 serving(folder_of("llama"), *SMALL, "--served-model-name", "alias")
             ),
@@ -145,6 +148,29 @@ def test_log_has_a_line_for_each_request_with_its_cause_and_no_text(fleet, strea
     assert " 400 " in line
     assert "error=invalid_value" in line
     assert "secret" not in fleet.log.read_text()
+
+
+def test_grafana_dashboard_names_only_metrics_and_labels_that_are_exported(fleet):
+    chat(fleet, [user("Hello")], model="org/b")
+    exported = {}
+    for url in (fleet.url, *fleet.urls["org/b"]):
+        for family in parse(httpx.get(f"{url}/metrics").text):
+            for name, labels, *_ in family.samples:  # Prometheus adds the other two labels.
+                exported.setdefault(name, {"job", "instance"}).update(labels)
+    dashboard = json.loads((Path(__file__).parents[2] / "deploy/grafana.json").read_text())
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    variables = [each for each in dashboard["templating"]["list"] if each["type"] == "query"]
+    for variable in variables:
+        name, label = re.fullmatch(r"label_values\(([\w:]+).*, (\w+)\)", variable["query"]).groups()
+        assert label in exported[name]
+    for target in targets:
+        query = target["expr"]
+        kept = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
+        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= kept
+        assert (selectors := re.findall(r"([\w:]+){(.*?)}", query))
+        for name, matchers in selectors:
+            if sys.platform == "linux" or not name.startswith("process_"):
+                assert kept.union(re.findall(r"(\w+)=", matchers)) <= exported[name]
 
 
 def test_servers_of_another_make_and_a_model_that_is_down_renamed_or_removed(talker):

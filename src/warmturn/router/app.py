@@ -65,11 +65,11 @@ def create_app(router: RequestRouter, populate: Callable[[], object]) -> FastAPI
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     access = router.options.access
+    app.include_router(scraping.routes(partial(render_metrics, router), status, access))
     app.include_router(_inference_routes(router), dependencies=[Depends(access.check_user)])
     app.include_router(
         _operator_routes(router, status), dependencies=[Depends(access.check_explainer)]
     )
-    app.include_router(scraping.routes(partial(render_metrics, router), status, access))
     handle_errors(app)
     handle_shutdown(app)
     guard_against_browsers(app, router.options.browser_rules)

@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from contextlib import suppress
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -16,6 +16,7 @@ _MOST_LABELS = 64  # Each tier or cause that a replica names adds a series to th
 
 _Label = Annotated[str, msgspec.Meta(max_length=64)]
 _Counts = dict[_Label, Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+_Bytes = dict[Literal["full", "window", "recurrent"], Annotated[int, msgspec.Meta(ge=0, lt=2**53)]]
 
 
 class _ReplicaReport(msgspec.Struct):
@@ -24,6 +25,9 @@ class _ReplicaReport(msgspec.Struct):
     reused: _Counts
     computed: _Counts
     exact: bool = True
+    moved_bytes: _Bytes = msgspec.field(default_factory=dict)
+    load_ms: Annotated[float, msgspec.Meta(ge=0, lt=1e12)] = 0.0
+    rebuilt_tokens: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
 
 
 class _SeenPage(NamedTuple):
@@ -103,5 +107,12 @@ def _reported(response: ResponseParser) -> Report | None:
         reported.computed["new"] = reported.computed.get("new", 0) + reported.computed.pop(
             "diverged", 0
         )
-        return Report(reported.reused, reported.computed, reported.exact)
+        return Report(
+            reported.reused,
+            reported.computed,
+            reported.exact,
+            moved_bytes={str(name): size for name, size in reported.moved_bytes.items()},
+            load_ms=reported.load_ms,
+            rebuilt_tokens=reported.rebuilt_tokens,
+        )
     return None

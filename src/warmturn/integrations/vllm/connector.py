@@ -182,6 +182,8 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 fingerprint = make_fingerprint(
                     vllm.__version__, model, pages, self._rank, self._ranks
                 )
+            if folder:
+                folder.name_model(fingerprint, config.model_config.model)
             codec = RecordCodec(
                 self._memory, self._memory, fingerprint, NUMERICS_ID, paging=groups.paging
             )
