@@ -167,7 +167,8 @@ def test_grafana_dashboard_names_only_metrics_and_labels_that_are_exported(fleet
         query = target["expr"]
         kept = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
         assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= kept
-        assert (selectors := re.findall(r"([\w:]+){(.*?)}", query))
+        selectors = re.findall(r"([\w:]+){(.*?)}", query)
+        assert selectors
         for name, matchers in selectors:
             if sys.platform == "linux" or not name.startswith("process_"):
                 assert kept.union(re.findall(r"(\w+)=", matchers)) <= exported[name]
