@@ -19,7 +19,7 @@ USER_ROUTES += [f"POST /v1/{path}" for path in ("completions", "chat/completions
 USER_ROUTES += [f"POST /v1/{path}" for path in ("messages", "messages/count_tokens", "cache_hints")]
 USER_ROUTES += ["POST /tokenize", "POST /detokenize"]
 ADMIN_ROUTES = ["GET /cache", "POST /reset_prefix_cache", "GET /metrics", "GET /explain"]
-ADMIN_ROUTES += ["GET /explain/x", "GET /dashboard", "GET /dashboard/data"]
+ADMIN_ROUTES += ["GET /explain/x", "GET /turns", "GET /dashboard", "GET /dashboard/data"]
 ADMIN_ROUTES += ["GET /cache/events", "GET /cache/snapshot", "GET /tokenizer", "GET /identity"]
 
 
