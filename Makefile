@@ -4,6 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 AGENTS ?= .venv/agents
+FRAMEWORKS ?= .venv/frameworks
 VLLM_VERSION ?= 0.32.0
 VLLM ?= $(HOME)/.cache/warmturn/vllm-$(VLLM_VERSION)
 LOWEST ?= $(HOME)/.cache/warmturn/lowest
@@ -17,7 +18,7 @@ SIDE_BY_SIDE := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
 PYTEST := $(BIN)/pytest $(SIDE_BY_SIDE)
 
 .PHONY: serve test test-slow test-gpu test-lowest lint test-arm64 test-agents test-trained
-.PHONY: test-vllm vllm bench
+.PHONY: test-frameworks test-vllm vllm bench
 
 serve: .venv/installed
 	$(BIN)/warmturn serve $(MODEL) --disk-dir $(DISK_DIR) $(ARGS)
@@ -52,6 +53,14 @@ test-agents: .venv/installed-dev
 	$(BIN)/pytest -q tests/chat/test_template.py  # which downloads the tokenizer
 	HF_HUB_OFFLINE=1 PATH="$(abspath $(AGENTS))/node_modules/.bin:$$PATH" \
 		unshare -rn sh -c 'ip link set lo up && $(BIN)/pytest -m opt_in tests/agents $(ARGS)'
+
+# Needs unshare and ip. The libraries run where there is no network but loopback.
+test-frameworks: .venv/installed-dev
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/pip install --quiet langchain langchain-openai 'pydantic-ai-slim[openai]' litellm
+	$(BIN)/pytest -q tests/chat/test_template.py  # which downloads the tokenizer
+	HF_HUB_OFFLINE=1 FRAMEWORKS_PYTHON=$(abspath $(FRAMEWORKS))/bin/python \
+		unshare -rn sh -c 'ip link set lo up && $(BIN)/pytest -m opt_in tests/frameworks $(ARGS)'
 
 # Downloads SmolLM3-3B, which is 6 GB.
 test-trained: .venv/installed-dev
