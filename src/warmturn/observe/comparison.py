@@ -67,12 +67,16 @@ class Outline:
             self.spoken & earlier.replies - earlier.spoken
         )
 
-    def follows(self, earlier: "Outline") -> bool:
-        """Whether it has all the earlier prompt's messages and then its reply, unchanged."""
+    def extends(self, earlier: "Outline") -> bool:
+        """Whether it has all the earlier prompt's messages, and then more."""
         count = len(earlier.digests)
-        if not 0 < count < len(self.digests) or self.digests[:count] != earlier.digests:
+        return 0 < count < len(self.digests) and self.digests[:count] == earlier.digests
+
+    def follows(self, earlier: "Outline") -> bool:
+        """Whether it extends the earlier prompt with that prompt's reply, unchanged."""
+        if not self.extends(earlier):
             return False
-        return not earlier.knows_reply or self.digests[count] in earlier.replies
+        return not earlier.knows_reply or self.digests[len(earlier.digests)] in earlier.replies
 
     @property
     def size(self) -> int:

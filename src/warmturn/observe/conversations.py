@@ -72,7 +72,8 @@ class Conversations:
                 comparison = Comparison.with_nothing(prompt)
         if earlier and comparison.goes_on:
             self._forget(earlier)
-        if earlier and not (name is None and outline.is_opening):
+        may_be_first = name is None and outline.is_opening
+        if earlier and (not may_be_first or outline.extends(earlier.outline)):
             known = earlier.conversation
         else:  # Many conversations begin alike.
             known = Conversation(next(self._numbers), salt, name)
