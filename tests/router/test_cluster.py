@@ -100,6 +100,7 @@ def test_it_goes_on_when_a_replica_is_killed_and_ray_replaces_that(folder_of, tm
         body = {"prompt": "Hello", "stream": True, "max_tokens": 3}
         streamed = httpx.post(f"{server.url}/v1/completions", json=body, headers=KEY)
         assert streamed.text.endswith("data: [DONE]\n\n")
+        wait_for(lambda: re.search("POST /v1/completions 200 .* replica=", server.log.read_text()))
 
 
 @pytest.mark.opt_in

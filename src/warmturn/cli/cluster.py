@@ -85,6 +85,7 @@ def cluster(
         is_loopback=host in _LOOPBACK,
         has_key=bool(api_key),
     )
+    os.environ.pop("WARMTURN_CONFIG", None)  # That file has the options of this command.
     commands: Any = context.find_root().command
     parsed = commands.get_command(context, "serve").make_context("serve", [model, *given])
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -104,7 +105,10 @@ def cluster(
     source = str(Path(model).resolve()) if is_local and Path(model).is_dir() else model
     variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
-    arguments = [source, "--threads", str(cpus), *given]
+    log_level = context.params["log_level"]
+    log_format = context.params["log_format"]
+    logging_options = ["--log-level", log_level, "--log-format", log_format]
+    arguments = [source, "--threads", str(cpus), *logging_options, *given]
     if set(parsed.params["served_model_name"] or ()) <= {ANY}:  # It is not to be `source`.
         names = [model, *(parsed.params["served_model_name"] or ())]
         arguments += [part for name in names for part in ("--served-model-name", name)]
@@ -136,7 +140,7 @@ def cluster(
         if is_local and gpus * replicas > (found := ray.cluster_resources().get("GPU", 0)):
             raise SetupError(f"the replicas need {gpus * replicas:g} GPUs, and Ray finds {found:g}")
         serve.start(http_options={"host": host, "port": port})
-        serve.run(application(spec, options), name=name)
+        serve.run(application(spec, options, log_level, log_format), name=name)
         log.info("Ready on http://%s:%d", host, port)
         threading.Event().wait()
     except KeyboardInterrupt:

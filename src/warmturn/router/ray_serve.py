@@ -19,6 +19,7 @@ import ray
 from fastapi import FastAPI
 from ray import serve
 
+from warmturn import logs
 from warmturn.errors import SetupError
 from warmturn.router.address import ReplicaAddress
 from warmturn.router.app import create_app
@@ -140,7 +141,10 @@ def replicas_needed(context: Any) -> tuple[float, dict[str, Any]]:
     return math.ceil(sum(busy.values())) if busy else context.target_num_replicas, {}
 
 
-def application(spec: ReplicaSpec, options: RouterOptions) -> Any:
+def application(
+    spec: ReplicaSpec, options: RouterOptions, log_level: logs.Level, log_format: logs.Format
+) -> Any:
+    """Makes the application. The last two arguments are for the router's log."""
     count: dict[str, Any] = {"num_replicas": spec.least}
     if spec.most > spec.least:
         bounds = {"min_replicas": spec.least, "max_replicas": spec.most}
@@ -155,6 +159,7 @@ def application(spec: ReplicaSpec, options: RouterOptions) -> Any:
     )(ServerActor)
 
     def build() -> FastAPI:
+        logs.configure(log_level, log_format)
         router = RequestRouter(options)
         handle = serve.get_deployment_handle("replica")
 
