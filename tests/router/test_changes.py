@@ -83,6 +83,26 @@ def test_server_of_another_make_gets_no_traffic_while_its_model_has_another_fold
         wait_for(lambda: states(router) == ["up", "up"])
 
 
+def test_model_with_a_new_name_takes_the_first_ones_place_once_every_replica_has_it(tmp_path):
+    def names():
+        return [each["model"] for each in replicas(router).values() if each["state"] == "up"]
+
+    trace = tmp_path / "trace"
+    with (
+        Other().serve_model("a") as first,
+        Other().serve_model("a") as second,
+        routing("--replica", first.url, "--replica", second.url, "--trace-log", trace) as router,
+    ):
+        first.serve_model("b")
+        wait_for(lambda: names() == ["b", "a"])
+        assert {chat(router, [user(words(300))]).replica for _ in range(4)} == {second.url}
+        second.serve_model("b")
+        wait_for(lambda: names() == ["b", "b"])
+        used = {chat(router, [user(words(300))]).replica for _ in range(4)}
+        assert used == {first.url, second.url}
+        wait_for(lambda: trace.read_text().count('"request"') == 8)
+
+
 def test_replica_that_restarts_with_other_weights_is_left_out_until_all_have(
     folder_of, talker, tmp_path
 ):
