@@ -80,7 +80,7 @@ def test_key_in_the_address_and_salt_in_the_box(site, page, salt):
     site.record(turn(name="private", salt=salt))
     page.open(site.url.replace("//", "//me:secret@"))
     assert page.each(".name") == ["Conversation 1"]
-    assert "Give its salt" in page.text(".row")
+    assert "private to its cache salt" in page.text(".row")
     page.find("#salt").send_keys(salt)
     page.wait(".name", "private")
     assert page.text("#state") == "Live"

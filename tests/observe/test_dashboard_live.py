@@ -24,6 +24,7 @@ def redis():
     store.stop()
 
 
+@pytest.mark.slow
 def test_disk_across_a_restart_and_when_its_writes_fail(model, page, tmp_path):
     options = (*SMALL, "--disk-dir", tmp_path / "disk")
     with serving(model, *options) as server:
@@ -50,6 +51,7 @@ def test_disk_across_a_restart_and_when_its_writes_fail(model, page, tmp_path):
         assert "[Errno" in page.text("#tiers .alarm")
 
 
+@pytest.mark.slow
 def test_remote_tier_and_strangers_through_a_router(model, page, redis):
     options = (*SMALL, "--remote-cache", redis.url)
     with serving(model, *options) as server:
@@ -75,8 +77,10 @@ def test_remote_tier_and_strangers_through_a_router(model, page, redis):
         page.wait("#tiers .alarm", "The remote tier is down")
 
 
-def test_cancelled_password_box_leaves_a_page_that_says_what_to_do(model, page):
-    with serving(model, *SMALL, "--api-key", "secret") as server:
+@pytest.mark.parametrize("front", ["serve", "route"])
+def test_cancelled_password_box_leaves_a_page_that_says_what_to_do(model, page, front):
+    key = ("--admin-key", "secret")
+    with serving(model, *SMALL, *key) if front == "serve" else routing(*key) as server:
         assert open_and_cancel_the_password_box(page.browser, server.url)
         page.wait("#locked", "The password is the server's --admin-key")
         page.browser.get(server.url.replace("//", "//me:secret@"))

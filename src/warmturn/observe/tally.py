@@ -54,8 +54,6 @@ class Tally:
         """Reused tokens over reusable ones, or None while there are no reusable ones."""
         return self.reused.total() / self.reusable_tokens if self.reusable_tokens else None
 
-    hit_rate = cross_turn_hit_rate
-
     def to_json(self) -> dict[str, Any]:
         return {
             "turns": self.turns,
