@@ -25,7 +25,7 @@ def configure(level: Level = "info", log_format: Format = "text") -> None:
     if log_format == "json":  # Nothing else may write to stderr, or a collector would choke on it.
         from transformers.utils import logging as transformers_logging
 
-        transformers_logging.disable_progress_bar()  # and the hub's
+        transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         logging.captureWarnings(True)
         names += ["py.warnings", "transformers", "huggingface_hub"]
     for name in names:

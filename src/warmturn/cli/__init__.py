@@ -30,7 +30,10 @@ app = typer.Typer(
 for _command in (
     with_common_options(serve, is_server=True, takes_vllm_flags=True),
     with_common_options(check, is_server=True, takes_vllm_flags=True),
-    *map(with_common_options, (chat, explain, bench, plan)),
+    with_common_options(chat),
+    with_common_options(explain),
+    with_common_options(bench),
+    with_common_options(plan),
     with_common_options(route, is_server=True),
     with_common_options(cluster, is_server=True),
 ):

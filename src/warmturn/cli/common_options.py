@@ -88,7 +88,7 @@ def _reading_counts(parameter: inspect.Parameter) -> inspect.Parameter:
     kind, *extras = get_args(parameter.annotation) or [None]
     if kind not in (int, int | None):
         return parameter
-    option = copy.copy(extras[0])
+    option: Any = copy.copy(extras[0])
     least = option.min
     most = option.max
 

@@ -69,10 +69,10 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
 class _Loader(yaml.SafeLoader):
     """Refuses aliases, with which a small file can stand for gigabytes of JSON."""
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
-        if self.check_event(yaml.AliasEvent):  # type: ignore[no-untyped-call]
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        if self.check_event(yaml.AliasEvent):
             problem = "a value that begins with * must be in quotes"
-            raise yaml.MarkedYAMLError(None, None, problem, self.get_mark())  # type: ignore[no-untyped-call]
+            raise yaml.MarkedYAMLError(None, None, problem, self.get_mark())
         return super().compose_node(parent, index)
 
 
@@ -81,7 +81,7 @@ def _value(node: yaml.Node, parameter: Any, place: str) -> str | list[str]:
     takes_list = parameter.multiple or parameter.nargs == -1
     if isinstance(node, yaml.MappingNode) and parameter.name.endswith("_config"):
         try:
-            return json.dumps(yaml.SafeLoader("").construct_document(node))  # type: ignore[no-untyped-call]
+            return json.dumps(yaml.SafeLoader("").construct_document(node))
         except (yaml.YAMLError, TypeError, ValueError) as error:
             raise SetupError(f"{place} cannot be written as JSON") from error
     items = node.value if takes_list and isinstance(node, yaml.SequenceNode) else [node]
