@@ -78,6 +78,31 @@ def test_every_model_is_listed_and_an_unknown_name_is_told_of_them(fleet):
     assert httpx.head(f"{fleet.url}/health").status_code == 200
 
 
+def test_http_statuses_are_counted_for_the_model_that_was_asked(fleet):
+    assert fleet.post("/v1/completions", model="org/b", prompt="?", top_p=7).status_code == 400
+    assert fleet.post("/v1/completions", model="nobody's", prompt="?").status_code == 404
+
+    def counted():
+        samples = [
+            s for each in parse(httpx.get(f"{fleet.url}/metrics").text) for s in each.samples
+        ]
+        found = [each.labels for each in samples if each.labels.get("handler") == "/v1/completions"]
+        return {(each["model_name"], each["code"]) for each in found}
+
+    wait_for(lambda: counted() == {("org/b", "400"), ("", "404")})
+
+
+def test_long_request_id_comes_back_through_the_router(fleet):
+    request_id = "x" * 20_000
+    response = httpx.post(
+        f"{fleet.url}/v1/responses",
+        json={"model": "m", "input": "?", "max_output_tokens": 1},
+        headers={"x-request-id": request_id},
+        timeout=120,
+    )
+    assert (response.status_code, response.headers["x-request-id"]) == (200, request_id)
+
+
 def test_route_that_no_replica_serves_gets_a_replicas_own_answer(fleet):
     body = {"model": "an-embedder", "input": "?"}
     direct = httpx.post(f"{min(fleet.urls['m'])}/v1/embeddings", json=body)
@@ -214,6 +239,21 @@ def test_servers_of_another_make_and_a_model_that_is_down_renamed_or_removed(tal
         assert [ask(model=name) for name in "abc"] == [first.url, second.url, first.url]
 
 
+def test_model_option_waits_for_a_model_without_its_own_and_a_misspelt_name_is_reported(talker):
+    with (
+        Other().serve_model("b") as early,
+        Other().serve_model("a") as late,
+        routing(
+            *("--replica", early.url, "--replica", late.url, "--model", talker),
+            *("--model-for", f"b={talker}", "--chat-template-for", "bb={{ messages }}"),
+        ) as router,
+    ):
+        assert models_of(router) == ["b", "a"]
+        log = router.log.read_text()
+    assert "estimated" not in log
+    assert "--chat-template-for names 'bb'" in log
+
+
 def test_metrics_key_opens_only_the_metrics_which_name_the_model():
     keys = ("--api-key", "user", "--admin-key", "admin", "--metrics-key", "scraper")
     with (
@@ -230,7 +270,11 @@ def test_metrics_key_opens_only_the_metrics_which_name_the_model():
     assert {each.labels["handler"] for each in refused} == {"/reset_prefix_cache", "/metrics"}
 
 
-def test_option_for_one_model_needs_its_name():
-    command = [*COMMAND, "route", "--port", "0", "--model-for", "folder"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, "NAME=MODEL" in done.stderr) == (2, True)
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [("--model-for=folder", "NAME=MODEL"), ("--chat-template-for=b=absent.jinja", "absent.jinja")],
+)
+def test_wrong_option_for_one_model_stops_the_router(option, expected):
+    command = [*COMMAND, "route", "--port", "0", option]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, expected in done.stderr) == (2, True)

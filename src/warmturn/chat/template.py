@@ -33,7 +33,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, override: str | None = None):
         """`override` is a template, or the path of one."""
         self._tokenizer = tokenizer
-        self.override = None if override is None else _read(os.fspath(override))
+        self.override = None if override is None else read_template(os.fspath(override))
         own = tokenizer.pretrained.chat_template or ""  # there may be several, by name
         self._source = self.override or ("".join(own.values()) if isinstance(own, dict) else own)
         self._reserved = set(inspect.signature(tokenizer.pretrained.apply_chat_template).parameters)
@@ -186,7 +186,8 @@ class ChatTemplate:
             raise RequestError(message, param="messages") from error
 
 
-def _read(template: str) -> str:
+def read_template(template: str) -> str:
+    """The text of a template that is given as itself, or as the path of its file."""
     if "{{" in template or "{%" in template:
         return template
     try:

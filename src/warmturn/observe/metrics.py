@@ -112,15 +112,17 @@ class Metrics:
     def token_gap(self, gap_s: float) -> None:
         self._gap.observe(gap_s)
 
-    def count_response(self, method: str, route: str | None, status: int) -> None:
+    def count_response(
+        self, method: str, route: str | None, status: int, model: str | None = None
+    ) -> None:
         """Counts an HTTP response, by the template of its route."""
-        self._process.count_response(method, route, status)
+        self._process.count_response(method, route, status, model)
 
     def render(self, status: Mapping[str, Any]) -> bytes:
         """`status` is what `GET /cache` returns."""
         scrape = Scrape()
         scrape.add(self._model_name, self.collect(status))
-        scrape.add(self._model_name, self._process.collect())
+        scrape.add(self._model_name, self._process.collect(self._model_name))
         return scrape.render()
 
     def collect(self, status: Mapping[str, Any]) -> list[Metric]:

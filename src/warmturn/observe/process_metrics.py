@@ -16,25 +16,34 @@ class ProcessMetrics:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._responses = Counter[tuple[str, str, int]]()
+        self._responses = Counter[tuple[str | None, str, str, int]]()
         self._resources = ProcessCollector(registry=None)
         self._build = [version("warmturn"), platform.python_version()]
 
-    def count_response(self, method: str, route: str | None, status: int) -> None:
+    def count_response(
+        self, method: str, route: str | None, status: int, model: str | None = None
+    ) -> None:
         """Counts a response. `route` is the template that matched, if any, and never the path, so
-        that no client can add series."""
+        that no client can add series. Likewise, `model` is a name that a replica gave."""
         method = method if method in HTTPMethod.__members__ else "other"
         with self._lock:
-            self._responses[method, route or "none", status] += 1
+            self._responses[model, method, route or "none", status] += 1
 
-    def collect(self) -> Iterator[Metric]:
-        """Yields the metrics as they are now. Those of resources exist only on Linux."""
-        # All labels but `code` are vLLM's, whose `status` is a class such as 4xx.
-        labels = ["method", "handler", "status", "code"]
-        responses = CounterMetricFamily("http_requests", "HTTP responses.", labels=labels)
+    def collect(self, default_model: str) -> Iterator[Metric]:
+        """Yields the metrics as they are now. Those of resources exist only on Linux.
+
+        A response that was for no model is labelled with `default_model`.
+        """
+        counts = Counter[tuple[str, ...]]()
         with self._lock:
-            for (method, route, code), count in self._responses.items():
-                responses.add_metric([method, route, f"{code // 100}xx", str(code)], count)
+            for (model, method, route, code), count in self._responses.items():
+                name = model or default_model
+                counts[name, method, route, f"{code // 100}xx", str(code)] += count
+        # `method`, `handler` and `status` are as in vLLM, whose `status` is a class such as 4xx.
+        labels = ["model_name", "method", "handler", "status", "code"]
+        responses = CounterMetricFamily("http_requests", "HTTP responses.", labels=labels)
+        for values, count in counts.items():
+            responses.add_metric(values, count)
         yield responses
         labels = ["version", "python_version"]
         build = GaugeMetricFamily("warmturn:build_info", "Always 1.", labels=labels)

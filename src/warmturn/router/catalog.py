@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
+from warmturn.chat.template import read_template
 from warmturn.errors import RequestError, SetupError
 from warmturn.observe.journal import Journal
 from warmturn.router.identity import ReplicaIdentity
@@ -33,6 +34,7 @@ class ModelCatalog:
             for name in {*options.model_for, *options.chat_template_for}
         }
         self._models = [self._new(self._reader(options.model, options.chat_template))]
+        self._spare: PromptReader | None = None  # That of `--model`, if the first has its own.
         if options.trace_log is not None:
             check_writable(options.trace_log)
             self._models[0].recorder.tracer = Tracer(options.trace_log, None)
@@ -64,6 +66,13 @@ class ModelCatalog:
         listed = ", ".join(repr(name) for each in served for name in each.names)
         message = f"the model {name[:200]!r} is not served here; the models are {listed}"
         raise RequestError(message, code="model_not_found", param="model")
+
+    def warn_of_unknown_names(self) -> None:
+        """Reports each option for a model that no replica has named, since it may be misspelt."""
+        known = {name for each in self._models for name in each.names}
+        for name in sorted(self._given.keys() - known) if known else ():
+            option = "--model-for" if name in self._options.model_for else "--chat-template-for"
+            log.warning("%s names %r, which no replica serves so far", option, name)
 
     def of(self, replica: Replica) -> RoutedModel | None:
         """A replica's model, once it has answered. A prefill worker's is the one of its name."""
@@ -130,8 +139,7 @@ class ModelCatalog:
             model = self._new(self._reader(None, None))
             self._models.append(model)
         model.identity = identity
-        given = (self._given[name] for name in identity.names if name in self._given)
-        model.reader = next(given, model.reader)
+        self._choose_reader(model)
         first = self._models[0]
         if model is not first and not any(each.is_served for each in self._models):
             self._succeed(first, model)
@@ -139,6 +147,18 @@ class ModelCatalog:
             model.trace_beside(self._options.trace_log)
         log.info("Serving the model %r", model.name)
         return model
+
+    def _choose_reader(self, model: RoutedModel) -> None:
+        """Gives `--model` and `--chat-template` to the first model that has no options of its own,
+        since replicas that start together answer in any order."""
+        given = [self._given[name] for name in model.identity.names if name in self._given]
+        if given:
+            if model is self._models[0]:
+                self._spare = model.reader
+            model.reader = given[0]
+        elif self._spare:
+            model.reader = self._spare
+            self._spare = None
 
     def _retire_if_left(self, model: RoutedModel) -> None:
         """Drops a model whose replicas have all restarted with another."""
@@ -163,4 +183,6 @@ class ModelCatalog:
         return RoutedModel(self._options, reader, self._journal, self._numbers)
 
     def _reader(self, model: str | None, template: str | None) -> PromptReader:
+        if template is not None:  # A replica's tokenizer may come much later.
+            read_template(template)
         return PromptReader(self._options.access, model, template, self._options.eighth_bytes)

@@ -65,6 +65,8 @@ class Relay(Response):
         self._retries = 0
         self._log_entry = LogEntry.of(request.scope)
         self._turn: Future[TurnRecord | None] | None = None
+        if destination.model.identity.names:  # It may turn out to have no replica that is up.
+            self._log_entry.more = {"model": destination.model.name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Relays the request. If the client hangs up, the connection to the replica is closed."""

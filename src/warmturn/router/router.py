@@ -22,6 +22,7 @@ from warmturn.errors import RequestError
 from warmturn.observe.monitor import Monitor
 from warmturn.observe.process_metrics import ProcessMetrics
 from warmturn.observe.turn import TurnRecord
+from warmturn.protocol.limits import HEADER_BYTES
 from warmturn.router.catalog import ModelCatalog
 from warmturn.router.index import KEY_BYTES
 from warmturn.router.options import RouterOptions
@@ -76,6 +77,7 @@ class RequestRouter:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
             auto_decompress=False,
+            max_field_size=HEADER_BYTES,  # A replica echoes the client's X-Request-Id.
         )
         key = self.options.operator_key
         tenant_header = self.options.access.tenant_header
@@ -97,6 +99,7 @@ class RequestRouter:
                     f" for {model.name!r}" if place else "",
                     "--model-for" if place else "--model",
                 )
+        self.models.warn_of_unknown_names()
 
     async def catch_up(self) -> None:
         """Waits until every request that has ended is recorded."""

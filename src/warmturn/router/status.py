@@ -38,7 +38,7 @@ def render_metrics(router: RequestRouter, status: dict[str, Any]) -> bytes:
     common = served[0].name if len(served) == 1 else ""
     for replica in status["replicas"]:
         scrape.add(replica["model"] or common, (each.to_metric() for each in of_replica(replica)))
-    scrape.add(common, router.process_metrics.collect())
+    scrape.add(common, router.process_metrics.collect(common))
     return scrape.render()
 
 

@@ -31,8 +31,9 @@ _BARE_VALUE = re.compile(r"[\w./:,@+\[\]-]+", re.ASCII)
 # Probes, scrapers, routers and open dashboards read these again and again.
 _POLLED = re.compile(r"/(health|metrics|cache|identity|replicas|v1/models|dashboard/data|turns)\b")
 
-CountResponse = Callable[[str, str | None, int], None]
-"""Takes a request's method, its route's template if it matched one, and the status."""
+CountResponse = Callable[[str, str | None, int, str | None], None]
+"""Takes a request's method, its route's template if it matched one, the status, and the model that
+a router chose."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +127,8 @@ class _LogRequests:
             status = CLIENT_HUNG_UP
         method = scope["method"]
         path = scope["path"][:_MOST_CHARACTERS]
-        self._count(method, getattr(scope.get("route"), "path", None), status)
+        route = getattr(scope.get("route"), "path", None)
+        self._count(method, route, status, entry.more.get("model"))
         level = _level(method, path, status, error)
         if not log.isEnabledFor(level):
             return
