@@ -32,7 +32,7 @@ def configure(level: Level = "info", log_format: Format = "text") -> None:
         logging.getLogger(name).handlers = [_handler]
 
 
-def last_words(message: str) -> None:
+def report_fatal_error(message: str) -> None:
     """Says why the command cannot go on."""
     if isinstance(_handler.formatter, _JsonFormatter):
         logging.getLogger("warmturn").error("%s", message)

@@ -144,7 +144,9 @@ def test_h_prints_the_help(name, capsys):
 
 def test_vllms_flag_is_refused_only_if_it_asks_for_something_else(caplog):
     with caplog.at_level(logging.INFO):
-        vllm_flags.take(parsed("serve", "model", "--tensor-parallel-size", "1", "--dtype=auto"))
+        vllm_flags.check_given(
+            parsed("serve", "model", "--tensor-parallel-size", "1", "--dtype=auto")
+        )
     assert len(caplog.messages) == 2
     for flag, words in (
         ("--tensor-parallel-size=2", "one device"),
@@ -152,4 +154,4 @@ def test_vllms_flag_is_refused_only_if_it_asks_for_something_else(caplog):
         ("--enable-lora", "LoRA"),
     ):
         with pytest.raises(SetupError, match=words):
-            vllm_flags.take(parsed("serve", "model", flag))
+            vllm_flags.check_given(parsed("serve", "model", flag))

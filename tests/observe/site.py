@@ -65,8 +65,12 @@ class Site:
             "counters": counters,
         }
         self.app = FastAPI(dependencies=[Depends(self._authorise)])
-        self.app.include_router(inspection.routes(self.monitor, self.read_status, _Access()))
-        render = self.monitor.metrics.render
+        self.app.include_router(
+            inspection.routes(
+                self.monitor.journal, lambda: [self.monitor.model_name], self.read_status, _Access()
+            )
+        )
+        render = self.monitor.render_metrics
         self.app.include_router(scraping.routes(render, self.read_status, _Access()))
         self.app.add_exception_handler(RequestError, _error)
         self._port = 0

@@ -97,8 +97,8 @@ def test_counters_start_at_zero_and_the_rate_waits_for_a_history(site):
 
 def test_http_responses_have_bounded_labels_and_the_build_has_its_version(site):
     for method in ("BREW", "STEEP"):
-        site.monitor.metrics.count_response(method, None, 404)
-    site.monitor.metrics.count_response("POST", "/v1/messages", 429)
+        site.monitor.process_metrics.count_response(method, None, 404)
+    site.monitor.process_metrics.count_response("POST", "/v1/messages", 429)
     values = scrape(site)
     assert values["http_requests_total", "404", "none", "other", "4xx"] == 2
     assert values["http_requests_total", "429", "/v1/messages", "POST", "4xx"] == 1
@@ -115,7 +115,7 @@ def test_no_client_text_and_any_model_name(site):
     model = 'C:\\models\\"new"\nline'
     monitor = Monitor(model)
     monitor.record(timestamped(excerpts=("private", "private"), name="private", salt="private"))
-    text = monitor.metrics.render(site.status).decode()
+    text = monitor.render_metrics(site.status).decode()
     assert "private" not in text
     names = {sample.labels["model_name"] for family in parse(text) for sample in family.samples}
     assert names == {model}

@@ -103,7 +103,7 @@ def test_long_request_id_comes_back_through_the_router(fleet):
     assert (response.status_code, response.headers["x-request-id"]) == (200, request_id)
 
 
-def test_route_that_no_replica_serves_gets_a_replicas_own_answer(fleet):
+def test_route_that_is_unsupported_route_gets_a_replicas_own_answer(fleet):
     body = {"model": "an-embedder", "input": "?"}
     direct = httpx.post(f"{min(fleet.urls['m'])}/v1/embeddings", json=body)
     routed = fleet.post("/v1/embeddings", **body)

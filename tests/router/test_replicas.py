@@ -323,7 +323,7 @@ def test_router_never_loads_torch(talker):
 import sys
 from warmturn.router import app, options, router
 made = router.RequestRouter(options.RouterOptions(model={str(talker)!r}))
-assert made.models.named(None).reader.is_exact
+assert made.models.for_request(None).reader.is_exact
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -9,7 +9,7 @@ from tests.support import mtp, trees
 from tests.support.rig import tokens
 from warmturn.cache.checkpoint import Rank
 from warmturn.engine import machine
-from warmturn.observe.metrics import Metrics
+from warmturn.observe.monitor import Monitor
 from warmturn.request import Hint, Prompt, Request, Sampling
 
 MTP = {"method": "mtp", "adaptive": False}
@@ -175,4 +175,4 @@ def test_a_damaged_record_of_the_drafters_costs_only_its_prefill(make_drafting, 
     assert rig.engine.status()["speculation"]["tiers"]["disk"]["faults"]["damaged"] == 1
     assert "Drafter's tier disk, fault 'damaged'" in caplog.text
     sample = b'draft_tier_faults_total{kind="damaged",model_name="m",tier="disk"} 1.0'
-    assert sample in Metrics("m").render(rig.engine.status())
+    assert sample in Monitor("m").render_metrics(rig.engine.status())

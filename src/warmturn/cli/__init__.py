@@ -28,14 +28,14 @@ app = typer.Typer(
     },
 )
 for _command in (
-    with_common_options(serve, is_server=True, takes_vllm_flags=True),
-    with_common_options(check, is_server=True, takes_vllm_flags=True),
+    with_common_options(serve, takes_config=True, takes_vllm_flags=True),
+    with_common_options(check, takes_config=True, takes_vllm_flags=True),
     with_common_options(chat),
     with_common_options(explain),
     with_common_options(bench),
     with_common_options(plan),
-    with_common_options(route, is_server=True),
-    with_common_options(cluster, is_server=True),
+    with_common_options(route, takes_config=True),
+    with_common_options(cluster, takes_config=True),
 ):
     app.command(context_settings={"auto_envvar_prefix": environment.PREFIX})(_command)
 app.add_typer(cache.app, name="cache")
@@ -63,5 +63,5 @@ def main() -> None:
         sys.exit(app(prog_name="warmturn", standalone_mode=False))
     except (SetupError, typer.TyperException) as error:
         message = error.format_message() if isinstance(error, typer.TyperException) else str(error)
-        logs.last_words(" ".join(message.split()))
+        logs.report_fatal_error(" ".join(message.split()))
         sys.exit(2)

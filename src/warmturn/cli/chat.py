@@ -11,10 +11,10 @@ def chat(
     url: Annotated[
         str, Option(help="The address of a server or a router.")
     ] = "http://127.0.0.1:8000",
-    model: Annotated[str | None, Option(help="By default, the first that it lists.")] = None,
+    model: Annotated[str | None, Option(help="Its name; by default the first listed.")] = None,
     api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
     system_prompt: Annotated[
-        str | None, Option("--system-prompt", "--system", help="The first message.")
+        str | None, Option("--system-prompt", "--system", help="The system prompt.")
     ] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in a reply.")] = None,
     temperature: Annotated[float | None, Option(min=0, help="By default, the model's.")] = None,

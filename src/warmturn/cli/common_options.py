@@ -49,12 +49,12 @@ def _server_options(
 
 
 def with_common_options(
-    command: Command, is_server: bool = False, takes_vllm_flags: bool = False
+    command: Command, takes_config: bool = False, takes_vllm_flags: bool = False
 ) -> Command:
-    """Wraps a command for Typer. A server also gets `--config` and the log's options."""
+    """Wraps a command for Typer. `takes_config` adds `--config` and the log's options."""
     own = inspect.signature(command).parameters
     parameters = [_reading_counts(each) for each in own.values()]
-    if is_server:
+    if takes_config:
         parameters += inspect.signature(_server_options).parameters.values()
     if takes_vllm_flags:
         parameters += vllm_flags.parameters()
@@ -65,9 +65,9 @@ def with_common_options(
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        if is_server:
+        if takes_config:
             logs.configure(arguments["log_level"], arguments["log_format"])
-        vllm_flags.take(arguments)
+        vllm_flags.check_given(arguments)
         for warning in ignored_variables(arguments["context"].find_root().command):
             log.warning("%s", warning)
         command(**{name: arguments[name] for name in own})

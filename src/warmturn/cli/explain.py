@@ -14,6 +14,7 @@ from urllib.parse import quote, urlencode
 from typer import Argument, Option
 
 from warmturn.errors import SetupError
+from warmturn.logs import printable
 from warmturn.observe import prose
 from warmturn.observe.journal import KEPT_TURNS
 
@@ -63,7 +64,7 @@ def explain(
         ),
     ] = None,
     cache_salt: Annotated[
-        str | None, Option(help="Shows the names, own ids and excerpts of requests with it.")
+        str | None, Option(help="Shows the names, X-Request-Ids and excerpts of this salt.")
     ] = None,
     as_json: Annotated[
         bool, Option("--json", envvar="WARMTURN_JSON", help="Print JSON in place of words.")
@@ -166,7 +167,7 @@ class _Server:
         try:
             response = await self._http.fetch(path, _TIMEOUT_S)
         except NETWORK_ERRORS as error:
-            cause = prose.printable(describe_error(error))
+            cause = printable(describe_error(error))
             raise _UnreachableError(f"cannot reach {root}: {cause}; check --url") from error
         body = response.json()
         failure = _UnreachableError if response.status >= 500 else SetupError
@@ -177,7 +178,7 @@ class _Server:
                 problem = "refused the key" if self._has_key else "needs a key"
                 raise SetupError(f"{root} {problem}: give its --admin-key, or else its --api-key")
             case status, {"error": {"message": str(message)}}:
-                raise failure(f"{root} answered {status}: {prose.printable(message)}")
+                raise failure(f"{root} answered {status}: {printable(message)}")
         raise failure(f"{root}{path} answered {response.status}; is it a warmturn server?")
 
 

@@ -118,7 +118,7 @@ def route(
         router = RequestRouter(options)
         sys.setswitchinterval(_SWITCH_S)
         app = create_app(router, lambda: list(map(router.replicas.add, addresses)))
-        listener.begin(socket)
+        listener.announce(socket)
         listener.run(app, socket, shutdown_timeout)
 
 

@@ -224,7 +224,8 @@ def serve(
         )
         check_location(model)
         publisher = open_publisher(kv_events_config)
-        listener.begin(socket)
+        listener.announce(socket)
+        listener.exit_on_sigterm()
         with answering_503(socket):
             from warmturn.engine.loop import EngineLoop
             from warmturn.server.app import create_app

@@ -15,19 +15,23 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Flag:
-    """`fact` says what warmturn does instead."""
+    """`explanation` says what warmturn does instead."""
 
-    fact: str
+    explanation: str
     takes_value: bool = True
-    harmless: tuple[str, ...] | None = None  # The values that need no action; None for all.
+    accepted_values: tuple[str, ...] | None = None  # Those that need no action; None for all.
 
 
-def _switch(fact: str) -> Flag:
-    return Flag(fact, takes_value=False)
+def _switch(explanation: str) -> Flag:
+    return Flag(explanation, takes_value=False)
 
 
-def _refused(fact: str, *but: str) -> Flag:
-    return Flag(fact, harmless=but)
+def _only(*values: str, because: str) -> Flag:
+    return Flag(because, accepted_values=values)
+
+
+def _refused(explanation: str) -> Flag:
+    return Flag(explanation, accepted_values=())
 
 
 _ONE_DEVICE = "a server runs on one device, and warmturn route balances several servers"
@@ -51,21 +55,25 @@ FLAGS = {
     "block-size": Flag("the prefix cache matches to the token"),
     "mamba-cache-mode": Flag("recurrent state is always cached"),
     "prefix-caching-hash-algo": Flag("the prefix cache compares whole tokens"),
-    "dtype": _refused("weights keep the checkpoint's dtype, or see --quantization", "auto"),
-    "generation-config": _refused("sampling defaults are the checkpoint's own", "auto"),
-    "load-format": _refused("the format follows from the files", "auto", "safetensors", "gguf"),
-    "tensor-parallel-size": _refused(_ONE_DEVICE, "1"),
-    "pipeline-parallel-size": _refused(_ONE_DEVICE, "1"),
-    "data-parallel-size": _refused(_ONE_DEVICE, "1"),
+    "dtype": _only("auto", because="weights keep the checkpoint's dtype, or see --quantization"),
+    "generation-config": _only("auto", because="sampling defaults are the checkpoint's own"),
+    "load-format": _only(
+        "auto", "safetensors", "gguf", because="the format follows from the files"
+    ),
+    "tensor-parallel-size": _only("1", because=_ONE_DEVICE),
+    "pipeline-parallel-size": _only("1", because=_ONE_DEVICE),
+    "data-parallel-size": _only("1", because=_ONE_DEVICE),
     "gpu-memory-utilization": _refused("--device-cache sets the size of the KV cache"),
-    "swap-space": _refused("--host-cache sets the size of the tier in host memory", "0"),
+    "swap-space": _only("0", because="--host-cache sets the size of the tier in host memory"),
     "kv-transfer-config": _refused("see --remote-cache, or --role for disaggregated prefill"),
     "seed": _refused("each request takes its own seed"),
     "model": _refused("the model comes after serve, with no flag"),
     "download-dir": _refused("HF_HUB_CACHE sets where models are kept"),
     "ssl-certfile": _refused("a proxy in front must terminate TLS"),
     "ssl-keyfile": _refused("a proxy in front must terminate TLS"),
-    "enable-lora": Flag("LoRA adapters must be merged into the weights", False, ()),
+    "enable-lora": Flag(
+        "LoRA adapters must be merged into the weights", takes_value=False, accepted_values=()
+    ),
 }
 
 
@@ -82,17 +90,16 @@ def parameters() -> Iterator[inspect.Parameter]:
         )
 
 
-def take(arguments: dict[str, Any]) -> None:
-    """Removes the flags from a command's arguments. It refuses one that asks for what is not done,
-    and logs why each other one needs no action."""
-    values = {name: arguments.pop(_parameter_name(name), None) for name in FLAGS}
+def check_given(arguments: dict[str, Any]) -> None:
+    """Refuses a flag that asks for what is not done, and logs why any other needs no action."""
+    values = {name: arguments.get(_parameter_name(name)) for name in FLAGS}
     given = {name: FLAGS[name] for name, value in values.items() if value not in (None, False)}
     for name, flag in given.items():
-        if flag.harmless is not None and values[name] not in flag.harmless:
-            value = f" {values[name]}" if flag.harmless else ""
-            raise SetupError(f"vLLM's --{name}{value} is not supported: {flag.fact}")
+        if flag.accepted_values is not None and values[name] not in flag.accepted_values:
+            value = f" {values[name]}" if flag.accepted_values else ""
+            raise SetupError(f"vLLM's --{name}{value} is not supported: {flag.explanation}")
     for name, flag in given.items():
-        log.info("--%s needs no action: %s", name, flag.fact)
+        log.info("--%s needs no action: %s", name, flag.explanation)
 
 
 def _parameter_name(name: str) -> str:

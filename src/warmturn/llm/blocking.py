@@ -25,8 +25,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any):
         checked = arguments.engine_options(options)
-        self._open: EngineLoop | None = EngineLoop(os.fspath(model), checked)
-        self._close = weakref.finalize(self, self._open.close)
+        self._engine_loop: EngineLoop | None = EngineLoop(os.fspath(model), checked)
+        self._close = weakref.finalize(self, self._engine_loop.close)
 
     @overload
     def chat(self, messages: Messages, **fields: Any) -> Completion: ...
@@ -69,7 +69,7 @@ class LLM:
     def close(self) -> None:
         """Stops the engine, and frees the weights and the pool."""
         self._close()
-        self._open = None
+        self._engine_loop = None
         gc.collect()
 
     def __enter__(self) -> Self:
@@ -80,9 +80,9 @@ class LLM:
 
     @property
     def _loop(self) -> EngineLoop:
-        if self._open is None:
+        if self._engine_loop is None:
             raise RequestError("the engine has been closed", code="unavailable")
-        return self._open
+        return self._engine_loop
 
     def _generate(self, bodies: Bodies) -> Completion | list[Completion]:
         generation = Generation(self._loop, bodies)

@@ -108,7 +108,7 @@ class Comparison:
     unseen_end: int = 0  # up to here it is history, of which no earlier turn is known
 
     @classmethod
-    def with_nothing(cls, prompt: Prompt) -> Self:
+    def without_earlier_turn(cls, prompt: Prompt) -> Self:
         """For a prompt whose conversation is not known, as after a restart."""
         messages = prompt.dialogue.messages if prompt.dialogue else ()
         reply = next((each for each in reversed(messages) if each.role == "assistant"), None)

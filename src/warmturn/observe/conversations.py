@@ -69,7 +69,7 @@ class Conversations:
                     comparison = _without_a_name(comparison, like.outline, outline)
                 earlier = like
             else:
-                comparison = Comparison.with_nothing(prompt)
+                comparison = Comparison.without_earlier_turn(prompt)
         if earlier and comparison.goes_on:
             self._forget(earlier)
         may_be_first = name is None and outline.is_opening
@@ -151,7 +151,7 @@ def _without_a_name(comparison: Comparison, old: Outline, new: Outline) -> Compa
         return comparison
     return replace(
         comparison,
-        goes_on=comparison.goes_on and new.follows(old),  # or else its owner may yet be back
+        goes_on=comparison.goes_on and new.follows(old),  # or else the earlier one may continue
         change=comparison.change and replace(comparison.change, is_guess=True),
     )
 

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
 
-from warmturn.observe.process_metrics import ProcessMetrics
 from warmturn.observe.reasons import CAUSES
 from warmturn.observe.tally import Tally
 from warmturn.observe.turn import TurnRecord
@@ -85,11 +84,9 @@ class Scrape:
 
 
 class Metrics:
-    """Accumulates one model's turns, and renders the body of a server's `/metrics`."""
+    """Accumulates one model's turns."""
 
-    def __init__(self, model_name: str):
-        self._model_name = model_name
-        self._process = ProcessMetrics()
+    def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._lock = threading.Lock()
         self._tally = Tally()
@@ -111,19 +108,6 @@ class Metrics:
 
     def token_gap(self, gap_s: float) -> None:
         self._gap.observe(gap_s)
-
-    def count_response(
-        self, method: str, route: str | None, status: int, model: str | None = None
-    ) -> None:
-        """Counts an HTTP response, by the template of its route."""
-        self._process.count_response(method, route, status, model)
-
-    def render(self, status: Mapping[str, Any]) -> bytes:
-        """`status` is what `GET /cache` returns."""
-        scrape = Scrape()
-        scrape.add(self._model_name, self.collect(status))
-        scrape.add(self._model_name, self._process.collect(self._model_name))
-        return scrape.render()
 
     def collect(self, status: Mapping[str, Any]) -> list[Metric]:
         """The model's metrics, without the process's or any label that names the model."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from warmturn.logs import printable
 from warmturn.observe.views import ROUTINE, Json
 from warmturn.sizes import format_size
 
@@ -13,11 +14,6 @@ _OUTCOMES = {
     "abort": "was cancelled",
     "error": "failed",
 }
-
-
-def printable(text: str) -> str:
-    """Spells out what a terminal would obey: escapes, line ends and marks of direction."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def of_request(body: Json) -> Iterator[str]:

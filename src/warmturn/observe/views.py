@@ -22,10 +22,8 @@ _GUESS = (
 
 
 def request(turns: list[TurnRecord], request_id: str) -> Json:
-    """A request has a turn for each of its prompts.
-
-    A response's id comes before a client's own, so that no client can add to another's answer.
-    """
+    """Explains one request, with a turn for each of its prompts. Responses' ids are matched first,
+    so a client cannot add its turns to another's by sending that id as its `X-Request-Id`."""
     wanted = cut(request_id)
     found = [turn for turn in turns if turn.request_id == wanted]
     found = found or [turn for turn in turns if turn.client_request_id == wanted][-BARS:]
@@ -45,8 +43,8 @@ def recent(turns: list[TurnRecord], limit: int, after: float, search: str) -> Js
 
 
 def summary(turns: list[TurnRecord]) -> Json:
-    """Each reason's example is the turn that it cost most, and of equals the latest. It is a guess
-    only if all are."""
+    """Totals the turns by reason. Each reason's example is its costliest turn, and if possible one
+    that is not a guess."""
     costs: defaultdict[str, list[tuple[int, TurnRecord]]] = defaultdict(list)
     for turn in reversed(turns):
         for name, tokens in tokens_by_reason(turn).items():

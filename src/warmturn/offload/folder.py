@@ -81,7 +81,7 @@ class DiskFolder:
         quantization: str | None = None,
     ) -> None:
         """Notes whose records have this fingerprint, for `warmturn cache ls`."""
-        if os.path.exists(name):  # noqa: PTH110  Unlike Path's, it raises for no name.
+        if os.path.exists(name):  # noqa: PTH110  Path's raises for a name that is too long.
             name = str(Path(name).resolve())
         named = ModelName(well_formed(name), kv_cache_dtype, quantization)
         self._own_names[fingerprint[:8].hex()] = named

@@ -110,8 +110,8 @@ def _inference_routes(router: RequestRouter) -> APIRouter:
         data = await read_body(request)
         replicas = list(router.replicas)
         if name := await parse_in_pool(model_name_in, data):
-            model = router.models.named(name)
-            replicas = [each for each in replicas if router.model_of(each) is model]
+            model = router.models.for_request(name)
+            replicas = [each for each in replicas if router.reported_model(each) is model]
         answers = await broadcast(router, request, data, replicas)
         status, body = max(answers, key=lambda each: (each[0] == 200, bool(each[1].get("known"))))
         return JSONResponse(body, status)
@@ -137,7 +137,7 @@ def _inference_routes(router: RequestRouter) -> APIRouter:
                 model.reader.delete_response(request, stored_id)
         if steps[0] == "models":
             name = "/".join(steps[1:])
-        elif _no_replica_serves(router, request):
+        elif _is_unsupported_route(router, request):
             name = None  # Whatever the model, a replica will say that it lacks the route.
         else:
             name = await parse_in_pool(model_name_in, data)
@@ -149,8 +149,9 @@ def _inference_routes(router: RequestRouter) -> APIRouter:
     return routes
 
 
-def _no_replica_serves(router: RequestRouter, request: Request) -> bool:
-    """Whether every replica is warmturn, and the request is for none of its other routes."""
+def _is_unsupported_route(router: RequestRouter, request: Request) -> bool:
+    """Whether all replicas are warmturn, and warmturn lacks this route. Its routes that reach
+    here are those that use no cache."""
     software = {each.identity.software for model in router.models for each in model.replicas}
     return software == {"warmturn"} and request.scope["path"] not in UNCACHED_ROUTES
 
@@ -161,7 +162,11 @@ def _operator_routes(
     routes = APIRouter(dependencies=[Depends(router.catch_up)])
     options = router.options
     access = options.access
-    routes.include_router(inspection.routes(router.monitor, status, access))
+
+    def model_names() -> list[str]:
+        return [each.name for each in router.models.served]
+
+    routes.include_router(inspection.routes(router.journal, model_names, status, access))
     operator, admin = ([Depends(check)] for check in (access.check_operator, access.check_admin))
 
     @routes.get("/cache", dependencies=operator)

@@ -17,12 +17,16 @@ from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
 
-_MOST_ABSENT = 4  # So many models keep their place while they have no replica.
+_MOST_ABSENT = 4  # The most models that are remembered after losing their last replica.
 _NAMELESS = "it does not say which model it serves, and the router has several: see --replica-key"
 
 
 class ModelCatalog:
-    """The router's models, in the order in which they first had a replica. There is always one."""
+    """The router's models, in the order in which they first had a replica.
+
+    The first exists before any replica has answered. It takes requests that name no model, and has
+    the file of `--trace-log`.
+    """
 
     def __init__(self, options: RouterOptions, journal: Journal):
         self._options = options
@@ -47,7 +51,7 @@ class ModelCatalog:
         """The models that have replicas, or else the first."""
         return [each for each in self._models if each.is_served] or self._models[:1]
 
-    def named(self, name: str | None) -> RoutedModel:
+    def for_request(self, name: str | None) -> RoutedModel:
         """The model that a request with that name is for. Without a name, it is the first.
 
         The replicas of a router's only model judge an unknown name, since some answer to any.
@@ -74,13 +78,13 @@ class ModelCatalog:
             option = "--model-for" if name in self._options.model_for else "--chat-template-for"
             log.warning("%s names %r, which no replica serves so far", option, name)
 
-    def of(self, replica: Replica) -> RoutedModel | None:
+    def for_replica(self, replica: Replica) -> RoutedModel | None:
         """A replica's model, once it has answered. A prefill worker's is the one of its name."""
         if replica.role == "prefill":
-            return self.like(replica.identity)
+            return self.for_identity(replica.identity)
         return next((each for each in self._models if replica in each.replicas), None)
 
-    def like(self, identity: ReplicaIdentity) -> RoutedModel | None:
+    def for_identity(self, identity: ReplicaIdentity) -> RoutedModel | None:
         """The model whose name a server has."""
         return next((each for each in self._models if each.identity.is_named_like(identity)), None)
 
@@ -89,23 +93,23 @@ class ModelCatalog:
         the replicas that are there. One that is down still counts, or else a fault would hand the
         clients to the wrong model."""
         own = replica.identity
-        was = next((each for each in self._models if replica in each.replicas), None)
+        previous = next((each for each in self._models if replica in each.replicas), None)
         if replica.role == "prefill":
             self.forget(replica)
             return
         if not own.names and len(self.served) > 1:
             raise SetupError(_NAMELESS)
-        model = (self.like(own) or self._add(own)) if own.names else self.served[0]
-        if model is not was:
+        model = (self.for_identity(own) or self._add(own)) if own.names else self.served[0]
+        if model is not previous:
             replica.first_root = own.root
             model.replicas.append(replica)
-            if was:
-                was.replicas.remove(replica)
-                self._retire_if_left(was)
+            if previous:
+                previous.replicas.remove(replica)
+                self._drop_if_empty(previous)
         if len(self.served) > 1:
             for nameless in [r for m in self._models for r in m.replicas if not r.identity.names]:
                 nameless.fail(_NAMELESS)
-        self._check_same(model, replica)
+        self._refuse_or_switch_model(model, replica)
 
     def forget(self, replica: Replica) -> None:
         """Call when a replica has been removed."""
@@ -115,7 +119,7 @@ class ModelCatalog:
         for model in absent[:-_MOST_ABSENT]:
             self._models.remove(model)
 
-    def _check_same(self, model: RoutedModel, replica: Replica) -> None:
+    def _refuse_or_switch_model(self, model: RoutedModel, replica: Replica) -> None:
         """Refuses a replica that differs from its model, unless no other serves that any more."""
         own = replica.identity
         replica.first_root = replica.first_root or own.root
@@ -142,7 +146,7 @@ class ModelCatalog:
         self._choose_reader(model)
         first = self._models[0]
         if model is not first and not any(each.is_served for each in self._models):
-            self._succeed(first, model)
+            self._replace_first(first, model)
         elif model is not first and self._options.trace_log is not None:
             model.trace_beside(self._options.trace_log)
         log.info("Serving the model %r", model.name)
@@ -160,20 +164,20 @@ class ModelCatalog:
             model.reader = self._spare
             self._spare = None
 
-    def _retire_if_left(self, model: RoutedModel) -> None:
+    def _drop_if_empty(self, model: RoutedModel) -> None:
         """Drops a model whose replicas have all restarted with another."""
         if model not in self._models or any(each.identity.names for each in model.replicas):
             return
         log.warning("No replica serves the model %r any more", model.name)
         others = [each for each in self.served if each is not model]
         if model is self._models[0] and len(others) == 1:
-            self._succeed(model, others[0])
+            self._replace_first(model, others[0])
         else:
             self._models.remove(model)
 
-    def _succeed(self, first: RoutedModel, model: RoutedModel) -> None:
+    def _replace_first(self, first: RoutedModel, model: RoutedModel) -> None:
         """Puts the router's only model in the place of its first, with `--model` and the trace."""
-        model.reader.stand_in(first.reader)
+        model.reader.inherit_tokenizer(first.reader)
         model.replicas += (each for each in first.replicas if not each.identity.names)
         model.recorder.tracer = first.recorder.tracer
         model.recorder.reset()
@@ -185,4 +189,4 @@ class ModelCatalog:
     def _reader(self, model: str | None, template: str | None) -> PromptReader:
         if template is not None:  # A replica's tokenizer may come much later.
             read_template(template)
-        return PromptReader(self._options.access, model, template, self._options.eighth_bytes)
+        return PromptReader(self._options.access, model, template, self._options.table_bytes)

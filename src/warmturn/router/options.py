@@ -26,8 +26,9 @@ class RouterOptions:
     is_open: bool = False  # whether replicas can be added and removed without the admin key
 
     @property
-    def eighth_bytes(self) -> int:
-        """The replicas' indexes take four eighths of `--index-size`, and each model takes four."""
+    def table_bytes(self) -> int:
+        """An eighth of `--index-size`. The replicas' indexes get four of these in all, and each
+        model gets four more, so each further model adds half as much again."""
         return self.index_bytes // 8
 
     @property

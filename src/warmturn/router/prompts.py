@@ -135,7 +135,7 @@ class PromptReader:
         if not self._is_given:
             self._renderer = EstimatingRenderer()
 
-    def stand_in(self, earlier: "PromptReader") -> None:
+    def inherit_tokenizer(self, earlier: "PromptReader") -> None:
         """Uses the `--model` of the model that this one replaces, until it has its own."""
         if earlier._is_given and not self.is_exact:
             self._renderer = earlier._renderer

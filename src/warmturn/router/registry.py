@@ -76,7 +76,7 @@ class ReplicaRegistry:
         Returns the reader of its model. A prefill worker has none, as it serves only decoders.
         """
         own = replica.identity
-        if replica.role != "prefill" and not self._models.like(own):
+        if replica.role != "prefill" and not self._models.for_identity(own):
             # The order in which replicas were given decides, and not that in which they answer.
             for url in list(takewhile(replica.url.__ne__, self._watchers)):
                 if url in self._watchers:
@@ -88,7 +88,7 @@ class ReplicaRegistry:
             replica.remote = CacheIndex(0)
         self._share_keys()
         self._warn_of_mismatches(replica)
-        model = self._models.of(replica)
+        model = self._models.for_replica(replica)
         return model.reader if model and replica.role != "prefill" else None
 
     def _warn_of_mismatches(self, replica: Replica) -> None:
@@ -96,7 +96,7 @@ class ReplicaRegistry:
         for decoder, worker in product(known, repeat=2):
             is_pair = (decoder.role, worker.role) == ("decode", "prefill")
             is_new = is_pair and replica in (decoder, worker)
-            is_akin = self._models.of(worker) in (None, self._models.of(decoder))
+            is_akin = self._models.for_replica(worker) in (None, self._models.for_replica(decoder))
             if is_new and is_akin and not decoder.identity.takes_state_from(worker.identity):
                 log.warning(
                     "Decoder %s does not use worker %s, which has other weights, another KV dtype "

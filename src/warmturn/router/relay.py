@@ -24,7 +24,7 @@ from warmturn.router.router import Assignment, Destination, RequestRouter
 from warmturn.server.disagg.messages import KEY_HEADER, PREFILL_HEADER
 from warmturn.server.errors import api_of
 from warmturn.server.request_body import parse_in_pool, wait_for_disconnect
-from warmturn.server.request_log import LogEntry, Served
+from warmturn.server.request_log import LogEntry, RequestStats
 from warmturn.server.shutdown import Shutdown
 
 REPLICA_HEADER = "x-warmturn-replica"
@@ -66,7 +66,7 @@ class Relay(Response):
         self._log_entry = LogEntry.of(request.scope)
         self._turn: Future[TurnRecord | None] | None = None
         if destination.model.identity.names:  # It may turn out to have no replica that is up.
-            self._log_entry.more = {"model": destination.model.name}
+            self._log_entry.extra_fields = {"model": destination.model.name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Relays the request. If the client hangs up, the connection to the replica is closed."""
@@ -87,8 +87,8 @@ class Relay(Response):
             work.result()
         # The client has its response. Only the log waits for the causes of its computed tokens.
         if self._turn and (turn := await asyncio.shield(asyncio.wrap_future(self._turn))):
-            self._log_entry.served = partial(
-                Served,
+            self._log_entry.get_stats = partial(
+                RequestStats,
                 prompt_tokens=turn.prompt_tokens,
                 output_tokens=turn.output_tokens,
                 report=turn.report,
@@ -125,10 +125,12 @@ class Relay(Response):
     def _note_assignments(self, assignments: list[Assignment]) -> None:
         """Notes for the log where the request is being sent."""
         urls = [each.replica.url for each in assignments]
-        model = self._router.models.of(assignments[0].replica) or self._destination.model
+        model = self._router.models.for_replica(assignments[0].replica) or self._destination.model
         more = {"model": model.name} if model.identity.names else {}
         more.update(zip(("replica", "prefill"), urls, strict=False))
-        self._log_entry.more = more | ({"retries": str(self._retries)} if self._retries else {})
+        self._log_entry.extra_fields = more | (
+            {"retries": str(self._retries)} if self._retries else {}
+        )
 
     def _note_id(self, given: str | None) -> None:
         """Takes the replica's id as the request's, so that both logs and `explain` agree."""

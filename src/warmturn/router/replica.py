@@ -81,7 +81,7 @@ class Replica:
     replay_tokens: int | None = None
     fault: str | None = "it has not answered yet"
     identity: ReplicaIdentity = field(default_factory=ReplicaIdentity)  # As it last answered.
-    first_root: str | None = None  # Its model's first folder, since that model last changed.
+    first_root: str | None = None  # The folder that it first reported for its current model.
     salted_routes: frozenset[str] | None = None  # Set if bodies need the tenant as `cache_salt`.
     is_draining: bool = False
     lost: asyncio.Event = field(default_factory=asyncio.Event)

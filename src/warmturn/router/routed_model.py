@@ -34,11 +34,11 @@ class RoutedModel:
         numbers: Iterator[int],
     ):
         self.identity = ReplicaIdentity()  # That of the replica which first served it.
-        self.replicas: list[Replica] = []  # Down or not, but without any prefill worker.
+        self.replicas: list[Replica] = []  # With those that are down, and no prefill workers.
         self.reader = reader
         self._unnamed = options.model or "router"
-        self.metrics = Metrics(self._unnamed)
-        most_keys = options.eighth_bytes // KEY_BYTES
+        self.metrics = Metrics()
+        most_keys = options.table_bytes // KEY_BYTES
         self.recorder = TurnRecorder(
             journal, self.metrics, numbers, options.explain_text, most_keys
         )
@@ -65,8 +65,8 @@ class RoutedModel:
         return any(not each.is_draining for each in self.replicas)
 
     def difference(self, replica: Replica) -> str | None:
-        """Describes how a replica that has its name serves another model, if it does. Machines may
-        keep one model in different folders, so only a change of folder counts."""
+        """Says why a replica with this name serves another model, or returns None. Digests must
+        match. Folders may differ between machines, but one replica's must not change."""
         own = replica.identity
         if own.root not in (None, replica.first_root, self.identity.root):
             return f"it has restarted with the model in {own.root!r}"

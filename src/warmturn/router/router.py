@@ -19,7 +19,7 @@ from cachetools import FIFOCache
 
 from warmturn.cache.keys import KEY_TOKENS
 from warmturn.errors import RequestError
-from warmturn.observe.monitor import Monitor
+from warmturn.observe.journal import Journal
 from warmturn.observe.process_metrics import ProcessMetrics
 from warmturn.observe.turn import TurnRecord
 from warmturn.protocol.limits import HEADER_BYTES
@@ -62,9 +62,9 @@ class RequestRouter:
 
     def __init__(self, options: RouterOptions):
         self.options = options
-        self.monitor = Monitor("router")  # Only its journal is used: each model has its metrics.
+        self.journal = Journal()
         self.process_metrics = ProcessMetrics()
-        self.models = ModelCatalog(options, self.monitor.journal)
+        self.models = ModelCatalog(options, self.journal)
         self._holders = FIFOCache[int, str](_REMEMBERED_IDS)  # URLs, by the hash of a stored id.
         self.running = 0
         self.via = f"1.1 warmturn-{secrets.token_hex(8)}"
@@ -86,7 +86,7 @@ class RequestRouter:
             admit = self.replicas.admit
             return ReplicaWatcher(replica, self.client, key, tenant_header, admit)
 
-        most_keys = 4 * (self.options.eighth_bytes // KEY_BYTES)
+        most_keys = 4 * (self.options.table_bytes // KEY_BYTES)
         self.replicas: ReplicaRegistry = ReplicaRegistry(most_keys, watcher, self.models)
 
     async def wait_until_ready(self) -> None:
@@ -105,7 +105,6 @@ class RequestRouter:
         """Waits until every request that has ended is recorded."""
         for model in self.models:
             await model.recorder.catch_up()
-        self.monitor.model_name = ", ".join(each.name for each in self.models.served)
 
     async def close(self) -> None:
         self.replicas.close()
@@ -116,7 +115,9 @@ class RequestRouter:
     def destination(self, name: str | None, stored_id: str | None = None) -> Destination:
         """Where a request for that model goes. One that names none follows its stored response."""
         holder = None if name else self._holder(stored_id)
-        return Destination((holder and self.models.of(holder)) or self.models.named(name), name)
+        return Destination(
+            (holder and self.models.for_replica(holder)) or self.models.for_request(name), name
+        )
 
     def candidates(
         self, destination: Destination, excluded: Collection[Replica] = ()
@@ -128,10 +129,11 @@ class RequestRouter:
         named = [each for each in up if name and each.identity.answers_to(name)]
         return [each for each in self.replicas if each in (named or up) and each not in excluded]
 
-    def model_of(self, replica: Replica) -> RoutedModel | None:
-        """A replica's model. That of a prefill worker with a name of its own is its decoders'."""
+    def reported_model(self, replica: Replica) -> RoutedModel | None:
+        """The model under which a replica is reported. A prefill worker whose name matches no model
+        takes that of its decoders."""
         decoders = (each for each in self.replicas if replica in self._workers_for(each))
-        return next(filter(None, map(self.models.of, chain([replica], decoders))), None)
+        return next(filter(None, map(self.models.for_replica, chain([replica], decoders))), None)
 
     async def assign(
         self, destination: Destination, prompt: RoutedPrompt, excluded: Collection[Replica]
@@ -199,9 +201,11 @@ class RequestRouter:
         if replica.role != "decode" or not own.handover_key:
             return []
         workers = [each for each in self.replicas if each.is_up and each.role == "prefill"]
-        akin = None, self.models.of(replica)
+        akin = None, self.models.for_replica(replica)
         return [
-            r for r in workers if own.takes_state_from(r.identity) and self.models.of(r) in akin
+            r
+            for r in workers
+            if own.takes_state_from(r.identity) and self.models.for_replica(r) in akin
         ]
 
     def _serving_candidates(

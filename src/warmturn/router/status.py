@@ -11,7 +11,7 @@ from warmturn.router.router import RequestRouter
 
 def status_of(router: RequestRouter) -> dict[str, Any]:
     """The body of `/cache`, in the shape of a server's. `models` has the same for each model."""
-    model_of = {each: router.model_of(each) for each in router.replicas}
+    model_of = {each: router.reported_model(each) for each in router.replicas}
     models = [
         model.status() | {"tiers": _tiers(r for r in model_of if model_of[r] is model)}
         for model in router.models.served
@@ -30,7 +30,7 @@ def status_of(router: RequestRouter) -> dict[str, Any]:
 
 
 def render_metrics(router: RequestRouter, status: dict[str, Any]) -> bytes:
-    """The body of `/metrics`. A series that is of none of several models has an empty name."""
+    """The body of `/metrics`. With several models, a series of none has an empty name."""
     scrape = Scrape()
     served = router.models.served
     for model, own in zip(served, status["models"], strict=True):

@@ -54,7 +54,7 @@ class Access:
             raise _needs_admin_key(request)
 
     async def check_scraper(self, request: Request) -> None:
-        """Guards the metrics, which the operator may read, and so may a key that opens no more."""
+        """Guards `/metrics`. It takes the metrics key or the operator's."""
         if self.metrics_key and _has_key(request, self.metrics_key):
             return
         if self.metrics_key and not self.operator_key:

@@ -64,7 +64,7 @@ def create_app(
     handle_shutdown(app)
     guard_against_browsers(app, rules)
     limit_headers(app)
-    log_requests(app, monitor.metrics.count_response)
+    log_requests(app, monitor.process_metrics.count_response)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -177,8 +177,10 @@ def _cache_routes(engine: EngineLoop, monitor: Monitor, access: Access) -> APIRo
         return await engine.ask(Engine.status)
 
     routes = APIRouter()
-    routes.include_router(scraping.routes(monitor.metrics.render, status, access))
-    routes.include_router(inspection.routes(monitor, status, access))
+    routes.include_router(scraping.routes(monitor.render_metrics, status, access))
+    routes.include_router(
+        inspection.routes(monitor.journal, lambda: [monitor.model_name], status, access)
+    )
 
     @routes.get("/cache", dependencies=[Depends(access.check_operator)])
     async def cache() -> Response:

@@ -80,7 +80,7 @@ class GenerationHandler:
         stream = OutputStream(
             self._engine, accepted, request.receive, bool(body.stream), preparation
         )
-        entry.served = stream.served
+        entry.get_stats = stream.stats
         self._streams.add(stream)
         stream.ended.add_done_callback(lambda _: self._streams.remove(stream))
         self._reader_watch = self._reader_watch or asyncio.create_task(self._drop_slow_readers())

@@ -15,8 +15,7 @@ from fastapi.routing import APIRoute
 
 from warmturn.errors import RequestError
 from warmturn.observe import dashboard, views
-from warmturn.observe.journal import KEPT_TURNS, Viewer
-from warmturn.observe.monitor import Monitor
+from warmturn.observe.journal import KEPT_TURNS, Journal, Viewer
 from warmturn.observe.turn import TurnRecord
 from warmturn.server.access import Access, header
 
@@ -27,7 +26,8 @@ _LISTED_TURNS = 20
 
 
 def routes(
-    monitor: Monitor,
+    journal: Journal,
+    model_names: Callable[[], list[str]],
     status: Callable[[], Awaitable[dict[str, Any]]],
     access: Access,
 ) -> APIRouter:
@@ -39,11 +39,11 @@ def routes(
         model = request.query_params.get("model")
 
         def encode(who: Viewer) -> str:
-            turns = monitor.journal.seen_by(who)
+            turns = journal.seen_by(who)
             if model:
-                turns = [turn for turn in turns if (turn.model or monitor.model_name) == model]
-                if not turns and model not in monitor.model_name.split(", "):
-                    message = f"{model!r:.200} is not among the models: {monitor.model_name}"
+                turns = [turn for turn in turns if (turn.model or model_names()[0]) == model]
+                if not turns and model not in model_names():
+                    message = f"{model!r:.200} is not among the models: {model_names()}"
                     raise RequestError(message, code="not_found")
             # ASCII only: a client's text may hold a lone surrogate, which UTF-8 cannot.
             return json.dumps(view(turns), separators=(",", ":"))
@@ -68,7 +68,7 @@ def routes(
     @router.get("/dashboard/data", dependencies=totals)
     async def data(request: Request, search: str = "") -> Response:
         rows = _limit(request, views.ROWS)
-        head = {"model": monitor.model_name, "status": await status()}
+        head = {"model": ", ".join(model_names()), "status": await status()}
         return await show(request, lambda turns: head | views.overview(turns, rows, search))
 
     pages = APIRouter(dependencies=totals, route_class=_PageRoute)

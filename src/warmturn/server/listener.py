@@ -45,12 +45,15 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def begin(listener: socket.socket) -> None:
-    """Writes the log's first line. From here on, SIGTERM exits cleanly."""
+def announce(listener: socket.socket) -> None:
+    """Logs the version and the dashboard's address."""
     url = _url(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     log.info("warmturn %s; the dashboard is at %s/dashboard", version("warmturn"), url)
-    # A container's first process would ignore the signal without a handler. uvicorn has its own
-    # while it runs, and then raises the signal again, which must leave time to flush stores.
+
+
+def exit_on_sigterm() -> None:
+    """A container's first process would ignore the signal without a handler. uvicorn has its own
+    while it runs, and then raises the signal again, which must leave time to flush stores."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
@@ -60,7 +63,8 @@ def run(
     shutdown_timeout_s: float,
     has_failed: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Serves the app until a signal stops it, or it `has_failed`. Call `begin` first."""
+    """Serves the app until a signal stops it, or it `has_failed`."""
+    exit_on_sigterm()
     gc.freeze()  # a full collection would stall a step to walk all of torch's objects
     _UvicornServer(app, _url(listener), shutdown_timeout_s, has_failed).run([listener])
 

@@ -17,7 +17,7 @@ from warmturn.errors import RequestError
 from warmturn.protocol import limits
 from warmturn.request import Output
 from warmturn.server.request_body import wait_for_disconnect
-from warmturn.server.request_log import Served
+from warmturn.server.request_log import RequestStats
 
 TICK_S = 4.0  # A stream is never silent for more than two ticks.
 
@@ -92,11 +92,11 @@ class OutputStream:
             task.cancel()
         self._events.put_nowait(error)
 
-    def served(self) -> Served:
+    def stats(self) -> RequestStats:
         """What the prompts have cost, for the log's line once the response has ended."""
         reports = [job.report for job in self._jobs if job.report]
         error = self._error or _hung_up()
-        return Served(
+        return RequestStats(
             prompt_tokens=self._prompt_tokens,
             output_tokens=sum(job.output_tokens for job in self._jobs),
             report=total(reports) if reports else None,

@@ -37,7 +37,7 @@ a router chose."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Served:
+class RequestStats:
     """What a request's prompts cost, as far as they have got."""
 
     prompt_tokens: int | None = None
@@ -57,8 +57,8 @@ class LogEntry:
     id: str = field(default_factory=lambda: f"req_{uuid.uuid4().hex}")
     status: int | None = None
     error: RequestError | None = None
-    served: Callable[[], Served] = Served  # It is called once the response has ended.
-    more: dict[str, str] = field(default_factory=dict)  # such as a router's `replica`
+    get_stats: Callable[[], RequestStats] = RequestStats  # Called at the end.
+    extra_fields: dict[str, str] = field(default_factory=dict)  # such as a router's `replica`
 
     @staticmethod
     def of(scope: Scope) -> "LogEntry":
@@ -120,19 +120,19 @@ class _LogRequests:
                 self._write(scope, entry, (ended_s or time.monotonic()) - began_s)
 
     def _write(self, scope: Scope, entry: LogEntry, total_s: float) -> None:
-        served = entry.served()
-        error = entry.error or served.error
+        stats = entry.get_stats()
+        error = entry.error or stats.error
         status = entry.status or CLIENT_HUNG_UP
         if entry.error and entry.error.code == "cancelled":
             status = CLIENT_HUNG_UP
         method = scope["method"]
         path = scope["path"][:_MOST_CHARACTERS]
         route = getattr(scope.get("route"), "path", None)
-        self._count(method, route, status, entry.more.get("model"))
+        self._count(method, route, status, entry.extra_fields.get("model"))
         level = _level(method, path, status, error)
         if not log.isEnabledFor(level):
             return
-        details = _details(entry, served, error, total_s)
+        details = _details(entry, stats, error, total_s)
         words = [f"{name}={_as_text(value)}" for name, value in details.items()]
         fields = {"method": method, "path": path, "status": status, **details}
         log.log(
@@ -153,24 +153,24 @@ def _level(method: str, path: str, status: int, error: RequestError | None) -> i
 
 
 def _details(
-    entry: LogEntry, served: Served, error: RequestError | None, total_s: float
+    entry: LogEntry, stats: RequestStats, error: RequestError | None, total_s: float
 ) -> dict[str, Any]:
     """The fields that have a value, in the order in which a line shows them."""
-    report = served.report.to_json() if served.report else {}
+    report = stats.report.to_json() if stats.report else {}
     details = {
         "id": entry.id,
         "client_request_id": entry.client_request_id,
-        **entry.more,
+        **entry.extra_fields,
         "error": error and error.code,
         "param": error and error.param,
-        "prompt_tokens": served.prompt_tokens,
+        "prompt_tokens": stats.prompt_tokens,
         "reused": report.get("reused"),
         "computed": report.get("computed"),
         "diverged_at": report.get("diverged_at"),
-        "output_tokens": served.output_tokens,
-        "queue_ms": _milliseconds(served.queue_s),
+        "output_tokens": stats.output_tokens,
+        "queue_ms": _milliseconds(stats.queue_s),
         "load_ms": report.get("load_ms"),
-        "first_token_ms": _milliseconds(served.first_token_s),
+        "first_token_ms": _milliseconds(stats.first_token_s),
         "total_ms": _milliseconds(total_s),
     }
     return {

@@ -9,7 +9,7 @@ from rich.console import Console
 from warmturn.cli.terminal_chat.client import ChatTurn
 
 # Control codes other than tabs and line ends, and overrides of the text's direction.
-_OBEYED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _ORDINARY_CAUSES = {"new", "last_token"}
 
 
@@ -46,7 +46,7 @@ class ChatDisplay:
         self.line()
 
     def _write(self, text: str, style: str | None = None) -> None:
-        text = _OBEYED.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+        text = _CONTROL_CODES.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
         encoding = sys.stdout.encoding
         self._console.out(text.encode(encoding, "replace").decode(encoding), style=style, end="")
         self._is_mid_line = not text.endswith("\n")

@@ -41,7 +41,7 @@ class ChatSession:
         while (line := self._read()) not in (None, "/exit", "/quit"):
             try:
                 if line:
-                    self._obey(line)
+                    self._handle_line(line)
             except (SetupError, KeyboardInterrupt) as error:
                 if not self._is_interactive:
                     raise
@@ -69,7 +69,7 @@ class ChatSession:
             self._display.line()
             return None
 
-    def _obey(self, line: str) -> None:
+    def _handle_line(self, line: str) -> None:
         command, _, rest = line.partition(" ")
         if command == "/system":
             self._system_prompt = rest.strip()
