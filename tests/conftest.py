@@ -11,6 +11,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
+if not torch.cuda.is_available():  # Triton reads this when it is imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 from tests.support import models, scripted
 from tests.support.rig import Rig
 

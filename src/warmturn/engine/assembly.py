@@ -63,6 +63,7 @@ class Assembler:
         self,
         model: ModelSpec,
         pool_bytes: int,
+        context: int,
         folder: DiskFolder | None,
         announce: Announce = lambda *_: None,
         tracer: Tracer | None = None,
@@ -84,7 +85,7 @@ class Assembler:
         if folder:
             kv_dtype = model.kv_format.dtype
             folder.name_model(identity, model.source.name, kv_dtype, model.quantization)
-        context = TierContext(
+        tier_context = TierContext(
             Mailbox(),
             time.monotonic,
             announce,
@@ -92,14 +93,18 @@ class Assembler:
             numerics_id=backend.numerics_id,
             mixed_tiers=self.mixed_tiers,
         )
-        tiers = open_tiers(options, folder, codec, context, options.window_offload != "rebuild")
+        tiers = open_tiers(
+            options, folder, codec, tier_context, options.window_offload != "rebuild"
+        )
         if options.role != "both":
-            tiers.append(PeerTier(context))
+            tiers.append(PeerTier(tier_context))
         replay_tokens = model.recording.replay_tokens
-        offload = OffloadManager(tiers, pool, codec, context, replay_tokens, options.window_offload)
+        offload = OffloadManager(
+            tiers, pool, codec, tier_context, replay_tokens, options.window_offload
+        )
         self.opened.callback(offload.close)
 
-        room = capacity(model, options, is_drafter=bool(drafts_for))
+        room = capacity(model, options, context, is_drafter=bool(drafts_for))
         weights = WeightOffload(model, options)
         with logging_progress("Loading the weights", lambda: model.weights.share_read):
             mapped = weights.mapped_weights()
@@ -114,7 +119,7 @@ class Assembler:
             offload,
             announce,
             enable_prefix_caching=options.enable_prefix_caching,
-            is_exact=backend.library is not None,
+            is_exact=backend.is_exact,
             rings=rings if free_rings else None,
             tracer=tracer,
         )
@@ -132,7 +137,7 @@ class Assembler:
             format_size(pool_bytes),
         )
         own = replace(self, options=_for_drafter(self.options, budget.draft_share))
-        parts = own.assemble(draft, pool_bytes, own.open_folder(), drafts_for=beside)
+        parts = own.assemble(draft, pool_bytes, context, own.open_folder(), drafts_for=beside)
         given = draft.recording.program.given
         vocab_size = draft.config.decoder.vocab_size
         return Drafter(*parts, vocab_size, given.width if given else 0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from warmturn.cache.layout import StateClass
 from warmturn.engine import machine
 from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
@@ -40,7 +41,9 @@ class Budget:
     short_bytes: int  # Memory would be short by this much once the bookkeeping has filled.
 
 
-def capacity(model: ModelSpec, options: EngineOptions, is_drafter: bool = False) -> Capacity:
+def capacity(
+    model: ModelSpec, options: EngineOptions, context: int, is_drafter: bool = False
+) -> Capacity:
     """The largest step that the kernels must be able to run."""
     rows = options.max_num_batched_tokens
     sequences = options.max_num_seqs
@@ -48,7 +51,18 @@ def capacity(model: ModelSpec, options: EngineOptions, is_drafter: bool = False)
     slots = longest + REPLAY_SLOTS * (options.use_replayssm and not is_drafter)
     outputs = sequences if is_drafter else max(sequences, min(rows, sequences * (1 + longest)))
     has_rings = slots and model.recording.layout.recurrent_bytes
-    return Capacity(rows, outputs, sequences if has_rings else 0, max(1, slots))
+    geometry = model.geometry
+    return Capacity(
+        rows,
+        outputs,
+        rings=sequences if has_rings else 0,
+        ring_slots=max(1, slots),
+        context=context,
+        window=geometry.layout.window or 0,
+        full_blocks=geometry.page_blocks(StateClass.FULL),
+        window_blocks=geometry.page_blocks(StateClass.WINDOW),
+        recurrent_blocks=geometry.recurrent_blocks,
+    )
 
 
 def bookkeeping_bytes(options: EngineOptions, has_drafter: bool = False) -> int:
@@ -75,10 +89,10 @@ def divide_memory(
     resident_bytes = model.weights.size_bytes - WeightOffload(model, options).size_bytes
     weight_bytes = resident_bytes
     share = 0.0
-    ring_bytes = _ring_bytes(model, capacity(model, options))
+    ring_bytes = _ring_bytes(model, capacity(model, options, context))
     if drafter:
         weight_bytes += 0 if drafter.head_of else drafter.weights.size_bytes
-        ring_bytes += _ring_bytes(drafter, capacity(drafter, options, is_drafter=True))
+        ring_bytes += _ring_bytes(drafter, capacity(drafter, options, context, is_drafter=True))
         share = drafter.geometry.request_bytes(context) / geometry.request_bytes(context)
         share *= _DRAFTER_SLACK
     free_bytes = torch.cuda.mem_get_info(device)[0] if cuda else machine.free_memory_bytes()

@@ -26,9 +26,16 @@ class KernelBackend:
     device: torch.device
     library: Library | None  # None for the reference kernels
     threads: int | None
+    gpu: Any = None
+
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.library or self.gpu)
 
     @property
     def numerics_id(self) -> str:
+        if self.gpu:
+            return "triton"
         if self.library:
             return self.library.numerics_id
         return reference.NUMERICS_ID + ("" if self.device.type == "cpu" else f"-{self.device.type}")
@@ -43,6 +50,12 @@ class KernelBackend:
     ) -> KernelRunner:
         """Loads a model into the kernels. With `beside`, it shares that one's threads and
         weights."""
+        if self.gpu:
+            from warmturn.kernels.gpu.device_weights import DeviceWeights
+            from warmturn.kernels.gpu.runner import GpuRunner
+
+            weights = DeviceWeights(program, self.gpu, beside and beside.weights)
+            return GpuRunner(program, pool, capacity, self.gpu, weights)
         if self.library is None:
             if self.threads:
                 torch.set_num_threads(self.threads)
@@ -74,6 +87,12 @@ class KernelBackend:
 def choose_kernels(options: EngineOptions) -> KernelBackend:
     """Prefers the native kernels. Raises `SetupError` if the options cannot be met."""
     cuda = options.device == "cuda"
+    if options.kernels == "triton":
+        from warmturn.kernels.gpu.cuda import CudaDevice
+        from warmturn.kernels.gpu.interpreter import InterpreterDevice
+
+        gpu = CudaDevice() if cuda else InterpreterDevice()
+        return KernelBackend(gpu.torch_device, None, options.threads, gpu)
     if options.device == "auto" and torch.cuda.is_available():
         log.warning(
             "Using the CPU although there is a CUDA device: the kernels for --device cuda are "

@@ -16,7 +16,7 @@ DEFAULT_HOLD_S = 30
 _CHOICES = {
     "role": ("both", "prefill", "decode"),
     "device": ("auto", "cpu", "cuda"),
-    "kernels": ("auto", "native", "reference"),
+    "kernels": ("auto", "native", "reference", "triton"),
     "kv_cache_dtype": ("auto", *VALUE_BYTES),
     "offload_backend": ("auto", "uva", "prefetch"),
     "window_offload": ("auto", "store", "rebuild"),

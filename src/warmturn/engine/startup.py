@@ -136,7 +136,7 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
     if options.trace_log is not None:
         tracer = Tracer(options.trace_log, _server(model, options))
         opened.callback(tracer.close)
-    parts = assembler.assemble(model, pool_bytes, folder, feed.announce, tracer)
+    parts = assembler.assemble(model, pool_bytes, limits.context, folder, feed.announce, tracer)
     release_free_heap()  # Unpacking quantised weights leaves much of it too.
     kernels.describe()
     if budget.ring_bytes:

@@ -32,6 +32,16 @@ class Capacity:
     outputs: int
     rings: int = 0
     ring_slots: int = 1
+    context: int = 0  # The most tokens in a sequence.
+    window: int = 0
+    full_blocks: int = 0  # This and the next two are the blocks in one page of each class.
+    window_blocks: int = 0
+    recurrent_blocks: int = 0
+
+    @property
+    def chunks(self) -> int:
+        """Each sequence has room for an output, and each chunk of a step has a row."""
+        return min(self.rows, self.outputs)
 
 
 @dataclass(frozen=True)

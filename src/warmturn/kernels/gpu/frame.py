@@ -1,0 +1,68 @@
+"""What an op's launches are made from: the device's tensors, and the size of the step."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import overload
+
+from torch import Tensor
+
+from warmturn.cache.kv_format import KvFormat
+from warmturn.kernels.gpu.activations import Rows
+from warmturn.kernels.gpu.metadata import OUTPUT_COUNT, ROW_COUNT, Step
+from warmturn.kernels.gpu.streams import Launch, Target
+from warmturn.kernels.gpu.weights import PackedMatrix
+from warmturn.kernels.ops import Buffer, Matrix, ReadAhead, Tiles, Vector, View
+from warmturn.kernels.step import Capacity
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Binds a program to memory. `bucket` is the largest step that the launches must cover."""
+
+    target: Target
+    bucket: Capacity
+    step: Step
+    sampled: Tensor  # The token that the last step chose for each of its outputs.
+    buffers: Mapping[Buffer, Tensor]
+    matrices: Mapping[Matrix, PackedMatrix]
+    vectors: Mapping[Vector, Tensor]
+    tile_offsets: Mapping[Tiles, Tensor]
+    pool: Tensor  # [block, element], in the dtype of KV
+    kv_format: KvFormat
+    is_precise: bool
+    rings: Tensor  # [ring, float]
+    partials: Tensor  # [slot, float]: attention's results for single spans.
+    choices: Tensor  # The experts of each row, in the order of their rank.
+    expert_starts: Tensor  # Where each expert's rows begin, and where the last one's end.
+
+    @overload
+    def rows(self, view: View) -> Rows: ...
+    @overload
+    def rows(self, view: None) -> None: ...
+    def rows(self, view: View | None) -> Rows | None:
+        if view is None:
+            return None
+        buffer = view.buffer
+        tensor = self.buffers[buffer]
+        count = self.step.data[OUTPUT_COUNT if buffer.per_output else ROW_COUNT :]
+        return Rows(tensor[:, view.start :], tensor.stride(0), view.width, count, buffer.copies)
+
+    def most_rows(self, view: View) -> int:
+        buffer = view.buffer
+        return (self.bucket.outputs if buffer.per_output else self.bucket.rows) * buffer.copies
+
+    def vector(self, vector: Vector | None) -> Tensor | None:
+        return self.vectors[vector] if vector else None
+
+
+@singledispatch
+def launches(op: object, frame: Frame) -> Iterator[Launch]:
+    """The launches that compute an op. Each module of kernels registers its own ops."""
+    raise TypeError(f"{op!r} is not an op")
+
+
+@launches.register
+def _read_ahead(op: ReadAhead, frame: Frame) -> Iterator[Launch]:
+    """It is a hint about mapped files, which these kernels do not read."""
+    return iter(())

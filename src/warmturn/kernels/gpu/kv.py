@@ -1,0 +1,165 @@
+"""Keys and values in the pool, in the layout that `kernels/kv.py` defines.
+
+A piece is one head's keys, or its values, for one page. Keys lie as [dimension, token] and values
+as [token, dimension]. If they are quantised, each token's scale follows them.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warmturn.kernels import ops
+from warmturn.kernels.gpu.activations import Rows, read, row_count
+from warmturn.kernels.gpu.frame import Frame
+from warmturn.kernels.gpu.metadata import FULL_TABLE, REPLAYS, WINDOW_TABLE, Step, record_of
+from warmturn.kernels.gpu.streams import Launch
+from warmturn.kernels.gpu.weights import from_e4m3
+from warmturn.kernels.step import PAGE_TOKENS
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+_TILE_CELLS = 2048
+_LEAST_SCALE = tl.constexpr(2.0**-100)  # as in kernels/kv.py
+_ROUNDS_TO_WHOLE = tl.constexpr(1.5 * 2**23)  # A sum with this has no bits left for a fraction.
+
+
+class LayerKv(NamedTuple):
+    """Where one layer's KV is, as a kernel's argument. Sizes count the pool's elements."""
+
+    pool: Tensor  # Codes are int8, even those of FP8.
+    first_piece: int
+    page_blocks: int
+    table: tl.constexpr  # The field of a chunk's record that points to the page table.
+    block_size: tl.constexpr
+    piece_size: tl.constexpr
+    dim: tl.constexpr
+    scales: tl.constexpr  # Copies of each token's scale, or 0.
+    is_fp8: tl.constexpr
+    is_latent: tl.constexpr
+
+
+def layer_kv(op: ops.Attention, frame: Frame) -> LayerKv:
+    kv_format = frame.kv_format
+    pool = frame.pool.view(torch.int8) if kv_format.values_per_scale else frame.pool
+    piece_bytes = PAGE_TOKENS * kv_format.size_bytes(op.head_dim)
+    return LayerKv(
+        pool,
+        op.offset // piece_bytes,
+        frame.bucket.window_blocks if op.window else frame.bucket.full_blocks,
+        WINDOW_TABLE if op.window else FULL_TABLE,
+        tl.constexpr(pool.shape[1]),
+        tl.constexpr(piece_bytes // pool.itemsize),
+        tl.constexpr(op.head_dim),
+        tl.constexpr(kv_format.scales(op.head_dim)),
+        tl.constexpr(kv_format.dtype == "fp8"),
+        tl.constexpr(op.latent),
+    )
+
+
+def store_launches(op: ops.Attention, frame: Frame) -> Iterator[Launch]:
+    """Stores the step's keys and values, if the layer has its own."""
+    if op.k:
+        columns = triton.next_power_of_2(op.head_dim)
+        rows = max(1, _TILE_CELLS // columns)
+        arguments = {
+            "k": frame.rows(op.k),
+            "v": frame.rows(op.v),
+            "kv": layer_kv(op, frame),
+            "step": frame.step,
+            "ROWS": rows,
+            "COLUMNS": columns,
+        }
+        yield Launch(store_kv, (triton.cdiv(frame.bucket.rows, rows), op.kv_heads), arguments)
+
+
+@triton.jit
+def pieces_at(
+    kv: LayerKv,
+    table: tl.tensor,
+    positions: tl.tensor,
+    head: tl.tensor,
+    mask: tl.tensor,
+    ARE_VALUES: tl.constexpr,
+) -> tl.tensor:
+    """A pointer to the piece of each position."""
+    piece = kv.first_piece + (head if kv.is_latent else 2 * head + ARE_VALUES)
+    IN_BLOCK: tl.constexpr = kv.block_size // kv.piece_size
+    blocks = tl.load(table + positions // PAGE * kv.page_blocks + piece // IN_BLOCK, mask, other=0)
+    return kv.pool + blocks.to(tl.int64) * kv.block_size + piece % IN_BLOCK * kv.piece_size
+
+
+@triton.jit
+def scales_in(kv: LayerKv, pieces: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    """A pointer to the first copy of each position's scale."""
+    return (pieces + PAGE * kv.dim).to(tl.pointer_type(tl.bfloat16)) + positions % PAGE
+
+
+@triton.jit
+def widen(kv: LayerKv, stored: tl.tensor) -> tl.tensor:
+    """Makes floats of codes. Each is exact in bfloat16, so the scales are applied afterwards."""
+    if kv.is_fp8:
+        stored = from_e4m3(stored)
+    elif kv.scales > 0:
+        stored = stored.to(tl.float32)
+    return stored
+
+
+@triton.jit
+def store_kv(
+    k: Rows, v: Rows, kv: LayerKv, step: Step, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    head = tl.program_id(1)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    dims = tl.arange(0, COLUMNS)[None, :]
+    is_row = rows < row_count(k)
+    positions = tl.load(step.positions + rows, is_row, other=0)
+    records = record_of(step, tl.load(step.chunks + rows, is_row, other=0))
+    if kv.table == FULL_TABLE:
+        is_row &= tl.load(records + REPLAYS) == 0
+    table = step.data + tl.load(records + kv.table)
+    mask = is_row & (dims < kv.dim)
+    keys = read(k, rows, head * kv.dim + dims, mask)
+    pieces = pieces_at(kv, table, positions, head, is_row, 0)
+    _store(kv, pieces, dims * PAGE + positions % PAGE, positions, keys, is_row, mask)
+    if v is not None:
+        values = read(v, rows, head * kv.dim + dims, mask)
+        pieces = pieces_at(kv, table, positions, head, is_row, 1)
+        _store(kv, pieces, positions % PAGE * kv.dim + dims, positions, values, is_row, mask)
+
+
+@triton.jit
+def _store(
+    kv: LayerKv,
+    pieces: tl.tensor,
+    places: tl.tensor,
+    positions: tl.tensor,
+    x: tl.tensor,
+    is_row: tl.tensor,
+    mask: tl.tensor,
+) -> None:
+    """It gives the same codes and scales as `quantise_kv`."""
+    if kv.scales > 0:
+        largest = tl.max(tl.abs(x), 1)[:, None] + 0 * tl.sum(x, 1)[:, None]  # which keeps a NaN
+        scales = tl.div_rn(largest, 448.0 if kv.is_fp8 else 127.0)
+        scales = tl.where(scales < _LEAST_SCALE, _LEAST_SCALE, scales).to(tl.bfloat16)
+        for copy in tl.static_range(kv.scales):
+            tl.store(scales_in(kv, pieces, positions) + copy * PAGE, scales, is_row)
+        x = tl.div_rn(x, tl.broadcast_to(scales.to(tl.float32), x.shape))
+        x = _to_e4m3(x) if kv.is_fp8 else (x + _ROUNDS_TO_WHOLE - _ROUNDS_TO_WHOLE).to(tl.int8)
+    tl.store(pieces + places, x, mask)
+
+
+@triton.jit
+def _to_e4m3(x: tl.tensor) -> tl.tensor:
+    """The inverse of `from_e4m3`, which rounds to the nearest even."""
+    size = tl.abs(x)
+    power = (tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000).to(
+        tl.float32, bitcast=True
+    )
+    keeps_three_bits = power * 2.0**20
+    rounded = size + keeps_three_bits - keeps_three_bits
+    bits = (rounded * (1 / 256)).to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32) >> 7
+    return (bits | x.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.int8)
