@@ -21,9 +21,9 @@ from warmturn.check.loss import check_loss, score_text
 from warmturn.check.run import run_checks
 from warmturn.cli import app
 from warmturn.engine import startup
-from warmturn.engine.kernel_backend import KernelBackend
 from warmturn.engine.model_runner import ModelRunner
 from warmturn.engine.options import EngineOptions
+from warmturn.kernels.builtin import NativeBackend
 from warmturn.model.source import Source
 from warmturn.offload.manager import OffloadManager
 
@@ -149,7 +149,7 @@ def test_damaged_file_on_disk_is_caught(folder_of, monkeypatch):
 
 
 def test_state_that_is_damaged_after_its_restore_is_caught(folder_of, monkeypatch):
-    start = KernelBackend.start
+    start = NativeBackend.start
     load = OffloadManager.load
     pools = []
     loads = []
@@ -168,7 +168,7 @@ def test_state_that_is_damaged_after_its_restore_is_caught(folder_of, monkeypatc
             pools[0][int(chunks[0].tables.full[0, 0])].zero_()
 
     submit = ModelRunner.submit
-    monkeypatch.setattr(KernelBackend, "start", note_pool)
+    monkeypatch.setattr(NativeBackend, "start", note_pool)
     monkeypatch.setattr(OffloadManager, "load", note_load)
     monkeypatch.setattr(ModelRunner, "submit", lambda r, c, i: damage(c) or submit(r, c, i))
     assert check(folder_of("llama")).faults == ["restore"]

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from setup import FLAGS, SOURCES
 from tests.support import models
 from tests.support.rig import tokens
-from warmturn.engine import kernel_backend
+from warmturn.kernels import builtin
 from warmturn.kernels.library import Library, libraries
 from warmturn.kernels.native import NativeRunner
 
@@ -39,7 +39,7 @@ def check(monkeypatch, make_rig, folder_of):
     """Parity with transformers, and a hit that is bit-identical to a cold run."""
 
     def check(library, family):
-        monkeypatch.setattr(kernel_backend, "libraries", lambda: [library])
+        monkeypatch.setattr(builtin, "libraries", lambda: [library])
         for dtype, tolerance in (("float32", 1e-3), ("bfloat16", 0.05)):
             # Rounded KV can tip a close choice of expert, so there a token takes them all.
             takes_all = dtype == "bfloat16" and family in WITH_EXPERTS
@@ -87,7 +87,7 @@ def test_arm64_under_qemu(compiler, tmp_path, monkeypatch, check, make_rig):
     source = Path(__file__).with_name("replay.c")
     subprocess.run([*compiler.split(), f"-I{SOURCES}", source, "-ldl", "-o", driver], check=True)
     command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", driver, library]
-    monkeypatch.setattr(kernel_backend, "NativeRunner", lambda *a, **k: Emulated(command, *a, **k))
+    monkeypatch.setattr(builtin, "NativeRunner", lambda *a, **k: Emulated(command, *a, **k))
     for family in FAMILIES:
         check(libraries()[-1], family)  # the baseline build packs weights as arm64 does
 

@@ -1,15 +1,12 @@
-"""Which kernels are chosen, and which builds of them are refused."""
+"""Which builds of the native kernels are refused."""
 
 import shutil
 from importlib.util import find_spec
 
 import pytest
-import torch
 
 from setup import SOURCES
 from warmturn import SetupError
-from warmturn.engine.kernel_backend import choose_kernels
-from warmturn.engine.options import EngineOptions
 from warmturn.kernels.library import open_library
 
 
@@ -36,12 +33,3 @@ def test_file_that_is_no_library_is_named(tmp_path):
     (path := tmp_path / "_baseline.abi3.so").write_bytes(b"cut short")
     with pytest.raises(SetupError, match=r"cannot be loaded.*_baseline"):
         open_library(path)
-
-
-@pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_device_auto_takes_the_cpu_beside_a_gpu_and_says_so(kernels, monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    chosen = choose_kernels(EngineOptions(kernels=kernels))
-    assert (chosen.device.type, bool(chosen.library)) == ("cpu", kernels == "auto")
-    assert "Using the CPU although there is a CUDA device" in caplog.text
-    assert choose_kernels(EngineOptions(device="cuda")).numerics_id == "reference-cuda"

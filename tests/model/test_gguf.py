@@ -20,7 +20,7 @@ from tests.support.gguf_files import TOKENS, dequantised, write_llama
 from tests.support.rig import tokens
 from warmturn import LLM, SetupError
 from warmturn.chat.tokenizer import Tokenizer
-from warmturn.engine import kernel_backend
+from warmturn.kernels import builtin
 from warmturn.kernels.library import libraries
 from warmturn.model.checkpoint import open_source
 from warmturn.model.fingerprint import fingerprint
@@ -62,7 +62,7 @@ def test_each_type_is_held_exactly_and_runs_on_each_build(kind, tmp_path, make_r
         precise = block_type._replace(coding=replace(block_type.coding, terms=2))
         monkeypatch.setitem(BLOCK_TYPES, kind, precise)
     for library in libraries():
-        monkeypatch.setattr(kernel_backend, "libraries", lambda own=library: [own])
+        monkeypatch.setattr(builtin, "libraries", lambda own=library: [own])
         whole, in_pieces = (
             logprobs(make_rig, path, kernels="native", max_num_batched_tokens=rows)
             for rows in (512, 1)

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import models, trees
 from tests.support.rig import tokens
-from warmturn.engine import kernel_backend
 from warmturn.engine.models import spec_from_config
 from warmturn.engine.options import EngineOptions
+from warmturn.kernels import builtin
 from warmturn.kernels.coding import CODINGS, encode
 from warmturn.kernels.library import libraries
 from warmturn.model import weights
@@ -105,7 +105,7 @@ def test_native_kernels_match_the_reference(family, terms, quantization, make_ri
 
 @pytest.mark.parametrize("library", libraries(), ids=lambda library: library.instruction_set)
 def test_each_build_that_this_processor_runs(library, quantization, make_rig, monkeypatch):
-    monkeypatch.setattr(kernel_backend, "libraries", lambda: [library])
+    monkeypatch.setattr(builtin, "libraries", lambda: [library])
     native, in_pieces, reference = (
         logprobs(
             make_rig("qwen2", quantization=quantization, kernels=k, max_num_batched_tokens=rows)

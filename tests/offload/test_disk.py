@@ -246,7 +246,7 @@ def test_store_of_format_1_with_quantised_kv_opens(dtype, on_disk, assert_cold):
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_store_of_format_1_needs_no_option_on_its_own_numerics(is_ours, on_disk, monkeypatch):
     numerics_id = "native-1-avx2" if is_ours else "native-1-other"
-    monkeypatch.setattr("warmturn.engine.kernel_backend.KernelBackend.numerics_id", numerics_id)
+    monkeypatch.setattr("warmturn.kernels.library.Library.numerics_id", numerics_id)
     shutil.copytree(FIXTURE / "warmturn-records", on_disk.folder)
     report = on_disk(FIXTURE / "model").run([3 + i * 7 % 250 for i in range(80)]).report
     if is_ours:

@@ -48,9 +48,12 @@ def serve(
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None,
     revision: Annotated[str | None, Option(help="The branch, tag or commit to download.")] = None,
     device: Annotated[
-        str, Option(help="auto, cpu or cuda. auto takes the CPU.")
+        str,
+        Option(help="auto, cpu, cuda or a plug-in's. auto prefers a GPU."),
     ] = EngineOptions.device,
-    kernels: Annotated[str, Option(help="auto, native or reference.")] = EngineOptions.kernels,
+    kernels: Annotated[
+        str, Option(help="auto, native, triton, reference or a plug-in's name.")
+    ] = EngineOptions.kernels,
     threads: Annotated[int | None, Option(help="By default, the usable physical cores.")] = None,
     kv_cache_dtype: Annotated[
         str, Option(help="auto, bfloat16, float32, int8 or fp8. auto follows the weights.")

@@ -11,13 +11,13 @@ from warmturn.cache.events import Announce
 from warmturn.cache.policies.named import make_policy
 from warmturn.engine.budget import Budget, capacity
 from warmturn.engine.cache_manager import CacheManager
-from warmturn.engine.kernel_backend import KernelBackend
 from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.progress import logging_progress
 from warmturn.engine.rings import Rings
 from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.engine.weight_offload import WeightOffload
+from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.step import KernelRunner
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.folder import DiskFolder
@@ -73,7 +73,7 @@ class Assembler:
         backend = self.backend
         geometry = model.geometry
         blocks = pool_bytes // geometry.block_bytes
-        memory = DeviceMemory(blocks, geometry, model.kv_format, backend.device)
+        memory = DeviceMemory(blocks, geometry, model.kv_format, backend.torch_device)
         pool = PagePool(geometry, blocks, memory)
 
         # The fingerprint reads all the weights, so it is taken only if records will need it.

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from warmturn.cache.layout import StateClass
 from warmturn.engine import machine
 from warmturn.engine.models import ModelSpec
@@ -11,6 +9,7 @@ from warmturn.engine.options import EngineOptions
 from warmturn.engine.rings import REPLAY_SLOTS
 from warmturn.engine.weight_offload import WeightOffload
 from warmturn.errors import SetupError
+from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.step import Capacity
 from warmturn.sizes import format_size, parse_size
 
@@ -45,7 +44,7 @@ def capacity(
     model: ModelSpec, options: EngineOptions, context: int, is_drafter: bool = False
 ) -> Capacity:
     """The largest step that the kernels must be able to run."""
-    rows = options.max_num_batched_tokens
+    rows = options.step_tokens
     sequences = options.max_num_seqs
     longest = options.speculation.longest_draft if options.speculation else 0
     slots = longest + REPLAY_SLOTS * (options.use_replayssm and not is_drafter)
@@ -80,12 +79,13 @@ def divide_memory(
     model: ModelSpec,
     drafter: ModelSpec | None,
     options: EngineOptions,
-    device: torch.device,
+    backend: KernelBackend,
     context: int,
 ) -> Budget:
     """Sizes the KV cache, or raises `SetupError` if the model does not fit."""
     geometry = model.geometry
-    cuda = device.type == "cuda"
+    device_free_bytes = backend.free_bytes()
+    has_own_memory = device_free_bytes is not None
     resident_bytes = model.weights.size_bytes - WeightOffload(model, options).size_bytes
     weight_bytes = resident_bytes
     share = 0.0
@@ -95,7 +95,7 @@ def divide_memory(
         ring_bytes += _ring_bytes(drafter, capacity(drafter, options, context, is_drafter=True))
         share = drafter.geometry.request_bytes(context) / geometry.request_bytes(context)
         share *= _DRAFTER_SLACK
-    free_bytes = torch.cuda.mem_get_info(device)[0] if cuda else machine.free_memory_bytes()
+    free_bytes = machine.free_memory_bytes() if device_free_bytes is None else device_free_bytes
     own_host_bytes = parse_size(options.host_cache) if options.host_cache else 0
     host_bytes = int(own_host_bytes * (1 + share))
     more = f" (with {share:.0%} more for the drafter)" if drafter else ""
@@ -106,8 +106,8 @@ def divide_memory(
         )
     # So that speculation shortens no hit, the default is taken from what is left without it.
     spare_bytes = free_bytes - resident_bytes - _WORKING_BYTES
-    spare_bytes -= 0 if cuda else own_host_bytes + bookkeeping_bytes(options)
-    free_bytes -= 0 if cuda else host_bytes
+    spare_bytes -= 0 if has_own_memory else own_host_bytes + bookkeeping_bytes(options)
+    free_bytes -= 0 if has_own_memory else host_bytes
     left_bytes = int((free_bytes - weight_bytes - _WORKING_BYTES - ring_bytes) / (1 + share))
     least_bytes = geometry.request_bytes(_LEAST_TOKENS)
     if options.device_cache is None:
@@ -128,11 +128,13 @@ def divide_memory(
             f"{format_size(_WORKING_BYTES)} to work in, but {format_size(free_bytes)} is free"
             + (
                 ""
-                if cuda or pool_bytes > weight_bytes
+                if has_own_memory or pool_bytes > weight_bytes
                 else "; --cpu-offload-gb leaves weights on disk"
             )
         )
-    unused_bytes = host_free_bytes - host_bytes if cuda else (left_bytes - pool_bytes) * (1 + share)
+    unused_bytes = (
+        host_free_bytes - host_bytes if has_own_memory else (left_bytes - pool_bytes) * (1 + share)
+    )
     short_bytes = max(0, bookkeeping_bytes(options, bool(drafter)) - int(unused_bytes))
     return Budget(pool_bytes, share, ring_bytes, short_bytes)
 

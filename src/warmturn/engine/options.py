@@ -13,10 +13,9 @@ from warmturn.offload.options import TierOptions
 from warmturn.sizes import parse_size
 
 DEFAULT_HOLD_S = 30
+_CPU_STEP_TOKENS = 512
 _CHOICES = {
     "role": ("both", "prefill", "decode"),
-    "device": ("auto", "cpu", "cuda"),
-    "kernels": ("auto", "native", "reference", "triton"),
     "kv_cache_dtype": ("auto", *VALUE_BYTES),
     "offload_backend": ("auto", "uva", "prefetch"),
     "window_offload": ("auto", "store", "rebuild"),
@@ -73,6 +72,9 @@ class EngineOptions(TierOptions):
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise self._refusal(name, f"one of {', '.join(choices)}")
+        for name in ("device", "kernels"):  # Their values depend on the plug-ins.
+            if not isinstance(getattr(self, name), str):
+                raise self._refusal(name, "a name")
         if self.quantization not in (None, "int8", "int4"):
             raise self._refusal("quantization", "int8 or int4")
         if self.speculative_config is not None:
@@ -95,6 +97,11 @@ class EngineOptions(TierOptions):
         if self.role != "both" and not self.enable_prefix_caching:
             raise SetupError(f"--role {self.role} needs prefix caching")
         self._check_weight_offload()
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in a step. Start-up puts the back end's default in place of None."""
+        return self.max_num_batched_tokens or _CPU_STEP_TOKENS
 
     @property
     def offloads_weights(self) -> bool:

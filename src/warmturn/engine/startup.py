@@ -101,9 +101,7 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
         )
     release_free_heap()  # parsing a large tokenizer leaves hundreds of MiB behind
     # A model that cannot fit is refused before its download.
-    divide_memory(
-        spec_from_config(source, config, options), None, options, kernels.device, max_model_len
-    )
+    divide_memory(spec_from_config(source, config, options), None, options, kernels, max_model_len)
     model, draft = read_models(source, config, tokenizer, options)
     geometry = model.geometry
     vocab_size = config.decoder.vocab_size
@@ -113,7 +111,7 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
             "--window-offload rebuild is not possible for a model with recurrent layers"
         )
 
-    budget = divide_memory(model, draft, options, kernels.device, max_model_len)
+    budget = divide_memory(model, draft, options, kernels, max_model_len)
     pool_bytes = budget.pool_bytes - budget.pool_bytes % geometry.block_bytes
     pool_tokens = bisect_right(range(1, 2**31), pool_bytes, key=geometry.request_bytes)
     constraints = Constraints(tokenizer, template.syntax, vocab_size)
@@ -138,7 +136,8 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
         opened.callback(tracer.close)
     parts = assembler.assemble(model, pool_bytes, limits.context, folder, feed.announce, tracer)
     release_free_heap()  # Unpacking quantised weights leaves much of it too.
-    kernels.describe()
+    caveat = "" if kernels.is_exact else "; a hit is close to a cold run, not bit-identical"
+    log.info("Kernels: %s%s", kernels.description, caveat)
     if budget.ring_bytes:
         log.info("Rings: up to %s, in proportion to --max-num-seqs", format_size(budget.ring_bytes))
     elif options.use_replayssm:
@@ -167,7 +166,7 @@ def _server(model: ModelSpec, options: EngineOptions) -> ServerGeometry:
         geometry.recurrent_blocks,
         geometry.block_bytes,
         model.kv_format.dtype,
-        options.max_num_batched_tokens,
+        options.step_tokens,
     )
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from warmturn.cache.kv_format import KvFormat
-from warmturn.kernels.coding import Codes
+from warmturn.kernels.coding import Codes, Coding
 
 SCAN_COLUMNS = 32  # the widest tile of a scan, as in csrc/recurrent.c
 
@@ -63,6 +64,14 @@ class Matrix:
     read: Callable[[], Iterator[Tensor | Codes]]
     experts: int = 1
     pieces: tuple["Matrix", ...] = ()
+    form: Coding | torch.dtype = torch.float32  # of what `read` gives
+
+    @property
+    def size_bytes(self) -> int:
+        """Its size as it is read, without padding."""
+        form = self.form
+        bits = form.bits_per_weight if isinstance(form, Coding) else 8 * form.itemsize
+        return int(self.experts * self.rows * self.columns * bits / 8)
 
     def floats(self) -> Iterator[Tensor]:
         """As `read`, but quantised rows are decoded."""

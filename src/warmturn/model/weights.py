@@ -182,7 +182,7 @@ class Weights:
         rows = sum(len(part.span) for part in parts)
         columns = parts[0].shape[1]
         self._count(rows * columns, coding or dtype)
-        return Matrix(rows // experts, columns, read, experts)
+        return Matrix(rows // experts, columns, read, experts, form=coding or dtype)
 
     def _count(self, parameters: int, form: Coding | torch.dtype) -> None:
         self.parameters += parameters

@@ -1,0 +1,104 @@
+"""What the engine asks of a set of kernels. A chip's plug-in subclasses `KernelBackend`, and names
+the class in the entry point group `warmturn.kernels`, as the built-in back ends do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from warmturn.kernels.gpu.streams import Device
+from warmturn.kernels.mapped import MappedWeights
+from warmturn.kernels.memory import reserve
+from warmturn.kernels.ops import Matrix, Program
+from warmturn.kernels.step import Capacity, KernelRunner
+
+_OVERREAD_BYTES = 128  # The native kernels load whole vectors, which may pass the last block.
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    """The sizes of step that the self-test must compare, since the kernels treat them apart."""
+
+    chunk_rows: tuple[int, ...]  # A prompt is cut into chunks of these lengths.
+    least_tokens: int  # The prompt has at least so many.
+
+
+class KernelBackend(ABC):
+    """One set of kernels on one device.
+
+    The constructor raises `SetupError`, with the reason, if they cannot run on this machine.
+    """
+
+    devices: ClassVar[tuple[str, ...]]  # The values of `--device` that it takes, its default first.
+    offloads_weights: ClassVar[bool] = False
+
+    numerics_id: str  # It changes whenever any result can. It has at most 32 ASCII characters.
+    is_exact = False  # Whether a token's results are the same, bit for bit, in any step.
+    step_tokens = 512  # The default of `--max-num-batched-tokens`.
+    self_test: SelfTest | None = None  # With one, start-up checks `is_exact` on this device.
+    gpu: Device | None = None  # With one, state moves in batches on its streams.
+
+    def __init__(self, device: str, threads: int):
+        self.device_name = device
+        self.threads = threads
+
+    @classmethod
+    def finds_device(cls) -> bool:
+        """Whether `--device auto` should try the first of `devices`."""
+        return True
+
+    @classmethod
+    def is_default_on(cls, device: str) -> bool:
+        """Whether `--kernels auto` should try these kernels on that `--device`."""
+        return device in cls.devices
+
+    @property
+    def torch_device(self) -> torch.device:
+        """Where the pool is."""
+        return torch.device(self.device_name)
+
+    @property
+    def description(self) -> str:
+        """A few words for the log."""
+        return f"{self.numerics_id} on {self.device_name}"
+
+    @property
+    def hardware(self) -> str | None:
+        """The make of an accelerator, for `warmturn check`."""
+        return None
+
+    def free_bytes(self) -> int | None:
+        """The device's free memory, or None if it uses the host's."""
+        return None
+
+    def weight_bytes(self, program: Program, matrices: Collection[Matrix]) -> int:
+        """The memory that those matrices of a program will take."""
+        return sum(each.size_bytes for each in matrices)
+
+    def runner_bytes(self, program: Program, capacity: Capacity) -> int:
+        """What a runner takes beside its weights and rings, if that is more than a little."""
+        return 0
+
+    def allocate_pool(self, size_bytes: int) -> Tensor:
+        """The bytes that hold all of a model's state."""
+        if self.torch_device.type == "cpu":
+            return torch.from_numpy(reserve(size_bytes + _OVERREAD_BYTES)[:size_bytes])
+        return torch.empty(size_bytes, dtype=torch.uint8, device=self.torch_device)
+
+    @abstractmethod
+    def start(
+        self,
+        program: Program,
+        pool: Tensor,  # [block, element], in the dtype of KV
+        capacity: Capacity,
+        beside: Any = None,
+        offloaded: MappedWeights | None = None,
+    ) -> KernelRunner:
+        """Loads a program. For a drafter, `beside` is the model's runner, whose matrices and
+        threads it may share."""
+
+    def release(self) -> None:  # noqa: B027
+        """Gives the device's memory back, once its runners and pools have been dropped."""

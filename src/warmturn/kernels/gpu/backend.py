@@ -1,0 +1,142 @@
+"""The back end of the Triton kernels. It can be imported where Triton is not installed."""
+
+import gc
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+from xxhash import xxh3_64
+
+from warmturn.errors import SetupError
+from warmturn.kernels.backend import KernelBackend
+from warmturn.kernels.gpu.streams import Device
+from warmturn.kernels.mapped import MappedWeights
+from warmturn.kernels.ops import Program
+from warmturn.kernels.step import Capacity, KernelRunner
+
+_OLDEST_TRITON = (3, 6)
+_OLDEST_NVIDIA = 80  # The first with tensor cores for bfloat16.
+_GPU_STEP_TOKENS = 4096
+
+
+class TritonBackend(KernelBackend):
+    """The Triton kernels on a GPU, or on the CPU in Triton's interpreter."""
+
+    devices = ("cuda", "cpu")
+    is_exact = True
+    gpu: Device
+
+    def __init__(self, device: str, threads: int):
+        super().__init__(device, threads)
+        self._triton_version = _check_triton(device)
+        self.gpu = open_device(device)
+        architecture = self.gpu.target.architecture
+        if architecture.startswith("sm_") and int(architecture[3:]) < _OLDEST_NVIDIA:
+            raise SetupError(
+                f"the triton kernels need a GPU of sm_{_OLDEST_NVIDIA} (Ampere) or later, "
+                f"and this one is {architecture}"
+            )
+        self.numerics_id = "-".join(
+            ["triton", self._triton_version, architecture, _kernels_digest()]
+        )
+        if device == "cuda":
+            self.step_tokens = _GPU_STEP_TOKENS
+
+    @classmethod
+    def finds_device(cls) -> bool:
+        return torch.cuda.is_available()
+
+    @classmethod
+    def is_default_on(cls, device: str) -> bool:
+        return device == "cuda"
+
+    @property
+    def torch_device(self) -> torch.device:
+        return self.gpu.torch_device
+
+    @property
+    def description(self) -> str:
+        architecture = self.gpu.target.architecture
+        where = f"{self.hardware}, {architecture}" if self.hardware else architecture
+        return f"triton ({where}), Triton {self._triton_version}"
+
+    @property
+    def hardware(self) -> str | None:
+        return torch.cuda.get_device_name(self.torch_device) if self._is_real else None
+
+    def free_bytes(self) -> int | None:
+        if not self._is_real:
+            return None
+        self.release()  # What PyTorch keeps of an earlier model does not count as free.
+        return torch.cuda.mem_get_info(self.torch_device)[0]
+
+    def start(
+        self,
+        program: Program,
+        pool: Tensor,
+        capacity: Capacity,
+        beside: Any = None,
+        offloaded: MappedWeights | None = None,
+    ) -> KernelRunner:
+        from warmturn.kernels.gpu.device_weights import DeviceWeights
+        from warmturn.kernels.gpu.runner import GpuRunner
+
+        weights = DeviceWeights(program, self.gpu, beside and beside.weights)
+        return GpuRunner(program, pool, capacity, self.gpu, weights)
+
+    def release(self) -> None:
+        if self._is_real:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    @property
+    def _is_real(self) -> bool:
+        return self.torch_device.type == "cuda"
+
+
+def open_device(name: str) -> Device:
+    """The device of that name. A test puts its own function here, to stand in another."""
+    if name == "cuda":
+        from warmturn.kernels.gpu.cuda import CudaDevice
+
+        return CudaDevice()
+    from warmturn.kernels.gpu.interpreter import InterpreterDevice
+
+    return InterpreterDevice()
+
+
+def _check_triton(device: str) -> str:
+    """Returns Triton's version, if it can run the kernels on that device."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise SetupError(
+            "PyTorch finds no GPU: --device cuda needs one, and a CUDA or ROCm build of torch"
+        )
+    needs = f"the triton kernels need Triton {'.'.join(map(str, _OLDEST_TRITON))} or later"
+    if not find_spec("triton"):
+        raise SetupError(f"{needs}, which is not installed; torch's builds for GPUs bring it")
+    import triton
+
+    version = Version(triton.__version__)
+    if version.release < _OLDEST_TRITON:
+        raise SetupError(f"{needs}, as torch 2.10 brings, and this is {version}")
+    if triton.knobs.runtime.interpret and device != "cpu":
+        raise SetupError("TRITON_INTERPRET runs the kernels on --device cpu: unset it for a GPU")
+    if not triton.knobs.runtime.interpret and device == "cpu":
+        raise SetupError(
+            "the triton kernels run on --device cpu only in Triton's slow interpreter: "
+            "set TRITON_INTERPRET=1"
+        )
+    return version.base_version
+
+
+@cache
+def _kernels_digest() -> str:
+    """Of every module here, since tiles and layouts decide results as much as the kernels do."""
+    digest = xxh3_64()
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:6]
