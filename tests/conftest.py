@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import ssl
 from functools import cache
 from importlib.metadata import distribution
@@ -29,6 +30,8 @@ IN_LLAMA_CPP = {
     "step3_5": "StepFun3.5-Flash",
 }
 
+# A shell's background job ignores SIGINT, and so would each command that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)  # the models are tiny, and the kernels under test need the cores
 # Each `httpx.get` makes a client, and each client would spend 50 ms reading the same certificates.
 ssl.create_default_context = cache(ssl.create_default_context)

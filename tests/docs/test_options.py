@@ -54,7 +54,7 @@ def declared(name):
     for option in COMMANDS[name].params:
         if option.param_type_name == "option" and not option.hidden:
             default = LATE_DEFAULTS.get((name, option.opts[0]), option.default)
-            is_unset = default is None or default is False
+            is_unset = default is None or default is False or default == ""
             rows.append((option.opts, None if is_unset else str(default).removesuffix(".0")))
     return sorted(rows)
 
