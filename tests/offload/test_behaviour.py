@@ -194,7 +194,7 @@ def test_load_that_lands_after_a_cancel_touches_nothing(on_disk, held_up_in):
     assert rig.pool.free_bytes == rig.pool.capacity_bytes
     gate.open()
     rig.offload.wait(60)
-    assert (rig.memory._raw == 0xFF).all()
+    assert (rig.memory.blocks.tensor == 0xFF).all()
 
 
 @pytest.mark.parametrize("missing", ["-r307", "-w288"])

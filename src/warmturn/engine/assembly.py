@@ -73,7 +73,8 @@ class Assembler:
         backend = self.backend
         geometry = model.geometry
         blocks = pool_bytes // geometry.block_bytes
-        memory = DeviceMemory(blocks, geometry, model.kv_format, backend.torch_device)
+        block_memory = backend.make_blocks(blocks, geometry.block_bytes)
+        memory = DeviceMemory(block_memory, geometry, model.kv_format)
         pool = PagePool(geometry, blocks, memory)
 
         # The fingerprint reads all the weights, so it is taken only if records will need it.

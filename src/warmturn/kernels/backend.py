@@ -9,13 +9,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from warmturn.kernels.blocks import BlockMemory, HostBlocks, TorchBlocks
 from warmturn.kernels.gpu.streams import Device
 from warmturn.kernels.mapped import MappedWeights
-from warmturn.kernels.memory import reserve
 from warmturn.kernels.ops import Matrix, Program
 from warmturn.kernels.step import Capacity, KernelRunner
-
-_OVERREAD_BYTES = 128  # The native kernels load whole vectors, which may pass the last block.
 
 
 @dataclass(frozen=True)
@@ -82,11 +80,11 @@ class KernelBackend(ABC):
         """What a runner takes beside its weights and rings, if that is more than a little."""
         return 0
 
-    def allocate_pool(self, size_bytes: int) -> Tensor:
-        """The bytes that hold all of a model's state."""
+    def make_blocks(self, count: int, block_bytes: int) -> BlockMemory:
+        """The memory that holds all of a model's state."""
         if self.torch_device.type == "cpu":
-            return torch.from_numpy(reserve(size_bytes + _OVERREAD_BYTES)[:size_bytes])
-        return torch.empty(size_bytes, dtype=torch.uint8, device=self.torch_device)
+            return HostBlocks(count, block_bytes)
+        return TorchBlocks(count, block_bytes, self.torch_device)
 
     @abstractmethod
     def start(

@@ -1,8 +1,9 @@
 """Turns pages of a device into records, and back."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol, runtime_checkable
 
 from warmturn.cache.keys import PAGING, Paging, RecordAddress
 from warmturn.cache.layout import Layout, StateClass
@@ -36,6 +37,24 @@ class PageMemory(Protocol):
         """The page's own memory, if a payload can be read straight into it."""
 
 
+@runtime_checkable
+class BatchMemory(Protocol):
+    """A `PageMemory` that can also copy many pages at once, beside the device's other work."""
+
+    prefers_batches: bool  # Whether each copy has a cost that a batch shares.
+
+    def fence(self) -> Any:
+        """Marks the device's work so far. A batch's copy waits for that, and for nothing later."""
+
+    def read_batch(
+        self, pages: Sequence[tuple[Ints, RecordAddress, Bytes]], fence: Any
+    ) -> None: ...
+
+    def write_batch(
+        self, pages: Sequence[tuple[Ints, RecordAddress, Bytes]], fence: Any
+    ) -> None: ...
+
+
 @dataclass(frozen=True)
 class RecordCodec:
     """Encodes one model's pages as records, and checks and decodes its records."""
@@ -63,13 +82,30 @@ class RecordCodec:
     def largest_batch_bytes(self) -> int:
         return max(BATCH_BYTES, HEADER_BYTES + max(map(self.geometry.page_bytes, StateClass)))
 
-    def encode(self, address: RecordAddress, page: Ints, is_foreign: bool) -> Bytes:
-        encoded = self.memory.buffer(self.record_bytes(address))
-        self.memory.read(page, address, encoded[HEADER_BYTES:])
-        record.seal(
-            encoded, address, self.fingerprint, record.MIXED if is_foreign else self.numerics_id
-        )
-        return encoded
+    @cached_property
+    def batch_memory(self) -> BatchMemory | None:
+        """The memory, if it is faster in batches. A CPU's is not: there each record is best copied
+        and hashed in one go, while it is in the processor's cache."""
+        memory = self.memory
+        return memory if isinstance(memory, BatchMemory) and memory.prefers_batches else None
+
+    def fence(self) -> Any:
+        """Marks the device's work so far. Call it when pages are given to a store or a load."""
+        return self.batch_memory.fence() if self.batch_memory else None
+
+    def encode(
+        self, pages: Mapping[RecordAddress, Ints], foreign: Collection[RecordAddress], fence: Any
+    ) -> dict[RecordAddress, Bytes]:
+        """Makes a record of each page. Other kernels have had a part in those in `foreign`."""
+        records = {address: self.memory.buffer(self.record_bytes(address)) for address in pages}
+        if self.batch_memory:
+            self.batch_memory.read_batch(_page_copies(records, pages), fence)
+        for address, encoded in records.items():
+            if not self.batch_memory:
+                self.memory.read(pages[address], address, encoded[HEADER_BYTES:])
+            numerics_id = record.MIXED if address in foreign else self.numerics_id
+            record.seal(encoded, address, self.fingerprint, numerics_id)
+        return records
 
     def is_foreign(self, address: RecordAddress, encoded: Bytes, *rest: Bytes) -> bool:
         """Checks a record, and returns whether other kernels computed it. Raises `BadRecordError`
@@ -79,8 +115,19 @@ class RecordCodec:
         )
         return header.numerics_id != self.numerics_id
 
-    def decode(self, address: RecordAddress, encoded: Bytes, page: Ints) -> None:
-        self.memory.write(page, address, encoded[HEADER_BYTES:])
+    def decode(
+        self,
+        records: Mapping[RecordAddress, Bytes],
+        pages: Mapping[RecordAddress, Ints],
+        fence: Any,
+    ) -> None:
+        """Copies each record to its page, and returns once all are there."""
+        copies = _page_copies(records, pages)
+        if self.batch_memory:
+            self.batch_memory.write_batch(copies, fence)
+        else:
+            for each in copies:
+                self.memory.write(*each)
 
     def batches(self, addresses: list[RecordAddress]) -> list[list[RecordAddress]]:
         batches: list[list[RecordAddress]] = []
@@ -93,3 +140,9 @@ class RecordCodec:
             batches[-1].append(address)
             room_bytes -= size_bytes
         return batches
+
+
+def _page_copies(
+    records: Mapping[RecordAddress, Bytes], pages: Mapping[RecordAddress, Ints]
+) -> list[tuple[Ints, RecordAddress, Bytes]]:
+    return [(pages[address], address, each[HEADER_BYTES:]) for address, each in records.items()]

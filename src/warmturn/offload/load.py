@@ -18,8 +18,9 @@ import numpy as np
 
 from warmturn.cache.keys import RecordAddress
 from warmturn.cache.layout import StateClass
-from warmturn.kernels.step import Ints
+from warmturn.kernels.step import Bytes, Ints
 from warmturn.offload.backends import LocalBackend
+from warmturn.offload.backends.host import HostBackend
 from warmturn.offload.codec import RecordCodec
 from warmturn.offload.lookup import ResumePlan
 from warmturn.offload.record import HEADER_BYTES, BadRecordError
@@ -130,6 +131,7 @@ class Reads:
         self.moved_bytes: Counter[StateClass] = Counter()
         self.took_s = 0.0
         self._codec = codec
+        self._fence = codec.fence()  # A step that is still running may write to the pages.
         self._clock = clock
         self._started_s = clock()
         self._is_refused = False  # Some of it is from other kernels, and may not be reused.
@@ -210,6 +212,7 @@ class Reads:
     ) -> None:
         """Reads records into buffers, checks each one, and only then copies it to its page."""
         codec = self._codec
+        checked: dict[RecordAddress, Bytes] = {}  # These wait to be copied together.
         records = tier.backend.read({key: codec.record_bytes(a) for key, a in keys.items()})
         for (key, address), record in zip(keys.items(), records, strict=True):
             if record is None:
@@ -223,10 +226,26 @@ class Reads:
             if is_foreign and key != address.name:
                 result.damaged[address] = "it is not of the numerics that its key names"
             elif self._is_usable(address, is_foreign, result):
-                with lock:
-                    if not self._is_abandoned:
-                        codec.decode(address, record, pages[address])
-                        result.good.append(address)
+                if not codec.batch_memory:
+                    self._write({address: record}, pages, lock, result)
+                elif isinstance(tier.backend, HostBackend):
+                    checked[address] = record
+                else:  # The back end may read the next record into the same buffer.
+                    checked[address] = record.copy()
+        if checked:
+            self._write(checked, pages, lock, result)
+
+    def _write(
+        self,
+        records: dict[RecordAddress, Bytes],
+        pages: dict[RecordAddress, Ints],
+        lock: threading.Lock,
+        result: _BatchResult,
+    ) -> None:
+        with lock:
+            if not self._is_abandoned:
+                self._codec.decode(records, pages, self._fence)
+                result.good += records
 
     def _is_usable(self, address: RecordAddress, is_foreign: bool, result: _BatchResult) -> bool:
         if is_foreign and not self._codec.reuses_inexact:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from typing import Protocol
+from typing import Any, Protocol
 
 from warmturn.cache.keys import RecordAddress, TokenKeys
 from warmturn.cache.layout import StateClass
@@ -39,6 +39,7 @@ class _Batch:
     pages: dict[RecordAddress, Ints]
     foreign: set[RecordAddress]
     wanted: dict[OffloadTier, list[RecordAddress]]
+    fence: Any  # The device has written the pages once it has passed this.
 
 
 class StoreQueue:
@@ -72,9 +73,8 @@ class StoreQueue:
             shares = {
                 tier: [each for each in addresses if each in own] for tier, own in sets.items()
             }
-            self._unstaged.append(
-                _Batch(keys, pages, foreign, {t: s for t, s in shares.items() if s})
-            )
+            shares = {tier: share for tier, share in shares.items() if share}
+            self._unstaged.append(_Batch(keys, pages, foreign, shares, self._codec.fence()))
             self.pinning += 1
         self.pump()
 
@@ -112,10 +112,8 @@ class StoreQueue:
         """Copies a batch's pages into records, on the stager's thread, and queues their writes."""
         records: dict[RecordAddress, Bytes] = {}
         try:
-            for address in {address for share in batch.wanted.values() for address in share}:
-                page = batch.pages[address]
-                is_foreign = address in batch.foreign
-                records[address] = self._codec.encode(address, page, is_foreign)
+            pages = {each: batch.pages[each] for share in batch.wanted.values() for each in share}
+            records = self._codec.encode(pages, batch.foreign, batch.fence)
         except Exception:  # memory has run out, and each write fails for the lack of its records
             log.exception("A store could not be staged")
         self._context.mailbox.post(partial(self._unpin, batch))

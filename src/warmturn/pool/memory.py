@@ -1,21 +1,19 @@
-"""The device pool's memory. On CUDA, copies to and from the host run on streams of their own."""
+"""The pool's memory as pages, and each page as the payload of a record."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from warmturn.cache.keys import RecordAddress
 from warmturn.cache.kv_format import SCALE_BYTES, KvFormat
 from warmturn.cache.layout import StateClass
+from warmturn.kernels.blocks import BlockMemory, HostCopy
 from warmturn.kernels.kv import KV_DTYPES
-from warmturn.kernels.memory import reserve
 from warmturn.kernels.step import PAGE_TOKENS, Bytes, Ints
 from warmturn.pool.pages import Geometry
 
-_OVERREAD_BYTES = 128  # the native kernels load whole vectors, which may pass the last block
+PageCopy = tuple[Ints, RecordAddress, Bytes]  # A page, its record's address, and the payload.
 
 
 def _split_like(payload: Bytes, parts: list[Bytes]) -> list[Bytes]:
@@ -25,69 +23,76 @@ def _split_like(payload: Bytes, parts: list[Bytes]) -> list[Bytes]:
 
 
 class DeviceMemory:
-    """The tensor behind the pool, and every copy within it or between it and the host."""
+    """Copies pages within the pool, and between it and payloads. The back end's `blocks` move the
+    bytes, so a payload is the same on every device."""
 
-    def __init__(self, blocks: int, geometry: Geometry, kv_format: KvFormat, device: torch.device):
+    def __init__(self, blocks: BlockMemory, geometry: Geometry, kv_format: KvFormat):
+        self.blocks = blocks
+        self.tensor = blocks.tensor.view(KV_DTYPES[kv_format.dtype])
+        self.prefers_batches = blocks.array is None
         self._geometry = geometry
         self._kv_format = kv_format
-        self._is_host = device.type == "cpu"
-        size_bytes = blocks * geometry.block_bytes
-        if self._is_host:
-            raw = torch.from_numpy(reserve(size_bytes + _OVERREAD_BYTES)[:size_bytes])
-        else:
-            raw = torch.empty(size_bytes, dtype=torch.uint8, device=device)
-        self._raw = raw.view(blocks, geometry.block_bytes)
-        self.tensor = self._raw.view(KV_DTYPES[kv_format.dtype])
-        # On a CPU numpy does the copying, so that torch's threads never wake beside the kernels'.
-        self._blocks: Any = self._raw.numpy() if self._is_host else self._raw
 
     def copy(self, sources: Ints, targets: Ints) -> None:
-        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
-            self._blocks[target] = self._blocks[source]
+        self.blocks.copy(sources, targets)
 
     def zero(self, page: Ints) -> None:
-        self._blocks[page.tolist()] = 0
+        self.blocks.zero(page)
 
     def copy_tokens(self, source: Ints, target: Ints, count: int) -> None:
-        """Copies the first `count` tokens of a page of window KV."""
-        ours = self._gather(target)
-        theirs = self._gather(source)
-        parts = (self._kv(each, StateClass.WINDOW, count) for each in (ours, theirs))
+        """Copies the first `count` tokens of a page of window KV. It is rare, so it goes by way of
+        the host."""
+        ours, theirs = (
+            HostCopy(page, np.empty(self._shape(page), np.uint8)) for page in (target, source)
+        )
+        fence = self.fence()
+        self.blocks.gather([ours, theirs], fence)
+        parts = (self._kv(each.data, StateClass.WINDOW, count) for each in (ours, theirs))
         for into, out_of in zip(*parts, strict=True):
             into[:] = out_of
-        self._scatter(target, ours)
+        self.blocks.scatter([ours], fence)
+
+    def fence(self) -> Any:
+        return self.blocks.fence()
 
     # For any thread, on pages that nothing else writes to meanwhile.
 
     def buffer(self, size_bytes: int) -> Bytes:
-        """Allocates host memory for a record. It is not pinned, because PyTorch would round it up
-        to a power of two and the host tier keeps it."""
+        """Allocates host memory for a record. The host tier keeps it, so it is not pinned."""
         return np.empty(size_bytes, np.uint8)
 
     def read(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
-        """Copies a page into a payload. Whatever else its blocks hold is left over from other
-        requests, and is not copied."""
-        if self._is_partial(address):
-            parts = self._kv(self._gather(page), address.state_class, address.end - address.start)
-            for packed, part in zip(_split_like(payload, parts), parts, strict=True):
-                packed[:] = part
-            return
-        blocks = self._gather(page, payload)
-        if address.state_class is StateClass.RECURRENT:
-            for block, used_bytes in zip(blocks, self._geometry.recurrent_used, strict=True):
-                block[used_bytes:] = 0
+        self.read_batch([(page, address, payload)], self.fence())
 
     def write(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
-        if self._is_partial(address):
-            blocks = np.zeros((len(page), self._geometry.block_bytes), np.uint8)
-            parts = self._kv(blocks, address.state_class, address.end - address.start)
-            for packed, part in zip(_split_like(payload, parts), parts, strict=True):
-                part[:] = packed
-            payload = blocks
-        self._scatter(page, payload.reshape(len(page), self._geometry.block_bytes))
+        self.write_batch([(page, address, payload)], self.fence())
+
+    def read_batch(self, pages: Sequence[PageCopy], fence: Any) -> None:
+        """Copies pages into payloads. Whatever else their blocks hold is left over from other
+        requests, and is not copied."""
+        copies = [self._host_copy(*each) for each in pages]
+        self.blocks.gather(copies, fence)
+        for (_, address, payload), (_, data) in zip(pages, copies, strict=True):
+            if self._is_partial(address):
+                for packed, part in self._packed_parts(data, address, payload):
+                    packed[:] = part
+            elif address.state_class is StateClass.RECURRENT:
+                for block, used_bytes in zip(data, self._geometry.recurrent_used, strict=True):
+                    block[used_bytes:] = 0
+
+    def write_batch(self, pages: Sequence[PageCopy], fence: Any) -> None:
+        """Copies payloads into pages. The rest of a partial page is cleared."""
+        copies = [self._host_copy(*each) for each in pages]
+        for (_, address, payload), (_, data) in zip(pages, copies, strict=True):
+            if self._is_partial(address):
+                data[:] = 0
+                for packed, part in self._packed_parts(data, address, payload):
+                    part[:] = packed
+        self.blocks.scatter(copies, fence)
 
     def in_place(self, page: Ints, address: RecordAddress) -> list[Bytes] | None:
-        if not (self._is_host and len(page)) or self._is_partial(address):
+        array = self.blocks.array
+        if array is None or not len(page) or self._is_partial(address):
             return None
         runs: list[list[int]] = []
         for block in page.tolist():
@@ -95,7 +100,23 @@ class DeviceMemory:
                 runs[-1][1] += 1
             else:
                 runs.append([block, block + 1])
-        return [self._blocks[start:end].reshape(-1) for start, end in runs]
+        return [array[start:end].reshape(-1) for start, end in runs]
+
+    def _host_copy(self, page: Ints, address: RecordAddress, payload: Bytes) -> HostCopy:
+        """The payload of a whole page is its blocks. A partial page needs room for them."""
+        if self._is_partial(address):
+            return HostCopy(page, np.empty(self._shape(page), np.uint8))
+        return HostCopy(page, payload.reshape(self._shape(page)))
+
+    def _shape(self, page: Ints) -> tuple[int, int]:
+        return len(page), self._geometry.block_bytes
+
+    def _packed_parts(
+        self, blocks: Bytes, address: RecordAddress, payload: Bytes
+    ) -> list[tuple[Bytes, Bytes]]:
+        """Each part of a partial page, as it is in the payload and as it is in the blocks."""
+        parts = self._kv(blocks, address.state_class, address.end - address.start)
+        return list(zip(_split_like(payload, parts), parts, strict=True))
 
     def _is_partial(self, address: RecordAddress) -> bool:
         return address.state_class is not StateClass.RECURRENT and address.end % PAGE_TOKENS > 0
@@ -116,30 +137,3 @@ class DeviceMemory:
             scales = scales.reshape(-1, halves, copies, PAGE_TOKENS * SCALE_BYTES)
             parts += [scales[:, half, :, : tokens * SCALE_BYTES] for half in range(halves)]
         return parts
-
-    def _gather(self, page: Ints, into: Bytes | None = None) -> Bytes:
-        size_bytes = self._geometry.block_bytes
-        into = self.buffer(len(page) * size_bytes) if into is None else into
-        blocks = into.reshape(len(page), size_bytes)
-        if self._is_host:
-            np.take(self._blocks, page, axis=0, out=blocks, mode="clip")
-        else:
-            with self._side_stream():
-                torch.from_numpy(blocks).copy_(self._raw[page.tolist()], non_blocking=True)
-        return blocks
-
-    def _scatter(self, page: Ints, blocks: Bytes) -> None:
-        if self._is_host:
-            self._blocks[page] = blocks
-            return
-        with self._side_stream():
-            source = torch.from_numpy(np.require(blocks, requirements="W"))
-            self._raw[page.tolist()] = source.to(self._raw.device, non_blocking=True)
-
-    @contextmanager
-    def _side_stream(self) -> Iterator[None]:
-        stream = torch.cuda.Stream(self._raw.device)
-        stream.wait_stream(torch.cuda.default_stream(self._raw.device))
-        with torch.cuda.stream(stream):
-            yield
-        stream.synchronize()

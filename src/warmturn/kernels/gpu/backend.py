@@ -13,6 +13,7 @@ from xxhash import xxh3_64
 
 from warmturn.errors import SetupError
 from warmturn.kernels.backend import KernelBackend
+from warmturn.kernels.blocks import BlockMemory
 from warmturn.kernels.gpu.streams import Device
 from warmturn.kernels.mapped import MappedWeights
 from warmturn.kernels.ops import Program
@@ -73,6 +74,11 @@ class TritonBackend(KernelBackend):
             return None
         self.release()  # What PyTorch keeps of an earlier model does not count as free.
         return torch.cuda.mem_get_info(self.torch_device)[0]
+
+    def make_blocks(self, count: int, block_bytes: int) -> BlockMemory:
+        from warmturn.kernels.gpu.blocks import GpuBlocks
+
+        return GpuBlocks(count, block_bytes, self.gpu)
 
     def start(
         self,
