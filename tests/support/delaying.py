@@ -16,6 +16,12 @@ import torch
 from warmturn.kernels.gpu import interpreter
 
 
+def stand_in(monkeypatch, device):
+    """Makes the next rigs with `kernels="triton"` use that device, and returns it."""
+    monkeypatch.setattr("warmturn.kernels.gpu.backend.open_device", lambda name: device)
+    return device
+
+
 def in_order(device, work):
     """Runs plain PyTorch code in order with the model, as a real GPU's default stream does."""
     if isinstance(device, DelayingDevice):

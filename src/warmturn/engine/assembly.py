@@ -110,7 +110,7 @@ class Assembler:
         with logging_progress("Loading the weights", lambda: model.weights.share_read):
             mapped = weights.mapped_weights()
             kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
-        weights.describe()
+        weights.describe(is_pinned=memory.blocks.array is None)
         self.opened.callback(kernels.close)
         free_rings = list(reversed(range(room.rings)))
         rings = Rings(kernels, free_rings, room.ring_slots, options.use_replayssm)

@@ -1,8 +1,11 @@
-"""Chooses the layers whose weights stay in a mapped file, as vLLM's offload options say."""
+"""Chooses the layers whose weights are offloaded, as vLLM's options say. On a CPU they stay in a
+mapped file, and on a GPU in pinned host memory."""
 
 import json
 import logging
 import os
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +14,7 @@ from xxhash import xxh3_128
 from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
 from warmturn.kernels.mapped import MappedWeights
-from warmturn.kernels.ops import Matmul, Program
+from warmturn.kernels.ops import Matmul, Matrix, Program
 from warmturn.kernels.weight_cache import WeightCache
 from warmturn.model.decoder import Layer
 from warmturn.model.fingerprint import fingerprint
@@ -49,6 +52,16 @@ class WeightOffload:
     def size_bytes(self) -> int:
         return sum(layer.weight_bytes for layer in self.layers)
 
+    def pinned_bytes(self, packed_bytes: Callable[[Matrix], int]) -> int:
+        """The host memory that the weights take instead of a GPU's, given each matrix's size."""
+        return sum(packed_bytes(each) for layer in self._matrices() for each in layer)
+
+    def buffer_bytes(self, packed_bytes: Callable[[Matrix], int]) -> int:
+        """The memory of a GPU that `prefetch` copies layers into."""
+        sizes = [sum(map(packed_bytes, layer)) for layer in self._matrices()]
+        buffers = min(len(sizes), self._prefetch_step + 1) if self._prefetch_step else 0
+        return buffers * max(sizes, default=0)
+
     def program(self) -> Program:
         """The model's program, with any reading ahead."""
         program = self.model.recording.program
@@ -59,28 +72,36 @@ class WeightOffload:
     def mapped_weights(self) -> MappedWeights | None:
         if not self.layers:
             return None
-        all_ops = self.model.recording.program.ops
-        ops = [all_ops[index] for layer in self.layers for index in layer.ops]
-        matrices = tuple(dict.fromkeys(op.weight for op in ops if isinstance(op, Matmul)))
         return MappedWeights(
-            matrices,
-            self.size_bytes,
-            self._identity(),
-            self._cache(),
-            self.options.prefetches_weights,
+            self._matrices(), self.size_bytes, self._identity(), self._cache(), self._prefetch_step
         )
 
-    def describe(self) -> None:
+    def describe(self, is_pinned: bool) -> None:
         """Logs what is offloaded, if anything was to be."""
         if self.options.offloads_weights:
             log.info(
-                "Offloaded weights: %s in %d of %d layers, mapped from %s%s",
+                "Offloaded weights: %s in %d of %d layers, %s%s",
                 format_size(self.size_bytes),
                 len(self.layers),
                 len(self.model.recording.layers),
-                self._cache().path,
+                "kept in pinned host memory" if is_pinned else f"mapped from {self._cache().path}",
                 " and read ahead" if self.options.prefetches_weights else "",
             )
+
+    @property
+    def _prefetch_step(self) -> int:
+        return self.options.offload_prefetch_step if self.options.prefetches_weights else 0
+
+    def _matrices(self) -> tuple[tuple[Matrix, ...], ...]:
+        """Each offloaded layer's matrices. One that several layers share stays resident."""
+        recording = self.model.recording
+        by_layer = {}
+        for layer in recording.layers:
+            ops = (recording.program.ops[index] for index in layer.ops)
+            by_layer[layer] = dict.fromkeys(op.weight for op in ops if isinstance(op, Matmul))
+        users = Counter(matrix for matrices in by_layer.values() for matrix in matrices)
+        own = (tuple(each for each in by_layer[layer] if users[each] == 1) for layer in self.layers)
+        return tuple(filter(None, own))
 
     def _cache(self) -> WeightCache:
         options = self.options

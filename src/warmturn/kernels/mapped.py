@@ -17,13 +17,17 @@ _ADDRESSES = ("data", "levels", "order")  # The index has offsets in the file in
 
 @dataclass(frozen=True)
 class MappedWeights:
-    """The matrices that are offloaded, and where their file is kept."""
+    """The matrices that are offloaded, and where their file is kept. A GPU needs no file."""
 
-    matrices: tuple[Matrix, ...]
+    layers: tuple[tuple[Matrix, ...], ...]  # Each offloaded layer's matrices.
     size_bytes: int  # It leaves out padding.
     identity: str  # It changes whenever the matrices' values do.
     cache: WeightCache
-    is_read_ahead: bool
+    prefetch_step: int  # How many of those layers ahead they are read, or 0 for `uva`.
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [matrix for layer in self.layers for matrix in layer]
 
     def load(
         self, functions: ctypes.CDLL, rounds_inputs: bool
@@ -46,7 +50,7 @@ class MappedWeights:
         key = xxh3_128(Path(functions._name).read_bytes())
         key.update(f"{self.identity} {rounds_inputs}".encode())
         file = self.cache.open(key.hexdigest(), self.size_bytes, fill)
-        if self.is_read_ahead:
+        if self.prefetch_step:
             prefer_huge_pages(file.mapping)
         start = file.memory.ctypes.data
         packed = {}

@@ -28,6 +28,7 @@ class TritonBackend(KernelBackend):
     """The Triton kernels on a GPU, or on the CPU in Triton's interpreter."""
 
     devices = ("cuda", "cpu")
+    offloads_weights = True
     is_exact = True
     gpu: Device
 
@@ -91,7 +92,7 @@ class TritonBackend(KernelBackend):
         from warmturn.kernels.gpu.device_weights import DeviceWeights
         from warmturn.kernels.gpu.runner import GpuRunner
 
-        weights = DeviceWeights(program, self.gpu, beside and beside.weights)
+        weights = DeviceWeights(program, self.gpu, beside and beside.weights, offloaded)
         return GpuRunner(program, pool, capacity, self.gpu, weights)
 
     def release(self) -> None:

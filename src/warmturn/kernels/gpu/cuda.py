@@ -1,13 +1,22 @@
 """A real GPU. PyTorch's `torch.cuda` drives both NVIDIA's and AMD's."""
 
-from collections.abc import Callable
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from warmturn.errors import SetupError
 from warmturn.kernels.gpu.streams import Launch, Stream, Target
+from warmturn.kernels.memory import reserve
+from warmturn.sizes import format_size
+
+_SMALL_BYTES = 16 << 20  # PyTorch pins a power of two of bytes, so it is not asked for more.
+_PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped, and the same in HIP.
 
 
 class CudaStream:
@@ -50,18 +59,44 @@ class CudaDevice:
         )
         # It is the default stream, so that any plain PyTorch op is in order with the model.
         self.compute: Stream = CudaStream(torch.cuda.default_stream(index), self.target)
+        # PyTorch hands out the same 32 streams in turn, so one for each graph would meet others'.
+        self._capturing = self.new_stream()
 
     def new_stream(self) -> CudaStream:
         return CudaStream(torch.cuda.Stream(self.torch_device), self.target)
 
     def pinned(self, size_bytes: int) -> Tensor:
-        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+        if size_bytes <= _SMALL_BYTES:
+            return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+        memory = reserve(size_bytes)
+        address = memory.ctypes.data
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        if error := int(runtime.cudaHostRegister(address, size_bytes, _PORTABLE_AND_MAPPED)):
+            raise SetupError(
+                f"the GPU's driver could not pin {format_size(size_bytes)} of host memory "
+                f"(error {error})"
+            )
+        # The tensor and its views keep the array, which keeps the mapping until this has run.
+        weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
+        return torch.from_numpy(memory)
 
     def capture(self, enqueue: Callable[[Stream], None]) -> torch.cuda.CUDAGraph:
         enqueue(self.compute)  # A kernel is compiled and loaded at its first launch.
         graph = torch.cuda.CUDAGraph()
-        side = self.new_stream()
+        stream = self._capturing.stream
         # Other threads may go on copying state meanwhile, as when a drafter is being loaded.
-        with torch.cuda.graph(graph, stream=side.stream, capture_error_mode="thread_local"):
-            enqueue(side)
+        with _no_gc(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            enqueue(self._capturing)
         return graph
+
+
+@contextmanager
+def _no_gc() -> Iterator[None]:
+    """To free an earlier model's graphs or pinned memory would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -79,7 +79,12 @@ class Device(Protocol):
     def new_stream(self) -> Stream: ...
 
     def pinned(self, size_bytes: int) -> Tensor:
-        """Bytes in host memory that the device can copy, and its kernels can read."""
+        """Bytes in host memory that the device can copy, and its kernels can read. They must
+        be kept until the work that uses them is done."""
 
     def capture(self, enqueue: Callable[[Stream], None]) -> Any:
-        """Returns a graph of the work that `enqueue` gives to a stream. It may run that work."""
+        """Returns a graph of the work that `enqueue` gives to a stream. It may run that work.
+
+        Another stream joins the graph by waiting for one of that stream's events. That stream must
+        then wait for all of the other's work before `enqueue` returns.
+        """
