@@ -40,7 +40,7 @@ def exercise(make_blocks, kv_format, is_latent):
     tensor.copy_(torch.from_numpy(np.random.default_rng(0).integers(0, 256, tensor.shape, "u1")))
     sources = [ints(7, 2), ints(0, 5, 3), ints(9, 1), ints(4, 6)]
     ends = [(FULL, 32), (RECURRENT, 40), (FULL, 33), (WINDOW, 63)]
-    addresses = [RecordAddress(state_class, end, bytes(16)) for state_class, end in ends]
+    addresses = [RecordAddress("", state_class, end, b"", b"") for state_class, end in ends]
     sizes = [64 * token_bytes, 3 * block_bytes, 2 * token_bytes, 62 * token_bytes]
     payloads = list(map(memory.buffer, sizes))
     memory.read_batch(list(zip(sources, addresses, payloads, strict=True)), memory.fence())
@@ -94,7 +94,6 @@ def test_large_pinned_memory_is_not_rounded_up_and_kernels_read_it(device):
     assert (target == 7).all()
 
 
-@pytest.mark.interpreted
 def test_a_batch_is_one_launch_and_one_copy_through_fixed_memory():
     device = DelayingDevice()
     blocks = GpuBlocks(COUNT, BLOCK_BYTES, device)
@@ -112,14 +111,12 @@ def test_a_batch_is_one_launch_and_one_copy_through_fixed_memory():
     assert device.pinned_bytes == pinned_bytes
 
 
-@pytest.mark.interpreted
 def test_a_large_pool_keeps_to_the_stated_staging_memory():
     device = DelayingDevice()
     GpuBlocks(8192, 4096, device)
     assert gpu_blocks.DEVICE_BYTES < device.pinned_bytes <= gpu_blocks.PINNED_BYTES
 
 
-@pytest.mark.interpreted
 def test_a_batch_does_not_wait_for_steps_after_its_fence():
     device = DelayingDevice()
     blocks = GpuBlocks(COUNT, BLOCK_BYTES, device)
@@ -151,7 +148,6 @@ def life_of_some_pages(device, left_out=None):
     return stored[:, 0].tolist(), seen
 
 
-@pytest.mark.interpreted
 def test_copies_hold_in_any_order_and_need_every_wait(monkeypatch):
     monkeypatch.setattr(gpu_blocks, "_QUEUED_LAUNCHES", 2)
     expected = ([10, 11, 12], [0, 12, 11, 10])

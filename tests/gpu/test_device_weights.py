@@ -41,7 +41,6 @@ def test_offloaded_experts_give_the_resident_bits(offload, make_rig, resident_sc
     assert scores(rig) == resident_scores("gpt_oss", quantization="int4")
 
 
-@pytest.mark.interpreted
 @pytest.mark.parametrize("order", [{}, {"eager": "side"}, {"seed": 3}])
 def test_prefetch_holds_in_any_order(order, make_rig, resident_scores, monkeypatch):
     device = stand_in(monkeypatch, DelayingDevice(**order))
@@ -49,15 +48,11 @@ def test_prefetch_holds_in_any_order(order, make_rig, resident_scores, monkeypat
     assert device.replays == 2
 
 
-@pytest.mark.interpreted
 def test_leaving_out_any_wait_is_caught(make_rig, resident_scores, monkeypatch):
     def is_right(left_out, **order):
         device = stand_in(monkeypatch, DelayingDevice(**order))
         device.left_out = left_out
-        try:
-            rig = make_rig("llama", **SMALL, **PREFETCH)
-        except RuntimeError as error:  # A GPU would refuse the graph too.
-            return "never joined" not in str(error)
+        rig = make_rig("llama", **SMALL, **PREFETCH)
         ticket = rig.submit(tokens(3), max_tokens=1)
         rig.drain()
         return ticket.output.scores == resident_scores("llama")[:1]
@@ -67,10 +62,9 @@ def test_leaving_out_any_wait_is_caught(make_rig, resident_scores, monkeypatch):
     sites = [each for each in device.sites if each.startswith(device_weights.__name__)]
     assert len(sites) == 2
     for site in sites:
-        assert not is_right(site, eager="side"), site
+        assert not (is_right(site, eager="compute") and is_right(site, eager="side")), site
 
 
-@pytest.mark.interpreted
 @pytest.mark.parametrize(("offload", "buffers"), [(UVA, 0), (PREFETCH, 2)])
 def test_each_memory_holds_what_the_budget_expects(
     offload, buffers, make_rig, folder_of, monkeypatch

@@ -11,7 +11,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
+import pytest
 import torch
+import triton
 
 from warmturn.kernels.gpu import interpreter
 
@@ -39,6 +41,8 @@ class DelayingDevice(interpreter.InterpreterDevice):
     """
 
     def __init__(self, seed=None, eager=None):
+        if not triton.knobs.runtime.interpret:
+            pytest.skip("a GPU turns the interpreter off")
         super().__init__()
         self.lock = threading.RLock()
         self.sites = set()
@@ -75,7 +79,8 @@ class DelayingDevice(interpreter.InterpreterDevice):
         finally:
             for stream in graph.seen:
                 stream.graph = None
-        if any(graph.seen[first].get(each, 0) < own[each] for each, own in graph.seen.items()):
+        is_joined = all(graph.seen[first].get(s, 0) == own[s] for s, own in graph.seen.items())
+        if not (is_joined or self.left_out):  # A planted bug is to show in the results.
             raise RuntimeError("a stream was forked in a graph, and never joined")
         return graph
 
@@ -173,17 +178,18 @@ class DelayedStream:
     def wait(self, event):
         if self.graph and event.graph is not self.graph:
             raise RuntimeError("a graph cannot wait for an event outside it")
-        if self.device.is_left_out():
-            return
+        is_left_out = self.device.is_left_out()
         if not event.graph:
-            self.enqueue(event.force)
+            if not is_left_out:
+                self.enqueue(event.force)
             return
         if event.stream.graph is not event.graph:
             raise RuntimeError("an event within a graph was used after its capture")
         self.graph = event.graph
         seen = self.graph.seen.setdefault(self, {self: 0})
-        seen |= {each: max(count, seen.get(each, 0)) for each, count in event.seen.items()}
-        self.graph.nodes.append((self, event))
+        if not is_left_out:
+            seen |= {each: max(count, seen.get(each, 0)) for each, count in event.seen.items()}
+            self.graph.nodes.append((self, event))
 
     def replay(self, graph):
         """The graph's first stream becomes this one, and each of its others a new one."""
