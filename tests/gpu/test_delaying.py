@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+pytest.importorskip("triton")
+
 from tests.support.delaying import DelayingDevice
 
 

@@ -1,0 +1,59 @@
+"""Turns, stores, evictions and loads give a cold run's bits, however the streams are delayed."""
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tests.support.delaying import DelayingDevice, stand_in
+from tests.support.rig import Rig, tokens
+from warmturn.kernels.gpu.blocks import GpuBlocks
+
+SMALL = {"kernels": "triton", "max_num_batched_tokens": 64, "max_num_seqs": 2, "max_model_len": 64}
+FIRST = tokens(34)  # A whole page, and the start of another.
+SECOND = [*FIRST, 5, 6]
+THIRD = [*SECOND, 7]
+
+
+@pytest.fixture(scope="module")
+def cold_scores(folder_of, device):
+    """Those of the last token of each turn, from one run with no cache and no offload."""
+    rig = Rig(folder_of("all_three"), device=device, enable_prefix_caching=False, **SMALL)
+    scores = rig.run([*THIRD, 8], max_tokens=0, score_prompt=True).output.prompt_scores
+    rig.close()
+    return lambda prompt_length: scores[prompt_length - 1].top
+
+
+def converse(rig):
+    """The second turn shares a page with the first. Both are stored and evicted before the third,
+    which is loaded into the pages that they have left."""
+    turns = [rig.run(FIRST, max_tokens=1), rig.run(SECOND, max_tokens=1)]
+    assert rig.engine.reset_cache()
+    return [*turns, rig.run(THIRD, max_tokens=1)]
+
+
+def is_cold(turns, cold_scores):
+    return all(each.output.scores[0].top == cold_scores(len(each.prompt)) for each in turns)
+
+
+@pytest.mark.parametrize(
+    ("order", "tier"), [({}, "host"), ({"eager": "side"}, "disk"), ({"seed": 0}, "host")]
+)
+def test_state_and_weights_move_in_any_order(
+    order, tier, cold_scores, make_rig, monkeypatch, tmp_path
+):
+    stand_in(monkeypatch, DelayingDevice(**order))
+    where = {"host_cache": "8MiB"} if tier == "host" else {"disk_dir": tmp_path}
+    rig = make_rig("all_three", offload_group_size=1, **SMALL, **where)
+    turns = converse(rig)
+    assert [each.report["reused"] for each in turns] == [{}, {"device": 34}, {tier: 36}]
+    assert rig.pool.copied_bytes.total()
+    assert is_cold(turns, cold_scores)
+
+
+def test_a_load_that_overtakes_the_compute_stream_is_caught(cold_scores, make_rig, monkeypatch):
+    start = stand_in(monkeypatch, DelayingDevice()).compute.record()
+    scatter = GpuBlocks.scatter
+    rig = make_rig("all_three", host_cache="8MiB", **SMALL)
+    monkeypatch.setattr(GpuBlocks, "scatter", lambda self, copies, _: scatter(self, copies, start))
+    *_, loaded = converse(rig)
+    assert loaded.error or not is_cold([loaded], cold_scores)
