@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from tests.support.delaying import DelayingDevice, stand_in
+from tests.support.delaying import DelayingDevice, in_order, stand_in
 from tests.support.rig import Rig, tokens
 from warmturn.kernels.gpu.blocks import GpuBlocks
 
@@ -28,7 +28,11 @@ def converse(rig):
     which is loaded into the pages that they have left."""
     turns = [rig.run(FIRST, max_tokens=1), rig.run(SECOND, max_tokens=1)]
     assert rig.engine.reset_cache()
-    return [*turns, rig.run(THIRD, max_tokens=1)]
+    blocks = rig.memory.blocks  # A step that is still queued may write to any free page.
+    in_order(blocks.device, lambda: blocks.tensor.fill_(0xFF))
+    turns.append(rig.submit(THIRD, max_tokens=1))
+    rig.drain()
+    return turns
 
 
 def is_cold(turns, cold_scores):
