@@ -70,7 +70,7 @@ class CudaDevice:
             return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
         memory = reserve(size_bytes)
         address = memory.ctypes.data
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime = torch.cuda.cudart()
         if error := int(runtime.cudaHostRegister(address, size_bytes, _PORTABLE_AND_MAPPED)):
             raise SetupError(
                 f"the GPU's driver could not pin {format_size(size_bytes)} of host memory "
