@@ -51,7 +51,7 @@ def nudge_logits(monkeypatch, is_affected):
     def faulty(runner, chunks, inputs):
         submit(runner, chunks, inputs)
         if is_affected(chunks):
-            totals = runner._submitted[2].log_totals
+            totals = runner._submitted[-1][2]()._log_totals
             totals[:] = np.nextafter(totals, np.float32("inf"))
 
     monkeypatch.setattr(ModelRunner, "submit", faulty)

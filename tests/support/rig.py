@@ -10,6 +10,7 @@ from warmturn.engine.job import Job
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.startup import load
 from warmturn.errors import RequestError
+from warmturn.kernels.step import AsyncRunner
 from warmturn.request import Output, Prompt, Request, Sampling
 
 
@@ -133,19 +134,24 @@ class Rig:
 
     def _poison_free_pages(self, pool, device):
         memory, reclaim = device.tensor.view(torch.uint8), pool.blocks._reclaim
-        memory.fill_(0xFF)  # NaN in both float formats
+        # A device that delays its work does this in order with the model, as a real GPU would.
+        gpu = getattr(device.blocks, "device", None)
+        in_order = getattr(getattr(gpu, "compute", None), "enqueue", lambda work: work())
+        in_order(lambda: memory.fill_(0xFF))  # NaN in both float formats
 
         def poison(table):
-            memory[table.ravel().tolist()] = 0xFF
+            blocks = table.ravel().tolist()
+            in_order(lambda: memory.__setitem__(blocks, 0xFF))
             reclaim(table)
 
         pool.blocks._reclaim = poison
 
     def _record_steps(self):
-        run = self.kernels.run
+        name = "submit" if isinstance(self.kernels, AsyncRunner) else "run"
+        run = getattr(self.kernels, name)
 
-        def recorded(chunks):
+        def recorded(chunks, *rows):
             self.steps.append([(chunk.position, len(chunk.tokens)) for chunk in chunks])
-            return run(chunks)
+            return run(chunks, *rows)
 
-        self.kernels.run = recorded
+        setattr(self.kernels, name, recorded)

@@ -35,7 +35,7 @@ class Simulation:
         if self.drafter:
             self.models.append(self.drafter)
             drafter = Drafter(self.drafter.cache, self.drafter.offload, _DraftKernels(self), 3, 0)
-            step_tokens = options.max_num_batched_tokens
+            step_tokens = options.step_tokens
             self.proposer = DraftModelProposer(drafter, None, 3, step_tokens, self.counters)
         self.seen, self.reused, self.causes = [], Counter(), Counter()
 

@@ -192,6 +192,28 @@ class CacheManager:
             self.allocate(sequence, end - sequence.computed)
         return min(end, allocation.writable_end) - start
 
+    def allocate_ahead(self, sequences: list[Sequence]) -> bool:
+        """Makes room for the next token of each, which it may never have, or else for none.
+
+        Such a token evicts nothing. It can be taken back only from a ring, and so not if a
+        checkpoint of recurrent state is to follow it.
+        """
+        is_recurrent = self.layout.recurrent_bytes > 0
+        if is_recurrent and not self._rings:
+            return False
+        growing = []
+        need_bytes = 0
+        for sequence in sequences:
+            allocation = sequence.allocation
+            assert allocation
+            end = sequence.computed + 1
+            if is_recurrent and (end % SPACING_TOKENS == 0 or end in sequence.offers):
+                return False
+            if end > allocation.writable_end:
+                growing.append(sequence)
+                need_bytes += self.pool.need_bytes(allocation.state, end, end)
+        return need_bytes <= self.pool.free_bytes and all(self.allocate(s, 1) for s in growing)
+
     def chunk(self, sequence: Sequence, count: int) -> Chunk:
         """Describes its next tokens to the kernels, with the checkpoints to write among them."""
         allocation = sequence.allocation

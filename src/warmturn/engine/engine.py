@@ -25,6 +25,7 @@ from warmturn.engine.options import EngineOptions
 from warmturn.engine.pacing import GrammarPacer
 from warmturn.engine.prefetch import Prefetcher
 from warmturn.engine.progress import ProgressLog
+from warmturn.engine.run_ahead import RunAhead
 from warmturn.engine.scheduler import Batch, Scheduler
 from warmturn.engine.sequence import Priority, Sequence
 from warmturn.engine.speculation.draft_model import Drafter, DraftModelProposer
@@ -92,13 +93,18 @@ class Engine:
         self._auditor = Auditor(options.audit, queue, cache, offload, limits, counters)
         self._speculator = None
         if config := options.speculation:
-            step_tokens = options.max_num_batched_tokens
+            step_tokens = options.step_tokens
             proposer: Proposer = NgramProposer(*config.lookup)
             if drafter:
                 proposer = DraftModelProposer(
                     drafter, runner, limits.vocab_size, step_tokens, counters
                 )
             self._speculator = Speculator(config, proposer, cache, step_tokens, counters, clock)
+        self._run_ahead = None
+        if runner.is_asynchronous and not self._speculator:  # A draft needs the last token.
+            self._run_ahead = RunAhead(
+                runner, cache, self.scheduler, lambda each: self._live[each][1].input_ahead
+            )
         self._pacer = GrammarPacer(clock)
         self._live: dict[Sequence, tuple[Job, Choice]] = {}
         self._progress = ProgressLog(clock, lambda each: self._live[each][0].accepted.request.id)
@@ -280,20 +286,29 @@ class Engine:
             sequence.report = job.report
 
     def _run(self, batch: Batch, drafts: Drafts) -> list[RunnerOutput]:
-        inputs = [self._sampling_input(s, chunk, drafts.get(s) or []) for s, chunk in batch]
-        drafted = [(s, with_draft(chunk, drafts.get(s))) for s, chunk in batch] if drafts else batch
-        for sequence, chunk in drafted if self._cache.has_rings else ():
-            self._cache.lend_ring(sequence, chunk, chunk.end - len(drafts.get(sequence, ())))
-        chunks = [chunk for _, chunk in drafted]
-        started_s = time.monotonic()
-        self._runner.submit(chunks, inputs)
-        if self._live:  # Background steps are too small to say how fast prefill is.
-            prefill_tokens = sum([len(c.tokens) for c in chunks if c.outputs < len(c.tokens)])
-            self._offload.note_prefill(prefill_tokens, time.monotonic() - started_s)
+        """Computes the batch, or as much of it as the last step did not submit ahead."""
+        ahead = self._run_ahead
+        rest = ahead.claim(batch) if ahead else batch
+        drafted = [(s, with_draft(chunk, drafts.get(s))) for s, chunk in rest] if drafts else rest
+        if rest:
+            inputs = [self._sampling_input(s, chunk, drafts.get(s) or []) for s, chunk in rest]
+            self._submit(drafted, inputs, drafts)
         self.scheduler.advance(batch)
         if self._speculator:
+            self._runner.wait()
             self._speculator.has_run(drafted, drafts)
-        return self._runner.collect()
+        return ahead.collect(batch) if ahead else self._runner.collect()
+
+    def _submit(self, batch: Batch, inputs: list[SamplingInput], drafts: Drafts) -> None:
+        for sequence, chunk in batch if self._cache.has_rings else ():
+            self._cache.lend_ring(sequence, chunk, chunk.end - len(drafts.get(sequence, ())))
+        chunks = [chunk for _, chunk in batch]
+        started_s = time.monotonic()
+        self._runner.submit(chunks, inputs)
+        prefill_tokens = sum([len(c.tokens) for c in chunks if c.outputs < len(c.tokens)])
+        if prefill_tokens and self._live:  # Background steps are too small to be timed.
+            self._runner.wait()
+            self._offload.note_prefill(prefill_tokens, time.monotonic() - started_s)
 
     def _sampling_input(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> SamplingInput:
         if not (chunk.outputs and self._live):

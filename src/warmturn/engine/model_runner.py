@@ -1,12 +1,25 @@
 """Runs a batch on the kernels and samples from its logits. Only an audit gets the logits."""
 
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
 
 from warmturn.chat.constraint import Mask
 from warmturn.engine.sampler import Sampler, score
-from warmturn.kernels.step import Chunk, Floats, KernelRunner, Logits
+from warmturn.kernels.step import (
+    AsyncRunner,
+    Chunk,
+    Floats,
+    KernelRunner,
+    Logits,
+    RowSampling,
+    Samples,
+)
 from warmturn.request import TokenScore
 
 
@@ -24,6 +37,7 @@ class SamplingInput:
     draft: Sequence[int] = ()
     masks: Sequence[Mask] | None = None  # From a grammar. Sampling stops where they run out.
     keeps_logits: bool = False  # Of the row before any draft, for an audit.
+    in_flight: Sequence[int] = ()  # Stands for a token that is being sampled. See `run_ahead.py`.
 
 
 @dataclass(slots=True)
@@ -40,23 +54,39 @@ class RunnerOutput:
 class ModelRunner:
     """Takes a batch with its sampling parameters, and returns tokens and log-probabilities.
 
-    `submit` and `collect` are apart so that the engine can do its bookkeeping in between. Today's
-    kernels finish within `submit`.
+    An `AsyncRunner` samples on its device, and `submit` returns at once. Other kernels finish
+    within `submit`, and `collect` samples on the host.
     """
 
     def __init__(self, kernels: KernelRunner):
         self.kernels = kernels
-        self._submitted: tuple[list[Chunk], list[SamplingInput], Logits] | None = None
+        self._device = kernels if isinstance(kernels, AsyncRunner) else None
+        self.is_asynchronous = self._device is not None  # Two batches may then be in flight.
+        self._submitted: deque[tuple[list[Chunk], list[SamplingInput], Callable[[], _Rows]]]
+        self._submitted = deque()
 
     def submit(self, chunks: list[Chunk], inputs: list[SamplingInput]) -> None:
-        self._submitted = chunks, inputs, self.kernels.run(chunks)
+        if device := self._device:
+            described = [
+                row
+                for chunk, given in zip(chunks, inputs, strict=True)
+                for row in _describe(chunk.outputs, given, device.vocab_size)
+            ]
+            samples = device.submit(chunks, described)
+            self._submitted.append((chunks, inputs, cache(lambda: _DeviceRows(samples(), device))))
+        else:
+            logits = self.kernels.run(chunks)
+            self._submitted.append((chunks, inputs, lambda: _HostRows(logits)))
+
+    def wait(self) -> None:
+        """Blocks until the kernels have run the last batch that was submitted."""
+        if self._device:
+            self._submitted[-1][2]()
 
     def collect(self) -> list[RunnerOutput]:
-        """Returns an output for each chunk of the batch that was last submitted."""
-        assert self._submitted
-        chunks, inputs, logits = self._submitted
-        self._submitted = None
-        rows = _Rows(logits)
+        """Returns an output for each chunk of the oldest batch that has not been collected."""
+        chunks, inputs, get_rows = self._submitted.popleft()
+        rows = get_rows()
         outputs = []
         first_row = 0
         for chunk, given in zip(chunks, inputs, strict=True):
@@ -75,20 +105,31 @@ class ModelRunner:
         return self.kernels.hidden()
 
 
-class _Rows:
-    """The logits of one step, from which each chunk reads its own rows."""
+def _describe(outputs: int, given: SamplingInput, vocab_size: int) -> list[RowSampling]:
+    """A chunk's rows. Each row after a drafted token is sampled as if the draft were right."""
+    sampler = given.sampler
+    masks = given.masks
+    if sampler and outputs == 1:
+        return [sampler.describe(vocab_size, masks[0] if masks else None, given.in_flight)]
+    top = given.top_logprobs or 0
+    rows = [RowSampling(top, token_id) for token_id in given.prompt_targets]
+    if sampler and outputs:
+        for index, mask in enumerate(masks or [None] * (len(given.draft) + 1)):
+            rows.append(sampler.describe(vocab_size, mask, given.draft[:index]))
+    return (rows + [RowSampling()] * outputs)[:outputs]
 
-    def __init__(self, logits: Logits):
-        self._values = logits.values
-        self._log_totals = logits.log_totals
-        self._best: list[int] = logits.best.tolist()
-        self._is_finite = list(map(math.isfinite, logits.log_totals.tolist()))
+
+class _Rows(ABC):
+    """The results of one step, from which each chunk reads its own rows."""
+
+    def __init__(self, log_totals: Floats):
+        self._is_finite = list(map(math.isfinite, log_totals.tolist()))
 
     def read(self, start: int, end: int, given: SamplingInput, output: RunnerOutput) -> None:
         row = end - len(given.draft) - 1
         top = given.top_logprobs
         if given.keeps_logits:
-            output.logits = self._values[row].copy()
+            output.logits = self._logits(row)
         if not all(self._is_finite[start : row + 1]):
             raise FloatingPointError("the model's logits are not finite")
         for at, token_id in enumerate(given.prompt_targets, start):
@@ -97,7 +138,9 @@ class _Rows:
         masks = given.masks
         while given.sampler:
             mask = masks[len(tokens)] if masks else None
-            tokens.append(given.sampler.sample(self._values[row], mask, tokens, self._best[row]))
+            if mask is not None and not mask.any():
+                raise ValueError("its grammar allows no token")
+            tokens.append(self._token(row, given.sampler, mask, tokens))
             if top is not None:
                 output.scores.append(self._score(row, tokens[-1], top))
             row += 1
@@ -105,5 +148,54 @@ class _Rows:
             if not (is_right and self._is_finite[row]) or (masks and len(tokens) == len(masks)):
                 return
 
+    @abstractmethod
+    def _logits(self, row: int) -> Floats: ...
+
+    @abstractmethod
+    def _token(self, row: int, sampler: Sampler, mask: Mask | None, ahead: list[int]) -> int: ...
+
+    @abstractmethod
+    def _score(self, row: int, token_id: int, top: int) -> TokenScore: ...
+
+
+class _HostRows(_Rows):
+    """Logits, each row of which is sampled only if it is read."""
+
+    def __init__(self, logits: Logits):
+        super().__init__(logits.log_totals)
+        self._values = logits.values
+        self._log_totals = logits.log_totals
+        self._best: list[int] = logits.best.tolist()
+
+    def _logits(self, row: int) -> Floats:
+        return np.array(self._values[row])
+
+    def _token(self, row: int, sampler: Sampler, mask: Mask | None, ahead: list[int]) -> int:
+        return sampler.sample(self._values[row], mask, ahead, self._best[row])
+
     def _score(self, row: int, token_id: int, top: int) -> TokenScore:
         return score(self._values[row], self._log_totals[row], token_id, top)
+
+
+class _DeviceRows(_Rows):
+    """What a device has sampled."""
+
+    def __init__(self, samples: Samples, device: AsyncRunner):
+        super().__init__(samples.log_totals)
+        self._samples = samples
+        self._tokens: list[int] = samples.tokens.tolist()
+        self._device = device
+
+    def _logits(self, row: int) -> Floats:
+        return self._device.logits(row)
+
+    def _token(self, row: int, sampler: Sampler, mask: Mask | None, ahead: list[int]) -> int:
+        return self._tokens[row]
+
+    def _score(self, row: int, token_id: int, top: int) -> TokenScore:
+        samples = self._samples
+        top = min(top, self._device.vocab_size)
+        token_ids = samples.alternative_ids[row, :top].tolist()
+        logprobs = samples.alternative_logprobs[row, :top].tolist()
+        alternatives = list(zip(token_ids, logprobs, strict=True))
+        return TokenScore(token_id, float(samples.logprobs[row]), alternatives)

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmturn.cache.tree import Ids
-from warmturn.kernels.step import Floats
+from warmturn.kernels.step import Bytes, Floats, Ints, Offsets, RowSampling
 from warmturn.request import Sampling, TokenScore
 
 _GREEDY_BELOW = 1e-5
@@ -37,19 +37,18 @@ class Sampler:
     ):
         self.generated = 0
         self._sampling = sampling
-        self._stop_ids = list(stop_ids)
-        self._suppressed_ids = list(suppressed_ids)
+        self._stop_ids = tuple(stop_ids)
+        self._suppressed_ids = tuple(suppressed_ids)
         self._seed = None if sampling.seed is None else [int(sampling.seed) % 2**64, choice]
         self._draws: list[float] = []  # The random numbers of the next tokens.
         self._counts: Counter[int] = Counter()
         self._penalises_repeats = (sampling.repetition_penalty or 1.0) != 1.0
         self._prompt_ids = np.unique(prompt) if self._penalises_repeats else prompt[:0]
-        self._adjusts = bool(
-            sampling.presence_penalty
-            or sampling.frequency_penalty
-            or sampling.logit_bias
-            or self._penalises_repeats
+        self._prompt_set: Bytes | None = None  # The same ids, once a device has needed them.
+        self.has_penalties = bool(
+            sampling.presence_penalty or sampling.frequency_penalty or self._penalises_repeats
         )
+        self._adjusts = self.has_penalties or bool(sampling.logit_bias)
         self._is_greedy = (sampling.temperature or 0.0) < _GREEDY_BELOW
 
     def sample(
@@ -65,12 +64,8 @@ class Sampler:
         """
         original = logits
         if self._adjusts:
-            logits = self._adjusted(
-                logits, self._counts + Counter(ahead) if ahead else self._counts
-            )
+            logits = self._adjusted(logits, ahead)
         if allowed is not None:
-            if not allowed.any():
-                raise ValueError("its grammar allows no token")
             logits = np.where(allowed, logits, np.float32(-np.inf))
         if self._suppressed_ids:
             logits = _without(logits, self._suppressed_ids)
@@ -78,9 +73,39 @@ class Sampler:
             logits = _without(logits, self._stop_ids)
         if self._is_greedy:
             return best if best is not None and logits is original else int(logits.argmax())
-        while len(self._draws) <= len(ahead):
-            self._draws.append(self._random.random())
-        return self._draw(logits, self._draws[len(ahead)])
+        return self._draw(logits, self._uniform(len(ahead)))
+
+    def describe(
+        self, vocab_size: int, allowed: NDArray[np.bool_] | None = None, ahead: Sequence[int] = ()
+    ) -> RowSampling:
+        """Tells a device how to choose the token that `sample` would. Without penalties, only the
+        number of the tokens `ahead` matters."""
+        s = self._sampling
+        row = RowSampling(s.logprobs or 0)
+        if self.has_penalties:
+            penalties = self._penalties(ahead)
+            if s.presence_penalty or s.frequency_penalty:
+                row.penalties = penalties
+            if s.repetition_penalty and self._penalises_repeats:
+                if self._prompt_set is None:
+                    self._prompt_set = token_set(self._prompt_ids, vocab_size)
+                row.repeated = self._prompt_set | token_set(penalties.token_ids, vocab_size)
+                row.repetition_penalty = s.repetition_penalty
+        if s.logit_bias:
+            row.biases = self._biases
+        if allowed is not None:
+            row.allowed = np.packbits(allowed, bitorder="little")
+        if self._suppressed_ids:
+            row.allowed = _set_without(row.allowed, self._suppressed_ids, vocab_size)
+        if self.generated + len(ahead) < s.min_tokens:
+            row.allowed = _set_without(row.allowed, self._stop_ids, vocab_size)
+        if s.temperature and not self._is_greedy:
+            row.temperature = s.temperature
+            row.top_k = s.top_k if s.top_k and 0 < s.top_k < vocab_size else 0
+            row.top_p = 1.0 if s.top_p is None else s.top_p
+            row.min_p = s.min_p or 0.0
+            row.uniform = self._uniform(len(ahead))
+        return row
 
     def append(self, token_id: int) -> None:
         """Notes that a token which it sampled has become part of the sequence."""
@@ -93,19 +118,36 @@ class Sampler:
     def _random(self) -> np.random.Generator:
         return np.random.default_rng(self._seed)
 
-    def _adjusted(self, logits: Floats, counts: Counter[int]) -> Floats:
+    @cached_property
+    def _biases(self) -> Offsets:
+        bias = self._sampling.logit_bias
+        return Offsets(np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32))
+
+    def _uniform(self, ahead: int) -> float:
+        while len(self._draws) <= ahead:
+            self._draws.append(self._random.random())
+        return self._draws[ahead]
+
+    def _penalties(self, ahead: Sequence[int]) -> Offsets:
+        """The presence and frequency penalties of each token that has been generated."""
+        s = self._sampling
+        counts = self._counts + Counter(ahead) if ahead else self._counts
+        times = np.fromiter(counts.values(), np.float32)
+        amounts = (s.presence_penalty or 0) + (s.frequency_penalty or 0) * times
+        return Offsets(np.fromiter(counts, np.int32), -amounts.astype(np.float32))
+
+    def _adjusted(self, logits: Floats, ahead: Sequence[int]) -> Floats:
         """Applies the penalties and the logit bias."""
         s = self._sampling
         logits = logits.copy()
-        generated = np.fromiter(counts, np.int32)
+        generated, penalties = self._penalties(ahead)
         if s.repetition_penalty and self._penalises_repeats:
             seen = np.concatenate([self._prompt_ids, generated])
             values = logits[seen]
             penalty = s.repetition_penalty
             logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-        times = np.fromiter(counts.values(), np.float32)
-        logits[generated] -= (s.presence_penalty or 0) + (s.frequency_penalty or 0) * times
-        logits[list(s.logit_bias)] += np.fromiter(s.logit_bias.values(), np.float32)
+        logits[generated] += penalties
+        logits[self._biases.token_ids] += self._biases.amounts
         return logits
 
     def _draw(self, logits: Floats, uniform: float) -> int:
@@ -125,13 +167,36 @@ class Sampler:
         return index if ids is None else int(ids[index])
 
 
-def _without(logits: Floats, banned_ids: list[int]) -> Floats:
+def token_set(token_ids: Ints, vocab_size: int) -> Bytes:
+    """Those tokens, as a set for `RowSampling`."""
+    is_member = np.zeros(vocab_size, np.bool_)
+    is_member[token_ids] = True
+    return np.packbits(is_member, bitorder="little")
+
+
+@lru_cache(maxsize=16)
+def _all_but(token_ids: tuple[int, ...], vocab_size: int) -> Bytes:
+    return token_set(np.delete(np.arange(vocab_size, dtype=np.int32), token_ids), vocab_size)
+
+
+def _set_without(
+    allowed: Bytes | None, banned_ids: tuple[int, ...], vocab_size: int
+) -> Bytes | None:
+    """Does for a set of tokens what `_without` does for logits."""
+    if not banned_ids:
+        return allowed
+    rest = _all_but(banned_ids, vocab_size)
+    rest = rest if allowed is None else rest & allowed
+    return rest if rest.any() else allowed
+
+
+def _without(logits: Floats, banned_ids: tuple[int, ...]) -> Floats:
     """A ban that would leave no token gives way. So a grammar comes before `suppress_tokens`, and
     both before `min_tokens`."""
     if not banned_ids:
         return logits
     rest = logits.copy()
-    rest[banned_ids] = -np.inf
+    rest[list(banned_ids)] = -np.inf
     return rest if rest.max() > -np.inf else logits
 
 

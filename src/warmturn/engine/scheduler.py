@@ -215,7 +215,7 @@ class Scheduler:
         Decoding comes first, then the shortest prefills, so a warm turn need not wait for a cold
         one. Half of what decoding leaves is kept for the oldest prefill, so it cannot starve.
         """
-        budget = self._options.max_num_batched_tokens
+        budget = self._options.step_tokens
         if not self.running:
             budget = min(budget, BACKGROUND_STEP_TOKENS)
         ready = [sequence for sequence in self.admitted if sequence.runnable]

@@ -1,13 +1,15 @@
 """What the kernels are given for one step, and what they give back."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 PAGE_TOKENS = 32  # as in csrc/step.h
+MOST_ALTERNATIVES = 20  # No row lists more of its likeliest tokens.
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int32]
@@ -90,8 +92,47 @@ class Chunk:
         return (self.ring.stored_at, self.ring.store_at) if self.ring else (self.position, self.end)
 
 
+class Offsets(NamedTuple):
+    """Amounts to add to the logits of some tokens, each of which is listed once."""
+
+    token_ids: Ints
+    amounts: Floats
+
+
+@dataclass(slots=True)
+class RowSampling:
+    """How a device is to choose a token from one row of logits. The fields apply in this order.
+
+    A set of tokens has one bit for each token of the vocabulary, with the lowest bit first.
+    """
+
+    alternatives: int = 0  # It lists this many of the likeliest tokens, by the row as it came.
+    target: int = -1  # If this is a token, it is scored, and none is chosen.
+    repeated: Bytes | None = None  # The set that the repetition penalty applies to.
+    repetition_penalty: float = 1.0
+    penalties: Offsets | None = None
+    biases: Offsets | None = None
+    allowed: Bytes | None = None
+    temperature: float = 0.0  # At 0 the first of the largest logits wins.
+    top_k: int = 0  # 0, or less than the vocabulary.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    # From 0 to below 1. It picks among the tokens by id, or with `top_k` from the likeliest on.
+    uniform: float = 0.0
+
+
+class Samples(NamedTuple):
+    """What a device has chosen for each of a step's outputs."""
+
+    tokens: Ints  # Each is in the vocabulary, whatever the logits were.
+    logprobs: Floats
+    log_totals: Floats  # If one is not finite, the rest of its row means nothing.
+    alternative_ids: Ints  # [output, rank], as far as each row asked
+    alternative_logprobs: Floats
+
+
 class KernelRunner(Protocol):
-    """Runs one model's forward pass, on the native kernels or on the reference ones."""
+    """Runs one model's forward pass on one back end's kernels."""
 
     def run(self, chunks: list[Chunk]) -> Logits:
         """Computes the chunks' tokens, and writes their state to the pool."""
@@ -103,3 +144,23 @@ class KernelRunner(Protocol):
         """The program's `hidden` in the last run. It is valid until the next."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class AsyncRunner(KernelRunner, Protocol):
+    """A runner that samples on its device, and does not make the host wait for a step.
+
+    Its device does steps, flushes and copies of the pool's pages in the order of their calls.
+    """
+
+    vocab_size: int
+
+    def submit(self, chunks: list[Chunk], rows: Sequence[RowSampling]) -> Callable[[], Samples]:
+        """Queues a step, and reads its arguments no more. `rows` has an entry for each output.
+
+        The token -1 - i stands for the one that the step before this chooses for its output i.
+        The result waits for the step, and must be called before two more have been submitted.
+        """
+
+    def logits(self, output: int) -> Floats:
+        """Waits for the last step, and returns a copy of one of its rows."""

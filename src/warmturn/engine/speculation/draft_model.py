@@ -17,10 +17,19 @@ from warmturn.cache.ending import Ending
 from warmturn.cache.layout import StateClass
 from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.model_runner import ModelRunner
+from warmturn.engine.sampler import token_set
 from warmturn.engine.scheduler import Batch
 from warmturn.engine.sequence import Allocation, Priority, Sequence
 from warmturn.engine.speculation.proposer import Proposer
-from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints, KernelRunner, Logits
+from warmturn.kernels.step import (
+    PAGE_TOKENS,
+    AsyncRunner,
+    Chunk,
+    Floats,
+    Ints,
+    KernelRunner,
+    RowSampling,
+)
 from warmturn.offload.load import LoadState
 from warmturn.offload.manager import OffloadManager
 
@@ -73,6 +82,11 @@ class DraftModelProposer(Proposer):
         self._counters = counters
         self._twins: dict[Sequence, _Twin] = {}
         self._unknown_hidden = np.zeros(drafter.hidden_width, np.float32)
+        self._device = drafter.kernels if isinstance(drafter.kernels, AsyncRunner) else None
+        self._greedy = RowSampling()
+        if drafter.vocab_size > vocab_size:
+            shared_ids = np.arange(vocab_size, dtype=np.int32)
+            self._greedy.allowed = token_set(shared_ids, drafter.vocab_size)
 
     def attach(self, admitted: Iterable[Sequence], now_s: float) -> None:
         """Gives each new sequence a twin, and blocks it while the twin's state is being loaded.
@@ -102,21 +116,21 @@ class DraftModelProposer(Proposer):
         """A twin whose sequence wants no draft catches up only once it is a page behind."""
         wanted = {self._twins[target]: length for target, length in lengths.items()}
         due = [twin for twin, length in wanted.items() if length or twin.lag >= PAGE_TOKENS]
-        chunks, logits = self._catch_up(due, wanted)
+        chunks, guesses = self._catch_up(due, wanted)
         drafts: dict[_Twin, list[int]] = {}
-        while logits and (asked := [each for each in chunks.items() if each[1].outputs]):
+        while guesses:
+            asked = [each for each in chunks.items() if each[1].outputs]
             chunks = {}
+            hidden = None
             for row, (twin, last) in enumerate(asked):
-                token_id = int(logits.best[row])
-                if token_id >= self._vocab_size:  # The drafter's vocabulary is padded further.
-                    token_id = int(logits.values[row, : self._vocab_size].argmax())
-                drafts.setdefault(twin, []).append(token_id)
+                drafts.setdefault(twin, []).append(guesses[row])
                 if len(drafts[twin]) < wanted[twin]:
-                    chunk = Chunk(np.array([token_id], np.int32), last.end, 1, last.tables, {})
+                    chunk = Chunk(np.array([guesses[row]], np.int32), last.end, 1, last.tables, {})
                     if self._drafter.hidden_width:
-                        chunk.given = self._drafter.kernels.hidden()[row : row + 1].copy()
+                        hidden = self._drafter.kernels.hidden() if hidden is None else hidden
+                        chunk.given = hidden[row : row + 1].copy()
                     chunks[twin] = chunk
-            logits = self._run(chunks, Counter())
+            guesses = self._run(chunks, Counter())
         return {twin.target: tokens for twin, tokens in drafts.items()}
 
     def follow(self, batch: Batch, can_wait: Collection[Sequence]) -> None:
@@ -167,7 +181,7 @@ class DraftModelProposer(Proposer):
 
     def _catch_up(
         self, twins: list[_Twin], draft_lengths: dict[_Twin, int]
-    ) -> tuple[dict[_Twin, Chunk], Logits | None]:
+    ) -> tuple[dict[_Twin, Chunk], list[int]]:
         """Runs one step of the drafter, for the twins that are least behind first.
 
         A twin that catches up and wants a draft also runs its next token, for the first guess.
@@ -189,10 +203,10 @@ class DraftModelProposer(Proposer):
                 chunks[twin] = self._chunk(twin, count, guesses=lookahead > 0)
                 sure_counts[twin] = count
                 spare_tokens -= len(chunks[twin].tokens)
-        logits = self._run(chunks, sure_counts)
+        guesses = self._run(chunks, sure_counts)
         for twin, chunk in chunks.items():
             self._advance(twin, chunk, sure_counts[twin])
-        return chunks, logits
+        return chunks, guesses
 
     def _chunk(self, twin: _Twin, count: int, guesses: bool) -> Chunk:
         chunk = self._cache.chunk(twin.sequence, count)
@@ -204,17 +218,30 @@ class DraftModelProposer(Proposer):
             chunk.given = np.stack([twin.hidden.get(at, self._unknown_hidden) for at in positions])
         return chunk
 
-    def _run(self, chunks: dict[_Twin, Chunk], sure_counts: Counter[_Twin]) -> Logits | None:
+    def _run(self, chunks: dict[_Twin, Chunk], sure_counts: Counter[_Twin]) -> list[int]:
         if not chunks:
-            return None
+            return []
         for twin, chunk in chunks.items():
             self._cache.lend_ring(twin.sequence, chunk, twin.sequence.computed + sure_counts[twin])
         started_s = time.monotonic()
-        logits = self._drafter.kernels.run(list(chunks.values()))
+        guesses = self._guess(list(chunks.values()))
         # A head cannot recompute what it lacks, so that must never seem cheaper than a load.
         if not self._drafter.hidden_width:
             self._offload.note_prefill(sure_counts.total(), time.monotonic() - started_s)
-        return logits
+        return guesses
+
+    def _guess(self, chunks: list[Chunk]) -> list[int]:
+        """Runs the chunks, and returns the likeliest of the model's tokens for each output. The
+        drafter's vocabulary may be padded further."""
+        if self._device:
+            rows = [self._greedy] * sum(chunk.outputs for chunk in chunks)
+            return list(self._device.submit(chunks, rows)().tokens.tolist())
+        logits = self._drafter.kernels.run(chunks)
+        size = self._vocab_size
+        return [
+            best if best < size else int(logits.values[row, :size].argmax())
+            for row, best in enumerate(logits.best.tolist())
+        ]
 
     def _advance(self, twin: _Twin, chunk: Chunk, count: int) -> None:
         start = chunk.position

@@ -1,28 +1,28 @@
-"""Runs a program on a GPU. Each step is one copy of its description, and one replay of a graph.
+"""Runs a program on a GPU. A step uploads its description, replays one graph, which ends with the
+sampler, and downloads the tokens.
 
 There is a graph for each power of two of rows. All are captured at start-up, so nothing is compiled
 or allocated afterwards.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from warmturn.kernels import ops
-from warmturn.kernels.gpu import metadata
+from warmturn.kernels.gpu import metadata, sampling
 from warmturn.kernels.gpu.device_weights import DeviceWeights
 from warmturn.kernels.gpu.lowering import first_launch, lower, make_frame
-from warmturn.kernels.gpu.staging import Staging, pinned_like
+from warmturn.kernels.gpu.staging import Downloads, Staging
 from warmturn.kernels.gpu.streams import Device, Stream
 from warmturn.kernels.ops import Program, View
-from warmturn.kernels.step import Capacity, Chunk, Floats, Logits
+from warmturn.kernels.step import Capacity, Chunk, Floats, Logits, RowSampling, Samples
 
 
 class GpuRunner:
-    """A `KernelRunner` on the Triton kernels."""
+    """An `AsyncRunner` on the Triton kernels."""
 
     def __init__(
         self,
@@ -36,42 +36,61 @@ class GpuRunner:
         self._device = device
         self.weights = weights
         self.frame = make_frame(program, pool, capacity, device, weights.matrices)
+        self.vocab_size = program.logits.width
+        self._workspace = sampling.allocate(self.vocab_size, capacity.outputs, device.torch_device)
         self._descriptions = Staging(device, self.frame.step.data)
+        self._row_descriptions = Staging(device, self._workspace.description)
         self._given = program.given and Staging(device, self.frame.buffers[program.given.buffer])
-        self._mirrors = {
-            view: pinned_like(device, self.frame.buffers[view.buffer])
-            for view in (program.logits, program.summary, program.hidden)
-        }
+        self._results = Downloads(device, self._workspace.results)
         self._last_counts = (0, 0)  # The rows and the outputs of the last step.
-        self._graphs = {each.rows: self._capture(program.ops, each) for each in buckets(capacity)}
+        # Capturing may run the launches. The descriptions have no rows yet, so that is harmless.
+        self._buckets = buckets(capacity)
+        self._graphs = {each.rows: device.capture(self._step(each)) for each in self._buckets}
         with_state = [op for op in program.ops if isinstance(op, ops.Conv | ops.Scan)]
-        self._flush_graph = self._capture(with_state, buckets(capacity)[0])
+        self._flush_graph = device.capture(self._launcher(with_state, self._buckets[0]))
+        sampler = sampling.launch(program, self.frame, self._workspace)
+        self._sampling_graph = device.capture(lambda stream: stream.launch(sampler))
+
+    def submit(self, chunks: list[Chunk], rows: Sequence[RowSampling]) -> Callable[[], Samples]:
+        stream = self._device.compute
+        bucket = self._upload_step(chunks)
+        sampled = self._upload_rows(rows, 0)
+        stream.replay(self._graphs[bucket.rows])
+        while sampled < len(rows):  # Only very long lists of penalties or biases come to this.
+            sampled += self._upload_rows(rows, sampled)
+            stream.replay(self._sampling_graph)
+        results = self._results.start(len(rows))
+        return lambda: sampling.read_results(results())
 
     def run(self, chunks: list[Chunk]) -> Logits:
-        rows = sum(len(chunk.tokens) for chunk in chunks)
-        self._last_counts = (rows, sum(chunk.outputs for chunk in chunks))
-        self._upload(chunks)
-        if self._given and (view := self._program.given):
-            host = self._given.begin()[:rows, : view.width]
-            np.concatenate([chunk.given for chunk in chunks if chunk.given is not None], out=host)
-            self._given.send(rows)
-        self._device.compute.replay(next(g for most, g in self._graphs.items() if most >= rows))
-        log_totals, best = self._download(self._program.summary).T
-        return Logits(self._download(self._program.logits), log_totals, best.astype(np.int32))
+        self.submit(chunks, [RowSampling()] * sum(chunk.outputs for chunk in chunks))
+        return self._all_logits()
+
+    def run_eagerly(self, chunks: list[Chunk]) -> Logits:
+        """Does what `run` does without a graph, so that a replay can be compared with it."""
+        bucket = self._upload_step(chunks)
+        self._upload_rows([], 0)
+        self._step(bucket)(self._device.compute)
+        return self._all_logits()
 
     def flush(self, chunk: Chunk) -> None:
         self._upload([chunk])
         self._device.compute.replay(self._flush_graph)
 
+    def logits(self, output: int) -> Floats:
+        return self._read(self._program.logits, slice(output, output + 1)).reshape(-1)
+
     def hidden(self) -> Floats:
-        return self._download(self._program.hidden)
+        return self._read(self._program.hidden)
 
     def close(self) -> None:
         self._device.compute.record().synchronize()
         self._graphs.clear()
 
-    def _capture(self, program_ops: Iterable[ops.Op], bucket: Capacity) -> Any:
-        """The device's description has no rows yet, so running the launches changes nothing."""
+    def _launcher(
+        self, program_ops: Iterable[ops.Op], bucket: Capacity
+    ) -> Callable[[Stream], None]:
+        """A function that queues those ops."""
         frame = replace(self.frame, bucket=bucket)
         lowered = lower(program_ops, frame)
 
@@ -79,21 +98,51 @@ class GpuRunner:
             stream.launch(first_launch(frame))
             self.weights.enqueue(lowered, stream)
 
-        return self._device.capture(enqueue)
+        return enqueue
+
+    def _step(self, bucket: Capacity) -> Callable[[Stream], None]:
+        """A function that queues the forward pass, and then the sampler."""
+        forward = self._launcher(self._program.ops, bucket)
+        last = sampling.launch(self._program, replace(self.frame, bucket=bucket), self._workspace)
+
+        def enqueue(stream: Stream) -> None:
+            forward(stream)
+            stream.launch(last)
+
+        return enqueue
 
     def _upload(self, chunks: list[Chunk]) -> None:
         window = self.frame.bucket.window
         host = self._descriptions.begin()
         self._descriptions.send(metadata.describe(chunks, window, len(self.frame.partials), host))
 
-    def _download(self, view: View) -> Floats:
-        """The last step's rows of a view. They are valid until it is downloaded again."""
-        rows = self._last_counts[view.buffer.per_output]
-        mirror = self._mirrors[view][:rows]
-        stream = self._device.compute
-        stream.copy(mirror, self.frame.buffers[view.buffer][:rows])
-        stream.record().synchronize()
-        return mirror.numpy()[:, view.start : view.start + view.width]
+    def _upload_step(self, chunks: list[Chunk]) -> Capacity:
+        """Returns the smallest bucket that holds it."""
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        self._last_counts = (rows, sum(chunk.outputs for chunk in chunks))
+        self._upload(chunks)
+        if self._given and (view := self._program.given):
+            host = self._given.begin()[:rows, : view.width]
+            np.concatenate([chunk.given for chunk in chunks if chunk.given is not None], out=host)
+            self._given.send(rows)
+        return next(each for each in self._buckets if each.rows >= rows)
+
+    def _upload_rows(self, rows: Sequence[RowSampling], first: int) -> int:
+        """Describes as many rows from `first` on as the sampler can take. Returns how many."""
+        count, words = sampling.describe(rows, first, self._row_descriptions.begin())
+        self._row_descriptions.send(words)
+        return count
+
+    def _all_logits(self) -> Logits:
+        log_totals, best = self._read(self._program.summary).T
+        return Logits(self._read(self._program.logits), log_totals, best.astype(np.int32))
+
+    def _read(self, view: View, rows: slice | None = None) -> Floats:
+        """Waits for the last step, and copies its rows of a view, or only those given."""
+        rows = rows or slice(self._last_counts[view.buffer.per_output])
+        self._device.compute.record().synchronize()
+        copied = self.frame.buffers[view.buffer][rows].to("cpu", copy=True)
+        return copied.numpy()[:, view.start : view.start + view.width]
 
 
 def buckets(capacity: Capacity) -> list[Capacity]:

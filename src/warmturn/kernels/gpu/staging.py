@@ -1,6 +1,8 @@
-"""Uploads that do not make the host wait for the device."""
+"""Uploads and downloads that do not make the host wait for the device."""
 
 from collections import deque
+from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 from numpy.typing import NDArray
@@ -36,3 +38,25 @@ class Staging:
         buffer, _ = self._buffers.popleft()
         self._stream.copy(self._target[:length], buffer[:length])
         self._buffers.append((buffer, self._stream.record()))
+
+
+class Downloads:
+    """Pinned buffers that take turns to receive one tensor of the device."""
+
+    def __init__(self, device: Device, source: Tensor):
+        self._stream = device.compute
+        self._source = source
+        self._buffers = cycle([pinned_like(device, source) for _ in range(_BUFFERS)])
+
+    def start(self, length: int) -> Callable[[], NDArray[Any]]:
+        """Queues a copy of the first `length` rows. The result waits for that alone, and returns
+        them. They are valid until the buffer's next turn."""
+        buffer = next(self._buffers)[:length]
+        self._stream.copy(buffer, self._source[:length])
+        copied = self._stream.record()
+
+        def rows() -> NDArray[Any]:
+            copied.synchronize()
+            return buffer.numpy()
+
+        return rows

@@ -1,0 +1,94 @@
+"""Whole steps on the Triton kernels: uploads, the sampler, run-ahead and downloads."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tests.support.delaying import DelayingDevice
+from tests.support.models import VOCAB
+from tests.support.rig import tokens
+from warmturn.engine.sampler import Sampler
+from warmturn.kernels.gpu import sampling
+from warmturn.kernels.gpu.staging import Downloads, Staging
+from warmturn.kernels.step import Chunk, PageTables
+from warmturn.request import Sampling
+
+SMALL = {"kernels": "triton", "max_num_seqs": 4, "max_num_batched_tokens": 8}
+
+
+@pytest.fixture
+def delaying(monkeypatch, device):
+    """Stands in for the interpreter. A real GPU delays its work by itself."""
+    fake = DelayingDevice()
+    if device == "cpu":
+        monkeypatch.setattr("warmturn.kernels.gpu.backend.open_device", lambda name: fake)
+    return fake
+
+
+def test_running_ahead_changes_nothing(make_rig, delaying):
+    """The first request ends early, so the other's token is then named by another row."""
+    rig = make_rig("all_three", use_replayssm=True, **SMALL)
+    drawn = {"temperature": 2, "top_k": 30, "top_p": 0.9, "seed": 1}
+    rig.engine._run_ahead, ahead = None, rig.engine._run_ahead
+    expected = [rig.submit(tokens(3), 4, "a"), rig.submit(tokens(4), 6, "a", **drawn)]
+    rig.drain()
+    rig.engine._run_ahead = ahead
+    first = rig.submit(tokens(3), 9)
+    second = rig.submit(tokens(4), 5, **drawn)
+    rig.computed()
+    rig.step(2)
+    assert rig.steps == [[(0, 3), (0, 4)], [(3, 1), (4, 1)], [(4, 1), (5, 1)]]
+    rig.engine.cancel(first.job)
+    rig.drain()
+    assert second.output.scores == expected[1].output.scores[:5]
+    hit = rig.run(first.history, 2)
+    assert hit.cached == 4
+    assert first.output.scores + hit.output.scores == expected[0].output.scores
+
+
+def test_rows_that_do_not_fit_one_description_are_sampled_in_turn(make_rig, delaying, monkeypatch):
+    monkeypatch.setattr(sampling, "_USUAL_OFFSETS", 0)
+    kernels = make_rig("llama", **SMALL).kernels
+    blocks = kernels.frame.bucket.full_blocks
+    none = np.empty((1, 0), np.int32)
+    tables = PageTables(np.arange(blocks, dtype=np.int32)[None], none, none)
+    chunk = Chunk(np.array(tokens(4), np.int32), 0, 4, tables, {})
+    biases = np.random.default_rng(0).uniform(-9, 9, (4, VOCAB))
+    options = [Sampling(logit_bias=dict(enumerate(each))) for each in biases]
+    samplers = [Sampler(each, 0, chunk.tokens, frozenset()) for each in options]
+    rows = [each.describe(VOCAB) for each in samplers]
+    assert (
+        sampling.describe(rows, 0, np.empty(len(kernels._workspace.description), np.int32))[0] < 4
+    )
+    found = kernels.submit([chunk], rows)().tokens.tolist()
+    assert found == [each.sample(kernels.logits(at)) for at, each in enumerate(samplers)]
+
+
+def test_a_step_of_decoding_is_one_replay_and_waits_for_nothing(make_rig, delaying, device):
+    if device != "cpu":
+        pytest.skip("only the fake counts its calls")
+    rig = make_rig("llama", **SMALL)
+    rig.submit(tokens(3), temperature=1)
+    rig.step(2)
+    before = np.array([delaying.replays, delaying.copies, delaying.launches])
+    rig.step()
+    assert ([delaying.replays, delaying.copies, delaying.launches] - before).tolist() == [1, 3, 0]
+    assert delaying.compute.done < delaying.compute.queued
+
+
+@pytest.mark.parametrize("eager", [None, "compute"])
+def test_staged_buffers_are_not_reused_or_read_too_early(eager):
+    def echo(device):
+        on_device = torch.zeros(4, dtype=torch.int32)
+        staging, downloads, started = Staging(device, on_device), Downloads(device, on_device), []
+        for value in range(8):
+            staging.begin()[:] = value
+            staging.send(2)
+            started.append(downloads.start(3))
+            if value in (4, 7):
+                yield from (each().tolist() for each in started[-2:])
+
+    expected = [[value, value, 0] for value in (3, 4, 6, 7)]
+    assert list(echo(DelayingDevice(eager=eager))) == expected
