@@ -9,6 +9,10 @@ class SetupError(WarmturnError):
     """A model or an option cannot be served."""
 
 
+class DeviceError(SetupError):
+    """The device cannot serve the model, though another device might."""
+
+
 class RequestError(WarmturnError):
     """One request was refused or aborted. `code` names the cause and `param` the field."""
 

@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
-import torch
 
 from warmturn.engine import machine
 from warmturn.engine.options import EngineOptions
@@ -19,20 +18,22 @@ _PACKAGES = ("warmturn", "torch", "transformers", "tokenizers", "llguidance")
 _WITHHELD = ("chat_template",)  # It may hold a private prompt.
 
 
-def describe_environment(loaded: LoadedModel, changed: dict[str, object]) -> dict[str, str]:
-    """`changed` has the options that the check has set itself, which are not listed."""
+def describe_environment(
+    loaded: LoadedModel, options: EngineOptions, changed: dict[str, object]
+) -> dict[str, str]:
+    """`options` are as they were given. `changed` has those that the check has set itself, which
+    are not listed."""
     spec = loaded.spec
     weights = spec.weights
     folder = spec.source.folder
     commit = f" at {folder.name[:12]}" if folder.parent.name == "snapshots" else ""
-    threads = loaded.options.threads or machine.usable_cores()
     versions = [f"{name} {version(name)}" for name in _PACKAGES]
     return {
         "model": f"{spec.source.name}{commit} ({spec.config.model_type}), "
         f"{weights.parameters / 1e6:,.0f}M parameters in {format_size(weights.size_bytes)}",
-        "options": _options(loaded.options, changed),
-        "kernels": f"{loaded.numerics_id}, threads: {threads}",
-        "hardware": _hardware(loaded.options),
+        "options": _options(options, changed),
+        "kernels": f"{loaded.numerics_id}, threads: {loaded.backend.threads}",
+        "hardware": _hardware(loaded.backend.hardware),
         "versions": ", ".join([*versions, f"Python {platform.python_version()}"]),
     }
 
@@ -51,12 +52,12 @@ def _options(options: EngineOptions, changed: dict[str, object]) -> str:
     return " ".join(words) or "the defaults"
 
 
-def _hardware(options: EngineOptions) -> str:
+def _hardware(accelerator: str | None) -> str:
     parts = [
         _processor(),
         f"{machine.usable_cores()} usable cores",
         f"{format_size(psutil.virtual_memory().total)} of memory",
-        *([torch.cuda.get_device_name()] if options.device == "cuda" else []),
+        accelerator,
         f"{platform.system()} on {platform.machine()}",
     ]
     return ", ".join(filter(None, parts))

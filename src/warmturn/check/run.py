@@ -74,7 +74,7 @@ def _check_engine(
             "speed": reuse.speed,
         }
         findings = [_attempt(name, check) for name, check in checks.items()]
-        report = CheckReport(describe_environment(loaded, changed), findings)
+        report = CheckReport(describe_environment(loaded, options, changed), findings)
         return report, ParityCase.of(loaded), scored() if scored.cache_info().currsize else None
 
 

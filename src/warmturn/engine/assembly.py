@@ -107,7 +107,9 @@ class Assembler:
 
         room = capacity(model, options, context, is_drafter=bool(drafts_for))
         weights = WeightOffload(model, options)
-        with logging_progress("Loading the weights", lambda: model.weights.share_read):
+        with logging_progress(
+            "Loading the weights", lambda: model.weights.share_read, lambda: backend.activity
+        ):
             mapped = weights.mapped_weights()
             kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
         weights.describe(is_pinned=memory.blocks.array is None)

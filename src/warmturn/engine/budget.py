@@ -8,8 +8,9 @@ from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.rings import REPLAY_SLOTS
 from warmturn.engine.weight_offload import WeightOffload
-from warmturn.errors import SetupError
+from warmturn.errors import DeviceError, SetupError
 from warmturn.kernels.backend import KernelBackend
+from warmturn.kernels.ops import Matrix
 from warmturn.kernels.step import Capacity
 from warmturn.sizes import format_size, parse_size
 
@@ -25,7 +26,6 @@ BOOKKEEPING_MIB = {
     "remote_names": 256,
     "trace_log": 72,
 }
-_DEFAULT_POOL_SHARE = 0.5  # The rest of the spare memory is left for other programs.
 _LEAST_TOKENS = 2
 _DRAFTER_SLACK = 1.25  # The drafter's pool evicts by itself, and should not be the first to fill.
 
@@ -84,18 +84,22 @@ def divide_memory(
 ) -> Budget:
     """Sizes the KV cache, or raises `SetupError` if the model does not fit."""
     geometry = model.geometry
-    device_free_bytes = backend.free_bytes()
-    has_own_memory = device_free_bytes is not None
-    resident_bytes = model.weights.size_bytes - WeightOffload(model, options).size_bytes
+    room = capacity(model, options, context)
+    offload = WeightOffload(model, options)
+    resident_bytes = _weight_bytes(model, backend) - offload.size_bytes
+    own_working_bytes = _WORKING_BYTES + backend.runner_bytes(model.recording.program, room)
     weight_bytes = resident_bytes
+    working_bytes = own_working_bytes
+    ring_bytes = _ring_bytes(model, room)
     share = 0.0
-    ring_bytes = _ring_bytes(model, capacity(model, options, context))
     if drafter:
-        weight_bytes += 0 if drafter.head_of else drafter.weights.size_bytes
-        ring_bytes += _ring_bytes(drafter, capacity(drafter, options, context, is_drafter=True))
+        room = capacity(drafter, options, context, is_drafter=True)
+        weight_bytes += 0 if drafter.head_of else _weight_bytes(drafter, backend)
+        working_bytes += backend.runner_bytes(drafter.recording.program, room)
+        ring_bytes += _ring_bytes(drafter, room)
         share = drafter.geometry.request_bytes(context) / geometry.request_bytes(context)
         share *= _DRAFTER_SLACK
-    free_bytes = machine.free_memory_bytes() if device_free_bytes is None else device_free_bytes
+
     own_host_bytes = parse_size(options.host_cache) if options.host_cache else 0
     host_bytes = int(own_host_bytes * (1 + share))
     more = f" (with {share:.0%} more for the drafter)" if drafter else ""
@@ -104,14 +108,27 @@ def divide_memory(
             f"--host-cache{more} is {format_size(host_bytes)}, "
             f"but {format_size(host_free_bytes)} is free"
         )
+    host_left_bytes = host_free_bytes - host_bytes
+    device_free_bytes = backend.free_bytes()
     # So that speculation shortens no hit, the default is taken from what is left without it.
-    spare_bytes = free_bytes - resident_bytes - _WORKING_BYTES
-    spare_bytes -= 0 if has_own_memory else own_host_bytes + bookkeeping_bytes(options)
-    free_bytes -= 0 if has_own_memory else host_bytes
-    left_bytes = int((free_bytes - weight_bytes - _WORKING_BYTES - ring_bytes) / (1 + share))
+    if device_free_bytes is None:
+        free_bytes = host_left_bytes
+        spare_bytes = host_free_bytes - own_host_bytes - bookkeeping_bytes(options)
+    else:
+        free_bytes = device_free_bytes
+        spare_bytes = device_free_bytes
+        if offload.size_bytes > host_left_bytes:
+            raise DeviceError(
+                f"{format_size(offload.size_bytes)} of offloaded weights must be in host memory, "
+                f"but {format_size(host_left_bytes)} is free"
+            )
+        host_left_bytes -= offload.size_bytes
+    spare_bytes -= resident_bytes + own_working_bytes
+
+    left_bytes = int((free_bytes - weight_bytes - working_bytes - ring_bytes) / (1 + share))
     least_bytes = geometry.request_bytes(_LEAST_TOKENS)
     if options.device_cache is None:
-        wanted_bytes = max(int(spare_bytes * _DEFAULT_POOL_SHARE), geometry.request_bytes(context))
+        wanted_bytes = max(int(spare_bytes * backend.pool_share), geometry.request_bytes(context))
         pool_bytes = max(min(left_bytes, wanted_bytes), least_bytes)
     else:
         pool_bytes = parse_size(options.device_cache)
@@ -121,22 +138,30 @@ def divide_memory(
             f"which needs at least {format_size(least_bytes)} ({least_bytes} bytes)"
         )
     if pool_bytes > left_bytes:
+        where = "memory" if device_free_bytes is None else "the device's memory"
         more += f", {format_size(ring_bytes)} of rings for --max-num-seqs" if ring_bytes else ""
-        raise SetupError(
-            f"the model does not fit in memory: it needs {format_size(weight_bytes)} of weights, "
+        elsewhere = "on disk" if device_free_bytes is None else "in host memory"
+        can_offload = backend.offloads_weights and pool_bytes <= weight_bytes
+        raise DeviceError(
+            f"the model does not fit in {where}: it needs {format_size(weight_bytes)} of weights, "
             f"a --device-cache of {format_size(pool_bytes)}{more} and "
-            f"{format_size(_WORKING_BYTES)} to work in, but {format_size(free_bytes)} is free"
-            + (
-                ""
-                if has_own_memory or pool_bytes > weight_bytes
-                else "; --cpu-offload-gb leaves weights on disk"
-            )
+            f"{format_size(working_bytes)} to work in, but {format_size(free_bytes)} is free"
+            + (f"; --cpu-offload-gb leaves weights {elsewhere}" if can_offload else "")
         )
-    unused_bytes = (
-        host_free_bytes - host_bytes if has_own_memory else (left_bytes - pool_bytes) * (1 + share)
-    )
-    short_bytes = max(0, bookkeeping_bytes(options, bool(drafter)) - int(unused_bytes))
+    if device_free_bytes is None:
+        host_left_bytes = int((left_bytes - pool_bytes) * (1 + share))
+    short_bytes = max(0, bookkeeping_bytes(options, bool(drafter)) - host_left_bytes)
     return Budget(pool_bytes, share, ring_bytes, short_bytes)
+
+
+def _weight_bytes(model: ModelSpec, backend: KernelBackend) -> int:
+    """The weights' size in the checkpoint's own forms, and what the back end's packing adds."""
+    program = model.recording.program
+    matrices = {
+        each for op in program.ops for each in vars(op).values() if isinstance(each, Matrix)
+    }
+    added = sum(backend.matrix_bytes(program, each) - each.size_bytes for each in matrices)
+    return model.weights.size_bytes + added
 
 
 def _ring_bytes(model: ModelSpec, capacity: Capacity) -> int:

@@ -15,15 +15,21 @@ INTERVAL_S = 3.0
 
 
 @contextmanager
-def logging_progress(task: str, share_done: Callable[[], float] | None = None) -> Iterator[None]:
-    """Writes a line every few seconds, for as long as the block runs."""
+def logging_progress(
+    task: str,
+    share_done: Callable[[], float] | None = None,
+    other_task: Callable[[], str | None] = lambda: None,
+) -> Iterator[None]:
+    """Writes a line every few seconds, for as long as the block runs. While `other_task` gives a
+    name, the line has that instead."""
     has_ended = threading.Event()
     began_s = time.monotonic()
 
     def report() -> None:
         while not has_ended.wait(INTERVAL_S):
-            done = f"{min(share_done(), 1):.0%} after " if share_done else ""
-            log.info("%s: %s%.0f s", task, done, time.monotonic() - began_s)
+            other = other_task()
+            done = f"{min(share_done(), 1):.0%} after " if share_done and not other else ""
+            log.info("%s: %s%.0f s", other or task, done, time.monotonic() - began_s)
 
     thread = threading.Thread(target=report, name="progress", daemon=True)
     thread.start()

@@ -2,25 +2,28 @@
 
 import logging
 from bisect import bisect_right
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from textwrap import shorten
 from typing import Any
 
 from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.assembly import Assembler, ModelParts
-from warmturn.engine.budget import divide_memory
+from warmturn.engine.budget import capacity, divide_memory
 from warmturn.engine.engine import Engine
 from warmturn.engine.kernel_backend import choose_kernels
 from warmturn.engine.limits import Limits, read_generation
 from warmturn.engine.model_runner import ModelRunner
 from warmturn.engine.models import ModelSpec, read_models, spec_from_config
 from warmturn.engine.options import EngineOptions
+from warmturn.engine.self_test import run_self_test
 from warmturn.engine.speculation.draft_model import Drafter
-from warmturn.errors import SetupError
+from warmturn.errors import DeviceError, SetupError
+from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.memory import release_free_heap
 from warmturn.model.checkpoint import open_source
 from warmturn.model.config import read_config
@@ -32,6 +35,8 @@ from warmturn.workload.trace import ServerGeometry
 from warmturn.workload.tracing import Tracer, check_writable
 
 log = logging.getLogger(__name__)
+
+_LONGEST_ERROR = 400  # A compiler's message can have a whole kernel in it.
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,15 @@ class LoadedModel:
     limits: Limits
     parts: ModelParts
     drafter: Drafter | None
-    numerics_id: str
+    backend: KernelBackend
     feed: Feed
     transfers: Transfers | None
     weights_digest: Callable[[], bytes]  # It reads the config and all the weights.
     _opened: ExitStack
+
+    @property
+    def numerics_id(self) -> str:
+        return self.backend.numerics_id
 
     @property
     def all_parts(self) -> list[ModelParts | Drafter]:
@@ -78,12 +87,47 @@ def load(name: str, options: EngineOptions) -> LoadedModel:
     """Loads a model from its id or its folder. Raises `SetupError` if it cannot be served."""
     if options.trace_log is not None:
         check_writable(options.trace_log)
-    with ExitStack() as opened:
-        return _load(name, options, opened)
-
-
-def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
     kernels = choose_kernels(options)
+    try:
+        return _load_or_close(name, options, kernels)
+    except DeviceError as error:
+        if (options.device, options.kernels) != ("auto", "auto") or kernels.device_name == "cpu":
+            raise
+        log.warning("Using the CPU, and not %s: %s", kernels.device_name, str(error))
+    # The error is gone by now, and with it the frames that held the device's tensors.
+    with suppress(Exception):  # After a bad launch, a GPU fails every call.
+        kernels.release()
+    return _load_or_close(name, options, choose_kernels(replace(options, device="cpu")))
+
+
+def _load_or_close(name: str, options: EngineOptions, kernels: KernelBackend) -> LoadedModel:
+    step_tokens = options.max_num_batched_tokens or kernels.step_tokens
+    opened = ExitStack()
+    try:
+        return _load(name, replace(options, max_num_batched_tokens=step_tokens), kernels, opened)
+    finally:
+        with suppress(
+            Exception
+        ):  # Whatever is left is that of a failure, which must not be hidden.
+            opened.close()
+
+
+@contextmanager
+def _blaming_device(kernels: KernelBackend) -> Iterator[None]:
+    """An accelerator's compiler, driver and allocator each raise errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, SetupError) or kernels.device_name == "cpu":
+            raise
+        log.debug("The kernels failed", exc_info=True)
+        detail = shorten(f"{type(error).__name__}: {error}", _LONGEST_ERROR)
+        raise DeviceError(f"the kernels failed on {kernels.device_name}: {detail}") from error
+
+
+def _load(
+    name: str, options: EngineOptions, kernels: KernelBackend, opened: ExitStack
+) -> LoadedModel:
     assembler = Assembler(options, kernels, opened)
     folder = assembler.open_folder()
     transfer_config = read_transfer_config(options.transfer_config)
@@ -134,7 +178,13 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
     if options.trace_log is not None:
         tracer = Tracer(options.trace_log, _server(model, options))
         opened.callback(tracer.close)
-    parts = assembler.assemble(model, pool_bytes, limits.context, folder, feed.announce, tracer)
+    with _blaming_device(kernels):
+        parts = assembler.assemble(model, pool_bytes, limits.context, folder, feed.announce, tracer)
+        if kernels.self_test_tokens:
+            memory = parts.offload.codec.memory
+            blocks = parts.cache.pool.blocks.count
+            room = capacity(model, options, limits.context)
+            run_self_test(kernels, parts.kernels, memory, blocks, room, vocab_size)
     release_free_heap()  # Unpacking quantised weights leaves much of it too.
     caveat = "" if kernels.is_exact else "; a hit is close to a cold run, not bit-identical"
     log.info("Kernels: %s%s", kernels.description, caveat)
@@ -143,12 +193,13 @@ def _load(name: str, options: EngineOptions, opened: ExitStack) -> LoadedModel:
     elif options.use_replayssm:
         log.warning("--use-replayssm does nothing for a model without recurrent layers")
     if draft:
-        drafter = assembler.assemble_drafter(draft, budget, limits.context, parts.kernels)
+        with _blaming_device(kernels):
+            drafter = assembler.assemble_drafter(draft, budget, limits.context, parts.kernels)
     if options.role != "both":
         codecs = [each.offload.codec for each in (parts, drafter) if each]
         transfers = Transfers(transfer_config, max(each.largest_batch_bytes for each in codecs))
         log.info("Role: %s, with transfers at %s", options.role, transfers.name)
-    served = (parts, drafter, kernels.numerics_id, feed, transfers)
+    served = (parts, drafter, kernels, feed, transfers)
     weights_digest = partial(fingerprint, source.folder, model.files, "")
     return LoadedModel(
         options, model, tokenizer, template, limits, *served, weights_digest, opened.pop_all()

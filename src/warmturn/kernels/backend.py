@@ -2,8 +2,6 @@
 the class in the entry point group `warmturn.kernels`, as the built-in back ends do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -13,15 +11,7 @@ from warmturn.kernels.blocks import BlockMemory, HostBlocks, TorchBlocks
 from warmturn.kernels.gpu.streams import Device
 from warmturn.kernels.mapped import MappedWeights
 from warmturn.kernels.ops import Matrix, Program
-from warmturn.kernels.step import Capacity, KernelRunner
-
-
-@dataclass(frozen=True)
-class SelfTest:
-    """The sizes of step that the self-test must compare, since the kernels treat them apart."""
-
-    chunk_rows: tuple[int, ...]  # A prompt is cut into chunks of these lengths.
-    least_tokens: int  # The prompt has at least so many.
+from warmturn.kernels.step import Capacity, Chunk, KernelRunner, Logits
 
 
 class KernelBackend(ABC):
@@ -36,7 +26,9 @@ class KernelBackend(ABC):
     numerics_id: str  # It changes whenever any result can. It has at most 32 ASCII characters.
     is_exact = False  # Whether a token's results are the same, bit for bit, in any step.
     step_tokens = 512  # The default of `--max-num-batched-tokens`.
-    self_test: SelfTest | None = None  # With one, start-up checks `is_exact` on this device.
+    pool_share = 0.5  # Of the spare memory, for `--device-cache` by default.
+    self_test_tokens = 0  # Start-up tests `is_exact` on a prompt of at least so many, if any.
+    activity: str | None = None  # What `start` is busy with, when it is not reading weights.
     gpu: Device | None = None  # With one, state moves in batches on its streams.
 
     def __init__(self, device: str, threads: int):
@@ -72,9 +64,9 @@ class KernelBackend(ABC):
         """The device's free memory, or None if it uses the host's."""
         return None
 
-    def weight_bytes(self, program: Program, matrices: Collection[Matrix]) -> int:
-        """The memory that those matrices of a program will take."""
-        return sum(each.size_bytes for each in matrices)
+    def matrix_bytes(self, program: Program, matrix: Matrix) -> int:
+        """The memory that one of a program's matrices will take."""
+        return matrix.size_bytes
 
     def runner_bytes(self, program: Program, capacity: Capacity) -> int:
         """What a runner takes beside its weights and rings, if that is more than a little."""
@@ -97,6 +89,11 @@ class KernelBackend(ABC):
     ) -> KernelRunner:
         """Loads a program. For a drafter, `beside` is the model's runner, whose matrices and
         threads it may share."""
+
+    def run_without_graphs(self, runner: Any, chunks: list[Chunk]) -> Logits:
+        """Runs a step of the self-test's cold run in the plainest way that the runner has."""
+        logits: Logits = runner.run(chunks)
+        return logits
 
     def release(self) -> None:  # noqa: B027
         """Gives the device's memory back, once its runners and pools have been dropped."""

@@ -1,8 +1,11 @@
 """The back end of the Triton kernels. It can be imported where Triton is not installed."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +19,16 @@ from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.blocks import BlockMemory
 from warmturn.kernels.gpu.streams import Device
 from warmturn.kernels.mapped import MappedWeights
-from warmturn.kernels.ops import Program
+from warmturn.kernels.ops import Matrix, Program
 from warmturn.kernels.step import Capacity, KernelRunner
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_NVIDIA = 80  # The first with tensor cores for bfloat16.
 _GPU_STEP_TOKENS = 4096
+_GPU_POOL_SHARE = 0.9
+_SELF_TEST_TOKENS = 300  # More than one span of attention.
+# For graphs, compiled kernels, the staging of state, and what PyTorch's allocator rounds up.
+_RESERVED_BYTES = 1 << 30
 
 
 class TritonBackend(KernelBackend):
@@ -47,6 +54,8 @@ class TritonBackend(KernelBackend):
         )
         if device == "cuda":
             self.step_tokens = _GPU_STEP_TOKENS
+            self.pool_share = _GPU_POOL_SHARE
+            self.self_test_tokens = _SELF_TEST_TOKENS
 
     @classmethod
     def finds_device(cls) -> bool:
@@ -81,6 +90,19 @@ class TritonBackend(KernelBackend):
 
         return GpuBlocks(count, block_bytes, self.gpu)
 
+    def matrix_bytes(self, program: Program, matrix: Matrix) -> int:
+        from warmturn.kernels.gpu.activations import is_precise
+        from warmturn.kernels.gpu.sizes import packed_bytes
+
+        return packed_bytes(matrix, is_precise(program))
+
+    def runner_bytes(self, program: Program, capacity: Capacity) -> int:
+        from warmturn.kernels.gpu.sizes import frame_bytes
+
+        sampling_bytes = 4 * capacity.outputs * program.logits.width
+        reserved_bytes = _RESERVED_BYTES if self._is_real else 0
+        return frame_bytes(program, capacity, self.gpu) + sampling_bytes + reserved_bytes
+
     def start(
         self,
         program: Program,
@@ -93,12 +115,32 @@ class TritonBackend(KernelBackend):
         from warmturn.kernels.gpu.runner import GpuRunner
 
         weights = DeviceWeights(program, self.gpu, beside and beside.weights, offloaded)
-        return GpuRunner(program, pool, capacity, self.gpu, weights)
+        with self._counting_kernels():
+            return GpuRunner(program, pool, capacity, self.gpu, weights)
 
     def release(self) -> None:
         if self._is_real:
             gc.collect()
             torch.cuda.empty_cache()
+
+    @contextmanager
+    def _counting_kernels(self) -> Iterator[None]:
+        """Keeps `activity` up to date while kernels are compiled, or read from Triton's cache."""
+        from triton import knobs
+
+        counter = count(1)
+
+        def note(**_: object) -> None:
+            self.activity = f"Compiling the kernels ({next(counter)} so far)"
+
+        before = knobs.compilation.listener
+        knobs.compilation.listener = before or note
+        self.activity = "Compiling the kernels"
+        try:
+            yield
+        finally:
+            knobs.compilation.listener = before
+            self.activity = None
 
     @property
     def _is_real(self) -> bool:
