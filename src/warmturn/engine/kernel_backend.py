@@ -73,7 +73,9 @@ def _open(
         raise
     except Exception as error:  # A driver can fail in any way.
         raise SetupError(f"the {name} kernels cannot start on {device}: {error!r}") from error
-    if numerics_id == MIXED or not _NUMERICS_ID.fullmatch(numerics_id):
+    if numerics_id == MIXED or not (
+        isinstance(numerics_id, str) and _NUMERICS_ID.fullmatch(numerics_id)
+    ):
         raise SetupError(
             f"the {name} kernels have the numerics id {numerics_id!r}, but one is 1 to 32 letters, "
             f"digits and marks of _.+-, and is not {MIXED!r}"

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from warmturn.kernels.blocks import BlockMemory, HostBlocks, TorchBlocks
-from warmturn.kernels.gpu.streams import Device
 from warmturn.kernels.mapped import MappedWeights
 from warmturn.kernels.ops import Matrix, Program
 from warmturn.kernels.step import Capacity, Chunk, KernelRunner, Logits
@@ -29,7 +28,6 @@ class KernelBackend(ABC):
     pool_share = 0.5  # Of the spare memory, for `--device-cache` by default.
     self_test_tokens = 0  # Start-up tests `is_exact` on a prompt of at least so many, if any.
     activity: str | None = None  # What `start` is busy with, when it is not reading weights.
-    gpu: Device | None = None  # With one, state moves in batches on its streams.
 
     def __init__(self, device: str, threads: int):
         self.device_name = device

@@ -37,7 +37,6 @@ class TritonBackend(KernelBackend):
     devices = ("cuda", "cpu")
     offloads_weights = True
     is_exact = True
-    gpu: Device
 
     def __init__(self, device: str, threads: int):
         super().__init__(device, threads)
@@ -148,7 +147,7 @@ class TritonBackend(KernelBackend):
 
 
 def open_device(name: str) -> Device:
-    """The device of that name. A test puts its own function here, to stand in another."""
+    """The GPU for "cuda", and the interpreter for "cpu"."""
     if name == "cuda":
         from warmturn.kernels.gpu.cuda import CudaDevice
 
@@ -156,6 +155,13 @@ def open_device(name: str) -> Device:
     from warmturn.kernels.gpu.interpreter import InterpreterDevice
 
     return InterpreterDevice()
+
+
+def is_interpreted() -> bool:
+    """Whether `TRITON_INTERPRET` is set, as Triton itself reads it."""
+    from triton import knobs
+
+    return bool(knobs.runtime.interpret)
 
 
 def _check_triton(device: str) -> str:
@@ -172,9 +178,9 @@ def _check_triton(device: str) -> str:
     version = Version(triton.__version__)
     if version.release < _OLDEST_TRITON:
         raise SetupError(f"{needs}, as torch 2.10 brings, and this is {version}")
-    if triton.knobs.runtime.interpret and device != "cpu":
+    if is_interpreted() and device != "cpu":
         raise SetupError("TRITON_INTERPRET runs the kernels on --device cpu: unset it for a GPU")
-    if not triton.knobs.runtime.interpret and device == "cpu":
+    if not is_interpreted() and device == "cpu":
         raise SetupError(
             "the triton kernels run on --device cpu only in Triton's slow interpreter: "
             "set TRITON_INTERPRET=1"
