@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import ssl
+from collections import Counter
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -40,12 +41,24 @@ ssl.create_default_context = cache(ssl.create_default_context)
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the parity and cache tests run")
     parser.addoption("--llama-cpp", help="a source tree of llama.cpp, for its converter and data")
+    parser.addoption(
+        "--configs", help="a folder of published config files, to compile GPU kernels for"
+    )
     parser.addoption("--vllm", help="the Python of an environment that has vLLM")
 
 
 def pytest_itemcollected(item):
     if "device" in item.fixturenames:
         item.add_marker("takes_device")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Starts the longest files first, so that no worker is left alone with one at the end. Those
+    are the files with slow tests, and after them the ones with the most tests."""
+    counts = Counter(item.path for item in items)
+    with_slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in with_slow, -counts[item.path], item.path))
 
 
 def pytest_collection_finish():

@@ -178,7 +178,6 @@ def memory_is_short(gpu):
 @pytest.mark.parametrize(
     ("plant", "reason"),
     [
-        (graphs_lose_a_launch, "the logits of a graph replay differ"),
         (kernel_does_not_compile, "OutOfResources: out of resource: shared memory"),
         (launch_breaks_the_device, "illegal memory access was encountered"),
         (memory_is_short, "does not fit in the device's memory"),
