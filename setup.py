@@ -1,5 +1,6 @@
 """Builds the native kernels, once for each instruction set. The rest is in pyproject.toml."""
 
+import copy
 import platform
 import runpy
 from pathlib import Path
@@ -20,10 +21,18 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 
 
 class BuildVariants(build_ext):
+    """Builds the variants side by side."""
+
     def finalize_options(self):
         super().finalize_options()
-        self.parallel = None  # the variants share the names of their object files
+        self.parallel = self.parallel or True
         self.force = True  # a library left by an earlier build may be newer than changed sources
+
+    def build_extension(self, extension):
+        """Each variant gets its own folder, since their object files have the same names."""
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(own, extension)
 
 
 if __name__ == "__main__":

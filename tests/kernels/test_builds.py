@@ -27,10 +27,12 @@ WITH_EXPERTS = {
 FAMILIES = ["qwen2", "qwen3", "gemma3", "granite", "all_three", *WITH_EXPERTS]
 
 
-def compile_library(folder, *compiler):
+def compile_library(folder, *compiler, level="-O3"):
     path = folder / "kernels.so"
     sources = sorted(SOURCES.glob("*.c"))
-    subprocess.run([*compiler, *FLAGS, "-shared", "-fPIC", *sources, "-lm", "-o", path], check=True)
+    subprocess.run(
+        [*compiler, *FLAGS, level, "-shared", "-fPIC", *sources, "-lm", "-o", path], check=True
+    )
     return path
 
 
@@ -67,8 +69,9 @@ def test_each_build_that_this_processor_runs(library, family, check):
 
 @pytest.mark.slow
 def test_the_widest_vectors_and_tiles_on_any_processor(tmp_path, check):
-    """The shapes of the AVX-512 build, in whatever instructions the compiler has."""
-    path = compile_library(tmp_path, "cc", "-DLANES=16", "-DTILE_ROWS=8", "-Wno-psabi")
+    """The shapes of the AVX-512 build, in whatever instructions the compiler has. To optimise those
+    fully takes minutes, and no release has them."""
+    path = compile_library(tmp_path, "cc", "-DLANES=16", "-DTILE_ROWS=8", "-Wno-psabi", level="-O1")
     for family in FAMILIES:
         check(Library(ctypes.CDLL(path), "wide"), family)
 
