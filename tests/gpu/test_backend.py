@@ -13,7 +13,7 @@ from tests.support.rig import Rig, tokens
 from tests.support.server import serving, wait_for
 from warmturn import SetupError
 from warmturn.check.environment import describe_environment
-from warmturn.engine import progress
+from warmturn.engine import machine, progress
 from warmturn.engine.kernel_backend import choose_kernels
 from warmturn.engine.options import EngineOptions
 from warmturn.kernels.gpu import backend
@@ -27,8 +27,6 @@ from warmturn.kernels.gpu.interpreter import ImmediateStream, InterpreterDevice 
 from warmturn.kernels.gpu.weights import pack  # noqa: E402
 from warmturn.kernels.ops import Matrix  # noqa: E402
 from warmturn.model.gguf.blocks import BLOCK_TYPES  # noqa: E402
-
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU turns the interpreter off")
 
 MIB = 1 << 20
 
@@ -66,6 +64,7 @@ def start(folder_of):
         rig.close()
 
 
+@pytest.mark.slow
 def test_interpreter_serves_a_hit_on_all_three_classes(folder_of):
     with serving(folder_of("all_three"), "--kernels", "triton", "--device", "cpu") as server:
         ask = partial(server.post, "/v1/completions", prompt=tokens(9), max_tokens=1, logprobs=2)
@@ -178,6 +177,7 @@ def memory_is_short(gpu):
 @pytest.mark.parametrize(
     ("plant", "reason"),
     [
+        (graphs_lose_a_launch, "the logits of a graph replay differ"),
         (kernel_does_not_compile, "OutOfResources: out of resource: shared memory"),
         (launch_breaks_the_device, "illegal memory access was encountered"),
         (memory_is_short, "does not fit in the device's memory"),
@@ -229,6 +229,25 @@ def test_log_counts_the_kernels_while_they_compile(gpu, start, monkeypatch, capl
     with pytest.raises(SetupError, match="enough"):
         start(device="cuda")
     assert triton.knobs.compilation.listener is None
+
+
+def test_offloaded_weights_are_counted_in_host_memory(gpu, start, monkeypatch):
+    monkeypatch.setattr(backend, "_SELF_TEST_TOKENS", 0)
+    resident, uva, prefetch = (
+        start(device_cache=None, **options).loaded.limits.pool_bytes
+        for options in ({}, {"cpu_offload_gb": 1}, {"offload_group_size": 1})
+    )
+    assert resident < prefetch < uva
+    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 1000)
+    with pytest.raises(SetupError, match="of offloaded weights must be in host memory"):
+        start(device="cuda", cpu_offload_gb=1)
+
+
+def test_recurrent_model_gets_the_rings_to_run_ahead_and_the_gpus_step(gpu, start, monkeypatch):
+    monkeypatch.setattr(backend, "_SELF_TEST_TOKENS", 0)
+    gpu.free_bytes = 2048 * MIB
+    room = start("all_three", max_num_batched_tokens=None, max_model_len=64).kernels.frame.bucket
+    assert (room.rows, room.rings, room.ring_slots) == (4096, 64, 1)
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)

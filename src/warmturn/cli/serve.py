@@ -71,7 +71,7 @@ def serve(
         str, Option(help="How offloaded weights are read: auto, uva (on demand) or prefetch.")
     ] = EngineOptions.offload_backend,
     cpu_offload_gb: Annotated[
-        float, Option(help="The GiB of weights to leave in a mapped file.")
+        float, Option(help="The GiB of weights to leave in a mapped file, or off the GPU.")
     ] = EngineOptions.cpu_offload_gb,
     offload_group_size: Annotated[
         int, Option(help="Offload the last layers of each group of this many.")
@@ -94,7 +94,8 @@ def serve(
             "--device-cache",
             "--kv-cache-memory-bytes",
             envvar=["WARMTURN_DEVICE_CACHE", "WARMTURN_KV_CACHE_MEMORY_BYTES"],
-            help="The pool for all state, such as 2GiB. By default, half the free memory.",
+            help="The pool for all state, such as 2GiB. By default, half the free memory, "
+            "or most of a GPU's.",
         ),
     ] = None,
     host_cache: Annotated[str | None, Option(help="The size of a tier in host memory.")] = None,
@@ -137,8 +138,8 @@ def serve(
         int, Option(help="The most sequences that run at once.")
     ] = EngineOptions.max_num_seqs,
     max_num_batched_tokens: Annotated[
-        int, Option(help="The most tokens in one step.")
-    ] = EngineOptions.max_num_batched_tokens,
+        int | None, Option(help="The most tokens in one step: 512 on a CPU, and 4096 on a GPU.")
+    ] = None,
     prefill_decode_interval: Annotated[
         int, Option(help="Steps of decoding alone after each step with prefill.")
     ] = EngineOptions.prefill_decode_interval,

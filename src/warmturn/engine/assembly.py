@@ -105,7 +105,8 @@ class Assembler:
         )
         self.opened.callback(offload.close)
 
-        room = capacity(model, options, context, is_drafter=bool(drafts_for))
+        is_asynchronous = backend.is_asynchronous and not drafts_for
+        room = capacity(model, options, context, bool(drafts_for), is_asynchronous)
         weights = WeightOffload(model, options)
         with logging_progress(
             "Loading the weights", lambda: model.weights.share_read, lambda: backend.activity

@@ -1,6 +1,7 @@
 """Divides the free memory among the weights, the KV cache, a drafter and the bookkeeping."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from warmturn.cache.layout import StateClass
 from warmturn.engine import machine
@@ -41,13 +42,20 @@ class Budget:
 
 
 def capacity(
-    model: ModelSpec, options: EngineOptions, context: int, is_drafter: bool = False
+    model: ModelSpec,
+    options: EngineOptions,
+    context: int,
+    is_drafter: bool = False,
+    is_asynchronous: bool = False,
 ) -> Capacity:
     """The largest step that the kernels must be able to run."""
     rows = options.step_tokens
     sequences = options.max_num_seqs
     longest = options.speculation.longest_draft if options.speculation else 0
-    slots = longest + REPLAY_SLOTS * (options.use_replayssm and not is_drafter)
+    # A step that runs ahead may have to take one token back, as a draft may several.
+    slots = max(longest, is_asynchronous) + REPLAY_SLOTS * (
+        options.use_replayssm and not is_drafter
+    )
     outputs = sequences if is_drafter else max(sequences, min(rows, sequences * (1 + longest)))
     has_rings = slots and model.recording.layout.recurrent_bytes
     geometry = model.geometry
@@ -84,9 +92,17 @@ def divide_memory(
 ) -> Budget:
     """Sizes the KV cache, or raises `SetupError` if the model does not fit."""
     geometry = model.geometry
-    room = capacity(model, options, context)
+    room = capacity(model, options, context, is_asynchronous=backend.is_asynchronous)
+    device_free_bytes = backend.free_bytes()
     offload = WeightOffload(model, options)
-    resident_bytes = _weight_bytes(model, backend) - offload.size_bytes
+    resident_bytes = _weight_bytes(model, backend)
+    pinned_bytes = 0
+    if device_free_bytes is None:
+        resident_bytes -= offload.size_bytes
+    else:
+        matrix_bytes = partial(backend.matrix_bytes, model.recording.program)
+        pinned_bytes = offload.pinned_bytes(matrix_bytes)
+        resident_bytes += offload.buffer_bytes(matrix_bytes) - pinned_bytes
     own_working_bytes = _WORKING_BYTES + backend.runner_bytes(model.recording.program, room)
     weight_bytes = resident_bytes
     working_bytes = own_working_bytes
@@ -109,7 +125,11 @@ def divide_memory(
             f"but {format_size(host_free_bytes)} is free"
         )
     host_left_bytes = host_free_bytes - host_bytes
-    device_free_bytes = backend.free_bytes()
+    if pinned_bytes > host_left_bytes:
+        raise DeviceError(
+            f"{format_size(pinned_bytes)} of offloaded weights must be in host memory, "
+            f"but {format_size(host_left_bytes)} is free"
+        )
     # So that speculation shortens no hit, the default is taken from what is left without it.
     if device_free_bytes is None:
         free_bytes = host_left_bytes
@@ -117,12 +137,7 @@ def divide_memory(
     else:
         free_bytes = device_free_bytes
         spare_bytes = device_free_bytes
-        if offload.size_bytes > host_left_bytes:
-            raise DeviceError(
-                f"{format_size(offload.size_bytes)} of offloaded weights must be in host memory, "
-                f"but {format_size(host_left_bytes)} is free"
-            )
-        host_left_bytes -= offload.size_bytes
+        host_left_bytes -= pinned_bytes
     spare_bytes -= resident_bytes + own_working_bytes
 
     left_bytes = int((free_bytes - weight_bytes - working_bytes - ring_bytes) / (1 + share))

@@ -13,7 +13,7 @@ from warmturn.offload.options import TierOptions
 from warmturn.sizes import parse_size
 
 DEFAULT_HOLD_S = 30
-_CPU_STEP_TOKENS = 512
+_STEP_TOKENS = 512
 _CHOICES = {
     "role": ("both", "prefill", "decode"),
     "kv_cache_dtype": ("auto", *VALUE_BYTES),
@@ -45,7 +45,7 @@ class EngineOptions(TierOptions):
     enable_prefix_caching: bool = True
     max_model_len: int | None = None
     max_num_seqs: int = 64
-    max_num_batched_tokens: int = 512
+    max_num_batched_tokens: int | None = None
     prefill_decode_interval: int = 0
     queue_timeout: float | None = None
     chat_template: str | None = None
@@ -101,7 +101,7 @@ class EngineOptions(TierOptions):
     @property
     def step_tokens(self) -> int:
         """The most tokens in a step. Start-up puts the back end's default in place of None."""
-        return self.max_num_batched_tokens or _CPU_STEP_TOKENS
+        return self.max_num_batched_tokens or _STEP_TOKENS
 
     @property
     def offloads_weights(self) -> bool:

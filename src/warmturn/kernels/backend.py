@@ -27,6 +27,7 @@ class KernelBackend(ABC):
     step_tokens = 512  # The default of `--max-num-batched-tokens`.
     pool_share = 0.5  # Of the spare memory, for `--device-cache` by default.
     self_test_tokens = 0  # Start-up tests `is_exact` on a prompt of at least so many, if any.
+    is_asynchronous = False  # Whether `start` returns an `AsyncRunner`.
     activity: str | None = None  # What `start` is busy with, when it is not reading weights.
 
     def __init__(self, device: str, threads: int):

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from packaging.version import Version
@@ -20,7 +20,10 @@ from warmturn.kernels.blocks import BlockMemory
 from warmturn.kernels.gpu.streams import Device
 from warmturn.kernels.mapped import MappedWeights
 from warmturn.kernels.ops import Matrix, Program
-from warmturn.kernels.step import Capacity, KernelRunner
+from warmturn.kernels.step import Capacity, Chunk, KernelRunner, Logits
+
+if TYPE_CHECKING:
+    from warmturn.kernels.gpu.runner import GpuRunner
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_NVIDIA = 80  # The first with tensor cores for bfloat16.
@@ -37,6 +40,7 @@ class TritonBackend(KernelBackend):
     devices = ("cuda", "cpu")
     offloads_weights = True
     is_exact = True
+    is_asynchronous = True
 
     def __init__(self, device: str, threads: int):
         super().__init__(device, threads)
@@ -96,9 +100,10 @@ class TritonBackend(KernelBackend):
         return packed_bytes(matrix, is_precise(program))
 
     def runner_bytes(self, program: Program, capacity: Capacity) -> int:
+        from warmturn.kernels.gpu.sampling import workspace_bytes
         from warmturn.kernels.gpu.sizes import frame_bytes
 
-        sampling_bytes = 4 * capacity.outputs * program.logits.width
+        sampling_bytes = workspace_bytes(program.logits.width, capacity.outputs)
         reserved_bytes = _RESERVED_BYTES if self._is_real else 0
         return frame_bytes(program, capacity, self.gpu) + sampling_bytes + reserved_bytes
 
@@ -116,6 +121,9 @@ class TritonBackend(KernelBackend):
         weights = DeviceWeights(program, self.gpu, beside and beside.weights, offloaded)
         with self._counting_kernels():
             return GpuRunner(program, pool, capacity, self.gpu, weights)
+
+    def run_without_graphs(self, runner: "GpuRunner", chunks: list[Chunk]) -> Logits:
+        return runner.run_eagerly(chunks)
 
     def release(self) -> None:
         if self._is_real:
