@@ -1,4 +1,7 @@
 # The image for CPUs: docker build --tag warmturn .
+# For a GPU, give --build-arg TORCH_INDEX= with PyTorch's index for your CUDA or ROCm, and
+# --build-arg BASE=python:3.12. Triton needs a C compiler when it starts, which the slim image lacks.
+ARG BASE=python:3.12-slim
 FROM python:3.12 AS build
 # PyTorch's own index has its CPU build, which is several GB smaller than the default one.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
@@ -12,7 +15,7 @@ COPY src src
 RUN /opt/warmturn/bin/pip install --no-cache-dir --constraint constraints.txt ".[redis]" \
     && /opt/warmturn/bin/python -c "from warmturn.kernels.library import libraries; assert libraries()"
 
-FROM python:3.12-slim
+FROM $BASE
 COPY --from=build /opt/warmturn /opt/warmturn
 RUN useradd --uid 10001 --home-dir /data --create-home warmturn
 USER 10001

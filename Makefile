@@ -14,10 +14,12 @@ BASELINE := $(KERNELS)/_baseline.abi3.so
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
 # A file's tests stay on one worker, so that they share its servers.
 WORKERS ?= logical
-SIDE_BY_SIDE := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile
+SIDE_BY_SIDE := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/pytest $(SIDE_BY_SIDE)
+GPU_TESTS := $(patsubst %,tests/gpu/test_%.py,real_device ops bit_identity sampling steps blocks)
+GPU_TESTS += tests/connector/test_memory.py
 
-.PHONY: serve test test-slow test-gpu test-lowest lint test-arm64 test-agents test-trained
+.PHONY: serve test test-slow test-all test-gpu test-lowest lint test-arm64 test-agents test-trained
 .PHONY: test-frameworks test-vllm vllm bench
 
 serve: .venv/installed
@@ -29,9 +31,17 @@ test: .venv/installed-dev
 test-slow: .venv/installed-dev
 	$(PYTEST) -m 'slow and not opt_in' $(ARGS)
 
-# Needs a CUDA build of torch. One worker, as a server's pool takes half of the free memory.
-test-gpu: .venv/installed-dev
-	$(BIN)/pytest -m 'takes_device and not opt_in' --device cuda $(ARGS)
+test-all: .venv/installed-dev
+	$(PYTEST) $(ARGS)
+
+# Needs a CUDA or ROCm build of torch. With GPU_PYTHON it installs nothing, so it needs no network.
+# The workers compile side by side, and the benchmark runs even if a test has failed.
+test-gpu: export TRITON_INTERPRET = 0
+test-gpu: export HF_HUB_OFFLINE = 1
+test-gpu: $(if $(GPU_PYTHON),,.venv/installed-dev)
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest --numprocesses $(WORKERS) --maxprocesses 8 \
+		--dist worksteal -m takes_device --device cuda $(GPU_TESTS) $(ARGS); status=$$?; \
+		$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu && exit $$status
 
 # Downloads the oldest torch, which on Linux is a CUDA build of several GB.
 test-lowest:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 # OpenMP reads this when torch is imported. Its threads would spin on the other worker's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Triton reads this when it is imported. Only `make test-gpu` turns it off, and lets a GPU be seen.
+if os.environ.setdefault("TRITON_INTERPRET", "1") != "0":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import torch
-
-if not torch.cuda.is_available():  # Triton reads this when it is imported.
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from tests.support import models, scripted
 from tests.support.rig import Rig
@@ -45,6 +45,13 @@ def pytest_addoption(parser):
         "--configs", help="a folder of published config files, to compile GPU kernels for"
     )
     parser.addoption("--vllm", help="the Python of an environment that has vLLM")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(
+            "--device cuda needs TRITON_INTERPRET=0, and a GPU that torch finds"
+        )
 
 
 def pytest_itemcollected(item):

@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-import torch
 
 from benchmarks import gpu
 from benchmarks.random_weights import _tensors
@@ -42,7 +41,6 @@ def recorded(name, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU turns the interpreter off")
 def test_table_has_a_figure_from_each_side_and_a_limit(capsys):
     pytest.importorskip("triton")
     cells = (gpu.Cell(2, 2, 2), gpu.Cell(1, 4, 1))
