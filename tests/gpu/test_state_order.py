@@ -1,5 +1,7 @@
 """Turns, stores, evictions and loads give a cold run's bits, however the streams are delayed."""
 
+from unittest.mock import Mock
+
 import pytest
 
 pytest.importorskip("triton")
@@ -16,11 +18,11 @@ THIRD = [*SECOND, 7]
 
 @pytest.fixture(scope="module")
 def cold_scores(folder_of, device):
-    """Those of the last token of each turn, from one run with no cache and no offload."""
+    """Those of each turn, with no cache and no offload."""
     rig = Rig(folder_of("all_three"), device=device, enable_prefix_caching=False, **SMALL)
-    scores = rig.run([*THIRD, 8], max_tokens=0, score_prompt=True).output.prompt_scores
+    turns = [rig.run(prompt, max_tokens=1) for prompt in (FIRST, SECOND, THIRD)]
     rig.close()
-    return lambda prompt_length: scores[prompt_length - 1].top
+    return scores(turns)
 
 
 def converse(rig):
@@ -35,8 +37,8 @@ def converse(rig):
     return turns
 
 
-def is_cold(turns, cold_scores):
-    return all(each.output.scores[0].top == cold_scores(len(each.prompt)) for each in turns)
+def scores(turns):
+    return [each.output.scores for each in turns]
 
 
 @pytest.mark.parametrize(
@@ -48,10 +50,13 @@ def test_state_and_weights_move_in_any_order(
     stand_in(monkeypatch, DelayingDevice(**order))
     where = {"host_cache": "8MiB"} if tier == "host" else {"disk_dir": tmp_path}
     rig = make_rig("all_three", offload_group_size=1, **SMALL, **where)
+    loads = Mock(wraps=rig.memory.blocks.scatter)
+    rig.memory.blocks.scatter = loads
     turns = converse(rig)
+    assert loads.call_count == 1  # All five records are one batch.
     assert [each.report["reused"] for each in turns] == [{}, {"device": 34}, {tier: 36}]
     assert rig.pool.copied_bytes.total()
-    assert is_cold(turns, cold_scores)
+    assert scores(turns) == cold_scores
 
 
 def test_a_load_that_overtakes_the_compute_stream_is_caught(cold_scores, make_rig, monkeypatch):
@@ -59,5 +64,6 @@ def test_a_load_that_overtakes_the_compute_stream_is_caught(cold_scores, make_ri
     scatter = GpuBlocks.scatter
     rig = make_rig("all_three", host_cache="8MiB", **SMALL)
     monkeypatch.setattr(GpuBlocks, "scatter", lambda self, copies, _: scatter(self, copies, start))
-    *_, loaded = converse(rig)
-    assert loaded.error or not is_cold([loaded], cold_scores)
+    *computed, loaded = scores(converse(rig))
+    assert computed == cold_scores[:2]
+    assert loaded != cold_scores[2]
