@@ -4,7 +4,9 @@ import signal
 import ssl
 from collections import Counter
 from functools import cache
+from importlib import import_module
 from importlib.metadata import distribution
+from importlib.util import find_spec
 from pathlib import Path
 
 # OpenMP reads this when torch is imported. Its threads would spin on the other worker's core.
@@ -15,6 +17,7 @@ if os.environ.setdefault("TRITON_INTERPRET", "1") != "0":
 
 import pytest
 import torch
+from packaging.version import Version
 
 from tests.support import models, scripted
 from tests.support.rig import Rig
@@ -33,6 +36,10 @@ IN_LLAMA_CPP = {
 
 # A shell's background job ignores SIGINT, and so would each command that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Triton has no build for macOS, and an old torch brings one that is too old.
+if not (find_spec("triton") and Version(import_module("triton").__version__) >= Version("3.6")):
+    collect_ignore = ["gpu"]
+
 torch.set_num_threads(1)  # the models are tiny, and the kernels under test need the cores
 # Each `httpx.get` makes a client, and each client would spend 50 ms reading the same certificates.
 ssl.create_default_context = cache(ssl.create_default_context)

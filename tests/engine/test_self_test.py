@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.support.asynchronous import AsyncNativeRunner, make_asynchronous
 from tests.support.rig import tokens
 from warmturn.errors import DeviceError
 from warmturn.kernels.builtin import NativeBackend
@@ -94,6 +95,15 @@ def test_kv_of_the_cold_run_does_not_hide_a_case_that_writes_none(start, plant):
     plant(lambda run, chunks: run([replace(each, replays=True) for each in chunks]))
     with pytest.raises(DeviceError, match="a graph replay"):
         start("llama")
+
+
+def test_sampler_on_the_device_is_tested_too(start, monkeypatch, caplog):
+    make_asynchronous(monkeypatch)
+    start()
+    assert "Self-test: passed" in caplog.text
+    monkeypatch.setattr(AsyncNativeRunner, "logits", lambda runner, row: -runner._values[row])
+    with pytest.raises(DeviceError, match="the sampler chose another token"):
+        start()
 
 
 def test_logits_that_agree_but_are_not_finite_fail(start, monkeypatch):

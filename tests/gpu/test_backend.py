@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import triton
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from tests.support.rig import Rig, tokens
@@ -16,17 +17,13 @@ from warmturn.check.environment import describe_environment
 from warmturn.engine import machine, progress
 from warmturn.engine.kernel_backend import choose_kernels
 from warmturn.engine.options import EngineOptions
-from warmturn.kernels.gpu import backend
+from warmturn.kernels.gpu import backend, sizes
 from warmturn.kernels.gpu.backend import TritonBackend
+from warmturn.kernels.gpu.interpreter import ImmediateStream, InterpreterDevice
 from warmturn.kernels.gpu.streams import Target
-
-triton = pytest.importorskip("triton")
-
-from warmturn.kernels.gpu import sizes  # noqa: E402
-from warmturn.kernels.gpu.interpreter import ImmediateStream, InterpreterDevice  # noqa: E402
-from warmturn.kernels.gpu.weights import pack  # noqa: E402
-from warmturn.kernels.ops import Matrix  # noqa: E402
-from warmturn.model.gguf.blocks import BLOCK_TYPES  # noqa: E402
+from warmturn.kernels.gpu.weights import pack
+from warmturn.kernels.ops import Matrix
+from warmturn.model.gguf.blocks import BLOCK_TYPES
 
 MIB = 1 << 20
 
@@ -127,6 +124,7 @@ def test_machine_without_a_gpu(monkeypatch, caplog):
         choose(kernels="triton", device="cpu")
 
 
+@pytest.mark.slow
 def test_auto_takes_a_gpu_that_passes_and_sizes_the_pool_from_it(gpu, start, monkeypatch, caplog):
     monkeypatch.setattr(TritonBackend, "hardware", "Acme H1")
     monkeypatch.setattr(TritonBackend, "runner_bytes", lambda *_: 88 * MIB)

@@ -42,7 +42,6 @@ def recorded(name, folder):
 
 @pytest.mark.slow
 def test_table_has_a_figure_from_each_side_and_a_limit(capsys):
-    pytest.importorskip("triton")
     cells = (gpu.Cell(2, 2, 2), gpu.Cell(1, 4, 1))
     gpu.compare("tiny", TINY, cells, "cpu", 1, gpu.hardware_limits("cpu", 32))
     rows = re.findall(r"^\| (\w+) [^|]+(?:\| [\d.,]+ ){3}\|", capsys.readouterr().out, re.MULTILINE)

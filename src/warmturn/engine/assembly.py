@@ -15,6 +15,7 @@ from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.progress import logging_progress
 from warmturn.engine.rings import Rings
+from warmturn.engine.self_test import run_self_test
 from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.engine.weight_offload import WeightOffload
 from warmturn.kernels.backend import KernelBackend
@@ -115,6 +116,8 @@ class Assembler:
             kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
         weights.describe(is_pinned=memory.blocks.array is None)
         self.opened.callback(kernels.close)
+        if backend.self_test_tokens and not drafts_for:  # The model checks whatever is drafted.
+            run_self_test(backend, kernels, memory, blocks, room, model.config.decoder.vocab_size)
         free_rings = list(reversed(range(room.rings)))
         rings = Rings(kernels, free_rings, room.ring_slots, options.use_replayssm)
         cache = CacheManager(

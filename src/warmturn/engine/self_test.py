@@ -8,6 +8,7 @@ import logging
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -16,6 +17,7 @@ from warmturn.errors import DeviceError
 from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.step import (
     PAGE_TOKENS,
+    AsyncRunner,
     Capacity,
     Chunk,
     Floats,
@@ -23,6 +25,7 @@ from warmturn.kernels.step import (
     KernelRunner,
     Logits,
     PageTables,
+    RowSampling,
 )
 from warmturn.pool.pages import PageCopier
 
@@ -50,11 +53,11 @@ def run_self_test(
     began_s = time.monotonic()
     tokens = np.random.default_rng(0).integers(vocab_size, size=length, dtype=np.int32)
     cases = _Cases(runner, memory, capacity, tokens)
-    cold = cases.whole(lambda chunks: backend.run_without_graphs(runner, chunks))
+    cold = cases.whole(partial(backend.run_without_graphs, runner))
     if not np.isfinite(cold).all():
         raise DeviceError("the self-test failed: the logits of a cold run are not finite")
     for name, case in (
-        ("a graph replay", lambda: cases.whole(runner.run)),
+        ("a graph replay", partial(cases.whole, runner.run)),
         ("a prefill in chunks", cases.in_chunks),
         ("a hit", cases.hit),
         ("a batch", cases.batch),
@@ -65,6 +68,10 @@ def run_self_test(
                 f"the self-test failed: the logits of {name} differ from those of a lone cold run, "
                 f"by up to {np.abs(found - cold).max():.3g}"
             )
+    if not cases.samples_the_best():
+        raise DeviceError(
+            "the self-test failed: with a top_k of 1, the sampler chose another token"
+        )
     log.info("Self-test: passed on %d tokens, in %.1f s", length, time.monotonic() - began_s)
 
 
@@ -130,6 +137,16 @@ class _Cases:
             other = self._tokens[-min(_TAIL, self._capacity.rows - 1) :]
             chunks.insert(0, Chunk(other, 0, 1, self._other_tables, {}))
         return np.array(self._runner.run(chunks).values[-1])
+
+    def samples_the_best(self) -> bool:
+        """Whether a runner that samples on its device can find a largest logit."""
+        runner = self._runner
+        if not isinstance(runner, AsyncRunner):
+            return True
+        chunk = Chunk(self._tokens[:1], 0, 1, self._other_tables, {})
+        samples = runner.submit([chunk], [RowSampling(temperature=1, top_k=1, uniform=0.5)])()
+        logits = runner.logits(0)
+        return samples.tokens[0] in np.flatnonzero(logits == logits.max())
 
     def _prefill(
         self,

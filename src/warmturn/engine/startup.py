@@ -13,14 +13,13 @@ from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.assembly import Assembler, ModelParts
-from warmturn.engine.budget import capacity, divide_memory
+from warmturn.engine.budget import divide_memory
 from warmturn.engine.engine import Engine
 from warmturn.engine.kernel_backend import choose_kernels
 from warmturn.engine.limits import Limits, read_generation
 from warmturn.engine.model_runner import ModelRunner
 from warmturn.engine.models import ModelSpec, read_models, spec_from_config
 from warmturn.engine.options import EngineOptions
-from warmturn.engine.self_test import run_self_test
 from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.errors import DeviceError, SetupError
 from warmturn.kernels.backend import KernelBackend
@@ -180,11 +179,6 @@ def _load(
         opened.callback(tracer.close)
     with _blaming_device(kernels):
         parts = assembler.assemble(model, pool_bytes, limits.context, folder, feed.announce, tracer)
-        if kernels.self_test_tokens:
-            memory = parts.offload.codec.memory
-            blocks = parts.cache.pool.blocks.count
-            room = capacity(model, options, limits.context)
-            run_self_test(kernels, parts.kernels, memory, blocks, room, vocab_size)
     release_free_heap()  # Unpacking quantised weights leaves much of it too.
     caveat = "" if kernels.is_exact else "; a hit is close to a cold run, not bit-identical"
     log.info("Kernels: %s%s", kernels.description, caveat)

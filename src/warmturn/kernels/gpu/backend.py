@@ -185,7 +185,7 @@ def _check_triton(device: str) -> str:
 
     version = Version(triton.__version__)
     if version.release < _OLDEST_TRITON:
-        raise SetupError(f"{needs}, as torch 2.10 brings, and this is {version}")
+        raise SetupError(f"{needs}, as torch 2.11 brings, and this is {version}")
     if is_interpreted() and device != "cpu":
         raise SetupError("TRITON_INTERPRET runs the kernels on --device cpu: unset it for a GPU")
     if not is_interpreted() and device == "cpu":
