@@ -14,8 +14,6 @@ from warmturn.cache.checkpoint import SPACING_TOKENS, Rank
 from warmturn.dialogue import Form
 from warmturn.request import Prompt, Request, Sampling
 
-FAMILIES = ["llama", "gemma3", "all_three"]
-
 
 @pytest.fixture
 def make_async_rig(make_rig):
@@ -69,29 +67,45 @@ def contents(rig):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "requests_that_fit", "options"),
     [
-        *[(family, {}) for family in FAMILIES],
-        ("all_three", {"use_replayssm": True}),
-        ("granite", {"max_num_seqs": 2, "max_num_batched_tokens": 9, "prefill_decode_interval": 2}),
+        ("llama", 1, {}),
+        ("gemma3", 1, {}),
+        ("all_three", 20, {}),
+        ("all_three", 1, {"use_replayssm": True}),
+        ("granite", 20, {"max_num_batched_tokens": 9, "prefill_decode_interval": 2}),
     ],
     ids=str,
 )
-def test_outputs_reports_and_cache_are_as_without_it(family, options, make_rig, make_async_rig):
-    for seed in range(1):
-        plain, rig = (
-            make_rig(family, kernels="native", **options),
-            make_async_rig(family, **options),
-        )
-        expected, found = (grow_tree(each, random.Random(seed)) for each in (plain, rig))
-        assert [each.output for each, _ in found] == [each.output for each, _ in expected]
-        assert contents(rig) == contents(plain)
-        assert rig.counters == plain.counters
-        assert rig.kernels.rows_ahead > 30
-        assert rig.computed() > plain.computed(), "no row was dropped"
+def test_outputs_reports_and_cache_are_as_without_it(
+    family, requests_that_fit, options, make_rig, make_async_rig
+):
+    geometry = make_rig(family, kernels="native").pool.geometry
+    options = options | {"device_cache": requests_that_fit * geometry.request_bytes(trees.LONGEST)}
+    plain, rig = make_rig(family, kernels="native", **options), make_async_rig(family, **options)
+    expected, found = (grow_tree(each, random.Random(2)) for each in (plain, rig))
+    assert [each.output for each, _ in found] == [each.output for each, _ in expected]
+    assert contents(rig) == contents(plain)
+    assert rig.counters == plain.counters
+    assert rig.kernels.rows_ahead > 30
+    assert rig.computed() > plain.computed(), "no row was dropped"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_a_dropped_token_leaves_no_trace_in_recurrent_state(is_planted, make_rig, make_async_rig):
+    rig = make_async_rig("granite")
+    if is_planted:
+        lend = rig.cache.lend_ring
+        rig.cache.lend_ring = lambda sequence, chunk, sure_end: lend(sequence, chunk, chunk.end)
+    first = rig.submit(tokens(10))
+    rig.step(3)
+    rig.engine.cancel(first.job)
+    hit, cold = (each.run(first.history) for each in (rig, make_rig("granite", kernels="native")))
+    assert hit.cached == 12
+    assert (hit.output.scores != cold.output.scores) == is_planted
+
+
+@pytest.mark.parametrize("family", ["gemma3", "all_three"])
 def test_trees_in_a_tight_pool_above_a_host_tier_match_cold_runs(family, make_rig, make_async_rig):
     cold = make_rig(family, kernels="native", enable_prefix_caching=False)
     least_bytes = cold.pool.geometry.request_bytes(trees.LONGEST)

@@ -14,7 +14,7 @@ from warmturn.kernels.gpu import sampling
 from warmturn.kernels.gpu.activations import Rows
 from warmturn.kernels.gpu.backend import open_device
 from warmturn.kernels.step import RowSampling
-from warmturn.request import Sampling
+from warmturn.request import MAX_LOGPROBS, Sampling
 
 VOCAB = 1003
 
@@ -146,7 +146,7 @@ def test_the_ends_of_the_uniform_choose_tokens_that_were_kept(on_device):
 
 @pytest.mark.parametrize(
     ("kind", "vocab", "top"),
-    [("plain", VOCAB, 20), ("ties", VOCAB, 7), ("sparse", VOCAB, 12), ("flat", 5, 20)],
+    [("plain", VOCAB, MAX_LOGPROBS), ("ties", VOCAB, 7), ("sparse", VOCAB, 12), ("flat", 5, 20)],
 )
 def test_scores_are_those_of_the_row_as_it_came(on_device, kind, vocab, top):
     logits = make_logits(kind, 0, vocab)

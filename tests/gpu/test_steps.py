@@ -6,8 +6,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.support.delaying import DelayingDevice
-from tests.support.models import VOCAB
+from tests.support.delaying import DelayingDevice, in_order
+from tests.support.models import FULL, LINEAR, VOCAB, make_model, save
 from tests.support.rig import tokens
 from warmturn.engine.sampler import Sampler
 from warmturn.kernels.gpu import sampling
@@ -27,25 +27,23 @@ def delaying(monkeypatch, device):
     return fake
 
 
-def test_running_ahead_changes_nothing(make_rig, delaying):
-    """The first request ends early, so the other's token is then named by another row."""
-    rig = make_rig("all_three", use_replayssm=True, **SMALL)
+def test_running_ahead_changes_nothing(make_rig, delaying, tmp_path):
+    """The first request is cancelled, so the other's token is then named by another row."""
+    model = make_model("qwen3_5", num_hidden_layers=2, layer_types=[LINEAR, FULL])
+    rig = make_rig(save(model, tmp_path), use_replayssm=True, **SMALL)
     drawn = {"temperature": 2, "top_k": 30, "top_p": 0.9, "seed": 1}
-    rig.engine._run_ahead, ahead = None, rig.engine._run_ahead
-    expected = [rig.submit(tokens(3), 4, "a"), rig.submit(tokens(4), 6, "a", **drawn)]
-    rig.drain()
-    rig.engine._run_ahead = ahead
-    first = rig.submit(tokens(3), 9)
-    second = rig.submit(tokens(4), 5, **drawn)
-    rig.computed()
+    first, second = rig.submit(tokens(3), 9), rig.submit(tokens(2), 4, **drawn)
     rig.step(2)
-    assert rig.steps == [[(0, 3), (0, 4)], [(3, 1), (4, 1)], [(4, 1), (5, 1)]]
+    assert rig.steps == [[(0, 3), (0, 2)], [(3, 1), (2, 1)], [(4, 1), (3, 1)]]
     rig.engine.cancel(first.job)
     rig.drain()
-    assert second.output.scores == expected[1].output.scores[:5]
-    hit = rig.run(first.history, 2)
+    hit = rig.run(first.history, 1)
     assert hit.cached == 4
-    assert first.output.scores + hit.output.scores == expected[0].output.scores
+
+    rig.engine._run_ahead = None
+    cold = rig.submit(hit.prompt, 1, "a"), rig.submit(second.prompt, 4, "b", **drawn)
+    rig.drain()
+    assert [hit.output.scores, second.output.scores] == [each.output.scores for each in cold]
 
 
 def test_rows_that_do_not_fit_one_description_are_sampled_in_turn(make_rig, delaying, monkeypatch):
@@ -78,17 +76,23 @@ def test_a_step_of_decoding_is_one_replay_and_waits_for_nothing(make_rig, delayi
     assert delaying.compute.done < delaying.compute.queued
 
 
-@pytest.mark.parametrize("eager", [None, "compute"])
-def test_staged_buffers_are_not_reused_or_read_too_early(eager):
+def test_staged_buffers_are_neither_reused_nor_read_too_early():
     def echo(device):
         on_device = torch.zeros(4, dtype=torch.int32)
         staging, downloads, started = Staging(device, on_device), Downloads(device, on_device), []
+        total = torch.zeros(4, dtype=torch.int32)
         for value in range(8):
             staging.begin()[:] = value
             staging.send(2)
+            in_order(device, lambda: total.add_(on_device))
             started.append(downloads.start(3))
-            if value in (4, 7):
-                yield from (each().tolist() for each in started[-2:])
+        return [each().tolist() for each in started[-2:]], total.tolist()
 
-    expected = [[value, value, 0] for value in (3, 4, 6, 7)]
-    assert list(echo(DelayingDevice(eager=eager))) == expected
+    expected = [[6, 6, 0], [7, 7, 0]], [28, 28, 0, 0]
+    sound = DelayingDevice()
+    assert echo(sound) == echo(DelayingDevice(eager="compute")) == expected
+    assert len(sound.sites) == 2
+    for site in sound.sites:
+        faulty = DelayingDevice()
+        faulty.left_out = site
+        assert echo(faulty) != expected
