@@ -1,8 +1,9 @@
 """Samples on the device, as the last launch of a step. `engine/sampler.py` is its reference.
 
 One program takes a whole row, so a token depends on nothing but that row and its `RowSampling`. A
-greedy row only reads what `LogSumExp` has found. For top-k and top-p, a pass or two find a bound,
-another lists the tokens that reach it, and the search goes on among those few.
+greedy row only reads what `LogSumExp` has found. Any other is copied and adjusted. For top-k and
+top-p, one pass then finds a bound, another lists the tokens that reach it, and the search goes on
+among those few.
 
 The rows' description is one array of int32: a header, a record for each row, and then the sets and
 offsets that the records point to.
@@ -227,13 +228,15 @@ def _choose(
     changes = tl.load(record + _REPEATED) | tl.load(record + _PENALTIES) | tl.load(record + _BIASES)
     best_stays = (temperature == 0) & _is_in(best, description + allowed, allowed != 0)
     peak = tl.load(row + best)
-    if (changes != 0) | ((allowed != 0) & ~best_stays):
+    is_changed = (changes != 0) | ((allowed != 0) & ~best_stays)
+    # A draw always has a copy: for AMD, Triton 3.6 cannot compile a choice between two pointers.
+    if is_changed | (temperature > 0):
         _adjust(row, candidates, description, record, vocab_size, TILE)
-        row = candidates
-        peak, adjusted_best = selection.next_largest(row, vocab_size, _INFINITY, -1, TILE)
+    if is_changed:
+        peak, adjusted_best = selection.next_largest(candidates, vocab_size, _INFINITY, -1, TILE)
         best = tl.where(peak > -_INFINITY, adjusted_best, best)
     if (temperature > 0) & (tl.abs(peak) < _INFINITY):
-        best = _draw(row, peak, temperature, record, scratch, vocab_size, TILE)
+        best = _draw(peak, temperature, record, scratch, vocab_size, TILE)
     return best
 
 
@@ -278,7 +281,6 @@ def _adjust(
 
 @triton.jit
 def _draw(
-    row: tl.tensor,
     peak: tl.tensor,
     temperature: tl.tensor,
     record: tl.tensor,
@@ -286,8 +288,8 @@ def _draw(
     vocab_size: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Applies top-k, top-p and min-p, and then picks by the row's uniform."""
-    candidates, candidate_ids, maxima = scratch
+    """Applies top-k, top-p and min-p, and then picks by the uniform, in the adjusted row."""
+    row, candidate_ids, maxima = scratch
     top_k = tl.load(record + _TOP_K)
     top_p = _double(record + _TOP_P)
     least_weight = _float(record + _MIN_P)
@@ -303,8 +305,7 @@ def _draw(
             total = selection.split(row, count, low, whole, TILE)[0]
             light = (1 - top_p).to(tl.float32) * total.to(tl.float32) / (2 * UNIT_MASS * vocab_size)
             bound = tl.minimum(peak, peak + temperature * tl.log(light))
-        count = selection.compact(row, count, bound, candidates, candidate_ids, TILE)
-        row = candidates
+        count = selection.compact(row, count, bound, row, candidate_ids, TILE)
         if top_k > 0:  # Of the tokens that tie with the last, only some are among the k.
             low = selection.threshold(row, count, peak, top_k, None, TILE)[0]
             reached = selection.split(row, count, low, None, TILE)[0]

@@ -141,15 +141,14 @@ def pick(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """The column at which the mass of the values from `low` to `high` first exceeds `skipped`."""
-    start = tl.full((), 0, tl.int32)
-    chosen = tl.full((), -1, tl.int32)
-    while (chosen < 0) & (start < count):
-        columns = start + tl.arange(0, TILE)
-        values = tl.load(row + columns, columns < count, other=-_INFINITY)
-        masses = tl.where((values >= low) & (values <= high), mass_of(values, softmax), 0)
-        mass = tl.sum(masses, 0)
-        if mass > skipped:
-            chosen = tl.min(tl.where(tl.cumsum(masses, 0) > skipped, columns, count - 1), 0)
-        skipped -= mass
-        start += TILE
-    return tl.maximum(chosen, 0)
+    chosen = tl.full((), 0, tl.int32)
+    for start in range(0, count, TILE):
+        if skipped >= 0:
+            columns = start + tl.arange(0, TILE)
+            values = tl.load(row + columns, columns < count, other=-_INFINITY)
+            masses = tl.where((values >= low) & (values <= high), mass_of(values, softmax), 0)
+            mass = tl.sum(masses, 0)
+            if mass > skipped:
+                chosen = tl.min(tl.where(tl.cumsum(masses, 0) > skipped, columns, count - 1), 0)
+            skipped -= mass
+    return chosen
