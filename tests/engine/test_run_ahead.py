@@ -67,21 +67,17 @@ def contents(rig):
 
 
 @pytest.mark.parametrize(
-    ("family", "requests_that_fit", "options"),
+    ("family", "options"),
     [
-        ("llama", 1, {}),
-        ("gemma3", 1, {}),
-        ("all_three", 20, {}),
-        ("all_three", 1, {"use_replayssm": True}),
-        ("granite", 20, {"max_num_batched_tokens": 9, "prefill_decode_interval": 2}),
+        ("llama", {}),
+        ("gemma3", {}),
+        ("all_three", {}),
+        ("all_three", {"use_replayssm": True}),
+        ("granite", {"max_num_batched_tokens": 9, "prefill_decode_interval": 2}),
     ],
     ids=str,
 )
-def test_outputs_reports_and_cache_are_as_without_it(
-    family, requests_that_fit, options, make_rig, make_async_rig
-):
-    geometry = make_rig(family, kernels="native").pool.geometry
-    options = options | {"device_cache": requests_that_fit * geometry.request_bytes(trees.LONGEST)}
+def test_outputs_reports_and_cache_are_as_without_it(family, options, make_rig, make_async_rig):
     plain, rig = make_rig(family, kernels="native", **options), make_async_rig(family, **options)
     expected, found = (grow_tree(each, random.Random(2)) for each in (plain, rig))
     assert [each.output for each, _ in found] == [each.output for each, _ in expected]
@@ -89,6 +85,17 @@ def test_outputs_reports_and_cache_are_as_without_it(
     assert rig.counters == plain.counters
     assert rig.kernels.rows_ahead > 30
     assert rig.computed() > plain.computed(), "no row was dropped"
+
+
+def test_a_full_cache_does_not_stop_it(make_rig, make_async_rig):
+    size = make_rig("llama", kernels="native").pool.geometry.request_bytes(300)
+    plain = make_rig("llama", kernels="native", device_cache=size)
+    rig = make_async_rig("llama", device_cache=size)
+    for each in (plain, rig):
+        each.run(tokens(299), max_tokens=1)
+        each.run(tokens(10), max_tokens=150)
+    assert rig.kernels.rows_ahead == 148
+    assert contents(rig) == contents(plain)
 
 
 @pytest.mark.parametrize("is_planted", [False, True])

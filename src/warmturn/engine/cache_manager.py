@@ -192,27 +192,17 @@ class CacheManager:
             self.allocate(sequence, end - sequence.computed)
         return min(end, allocation.writable_end) - start
 
-    def allocate_ahead(self, sequences: list[Sequence]) -> bool:
-        """Makes room for the next token of each, which it may never have, or else for none.
+    def allocate_ahead(self, sequence: Sequence) -> bool:
+        """Makes room for a token that has yet to be sampled, and may never be computed.
 
-        Such a token evicts nothing. It can be taken back only from a ring, and so not if a
-        checkpoint of recurrent state is to follow it.
+        Recurrent state can take it back only from a ring, and so not if a checkpoint is to follow.
         """
-        is_recurrent = self.layout.recurrent_bytes > 0
-        if is_recurrent and not self._rings:
+        end = sequence.computed + 1
+        if self.layout.recurrent_bytes and (
+            not self._rings or end % SPACING_TOKENS == 0 or end in sequence.offers
+        ):
             return False
-        growing = []
-        need_bytes = 0
-        for sequence in sequences:
-            allocation = sequence.allocation
-            assert allocation
-            end = sequence.computed + 1
-            if is_recurrent and (end % SPACING_TOKENS == 0 or end in sequence.offers):
-                return False
-            if end > allocation.writable_end:
-                growing.append(sequence)
-                need_bytes += self.pool.need_bytes(allocation.state, end, end)
-        return need_bytes <= self.pool.free_bytes and all(self.allocate(s, 1) for s in growing)
+        return self.allocate(sequence, 1)
 
     def chunk(self, sequence: Sequence, count: int) -> Chunk:
         """Describes its next tokens to the kernels, with the checkpoints to write among them."""

@@ -5,6 +5,9 @@ like a draft of one token: its KV lies past the sequence's end, and its recurren
 the ring. The scheduler knows nothing of it, and makes the next batch as usual. A chunk of that
 batch that has been submitted already is not computed again. Any other row is simply dropped, as
 when its sequence has stopped, been cancelled or been pre-empted.
+
+The one trace that this leaves is that a new page is taken a step sooner. In a full cache that
+evicts as decoding would, and so needlessly if the reply ends there. It never pre-empts.
 """
 
 from collections.abc import Callable
@@ -77,7 +80,7 @@ class RunAhead:
         if not going_on or (self._scheduler.waiting and len(going_on) < len(self._rows)):
             return
         inputs = [given for given in map(self._input_ahead, going_on) if given]
-        if len(inputs) < len(going_on) or not self._cache.allocate_ahead(going_on):
+        if len(inputs) < len(going_on) or not all(map(self._cache.allocate_ahead, going_on)):
             return
         placeholders = np.array([[-1 - self._rows[each]] for each in going_on], np.int32)
         for row, (sequence, tokens) in enumerate(zip(going_on, placeholders, strict=True)):
