@@ -188,6 +188,16 @@ def test_grammars_penalties_scores_and_drafts_reach_the_device(
     assert not speculation or rigs[1].counters["accepted_tokens"]
 
 
+def test_a_drafter_with_a_longer_vocabulary_drafts_as_on_the_host(
+    folder_of, make_rig, make_async_rig
+):
+    drafter = str(folder_of("llama", vocab_size=4 * VOCAB))
+    options = {"speculative_config": {"model": drafter, "adaptive": False}}
+    plain, rig = make_rig("llama", kernels="native", **options), make_async_rig("llama", **options)
+    assert rig.run(tokens(9), 30).output == plain.run(tokens(9), 30).output
+    assert rig.counters["drafted_tokens"]
+
+
 def test_an_audit_gets_its_logits(make_async_rig):
     rig = make_async_rig("all_three", audit=1)
     history = rig.run(tokens(40)).history

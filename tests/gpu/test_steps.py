@@ -30,7 +30,7 @@ def delaying(monkeypatch, device):
 def test_running_ahead_changes_nothing(make_rig, delaying, tmp_path):
     """The first request is cancelled, so the other's token is then named by another row."""
     model = make_model("qwen3_5", num_hidden_layers=2, layer_types=[LINEAR, FULL])
-    rig = make_rig(save(model, tmp_path), use_replayssm=True, **SMALL)
+    rig = make_rig(save(model, tmp_path), **SMALL)
     drawn = {"temperature": 2, "top_k": 30, "top_p": 0.9, "seed": 1}
     first, second = rig.submit(tokens(3), 9), rig.submit(tokens(2), 4, **drawn)
     rig.step(2)
