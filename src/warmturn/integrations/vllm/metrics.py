@@ -62,6 +62,9 @@ class MetricsCollector:
 
 
 def _total(values: Sequence[Any]) -> Any:
+    """Sums the ranks' statuses. Text, such as a tier's last fault, is no metric."""
     if isinstance(values[0], dict):
         return {key: _total([each[key] for each in values]) for key in values[0]}
+    if any(isinstance(each, str) for each in values):
+        return None
     return all(values) if isinstance(values[0], bool) else sum(filter(None, values))
