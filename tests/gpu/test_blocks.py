@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-pytest.importorskip("triton")
-
 from tests.support.delaying import DelayingDevice, in_order
 from warmturn.cache.keys import RecordAddress
 from warmturn.cache.kv_format import KvFormat

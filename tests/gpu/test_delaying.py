@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-pytest.importorskip("triton")
-
 from tests.support.delaying import DelayingDevice
 
 

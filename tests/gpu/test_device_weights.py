@@ -4,8 +4,6 @@ from functools import cache
 
 import pytest
 
-pytest.importorskip("triton")
-
 from tests.support.delaying import DelayingDevice, stand_in
 from tests.support.rig import Rig, tokens
 from warmturn.engine.models import spec_from_config

@@ -4,8 +4,6 @@ from unittest.mock import Mock
 
 import pytest
 
-pytest.importorskip("triton")
-
 from tests.support.delaying import DelayingDevice, in_order, stand_in
 from tests.support.rig import Rig, tokens
 from warmturn.kernels.gpu.blocks import GpuBlocks
