@@ -19,18 +19,22 @@ def random_options(random, geometry):
     }
 
 
-def grow_tree(rig, random, requests=14):
+def grow_tree(
+    rig, random, requests=14, new_tokens=(1, 6, 37, 130), replies=(1, 4, 45), longest=LONGEST
+):
     """Returns each request's ticket, with the options that it was sent with."""
     sent = []
     for _ in range(requests):
         parent = random.choice(sent)[0] if sent else Ticket([])
-        fresh = [random.randrange(3, VOCAB) for _ in range(random.choice([1, 6, 37, 130]))]
+        fresh = [random.randrange(3, VOCAB) for _ in range(random.choice(new_tokens))]
         history, cut = parent.history, random.randint(0, len(parent.history))
         turn, fork = history + fresh, history[:cut] + fresh
         edit, regenerate = history[:cut] + fresh[:1] + history[cut + 1 :], parent.prompt or fresh
-        ids = random.choice([turn, turn, fork, edit, regenerate, fresh])[: LONGEST - 50]
+        ids = random.choice([turn, turn, fork, edit, regenerate, fresh])[
+            : longest - max(replies) - 5
+        ]
         options = {
-            "max_tokens": random.choice([1, 4, 45]),
+            "max_tokens": random.choice(replies),
             "temperature": random.choice([0, 1]),
             "seed": random.randint(0, 2),
         }

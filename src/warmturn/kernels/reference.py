@@ -212,7 +212,7 @@ class ReferenceRunner:
         if op.normalise:
             weights /= weights.sum(1, keepdim=True) + 1e-20
         weights *= op.scale * self._vectors[op.factors][experts] if op.factors else op.scale
-        in_order, order = experts.flatten().sort()
+        in_order, order = experts.flatten().sort(stable=True)
         self[op.routes][:] = torch.stack([in_order, order.argsort(), weights.flatten()], dim=1)
         self[op.out][:] = self[op.x][order // copies]
 

@@ -9,6 +9,7 @@ leaves its sums exactly as they were, so its neighbours in a tile of queries do 
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -20,7 +21,8 @@ from warmturn.kernels.gpu.frame import Frame, launches
 from warmturn.kernels.gpu.kv import (
     PAGE,
     LayerKv,
-    layer_kv,
+    kv_arguments,
+    own_piece,
     pieces_at,
     scales_in,
     store_launches,
@@ -37,6 +39,7 @@ from warmturn.kernels.gpu.metadata import (
 )
 from warmturn.kernels.gpu.products import multiply
 from warmturn.kernels.gpu.streams import Launch
+from warmturn.kernels.step import PAGE_TOKENS
 
 _SPAN = tl.constexpr(metadata.SPAN_TOKENS)
 _LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept as powers of two.
@@ -45,10 +48,33 @@ _STATISTICS = tl.constexpr(16)  # Floats after a partial's values: its peak, its
 _NO_WINDOW = 1 << 30
 
 _WIDEST_WHOLE_HEAD = 256  # A wider one, such as a latent, is multiplied a part at a time.
-_MOST_VALUES = 128  # More would spill, so a wider head's values are shared among programs.
 _SPLITS = 64  # Programs that share one KV head's spans, for a lone decode.
 _LEAST_SPLITS = 8
 _MERGED_CELLS = 512
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The work of one program. It is the same for every size of step."""
+
+    queries: int = 64
+    keys: int = PAGE_TOKENS
+    most_values: int = 128  # A wider head's values are shared among programs.
+    warps: int = 8
+
+
+def _tile(op: ops.Attention, frame: Frame) -> Tile:
+    """A program holds two sums of values. These are the largest tiles that do not spill."""
+    architecture = frame.target.architecture
+    if frame.is_precise:
+        return Tile(queries=16, warps=4)
+    if frame.target.is_amd:
+        return Tile(warps=4)
+    if architecture.startswith("sm_10"):
+        return Tile(most_values=64)
+    if architecture == "sm_90" and not frame.kv_format.values_per_scale and op.head_dim <= 256:
+        return Tile(keys=64 if op.head_dim <= 128 else PAGE_TOKENS, warps=4)
+    return Tile()
 
 
 def partial_floats(op: ops.Attention) -> int:
@@ -63,8 +89,8 @@ def _attention(op: ops.Attention, frame: Frame) -> Iterator[Launch]:
     heads = op.q.width // op.head_dim
     group = heads // op.kv_heads
     dim = max(16, triton.next_power_of_2(op.head_dim))
-    values = min(dim, _MOST_VALUES)
-    queries = 16 if frame.is_precise else 64
+    tile = _tile(op, frame)
+    values = min(dim, tile.most_values)
     splits = min(max(_LEAST_SPLITS, _SPLITS // bucket.chunks), metadata.spans_in(bucket.context))
     common = {
         "out": frame.rows(op.out),
@@ -77,31 +103,32 @@ def _attention(op: ops.Attention, frame: Frame) -> Iterator[Launch]:
     }
     arguments = common | {
         "q": frame.rows(op.q),
-        "kv": layer_kv(op, frame),
+        **kv_arguments(op, frame),
         "scale": op.scale * _LOG2_E.value,
         "first": 0 if op.window else op.first,
         "splits": splits,
         "split_programs": splits * bucket.chunks,
         "IS_PRECISE": frame.is_precise,
         "GROUP": group,
-        "QUERIES": queries,
-        "KEYS": 64 if dim <= _MOST_VALUES and not frame.is_precise else PAGE.value,
+        "QUERIES": tile.queries,
+        "KEYS": tile.keys,
         "DIMS": dim if dim <= _WIDEST_WHOLE_HEAD else 64,
         "VALUES": values,
     }
-    programs = (splits + 1) * bucket.chunks + bucket.rows * group // queries
+    programs = (splits + 1) * bucket.chunks + bucket.rows * group // tile.queries
     grid = (programs, op.kv_heads, triton.cdiv(op.head_dim, values))
-    yield Launch(attend, grid, arguments, stages=2)
+    yield Launch(attend, grid, arguments, tile.warps, stages=2)
     merged = max(1, _MERGED_CELLS // dim)
     grid_of_heads = (bucket.chunks, triton.cdiv(heads, merged))
     yield Launch(merge_spans, grid_of_heads, common | {"MERGED": merged, "DIMS": dim})
 
 
-@triton.jit(do_not_specialize=["splits", "split_programs"])
+@triton.jit(do_not_specialize=["first_piece", "splits", "split_programs"])
 def attend(
     out: Rows,
     q: Rows,
     kv: LayerKv,
+    first_piece: tl.tensor,
     step: Step,
     partials: tl.tensor,
     sinks: tl.tensor,
@@ -122,21 +149,24 @@ def attend(
     """A query is one head of one token, and a tile has consecutive queries of one KV head. Each of
     the first `split_programs` takes every few spans of a split chunk. Each of the rest takes one
     tile of another chunk, through all of its spans."""
-    is_split = tl.program_id(0) < split_programs
+    program = tl.program_id(0)
+    is_split = program < split_programs
     if is_split:
-        chunk = tl.program_id(0) // splits
-        first_task = tl.program_id(0) % splits
+        chunk = program // splits
+        first_task = program % splits
     else:
-        chunk, first_task = _find_tile(step, tl.program_id(0) - split_programs, GROUP, QUERIES)
+        chunk, first_task = _find_tile(step, program - split_programs, GROUP, QUERIES)
+    if chunk >= tl.load(step.data + CHUNK_COUNT):
+        return
     record = record_of(step, chunk)
-    is_chunk = chunk < tl.load(step.data + CHUNK_COUNT)
-    count = tl.load(record + ROWS, is_chunk, other=0)
-    position = tl.load(record + POSITION, is_chunk, other=0)
-    first_partial = tl.load(record + FIRST_PARTIAL, is_chunk, other=-1)
+    first_partial = tl.load(record + FIRST_PARTIAL)
+    if is_split != (first_partial >= 0):
+        return
+    count = tl.load(record + ROWS)
+    position = tl.load(record + POSITION)
     tiles = (count * GROUP + QUERIES - 1) // QUERIES
     first_span, spans = _spans_of(position, count, window)
     tasks = tl.where(is_split, tiles * spans, tl.minimum(tiles, first_task + 1))
-    tasks = tl.where(is_split == (first_partial >= 0), tasks, 0)
     for task in range(first_task, tasks, splits):
         first_query = (tiles - 1 - task % tiles) * QUERIES  # The longest goes first.
         queries = first_query + tl.arange(0, QUERIES)
@@ -157,6 +187,7 @@ def attend(
             cells(q, rows, heads * DIM),
             kv,
             step.data + tl.load(record + kv.table),
+            own_piece(kv, first_piece),
             (low, high, oldest, newest),
             dims,
             scale,
@@ -209,6 +240,7 @@ def _over_keys(
     queries: tl.tensor,
     kv: LayerKv,
     table: tl.tensor,
+    piece: tl.tensor,
     bounds: tl.tensor,
     value_dims: tl.tensor,
     scale: tl.tensor,
@@ -233,9 +265,11 @@ def _over_keys(
     for tile in range(low // KEYS, (high + KEYS - 1) // KEYS):
         keys = tile * KEYS + tl.arange(0, KEYS)
         # Other pages may be missing, and any other token's place may hold anything.
-        has_page = (keys // PAGE >= low // PAGE) & (keys // PAGE <= (high - 1) // PAGE)
+        pages = keys // PAGE if KEYS > PAGE else tile  # One page needs only one address.
+        is_there = (pages >= low // PAGE) & (pages <= (high - 1) // PAGE)
+        has_page = tl.broadcast_to(is_there, keys.shape)
         has_token = (keys >= low) & (keys < high)
-        pieces = pieces_at(kv, table, keys, tl.program_id(1), has_page, 0)
+        pieces = pieces_at(kv, table, pages, piece, is_there)
         scores = tl.full((QUERIES, KEYS), 0.0, tl.float32)
         if kv.dim <= DIMS:
             scores = multiply(whole_q, _keys(kv, pieces, keys, dims, has_page), scores, IS_PRECISE)
@@ -258,7 +292,7 @@ def _over_keys(
             values = _keys(kv, pieces, keys, value_dims, has_page)
             values = tl.trans(tl.where(has_token[None, :], values, tl.zeros_like(values)))
         else:
-            pieces = pieces_at(kv, table, keys, tl.program_id(1), has_page, 1)
+            pieces = pieces_at(kv, table, pages, piece + 1, is_there)
             places = (pieces + keys % PAGE * kv.dim)[:, None] + value_dims[None, :]
             is_value = has_token[:, None] & (value_dims < kv.dim)[None, :]
             values = widen(kv, tl.load(places, is_value, other=0))
@@ -323,9 +357,10 @@ def merge_spans(
     DIMS: tl.constexpr,
 ) -> None:
     """Merges the spans of a split chunk, for some of its heads."""
+    if tl.program_id(0) >= tl.load(step.data + CHUNK_COUNT):
+        return
     record = record_of(step, tl.program_id(0))
-    is_chunk = tl.program_id(0) < tl.load(step.data + CHUNK_COUNT)
-    first_partial = tl.load(record + FIRST_PARTIAL, is_chunk, other=-1)
+    first_partial = tl.load(record + FIRST_PARTIAL)
     if first_partial >= 0:
         count = tl.load(record + ROWS)
         _, spans = _spans_of(tl.load(record + POSITION), count, window)

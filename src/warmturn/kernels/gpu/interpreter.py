@@ -91,6 +91,10 @@ def mend_interpreter() -> None:
         return interpreter._LangPatchScope()
 
     interpreter._patch_lang = patch_once
+    numpy_dtype = cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: numpy_dtype(
+        tl.uint64 if kind.scalar.is_ptr() else kind.scalar
+    )
     # A loop's variable is a plain int here, and Triton's constants lack this one operator.
     tl.constexpr.__rmod__ = lambda constant, other: other % constant.value
 

@@ -5,7 +5,7 @@ as [token, dimension]. If they are quantised, each token's scale follows them.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -30,7 +30,6 @@ class LayerKv(NamedTuple):
     """Where one layer's KV is, as a kernel's argument. Sizes count the pool's elements."""
 
     pool: Tensor  # Codes are int8, even those of FP8.
-    first_piece: int
     page_blocks: int
     table: tl.constexpr  # The field of a chunk's record that points to the page table.
     block_size: tl.constexpr
@@ -41,13 +40,13 @@ class LayerKv(NamedTuple):
     is_latent: tl.constexpr
 
 
-def layer_kv(op: ops.Attention, frame: Frame) -> LayerKv:
+def kv_arguments(op: ops.Attention, frame: Frame) -> dict[str, Any]:
+    """The layer's first piece is apart, so that Triton can be told not to compile for its value."""
     kv_format = frame.kv_format
     pool = frame.pool.view(torch.int8) if kv_format.values_per_scale else frame.pool
     piece_bytes = PAGE_TOKENS * kv_format.size_bytes(op.head_dim)
-    return LayerKv(
+    kv = LayerKv(
         pool,
-        op.offset // piece_bytes,
         frame.bucket.window_blocks if op.window else frame.bucket.full_blocks,
         WINDOW_TABLE if op.window else FULL_TABLE,
         tl.constexpr(pool.shape[1]),
@@ -57,6 +56,7 @@ def layer_kv(op: ops.Attention, frame: Frame) -> LayerKv:
         tl.constexpr(kv_format.dtype == "fp8"),
         tl.constexpr(op.latent),
     )
+    return {"kv": kv, "first_piece": op.offset // piece_bytes}
 
 
 def store_launches(op: ops.Attention, frame: Frame) -> Iterator[Launch]:
@@ -67,7 +67,7 @@ def store_launches(op: ops.Attention, frame: Frame) -> Iterator[Launch]:
         arguments = {
             "k": frame.rows(op.k),
             "v": frame.rows(op.v),
-            "kv": layer_kv(op, frame),
+            **kv_arguments(op, frame),
             "step": frame.step,
             "ROWS": rows,
             "COLUMNS": columns,
@@ -76,18 +76,18 @@ def store_launches(op: ops.Attention, frame: Frame) -> Iterator[Launch]:
 
 
 @triton.jit
+def own_piece(kv: LayerKv, first_piece: tl.tensor) -> tl.tensor:
+    """The piece of a page that has the keys of this program's head. Any values are in the next."""
+    return first_piece + tl.program_id(1) * (1 if kv.is_latent else 2)
+
+
+@triton.jit
 def pieces_at(
-    kv: LayerKv,
-    table: tl.tensor,
-    positions: tl.tensor,
-    head: tl.tensor,
-    mask: tl.tensor,
-    ARE_VALUES: tl.constexpr,
+    kv: LayerKv, table: tl.tensor, pages: tl.tensor, piece: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """A pointer to the piece of each position."""
-    piece = kv.first_piece + (head if kv.is_latent else 2 * head + ARE_VALUES)
+    """A pointer to that piece of each page."""
     IN_BLOCK: tl.constexpr = kv.block_size // kv.piece_size
-    blocks = tl.load(table + positions // PAGE * kv.page_blocks + piece // IN_BLOCK, mask, other=0)
+    blocks = tl.load(table + pages * kv.page_blocks + piece // IN_BLOCK, mask, other=0)
     return kv.pool + blocks.to(tl.int64) * kv.block_size + piece % IN_BLOCK * kv.piece_size
 
 
@@ -107,9 +107,15 @@ def widen(kv: LayerKv, stored: tl.tensor) -> tl.tensor:
     return stored
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_piece"])
 def store_kv(
-    k: Rows, v: Rows, kv: LayerKv, step: Step, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    k: Rows,
+    v: Rows,
+    kv: LayerKv,
+    first_piece: tl.tensor,
+    step: Step,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     head = tl.program_id(1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -122,11 +128,11 @@ def store_kv(
     table = step.data + tl.load(records + kv.table)
     mask = is_row & (dims < kv.dim)
     keys = read(k, rows, head * kv.dim + dims, mask)
-    pieces = pieces_at(kv, table, positions, head, is_row, 0)
+    pieces = pieces_at(kv, table, positions // PAGE, own_piece(kv, first_piece), is_row)
     _store(kv, pieces, dims * PAGE + positions % PAGE, positions, keys, is_row, mask)
     if v is not None:
         values = read(v, rows, head * kv.dim + dims, mask)
-        pieces = pieces_at(kv, table, positions, head, is_row, 1)
+        pieces = pieces_at(kv, table, positions // PAGE, own_piece(kv, first_piece) + 1, is_row)
         _store(kv, pieces, positions % PAGE * kv.dim + dims, positions, values, is_row, mask)
 
 

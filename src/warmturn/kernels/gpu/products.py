@@ -72,7 +72,7 @@ def _matmul(op: ops.Matmul, frame: Frame) -> Iterator[Launch]:
     }
     grid = (token_tiles * triton.cdiv(op.weight.rows, tile.outputs),)
     stages = max(1, min(most_stages, frame.target.shared_bytes // stage_bytes - 1))
-    yield Launch(product, grid, arguments, tile.warps, stages)
+    yield Launch(product, grid, arguments, tile.warps, stages, is_hot=True)
 
 
 @triton.jit

@@ -89,7 +89,9 @@ def _conv(op: ops.Conv, frame: Frame) -> Iterator[Launch]:
         "TOKENS": _CONV_TOKENS,
         "COLUMNS": columns,
     }
-    yield Launch(conv, (op.x.width // columns, frame.bucket.chunks), arguments)
+    yield Launch(
+        conv, (op.x.width // columns, frame.bucket.chunks), arguments, warps=8, is_hot=True
+    )
 
 
 @triton.jit

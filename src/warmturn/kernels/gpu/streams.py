@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+_MOST_REGISTERS = 255  # of a thread, on any of NVIDIA's GPUs
+
 
 @dataclass(frozen=True)
 class Target:
@@ -33,6 +35,7 @@ class Launch:
     arguments: Mapping[str, Any]
     warps: int = 4
     stages: int = 1  # of the pipelines that load ahead in a loop with a product
+    is_hot: bool = False  # It must not spill registers, even to let more programs run at once.
 
     def options(self, target: Target) -> dict[str, Any]:
         """The compiler's options. It may not fuse a product with a sum, since it would not do so in
@@ -40,6 +43,8 @@ class Launch:
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
         if target.is_amd:  # By default, the matrix instruction follows the size of the tile.
             options |= {"matrix_instr_nonkdim": 16, "num_stages": min(self.stages, 2)}
+        elif self.is_hot:
+            options["maxnreg"] = _MOST_REGISTERS
         return options
 
 

@@ -31,7 +31,7 @@ class Form(NamedTuple):
     has_nibbles: tl.constexpr
     is_float: tl.constexpr
     zero: tl.constexpr
-    first_levels: tl.constexpr  # Eight signed bytes in one integer, or None without a table.
+    first_levels: tl.constexpr  # Eight signed bytes in one integer, or 0 without a table.
     last_levels: tl.constexpr
     group: tl.constexpr
     block: tl.constexpr
@@ -117,7 +117,7 @@ def _tensors(
 
 
 def _form(coding: Coding) -> Form:
-    levels = np.array(coding.levels, np.int8).view("<i8").tolist() or [None, None]
+    levels = np.array(coding.levels, np.int8).view("<i8").tolist() or [0, 0]
     sizes = (coding.group, coding.block, int(coding.scaling))
     return Form(
         *map(tl.constexpr, (coding.bits <= 4, coding.is_float, coding.zero, *levels, *sizes))
@@ -181,7 +181,7 @@ def _levels(weight: Weight, rows: tl.tensor, start: tl.tensor, COLUMNS: tl.const
         codes = tl.load(weight.data + rows * weight.columns + start + tl.arange(0, COLUMNS))
     if form.is_float:
         levels = from_e4m3(codes)
-    elif form.first_levels is not None:
+    elif form.first_levels != 0:
         eight = tl.where(codes < 8, tl.cast(form.first_levels, tl.int64), form.last_levels)
         levels = (eight >> (codes & 7).to(tl.int64) * 8).to(tl.int8).to(tl.float32)
     else:
