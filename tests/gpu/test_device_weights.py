@@ -37,8 +37,8 @@ def resident_scores(folder_of, device):
 
 @pytest.mark.parametrize("offload", [UVA, PREFETCH | {"offload_prefetch_step": 9}])
 def test_offloaded_experts_give_the_resident_bits(offload, make_rig, resident_scores):
-    rig = make_rig("gpt_oss", **SMALL, **offload)
-    assert scores(rig) == resident_scores("gpt_oss")
+    rig = make_rig("gpt_oss", quantization="int4", **SMALL, **offload)
+    assert scores(rig) == resident_scores("gpt_oss", quantization="int4")
 
 
 @pytest.mark.parametrize("order", [{}, {"eager": "side"}, {"seed": 3}])
