@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,8 @@ def log_of_serving(folder_of, tmp_path):
 def compiler_without_avx(tmp_path):
     """It builds only the baseline kernels, which saves minutes. The wheel has all the others."""
     path = tmp_path / "cc"
-    path.write_text('#!/bin/sh\ncase "$*" in *-mavx*) exit 1;; esac\nexec cc "$@"\n')
+    compiler = sysconfig.get_config_var("CC")  # Under another name, ccache would not know it.
+    path.write_text(f'#!/bin/sh\ncase "$*" in *-mavx*) exit 1;; esac\nexec {compiler} "$@"\n')
     path.chmod(0o755)
     return str(path)
 
