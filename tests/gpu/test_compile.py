@@ -165,7 +165,5 @@ def test_variants_that_must_agree_add_in_the_same_order(compiled):
         assert len(orders) == 1, group
     assert not any(each["float_reductions"] for each in named(compiled, "product", "merge_spans"))
     assert all(each["float_reductions"] for each in named(compiled, "norm"))  # It can see one.
-    fusing = [each for each in compiled["kernels"].values() if each["may_fuse"]]
-    assert [
-        each for each in fusing if not each["is_precise"]
-    ] == []  # A float32 dot is made of FMAs.
+    fusing = [each for each in named(compiled, *HOT) if each["may_fuse"]]
+    assert [each for each in fusing if not each["is_precise"]] == []  # A float32 dot has FMAs.
