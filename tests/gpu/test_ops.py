@@ -177,3 +177,16 @@ ATTENTIONS = {
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_gives_the_same_bits_whether_or_not_its_spans_are_shared_out(name, device):
     check_attention_over_spans(Attending(device, **ATTENTIONS[name]))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("flags", [{}, {"latent": True}, {"dtype": "int8"}, {"dtype": "fp8"}])
+def test_value_that_is_not_finite_spoils_no_earlier_token(flags, bad, device):
+    """Their state is cached, and a prompt that parts from this one before the token may use it."""
+    attending = Attending(device, **flags)
+    sound = attending.run((0, 6))
+    op = attending.op
+    attending.x[4, (op.v or op.k).start] = bad
+    found = attending.run((0, 6))
+    assert found[:4].equal(sound[:4])
+    assert not found[4:].isfinite().all(1).any()

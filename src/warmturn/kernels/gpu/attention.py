@@ -21,6 +21,7 @@ from warmturn.kernels.gpu.frame import Frame, launches
 from warmturn.kernels.gpu.kv import (
     PAGE,
     LayerKv,
+    is_finite,
     kv_arguments,
     own_piece,
     pieces_at,
@@ -290,7 +291,8 @@ def _over_keys(
 
         if kv.is_latent:
             values = _keys(kv, pieces, keys, value_dims, has_page)
-            values = tl.trans(tl.where(has_token[None, :], values, tl.zeros_like(values)))
+            is_kept = has_token[None, :] & is_finite(values)  # See `store_kv` for why.
+            values = tl.trans(tl.where(is_kept, values, tl.zeros_like(values)))
         else:
             pieces = pieces_at(kv, table, pages, piece + 1, is_there)
             places = (pieces + keys % PAGE * kv.dim)[:, None] + value_dims[None, :]

@@ -22,6 +22,7 @@ from warmturn.kernels.step import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 _TILE_CELLS = 2048
+_LARGEST_BFLOAT16 = tl.constexpr(torch.finfo(torch.bfloat16).max)
 _LEAST_SCALE = tl.constexpr(2.0**-100)  # as in kernels/kv.py
 _ROUNDS_TO_WHOLE = tl.constexpr(1.5 * 2**23)  # A sum with this has no bits left for a fraction.
 
@@ -107,6 +108,12 @@ def widen(kv: LayerKv, stored: tl.tensor) -> tl.tensor:
     return stored
 
 
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    """Whether it is finite even in bfloat16."""
+    return tl.abs(x.to(tl.float32)) <= _LARGEST_BFLOAT16
+
+
 @triton.jit(do_not_specialize=["first_piece"])
 def store_kv(
     k: Rows,
@@ -129,9 +136,14 @@ def store_kv(
     mask = is_row & (dims < kv.dim)
     keys = read(k, rows, head * kv.dim + dims, mask)
     pieces = pieces_at(kv, table, positions // PAGE, own_piece(kv, first_piece), is_row)
-    _store(kv, pieces, dims * PAGE + positions % PAGE, positions, keys, is_row, mask)
     if v is not None:
         values = read(v, rows, head * kv.dim + dims, mask)
+        # Earlier tokens give this one a weight of 0, which would not stop a NaN among its values.
+        # A NaN in its key reaches only the tokens that see it.
+        keys = tl.where(is_finite(values), keys, float("nan"))
+        values = tl.where(is_finite(values), values, 0.0)
+    _store(kv, pieces, dims * PAGE + positions % PAGE, positions, keys, is_row, mask)
+    if v is not None:
         pieces = pieces_at(kv, table, positions // PAGE, own_piece(kv, first_piece) + 1, is_row)
         _store(kv, pieces, positions % PAGE * kv.dim + dims, positions, values, is_row, mask)
 
