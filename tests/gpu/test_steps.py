@@ -10,9 +10,9 @@ from tests.support.delaying import DelayingDevice, in_order
 from tests.support.models import FULL, LINEAR, VOCAB, make_model, save
 from tests.support.rig import tokens
 from warmturn.engine.sampler import Sampler
-from warmturn.kernels.gpu import sampling
+from warmturn.kernels.gpu import metadata, sampling
 from warmturn.kernels.gpu.staging import Downloads, Staging
-from warmturn.kernels.step import Chunk, PageTables
+from warmturn.kernels.step import Capacity, Chunk, PageTables
 from warmturn.request import Sampling
 
 SMALL = {"kernels": "triton", "max_num_seqs": 4, "max_num_batched_tokens": 8}
@@ -96,3 +96,13 @@ def test_staged_buffers_are_neither_reused_nor_read_too_early():
         faulty = DelayingDevice()
         faulty.left_out = site
         assert echo(faulty) != expected
+
+
+def test_description_of_a_window_rebuild_fits_although_the_pool_is_small():
+    """One page of zeros stands for the whole window before the chunk, whose pages fill the pool."""
+    room = Capacity(1024, 1, context=4096, window=1024, window_blocks=100)
+    none = np.empty((1, 0), np.int32)
+    tables = PageTables(none, np.zeros((128, room.window_blocks), np.int32), none)
+    chunk = Chunk(np.zeros(room.rows, np.int32), 2048, 0, tables, {}, replays=True)
+    into = np.empty(metadata.most_entries(room, 33 * room.window_blocks), np.int32)
+    assert metadata.describe([chunk], room.window, 0, into) <= len(into)

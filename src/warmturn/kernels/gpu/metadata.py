@@ -57,8 +57,9 @@ def most_entries(capacity: Capacity, pool_blocks: int) -> int:
     """The length of the largest step's description. Any token may be followed by a snapshot."""
     full_pages = capacity.context // PAGE_TOKENS + 2
     window_pages = (capacity.window + capacity.rows) // PAGE_TOKENS + 2
-    tables = full_pages * capacity.full_blocks + window_pages * capacity.window_blocks
-    for_each_chunk = _FIELDS.value + 4 + min(tables + capacity.recurrent_blocks, pool_blocks)
+    tables = min(full_pages * capacity.full_blocks + capacity.recurrent_blocks, pool_blocks)
+    tables += window_pages * capacity.window_blocks  # A rebuild lists one page many times.
+    for_each_chunk = _FIELDS.value + 4 + tables
     snapshots = min(capacity.rows * capacity.recurrent_blocks, pool_blocks)
     return int(_RECORDS.value + capacity.chunks * for_each_chunk + 3 * capacity.rows + snapshots)
 
