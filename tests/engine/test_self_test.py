@@ -91,6 +91,19 @@ def test_planted_fault_is_named(case, fault, start, plant):
         start()
 
 
+def test_ring_that_loses_a_token_is_named(start, plant, caplog):
+    start(use_replayssm=True)
+    assert "Self-test: passed" in caplog.text
+
+    def forgetting(chunk):
+        ring = chunk.ring and replace(chunk.ring, stored_at=chunk.position)
+        return replace(chunk, ring=ring)
+
+    plant(lambda run, chunks: run(list(map(forgetting, chunks))))
+    with pytest.raises(DeviceError, match="the logits of a decode with a ring differ"):
+        start(use_replayssm=True)
+
+
 def test_kv_of_the_cold_run_does_not_hide_a_case_that_writes_none(start, plant):
     plant(lambda run, chunks: run([replace(each, replays=True) for each in chunks]))
     with pytest.raises(DeviceError, match="a graph replay"):

@@ -25,6 +25,7 @@ from warmturn.kernels.step import (
     KernelRunner,
     Logits,
     PageTables,
+    Ring,
     RowSampling,
 )
 from warmturn.pool.pages import PageCopier
@@ -56,12 +57,15 @@ def run_self_test(
     cold = cases.whole(partial(backend.run_without_graphs, runner))
     if not np.isfinite(cold).all():
         raise DeviceError("the self-test failed: the logits of a cold run are not finite")
-    for name, case in (
-        ("a graph replay", partial(cases.whole, runner.run)),
-        ("a prefill in chunks", cases.in_chunks),
-        ("a hit", cases.hit),
-        ("a batch", cases.batch),
-    ):
+    ways: dict[str, Callable[[], Floats]] = {
+        "a graph replay": partial(cases.whole, runner.run),
+        "a prefill in chunks": cases.in_chunks,
+        "a hit": cases.hit,
+        "a batch": cases.batch,
+    }
+    if capacity.rings:
+        ways["a decode with a ring"] = cases.with_ring
+    for name, case in ways.items():
         found = case()
         if found.tobytes() != cold.tobytes():
             raise DeviceError(
@@ -137,6 +141,17 @@ class _Cases:
             other = self._tokens[-min(_TAIL, self._capacity.rows - 1) :]
             chunks.insert(0, Chunk(other, 0, 1, self._other_tables, {}))
         return np.array(self._runner.run(chunks).values[-1])
+
+    def with_ring(self) -> Floats:
+        """Decodes the last two tokens with the recurrent state lagging, as in running ahead."""
+        self._clear()
+        stored_at = len(self._tokens) - 2
+        self._prefill(self._tokens[:stored_at])
+        for position in (stored_at, stored_at + 1):
+            token = self._tokens[position : position + 1]
+            ring = Ring(0, stored_at, store_at=position)
+            logits = self._runner.run([Chunk(token, position, 1, self._tables, {}, ring=ring)])
+        return np.array(logits.values[-1])
 
     def samples_the_best(self) -> bool:
         """Whether a runner that samples on its device can find a largest logit."""
