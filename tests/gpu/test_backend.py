@@ -168,6 +168,10 @@ def launch_breaks_the_device(gpu):
     gpu.compute.launch = fail
 
 
+def memory_cannot_be_asked_for(gpu):
+    del gpu.free_bytes
+
+
 def memory_is_short(gpu):
     gpu.free_bytes = 100 * MIB
 
@@ -178,6 +182,7 @@ def memory_is_short(gpu):
         (graphs_lose_a_launch, "the logits of a graph replay differ"),
         (kernel_does_not_compile, "OutOfResources: out of resource: shared memory"),
         (launch_breaks_the_device, "illegal memory access was encountered"),
+        (memory_cannot_be_asked_for, "has no attribute 'free_bytes'"),
         (memory_is_short, "does not fit in the device's memory"),
     ],
 )

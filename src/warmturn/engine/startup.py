@@ -144,7 +144,9 @@ def _load(
         )
     release_free_heap()  # parsing a large tokenizer leaves hundreds of MiB behind
     # A model that cannot fit is refused before its download.
-    divide_memory(spec_from_config(source, config, options), None, options, kernels, max_model_len)
+    unread = spec_from_config(source, config, options)
+    with _blaming_device(kernels):
+        divide_memory(unread, None, options, kernels, max_model_len)
     model, draft = read_models(source, config, tokenizer, options)
     geometry = model.geometry
     vocab_size = config.decoder.vocab_size
@@ -154,7 +156,8 @@ def _load(
             "--window-offload rebuild is not possible for a model with recurrent layers"
         )
 
-    budget = divide_memory(model, draft, options, kernels, max_model_len)
+    with _blaming_device(kernels):
+        budget = divide_memory(model, draft, options, kernels, max_model_len)
     pool_bytes = budget.pool_bytes - budget.pool_bytes % geometry.block_bytes
     pool_tokens = bisect_right(range(1, 2**31), pool_bytes, key=geometry.request_bytes)
     constraints = Constraints(tokenizer, template.syntax, vocab_size)

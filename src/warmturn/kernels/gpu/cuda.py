@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from warmturn.errors import SetupError
+from warmturn.errors import DeviceError
 from warmturn.kernels.gpu.streams import Launch, Stream, Target
 from warmturn.kernels.memory import reserve
 from warmturn.sizes import format_size
@@ -72,7 +72,7 @@ class CudaDevice:
         address = memory.ctypes.data
         runtime = torch.cuda.cudart()
         if error := int(runtime.cudaHostRegister(address, size_bytes, _PORTABLE_AND_MAPPED)):
-            raise SetupError(
+            raise DeviceError(
                 f"the GPU's driver could not pin {format_size(size_bytes)} of host memory "
                 f"(error {error})"
             )
