@@ -84,12 +84,6 @@ class Cell:
 
 
 CELLS = (Cell(1, 128, 33), Cell(32, 128, 33), Cell(1, 4096, 1))
-H100_GOALS = {
-    ("Qwen3-8B", CELLS[0]): "9",
-    ("Qwen3-8B", CELLS[1]): "12",
-    ("Qwen3-8B", CELLS[2]): "25,000",
-    ("Qwen3.5-35B-A3B", CELLS[2]): "20,000",
-}
 _rng = np.random.default_rng(0)
 
 
@@ -206,12 +200,11 @@ def compare(name, settings, cells, device, rounds, limits):
     except Exception as error:  # Our own figures are worth having without it.
         logging.warning("transformers failed: %r", error)
         peer = ["failed"] * len(cells)
-    print(f"\n| {name} | warmturn | transformers | Limit | Goal on an H100 |")
-    print("|---|---|---|---|---|")
+    print(f"\n| {name} | warmturn | transformers | Limit |")
+    print("|---|---|---|---|")
     for cell, our_s, theirs, least_s in zip(cells, ours, peer, least, strict=True):
         figures = (cell.figure(our_s), theirs, cell.figure(least_s))
-        goal = H100_GOALS.get((name, cell), "")
-        print("|", " | ".join([cell.name, *figures, goal]), "|", flush=True)
+        print("|", " | ".join([cell.name, *figures]), "|", flush=True)
 
 
 def main():

@@ -15,12 +15,12 @@ from tests.support.server import serving, wait_for
 from warmturn import SetupError
 from warmturn.check.environment import describe_environment
 from warmturn.engine import machine, progress
-from warmturn.engine.kernel_backend import choose_kernels
+from warmturn.engine.backend_choice import choose_kernels
 from warmturn.engine.options import EngineOptions
 from warmturn.kernels.gpu import backend, sizes
 from warmturn.kernels.gpu.backend import TritonBackend
+from warmturn.kernels.gpu.device import Target
 from warmturn.kernels.gpu.interpreter import ImmediateStream, InterpreterDevice
-from warmturn.kernels.gpu.streams import Target
 from warmturn.kernels.gpu.weights import pack
 from warmturn.kernels.ops import Matrix
 from warmturn.model.gguf.blocks import BLOCK_TYPES
@@ -77,7 +77,7 @@ def test_numerics_id_names_the_architecture_triton_and_the_kernels(gpu, monkeypa
     monkeypatch.setattr(backend, "_kernels_digest", backend._kernels_digest.__wrapped__)
     gpu.target = Target("gfx1201", 0)
     before = choose().numerics_id
-    (tmp_path / "products.py").write_text("DEPTH = 32")
+    (tmp_path / "matmul.py").write_text("DEPTH = 32")
     assert before.startswith("triton-3.10.12-gfx1201-")
     assert choose().numerics_id != before
 
@@ -249,7 +249,7 @@ def test_offloaded_weights_are_counted_in_host_memory(gpu, start, monkeypatch):
 def test_recurrent_model_gets_the_rings_to_run_ahead_and_the_gpus_step(gpu, start, monkeypatch):
     monkeypatch.setattr(backend, "_SELF_TEST_TOKENS", 0)
     gpu.free_bytes = 2048 * MIB
-    room = start("all_three", max_num_batched_tokens=None, max_model_len=64).kernels.frame.bucket
+    room = start("all_three", max_num_batched_tokens=None, max_model_len=64).kernels.context.bucket
     assert (room.rows, room.rings, room.ring_slots) == (4096, 64, 1)
 
 
@@ -274,13 +274,14 @@ def test_packed_size_is_known_before_the_weights_are_read(kind):
 def test_budget_counts_what_a_runner_allocates(family, options, start):
     rig = start(family, kernels="triton", device="cpu", **options)
     program = rig.loaded.spec.recording.program
-    frame = rig.kernels.frame
+    context = rig.kernels.context
     own = rig.loaded.backend
-    for matrix, packed in frame.matrices.items():
+    for matrix, packed in context.matrices.items():
         assert own.matrix_bytes(program, matrix) == packed.size_bytes
-    tensors = (*frame.buffers.values(), *frame.step, frame.partials)
+    tensors = (*context.buffers.values(), *context.step, context.partials)
     assert (
         1
-        <= sizes.frame_bytes(program, frame.bucket, own.gpu) / sum(each.nbytes for each in tensors)
+        <= sizes.context_bytes(program, context.bucket, own.gpu)
+        / sum(each.nbytes for each in tensors)
         < 1.2
     )

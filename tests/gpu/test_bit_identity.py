@@ -16,7 +16,7 @@ from tests.support import mtp, trees
 from tests.support.gpu import Attending, check_attention_over_spans, check_product_in_each_tile
 from tests.support.rig import tokens
 from warmturn.cache.checkpoint import Rank
-from warmturn.kernels.gpu import attention, products, recurrent
+from warmturn.kernels.gpu import attention, matmul, recurrent
 from warmturn.request import Prompt
 
 SMALL_TREE = {"requests": 6, "new_tokens": (2, 9, 42), "replies": (1, 3), "longest": 60}
@@ -95,7 +95,7 @@ def test_fork_from_mid_chunk_matches_a_cold_run(make_rig, device):
 PLANTED = {
     "a prefill that does not close its spans": (
         check_attention,
-        (attention, "_over_keys", "(tile + 1) % (_SPAN // KEYS) == 0", "tile < 0"),
+        (attention, "_over_keys", "(tile + 1) % (_SPAN // BLOCK_K) == 0", "tile < 0"),
     ),
     "values that are masked only by page": (
         check_attention,
@@ -103,7 +103,7 @@ PLANTED = {
     ),
     "a small tile that adds in another order": (
         check_product,
-        (products, "product", "range(0, weight.columns, DEPTH)", "range(*ORDER[TOKENS == 16])"),
+        (matmul, "matmul", "range(0, weight.columns, DEPTH)", "range(*ORDER[TOKENS == 16])"),
     ),
     "a snapshot of the convolution one token early": (
         check_fork_with_a_ring,

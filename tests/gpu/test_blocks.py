@@ -57,7 +57,7 @@ def exercise(make_blocks, kv_format, is_latent):
 @pytest.mark.parametrize("is_latent", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_payloads_and_pages_are_those_of_a_cpu(dtype, is_latent, device, monkeypatch):
-    monkeypatch.setattr(gpu_blocks, "_MOST_BLOCKS", 4)  # So that lanes cut pages.
+    monkeypatch.setattr(gpu_blocks, "_MOST_BLOCKS", 4)  # So that buffers cut pages.
     monkeypatch.setattr(gpu_blocks, "_TILE_WORDS", 256)
     kv_format = KvFormat.for_heads(dtype, [DIM])
     gpu = open_device(device)
@@ -67,7 +67,7 @@ def test_payloads_and_pages_are_those_of_a_cpu(dtype, is_latent, device, monkeyp
     assert plain == expected
 
 
-def test_threads_share_the_lanes(device):
+def test_threads_share_the_buffers(device):
     blocks = GpuBlocks(COUNT, BLOCK_BYTES, open_device(device))
 
     def round_trip(number):

@@ -100,7 +100,7 @@ QUANTISED = [
     ("Llama-3.1-8B", "float32", "awq"),
     ("gpt-oss-120b", "bfloat16", "mxfp4"),
 ]
-HOT = {"product", "attend", "scan", "conv", "merge_spans"}
+HOT = {"matmul", "attend", "scan", "conv", "merge_spans"}
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +146,7 @@ def test_every_kernel_fits_in_shared_memory(compiled):
 
 
 def test_products_run_on_tensor_cores(compiled):
-    products = [each for each in named(compiled, "product", "attend") if not each["is_precise"]]
+    products = [each for each in named(compiled, "matmul", "attend") if not each["is_precise"]]
     assert [each for each in products if not each["instructions"]] == []
 
 
@@ -159,11 +159,11 @@ def test_variants_that_must_agree_add_in_the_same_order(compiled):
     """Only products have variants. They use one instruction, fed in one order, and no other sum."""
     groups = [[compiled["kernels"][key] for key in keys] for keys in compiled["variants"]]
     several = [group for group in groups if len(group) > 1]
-    assert {each["name"] for group in several for each in group} == {"product"}
+    assert {each["name"] for group in several for each in group} == {"matmul"}
     for group in several:
         orders = {(*each["instructions"], *each["operand_widths"]) for each in group}
         assert len(orders) == 1, group
-    assert not any(each["float_reductions"] for each in named(compiled, "product", "merge_spans"))
+    assert not any(each["float_reductions"] for each in named(compiled, "matmul", "merge_spans"))
     assert all(each["float_reductions"] for each in named(compiled, "norm"))  # It can see one.
     fusing = [each for each in named(compiled, *HOT) if each["may_fuse"]]
     assert [each for each in fusing if not each["is_precise"]] == []  # A float32 dot has FMAs.

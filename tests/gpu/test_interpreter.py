@@ -8,9 +8,9 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
+from warmturn.kernels.gpu.device import Launch
 from warmturn.kernels.gpu.interpreter import interpret
 from warmturn.kernels.gpu.kv import _to_e4m3
-from warmturn.kernels.gpu.streams import Launch
 from warmturn.kernels.gpu.weights import from_e4m3
 
 pytestmark = pytest.mark.skipif(

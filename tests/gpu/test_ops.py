@@ -26,7 +26,7 @@ from warmturn.engine.budget import capacity
 from warmturn.kernels import ops
 from warmturn.kernels.coding import Scaling
 from warmturn.kernels.gpu.backend import open_device
-from warmturn.kernels.gpu.frame import launches
+from warmturn.kernels.gpu.context import lower_op
 from warmturn.request import Prompt
 
 # Between them, these families have every op with every choice of its flags.
@@ -79,8 +79,8 @@ def test_each_op_agrees_with_the_reference(family, kv_cache_dtype, folder_of, de
         compared.add(kind_of(op))
         if isinstance(op, ops.Matmul | ops.Combine) and op.routes:
             experts = reference[op.routes][:, 0].long()
-            counts = experts.bincount(minlength=len(ours.frame.expert_starts) - 1)
-            ours.frame.expert_starts[1:] = counts.cumsum(0)
+            counts = experts.bincount(minlength=len(ours.context.expert_starts) - 1)
+            ours.context.expert_starts[1:] = counts.cumsum(0)
         for view in views_of(op):
             ours[view].copy_(reference[view])
             reference[view].copy_(ours[view])  # which may have been rounded to bfloat16
@@ -115,7 +115,7 @@ def test_every_op_has_kernels_and_is_compared(folder_of):
     rigs = [Rig(folder_of(family), kernels="reference") for family in FAMILIES]
     found = {type(op) for rig in rigs for op in rig.loaded.spec.recording.program.ops}
     assert set(get_args(ops.Op)) - found == {ops.PositionScale, ops.ReadAhead}
-    assert set(get_args(ops.Op)) <= set(launches.registry)
+    assert set(get_args(ops.Op)) <= set(lower_op.registry)
 
 
 def test_position_scale(device):

@@ -11,8 +11,8 @@ pytest.importorskip("triton")
 
 from warmturn.engine.sampler import Sampler, score
 from warmturn.kernels.gpu import sampling
-from warmturn.kernels.gpu.activations import Rows
 from warmturn.kernels.gpu.backend import open_device
+from warmturn.kernels.gpu.buffers import Rows
 from warmturn.kernels.step import RowSampling
 from warmturn.request import MAX_LOGPROBS, Sampling
 
@@ -39,12 +39,12 @@ def on_device(device, monkeypatch):
         program = SimpleNamespace(logits=rows_of(logits), summary=rows_of(summary))
         sampled = torch.zeros(len(rows), dtype=torch.int32, device=where)
         bucket = SimpleNamespace(outputs=len(rows))
-        frame = SimpleNamespace(rows=lambda view: view, sampled=sampled, bucket=bucket)
+        context = SimpleNamespace(rows=lambda view: view, sampled=sampled, bucket=bucket)
         workspace = sampling.allocate(logits.shape[1], len(rows), where)
         description = np.full(len(workspace.description), -1, np.int32)
         assert sampling.describe(rows, 0, description)[0] == len(rows)
         workspace.description.copy_(torch.from_numpy(description))
-        gpu.compute.launch(sampling.launch(program, frame, workspace))
+        gpu.compute.launch(sampling.launch(program, context, workspace))
         samples = sampling.read_results(workspace.results.cpu().numpy())
         assert samples.tokens.tolist() == sampled.tolist()
         return samples

@@ -11,7 +11,7 @@ from tests.support.models import FULL, LINEAR, VOCAB, make_model, save
 from tests.support.rig import tokens
 from warmturn.engine.sampler import Sampler
 from warmturn.kernels.gpu import metadata, sampling
-from warmturn.kernels.gpu.staging import Downloads, Staging
+from warmturn.kernels.gpu.staging import Downloads, Uploads
 from warmturn.kernels.step import Capacity, Chunk, PageTables
 from warmturn.request import Sampling
 
@@ -49,7 +49,7 @@ def test_running_ahead_changes_nothing(make_rig, delaying, tmp_path):
 def test_rows_that_do_not_fit_one_description_are_sampled_in_turn(make_rig, delaying, monkeypatch):
     monkeypatch.setattr(sampling, "_USUAL_OFFSETS", 0)
     kernels = make_rig("llama", **SMALL).kernels
-    blocks = kernels.frame.bucket.full_blocks
+    blocks = kernels.context.bucket.full_blocks
     none = np.empty((1, 0), np.int32)
     tables = PageTables(np.arange(blocks, dtype=np.int32)[None], none, none)
     chunk = Chunk(np.array(tokens(4), np.int32), 0, 4, tables, {})
@@ -79,7 +79,7 @@ def test_a_step_of_decoding_is_one_replay_and_waits_for_nothing(make_rig, delayi
 def test_staged_buffers_are_neither_reused_nor_read_too_early():
     def echo(device):
         on_device = torch.zeros(4, dtype=torch.int32)
-        staging, downloads, started = Staging(device, on_device), Downloads(device, on_device), []
+        staging, downloads, started = Uploads(device, on_device), Downloads(device, on_device), []
         total = torch.zeros(4, dtype=torch.int32)
         for value in range(8):
             staging.begin()[:] = value

@@ -12,8 +12,8 @@ import pytest
 from tests.support.rig import tokens
 from tests.support.server import serving
 from warmturn import SetupError
-from warmturn.engine import kernel_backend
-from warmturn.engine.kernel_backend import choose_kernels
+from warmturn.engine import backend_choice
+from warmturn.engine.backend_choice import choose_kernels
 from warmturn.engine.options import EngineOptions
 
 PAGE = (Path(__file__).parents[2] / "docs/reference/kernel-plugins.md").read_text()
@@ -106,6 +106,6 @@ def test_two_plug_ins_of_one_name_are_refused(install):
 
 
 def test_metadata_that_is_older_than_the_code_asks_for_an_install(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_backend, "distribution", lambda _: PathDistribution(tmp_path))
+    monkeypatch.setattr(backend_choice, "distribution", lambda _: PathDistribution(tmp_path))
     with pytest.raises(SetupError, match=r"older than this code.*pip install -e"):
         choose()

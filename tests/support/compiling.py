@@ -23,9 +23,9 @@ from warmturn.engine.models import spec_from_config
 from warmturn.engine.options import EngineOptions
 from warmturn.kernels import ops
 from warmturn.kernels.gpu import blocks, lowering, sampling
-from warmturn.kernels.gpu.activations import is_precise
+from warmturn.kernels.gpu.buffers import is_precise
+from warmturn.kernels.gpu.device import Target
 from warmturn.kernels.gpu.runner import buckets
-from warmturn.kernels.gpu.streams import Target
 from warmturn.kernels.gpu.weights import pack
 from warmturn.kernels.kv import KV_DTYPES
 from warmturn.model.checkpoint import open_source
@@ -58,17 +58,17 @@ def use_target(architecture):
     return Target(architecture, SHARED_KIB[architecture] << 10)
 
 
-def frame_of(folder, kv_dtype, coding, target):
-    """A model's program and its frame, whose tensors have no memory."""
+def context_of(folder, kv_dtype, coding, target):
+    """A model's program and its context, whose tensors have no memory."""
     options = EngineOptions(
         kv_cache_dtype=kv_dtype, max_num_batched_tokens=8192, use_replayssm=True
     )
     model = spec_from_config(open_source(folder), read_config(Path(folder), None), options)
     program = model.recording.program
-    for vector in lowering.operands(program, ops.Vector):
+    for vector in program.operands(ops.Vector):
         vars(vector)["read"] = lambda: torch.empty(1)
     matrices = {}
-    for matrix in lowering.operands(program, ops.Matrix):
+    for matrix in program.operands(ops.Matrix):
         first_row = torch.empty(1, matrix.columns, dtype=torch.bfloat16)
         if coding:
             first_row = random_codes(CODINGS[coding], 1, matrix.columns, coding == "awq")
@@ -78,7 +78,7 @@ def frame_of(folder, kv_dtype, coding, target):
     pool = torch.empty(1 << 20, model.geometry.block_bytes, dtype=torch.uint8, device=META)
     device = SimpleNamespace(torch_device=META, target=target)
     room = capacity(model, options, 1 << 17)
-    return program, lowering.make_frame(
+    return program, lowering.make_context(
         program, pool.view(KV_DTYPES[kv_dtype]), room, device, matrices
     )
 
@@ -118,15 +118,15 @@ def main(architecture, cases):
     kernels = {}
     variants = set()
     for folder, kv_dtype, coding in json.loads(cases):
-        program, frame = frame_of(folder, kv_dtype, coding, target)
+        program, context = context_of(folder, kv_dtype, coding, target)
         by_bucket = []
-        for bucket in (each for each in buckets(frame.bucket) if each.rows in STEP_ROWS):
-            own = replace(frame, bucket=bucket)
+        for bucket in (each for each in buckets(context.bucket) if each.rows in STEP_ROWS):
+            own = replace(context, bucket=bucket)
             lowered = (
                 each for _, launches in lowering.lower(program.ops, own) for each in launches
             )
             sampled = sampling.allocate(program.logits.width, bucket.outputs, META)
-            moves = blocks.sample_launches(frame.pool[0].nbytes)
+            moves = blocks.example_launches(context.pool[0].nbytes)
             last = sampling.launch(program, own, sampled)
             by_bucket.append([])
             for launch in (lowering.first_launch(own), *lowered, last, *moves):
@@ -135,7 +135,7 @@ def main(architecture, cases):
                 if kernel.hash not in kernels:
                     case = {
                         "case": f"{Path(folder).name} {kv_dtype} {coding}",
-                        "is_precise": frame.is_precise,
+                        "is_precise": context.is_precise,
                     }
                     kernels[kernel.hash] = describe(kernel) | case
                 by_bucket[-1].append(kernel.hash)

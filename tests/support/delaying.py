@@ -103,8 +103,8 @@ class DelayingDevice(interpreter.InterpreterDevice):
 
     def is_left_out(self):
         """Notes the place that has called the caller."""
-        frame = sys._getframe(2)
-        site = f"{frame.f_globals['__name__']}:{frame.f_code.co_name}:{frame.f_lineno}"
+        context = sys._getframe(2)
+        site = f"{context.f_globals['__name__']}:{context.f_code.co_name}:{context.f_lineno}"
         self.sites.add(site)
         return site == self.left_out
 

@@ -9,8 +9,8 @@ from warmturn.cache.kv_format import KvFormat
 from warmturn.kernels import ops
 from warmturn.kernels.coding import INT4, INT8, Codes, Coding, Scaling
 from warmturn.kernels.gpu import lowering, metadata
-from warmturn.kernels.gpu.activations import is_precise
 from warmturn.kernels.gpu.backend import open_device
+from warmturn.kernels.gpu.buffers import is_precise
 from warmturn.kernels.gpu.runner import buckets
 from warmturn.kernels.gpu.weights import pack
 from warmturn.kernels.kv import KV_DTYPES
@@ -62,31 +62,30 @@ class OpRunner:
         self.device = device
         where = device.torch_device
         matrices = {
-            each: pack(each, where, is_precise(program))
-            for each in lowering.operands(program, ops.Matrix)
+            each: pack(each, where, is_precise(program)) for each in program.operands(ops.Matrix)
         }
         self.pool = pool.view(torch.uint8).to(where, copy=True).view(pool.dtype)
-        self.frame = lowering.make_frame(program, self.pool, capacity, device, matrices)
+        self.context = lowering.make_context(program, self.pool, capacity, device, matrices)
         self._buckets = buckets(capacity)
 
     def begin(self, chunks, splits=True):
-        frame = self.frame
-        host = np.zeros(len(frame.step.data), np.int32)
-        metadata.describe(chunks, frame.bucket.window, len(frame.partials) * splits, host)
-        frame.step.data.copy_(torch.from_numpy(host))
+        context = self.context
+        host = np.zeros(len(context.step.data), np.int32)
+        metadata.describe(chunks, context.bucket.window, len(context.partials) * splits, host)
+        context.step.data.copy_(torch.from_numpy(host))
         self._counts = [sum(len(c.tokens) for c in chunks), sum(c.outputs for c in chunks)]
         bucket = next(each for each in self._buckets if each.rows >= self._counts[0])
-        self.frame = replace(frame, bucket=bucket)
-        self.device.compute.launch(lowering.first_launch(self.frame))
+        self.context = replace(context, bucket=bucket)
+        self.device.compute.launch(lowering.first_launch(self.context))
 
     def run(self, *program_ops):
-        for _, launches in lowering.lower(program_ops, self.frame):
+        for _, launches in lowering.lower(program_ops, self.context):
             for launch in launches:
                 self.device.compute.launch(launch)
 
     def __getitem__(self, view):
         rows = self._counts[view.buffer.per_output] * view.buffer.copies
-        return self.frame.buffers[view.buffer][:rows, view.start : view.start + view.width]
+        return self.context.buffers[view.buffer][:rows, view.start : view.start + view.width]
 
 
 def program_of(program_ops, given, kv_dtype="float32", head_dim=16):
@@ -100,7 +99,7 @@ def plain_step(program, device, x, position=0, token_ids=None):
     runner = OpRunner(program, torch.zeros(1, 16), Capacity(len(x), 1), open_device(device))
     token_ids = np.zeros(len(x), np.int32) if token_ids is None else token_ids
     runner.begin([Chunk(token_ids, position, 0, NO_TABLES, {})])
-    if program.given.buffer in runner.frame.buffers:
+    if program.given.buffer in runner.context.buffers:
         runner[program.given].copy_(x)
     runner.run(*program.ops)
     return runner[program.logits].cpu()

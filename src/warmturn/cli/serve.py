@@ -138,7 +138,7 @@ def serve(
         int, Option(help="The most sequences that run at once.")
     ] = EngineOptions.max_num_seqs,
     max_num_batched_tokens: Annotated[
-        int | None, Option(help="The most tokens in one step: 512 on a CPU, and 4096 on a GPU.")
+        int | None, Option(help="The most tokens in one step: 512, or 4096 with Triton on a GPU.")
     ] = None,
     prefill_decode_interval: Annotated[
         int, Option(help="Steps of decoding alone after each step with prefill.")

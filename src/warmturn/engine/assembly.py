@@ -114,9 +114,9 @@ class Assembler:
         ):
             mapped = weights.mapped_weights()
             kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
-        weights.describe(is_pinned=memory.blocks.array is None)
+        weights.describe(is_pinned=backend.free_bytes() is not None)
         self.opened.callback(kernels.close)
-        if backend.self_test_tokens and not drafts_for:  # The model checks whatever is drafted.
+        if backend.self_test_tokens and not drafts_for:  # The model verifies a drafter's tokens.
             run_self_test(backend, kernels, memory, blocks, room, model.config.decoder.vocab_size)
         free_rings = list(reversed(range(room.rings)))
         rings = Rings(kernels, free_rings, room.ring_slots, options.use_replayssm)

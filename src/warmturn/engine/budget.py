@@ -52,10 +52,9 @@ def capacity(
     rows = options.step_tokens
     sequences = options.max_num_seqs
     longest = options.speculation.longest_draft if options.speculation else 0
-    # A step that runs ahead may have to take one token back, as a draft may several.
-    slots = max(longest, is_asynchronous) + REPLAY_SLOTS * (
-        options.use_replayssm and not is_drafter
-    )
+    run_ahead_slots = 1 if is_asynchronous else 0  # Running ahead is like a draft of one token.
+    replay_slots = REPLAY_SLOTS if options.use_replayssm and not is_drafter else 0
+    slots = max(longest, run_ahead_slots) + replay_slots
     outputs = sequences if is_drafter else max(sequences, min(rows, sequences * (1 + longest)))
     has_rings = slots and model.recording.layout.recurrent_bytes
     geometry = model.geometry
@@ -172,9 +171,7 @@ def divide_memory(
 def _weight_bytes(model: ModelSpec, backend: KernelBackend) -> int:
     """The weights' size in the checkpoint's own forms, and what the back end's packing adds."""
     program = model.recording.program
-    matrices = {
-        each for op in program.ops for each in vars(op).values() if isinstance(each, Matrix)
-    }
+    matrices = program.operands(Matrix)
     added = sum(backend.matrix_bytes(program, each) - each.size_bytes for each in matrices)
     return model.weights.size_bytes + added
 

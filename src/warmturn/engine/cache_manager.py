@@ -195,7 +195,8 @@ class CacheManager:
     def allocate_ahead(self, sequence: Sequence) -> bool:
         """Makes room for a token that has yet to be sampled, and may never be computed.
 
-        Recurrent state can take it back only from a ring, and so not if a checkpoint is to follow.
+        Returns False for a recurrent model that has no ring, or whose next position needs a
+        checkpoint, since the update could not be undone.
         """
         end = sequence.computed + 1
         if self.layout.recurrent_bytes and (

@@ -56,7 +56,9 @@ class Choice:
         self._sampling = sampling
         self._sampler = Sampler(sampling, index, prompt, accepted.stop_ids, accepted.suppressed_ids)
         self._plain_input = SamplingInput(self._sampler, sampling.logprobs)
-        self.input_ahead = None  # For the token after the next, if that needs no word of the next.
+        # How to sample while the last token is still on the device, unless a grammar or a penalty
+        # needs that token.
+        self.input_ahead = None
         if not (accepted.constraint or self._sampler.has_penalties):
             self.input_ahead = SamplingInput(self._sampler, sampling.logprobs, in_flight=[0])
         self._text = TextStream(tokenizer, sampling, request.prompt.token_ids, markers)

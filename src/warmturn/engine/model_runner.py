@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class SamplingInput:
     draft: Sequence[int] = ()
     masks: Sequence[Mask] | None = None  # From a grammar. Sampling stops where they run out.
     keeps_logits: bool = False  # Of the row before any draft, for an audit.
-    in_flight: Sequence[int] = ()  # Stands for a token that is being sampled. See `run_ahead.py`.
+    in_flight: Sequence[int] = ()  # One placeholder for each token still being sampled.
 
 
 @dataclass(slots=True)
@@ -51,6 +52,14 @@ class RunnerOutput:
     error: Exception | None = None  # It concerns this chunk alone.
 
 
+class _Submitted(NamedTuple):
+    """A batch in flight. `get_rows` waits for its results."""
+
+    chunks: list[Chunk]
+    inputs: list[SamplingInput]
+    get_rows: Callable[[], "_Rows"]
+
+
 class ModelRunner:
     """Takes a batch with its sampling parameters, and returns tokens and log-probabilities.
 
@@ -62,8 +71,7 @@ class ModelRunner:
         self.kernels = kernels
         self._device = kernels if isinstance(kernels, AsyncRunner) else None
         self.is_asynchronous = self._device is not None  # Two batches may then be in flight.
-        self._submitted: deque[tuple[list[Chunk], list[SamplingInput], Callable[[], _Rows]]]
-        self._submitted = deque()
+        self._submitted = deque[_Submitted]()
 
     def submit(self, chunks: list[Chunk], inputs: list[SamplingInput]) -> None:
         if device := self._device:
@@ -73,15 +81,17 @@ class ModelRunner:
                 for row in _describe(chunk.outputs, given, device.vocab_size)
             ]
             samples = device.submit(chunks, described)
-            self._submitted.append((chunks, inputs, cache(lambda: _DeviceRows(samples(), device))))
+            self._submitted.append(
+                _Submitted(chunks, inputs, cache(lambda: _DeviceRows(samples(), device)))
+            )
         else:
             logits = self.kernels.run(chunks)
-            self._submitted.append((chunks, inputs, lambda: _HostRows(logits)))
+            self._submitted.append(_Submitted(chunks, inputs, lambda: _HostRows(logits)))
 
     def wait(self) -> None:
         """Blocks until the kernels have run the last batch that was submitted."""
         if self._device:
-            self._submitted[-1][2]()
+            self._submitted[-1].get_rows()
 
     def collect(self) -> list[RunnerOutput]:
         """Returns an output for each chunk of the oldest batch that has not been collected."""

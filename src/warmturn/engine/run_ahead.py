@@ -6,8 +6,8 @@ the ring. The scheduler knows nothing of it, and makes the next batch as usual. 
 batch that has been submitted already is not computed again. Any other row is simply dropped, as
 when its sequence has stopped, been cancelled or been pre-empted.
 
-The one trace that this leaves is that a new page is taken a step sooner. In a full cache that
-evicts as decoding would, and so needlessly if the reply ends there. It never pre-empts.
+The only side effect is that a new page is allocated one step early. In a full cache that can evict
+a page needlessly, if the reply then ends. It never pre-empts.
 """
 
 from collections.abc import Callable
@@ -74,8 +74,8 @@ class RunAhead:
         return [self._done.get(s) or outputs[self._rows[s]] for s, _ in batch]
 
     def _submit_next(self) -> None:
-        """All that go on are submitted, or none, since the others would need a step of their own.
-        So would a request that takes the place of one that ends."""
+        """Submits the next token of every sequence that continues, or of none, since any left out
+        would cost an extra step. So would a waiting request that replaces one that is ending."""
         going_on = [each for each in self._rows if each.length + 1 < each.max_length]
         if not going_on or (self._scheduler.waiting and len(going_on) < len(self._rows)):
             return

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmturn.cache.tree import Ids
-from warmturn.kernels.step import Bytes, Floats, Ints, Offsets, RowSampling
+from warmturn.kernels.step import Bytes, Floats, Ints, LogitDeltas, RowSampling
 from warmturn.request import Sampling, TokenScore
 
 _GREEDY_BELOW = 1e-5
@@ -119,22 +119,22 @@ class Sampler:
         return np.random.default_rng(self._seed)
 
     @cached_property
-    def _biases(self) -> Offsets:
+    def _biases(self) -> LogitDeltas:
         bias = self._sampling.logit_bias
-        return Offsets(np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32))
+        return LogitDeltas(np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32))
 
     def _uniform(self, ahead: int) -> float:
         while len(self._draws) <= ahead:
             self._draws.append(self._random.random())
         return self._draws[ahead]
 
-    def _penalties(self, ahead: Sequence[int]) -> Offsets:
+    def _penalties(self, ahead: Sequence[int]) -> LogitDeltas:
         """The presence and frequency penalties of each token that has been generated."""
         s = self._sampling
         counts = self._counts + Counter(ahead) if ahead else self._counts
         times = np.fromiter(counts.values(), np.float32)
         amounts = (s.presence_penalty or 0) + (s.frequency_penalty or 0) * times
-        return Offsets(np.fromiter(counts, np.int32), -amounts.astype(np.float32))
+        return LogitDeltas(np.fromiter(counts, np.int32), -amounts.astype(np.float32))
 
     def _adjusted(self, logits: Floats, ahead: Sequence[int]) -> Floats:
         """Applies the penalties and the logit bias."""

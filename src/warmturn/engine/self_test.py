@@ -32,7 +32,7 @@ from warmturn.pool.pages import PageCopier
 
 log = logging.getLogger(__name__)
 
-_TAIL = 7  # A hit computes so many tokens, and the other sequence of a batch has as many.
+_SUFFIX_TOKENS = 7  # The tokens that the hit computes, and that the batch's other sequence has.
 
 
 def run_self_test(
@@ -48,7 +48,7 @@ def run_self_test(
     wanted = max(backend.self_test_tokens, capacity.rows // 2 + 1)
     lengths = range(1, min(wanted, capacity.context) + 1)
     length = bisect_right(lengths, blocks, key=lambda each: _blocks_for(each, capacity))
-    if length <= _TAIL:
+    if length <= _SUFFIX_TOKENS:
         log.warning("Self-test: not run, because --device-cache or --max-model-len is too small")
         return
     began_s = time.monotonic()
@@ -125,8 +125,8 @@ class _Cases:
     def hit(self) -> Floats:
         """Resumes in the middle of a chunk of another prompt, which begins as this one does."""
         self._clear()
-        position = len(self._tokens) - _TAIL
-        earlier = np.concatenate([self._tokens[:position], self._tokens[:_TAIL]])
+        position = len(self._tokens) - _SUFFIX_TOKENS
+        earlier = np.concatenate([self._tokens[:position], self._tokens[:_SUFFIX_TOKENS]])
         self._prefill(earlier, snapshot_at=position)
         self._memory.copy(self._snapshot[0], self._tables.recurrent[0])
         return self._prefill(self._tokens, start=position)
@@ -138,7 +138,7 @@ class _Cases:
         self._prefill(self._tokens[:position])
         chunks = [Chunk(self._tokens[position:], position, 1, self._tables, {})]
         if self._capacity.chunks > 1:
-            other = self._tokens[-min(_TAIL, self._capacity.rows - 1) :]
+            other = self._tokens[-min(_SUFFIX_TOKENS, self._capacity.rows - 1) :]
             chunks.insert(0, Chunk(other, 0, 1, self._other_tables, {}))
         return np.array(self._runner.run(chunks).values[-1])
 

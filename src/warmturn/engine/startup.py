@@ -13,9 +13,9 @@ from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.assembly import Assembler, ModelParts
+from warmturn.engine.backend_choice import choose_kernels
 from warmturn.engine.budget import divide_memory
 from warmturn.engine.engine import Engine
-from warmturn.engine.kernel_backend import choose_kernels
 from warmturn.engine.limits import Limits, read_generation
 from warmturn.engine.model_runner import ModelRunner
 from warmturn.engine.models import ModelSpec, read_models, spec_from_config
@@ -105,9 +105,8 @@ def _load_or_close(name: str, options: EngineOptions, kernels: KernelBackend) ->
     try:
         return _load(name, replace(options, max_num_batched_tokens=step_tokens), kernels, opened)
     finally:
-        with suppress(
-            Exception
-        ):  # Whatever is left is that of a failure, which must not be hidden.
+        # Only a failed load leaves anything to close, and an error here must not hide that failure.
+        with suppress(Exception):
             opened.close()
 
 

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import accumulate
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from warmturn.cache.kv_format import KvFormat
 from warmturn.kernels.coding import Codes, Coding
+
+T = TypeVar("T")
 
 SCAN_COLUMNS = 32  # the widest tile of a scan, as in csrc/recurrent.c
 
@@ -355,3 +358,8 @@ class Program:
     hidden: View  # what the logits are made from
     kv_format: KvFormat
     given: View | None = None  # that the chunks fill
+
+    def operands(self, kind: type[T]) -> list[T]:
+        """Its distinct matrices, vectors, views or the like, in order."""
+        values = (value for op in self.ops for value in vars(op).values())
+        return list(dict.fromkeys(value for value in values if isinstance(value, kind)))

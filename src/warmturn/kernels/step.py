@@ -42,7 +42,7 @@ class Capacity:
 
     @property
     def chunks(self) -> int:
-        """Each sequence has room for an output, and each chunk of a step has a row."""
+        """The most chunks in a step: at most one for each sequence, and each needs a row."""
         return min(self.rows, self.outputs)
 
 
@@ -92,7 +92,7 @@ class Chunk:
         return (self.ring.stored_at, self.ring.store_at) if self.ring else (self.position, self.end)
 
 
-class Offsets(NamedTuple):
+class LogitDeltas(NamedTuple):
     """Amounts to add to the logits of some tokens, each of which is listed once."""
 
     token_ids: Ints
@@ -106,18 +106,18 @@ class RowSampling:
     A set of tokens has one bit for each token of the vocabulary, with the lowest bit first.
     """
 
-    alternatives: int = 0  # It lists this many of the likeliest tokens, by the row as it came.
+    alternatives: int = 0  # How many of the likeliest tokens to list, before penalties and masks.
     target: int = -1  # If this is a token, it is scored, and none is chosen.
     repeated: Bytes | None = None  # The set that the repetition penalty applies to.
     repetition_penalty: float = 1.0
-    penalties: Offsets | None = None
-    biases: Offsets | None = None
+    penalties: LogitDeltas | None = None
+    biases: LogitDeltas | None = None
     allowed: Bytes | None = None
     temperature: float = 0.0  # At 0 the first of the largest logits wins.
     top_k: int = 0  # 0, or less than the vocabulary.
     top_p: float = 1.0
     min_p: float = 0.0
-    # From 0 to below 1. It picks among the tokens by id, or with `top_k` from the likeliest on.
+    # A random number in [0, 1). The CDF is in order of token id, or of probability with `top_k`.
     uniform: float = 0.0
 
 
@@ -158,8 +158,8 @@ class AsyncRunner(KernelRunner, Protocol):
     def submit(self, chunks: list[Chunk], rows: Sequence[RowSampling]) -> Callable[[], Samples]:
         """Queues a step, and reads its arguments no more. `rows` has an entry for each output.
 
-        The token -1 - i stands for the one that the step before this chooses for its output i.
-        The result waits for the step, and must be called before two more have been submitted.
+        A negative token id, -1 - i, means the token that the previous step sampled for its output
+        i. Call the returned function to wait for the samples, before two more steps are submitted.
         """
 
     def logits(self, output: int) -> Floats:

@@ -96,7 +96,7 @@ class RecordCodec:
     def encode(
         self, pages: Mapping[RecordAddress, Ints], foreign: Collection[RecordAddress], fence: Any
     ) -> dict[RecordAddress, Bytes]:
-        """Makes a record of each page. Other kernels have had a part in those in `foreign`."""
+        """Makes a record of each page. Those in `foreign` were computed partly by other kernels."""
         records = {address: self.memory.buffer(self.record_bytes(address)) for address in pages}
         if self.batch_memory:
             self.batch_memory.read_batch(_page_copies(records, pages), fence)

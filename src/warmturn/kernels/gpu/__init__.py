@@ -1,5 +1,5 @@
 """The Triton kernels, for NVIDIA's and AMD's GPUs. `runner.py` is the place to start reading.
 
 A token's results are the same in any batch, because no sum is split by anything but absolute
-positions, and every op but the product has one compiled kernel for all sizes of step.
+positions, and every op but matmul runs the same compiled kernels at every size of step.
 """

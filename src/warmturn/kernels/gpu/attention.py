@@ -1,10 +1,11 @@
 """Full, sliding-window and latent attention, straight from the pool's pages.
 
-The softmax of each span of 256 absolute positions is computed from nothing, and the spans are
-merged in order. So the result is the same whether one program takes all of a query's spans, as in a
-prefill, or they are shared out and `merge_spans` merges them, as in a long decode. Both run the
-same compiled kernel, and merging adds nothing across lanes. A tile of keys that a query cannot see
-leaves its sums exactly as they were, so its neighbours in a tile of queries do not matter either.
+The online softmax of each span of 256 absolute positions is computed from nothing, and the spans
+are merged in order. So the result is the same whether one program takes all of a query's spans, as
+in a prefill, or they are shared out and `merge_spans` merges them, as in a long decode (split-KV).
+Both run the same compiled kernel, and merging adds nothing across lanes. A tile of keys that a
+query cannot see leaves its sums exactly as they were, so its neighbours in a tile of queries do not
+matter either.
 """
 
 import math
@@ -16,8 +17,9 @@ import triton.language as tl
 
 from warmturn.kernels import ops
 from warmturn.kernels.gpu import metadata
-from warmturn.kernels.gpu.activations import Rows, cells
-from warmturn.kernels.gpu.frame import Frame, launches
+from warmturn.kernels.gpu.buffers import Rows, cells
+from warmturn.kernels.gpu.context import LaunchContext, lower_op
+from warmturn.kernels.gpu.device import Launch
 from warmturn.kernels.gpu.kv import (
     PAGE,
     LayerKv,
@@ -29,23 +31,24 @@ from warmturn.kernels.gpu.kv import (
     store_launches,
     widen,
 )
+from warmturn.kernels.gpu.matmul import multiply
 from warmturn.kernels.gpu.metadata import (
     CHUNK_COUNT,
     FIRST_PARTIAL,
     FIRST_ROW,
     POSITION,
     ROWS,
-    Step,
-    record_of,
+    StepMetadata,
+    header_of,
 )
-from warmturn.kernels.gpu.products import multiply
-from warmturn.kernels.gpu.streams import Launch
 from warmturn.kernels.step import PAGE_TOKENS
 
 _SPAN = tl.constexpr(metadata.SPAN_TOKENS)
-_LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept as powers of two.
+_LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are scaled by this, for `exp2`.
 _NO_SCORE = tl.constexpr(-1.0e30)  # It is finite, so that two of them have the difference 0.
-_STATISTICS = tl.constexpr(16)  # Floats after a partial's values: its peak, its total, and padding.
+_STATISTICS = tl.constexpr(
+    16
+)  # Floats after a partial's values: its maximum, its sum, and padding.
 _NO_WINDOW = 1 << 30
 
 _WIDEST_WHOLE_HEAD = 256  # A wider one, such as a latent, is multiplied a part at a time.
@@ -64,16 +67,16 @@ class Tile:
     warps: int = 8
 
 
-def _tile(op: ops.Attention, frame: Frame) -> Tile:
+def _tile(op: ops.Attention, context: LaunchContext) -> Tile:
     """A program holds two sums of values. These are the largest tiles that do not spill."""
-    architecture = frame.target.architecture
-    if frame.is_precise:
+    architecture = context.target.architecture
+    if context.is_precise:
         return Tile(queries=16, warps=4)
-    if frame.target.is_amd:
+    if context.target.is_amd:
         return Tile(warps=4)
     if architecture.startswith("sm_10"):
         return Tile(most_values=64)
-    if architecture == "sm_90" and not frame.kv_format.values_per_scale and op.head_dim <= 256:
+    if architecture == "sm_90" and not context.kv_format.values_per_scale and op.head_dim <= 256:
         return Tile(keys=64 if op.head_dim <= 128 else PAGE_TOKENS, warps=4)
     return Tile()
 
@@ -83,45 +86,45 @@ def partial_floats(op: ops.Attention) -> int:
     return int(op.q.width // op.head_dim * (op.head_dim + _STATISTICS.value))
 
 
-@launches.register
-def _attention(op: ops.Attention, frame: Frame) -> Iterator[Launch]:
-    yield from store_launches(op, frame)
-    bucket = frame.bucket
+@lower_op.register
+def _attention(op: ops.Attention, context: LaunchContext) -> Iterator[Launch]:
+    yield from store_launches(op, context)
+    bucket = context.bucket
     heads = op.q.width // op.head_dim
     group = heads // op.kv_heads
     dim = max(16, triton.next_power_of_2(op.head_dim))
-    tile = _tile(op, frame)
+    tile = _tile(op, context)
     values = min(dim, tile.most_values)
     splits = min(max(_LEAST_SPLITS, _SPLITS // bucket.chunks), metadata.spans_in(bucket.context))
     common = {
-        "out": frame.rows(op.out),
-        "step": frame.step,
-        "partials": frame.partials,
-        "sinks": frame.vector(op.sinks),
+        "out": context.rows(op.out),
+        "step": context.step,
+        "partials": context.partials,
+        "sinks": context.vector(op.sinks),
         "window": op.window or _NO_WINDOW,
-        "DIM": op.head_dim,
+        "HEAD_DIM": op.head_dim,
         "HEADS": heads,
     }
     arguments = common | {
-        "q": frame.rows(op.q),
-        **kv_arguments(op, frame),
+        "q": context.rows(op.q),
+        **kv_arguments(op, context),
         "scale": op.scale * _LOG2_E.value,
-        "first": 0 if op.window else op.first,
+        "first_visible": 0 if op.window else op.first,
         "splits": splits,
         "split_programs": splits * bucket.chunks,
-        "IS_PRECISE": frame.is_precise,
+        "IS_PRECISE": context.is_precise,
         "GROUP": group,
-        "QUERIES": tile.queries,
-        "KEYS": tile.keys,
-        "DIMS": dim if dim <= _WIDEST_WHOLE_HEAD else 64,
-        "VALUES": values,
+        "BLOCK_Q": tile.queries,
+        "BLOCK_K": tile.keys,
+        "BLOCK_D": dim if dim <= _WIDEST_WHOLE_HEAD else 64,
+        "BLOCK_DV": values,
     }
     programs = (splits + 1) * bucket.chunks + bucket.rows * group // tile.queries
     grid = (programs, op.kv_heads, triton.cdiv(op.head_dim, values))
     yield Launch(attend, grid, arguments, tile.warps, stages=2)
     merged = max(1, _MERGED_CELLS // dim)
     grid_of_heads = (bucket.chunks, triton.cdiv(heads, merged))
-    yield Launch(merge_spans, grid_of_heads, common | {"MERGED": merged, "DIMS": dim})
+    yield Launch(merge_spans, grid_of_heads, common | {"BLOCK_HEADS": merged, "BLOCK_D": dim})
 
 
 @triton.jit(do_not_specialize=["first_piece", "splits", "split_programs"])
@@ -130,22 +133,22 @@ def attend(
     q: Rows,
     kv: LayerKv,
     first_piece: tl.tensor,
-    step: Step,
+    step: StepMetadata,
     partials: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
-    first: tl.tensor,
+    first_visible: tl.tensor,
     splits: tl.tensor,
     split_programs: tl.tensor,
     IS_PRECISE: tl.constexpr,
-    DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    DIMS: tl.constexpr,
-    VALUES: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
 ) -> None:
     """A query is one head of one token, and a tile has consecutive queries of one KV head. Each of
     the first `split_programs` takes every few spans of a split chunk. Each of the rest takes one
@@ -156,25 +159,25 @@ def attend(
         chunk = program // splits
         first_task = program % splits
     else:
-        chunk, first_task = _find_tile(step, program - split_programs, GROUP, QUERIES)
+        chunk, first_task = _find_tile(step, program - split_programs, GROUP, BLOCK_Q)
     if chunk >= tl.load(step.data + CHUNK_COUNT):
         return
-    record = record_of(step, chunk)
-    first_partial = tl.load(record + FIRST_PARTIAL)
+    header = header_of(step, chunk)
+    first_partial = tl.load(header + FIRST_PARTIAL)
     if is_split != (first_partial >= 0):
         return
-    count = tl.load(record + ROWS)
-    position = tl.load(record + POSITION)
-    tiles = (count * GROUP + QUERIES - 1) // QUERIES
+    count = tl.load(header + ROWS)
+    position = tl.load(header + POSITION)
+    tiles = (count * GROUP + BLOCK_Q - 1) // BLOCK_Q
     first_span, spans = _spans_of(position, count, window)
     tasks = tl.where(is_split, tiles * spans, tl.minimum(tiles, first_task + 1))
     for task in range(first_task, tasks, splits):
-        first_query = (tiles - 1 - task % tiles) * QUERIES  # The longest goes first.
-        queries = first_query + tl.arange(0, QUERIES)
-        last_token = tl.minimum((first_query + QUERIES - 1) // GROUP, count - 1)
+        first_query = (tiles - 1 - task % tiles) * BLOCK_Q  # The longest goes first.
+        queries = first_query + tl.arange(0, BLOCK_Q)
+        last_token = tl.minimum((first_query + BLOCK_Q - 1) // GROUP, count - 1)
         tokens = tl.minimum(queries // GROUP, last_token)
         heads = tl.program_id(1) * GROUP + queries % GROUP
-        rows = tl.load(record + FIRST_ROW) + tokens
+        rows = tl.load(header + FIRST_ROW) + tokens
         low = tl.maximum(position + first_query // GROUP - window + 1, 0)
         high = position + last_token + 1
         span = first_span + task // tiles
@@ -182,45 +185,45 @@ def attend(
             low = tl.maximum(low, span * _SPAN)
             high = tl.minimum(high, span * _SPAN + _SPAN)
         newest = position + tokens
-        oldest = tl.minimum(newest, tl.maximum(newest - window + 1, first))
-        dims = tl.program_id(2) * VALUES + tl.arange(0, VALUES)
-        peak, total, mixed = _over_keys(
-            cells(q, rows, heads * DIM),
+        oldest = tl.minimum(newest, tl.maximum(newest - window + 1, first_visible))
+        dims = tl.program_id(2) * BLOCK_DV + tl.arange(0, BLOCK_DV)
+        max_score, exp_sum, acc = _over_keys(
+            cells(q, rows, heads * HEAD_DIM),
             kv,
-            step.data + tl.load(record + kv.table),
+            step.data + tl.load(header + kv.table),
             own_piece(kv, first_piece),
             (low, high, oldest, newest),
             dims,
             scale,
             IS_PRECISE,
-            KEYS,
-            DIMS,
+            BLOCK_K,
+            BLOCK_D,
         )
         is_query = queries < count * GROUP
-        is_cell = is_query[:, None] & (dims < DIM)[None, :]
+        is_cell = is_query[:, None] & (dims < HEAD_DIM)[None, :]
         if is_split:
             slots = first_partial + tokens * spans + span - first_span
-            own = partials + (slots.to(tl.int64) * HEADS + heads) * (DIM + _STATISTICS)
-            tl.store(own[:, None] + dims[None, :], mixed, is_cell)
-            tl.store(own + DIM, peak, is_query & (tl.program_id(2) == 0))
-            tl.store(own + DIM + 1, total, is_query & (tl.program_id(2) == 0))
+            own = partials + (slots.to(tl.int64) * HEADS + heads) * (HEAD_DIM + _STATISTICS)
+            tl.store(own[:, None] + dims[None, :], acc, is_cell)
+            tl.store(own + HEAD_DIM, max_score, is_query & (tl.program_id(2) == 0))
+            tl.store(own + HEAD_DIM + 1, exp_sum, is_query & (tl.program_id(2) == 0))
         else:
-            result = _normalised(peak, total, mixed, sinks, heads)
-            tl.store(cells(out, rows, heads * DIM)[:, None] + dims[None, :], result, is_cell)
+            result = _normalised(max_score, exp_sum, acc, sinks, heads)
+            tl.store(cells(out, rows, heads * HEAD_DIM)[:, None] + dims[None, :], result, is_cell)
 
 
 @triton.jit
 def _find_tile(
-    step: Step, number: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
+    step: StepMetadata, number: tl.tensor, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr
 ) -> tl.tensor:
     """Returns a chunk and one of its tiles. Tiles are numbered so that each chunk's first follows
-    from its own record, which leaves some numbers unused."""
+    from its own header, which leaves some numbers unused."""
     low = 0
     high = tl.load(step.data + CHUNK_COUNT)
     low_number = 0
     while high - low > 1:
         middle = (low + high) // 2
-        its_number = tl.load(record_of(step, middle) + FIRST_ROW) * GROUP // QUERIES + middle
+        its_number = tl.load(header_of(step, middle) + FIRST_ROW) * GROUP // BLOCK_Q + middle
         if its_number <= number:
             low = middle
             low_number = its_number
@@ -246,36 +249,36 @@ def _over_keys(
     value_dims: tl.tensor,
     scale: tl.tensor,
     IS_PRECISE: tl.constexpr,
-    KEYS: tl.constexpr,
-    DIMS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
     """Attends to the keys from `low` up to `high`, of which each query sees those from its `oldest`
     to its `newest`. Returns each query's highest score, its total weight and its mixed values."""
     low, high, oldest, newest = bounds
-    QUERIES: tl.constexpr = queries.shape[0]
-    dims = tl.arange(0, DIMS)
-    if kv.dim <= DIMS:
+    BLOCK_Q: tl.constexpr = queries.shape[0]
+    dims = tl.arange(0, BLOCK_D)
+    if kv.dim <= BLOCK_D:
         whole_q = tl.load(queries[:, None] + dims[None, :], (dims < kv.dim)[None, :], other=0.0)
         if not IS_PRECISE:
             whole_q = whole_q.to(tl.bfloat16)
-    no_peak = tl.full((QUERIES,), _NO_SCORE, tl.float32)
-    no_total = tl.full((QUERIES,), 0.0, tl.float32)
-    no_values = tl.full((QUERIES, value_dims.shape[0]), 0.0, tl.float32)
-    peak, total, mixed = no_peak, no_total, no_values
-    span_peak, span_total, span_mixed = no_peak, no_total, no_values
-    for tile in range(low // KEYS, (high + KEYS - 1) // KEYS):
-        keys = tile * KEYS + tl.arange(0, KEYS)
+    no_max = tl.full((BLOCK_Q,), _NO_SCORE, tl.float32)
+    no_sum = tl.full((BLOCK_Q,), 0.0, tl.float32)
+    no_acc = tl.full((BLOCK_Q, value_dims.shape[0]), 0.0, tl.float32)
+    max_score, exp_sum, acc = no_max, no_sum, no_acc
+    span_max, span_sum, span_acc = no_max, no_sum, no_acc
+    for tile in range(low // BLOCK_K, (high + BLOCK_K - 1) // BLOCK_K):
+        keys = tile * BLOCK_K + tl.arange(0, BLOCK_K)
         # Other pages may be missing, and any other token's place may hold anything.
-        pages = keys // PAGE if KEYS > PAGE else tile  # One page needs only one address.
+        pages = keys // PAGE if BLOCK_K > PAGE else tile  # One page needs only one address.
         is_there = (pages >= low // PAGE) & (pages <= (high - 1) // PAGE)
         has_page = tl.broadcast_to(is_there, keys.shape)
         has_token = (keys >= low) & (keys < high)
         pieces = pieces_at(kv, table, pages, piece, is_there)
-        scores = tl.full((QUERIES, KEYS), 0.0, tl.float32)
-        if kv.dim <= DIMS:
+        scores = tl.full((BLOCK_Q, BLOCK_K), 0.0, tl.float32)
+        if kv.dim <= BLOCK_D:
             scores = multiply(whole_q, _keys(kv, pieces, keys, dims, has_page), scores, IS_PRECISE)
         else:
-            for start in range(0, kv.dim, DIMS):
+            for start in range(0, kv.dim, BLOCK_D):
                 part = start + dims
                 q = tl.load(queries[:, None] + part[None, :], (part < kv.dim)[None, :], other=0.0)
                 scores = multiply(q, _keys(kv, pieces, keys, part, has_page), scores, IS_PRECISE)
@@ -283,11 +286,11 @@ def _over_keys(
             scores *= tl.load(scales_in(kv, pieces, keys), has_page).to(tl.float32)[None, :]
         is_seen = (keys[None, :] >= oldest[:, None]) & (keys[None, :] <= newest[:, None])
         scores = tl.where(is_seen, scores * scale, -float("inf"))
-        new_peak = tl.maximum(span_peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        kept = tl.exp2(span_peak - new_peak)
-        span_peak = new_peak
-        span_total = span_total * kept + tl.sum(weights, 1)
+        new_max = tl.maximum(span_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        kept = tl.exp2(span_max - new_max)
+        span_max = new_max
+        span_sum = span_sum * kept + tl.sum(weights, 1)
 
         if kv.is_latent:
             values = _keys(kv, pieces, keys, value_dims, has_page)
@@ -301,11 +304,11 @@ def _over_keys(
         if kv.scales > 0:
             scales = tl.load(scales_in(kv, pieces, keys), has_page).to(tl.float32)
             weights = tl.where(is_seen, weights * scales[None, :], 0.0)
-        span_mixed = multiply(weights, values, span_mixed * kept[:, None], IS_PRECISE)
-        if (tile + 1) % (_SPAN // KEYS) == 0:
-            peak, total, mixed = _merged(peak, total, mixed, span_peak, span_total, span_mixed)
-            span_peak, span_total, span_mixed = no_peak, no_total, no_values
-    return _merged(peak, total, mixed, span_peak, span_total, span_mixed)
+        span_acc = multiply(weights, values, span_acc * kept[:, None], IS_PRECISE)
+        if (tile + 1) % (_SPAN // BLOCK_K) == 0:
+            max_score, exp_sum, acc = _merged(max_score, exp_sum, acc, span_max, span_sum, span_acc)
+            span_max, span_sum, span_acc = no_max, no_sum, no_acc
+    return _merged(max_score, exp_sum, acc, span_max, span_sum, span_acc)
 
 
 @triton.jit
@@ -319,64 +322,66 @@ def _keys(
 
 @triton.jit
 def _merged(
-    peak: tl.tensor,
-    total: tl.tensor,
-    mixed: tl.tensor,
-    next_peak: tl.tensor,
-    next_total: tl.tensor,
-    next_mixed: tl.tensor,
+    max_score: tl.tensor,
+    exp_sum: tl.tensor,
+    acc: tl.tensor,
+    next_max: tl.tensor,
+    next_sum: tl.tensor,
+    next_acc: tl.tensor,
 ) -> tl.tensor:
     """If either side has seen no key, the result is exactly the other side."""
-    new_peak = tl.maximum(peak, next_peak)
-    share = tl.exp2(peak - new_peak)
-    next_share = tl.exp2(next_peak - new_peak)
+    new_max = tl.maximum(max_score, next_max)
+    share = tl.exp2(max_score - new_max)
+    next_share = tl.exp2(next_max - new_max)
     return (
-        new_peak,
-        total * share + next_total * next_share,
-        mixed * share[:, None] + next_mixed * next_share[:, None],
+        new_max,
+        exp_sum * share + next_sum * next_share,
+        acc * share[:, None] + next_acc * next_share[:, None],
     )
 
 
 @triton.jit
 def _normalised(
-    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, sinks: tl.tensor, heads: tl.tensor
+    max_score: tl.tensor, exp_sum: tl.tensor, acc: tl.tensor, sinks: tl.tensor, heads: tl.tensor
 ) -> tl.tensor:
     if sinks is not None:
-        total += tl.exp2(tl.load(sinks + heads) * _LOG2_E - peak)
-    return mixed * (1 / total)[:, None]
+        exp_sum += tl.exp2(tl.load(sinks + heads) * _LOG2_E - max_score)
+    return acc * (1 / exp_sum)[:, None]
 
 
 @triton.jit
 def merge_spans(
     out: Rows,
-    step: Step,
+    step: StepMetadata,
     partials: tl.tensor,
     sinks: tl.tensor,
     window: tl.tensor,
-    DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr,
-    MERGED: tl.constexpr,
-    DIMS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     """Merges the spans of a split chunk, for some of its heads."""
     if tl.program_id(0) >= tl.load(step.data + CHUNK_COUNT):
         return
-    record = record_of(step, tl.program_id(0))
-    first_partial = tl.load(record + FIRST_PARTIAL)
+    header = header_of(step, tl.program_id(0))
+    first_partial = tl.load(header + FIRST_PARTIAL)
     if first_partial >= 0:
-        count = tl.load(record + ROWS)
-        _, spans = _spans_of(tl.load(record + POSITION), count, window)
-        heads = tl.minimum(tl.program_id(1) * MERGED + tl.arange(0, MERGED), HEADS - 1)
-        dims = tl.arange(0, DIMS)[None, :]
+        count = tl.load(header + ROWS)
+        _, spans = _spans_of(tl.load(header + POSITION), count, window)
+        heads = tl.minimum(tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), HEADS - 1)
+        dims = tl.arange(0, BLOCK_D)[None, :]
         for token in range(count):
-            peak = tl.full((MERGED,), _NO_SCORE, tl.float32)
-            total = tl.full((MERGED,), 0.0, tl.float32)
-            mixed = tl.full((MERGED, DIMS), 0.0, tl.float32)
+            max_score = tl.full((BLOCK_HEADS,), _NO_SCORE, tl.float32)
+            exp_sum = tl.full((BLOCK_HEADS,), 0.0, tl.float32)
+            acc = tl.full((BLOCK_HEADS, BLOCK_D), 0.0, tl.float32)
             for span in tl.range(spans, num_stages=4):
                 slot = first_partial + token * spans + span
-                own = partials + (slot.to(tl.int64) * HEADS + heads) * (DIM + _STATISTICS)
-                values = tl.load(own[:, None] + dims, dims < DIM, other=0.0)
-                statistics = (tl.load(own + DIM), tl.load(own + DIM + 1))
-                peak, total, mixed = _merged(peak, total, mixed, *statistics, values)
-            places = cells(out, tl.load(record + FIRST_ROW) + token, heads[:, None] * DIM + dims)
-            tl.store(places, _normalised(peak, total, mixed, sinks, heads), dims < DIM)
+                own = partials + (slot.to(tl.int64) * HEADS + heads) * (HEAD_DIM + _STATISTICS)
+                values = tl.load(own[:, None] + dims, dims < HEAD_DIM, other=0.0)
+                statistics = (tl.load(own + HEAD_DIM), tl.load(own + HEAD_DIM + 1))
+                max_score, exp_sum, acc = _merged(max_score, exp_sum, acc, *statistics, values)
+            places = cells(
+                out, tl.load(header + FIRST_ROW) + token, heads[:, None] * HEAD_DIM + dims
+            )
+            tl.store(places, _normalised(max_score, exp_sum, acc, sinks, heads), dims < HEAD_DIM)

@@ -17,7 +17,7 @@ from xxhash import xxh3_64
 from warmturn.errors import SetupError
 from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.blocks import BlockMemory
-from warmturn.kernels.gpu.streams import Device
+from warmturn.kernels.gpu.device import Device
 from warmturn.kernels.mapped import MappedWeights
 from warmturn.kernels.ops import Matrix, Program
 from warmturn.kernels.step import Capacity, Chunk, KernelRunner, Logits
@@ -94,18 +94,18 @@ class TritonBackend(KernelBackend):
         return GpuBlocks(count, block_bytes, self.gpu)
 
     def matrix_bytes(self, program: Program, matrix: Matrix) -> int:
-        from warmturn.kernels.gpu.activations import is_precise
+        from warmturn.kernels.gpu.buffers import is_precise
         from warmturn.kernels.gpu.sizes import packed_bytes
 
         return packed_bytes(matrix, is_precise(program))
 
     def runner_bytes(self, program: Program, capacity: Capacity) -> int:
         from warmturn.kernels.gpu.sampling import workspace_bytes
-        from warmturn.kernels.gpu.sizes import frame_bytes
+        from warmturn.kernels.gpu.sizes import context_bytes
 
         sampling_bytes = workspace_bytes(program.logits.width, capacity.outputs)
         reserved_bytes = _RESERVED_BYTES if self._is_real else 0
-        return frame_bytes(program, capacity, self.gpu) + sampling_bytes + reserved_bytes
+        return context_bytes(program, capacity, self.gpu) + sampling_bytes + reserved_bytes
 
     def start(
         self,
@@ -198,7 +198,7 @@ def _check_triton(device: str) -> str:
 
 @cache
 def _kernels_digest() -> str:
-    """Of every module here, since tiles and layouts decide results as much as the kernels do."""
+    """A hash of this package's source, since tiles and layouts affect results too."""
     digest = xxh3_64()
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())

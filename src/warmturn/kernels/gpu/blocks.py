@@ -1,8 +1,8 @@
 """The pool's memory on a GPU.
 
 Copies within the pool are launches on the compute stream. Copies to and from the host go through
-lanes, each of which has its own stream, so they run beside the model. A laneful of blocks takes one
-launch, which gathers or scatters them on the device, and one copy across the bus.
+transfer buffers, each of which has its own stream, so they run beside the model. A bufferful of
+blocks takes one launch, which gathers or scatters them on the device, and one copy across the bus.
 """
 
 from collections import deque
@@ -17,18 +17,18 @@ import triton.language as tl
 from torch import Tensor
 
 from warmturn.kernels.blocks import HostCopy
-from warmturn.kernels.gpu.streams import Device, Event, Launch
+from warmturn.kernels.gpu.device import Device, Event, Launch
 from warmturn.kernels.step import Ints
 
-_LANES = 3  # One for the thread that stores, and one for each of a tier's readers.
-_LANE_BYTES = 16 << 20
+_BUFFERS = 3  # One for the thread that stores, and one for each of a tier's readers.
+_BUFFER_BYTES = 16 << 20
 _MOST_BLOCKS = 4096  # In one launch.
 _QUEUED_LAUNCHES = 64  # With more copies in the compute stream's queue, the host waits.
 _TILE_WORDS = 4096
 
-# The most that a `GpuBlocks` takes beside the pool, unless one block is larger than a lane.
-DEVICE_BYTES = _LANES * _LANE_BYTES
-PINNED_BYTES = DEVICE_BYTES + (_LANES + 2 * _QUEUED_LAUNCHES) * 4 * _MOST_BLOCKS
+# The most that a `GpuBlocks` takes beside the pool, unless one block is larger than a buffer.
+DEVICE_BYTES = _BUFFERS * _BUFFER_BYTES
+PINNED_BYTES = DEVICE_BYTES + (_BUFFERS + 2 * _QUEUED_LAUNCHES) * 4 * _MOST_BLOCKS
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def _move(
     return Launch(move_blocks, (count, triton.cdiv(words, tile)), arguments)
 
 
-def sample_launches(block_bytes: int) -> Iterator[Launch]:
+def example_launches(block_bytes: int) -> Iterator[Launch]:
     """A launch of each kernel that blocks of that size need: copy, zero, gather and scatter."""
     pool = torch.zeros((1, block_bytes), dtype=torch.uint8)
     blocks = torch.zeros(1, dtype=torch.int32)
@@ -91,7 +91,7 @@ def sample_launches(block_bytes: int) -> Iterator[Launch]:
     yield _move(1, pool, None, pool, blocks)
 
 
-class _Lane:
+class _TransferBuffer:
     """Room for some blocks on each side of the bus. One thread uses it at a time."""
 
     def __init__(self, device: Device, pool: Tensor, count: int):
@@ -134,10 +134,10 @@ class GpuBlocks:
         self.device = device
         shape = (count, block_bytes)
         self.tensor = torch.empty(shape, dtype=torch.uint8, device=device.torch_device)
-        self._lane_blocks = max(1, min(count, _MOST_BLOCKS, _LANE_BYTES // block_bytes))
-        self._lanes: SimpleQueue[_Lane] = SimpleQueue()
-        for _ in range(_LANES):
-            self._lanes.put(_Lane(device, self.tensor, self._lane_blocks))
+        self._buffer_blocks = max(1, min(count, _MOST_BLOCKS, _BUFFER_BYTES // block_bytes))
+        self._buffers: SimpleQueue[_TransferBuffer] = SimpleQueue()
+        for _ in range(_BUFFERS):
+            self._buffers.put(_TransferBuffer(device, self.tensor, self._buffer_blocks))
         # Each launch in the compute stream reads its sources and targets from pinned memory, which
         # can be written again once the launch's event has passed.
         lists = device.pinned(_QUEUED_LAUNCHES * 2 * 4 * _MOST_BLOCKS).view(torch.int32)
@@ -154,14 +154,14 @@ class GpuBlocks:
         return self.device.compute.record()
 
     def gather(self, copies: Sequence[HostCopy], fence: Event) -> None:
-        for some in _lanefuls(copies, self._lane_blocks):
-            with self._lane(fence) as lane:
-                lane.gather(some)
+        for some in _split_to_fit(copies, self._buffer_blocks):
+            with self._buffer(fence) as buffer:
+                buffer.gather(some)
 
     def scatter(self, copies: Sequence[HostCopy], fence: Event) -> None:
-        for some in _lanefuls(copies, self._lane_blocks):
-            with self._lane(fence) as lane:
-                lane.scatter(some)
+        for some in _split_to_fit(copies, self._buffer_blocks):
+            with self._buffer(fence) as buffer:
+                buffer.scatter(some)
 
     def _move_within(self, sources: Ints | None, targets: Ints) -> None:
         pool = self.tensor
@@ -180,13 +180,13 @@ class GpuBlocks:
             self._lists.append((lists, self.fence()))
 
     @contextmanager
-    def _lane(self, fence: Event) -> Iterator[_Lane]:
-        lane = self._lanes.get()
+    def _buffer(self, fence: Event) -> Iterator[_TransferBuffer]:
+        buffer = self._buffers.get()
         try:
-            lane.stream.wait(fence)
-            yield lane
+            buffer.stream.wait(fence)
+            yield buffer
         finally:
-            self._lanes.put(lane)
+            self._buffers.put(buffer)
 
     def _warm_up(self) -> None:
         """A kernel is compiled at its first launch."""
@@ -198,10 +198,10 @@ class GpuBlocks:
         self.scatter(copies, self.fence())
 
 
-def _lanefuls(copies: Sequence[HostCopy], lane_blocks: int) -> Iterator[list[HostCopy]]:
-    """The copies in runs that fill a lane. One that does not fit is cut."""
+def _split_to_fit(copies: Sequence[HostCopy], buffer_blocks: int) -> Iterator[list[HostCopy]]:
+    """The copies in runs that fill a buffer. One that does not fit is cut."""
     run = []
-    room = lane_blocks
+    room = buffer_blocks
     for blocks, data in copies:
         while len(blocks):
             run.append(HostCopy(blocks[:room], data[:room]))
@@ -211,6 +211,6 @@ def _lanefuls(copies: Sequence[HostCopy], lane_blocks: int) -> Iterator[list[Hos
             if not room:
                 yield run
                 run = []
-                room = lane_blocks
+                room = buffer_blocks
     if run:
         yield run

@@ -11,11 +11,12 @@ import triton
 from torch import Tensor
 
 from warmturn.errors import DeviceError
-from warmturn.kernels.gpu.streams import Launch, Stream, Target
+from warmturn.kernels.gpu.device import Launch, Stream, Target
 from warmturn.kernels.memory import reserve
 from warmturn.sizes import format_size
 
-_SMALL_BYTES = 16 << 20  # PyTorch pins a power of two of bytes, so it is not asked for more.
+# PyTorch rounds pinned allocations up to a power of two, so larger ones use cudaHostRegister.
+_SMALL_BYTES = 16 << 20
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped, and the same in HIP.
 
 
@@ -59,7 +60,7 @@ class CudaDevice:
         )
         # It is the default stream, so that any plain PyTorch op is in order with the model.
         self.compute: Stream = CudaStream(torch.cuda.default_stream(index), self.target)
-        # PyTorch hands out the same 32 streams in turn, so one for each graph would meet others'.
+        # PyTorch reuses 32 streams, so a new one for each graph could be a stream that copies.
         self._capturing = self.new_stream()
 
     def new_stream(self) -> CudaStream:
@@ -92,7 +93,7 @@ class CudaDevice:
 
 @contextmanager
 def _no_gc() -> Iterator[None]:
-    """To free an earlier model's graphs or pinned memory would spoil a capture."""
+    """Disables garbage collection: freeing a graph or pinned memory would invalidate a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -13,9 +13,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from warmturn.kernels.gpu.activations import is_precise
-from warmturn.kernels.gpu.lowering import operands
-from warmturn.kernels.gpu.streams import Device, Event, Launch, Stream
+from warmturn.kernels.gpu.buffers import is_precise
+from warmturn.kernels.gpu.device import Device, Event, Launch, Stream
 from warmturn.kernels.gpu.weights import PackedMatrix, pack
 from warmturn.kernels.mapped import MappedWeights
 from warmturn.kernels.ops import Matmul, Matrix, Op, Program
@@ -46,7 +45,7 @@ class DeviceWeights:
             memory = self._prefetcher.buffer(number) if self._prefetcher else layer.memory
             self.matrices |= layer.matrices_in(memory)
         self._resident: dict[Matrix, PackedMatrix] = dict(beside._resident) if beside else {}
-        for matrix in operands(program, Matrix):
+        for matrix in program.operands(Matrix):
             if matrix not in self.matrices and matrix not in self._resident:
                 self._resident[matrix] = pack(matrix, device.torch_device, precise)
         self.matrices |= self._resident

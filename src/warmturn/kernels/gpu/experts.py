@@ -1,7 +1,7 @@
 """Chooses each row's experts, groups the rows by expert, and adds up the experts' results.
 
 The columns of `routes` are as `ops.Route` describes. The products find each expert's rows in
-`Frame.expert_starts`.
+`LaunchContext.expert_starts`.
 """
 
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from warmturn.kernels import ops
-from warmturn.kernels.gpu.activations import Rows, cells, read, row_count
-from warmturn.kernels.gpu.frame import Frame, launches
+from warmturn.kernels.gpu.buffers import Rows, cells, read, row_count
+from warmturn.kernels.gpu.context import LaunchContext, lower_op
+from warmturn.kernels.gpu.device import Launch
 from warmturn.kernels.gpu.rowwise import own_tile, sigmoid, tiled
-from warmturn.kernels.gpu.streams import Launch
 
 _TILE_CELLS = 1024
 _EXPERT = tl.constexpr(0)
@@ -21,19 +21,19 @@ _PLACE = tl.constexpr(1)
 _WEIGHT = tl.constexpr(2)
 
 
-@launches.register
-def _route(op: ops.Route, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _route(op: ops.Route, context: LaunchContext) -> Iterator[Launch]:
     experts = op.logits.width
     padded = triton.next_power_of_2(experts)
     chosen = op.routes.buffer.copies
-    routes = frame.rows(op.routes)
+    routes = context.rows(op.routes)
     tile_rows = max(1, min(32, _TILE_CELLS // padded))
     arguments = {
         "routes": routes,
-        "choices": frame.choices,
-        "logits": frame.rows(op.logits),
-        "bias": frame.vector(op.bias),
-        "factors": frame.vector(op.factors),
+        "choices": context.choices,
+        "logits": context.rows(op.logits),
+        "bias": context.vector(op.bias),
+        "factors": context.vector(op.factors),
         "scale": float(op.scale),
         "IS_SIGMOID": op.sigmoid,
         "NORMALISES": op.normalise,
@@ -44,11 +44,11 @@ def _route(op: ops.Route, frame: Frame) -> Iterator[Launch]:
         "EXPERTS": padded,
         "RANKS": triton.next_power_of_2(chosen),
     }
-    yield Launch(choose, (triton.cdiv(frame.most_rows(op.logits), tile_rows),), arguments)
-    arguments = {"routes": routes, "choices": frame.choices, "starts": frame.expert_starts}
+    yield Launch(choose, (triton.cdiv(context.most_rows(op.logits), tile_rows),), arguments)
+    arguments = {"routes": routes, "choices": context.choices, "starts": context.expert_starts}
     yield Launch(group_by_expert, (experts,), arguments | {"TILE": _TILE_CELLS})
-    views = {"out": frame.rows(op.out), "x": frame.rows(op.x), "routes": routes}
-    yield tiled(send, frame.most_rows(op.out), op.x.width, **views)
+    views = {"out": context.rows(op.out), "x": context.rows(op.x), "routes": routes}
+    yield tiled(send, context.most_rows(op.out), op.x.width, **views)
 
 
 @triton.jit
@@ -164,15 +164,15 @@ def send(out: Rows, x: Rows, routes: Rows, ROWS: tl.constexpr, COLUMNS: tl.const
     tl.store(cells(out, places, columns), read(x, choices // out.copies, columns, mask), mask)
 
 
-@launches.register
-def _combine(op: ops.Combine, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _combine(op: ops.Combine, context: LaunchContext) -> Iterator[Launch]:
     yield tiled(
         combine,
-        frame.most_rows(op.out),
+        context.most_rows(op.out),
         op.out.width,
-        out=frame.rows(op.out),
-        x=frame.rows(op.x),
-        routes=frame.rows(op.routes),
+        out=context.rows(op.out),
+        x=context.rows(op.x),
+        routes=context.rows(op.routes),
         scale=float(op.scale),
         ADDS=op.add,
         CHOSEN=op.routes.buffer.copies,

@@ -18,7 +18,7 @@ from torch import Tensor
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from warmturn.kernels.gpu.streams import Launch, Stream, Target
+from warmturn.kernels.gpu.device import Launch, Stream, Target
 
 _INSTRUCTION_DEPTH = 16  # A tensor core adds so many products to its sum, and then rounds.
 _LOCK = threading.Lock()  # The interpreter keeps the running program's index in a global.

@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from warmturn.kernels import ops
-from warmturn.kernels.gpu.activations import Rows, read, row_count
-from warmturn.kernels.gpu.frame import Frame
-from warmturn.kernels.gpu.metadata import FULL_TABLE, REPLAYS, WINDOW_TABLE, Step, record_of
-from warmturn.kernels.gpu.streams import Launch
+from warmturn.kernels.gpu.buffers import Rows, read, row_count
+from warmturn.kernels.gpu.context import LaunchContext
+from warmturn.kernels.gpu.device import Launch
+from warmturn.kernels.gpu.metadata import FULL_TABLE, REPLAYS, WINDOW_TABLE, StepMetadata, header_of
 from warmturn.kernels.gpu.weights import from_e4m3
 from warmturn.kernels.step import PAGE_TOKENS
 
@@ -32,7 +32,7 @@ class LayerKv(NamedTuple):
 
     pool: Tensor  # Codes are int8, even those of FP8.
     page_blocks: int
-    table: tl.constexpr  # The field of a chunk's record that points to the page table.
+    table: tl.constexpr  # The field of a chunk's header that points to the page table.
     block_size: tl.constexpr
     piece_size: tl.constexpr
     dim: tl.constexpr
@@ -41,14 +41,14 @@ class LayerKv(NamedTuple):
     is_latent: tl.constexpr
 
 
-def kv_arguments(op: ops.Attention, frame: Frame) -> dict[str, Any]:
-    """The layer's first piece is apart, so that Triton can be told not to compile for its value."""
-    kv_format = frame.kv_format
-    pool = frame.pool.view(torch.int8) if kv_format.values_per_scale else frame.pool
+def kv_arguments(op: ops.Attention, context: LaunchContext) -> dict[str, Any]:
+    """`first_piece` is a separate argument, so that `do_not_specialize` can name it."""
+    kv_format = context.kv_format
+    pool = context.pool.view(torch.int8) if kv_format.values_per_scale else context.pool
     piece_bytes = PAGE_TOKENS * kv_format.size_bytes(op.head_dim)
     kv = LayerKv(
         pool,
-        frame.bucket.window_blocks if op.window else frame.bucket.full_blocks,
+        context.bucket.window_blocks if op.window else context.bucket.full_blocks,
         WINDOW_TABLE if op.window else FULL_TABLE,
         tl.constexpr(pool.shape[1]),
         tl.constexpr(piece_bytes // pool.itemsize),
@@ -60,20 +60,20 @@ def kv_arguments(op: ops.Attention, frame: Frame) -> dict[str, Any]:
     return {"kv": kv, "first_piece": op.offset // piece_bytes}
 
 
-def store_launches(op: ops.Attention, frame: Frame) -> Iterator[Launch]:
+def store_launches(op: ops.Attention, context: LaunchContext) -> Iterator[Launch]:
     """Stores the step's keys and values, if the layer has its own."""
     if op.k:
         columns = triton.next_power_of_2(op.head_dim)
         rows = max(1, _TILE_CELLS // columns)
         arguments = {
-            "k": frame.rows(op.k),
-            "v": frame.rows(op.v),
-            **kv_arguments(op, frame),
-            "step": frame.step,
+            "k": context.rows(op.k),
+            "v": context.rows(op.v),
+            **kv_arguments(op, context),
+            "step": context.step,
             "ROWS": rows,
             "COLUMNS": columns,
         }
-        yield Launch(store_kv, (triton.cdiv(frame.bucket.rows, rows), op.kv_heads), arguments)
+        yield Launch(store_kv, (triton.cdiv(context.bucket.rows, rows), op.kv_heads), arguments)
 
 
 @triton.jit
@@ -120,7 +120,7 @@ def store_kv(
     v: Rows,
     kv: LayerKv,
     first_piece: tl.tensor,
-    step: Step,
+    step: StepMetadata,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -129,10 +129,10 @@ def store_kv(
     dims = tl.arange(0, COLUMNS)[None, :]
     is_row = rows < row_count(k)
     positions = tl.load(step.positions + rows, is_row, other=0)
-    records = record_of(step, tl.load(step.chunks + rows, is_row, other=0))
+    headers = header_of(step, tl.load(step.chunks + rows, is_row, other=0))
     if kv.table == FULL_TABLE:
-        is_row &= tl.load(records + REPLAYS) == 0
-    table = step.data + tl.load(records + kv.table)
+        is_row &= tl.load(headers + REPLAYS) == 0
+    table = step.data + tl.load(headers + kv.table)
     mask = is_row & (dims < kv.dim)
     keys = read(k, rows, head * kv.dim + dims, mask)
     pieces = pieces_at(kv, table, positions // PAGE, own_piece(kv, first_piece), is_row)

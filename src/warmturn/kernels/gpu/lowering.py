@@ -1,41 +1,33 @@
 """Gives a program its memory on the device, and turns its ops into launches."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from warmturn.kernels import ops
-from warmturn.kernels.gpu import attention, experts, metadata, products, recurrent, rowwise
-from warmturn.kernels.gpu.activations import buffer_shapes, is_precise
-from warmturn.kernels.gpu.frame import Frame, launches
-from warmturn.kernels.gpu.metadata import Step
-from warmturn.kernels.gpu.streams import Device, Launch
+from warmturn.kernels.gpu import attention, experts, matmul, metadata, recurrent, rowwise
+from warmturn.kernels.gpu.buffers import buffer_shapes, is_precise
+from warmturn.kernels.gpu.context import LaunchContext, lower_op
+from warmturn.kernels.gpu.device import Device, Launch
+from warmturn.kernels.gpu.metadata import StepMetadata
 from warmturn.kernels.gpu.weights import PackedMatrix
 from warmturn.kernels.ops import Matrix, Program, Tiles, Vector
 from warmturn.kernels.step import Capacity
 
-T = TypeVar("T")
-
-KERNEL_MODULES = (attention, experts, products, recurrent, rowwise)  # Each registers its ops.
+# These are imported so that each registers its ops with `lower_op`.
+KERNEL_MODULES = (attention, experts, matmul, recurrent, rowwise)
 _PARTIAL_BYTES = 256 << 20  # Enough to split about three million tokens of Qwen3-8B's decodes.
 _EXPANDED_ROWS = 256
 
 
-def operands(program: Program, kind: type[T]) -> list[T]:
-    """The program's distinct matrices, vectors or the like, in order."""
-    values = (value for op in program.ops for value in vars(op).values())
-    return list(dict.fromkeys(value for value in values if isinstance(value, kind)))
-
-
-def make_frame(
+def make_context(
     program: Program,
     pool: Tensor,
     capacity: Capacity,
     device: Device,
     matrices: Mapping[Matrix, PackedMatrix],
-) -> Frame:
+) -> LaunchContext:
     """Allocates all that the program needs beside its matrices and the pool."""
     where = device.torch_device
 
@@ -48,7 +40,7 @@ def make_frame(
     slots = min(
         _PARTIAL_BYTES // (4 * slot_floats), capacity.rows * metadata.spans_in(capacity.context)
     )
-    step = Step(
+    step = StepMetadata(
         data=zeros(metadata.most_entries(capacity, len(pool))),
         tokens=zeros(capacity.rows),
         positions=zeros(capacity.rows),
@@ -56,7 +48,7 @@ def make_frame(
         output_rows=zeros(capacity.outputs),
     )
     ring_floats = program.ring_floats * capacity.ring_slots
-    return Frame(
+    return LaunchContext(
         target=device.target,
         bucket=capacity,
         step=step,
@@ -67,13 +59,13 @@ def make_frame(
         },
         matrices=matrices,
         vectors={
-            each: each.read().flatten().to(where, copy=True) for each in operands(program, Vector)
+            each: each.read().flatten().to(where, copy=True) for each in program.operands(Vector)
         },
         tile_offsets={
             each: torch.tensor(each.offsets, dtype=torch.int32)
             .div(4, rounding_mode="floor")
             .to(where)
-            for each in operands(program, Tiles)
+            for each in program.operands(Tiles)
         },
         pool=pool,
         kv_format=program.kv_format,
@@ -85,12 +77,14 @@ def make_frame(
     )
 
 
-def first_launch(frame: Frame) -> Launch:
+def first_launch(context: LaunchContext) -> Launch:
     """The launch that begins each step, and derives its rows from its description."""
-    arguments = {"step": frame.step, "sampled": frame.sampled, "TILE": _EXPANDED_ROWS}
-    return Launch(metadata.expand, (frame.bucket.chunks,), arguments)
+    arguments = {"step": context.step, "sampled": context.sampled, "TILE": _EXPANDED_ROWS}
+    return Launch(metadata.expand, (context.bucket.chunks,), arguments)
 
 
-def lower(program_ops: Iterable[ops.Op], frame: Frame) -> list[tuple[ops.Op, list[Launch]]]:
+def lower(
+    program_ops: Iterable[ops.Op], context: LaunchContext
+) -> list[tuple[ops.Op, list[Launch]]]:
     """Each op with its launches."""
-    return [(op, list(launches(op, frame))) for op in program_ops]
+    return [(op, list(lower_op(op, context))) for op in program_ops]

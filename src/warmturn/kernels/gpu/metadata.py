@@ -1,6 +1,6 @@
 """A step's description, as one array of int32 that is copied to the device before the step runs.
 
-The array has the step's counts, then a record for each chunk, and then whatever the records point
+The array has the step's counts, then a header for each chunk, and then whatever the headers point
 to, by its index in the array. Kernels read every length from it, so one graph serves all steps that
 fit its grids.
 """
@@ -21,9 +21,9 @@ _MOST_SPLIT_TOKENS = 32  # A longer chunk has enough queries to fill the device.
 ROW_COUNT = 0
 OUTPUT_COUNT = 4
 CHUNK_COUNT = tl.constexpr(8)
-_RECORDS = tl.constexpr(16)
+_HEADERS = tl.constexpr(16)
 
-# The fields of a chunk's record.
+# The fields of a chunk's header.
 FIRST_ROW = tl.constexpr(0)
 ROWS = tl.constexpr(1)
 POSITION = tl.constexpr(2)
@@ -33,17 +33,17 @@ _TOKENS = tl.constexpr(5)
 FULL_TABLE = tl.constexpr(6)  # Where its page 0 begins, or would if it still had that page.
 WINDOW_TABLE = tl.constexpr(7)
 RECURRENT_TABLE = tl.constexpr(8)
-REPLAYS = tl.constexpr(9)
+REPLAYS = tl.constexpr(9)  # As in `Chunk`. The next three are as in its `Ring`.
 RING = tl.constexpr(10)
-STORED_AT = tl.constexpr(11)
-STORE_AT = tl.constexpr(12)
+STORED_AT = tl.constexpr(11)  # The position of the pool's recurrent state before the step,
+STORE_AT = tl.constexpr(12)  # and after it.
 SAVES = tl.constexpr(13)  # Pairs, in order, of a position and the table that gets the state there.
 SAVE_COUNT = tl.constexpr(14)  # The last pair is the chunk's end, with the table -1.
 FIRST_PARTIAL = tl.constexpr(15)  # Its first slot among attention's partial results, or -1.
 _FIELDS = tl.constexpr(16)
 
 
-class Step(NamedTuple):
+class StepMetadata(NamedTuple):
     """The description on the device, and what `expand` derives from it for each row."""
 
     data: Tensor
@@ -61,7 +61,7 @@ def most_entries(capacity: Capacity, pool_blocks: int) -> int:
     tables += window_pages * capacity.window_blocks  # A rebuild lists one page many times.
     for_each_chunk = _FIELDS.value + 4 + tables
     snapshots = min(capacity.rows * capacity.recurrent_blocks, pool_blocks)
-    return int(_RECORDS.value + capacity.chunks * for_each_chunk + 3 * capacity.rows + snapshots)
+    return int(_HEADERS.value + capacity.chunks * for_each_chunk + 3 * capacity.rows + snapshots)
 
 
 def spans_in(tokens: int) -> int:
@@ -70,7 +70,7 @@ def spans_in(tokens: int) -> int:
 
 def describe(chunks: list[Chunk], window: int, partial_slots: int, into: Ints) -> int:
     """Writes a step's description, and returns its length. `window` is that of the model."""
-    end = _RECORDS.value + len(chunks) * _FIELDS.value
+    end = _HEADERS.value + len(chunks) * _FIELDS.value
 
     def append(values: Ints) -> int:
         nonlocal end
@@ -79,7 +79,7 @@ def describe(chunks: list[Chunk], window: int, partial_slots: int, into: Ints) -
         into[start:end] = values.reshape(-1)
         return int(start)
 
-    records: list[int] = []
+    headers: list[int] = []
     row = 0
     output = 0
     for chunk, first_partial in zip(chunks, _first_partials(chunks, partial_slots), strict=True):
@@ -94,14 +94,14 @@ def describe(chunks: list[Chunk], window: int, partial_slots: int, into: Ints) -
         if store_at > stored_at:
             saves.append((store_at, recurrent))
         saves = [*sorted(saves), (chunk.end, -1)]
-        records += (row, len(chunk.tokens), chunk.position, output, chunk.outputs)
-        records += (append(chunk.tokens), full, sliding, recurrent, chunk.replays)
-        records += (chunk.ring.number if chunk.ring else 0, stored_at, store_at)
-        records += (append(np.array(saves, np.int32)), len(saves), first_partial)
+        headers += (row, len(chunk.tokens), chunk.position, output, chunk.outputs)
+        headers += (append(chunk.tokens), full, sliding, recurrent, chunk.replays)
+        headers += (chunk.ring.number if chunk.ring else 0, stored_at, store_at)
+        headers += (append(np.array(saves, np.int32)), len(saves), first_partial)
         row += len(chunk.tokens)
         output += chunk.outputs
     into[[ROW_COUNT, OUTPUT_COUNT, CHUNK_COUNT.value]] = row, output, len(chunks)
-    into[_RECORDS.value :][: len(records)] = records
+    into[_HEADERS.value :][: len(headers)] = headers
     return int(end)
 
 
@@ -120,28 +120,28 @@ def _first_partials(chunks: list[Chunk], slots: int) -> list[int]:
 
 
 @triton.jit
-def record_of(step: Step, chunk: tl.tensor) -> tl.tensor:
-    """A pointer to that chunk's record."""
-    return step.data + _RECORDS + chunk * _FIELDS
+def header_of(step: StepMetadata, chunk: tl.tensor) -> tl.tensor:
+    """A pointer to that chunk's header."""
+    return step.data + _HEADERS + chunk * _FIELDS
 
 
 @triton.jit
-def expand(step: Step, sampled: tl.tensor, TILE: tl.constexpr) -> None:
+def expand(step: StepMetadata, sampled: tl.tensor, TILE: tl.constexpr) -> None:
     """Gives each row its token, position and chunk. The token -1 - i stands for `sampled[i]`, which
     the step before this one chose and the host has yet to see."""
     chunk = tl.program_id(0)
     if chunk < tl.load(step.data + CHUNK_COUNT):
-        record = record_of(step, chunk)
-        count = tl.load(record + ROWS)
-        first_with_output = count - tl.load(record + _OUTPUTS)
+        header = header_of(step, chunk)
+        count = tl.load(header + ROWS)
+        first_with_output = count - tl.load(header + _OUTPUTS)
         for start in range(0, count, TILE):
             index = start + tl.arange(0, TILE)
             is_row = index < count
-            rows = tl.load(record + FIRST_ROW) + index
-            tokens = tl.load(step.data + tl.load(record + _TOKENS) + index, is_row, other=0)
+            rows = tl.load(header + FIRST_ROW) + index
+            tokens = tl.load(step.data + tl.load(header + _TOKENS) + index, is_row, other=0)
             tokens = tl.load(sampled - 1 - tokens, tokens < 0, other=tokens)
             tl.store(step.tokens + rows, tokens, is_row)
-            tl.store(step.positions + rows, tl.load(record + POSITION) + index, is_row)
+            tl.store(step.positions + rows, tl.load(header + POSITION) + index, is_row)
             tl.store(step.chunks + rows, chunk, is_row)
-            outputs = tl.load(record + _FIRST_OUTPUT) + index - first_with_output
+            outputs = tl.load(header + _FIRST_OUTPUT) + index - first_with_output
             tl.store(step.output_rows + outputs, rows, is_row & (index >= first_with_output))

@@ -14,8 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from warmturn.kernels import ops
-from warmturn.kernels.gpu.activations import Rows, cells, read
-from warmturn.kernels.gpu.frame import Frame, launches
+from warmturn.kernels.gpu.buffers import Rows, cells, read
+from warmturn.kernels.gpu.context import LaunchContext, lower_op
+from warmturn.kernels.gpu.device import Launch
 from warmturn.kernels.gpu.metadata import (
     CHUNK_COUNT,
     FIRST_ROW,
@@ -27,11 +28,10 @@ from warmturn.kernels.gpu.metadata import (
     SAVES,
     STORE_AT,
     STORED_AT,
-    Step,
-    record_of,
+    StepMetadata,
+    header_of,
 )
 from warmturn.kernels.gpu.rowwise import sigmoid
-from warmturn.kernels.gpu.streams import Launch
 
 _CONV_COLUMNS = 64
 _CONV_TOKENS = 16
@@ -52,12 +52,14 @@ class State(NamedTuple):
     note_size: tl.constexpr
 
 
-def _state(tiles: ops.Tiles, frame: Frame) -> State:
-    pool = frame.pool.view(torch.float32)
-    slots = frame.bucket.ring_slots
+def _state(tiles: ops.Tiles, context: LaunchContext) -> State:
+    pool = context.pool.view(torch.float32)
+    slots = context.bucket.ring_slots
     sizes = (pool.shape[1], tiles.rows, tiles.columns, slots, tiles.note_floats)
-    rings = frame.rings[:, tiles.ring_offset * slots :]
-    return State(pool, frame.tile_offsets[tiles], rings, rings.stride(0), *map(tl.constexpr, sizes))
+    rings = context.rings[:, tiles.ring_offset * slots :]
+    return State(
+        pool, context.tile_offsets[tiles], rings, rings.stride(0), *map(tl.constexpr, sizes)
+    )
 
 
 @triton.jit
@@ -69,28 +71,28 @@ def _tile_in(state: State, table: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _note(state: State, record: tl.tensor, tile: tl.tensor, position: tl.tensor) -> tl.tensor:
-    ring = state.rings + tl.load(record + RING).to(tl.int64) * state.ring_size
+def _note(state: State, header: tl.tensor, tile: tl.tensor, position: tl.tensor) -> tl.tensor:
+    ring = state.rings + tl.load(header + RING).to(tl.int64) * state.ring_size
     return ring + (tile * state.slots + position % state.slots) * state.note_size
 
 
-@launches.register
-def _conv(op: ops.Conv, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _conv(op: ops.Conv, context: LaunchContext) -> Iterator[Launch]:
     columns = min(op.state.columns, _CONV_COLUMNS)
     arguments = {
-        "x": frame.rows(op.x),
-        "weight": frame.vector(op.weight),
-        "bias": frame.vector(op.bias),
-        "state": _state(op.state, frame),
-        "step": frame.step,
+        "x": context.rows(op.x),
+        "weight": context.vector(op.weight),
+        "bias": context.vector(op.bias),
+        "state": _state(op.state, context),
+        "step": context.step,
         "HAS_SILU": op.silu,
         "KEPT": triton.next_power_of_2(op.state.rows),
-        "SLOTS": triton.next_power_of_2(frame.bucket.ring_slots),
+        "SLOTS": triton.next_power_of_2(context.bucket.ring_slots),
         "TOKENS": _CONV_TOKENS,
         "COLUMNS": columns,
     }
     yield Launch(
-        conv, (op.x.width // columns, frame.bucket.chunks), arguments, warps=8, is_hot=True
+        conv, (op.x.width // columns, context.bucket.chunks), arguments, warps=8, avoids_spills=True
     )
 
 
@@ -100,7 +102,7 @@ def conv(
     weight: tl.tensor,
     bias: tl.tensor,
     state: State,
-    step: Step,
+    step: StepMetadata,
     HAS_SILU: tl.constexpr,
     KEPT: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -110,21 +112,21 @@ def conv(
     """The state is the last few inputs, and a note is one input. The outputs replace the inputs, so
     it works from the last token to the first, and changes the state and the ring only then."""
     if tl.program_id(1) < tl.load(step.data + CHUNK_COUNT):
-        record = record_of(step, tl.program_id(1))
-        position = tl.load(record + POSITION)
-        count = tl.load(record + ROWS)
-        store_at = tl.load(record + STORE_AT)
-        own_table = tl.load(record + RECURRENT_TABLE)
+        header = header_of(step, tl.program_id(1))
+        position = tl.load(header + POSITION)
+        count = tl.load(header + ROWS)
+        store_at = tl.load(header + STORE_AT)
+        own_table = tl.load(header + RECURRENT_TABLE)
         tile = tl.program_id(0) * COLUMNS // state.columns
         channels = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         columns = channels % state.columns
         stored = _tile_in(state, step.data + own_table, tile) + columns
-        source = (record, tile, channels, stored)
+        source = (header, tile, channels, stored)
 
         kept = tl.arange(0, KEPT)[:, None]
         is_kept = kept < state.rows
-        saves = step.data + tl.load(record + SAVES)
-        for save in range(tl.load(record + SAVE_COUNT) - 1):
+        saves = step.data + tl.load(header + SAVES)
+        for save in range(tl.load(header + SAVE_COUNT) - 1):
             table = tl.load(saves + 2 * save + 1)
             if table != own_table:
                 inputs = _inputs(
@@ -148,10 +150,10 @@ def conv(
             if HAS_SILU:
                 total *= sigmoid(total)
             tl.debug_barrier()  # Other threads have yet to load these rows.
-            tl.store(cells(x, tl.load(record + FIRST_ROW) + tokens, channels), total, tokens >= 0)
+            tl.store(cells(x, tl.load(header + FIRST_ROW) + tokens, channels), total, tokens >= 0)
         tl.debug_barrier()
         tl.store(stored + kept * state.columns, next_state, is_kept)
-        tl.store(_note(state, record, tile, noted) + columns, notes, is_noted)
+        tl.store(_note(state, header, tile, noted) + columns, notes, is_noted)
 
 
 @triton.jit
@@ -159,27 +161,27 @@ def _inputs(
     x: Rows, state: State, source: tl.tensor, positions: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """The convolution's inputs at those positions, from the step, the ring or the stored state."""
-    record, tile, channels, stored = source
-    stored_at = tl.load(record + STORED_AT)
-    tokens = positions - tl.load(record + POSITION)
-    in_ring = _note(state, record, tile, positions) + channels % state.columns
+    header, tile, channels, stored = source
+    stored_at = tl.load(header + STORED_AT)
+    tokens = positions - tl.load(header + POSITION)
+    in_ring = _note(state, header, tile, positions) + channels % state.columns
     in_state = stored + (positions - stored_at + state.rows) * state.columns
     is_earlier = mask & (tokens < 0) & (positions >= 0)
     inputs = tl.load(in_state, is_earlier & (positions < stored_at), other=0.0)
     inputs = tl.load(in_ring, is_earlier & (positions >= stored_at), other=inputs)
-    in_step = cells(x, tl.load(record + FIRST_ROW) + tokens, channels)
+    in_step = cells(x, tl.load(header + FIRST_ROW) + tokens, channels)
     return tl.load(in_step, mask & (tokens >= 0), other=inputs)
 
 
-@launches.register
-def _scan(op: ops.Scan, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _scan(op: ops.Scan, context: LaunchContext) -> Iterator[Launch]:
     heads = op.strength.width
     depth = triton.next_power_of_2(op.state.rows)
     views = ("out", "q", "k", "v", "decay", "strength")
-    arguments = {name: frame.rows(getattr(op, name)) for name in views} | {
-        "skip": frame.vector(op.skip),
-        "state": _state(op.state, frame),
-        "step": frame.step,
+    arguments = {name: context.rows(getattr(op, name)) for name in views} | {
+        "skip": context.vector(op.skip),
+        "state": _state(op.state, context),
+        "step": context.step,
         "IS_DELTA": op.delta,
         "DECAYS_BY_ROW": op.decay.width > heads,
         "TILES_IN_HEAD": len(op.state.offsets) // heads,
@@ -187,7 +189,7 @@ def _scan(op: ops.Scan, frame: Frame) -> Iterator[Launch]:
         "DEPTH": depth,
     }
     warps = min(max(1, depth * op.state.columns // _CELLS_FOR_A_WARP), 8)
-    yield Launch(scan, (len(op.state.offsets), frame.bucket.chunks), arguments, warps)
+    yield Launch(scan, (len(op.state.offsets), context.bucket.chunks), arguments, warps)
 
 
 @triton.jit
@@ -200,7 +202,7 @@ def scan(
     strength: Rows,
     skip: tl.tensor,
     state: State,
-    step: Step,
+    step: StepMetadata,
     IS_DELTA: tl.constexpr,
     DECAYS_BY_ROW: tl.constexpr,
     TILES_IN_HEAD: tl.constexpr,
@@ -210,12 +212,12 @@ def scan(
     """A tile stays in registers for the whole chunk. A note is what a token wrote, its key and its
     decay, so to apply it again takes no sum, and gives the same bits."""
     if tl.program_id(1) < tl.load(step.data + CHUNK_COUNT):
-        record = record_of(step, tl.program_id(1))
+        header = header_of(step, tl.program_id(1))
         tile = tl.program_id(0)
         head = tile // TILES_IN_HEAD
-        position = tl.load(record + POSITION)
-        store_at = tl.load(record + STORE_AT)
-        row_of_0 = tl.load(record + FIRST_ROW) - position
+        position = tl.load(header + POSITION)
+        store_at = tl.load(header + STORE_AT)
+        row_of_0 = tl.load(header + FIRST_ROW) - position
         dims = tl.arange(0, DEPTH)[:, None]
         is_dim = dims < state.rows
         columns = tl.arange(0, state.columns)[None, :]
@@ -226,14 +228,14 @@ def scan(
         decay_columns = head * (state.rows if DECAYS_BY_ROW else 1) + decays
         in_tile = dims * state.columns + columns
 
-        at = tl.load(record + STORED_AT)
-        stored = _tile_in(state, step.data + tl.load(record + RECURRENT_TABLE), tile)
+        at = tl.load(header + STORED_AT)
+        stored = _tile_in(state, step.data + tl.load(header + RECURRENT_TABLE), tile)
         matrix = tl.load(stored + in_tile, is_dim & (at > 0), other=0.0)
-        saves = step.data + tl.load(record + SAVES)
-        for save in range(tl.load(record + SAVE_COUNT)):
+        saves = step.data + tl.load(header + SAVES)
+        for save in range(tl.load(header + SAVE_COUNT)):
             save_at = tl.load(saves + 2 * save)
             for noted in range(at, tl.minimum(save_at, position)):
-                note = _note(state, record, tile, noted)
+                note = _note(state, header, tile, noted)
                 key = tl.load(note + state.columns + dims, is_dim, other=0.0)
                 kept = tl.load(note + state.columns + state.rows + decays, is_decay, other=0.0)
                 matrix = _written(matrix * kept, key, tl.load(note + columns))
@@ -255,7 +257,7 @@ def scan(
                     result += tl.load(skip + head) * value
                 tl.store(cells(out, row, value_columns), result)
                 if token >= store_at:
-                    note = _note(state, record, tile, token)
+                    note = _note(state, header, tile, token)
                     tl.store(note + columns, written)
                     tl.store(note + state.columns + dims, key, is_dim)
                     tl.store(note + state.columns + state.rows + decays, kept, is_decay)

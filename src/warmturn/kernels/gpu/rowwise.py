@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from warmturn.kernels import ops
-from warmturn.kernels.gpu.activations import Rows, cells, read, row_count
-from warmturn.kernels.gpu.frame import Frame, launches
-from warmturn.kernels.gpu.metadata import Step
-from warmturn.kernels.gpu.streams import Launch
+from warmturn.kernels.gpu.buffers import Rows, cells, read, row_count
+from warmturn.kernels.gpu.context import LaunchContext, lower_op
+from warmturn.kernels.gpu.device import Launch
+from warmturn.kernels.gpu.metadata import StepMetadata
 from warmturn.kernels.ops import Activation
 
 _TILE_CELLS = 2048
@@ -52,21 +52,21 @@ def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
-@launches.register
-def _norm(op: ops.Norm, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _norm(op: ops.Norm, context: LaunchContext) -> Iterator[Launch]:
     columns = triton.next_power_of_2(op.group)
     groups = max(1, _TILE_CELLS // columns)
     arguments = {
-        "out": frame.rows(op.out),
-        "x": frame.rows(op.x),
-        "weight": frame.vector(op.weight),
+        "out": context.rows(op.out),
+        "x": context.rows(op.x),
+        "weight": context.vector(op.weight),
         "eps": float(op.eps),
         "ADDS": op.add,
         "GROUP": op.group,
         "GROUPS": groups,
         "COLUMNS": columns,
     }
-    grid = (triton.cdiv(frame.most_rows(op.x) * (op.x.width // op.group), groups),)
+    grid = (triton.cdiv(context.most_rows(op.x) * (op.x.width // op.group), groups),)
     yield Launch(norm, grid, arguments, warps=4 if columns <= _TILE_CELLS else 8)
 
 
@@ -94,14 +94,14 @@ def norm(
     tl.store(cells(out, rows, columns), values, mask)
 
 
-@launches.register
-def _gate(op: ops.Gate, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _gate(op: ops.Gate, context: LaunchContext) -> Iterator[Launch]:
     yield tiled(
         gate,
-        frame.most_rows(op.x),
+        context.most_rows(op.x),
         op.x.width,
-        x=frame.rows(op.x),
-        gates=frame.rows(op.gate),
+        x=context.rows(op.x),
+        gates=context.rows(op.gate),
         slope=float(op.slope),
         limit=float(op.limit),
         ACTIVATION=int(op.activation),
@@ -142,10 +142,10 @@ def gate(
     tl.store(cells(x, rows, columns), values * g, mask)
 
 
-@launches.register
-def _scale(op: ops.Scale, frame: Frame) -> Iterator[Launch]:
-    rows = frame.most_rows(op.x)
-    yield tiled(scale_by, rows, op.x.width, x=frame.rows(op.x), factor=frame.vector(op.factor))
+@lower_op.register
+def _scale(op: ops.Scale, context: LaunchContext) -> Iterator[Launch]:
+    rows = context.most_rows(op.x)
+    yield tiled(scale_by, rows, op.x.width, x=context.rows(op.x), factor=context.vector(op.factor))
 
 
 @triton.jit
@@ -154,14 +154,14 @@ def scale_by(x: Rows, factor: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constex
     tl.store(cells(x, rows, columns), read(x, rows, columns, mask) * tl.load(factor), mask)
 
 
-@launches.register
-def _position_scale(op: ops.PositionScale, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _position_scale(op: ops.PositionScale, context: LaunchContext) -> Iterator[Launch]:
     yield tiled(
         position_scale,
-        frame.most_rows(op.x),
+        context.most_rows(op.x),
         op.x.width,
-        x=frame.rows(op.x),
-        step=frame.step,
+        x=context.rows(op.x),
+        step=context.step,
         growth=float(op.growth),
         period=op.period,
     )
@@ -170,7 +170,7 @@ def _position_scale(op: ops.PositionScale, frame: Frame) -> Iterator[Launch]:
 @triton.jit
 def position_scale(
     x: Rows,
-    step: Step,
+    step: StepMetadata,
     growth: tl.tensor,
     period: tl.tensor,
     ROWS: tl.constexpr,
@@ -182,27 +182,27 @@ def position_scale(
     tl.store(cells(x, rows, columns), read(x, rows, columns, mask) * factors, mask)
 
 
-@launches.register
-def _angles(op: ops.Angles, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _angles(op: ops.Angles, context: LaunchContext) -> Iterator[Launch]:
     launch = tiled(
         angles,
-        frame.most_rows(op.out),
+        context.most_rows(op.out),
         op.out.width // 2,
-        out=frame.rows(op.out),
-        step=frame.step,
-        frequencies=frame.vector(op.frequencies),
+        out=context.rows(op.out),
+        step=context.step,
+        frequencies=context.vector(op.frequencies),
         scale=float(op.scale),
     )
     # A sine of a large angle is a long routine, which is compiled once for each cell of a thread.
     rows = max(1, 128 // launch.arguments["COLUMNS"])
-    grid = (triton.cdiv(frame.most_rows(op.out), rows), launch.grid[1])
+    grid = (triton.cdiv(context.most_rows(op.out), rows), launch.grid[1])
     yield Launch(angles, grid, {**launch.arguments, "ROWS": rows})
 
 
 @triton.jit
 def angles(
     out: Rows,
-    step: Step,
+    step: StepMetadata,
     frequencies: tl.tensor,
     scale: tl.tensor,
     ROWS: tl.constexpr,
@@ -216,15 +216,15 @@ def angles(
     tl.store(cells(out, rows, half + columns), tl.sin(turned) * scale, mask)
 
 
-@launches.register
-def _rotate(op: ops.Rotate, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _rotate(op: ops.Rotate, context: LaunchContext) -> Iterator[Launch]:
     pairs = op.angles.width // 2
     yield tiled(
         rotate,
-        frame.most_rows(op.x),
+        context.most_rows(op.x),
         op.x.width // op.head_dim * pairs,
-        x=frame.rows(op.x),
-        turns=frame.rows(op.angles),
+        x=context.rows(op.x),
+        turns=context.rows(op.angles),
         HEADS=op.x.width // op.head_dim,
         HEAD_DIM=op.head_dim,
         START=op.start,
@@ -258,16 +258,16 @@ def rotate(
     tl.store(cells(x, rows, second), b * cos + a * sin, mask)
 
 
-@launches.register
-def _decay(op: ops.Decay, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _decay(op: ops.Decay, context: LaunchContext) -> Iterator[Launch]:
     yield tiled(
         decay,
-        frame.most_rows(op.dt),
+        context.most_rows(op.dt),
         op.dt.width,
-        out=frame.rows(op.out),
-        dt=frame.rows(op.dt),
-        rate=frame.vector(op.rate),
-        bias=frame.vector(op.bias),
+        out=context.rows(op.out),
+        dt=context.rows(op.dt),
+        rate=context.vector(op.rate),
+        bias=context.vector(op.bias),
         low=float(op.low),
         high=float(op.high),
     )
@@ -297,28 +297,30 @@ def decay(
     tl.store(cells(out, rows, columns), tl.exp(-rates * steps), mask)
 
 
-@launches.register
-def _select(op: ops.Select, frame: Frame) -> Iterator[Launch]:
-    views = {"out": frame.rows(op.out), "x": frame.rows(op.x)}
-    yield tiled(select, frame.most_rows(op.out), op.x.width, step=frame.step, **views)
+@lower_op.register
+def _select(op: ops.Select, context: LaunchContext) -> Iterator[Launch]:
+    views = {"out": context.rows(op.out), "x": context.rows(op.x)}
+    yield tiled(select, context.most_rows(op.out), op.x.width, step=context.step, **views)
 
 
 @triton.jit
-def select(out: Rows, x: Rows, step: Step, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def select(
+    out: Rows, x: Rows, step: StepMetadata, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     rows, columns, mask = own_tile(out, out.width, ROWS, COLUMNS)
     sources = tl.load(step.output_rows + rows, rows < row_count(out), other=0)
     tl.store(cells(out, rows, columns), read(x, sources, columns, mask), mask)
 
 
-@launches.register
-def _log_sum_exp(op: ops.LogSumExp, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _log_sum_exp(op: ops.LogSumExp, context: LaunchContext) -> Iterator[Launch]:
     arguments = {
-        "out": frame.rows(op.out),
-        "x": frame.rows(op.x),
+        "out": context.rows(op.out),
+        "x": context.rows(op.x),
         "SOFTCAP": float(op.softcap),
         "COLUMNS": min(triton.next_power_of_2(op.x.width), _VOCABULARY_TILE),
     }
-    yield Launch(log_sum_exp, (frame.most_rows(op.x),), arguments, warps=8)
+    yield Launch(log_sum_exp, (context.most_rows(op.x),), arguments, warps=8)
 
 
 @triton.jit

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from warmturn.kernels import ops
 from warmturn.kernels.gpu import metadata, sampling
+from warmturn.kernels.gpu.device import Device, Stream
 from warmturn.kernels.gpu.device_weights import DeviceWeights
-from warmturn.kernels.gpu.lowering import first_launch, lower, make_frame
-from warmturn.kernels.gpu.staging import Downloads, Staging
-from warmturn.kernels.gpu.streams import Device, Stream
+from warmturn.kernels.gpu.lowering import first_launch, lower, make_context
+from warmturn.kernels.gpu.staging import Downloads, Uploads
 from warmturn.kernels.ops import Program, View
 from warmturn.kernels.step import Capacity, Chunk, Floats, Logits, RowSampling, Samples
 
@@ -35,12 +35,12 @@ class GpuRunner:
         self._program = program
         self._device = device
         self.weights = weights
-        self.frame = make_frame(program, pool, capacity, device, weights.matrices)
+        self.context = make_context(program, pool, capacity, device, weights.matrices)
         self.vocab_size = program.logits.width
         self._workspace = sampling.allocate(self.vocab_size, capacity.outputs, device.torch_device)
-        self._descriptions = Staging(device, self.frame.step.data)
-        self._row_descriptions = Staging(device, self._workspace.description)
-        self._given = program.given and Staging(device, self.frame.buffers[program.given.buffer])
+        self._descriptions = Uploads(device, self.context.step.data)
+        self._row_descriptions = Uploads(device, self._workspace.description)
+        self._given = program.given and Uploads(device, self.context.buffers[program.given.buffer])
         self._results = Downloads(device, self._workspace.results)
         self._last_counts = (0, 0)  # The rows and the outputs of the last step.
         # Capturing may run the launches. The descriptions have no rows yet, so that is harmless.
@@ -48,7 +48,7 @@ class GpuRunner:
         self._graphs = {each.rows: device.capture(self._step(each)) for each in self._buckets}
         with_state = [op for op in program.ops if isinstance(op, ops.Conv | ops.Scan)]
         self._flush_graph = device.capture(self._launcher(with_state, self._buckets[0]))
-        sampler = sampling.launch(program, self.frame, self._workspace)
+        sampler = sampling.launch(program, self.context, self._workspace)
         self._sampling_graph = device.capture(lambda stream: stream.launch(sampler))
 
     def submit(self, chunks: list[Chunk], rows: Sequence[RowSampling]) -> Callable[[], Samples]:
@@ -91,11 +91,11 @@ class GpuRunner:
         self, program_ops: Iterable[ops.Op], bucket: Capacity
     ) -> Callable[[Stream], None]:
         """A function that queues those ops."""
-        frame = replace(self.frame, bucket=bucket)
-        lowered = lower(program_ops, frame)
+        context = replace(self.context, bucket=bucket)
+        lowered = lower(program_ops, context)
 
         def enqueue(stream: Stream) -> None:
-            stream.launch(first_launch(frame))
+            stream.launch(first_launch(context))
             self.weights.enqueue(lowered, stream)
 
         return enqueue
@@ -103,7 +103,7 @@ class GpuRunner:
     def _step(self, bucket: Capacity) -> Callable[[Stream], None]:
         """A function that queues the forward pass, and then the sampler."""
         forward = self._launcher(self._program.ops, bucket)
-        last = sampling.launch(self._program, replace(self.frame, bucket=bucket), self._workspace)
+        last = sampling.launch(self._program, replace(self.context, bucket=bucket), self._workspace)
 
         def enqueue(stream: Stream) -> None:
             forward(stream)
@@ -112,9 +112,9 @@ class GpuRunner:
         return enqueue
 
     def _upload(self, chunks: list[Chunk]) -> None:
-        window = self.frame.bucket.window
+        window = self.context.bucket.window
         host = self._descriptions.begin()
-        self._descriptions.send(metadata.describe(chunks, window, len(self.frame.partials), host))
+        self._descriptions.send(metadata.describe(chunks, window, len(self.context.partials), host))
 
     def _upload_step(self, chunks: list[Chunk]) -> Capacity:
         """Returns the smallest bucket that holds it."""
@@ -141,7 +141,7 @@ class GpuRunner:
         """Waits for the last step, and copies its rows of a view, or only those given."""
         rows = rows or slice(self._last_counts[view.buffer.per_output])
         self._device.compute.record().synchronize()
-        copied = self.frame.buffers[view.buffer][rows].to("cpu", copy=True)
+        copied = self.context.buffers[view.buffer][rows].to("cpu", copy=True)
         return copied.numpy()[:, view.start : view.start + view.width]
 
 

@@ -5,8 +5,8 @@ greedy row only reads what `LogSumExp` has found. Any other is copied and adjust
 top-p, one pass then finds a bound, another lists the tokens that reach it, and the search goes on
 among those few.
 
-The rows' description is one array of int32: a header, a record for each row, and then the sets and
-offsets that the records point to.
+The rows' description is one array of int32: a header, an entry for each row, and then the sets and
+deltas that the entries point to.
 """
 
 import struct
@@ -20,21 +20,21 @@ import triton.language as tl
 from torch import Tensor
 
 from warmturn.kernels.gpu import selection
-from warmturn.kernels.gpu.activations import Rows, cells
-from warmturn.kernels.gpu.frame import Frame
-from warmturn.kernels.gpu.selection import LOWEST, UNIT_MASS
-from warmturn.kernels.gpu.streams import Launch
+from warmturn.kernels.gpu.buffers import Rows, cells
+from warmturn.kernels.gpu.context import LaunchContext
+from warmturn.kernels.gpu.device import Launch
+from warmturn.kernels.gpu.logit_search import LOWEST, UNIT_MASS
 from warmturn.kernels.ops import Program
-from warmturn.kernels.step import MOST_ALTERNATIVES, Bytes, Ints, Offsets, RowSampling, Samples
+from warmturn.kernels.step import MOST_ALTERNATIVES, Bytes, Ints, LogitDeltas, RowSampling, Samples
 
 _MOST_PROGRAMS = 64  # Each needs room for a row, and takes several in turn if there are more.
 _TILE = 4096
 _USUAL_OFFSETS = 2048  # The description has room for this many for each row, beside its sets.
 _INFINITY = tl.constexpr(float("inf"))
 
-# The header has the first row that is described, and their count. These are a record's fields.
-_RECORD = struct.Struct("<2d4f8i")
-_WORDS = tl.constexpr(_RECORD.size // 4)  # The header is as long as a record.
+# The header has the first row that is described, and their count. These are an entry's fields.
+_ENTRY = struct.Struct("<2d4f8i")
+_WORDS = tl.constexpr(_ENTRY.size // 4)  # The header is as long as an entry.
 _UNIFORM = tl.constexpr(0)  # This and the next are float64.
 _TOP_P = tl.constexpr(2)
 _TEMPERATURE = tl.constexpr(4)  # This and the next two are float32.
@@ -45,7 +45,7 @@ _ALTERNATIVES = tl.constexpr(9)
 _TARGET = tl.constexpr(10)
 _REPEATED = tl.constexpr(11)  # This and the rest are indices in the description, or 0 for none.
 _ALLOWED = tl.constexpr(12)
-_PENALTIES = tl.constexpr(13)  # Offsets are a count, the tokens, and then the amounts.
+_PENALTIES = tl.constexpr(13)  # Deltas are a count, the tokens, and then the amounts.
 _BIASES = tl.constexpr(14)
 
 # A row's result is its token, that one's log-probability and the log of its total. Then come the
@@ -82,30 +82,30 @@ def workspace_bytes(vocab_size: int, outputs: int) -> int:
     return sum(tensor.nbytes for tensor in allocate(vocab_size, outputs, torch.device("meta")))
 
 
-def launch(program: Program, frame: Frame, workspace: Workspace) -> Launch:
+def launch(program: Program, context: LaunchContext, workspace: Workspace) -> Launch:
     """The launch that ends each step. It samples the rows that the description has."""
     vocab_size = program.logits.width
     arguments = {
-        "logits": frame.rows(program.logits),
-        "summary": frame.rows(program.summary),
-        "sampled": frame.sampled,
+        "logits": context.rows(program.logits),
+        "summary": context.rows(program.summary),
+        "sampled": context.sampled,
         "workspace": workspace,
         "vocab_size": vocab_size,
         "TILE": min(triton.next_power_of_2(vocab_size), _TILE),
     }
-    return Launch(sample, (min(frame.bucket.outputs, _MOST_PROGRAMS),), arguments, warps=8)
+    return Launch(sample, (min(context.bucket.outputs, _MOST_PROGRAMS),), arguments, warps=8)
 
 
 def describe(rows: Sequence[RowSampling], first: int, into: Ints) -> tuple[int, int]:
     """Describes as many rows from `first` on as fit. Returns their count, and the words used."""
     end = _WORDS.value * (1 + len(rows) - first)
 
-    def append(part: Bytes | Offsets | None) -> int:
+    def append(part: Bytes | LogitDeltas | None) -> int:
         nonlocal end
         if part is None:
             return 0
         start = end
-        if isinstance(part, Offsets):
+        if isinstance(part, LogitDeltas):
             count = np.array([len(part.token_ids)], np.int32)
             part = np.concatenate([count, part.token_ids, part.amounts.view(np.int32)]).view("u1")
         end += -(-len(part) // 4)
@@ -113,7 +113,7 @@ def describe(rows: Sequence[RowSampling], first: int, into: Ints) -> tuple[int, 
             into[start:end].view(np.uint8)[: len(part)] = part
         return int(start)
 
-    records = []
+    entries = []
     for row in rows[first:]:
         used = end
         indices = [append(each) for each in (row.repeated, row.allowed, row.penalties, row.biases)]
@@ -121,10 +121,10 @@ def describe(rows: Sequence[RowSampling], first: int, into: Ints) -> tuple[int, 
             end = used
             break
         floats = (row.uniform, row.top_p, row.temperature, row.min_p, row.repetition_penalty, 0)
-        records.append(_RECORD.pack(*floats, row.top_k, row.alternatives, row.target, *indices, 0))
-    into[:2] = first, len(records)
-    into[_WORDS.value :][: _WORDS.value * len(records)] = np.frombuffer(b"".join(records), np.int32)
-    return len(records), int(end)
+        entries.append(_ENTRY.pack(*floats, row.top_k, row.alternatives, row.target, *indices, 0))
+    into[:2] = first, len(entries)
+    into[_WORDS.value :][: _WORDS.value * len(entries)] = np.frombuffer(b"".join(entries), np.int32)
+    return len(entries), int(end)
 
 
 def read_results(results: Ints) -> Samples:
@@ -151,20 +151,20 @@ def sample(
     candidates = workspace.candidates + own_start
     scratch = (candidates, workspace.candidate_ids + own_start, workspace.maxima + program * TILE)
     for index in range(program, tl.load(description + 1), tl.num_programs(0)):
-        record = description + _WORDS * (1 + index)
+        entry = description + _WORDS * (1 + index)
         output = tl.load(description) + index
         result = workspace.results + output * _RESULT_WORDS
         row = cells(logits, output, 0)
         log_total = tl.load(cells(summary, output, 0))
         token = tl.load(cells(summary, output, 1)).to(tl.int32)
         if tl.abs(log_total) < _INFINITY:
-            wanted = tl.minimum(tl.load(record + _ALTERNATIVES), vocab_size)
+            wanted = tl.minimum(tl.load(entry + _ALTERNATIVES), vocab_size)
             if wanted > 0:
                 _list_alternatives(row, log_total, wanted, result, scratch, vocab_size, TILE)
-            if tl.load(record + _TARGET) >= 0:
-                token = tl.load(record + _TARGET)
+            if tl.load(entry + _TARGET) >= 0:
+                token = tl.load(entry + _TARGET)
             else:
-                token = _choose(row, token, description, record, scratch, vocab_size, TILE)
+                token = _choose(row, token, description, entry, scratch, vocab_size, TILE)
         tl.store(sampled + output, token)
         tl.store(result, token)
         tl.store(result + 1, (tl.load(row + token) - log_total).to(tl.int32, bitcast=True))
@@ -216,27 +216,27 @@ def _choose(
     row: tl.tensor,
     best: tl.tensor,
     description: tl.tensor,
-    record: tl.tensor,
+    entry: tl.tensor,
     scratch: tl.tensor,
     vocab_size: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """`best` is the first of the row's largest logits. It also wins if no finite logit is left."""
     candidates = scratch[0]
-    temperature = _float(record + _TEMPERATURE)
-    allowed = tl.load(record + _ALLOWED)
-    changes = tl.load(record + _REPEATED) | tl.load(record + _PENALTIES) | tl.load(record + _BIASES)
+    temperature = _float(entry + _TEMPERATURE)
+    allowed = tl.load(entry + _ALLOWED)
+    changes = tl.load(entry + _REPEATED) | tl.load(entry + _PENALTIES) | tl.load(entry + _BIASES)
     best_stays = (temperature == 0) & _is_in(best, description + allowed, allowed != 0)
     peak = tl.load(row + best)
     is_changed = (changes != 0) | ((allowed != 0) & ~best_stays)
     # A draw always has a copy: for AMD, Triton 3.6 cannot compile a choice between two pointers.
     if is_changed | (temperature > 0):
-        _adjust(row, candidates, description, record, vocab_size, TILE)
+        _adjust(row, candidates, description, entry, vocab_size, TILE)
     if is_changed:
         peak, adjusted_best = selection.next_largest(candidates, vocab_size, _INFINITY, -1, TILE)
         best = tl.where(peak > -_INFINITY, adjusted_best, best)
     if (temperature > 0) & (tl.abs(peak) < _INFINITY):
-        best = _draw(peak, temperature, record, scratch, vocab_size, TILE)
+        best = _draw(peak, temperature, entry, scratch, vocab_size, TILE)
     return best
 
 
@@ -245,14 +245,14 @@ def _adjust(
     row: tl.tensor,
     adjusted: tl.tensor,
     description: tl.tensor,
-    record: tl.tensor,
+    entry: tl.tensor,
     vocab_size: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     """Copies a row, with its penalties, its biases and its set of allowed tokens applied."""
-    repeated = tl.load(record + _REPEATED)
-    allowed = tl.load(record + _ALLOWED)
-    penalty = _float(record + _REPETITION_PENALTY)
+    repeated = tl.load(entry + _REPEATED)
+    allowed = tl.load(entry + _ALLOWED)
+    penalty = _float(entry + _REPETITION_PENALTY)
     for start in range(0, vocab_size, TILE):
         tokens = start + tl.arange(0, TILE)
         is_token = tokens < vocab_size
@@ -265,7 +265,7 @@ def _adjust(
         tl.store(adjusted + tokens, values, is_token)
     for field in tl.static_range(_PENALTIES, _BIASES + 1):
         tl.debug_barrier()
-        offsets = tl.load(record + field)
+        offsets = tl.load(entry + field)
         count = tl.load(description + offsets, offsets != 0, other=0)
         for done in range(0, count, TILE):
             places = done + tl.arange(0, TILE)
@@ -283,16 +283,16 @@ def _adjust(
 def _draw(
     peak: tl.tensor,
     temperature: tl.tensor,
-    record: tl.tensor,
+    entry: tl.tensor,
     scratch: tl.tensor,
     vocab_size: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """Applies top-k, top-p and min-p, and then picks by the uniform, in the adjusted row."""
     row, candidate_ids, maxima = scratch
-    top_k = tl.load(record + _TOP_K)
-    top_p = _double(record + _TOP_P)
-    least_weight = _float(record + _MIN_P)
+    top_k = tl.load(entry + _TOP_K)
+    top_p = _double(entry + _TOP_P)
+    least_weight = _float(entry + _MIN_P)
     whole = (peak, temperature, 0.0)
     count = vocab_size
     low = tl.full((), LOWEST, tl.float32)
@@ -318,7 +318,7 @@ def _draw(
     softmax = (peak, temperature, least_weight)
     kept = selection.split(row, count, low, softmax, TILE)[0]
     kept = tl.minimum(kept, total)
-    skipped = tl.minimum((kept.to(tl.float64) * _double(record + _UNIFORM)).to(tl.int64), kept - 1)
+    skipped = tl.minimum((kept.to(tl.float64) * _double(entry + _UNIFORM)).to(tl.int64), kept - 1)
     high = peak
     if top_k > 0:
         low, above = selection.threshold(row, count, peak, skipped + 1, softmax, TILE)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from warmturn.kernels.coding import Coding
-from warmturn.kernels.gpu.lowering import make_frame
-from warmturn.kernels.gpu.streams import Device
-from warmturn.kernels.gpu.weights import DEPTH
+from warmturn.kernels.gpu.device import Device
+from warmturn.kernels.gpu.lowering import make_context
+from warmturn.kernels.gpu.weights import padded_columns
 from warmturn.kernels.ops import Matrix, Op, Program, Vector
 from warmturn.kernels.step import Capacity
 
@@ -20,24 +20,22 @@ def packed_bytes(matrix: Matrix, is_precise: bool) -> int:
     """The size of what `weights.pack` makes. A code takes a whole nibble or a whole byte."""
     form = matrix.form
     if isinstance(form, Coding):
-        multiple = max(DEPTH, form.block)
         bits = form.bits_per_weight - form.bits + (4 if form.bits <= 4 else 8)
     else:
-        multiple = DEPTH
         bits = 8 * form.itemsize if is_precise else 16
-    columns = matrix.columns + -matrix.columns % multiple
+    columns = padded_columns(matrix.columns, form if isinstance(form, Coding) else None)
     return int(matrix.experts * matrix.rows * columns * bits / 8)
 
 
-def frame_bytes(program: Program, capacity: Capacity, device: Device) -> int:
+def context_bytes(program: Program, capacity: Capacity, device: Device) -> int:
     """The size of the activations, attention's partial results and a step's description. It makes
-    a frame whose tensors have no memory, and leaves out vectors and rings."""
+    a context whose tensors have no memory, and leaves out vectors and rings."""
     meta = copy(device)
     meta.torch_device = torch.device("meta")
     program = replace(program, ops=tuple(map(_without_vectors, program.ops)), ring_floats=0)
     pool = torch.empty((_ANY_POOL_BLOCKS, 0), device="meta")
-    frame = make_frame(program, pool, capacity, meta, {})
-    members = (*vars(frame).values(), *frame.step, *frame.buffers.values())
+    context = make_context(program, pool, capacity, meta, {})
+    members = (*vars(context).values(), *context.step, *context.buffers.values())
     return sum(each.nbytes for each in members if isinstance(each, Tensor))
 
 

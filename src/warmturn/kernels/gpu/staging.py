@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmturn.kernels.gpu.streams import Device, Event
+from warmturn.kernels.gpu.device import Device, Event
 
 _BUFFERS = 3  # For a step that runs, one that is queued behind it, and one that is being written.
 
@@ -17,7 +17,7 @@ def pinned_like(device: Device, tensor: Tensor) -> Tensor:
     return device.pinned(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
 
 
-class Staging:
+class Uploads:
     """Pinned buffers that take turns to fill one tensor on the device."""
 
     def __init__(self, device: Device, target: Tensor):

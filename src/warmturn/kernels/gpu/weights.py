@@ -22,10 +22,9 @@ _FACTORS = tl.constexpr(int(Scaling.FACTORS))
 _FACTOR_PAIRS = tl.constexpr(int(Scaling.FACTOR_PAIRS))
 _FACTOR_NIBBLES = tl.constexpr(int(Scaling.FACTOR_NIBBLES))
 _E4M3 = tl.constexpr(int(Scaling.E4M3))
-_E4M3_OVER_SCALE = tl.constexpr(int(Scaling.E4M3_OVER_SCALE))
 
 
-class Form(NamedTuple):
+class CodingConstants(NamedTuple):
     """A `Coding`, as constants that a kernel is compiled for."""
 
     has_nibbles: tl.constexpr
@@ -49,7 +48,7 @@ class Weight(NamedTuple):
     columns: int  # with the padding
     scales_in_row: int
     factors_in_row: int
-    form: Form | None
+    form: CodingConstants | None
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def pack(matrix: Matrix, device: torch.device, is_precise: bool) -> PackedMatrix
     row = 0
     for part in matrix.read():
         coding = part.coding if isinstance(part, Codes) else None
-        columns = _padded(matrix.columns, coding)
+        columns = padded_columns(matrix.columns, coding)
         for name, tensor, width in _tensors(part, columns, is_precise):
             if name not in tensors:
                 shape = (matrix.experts * matrix.rows, width)
@@ -92,10 +91,11 @@ def pack(matrix: Matrix, device: torch.device, is_precise: bool) -> PackedMatrix
                 tensors["order"] = torch.full(shape, columns, dtype=torch.int32, device=device)
             tensors["order"][row // matrix.rows, : len(part.order)] = part.order.to(device)
         row += len(part)
-    return PackedMatrix(tensors, matrix.rows, _padded(matrix.columns, coding), coding)
+    return PackedMatrix(tensors, matrix.rows, padded_columns(matrix.columns, coding), coding)
 
 
-def _padded(columns: int, coding: Coding | None) -> int:
+def padded_columns(columns: int, coding: Coding | None) -> int:
+    """A row is a whole number of tiles, and of its coding's blocks."""
     return columns + -columns % max(DEPTH, coding.block if coding else 0)
 
 
@@ -116,10 +116,10 @@ def _tensors(
         yield "factors", part.factors.flatten(1), blocks * part.factors.shape[2]
 
 
-def _form(coding: Coding) -> Form:
+def _form(coding: Coding) -> CodingConstants:
     levels = np.array(coding.levels, np.int8).view("<i8").tolist() or [0, 0]
     sizes = (coding.group, coding.block, int(coding.scaling))
-    return Form(
+    return CodingConstants(
         *map(tl.constexpr, (coding.bits <= 4, coding.is_float, coding.zero, *levels, *sizes))
     )
 
@@ -164,7 +164,7 @@ def weight_tile(
                     scale *= factor.to(tl.float32)
                 elif form.scaling == _E4M3:
                     scale *= from_e4m3(factor)
-                else:  # The padding's scale is zero.
+                else:  # E4M3_OVER_SCALE, where the padding's scale is zero.
                     scale = tl.where(scale == 0, 0.0, tl.div_rn(from_e4m3(factor), scale))
             tile = _spread(scale, form.group) * levels
     return tile

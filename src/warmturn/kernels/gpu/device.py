@@ -34,16 +34,18 @@ class Launch:
     grid: tuple[int, ...]
     arguments: Mapping[str, Any]
     warps: int = 4
-    stages: int = 1  # of the pipelines that load ahead in a loop with a product
-    is_hot: bool = False  # It must not spill registers, even to let more programs run at once.
+    stages: int = 1  # of the pipelines that load ahead in a loop with a `tl.dot`
+    avoids_spills: bool = (
+        False  # It must not spill registers, even to let more programs run at once.
+    )
 
     def options(self, target: Target) -> dict[str, Any]:
-        """The compiler's options. It may not fuse a product with a sum, since it would not do so in
-        the same places in two kernels that must agree."""
+        """The compiler's options. FMA fusion is off, because two kernels that must agree might fuse
+        in different places."""
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
         if target.is_amd:  # By default, the matrix instruction follows the size of the tile.
             options |= {"matrix_instr_nonkdim": 16, "num_stages": min(self.stages, 2)}
-        elif self.is_hot:
+        elif self.avoids_spills:
             options["maxnreg"] = _MOST_REGISTERS
         return options
 

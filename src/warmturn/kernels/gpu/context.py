@@ -8,21 +8,21 @@ from typing import overload
 from torch import Tensor
 
 from warmturn.cache.kv_format import KvFormat
-from warmturn.kernels.gpu.activations import Rows
-from warmturn.kernels.gpu.metadata import OUTPUT_COUNT, ROW_COUNT, Step
-from warmturn.kernels.gpu.streams import Launch, Target
+from warmturn.kernels.gpu.buffers import Rows
+from warmturn.kernels.gpu.device import Launch, Target
+from warmturn.kernels.gpu.metadata import OUTPUT_COUNT, ROW_COUNT, StepMetadata
 from warmturn.kernels.gpu.weights import PackedMatrix
 from warmturn.kernels.ops import Buffer, Matrix, ReadAhead, Tiles, Vector, View
 from warmturn.kernels.step import Capacity
 
 
 @dataclass(frozen=True)
-class Frame:
-    """Binds a program to memory. `bucket` is the largest step that the launches must cover."""
+class LaunchContext:
+    """The device tensors that a model's kernels use. Their grids must cover a step of `bucket`."""
 
     target: Target
     bucket: Capacity
-    step: Step
+    step: StepMetadata
     sampled: Tensor  # The token that the last step chose for each of its outputs.
     buffers: Mapping[Buffer, Tensor]
     matrices: Mapping[Matrix, PackedMatrix]
@@ -57,12 +57,12 @@ class Frame:
 
 
 @singledispatch
-def launches(op: object, frame: Frame) -> Iterator[Launch]:
+def lower_op(op: object, context: LaunchContext) -> Iterator[Launch]:
     """The launches that compute an op. Each module of kernels registers its own ops."""
     raise TypeError(f"{op!r} is not an op")
 
 
-@launches.register
-def _read_ahead(op: ReadAhead, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _read_ahead(op: ReadAhead, context: LaunchContext) -> Iterator[Launch]:
     """It is a hint about mapped files, which these kernels do not read."""
     return iter(())

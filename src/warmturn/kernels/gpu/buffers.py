@@ -30,7 +30,7 @@ def buffer_shapes(program: Program, capacity: Capacity) -> dict[Buffer, Tensor]:
     Unless the KV is float32, products take bfloat16, and a buffer that they read is kept so. The
     exceptions stay float32: sums over layers, and whatever state is made from.
     """
-    views = [each for op in program.ops for each in vars(op).values() if isinstance(each, View)]
+    views = program.operands(View)
     narrow = {op.x.buffer for op in program.ops if isinstance(op, ops.Matmul)}
     narrow.discard(program.hidden.buffer)
     for op in program.ops:

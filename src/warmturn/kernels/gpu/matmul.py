@@ -1,4 +1,4 @@
-"""Products with float and quantised weights, for one matrix or for each row's expert.
+"""Matmul with float and quantised weights, for one matrix or for each row's expert.
 
 The weights are the left operand, so that the tensor-core instruction has the same depth and the
 same rows for a single token as for a long prompt. One program adds up a whole row, 64 columns after
@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 
 from warmturn.kernels import ops
-from warmturn.kernels.gpu.activations import Rows, cells, read, row_count
-from warmturn.kernels.gpu.frame import Frame, launches
-from warmturn.kernels.gpu.metadata import Step
-from warmturn.kernels.gpu.streams import Launch
+from warmturn.kernels.gpu.buffers import Rows, cells, read, row_count
+from warmturn.kernels.gpu.context import LaunchContext, lower_op
+from warmturn.kernels.gpu.device import Launch
+from warmturn.kernels.gpu.metadata import StepMetadata
 from warmturn.kernels.gpu.weights import DEPTH, Weight, weight_tile
 
 _NEIGHBOURS = tl.constexpr(8)  # Tiles of tokens that run together, and so share weights in the L2.
@@ -38,45 +38,45 @@ _PRECISE = Tile(16, 64, 4, 2)
 _MOST_PACKED_STAGES = 3
 
 
-def _tile(tokens: int, frame: Frame) -> Tile:
-    if frame.is_precise:
+def _tile(tokens: int, context: LaunchContext) -> Tile:
+    if context.is_precise:
         return _PRECISE
     return SMALL if tokens <= SMALL.tokens else MEDIUM if tokens <= 2 * MEDIUM.tokens else LARGE
 
 
-@launches.register
-def _matmul(op: ops.Matmul, frame: Frame) -> Iterator[Launch]:
-    rows = frame.most_rows(op.x)
-    x = frame.rows(op.x)
-    matrix = frame.matrices[op.weight]
+@lower_op.register
+def _matmul(op: ops.Matmul, context: LaunchContext) -> Iterator[Launch]:
+    rows = context.most_rows(op.x)
+    x = context.rows(op.x)
+    matrix = context.matrices[op.weight]
     experts = op.weight.experts if op.routes else 1
-    tile = _tile(rows // experts, frame)
+    tile = _tile(rows // experts, context)
     # Each expert's last tile may be partly empty.
     token_tiles = min(rows, (rows + experts * (tile.tokens - 1)) // tile.tokens)
     stage_bytes = DEPTH * (tile.tokens * x.data.itemsize + tile.outputs * 2)
     most_stages = min(tile.most_stages, _MOST_PACKED_STAGES) if matrix.coding else tile.most_stages
     arguments = {
-        "out": frame.rows(op.out),
+        "out": context.rows(op.out),
         "x": x,
         "weight": matrix.argument,
-        "bias": frame.vector(op.bias),
+        "bias": context.vector(op.bias),
         "scale": float(op.scale),
-        "starts": frame.expert_starts if op.routes else None,
+        "starts": context.expert_starts if op.routes else None,
         "experts": experts,
         "ADDS": op.add,
-        "IS_PRECISE": frame.is_precise,
+        "IS_PRECISE": context.is_precise,
         "TOKENS": tile.tokens,
         "OUTPUTS": tile.outputs,
         "DEPTH": DEPTH,
         "EXPERTS": triton.next_power_of_2(experts),
     }
     grid = (token_tiles * triton.cdiv(op.weight.rows, tile.outputs),)
-    stages = max(1, min(most_stages, frame.target.shared_bytes // stage_bytes - 1))
-    yield Launch(product, grid, arguments, tile.warps, stages, is_hot=True)
+    stages = max(1, min(most_stages, context.target.shared_bytes // stage_bytes - 1))
+    yield Launch(matmul, grid, arguments, tile.warps, stages, avoids_spills=True)
 
 
 @triton.jit
-def product(
+def matmul(
     out: Rows,
     x: Rows,
     weight: Weight,
@@ -157,25 +157,27 @@ def _expert_of(
     return expert, first, tl.sum(tl.where(is_it, ends, 0), 0)
 
 
-@launches.register
-def _embed(op: ops.Embed, frame: Frame) -> Iterator[Launch]:
+@lower_op.register
+def _embed(op: ops.Embed, context: LaunchContext) -> Iterator[Launch]:
     arguments = {
-        "out": frame.rows(op.out),
-        "table": frame.matrices[op.table].argument,
-        "step": frame.step,
+        "out": context.rows(op.out),
+        "table": context.matrices[op.table].argument,
+        "step": context.step,
         "scale": float(op.scale),
         "TOKENS": SMALL.tokens,
         "DEPTH": DEPTH,
     }
-    columns = frame.matrices[op.table].columns
-    yield Launch(embed, (triton.cdiv(frame.bucket.rows, SMALL.tokens), columns // DEPTH), arguments)
+    columns = context.matrices[op.table].columns
+    yield Launch(
+        embed, (triton.cdiv(context.bucket.rows, SMALL.tokens), columns // DEPTH), arguments
+    )
 
 
 @triton.jit
 def embed(
     out: Rows,
     table: Weight,
-    step: Step,
+    step: StepMetadata,
     scale: tl.tensor,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,

@@ -76,8 +76,8 @@ def threshold(
 def bound_of_largest(
     row: tl.tensor, count: tl.tensor, wanted: tl.tensor, maxima: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """A value that the `wanted` largest reach, and seldom many more: it is the least of as many of
-    the lanes' largest values. `maxima` is room for a tile."""
+    """A lower bound on the `wanted`-th largest value: the `wanted`-th largest of the lanes' maxima.
+    `maxima` is room for a tile."""
     largest = tl.full((TILE,), -_INFINITY, tl.float32)
     for start in range(0, count, TILE):
         columns = start + tl.arange(0, TILE)
