@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -93,3 +94,20 @@ def test_reference_kernels_stay_within_tolerance_and_say_so(family, make_rig):
         (False, True),
         (True, False),
     }
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["bfloat16", "int8"])
+def test_token_that_is_not_finite_spoils_no_earlier_tokens_state(
+    kv_cache_dtype, tmp_path, make_rig
+):
+    model = models.make_model("qwen2")
+    model.get_input_embeddings().weight.data[7] = torch.nan
+    options = {"kernels": "native", "kv_cache_dtype": kv_cache_dtype}
+    rig = make_rig(models.save(model, tmp_path), **options)
+    prefix = list(range(10, 20))
+    failed = rig.submit([*prefix, 7, 8])
+    rig.drain()
+    assert "not finite" in str(failed.error)
+    fork = rig.run([*prefix, 9])
+    assert fork.cached == len(prefix)
+    assert fork.output.scores == rig.run([*prefix, 9], salt="cold").output.scores

@@ -235,6 +235,26 @@ static span_functions score_for = {BY_HEIGHT(score, FLOAT32), BY_HEIGHT(score, B
 static span_functions weigh_for = {BY_HEIGHT(weigh, FLOAT32), BY_HEIGHT(weigh, BFLOAT16),
                                    BY_HEIGHT(weigh, KV_INT8), BY_HEIGHT(weigh, KV_FP8)};
 
+// Writes the partials of some queries for the span that begins at `base`. Returns whether the first
+// one's values are finite, which they are not if any value that the tile has read is not.
+static int attend_tile(const unit *u, span_tile *t, i64 base, float *out, i64 query, i64 rows) {
+  const attention_job *job = u->job;
+  const i64 format = job->step->kv_format;
+  t->q = u->q + query * t->head_dim;
+  t->values = partial_at(job, out, query)->values;
+  t->from = max(0, first_seen(u, query) - base);
+  t->to = max(t->from, min(SPAN, end_seen(u, query + rows - 1) - base));
+  if (t->from < t->to) score_for[format][rows - 1](t);
+  for (i64 r = 0; r < rows; r++)
+    soften(partial_at(job, out, query + r), t->scores[r], t->from, first_seen(u, query + r) - base,
+           end_seen(u, query + r) - base, t->to);
+  if (t->from == t->to) return 1;
+  weigh_for[format][rows - 1](t);
+  vec zeros = {0};
+  for (i64 i = 0; i < t->head_dim; i += LANES) zeros += load_upto(t->values + i, t->head_dim - i) * 0.0f;
+  return sum_lanes(zeros) == 0;
+}
+
 // Writes a partial for each of the unit's queries.
 static void attend_span(const unit *u, i64 span, float *out) {
   const attention_job *job = u->job;
@@ -259,15 +279,10 @@ static void attend_span(const unit *u, i64 span, float *out) {
   }
   for (i64 query = 0, tiles = ceil_div(u->queries, TILE_ROWS); tiles; tiles--) {
     i64 rows = ceil_div(u->queries - query, tiles);
-    t.q = u->q + query * t.head_dim;
-    t.values = partial_at(job, out, query)->values;
-    t.from = max(0, first_seen(u, query) - base);
-    t.to = max(t.from, min(SPAN, end_seen(u, query + rows - 1) - base));
-    if (t.from < t.to) score_for[format][rows - 1](&t);
-    for (i64 r = 0; r < rows; r++)
-      soften(partial_at(job, out, query + r), scores[r], t.from, first_seen(u, query + r) - base,
-             end_seen(u, query + r) - base, t.to);
-    if (t.from < t.to) weigh_for[format][rows - 1](&t);
+    // A query weighs the values that only its neighbours see by 0, which does not stop a NaN. An
+    // earlier token's state would then be cached with a fault that a cold run does not have.
+    if (!attend_tile(u, &t, base, out, query, rows) && rows > 1)
+      for (i64 r = 0; r < rows; r++) attend_tile(u, &t, base, out, query + r, 1);
     query += rows;
   }
 }
