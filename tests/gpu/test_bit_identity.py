@@ -19,7 +19,7 @@ from warmturn.cache.checkpoint import Rank
 from warmturn.kernels.gpu import attention, matmul, recurrent
 from warmturn.request import Prompt
 
-SMALL_TREE = {"requests": 6, "new_tokens": (2, 9, 42), "replies": (1, 3), "longest": 60}
+SMALL_TREE = {"requests": 8, "new_tokens": (2, 9, 42), "replies": (1, 3), "longest": 60}
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}
 
 
@@ -44,14 +44,14 @@ def test_random_trees_match_lone_cold_runs(family, numerics, warm, make_rig, dev
     room_bytes = 3 * cold.pool.geometry.request_bytes(sizes.get("longest", trees.LONGEST))
     options = numerics | warm | {"device_cache": room_bytes, "disk_dir": tmp_path}
     first = on_triton(make_rig, family, max_num_batched_tokens=31, **options)
-    sent = trees.grow_tree(first, random.Random(2), **sizes)
+    sent = trees.grow_tree(first, random.Random(7), **sizes)
     first.close()
     second = on_triton(make_rig, family, **options)
     second.offload.note_prefill(1000, 1000)  # so that loading beats recomputing on any device
     ticket, sampling = max(sent, key=lambda each: len(each[0].history))
     restored = second.run([*ticket.history, 7], **sampling)
     assert restored.report["reused"].get("disk")
-    assert any(ticket.cached for ticket, _ in sent if ticket.output.report)
+    assert sum(ticket.cached > 0 for ticket, _ in sent if ticket.output.report) >= 4
     assert all(ticket.report["exact"] for ticket, _ in sent if ticket.output.report)
     trees.assert_same_as_cold([*sent, (restored, sampling)], cold)
 
