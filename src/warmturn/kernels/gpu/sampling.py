@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmturn.kernels.gpu import selection
+from warmturn.kernels.gpu import logit_search
 from warmturn.kernels.gpu.buffers import Rows, cells
 from warmturn.kernels.gpu.context import LaunchContext
 from warmturn.kernels.gpu.device import Launch
@@ -200,12 +200,12 @@ def _list_alternatives(
     candidates, candidate_ids, maxima = scratch
     bound = tl.full((), -_INFINITY, tl.float32)
     if vocab_size > TILE:
-        bound = selection.bound_of_largest(row, vocab_size, wanted, maxima, TILE)
-    count = selection.compact(row, vocab_size, bound, candidates, candidate_ids, TILE)
+        bound = logit_search.bound_of_largest(row, vocab_size, wanted, maxima, TILE)
+    count = logit_search.compact(row, vocab_size, bound, candidates, candidate_ids, TILE)
     value = tl.full((), _INFINITY, tl.float32)
     place = tl.full((), -1, tl.int32)
     for rank in range(wanted):
-        value, place = selection.next_largest(candidates, count, value, place, TILE)
+        value, place = logit_search.next_largest(candidates, count, value, place, TILE)
         tl.store(result + 3 + rank, tl.load(candidate_ids + place))
         tl.store(result + 3 + _RANKS + rank, (value - log_total).to(tl.int32, bitcast=True))
     tl.debug_barrier()
@@ -233,7 +233,7 @@ def _choose(
     if is_changed | (temperature > 0):
         _adjust(row, candidates, description, entry, vocab_size, TILE)
     if is_changed:
-        peak, adjusted_best = selection.next_largest(candidates, vocab_size, _INFINITY, -1, TILE)
+        peak, adjusted_best = logit_search.next_largest(candidates, vocab_size, _INFINITY, -1, TILE)
         best = tl.where(peak > -_INFINITY, adjusted_best, best)
     if (temperature > 0) & (tl.abs(peak) < _INFINITY):
         best = _draw(peak, temperature, entry, scratch, vocab_size, TILE)
@@ -300,31 +300,31 @@ def _draw(
     is_cut = (top_k > 0) | (top_p < 1)
     if is_cut:
         if top_k > 0:
-            bound = selection.bound_of_largest(row, count, top_k, maxima, TILE)
+            bound = logit_search.bound_of_largest(row, count, top_k, maxima, TILE)
         else:  # The tokens below this bound cannot make up half of what top-p leaves out.
-            total = selection.split(row, count, low, whole, TILE)[0]
+            total = logit_search.split(row, count, low, whole, TILE)[0]
             light = (1 - top_p).to(tl.float32) * total.to(tl.float32) / (2 * UNIT_MASS * vocab_size)
             bound = tl.minimum(peak, peak + temperature * tl.log(light))
-        count = selection.compact(row, count, bound, row, candidate_ids, TILE)
+        count = logit_search.compact(row, count, bound, row, candidate_ids, TILE)
         if top_k > 0:  # Of the tokens that tie with the last, only some are among the k.
-            low = selection.threshold(row, count, peak, top_k, None, TILE)[0]
-            reached = selection.split(row, count, low, None, TILE)[0]
-            total = selection.split(row, count, low, whole, TILE)[0]
-            total -= tl.maximum(reached - top_k, 0) * selection.mass_of(low, whole)
+            low = logit_search.threshold(row, count, peak, top_k, None, TILE)[0]
+            reached = logit_search.split(row, count, low, None, TILE)[0]
+            total = logit_search.split(row, count, low, whole, TILE)[0]
+            total -= tl.maximum(reached - top_k, 0) * logit_search.mass_of(low, whole)
         if top_p < 1:
             needed = tl.maximum((total.to(tl.float64) * top_p).to(tl.int64), 1)
-            last = selection.threshold(row, count, peak, needed, whole, TILE)[0]
-            least_weight = tl.maximum(least_weight, selection.weight_of(last, whole))
+            last = logit_search.threshold(row, count, peak, needed, whole, TILE)[0]
+            least_weight = tl.maximum(least_weight, logit_search.weight_of(last, whole))
     softmax = (peak, temperature, least_weight)
-    kept = selection.split(row, count, low, softmax, TILE)[0]
+    kept = logit_search.split(row, count, low, softmax, TILE)[0]
     kept = tl.minimum(kept, total)
     skipped = tl.minimum((kept.to(tl.float64) * _double(entry + _UNIFORM)).to(tl.int64), kept - 1)
     high = peak
     if top_k > 0:
-        low, above = selection.threshold(row, count, peak, skipped + 1, softmax, TILE)
+        low, above = logit_search.threshold(row, count, peak, skipped + 1, softmax, TILE)
         high = low
         skipped -= above
-    token = selection.pick(row, count, skipped, low, high, softmax, TILE)
+    token = logit_search.pick(row, count, skipped, low, high, softmax, TILE)
     if is_cut:
         token = tl.load(candidate_ids + token)
     return token
