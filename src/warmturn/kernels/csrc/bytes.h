@@ -48,6 +48,28 @@ INLINE ivec add_small_dots(ivec sum, ivec weights, ivec x) {
 #endif
 }
 
+// AVX2 multiplies bytes into two sums of 16 bits in each lane, and takes a second multiplication to
+// widen them. Where the total fits, it is widened only once, by `add_halves`.
+#if defined(__AVX2__) && LANES == 8
+#define HAS_NARROW_SUMS 1
+
+// As `add_small_dots`, but a lane's low half sums its first two products, and its high half the
+// others. Each half wraps around by itself.
+INLINE ivec add_narrow_dots(ivec sums, ivec weights, ivec x) {
+  sums = (ivec)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
+  __asm__("" : "+x"(sums));
+  return sums;
+}
+
+INLINE ivec add_halves(ivec sums) {
+  return (ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}
+#else
+#define HAS_NARROW_SUMS 0
+INLINE ivec add_narrow_dots(ivec sums, ivec weights, ivec x) { __builtin_unreachable(); }
+INLINE ivec add_halves(ivec sums) { __builtin_unreachable(); }
+#endif
+
 // It is not inlined, since its many copies would double the time to compile.
 static __attribute__((noinline, unused)) ivec look_up_by_byte(ivec table, ivec codes) {
   uint8_t levels[sizeof table], bytes[sizeof codes];

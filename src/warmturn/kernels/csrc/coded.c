@@ -7,7 +7,7 @@
 typedef struct {
   int32_t quads[GROUP / 4];
   float scale;
-  // These are for the whole group, or for each half.
+  // These are for the whole group, or for each half. With narrow sums, a start is two of 16 bits.
   int32_t starts[2];  // The sum starts from here, which cancels the codes' excess.
   float negated[2];   // The activations' sum is negated, and multiplies the weights' minimum.
 } input_group;
@@ -78,7 +78,8 @@ INLINE input_group *input_row(const matrix *m, const step *s, i64 row) {
 }
 
 // Leaves in `x` what the bytes fall short by.
-INLINE void encode_group(input_group *out, vec *x, int parts, int32_t excess) {
+INLINE void encode_group(input_group *out, vec *x, int format, int32_t excess) {
+  const int parts = parts_of(format);
   const float round = 12582912.0f;  // 1.5 * 2^23
   vec tops = {0}, halves[2] = {{0}};
   UNROLL for (int i = 0; i < GROUP / LANES; i++) tops = vmax(tops, (vec)((ivec)x[i] & INT32_MAX));
@@ -92,9 +93,15 @@ INLINE void encode_group(input_group *out, vec *x, int parts, int32_t excess) {
   }
   out->scale = scale;
   for (int part = 0; part < parts; part++) {
-    float sum = sum_lanes(parts == 1 ? halves[0] + halves[1] : halves[part]);
+    vec wholes = parts == 1 ? halves[0] + halves[1] : halves[part];
+    float sum = sum_lanes(wholes);
     if (sum != sum) out->scale = NAN;  // An activation that is NaN must reach the output.
     out->starts[part] = sum == sum ? -excess * (int32_t)sum : 0;
+    if (has_narrow_sums(format) && excess && sum == sum) {
+      int32_t low = 0;
+      for (int i = 0; i < LANES; i += 4) low -= excess * (int32_t)(wholes[i] + wholes[i + 1]);
+      out->starts[part] = (uint32_t)(out->starts[part] - low) << 16 | (uint16_t)low;
+    }
     out->negated[part] = -sum * scale;
   }
 }
@@ -113,12 +120,17 @@ static void encode_row(const void *context, const step *s, i64 row) {
     UNROLL for (int i = 0; i < GROUP / LANES; i++)
       x[i] = load_upto(group + i * LANES, n - column - i * LANES);
     for (i64 term = 0; term < m->terms; term++)
-      encode_group(out++, x, parts_of(m->format), excess_of(m));
+      encode_group(out++, x, m->format, excess_of(m));
   }
 }
 
 void encode_input(const matmul_op *op, const step *s) {
   if (op->weight.format != FLOAT8) for_rows(encode_row, op, s, rows_of(&op->x, s), op->x.width);
+}
+
+INLINE ivec add_quad(const int format, ivec sum, ivec codes, ivec x) {
+  if (format == BYTES || has_levels(format)) return add_dots(sum, codes, x);
+  return has_narrow_sums(format) ? add_narrow_dots(sum, codes, x) : add_small_dots(sum, codes, x);
 }
 
 // Adds one group, which is the block's `g`th.
@@ -127,7 +139,6 @@ INLINE void add_group(const int rows, const int format, sums *acc, const matrix 
                       ivec table) {
   const int kind = m->scaling;
   const int parts = parts_of(format), quads = GROUP / 4 / parts;
-  const int is_signed = format == BYTES || has_levels(format);
   UNROLL for (int part = 0; part < parts; part++) {
     ivec first[MOST_ROWS], second[MOST_ROWS];
     UNROLL for (int r = 0; r < rows; r++)
@@ -137,14 +148,15 @@ INLINE void add_group(const int rows, const int format, sums *acc, const matrix 
       ivec a = load_codes(format, codes, k, 0, table), b = load_codes(format, codes, k, 1, table);
       UNROLL for (int r = 0; r < rows; r++) {
         ivec quad = x[r * stride].quads[k] + (ivec){0};
-        first[r] = is_signed ? add_dots(first[r], a, quad) : add_small_dots(first[r], a, quad);
-        second[r] = is_signed ? add_dots(second[r], b, quad) : add_small_dots(second[r], b, quad);
+        first[r] = add_quad(format, first[r], a, quad);
+        second[r] = add_quad(format, second[r], b, quad);
       }
     }
     scaling low = load_scaling(m, kind, block, g * parts + part, 0);
     scaling high = load_scaling(m, kind, block, g * parts + part, 1);
     UNROLL for (int r = 0; r < rows; r++) {
       float scale = x[r * stride].scale;
+      if (has_narrow_sums(format)) first[r] = add_halves(first[r]), second[r] = add_halves(second[r]);
       acc[r].first = fmadd(to_floats(first[r]), low.scale * scale, acc[r].first);
       acc[r].second = fmadd(to_floats(second[r]), high.scale * scale, acc[r].second);
     }
@@ -199,6 +211,7 @@ INLINE void multiply_scaled(const int rows, const int format, const matrix *m,
 INLINE int multiply_if(const int rows, const int format, const int kind, const int scale_format,
                        const int block, const product_tile *tile) {
   matrix m = tile->op->weight;
+  if (m.terms != 1) return 0;  // With a loop over terms, compilers unpack a group onto the stack.
   if (m.scaling != kind || m.scale_format != scale_format || m.block != block) return 0;
   multiply_scaled(rows, format, &m, tile);
   return 1;
@@ -211,6 +224,7 @@ INLINE void multiply_coded(const int rows, const int format, const product_tile 
     return;
   if (format == BYTES && multiply_if(rows, format, PLAIN, FLOAT16, 32, tile)) return;
   if (format == FOUR_BITS && multiply_if(rows, format, FACTOR_PAIRS, FLOAT16, 256, tile)) return;
+  if (format == SIX_BITS && multiply_if(rows, format, FACTORS, FLOAT16, 256, tile)) return;
   matrix m = tile->op->weight;
   if (format == TWO_BITS) m.scaling = FACTOR_NIBBLES;  // These have no other scaling.
   if (format == THREE_BITS || format == SIX_BITS) m.scaling = FACTORS;

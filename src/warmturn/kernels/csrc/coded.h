@@ -40,6 +40,12 @@ INLINE int parts_of(int format) {
   return format == NIBBLES_BY_16 || format == SIX_BITS || bits_of(format) < 4 ? 2 : 1;
 }
 
+// Whether half of the products that share a factor add up to less than 2^15, once the codes' zero
+// has been taken off. For four bits that is 16 * 15 * 127, and for six bits 8 * 32 * 127.
+INLINE int has_narrow_sums(int format) {
+  return HAS_NARROW_SUMS && (format == FOUR_BITS || format == SIX_BITS || bits_of(format) < 4);
+}
+
 INLINE int has_minimum(int scaling) {
   return scaling == MINIMUM || scaling == ZERO_POINT || scaling == FACTOR_PAIRS ||
          scaling == FACTOR_NIBBLES;
