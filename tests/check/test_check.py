@@ -228,3 +228,16 @@ def test_loss_exposes_damaged_weights_of_a_trained_model(tmp_path, plant):
     with closing(startup.load(str(folder), options)) as loaded, closing(Driver(loaded)) as driver:
         finding = check_loss(driver, score_text(driver))
     assert finding.status == ("fault" if plant else "ok"), finding
+
+
+def test_no_store_is_pending_when_its_folder_is_removed(folder_of, monkeypatch):
+    pending = []
+    close = OffloadManager.close
+
+    def note_and_close(offload):
+        pending.append(offload.pending_writes)
+        close(offload)
+
+    monkeypatch.setattr(OffloadManager, "close", note_and_close)
+    check(folder_of("llama"))
+    assert pending == [0]

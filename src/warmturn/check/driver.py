@@ -73,9 +73,13 @@ class Driver:
 
     def offload_everything(self) -> None:
         """Waits for the pending stores, and then empties the device's cache."""
-        for parts in self.loaded.all_parts:
-            parts.offload.flush()
+        self._wait_for_stores()
         self._engine.reset_cache()
 
     def close(self) -> None:
+        self._wait_for_stores()  # The disk tier's folder is about to be removed.
         self._engine.close()
+
+    def _wait_for_stores(self) -> None:
+        for parts in self.loaded.all_parts:
+            parts.offload.flush()
