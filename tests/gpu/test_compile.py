@@ -110,13 +110,14 @@ def cases(request, tmp_path_factory):
         models.make_config(family, **overrides).save_pretrained(root / name)
     found = [(name, "bfloat16", None) for name in SHAPES] + QUANTISED
     for path in Path(request.config.getoption("--configs") or root).glob("*.json"):
-        (root / path.stem).mkdir()
-        shutil.copy(path, root / path.stem / "config.json")
+        name = f"published-{path.stem}"
+        (root / name).mkdir()
+        shutil.copy(path, root / name / "config.json")
         try:
-            read_config(root / path.stem, None)
+            read_config(root / name, None)
         except SetupError:  # It is not served.
             continue
-        found.append((path.stem, "bfloat16", None))
+        found.append((name, "bfloat16", None))
     return [(str(root / name), *rest) for name, *rest in found]
 
 
