@@ -1,0 +1,53 @@
+// Stores keys and values in the pool, as `attention.h` lays them out.
+#include "attention.h"
+
+// Stores one head's key or value for the token in that slot of a page.
+INLINE void put(const attention_layer *layer, char *to, i64 half, i64 slot, const float *x) {
+  i64 n = layer->op->head_dim, format = layer->step->kv_format;
+  i64 at = half == KEYS ? slot : slot * n, stride = half == KEYS ? PAGE_TOKENS : 1;
+  if (format == BFLOAT16) {
+    for (i64 i = 0; i < n; i++) ((uint16_t *)to)[at + i * stride] = to_bfloat16(x[i]);
+  } else if (format == FLOAT32) {
+    for (i64 i = 0; i < n; i++) ((float *)to)[at + i * stride] = x[i];
+  } else {
+    uint16_t stored = scale_for(x, n, format), *scales = (uint16_t *)(to + PAGE_TOKENS * n);
+    for (i64 i = 0; i < layer->scale_copies; i++) scales[i * PAGE_TOKENS + slot] = stored;
+    float scale = from_bfloat16(stored);
+    if (format == KV_INT8)
+      for (i64 i = 0; i < n; i++) to[at + i * stride] = to_int8(x[i] / scale);
+    else
+      for (i64 i = 0; i < n; i++) to[at + i * stride] = to_fp8(x[i] / scale);
+  }
+}
+
+// A page's tokens share the cache lines of its keys, so one task takes a band of rows for a head.
+typedef struct {
+  const attention_layer *layer;
+  i64 band_rows, bands;
+} store_job;
+
+static void store_band(const void *context, const step *s, i64 index) {
+  const store_job *job = context;
+  const attention_layer *layer = job->layer;
+  const attention_op *op = layer->op;
+  i64 head = index / job->bands, first = index % job->bands * job->band_rows;
+  piece keys = piece_of(layer, head, KEYS), values = piece_of(layer, head, VALUES);
+  for (i64 row = first; row < min(s->rows, first + job->band_rows); row++) {
+    const chunk *c = chunk_of(s, row);
+    if (c->replays && !op->window) continue;
+    i64 position = c->position + row - c->first_row, column = head * op->head_dim;
+    i64 page = position / PAGE_TOKENS, slot = position % PAGE_TOKENS;
+    page_table table = table_of(op, c);
+    put(layer, in_page(keys, table, page), KEYS, slot, row_of(&op->k, row) + column);
+    if (!op->latent)
+      put(layer, in_page(values, table, page), VALUES, slot, row_of(&op->v, row) + column);
+  }
+}
+
+void store_kv(const attention_layer *layer) {
+  const step *s = layer->step;
+  store_job job = {layer, min(PAGE_TOKENS, ceil_div(s->rows, s->chunk_count))};
+  job.bands = ceil_div(s->rows, job.band_rows);
+  i64 cost = PAGE_TOKENS * layer->op->head_dim * job.band_rows;
+  for_rows(store_band, &job, s, layer->op->kv_heads * job.bands, cost);
+}
