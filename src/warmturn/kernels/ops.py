@@ -18,7 +18,7 @@ from warmturn.kernels.coding import Codes, Coding
 
 T = TypeVar("T")
 
-SCAN_COLUMNS = 32  # the widest tile of a scan, as in csrc/recurrent.c
+SCAN_COLUMNS = 32  # the widest tile of a scan, as in csrc/scan.c
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from warmturn.model.parts import Mlp, Out, linear, project, whole
 from warmturn.model.stored import Form, Rows
 from warmturn.model.weights import Precision, Weights
 
-_MAX_EXPERTS = 1 << 14  # what the native kernels' scratch holds
+_MAX_EXPERTS = 1 << 14  # The native kernels keep a few arrays of this length on a thread's stack.
 _MAX_GROUPS = 64  # as in csrc/experts.c
 _SILU = partial(ops.Gate, activation=Activation.SILU)
 

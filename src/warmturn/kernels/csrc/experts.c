@@ -1,8 +1,11 @@
 // Sends rows to their experts and brings them back. `ops.py` says what these compute.
+#include <float.h>
+
 #include "step.h"
 
 enum { EXPERT, PLACE, WEIGHT };  // the columns of the routes
 #define MAX_GROUPS 64            // as in model/experts.py
+#define STRIP_COLUMNS 1024
 
 typedef struct {
   view out, routes, x, logits;
@@ -12,88 +15,119 @@ typedef struct {
   i64 groups, chosen_groups;
 } route_op;
 
-INLINE float merit_of(const route_op *op, const float *scores, i64 expert) {
-  return op->bias ? scores[expert] + op->bias[expert] : scores[expert];
+// The rows are cut into equal parts. Each counts its choices, then places them by all the counts.
+typedef struct {
+  const route_op *op;
+  i64 rows, parts;
+  i64 padded;       // the experts, in whole cache lines
+  int32_t *counts;  // [part][padded]
+} route_job;
+
+// The first of the largest of `n` values, which is whole vectors.
+INLINE i64 first_largest(const float *values, i64 n) {
+  vec top = load(values);
+  ivec starts = {0};
+  for (int32_t e = LANES; e < n; e += LANES) {
+    vec next = load(values + e);
+    starts = (ivec)choose(next > top, (vec)(e + (ivec){0}), (vec)starts);
+    top = vmax(next, top);
+  }
+  vec places = __builtin_convertvector(starts + lane_numbers(), vec);
+  return -max_lanes(choose(top == max_lanes(top), -places, splat(-INFINITY)));
 }
 
-// Returns a bit for each group whose experts may be chosen. The first of equal groups wins.
-static uint64_t choose_groups(const route_op *op, const float *scores) {
-  if (op->chosen_groups == op->groups) return ~(uint64_t)0;
-  float merits[MAX_GROUPS];
-  for (i64 g = 0, size = op->logits.width / op->groups; g < op->groups; g++) {
+// Rules out the experts of all but the best groups. The first of equal groups wins.
+static void choose_groups(const route_op *op, float *merits) {
+  float sums[MAX_GROUPS];
+  i64 size = op->logits.width / op->groups;
+  for (i64 g = 0; g < op->groups; g++) {
     float best = -INFINITY, second = -INFINITY;
     for (i64 e = g * size; e < (g + 1) * size; e++) {
-      float merit = merit_of(op, scores, e);
-      if (merit > best) second = best, best = merit;
-      else if (merit > second) second = merit;
+      if (merits[e] > best) second = best, best = merits[e];
+      else if (merits[e] > second) second = merits[e];
     }
-    merits[g] = best + second;
+    sums[g] = best + second;
   }
-  uint64_t open = 0;
-  for (i64 i = 0; i < op->chosen_groups; i++) {
-    i64 best = -1;
-    for (i64 g = 0; g < op->groups; g++)
-      if (!(open >> g & 1) && (best < 0 || merits[g] > merits[best])) best = g;
-    open |= (uint64_t)1 << best;
+  for (i64 g = 0; g < op->groups; g++) {
+    i64 better = 0;
+    for (i64 h = 0; h < op->groups; h++) better += h < g ? sums[h] >= sums[g] : sums[h] > sums[g];
+    for (i64 e = g * size; better >= op->chosen_groups && e < (g + 1) * size; e++)
+      merits[e] = -INFINITY;
   }
-  return open;
 }
 
-static int is_chosen(const route_op *op, i64 first, i64 end, i64 expert) {
-  for (i64 i = first; i < end; i++)
-    if (row_of(&op->routes, i)[PLACE] == expert) return 1;
-  return 0;
-}
-
-// Leaves each choice's expert where its place will be.
-static void choose_row(const void *context, const step *s, i64 row) {
-  const route_op *op = context;
-  float *scores = row_of(&op->logits, row), top = -INFINITY, total = 0, chosen = 0;
+// Leaves each choice's expert where its place will be, and counts it.
+static void choose_row(const route_op *op, i64 row, int32_t *counts) {
   i64 n = op->logits.width, first = row * op->routes.copies, end = first + op->routes.copies;
-  for (i64 e = 0; e < n; e++) top = scores[e] > top ? scores[e] : top;
+  i64 whole = ceil_div(n, LANES) * LANES;
+  float *scores = row_of(&op->logits, row), merits[whole], chosen = 0;
+  vec tops = splat(-INFINITY), totals = {0};
   for (i64 e = 0; e < n; e += LANES) {
-    vec logits = load_upto(scores + e, n - e);
-    store_upto(scores + e, op->sigmoid ? sigmoid(logits) : exp_negative(logits - top), n - e);
+    ivec is_expert = lane_numbers() < (int32_t)(n - e);
+    tops = vmax(choose(is_expert, load_upto(scores + e, n - e), tops), tops);
   }
-  for (i64 e = 0; e < n; e++) total += scores[e];
-  uint64_t open = choose_groups(op, scores);
-  for (i64 i = first, size = n / op->groups; i < end; i++) {
-    i64 best = -1;
-    for (i64 g = 0; g < op->groups; g++) {
-      if (!(open >> g & 1)) continue;
-      for (i64 e = g * size; e < (g + 1) * size; e++) {
-        float merit = merit_of(op, scores, e);
-        if ((best < 0 || merit > top) && !is_chosen(op, first, i, e)) best = e, top = merit;
-      }
-    }
+  float top = max_lanes(tops);
+  for (i64 e = 0; e < n; e += LANES) {
+    ivec is_expert = lane_numbers() < (int32_t)(n - e);
+    vec logits = load_upto(scores + e, n - e);
+    vec score = op->sigmoid ? sigmoid(logits) : exp_negative(logits - top);
+    vec merit = op->bias ? score + load_upto(op->bias + e, n - e) : score;
+    merit = choose(merit > -FLT_MAX, merit, splat(-FLT_MAX));  // so that even NaN can be chosen
+    store_upto(scores + e, score, n - e);
+    store(merits + e, choose(is_expert, merit, splat(-INFINITY)));
+    totals += choose(is_expert, score, (vec){0});
+  }
+  if (op->chosen_groups < op->groups) choose_groups(op, merits);
+  for (i64 i = first; i < end; i++) {
+    i64 best = first_largest(merits, whole);
+    merits[best] = -INFINITY;
     row_of(&op->routes, i)[PLACE] = best;
+    counts[best]++;
     chosen += scores[best];
   }
-  float scale = op->scale / (op->normalise ? chosen + 1e-20f : op->sigmoid ? 1.0f : total);
+  float total = op->normalise ? chosen + 1e-20f : op->sigmoid ? 1.0f : sum_lanes(totals);
+  float scale = op->scale / total;
   for (i64 i = first; i < end; i++) {
     i64 e = row_of(&op->routes, i)[PLACE];
     row_of(&op->routes, i)[WEIGHT] = scores[e] * scale * (op->factors ? op->factors[e] : 1.0f);
   }
 }
 
-static void send_row(const void *context, const step *s, i64 choice) {
-  const route_op *op = context;
-  memcpy(row_of(&op->out, row_of(&op->routes, choice)[PLACE]),
-         row_of(&op->x, choice / op->routes.copies), op->x.width * sizeof(float));
+INLINE i64 first_row(const route_job *job, i64 part) { return job->rows * part / job->parts; }
+
+static void choose_part(const void *context, i64 part, int member) {
+  const route_job *job = context;
+  int32_t *counts = memset(job->counts + part * job->padded, 0, job->padded * sizeof *counts);
+  for (i64 row = first_row(job, part); row < first_row(job, part + 1); row++)
+    choose_row(job->op, row, counts);
 }
 
-OP(route) {
-  i64 choices = rows_of(&op->routes, s), experts = op->logits.width, *next = (i64 *)s->scratch;
-  for_rows(choose_row, op, s, rows_of(&op->x, s), experts * op->routes.copies);
-  memset(next, 0, (experts + 1) * sizeof *next);
-  for (i64 i = 0; i < choices; i++) next[(i64)row_of(&op->routes, i)[PLACE] + 1]++;
-  for (i64 e = 1; e < experts; e++) next[e] += next[e - 1];
-  for (i64 i = 0; i < choices; i++) {
+// A choice's place is after all those of lower experts, and after earlier ones of its own.
+static void send_part(const void *context, i64 part, int member) {
+  const route_job *job = context;
+  const route_op *op = job->op;
+  const i64 n = job->padded, k = op->routes.copies;
+  int32_t totals[n], next[n];
+  memset(totals, 0, sizeof totals);
+  for (i64 other = 0; other < job->parts; other++) {
+    if (other == part) memcpy(next, totals, sizeof totals);
+    for (i64 e = 0; e < n; e++) totals[e] += job->counts[other * n + e];
+  }
+  for (i64 e = 0, lower = 0; e < n; lower += totals[e++]) next[e] += lower;
+  for (i64 i = first_row(job, part) * k; i < first_row(job, part + 1) * k; i++) {
     i64 expert = row_of(&op->routes, i)[PLACE], place = next[expert]++;
     row_of(&op->routes, i)[PLACE] = place;
     row_of(&op->routes, place)[EXPERT] = expert;
+    memcpy(row_of(&op->out, place), row_of(&op->x, i / k), op->x.width * sizeof(float));
   }
-  for_rows(send_row, op, s, choices, op->x.width);
+}
+
+OP(route) {
+  i64 rows = rows_of(&op->x, s), padded = ceil_div(op->logits.width, 16) * 16;
+  i64 parts = min(min(rows, team_size(s->team)), SCRATCH_FLOATS / padded);
+  route_job job = {op, rows, parts, padded, (int32_t *)s->scratch};
+  team_run(s->team, choose_part, &job, parts);
+  team_run(s->team, send_part, &job, parts);
 }
 
 typedef struct {
@@ -102,20 +136,28 @@ typedef struct {
   i64 add;
 } combine_op;
 
-static void combine_row(const void *context, const step *s, i64 row) {
+// Each row is cut into strips of columns, so that even a single row is shared out.
+static void combine_strip(const void *context, const step *s, i64 strip) {
   const combine_op *op = context;
-  float *out = row_of(&op->out, row);
-  for (i64 i = 0, n = op->out.width, k = op->routes.copies; i < n; i += LANES) {
+  const i64 width = op->out.width, strips = ceil_div(width, STRIP_COLUMNS), k = op->routes.copies;
+  const i64 row = strip / strips, start = strip % strips * STRIP_COLUMNS;
+  const float *inputs[k];
+  float *out = row_of(&op->out, row), weights[k];
+  for (i64 j = 0; j < k; j++) {
+    const float *route = row_of(&op->routes, row * k + j);
+    inputs[j] = row_of(&op->x, route[PLACE]);
+    weights[j] = route[WEIGHT];
+  }
+  for (i64 i = start, n = min(width, start + STRIP_COLUMNS); i < n; i += LANES) {
     vec sum = {0};
-    for (i64 choice = row * k; choice < (row + 1) * k; choice++) {
-      const float *route = row_of(&op->routes, choice);
-      sum = fmadd(load_upto(row_of(&op->x, route[PLACE]) + i, n - i), splat(route[WEIGHT]), sum);
-    }
+    for (i64 j = 0; j < k; j++)
+      sum = fmadd(load_upto(inputs[j] + i, n - i), splat(weights[j]), sum);
     sum *= op->scale;
     store_upto(out + i, op->add ? sum + load_upto(out + i, n - i) : sum, n - i);
   }
 }
 
 OP(combine) {
-  for_rows(combine_row, op, s, rows_of(&op->out, s), op->out.width * op->routes.copies);
+  i64 strips = rows_of(&op->out, s) * ceil_div(op->out.width, STRIP_COLUMNS);
+  for_rows(combine_strip, op, s, strips, min(op->out.width, STRIP_COLUMNS) * op->routes.copies);
 }

@@ -1,0 +1,30 @@
+// What the ops with recurrent state share. Both go token by token, so a snapshot can follow any.
+//
+// State is cut into tiles of independent columns, each of which lies within one pool block. A task
+// takes some columns through one chunk. Past `store_at` it works on a copy, and notes in the ring
+// what a later step needs to do the same again.
+#pragma once
+#include "step.h"
+
+#define LINE_FLOATS 16  // in a cache line
+
+typedef struct {
+  const i64 *offsets;  // of each tile, in bytes from the start of the sequence's state
+  i64 count, rows, columns;
+  i64 ring_offset, note_floats;
+} tiles;
+
+INLINE float *tile_in(const step *s, const int32_t *blocks, const tiles *t, i64 tile) {
+  i64 offset = t->offsets[tile], size = s->block_bytes;
+  return (float *)(s->pool + blocks[offset / size] * size + offset % size);
+}
+
+INLINE float *note_at(const step *s, const chunk *c, const tiles *t, i64 tile, i64 position) {
+  i64 slots = s->ring_slots;
+  return c->ring + t->ring_offset * slots + (tile * slots + position % slots) * t->note_floats;
+}
+
+// The rows of a buffer are too far apart for the processor to fetch the next ones by itself.
+INLINE void prefetch_floats(const float *p, i64 count) {
+  for (i64 i = 0; i < count; i += LINE_FLOATS) __builtin_prefetch(p + i);
+}
