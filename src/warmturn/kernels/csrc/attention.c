@@ -6,6 +6,8 @@
 // are run in waves, as many as the scratch has room for, and are merged after each wave.
 #include "attention.h"
 
+#include <stddef.h>
+
 #define MOST_CHUNKS 512  // that are planned together
 #define TASKS_PER_MEMBER 8
 #define FEWEST_QUERIES (2 * TILE_ROWS)  // that are worth cutting a unit for
@@ -27,7 +29,6 @@ typedef struct {
   const chunk *chunks[MOST_CHUNKS];
   bundle bundles[MOST_CHUNKS];
   i64 bundle_count;
-  i64 workspace_floats;
   float *partials;  // [slot][query], for the bundles that go by span. Slot 0 has the totals.
   i64 slot_partials;
   i64 spans_done, wave_spans;
@@ -111,9 +112,7 @@ static void plan(attention_job *job) {
   const attention_layer *layer = &job->layer;
   i64 members = team_size(layer->step->team), heads = layer->op->kv_heads;
   i64 tasks = members > 1 ? TASKS_PER_MEMBER * members : 1;
-  job->workspace_floats =
-      sizeof(workspace) / sizeof(float) + 2 * UNIT_QUERIES * layer->partial_floats;
-  job->partials = layer->step->scratch + members * job->workspace_floats;
+  job->partials = (float *)((workspace *)layer->step->scratch + members);
   i64 room = (own_scratch(layer->step, members) - job->partials) / layer->partial_floats;
   double cost = 0;
   for (i64 i = 0; i < job->bundle_count; i++) cost += job->bundles[i].cost;
@@ -128,8 +127,9 @@ static void plan(attention_job *job) {
   job->wave_spans = room / max(1, job->slot_partials) - 1;
 }
 
-INLINE float *slot_of(const attention_job *job, i64 slot) {
-  return job->partials + slot * job->slot_partials * job->layer.partial_floats;
+INLINE partial *in_slot(const attention_job *job, i64 slot, i64 index) {
+  index += slot * job->slot_partials;
+  return (partial *)(job->partials + index * job->layer.partial_floats);
 }
 
 INLINE i64 spans_in_wave(const attention_job *job, const bundle *b) {
@@ -157,15 +157,12 @@ static void attend_all_spans(const unit *u) {
     first = min(first, u->queries[i].first);
     end = max(end, u->queries[i].end);
   }
-  float *totals = u->space->partials, *partials = totals + u->count * layer->partial_floats;
-  attend_span(u, first / SPAN, totals);
-  for (i64 span = first / SPAN + 1; span * SPAN < end; span++) {
-    attend_span(u, span, partials);
-    for (i64 i = 0; i < u->count; i++)
-      merge_partial(layer, partial_at(layer, totals, i), partial_at(layer, partials, i));
+  query_state *states = u->space->states;
+  for (i64 span = first / SPAN; span * SPAN < end; span++) {
+    attend_span(u, span);
+    for (i64 i = 0; i < u->count; i++) merge_partial(layer, &states[i].total, &states[i].span);
   }
-  for (i64 i = 0; i < u->count; i++)
-    write_output(layer, &u->queries[i], partial_at(layer, totals, i));
+  for (i64 i = 0; i < u->count; i++) write_output(layer, &u->queries[i], &states[i].total);
 }
 
 // A bundle's tasks are in the order [head][span][unit].
@@ -180,7 +177,7 @@ static void attend_task(const void *context, i64 task, int member) {
   i64 first = (turn % 2 ? turn / 2 : b->units - 1 - turn / 2) * b->unit_queries;
   unit u;
   u.layer = layer;
-  u.space = (workspace *)(layer->step->scratch + member * job->workspace_floats);
+  u.space = (workspace *)layer->step->scratch + member;
   u.kv_head = task / b->units / spans;
   u.count = min(b->unit_queries, b->queries - first);
   list_queries(layer, b, u.kv_head, first, u.count, u.queries);
@@ -190,8 +187,10 @@ static void attend_task(const void *context, i64 task, int member) {
     return;
   }
   i64 index = b->first_partial + u.kv_head * b->queries + first;
-  attend_span(&u, b->first_span + job->spans_done + span,
-              slot_of(job, 1 + span) + index * layer->partial_floats);
+  attend_span(&u, b->first_span + job->spans_done + span);
+  for (i64 i = 0; i < u.count; i++)
+    memcpy(in_slot(job, 1 + span, index + i), &u.space->states[i].span,
+           layer->partial_floats * sizeof(float));
 }
 
 static void merge_wave(const void *context, const step *s, i64 index) {
@@ -199,11 +198,10 @@ static void merge_wave(const void *context, const step *s, i64 index) {
   const attention_layer *layer = &job->layer;
   const bundle *b = job->bundles;
   while (index >= b->end_partial) b++;
-  partial *total = partial_at(layer, slot_of(job, 0), index);
+  partial *total = in_slot(job, 0, index);
   i64 spans = spans_in_wave(job, b);
   if (!job->spans_done) total->total = 0;
-  for (i64 slot = 1; slot <= spans; slot++)
-    merge_partial(layer, total, partial_at(layer, slot_of(job, slot), index));
+  for (i64 slot = 1; slot <= spans; slot++) merge_partial(layer, total, in_slot(job, slot, index));
   if (job->spans_done + spans != b->spans) return;
   query q;
   index -= b->first_partial;
@@ -234,8 +232,8 @@ OP(attention) {
   layer.piece_bytes =
       PAGE_TOKENS * (op->head_dim * size_of(s->kv_format) + layer.scale_copies * sizeof(uint16_t));
   // No tile is wider than a page's tokens.
-  layer.partial_floats =
-      sizeof(partial) / sizeof(float) + ceil_div(op->head_dim, PAGE_TOKENS) * PAGE_TOKENS;
+  layer.partial_floats = offsetof(partial, values) / sizeof(float) +
+                         ceil_div(op->head_dim, PAGE_TOKENS) * PAGE_TOKENS;
   if (op->k.data) store_kv(&layer);
   attention_job job;
   job.layer = layer;

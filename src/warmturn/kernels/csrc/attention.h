@@ -69,14 +69,23 @@ typedef struct {
   i64 row, head, first, end;
 } query;
 
+// A query's softmax over some positions: the largest score, and sums weighted relative to it. The
+// total is 0 if there are no positions. Only the layer's `partial_floats` of it are used.
+typedef struct {
+  float top, total, padding[14], values[MOST_HEAD_DIM];
+} partial;
+
+// What is computed for one query. Its size is constant, so that a tile needs one pointer for all
+// its rows, and is an odd number of cache lines, so that those fall in different cache sets.
+typedef struct {
+  float q[MOST_HEAD_DIM], scores[SPAN], padding[16];
+  partial span, total;
+} query_state;
+
 // A member's scratch.
 typedef struct {
-  // Each is an odd number of cache lines, so that a tile's rows fall in different cache sets.
-  struct {
-    float q[MOST_HEAD_DIM], scores[SPAN], padding[16];
-  } rows[UNIT_QUERIES];
+  query_state states[UNIT_QUERIES];
   float latent_values[PAGE_TOKENS * (MOST_HEAD_DIM + 1)];
-  float partials[];
 } workspace;
 
 // Queries to one KV head, from any chunks. Neighbours that have a page in common read it together.
@@ -87,24 +96,14 @@ typedef struct {
   query queries[UNIT_QUERIES];
 } unit;
 
-// A query's softmax over some positions: the largest score, and sums weighted relative to it. The
-// total is 0 if there are no positions.
-typedef struct {
-  float top, total, padding[14], values[];
-} partial;
-
-INLINE partial *partial_at(const attention_layer *layer, float *base, i64 index) {
-  return (partial *)(base + index * layer->partial_floats);
-}
-
 // Writes the keys and values of the step's tokens to the pool.
 void store_kv(const attention_layer *);
 
-// Puts the unit's queries in its workspace.
+// Puts the unit's queries in its workspace, with no positions in their totals.
 void load_queries(const unit *);
 
-// Writes a partial for each of the unit's queries.
-void attend_span(const unit *, i64 span, float *partials);
+// Computes the `span` of each query's state.
+void attend_span(const unit *, i64 span);
 
 void merge_partial(const attention_layer *, partial *into, const partial *next);
 void write_output(const attention_layer *, const query *, const partial *total);

@@ -5,59 +5,69 @@
 #include "attention.h"
 
 #define SPAN_PAGES (SPAN / PAGE_TOKENS)
-#define ROW_FLOATS (sizeof(((workspace *)0)->rows[0]) / sizeof(float))
+#define ROW_FLOATS (sizeof(query_state) / sizeof(float))
 #define LOG2_E 1.44269504f
 
-// Some rows of a workspace times a page's keys or values.
+// Some queries' rows times a page's keys or values.
 typedef struct {
   const float *a;
   const char *b;
   float *out;
-  i64 half, depth, columns, out_stride;
+  i64 half, depth, columns;
   const char *ahead;  // to fetch meanwhile, by this much for each panel and step of depth
   i64 ahead_step;
 } page_product;
 
+INLINE void multiply_step(const int rows, const int panels, const int format, sums acc[][MOST_ROWS],
+                          const float *a, const char *b) {
+  const float *at[MOST_ROWS];
+  UNROLL for (int r = 0; r < rows; r++) at[r] = a + r * ROW_FLOATS;
+  UNROLL for (int i = 0; i < panels; i++)
+    multiply_add(rows, format, acc[i], at, 0, b + i * PANEL * size_of(format));
+}
+
 // Scores are written in order. Values are added to `out`, and stay in the order of `sums`.
-INLINE void multiply_tile(const int rows, const int format, const page_product *p) {
+INLINE void multiply_half(const int rows, const int format, const int half, const page_product *p) {
   // With few rows, one panel has too few sums to hide the latency of a multiply-add.
   const int panels = rows <= 2 && 2 * PANEL <= PAGE_TOKENS ? 2 : 1;
-  const i64 size = size_of(format), b_stride = p->columns * size, ahead_step = p->ahead_step;
+  const i64 size = size_of(format), width = panels * PANEL, ahead_step = panels * p->ahead_step;
+  const i64 columns = half == KEYS ? PAGE_TOKENS : p->columns;
+  const float *end = p->a + p->depth, *stop = end - (size_t)p->depth % 4;
   const char *ahead = p->ahead;
-  for (i64 column = 0; column < p->columns; column += panels * PANEL) {
-    sums acc[2][MOST_ROWS];
-    const float *a[MOST_ROWS];
+  for (i64 column = 0; column < columns; column += width) {
+    const float *a = p->a;
     const char *b = p->b + column * size;
     float *out = p->out + column;
-    const i64 out_stride = p->out_stride;
-    UNROLL for (int r = 0; r < rows; r++) a[r] = p->a + r * ROW_FLOATS;
-    UNROLL for (int i = 0; i < panels; i++) clear(rows, acc[i]);
-    if (p->half == VALUES)
-      UNROLL for (int i = 0; i < panels; i++)
-        UNROLL for (int r = 0; r < rows; r++) {
-          acc[i][r].first = load(out + r * out_stride + i * PANEL);
-          acc[i][r].second = load(out + r * out_stride + i * PANEL + LANES);
-        }
-    for (i64 left = p->depth / 4; left; left--) {
-      UNROLL for (int k = 0; k < 4; k++, b += b_stride, ahead += panels * ahead_step) {
-        if (k * panels * PANEL * size % 64 == 0) __builtin_prefetch(ahead, 0, LOCALITY);
-        if (panels * PANEL * size > 64) __builtin_prefetch(ahead + 64, 0, LOCALITY);
-        UNROLL for (int i = 0; i < panels; i++)
-          multiply_add(rows, format, acc[i], a, k, b + i * PANEL * size);
-      }
-      UNROLL for (int r = 0; r < rows; r++) a[r] += 4;
-    }
-    for (int k = 0; k < p->depth % 4; k++, b += b_stride)
-      UNROLL for (int i = 0; i < panels; i++)
-        multiply_add(rows, format, acc[i], a, k, b + i * PANEL * size);
-    const int are_scores = p->half == KEYS;
+    sums acc[2][MOST_ROWS];
     UNROLL for (int i = 0; i < panels; i++)
       UNROLL for (int r = 0; r < rows; r++) {
-        sums sum = are_scores ? in_order(format, acc[i][r]) : acc[i][r];
-        store(out + r * out_stride + i * PANEL, sum.first);
-        store(out + r * out_stride + i * PANEL + LANES, sum.second);
+        const float *from = out + r * ROW_FLOATS + i * PANEL;
+        acc[i][r].first = half == KEYS ? (vec){0} : load(from);
+        acc[i][r].second = half == KEYS ? (vec){0} : load(from + LANES);
+      }
+    for (; a < stop; a += 4) {
+      UNROLL for (int k = 0; k < 4; k++, b += columns * size, ahead += ahead_step) {
+        if (k * width * size % 64 == 0) __builtin_prefetch(ahead, 0, LOCALITY);
+        if (width * size > 64) __builtin_prefetch(ahead + 64, 0, LOCALITY);
+        multiply_step(rows, panels, format, acc, a + k, b);
+      }
+    }
+    for (; a < end; a++, b += columns * size) {
+      __asm__("" : "+r"(a));  // or the compiler unrolls this, and spills sums
+      multiply_step(rows, panels, format, acc, a, b);
+    }
+    UNROLL for (int i = 0; i < panels; i++)
+      UNROLL for (int r = 0; r < rows; r++) {
+        sums sum = half == KEYS ? in_order(format, acc[i][r]) : acc[i][r];
+        store(out + r * ROW_FLOATS + i * PANEL, sum.first);
+        store(out + r * ROW_FLOATS + i * PANEL + LANES, sum.second);
       }
   }
+}
+
+INLINE void multiply_tile(const int rows, const int format, const page_product *p) {
+  if (p->half == KEYS) multiply_half(rows, format, KEYS, p);
+  else multiply_half(rows, format, VALUES, p);
 }
 
 SPECIALISE(multiply_tile, page_product, FLOAT32)
@@ -77,7 +87,7 @@ INLINE void multiply_page(page_product p, i64 format, i64 rows) {
     i64 height = shorter + (tile < longer);
     multiply_tile_for[format][height - 1](&p);
     p.a += height * ROW_FLOATS;
-    p.out += height * p.out_stride;
+    p.out += height * ROW_FLOATS;
     p.ahead += steps * p.ahead_step;
   }
 }
@@ -87,7 +97,6 @@ typedef struct {
   const char *keys, *values;
   i64 position;  // of the page
   i64 query, count;
-  i64 first, end;  // the positions that all of them see
 } reading;
 
 // Lists the readings of a span in order of position, and returns how many there are.
@@ -101,13 +110,8 @@ static i64 list_readings(const unit *u, i64 span, reading *readings) {
       const query *q = &u->queries[i++];
       if (q->first >= stop || q->end <= start) continue;
       reading r = {in_page(keys, q->table, page), in_page(values, q->table, page), start, i - 1};
-      r.first = max(start, q->first);
-      r.end = min(stop, q->end);
-      for (q++; i < u->count && q->first < stop && q->end > start; i++, q++) {
+      for (q++; i < u->count && q->first < stop && q->end > start; i++, q++)
         if (q->table.blocks != q[-1].table.blocks && in_page(keys, q->table, page) != r.keys) break;
-        r.first = max(r.first, q->first);
-        r.end = min(r.end, q->end);
-      }
       r.count = i - r.query;
       readings[count++] = r;
     }
@@ -125,7 +129,7 @@ static const char *keys_after(const unit *u, i64 span) {
 }
 
 INLINE float *scores_at(const unit *u, i64 query, i64 position) {
-  return u->space->rows[query].scores + (size_t)position % SPAN;
+  return u->space->states[query].scores + (size_t)position % SPAN;
 }
 
 // Multiplies the queries' scores, or their weights, by the scales of those keys or values.
@@ -143,45 +147,74 @@ static void apply_scales(const unit *u, const reading *r, const char *codes, con
 
 static void score(const unit *u, const reading *r, const char *ahead) {
   i64 format = u->layer->step->kv_format;
-  page_product p = {u->space->rows[r->query].q, r->keys, scores_at(u, r->query, r->position), KEYS,
-                    u->layer->op->head_dim, PAGE_TOKENS, ROW_FLOATS, ahead};
+  page_product p = {u->space->states[r->query].q, r->keys, scores_at(u, r->query, r->position),
+                    KEYS, u->layer->op->head_dim, PAGE_TOKENS, ahead};
   multiply_page(p, format, r->count);
   if (is_quantised_kv(format)) apply_scales(u, r, r->keys, ahead);
 }
 
-// 2^x for x <= 0, to about two units in the last place: 1 at 0, and 0 from -127. NaN stays NaN.
-INLINE vec exp2_negative(vec x) {
+// Turns each x <= 0 into 2^x, to about two units in the last place: 1 at 0, and 0 from -127. NaN
+// stays NaN. The vectors take each step together, since one alone would wait for its last.
+INLINE void exp2_negative(const int count, vec *x) {
+  static const float terms[] = {9.671513e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.93147e-1f, 1.0f};
   const float round = 12583039.0f;  // 1.5 * 2^23 + 127: adding it leaves a biased exponent
-  x = vmax(splat(-127.0f), x);
-  vec shifted = x + round, r = x - (shifted - round);
-  vec p = fmadd(splat(1.3264727e-3f), r, splat(9.671513e-3f));
-  p = fmadd(p, r, splat(5.5507337e-2f));
-  p = fmadd(p, r, splat(2.4022242e-1f));
-  p = fmadd(p, r, splat(6.93147e-1f));
-  p = fmadd(p, r, splat(1.0f));
-  return p * (vec)((uvec)shifted << 23);
+  vec shifted[PAGE_TOKENS / LANES], p[PAGE_TOKENS / LANES];
+  UNROLL for (int i = 0; i < count; i++) {
+    x[i] = vmax(splat(-127.0f), x[i]);
+    shifted[i] = x[i] + round;
+    x[i] -= shifted[i] - round;
+    p[i] = splat(1.3264727e-3f);
+  }
+  UNROLL for (int term = 0; term < 5; term++)
+    UNROLL for (int i = 0; i < count; i++) p[i] = fmadd(p[i], x[i], splat(terms[term]));
+  UNROLL for (int i = 0; i < count; i++) x[i] = p[i] * (vec)((uvec)shifted[i] << 23);
 }
 
-// Turns scores[first..end) into weights.
-static void soften(partial *p, float *scores, i64 first, i64 end) {
-  enum { WAYS = PAGE_TOKENS / LANES };
-  i64 from = first - first % PAGE_TOKENS;
-  for (i64 i = from; i < first; i++) scores[i] = -INFINITY;
-  for (i64 i = end; i % PAGE_TOKENS; i++) scores[i] = -INFINITY;
-  vec tops[WAYS], total = {0};
-  UNROLL for (int way = 0; way < WAYS; way++) tops[way] = splat(-INFINITY);
-  for (i64 i = from; i < end; i += PAGE_TOKENS)
-    UNROLL for (int way = 0; way < WAYS; way++)
-      tops[way] = vmax(tops[way], load(scores + i + way * LANES));
-  UNROLL for (int way = 1; way < WAYS; way++) tops[0] = vmax(tops[0], tops[way]);
-  float top = max_lanes(tops[0]);
-  for (i64 i = from; i < end; i += LANES) {
-    vec weights = exp2_negative(load(scores + i) - top);
-    store(scores + i, weights);
-    total += weights;
+// The scores of a span that a query sees, widened to whole pages.
+typedef struct {
+  float *first, *end;
+} seen_scores;
+
+// Gives the positions that it adds a score of minus infinity.
+INLINE seen_scores mask(const query *q, float *scores, i64 base) {
+  i64 first = max(0, q->first - base), end = min(SPAN, q->end - base);
+  if (first >= end) return (seen_scores){scores, scores};
+  while (first % PAGE_TOKENS) scores[--first] = -INFINITY;
+  while (end % PAGE_TOKENS) scores[end++] = -INFINITY;
+  return (seen_scores){scores + first, scores + end};
+}
+
+INLINE float largest(seen_scores seen) {
+  vec tops[4];
+  UNROLL for (int i = 0; i < 4; i++) tops[i] = splat(-INFINITY);
+  for (float *at = seen.first; at < seen.end; at += PAGE_TOKENS)
+    UNROLL for (int i = 0; i < PAGE_TOKENS / LANES; i++)
+      tops[i % 4] = vmax(tops[i % 4], load(at + i * LANES));
+  return max_lanes(vmax(vmax(tops[0], tops[1]), vmax(tops[2], tops[3])));
+}
+
+// Turns the scores into weights, and starts each query's partial.
+static void soften(const unit *u, i64 base) {
+  query_state *states = u->space->states;
+  seen_scores seen[UNIT_QUERIES];
+  for (i64 i = 0; i < u->count; i++) {
+    seen[i] = mask(&u->queries[i], states[i].scores, base);
+    memset(&states[i].span, 0, u->layer->partial_floats * sizeof(float));
+    states[i].span.top = largest(seen[i]);
   }
-  p->top = top;
-  p->total = sum_lanes(total);
+  for (i64 i = 0; i < u->count; i++) {
+    vec top = splat(states[i].span.top), total = {0};
+    for (float *at = seen[i].first, *end = seen[i].end; at < end; at += PAGE_TOKENS) {
+      vec weights[PAGE_TOKENS / LANES];
+      UNROLL for (int j = 0; j < PAGE_TOKENS / LANES; j++) weights[j] = load(at + j * LANES) - top;
+      exp2_negative(PAGE_TOKENS / LANES, weights);
+      UNROLL for (int j = 0; j < PAGE_TOKENS / LANES; j++) {
+        store(at + j * LANES, weights[j]);
+        total += weights[j];
+      }
+    }
+    states[i].span.total = sum_lanes(total);
+  }
 }
 
 // Writes a page of keys as a page of values.
@@ -198,53 +231,49 @@ static char *transpose(char *restrict to, const char *restrict keys, i64 n, i64 
   return to;
 }
 
-// Adds the values from `first` to `end`, which all the reading's queries see, to their partials.
-static void add_values(const unit *u, const reading *r, float *partials, const char *ahead) {
-  const attention_layer *layer = u->layer;
-  i64 n = layer->op->head_dim, format = layer->step->kv_format;
-  if (r->first >= r->end) return;
-  const char *values = r->values + (r->first - r->position) * n * size_of(format);
-  page_product p = {scores_at(u, r->query, r->first), values,
-                    partial_at(layer, partials, r->query)->values, VALUES,
-                    r->end - r->first, n, layer->partial_floats, ahead};
-  multiply_page(p, format, r->count);
+// Adds to each query's partial, in order, the values that it sees from `from` up to `to`. A weight
+// of 0 would not stop a NaN, so the queries take together only the positions that all of them see.
+// Each half of them takes by itself what comes before and after those.
+static void add_values(const unit *u, const reading *r, i64 from, i64 to, const char *ahead) {
+  i64 n = u->layer->op->head_dim, format = u->layer->step->kv_format, first = from, end = to;
+  for (const query *q = u->queries + r->query; q < u->queries + r->query + r->count; q++) {
+    first = max(first, q->first);
+    end = min(end, q->end);
+  }
+  if (first >= end && r->count == 1) return;
+  if (first >= end) first = end = to;
+  reading halves[2] = {*r, *r};
+  i64 tiles = ceil_div(r->count, TILE_ROWS);
+  halves[0].count = tiles > 1 ? tiles / 2 * TILE_ROWS : r->count / 2;
+  halves[1].query += halves[0].count;
+  halves[1].count -= halves[0].count;
+  for (int i = 0; i < 2 && r->count > 1 && from < first; i++)
+    add_values(u, &halves[i], from, first, ahead);
+  if (first < end) {
+    const char *values = r->values + (first - r->position) * n * size_of(format);
+    page_product p = {scores_at(u, r->query, first), values, u->space->states[r->query].span.values,
+                      VALUES, end - first, n, ahead};
+    multiply_page(p, format, r->count);
+  }
+  for (int i = 0; i < 2 && r->count > 1 && end < to; i++) add_values(u, &halves[i], end, to, ahead);
 }
 
-// A weight of 0 does not stop a NaN, so no query may weigh a value that it does not see. Each takes
-// by itself what it sees before and after the positions that all of them see.
-static void weigh(const unit *u, reading r, float *partials, const char *ahead) {
-  i64 format = u->layer->step->kv_format, stop = r.position + PAGE_TOKENS;
+static void weigh(const unit *u, reading r, const char *ahead) {
+  i64 format = u->layer->step->kv_format;
   if (is_quantised_kv(format)) apply_scales(u, &r, r.values, ahead);
   if (u->layer->op->latent)
     r.values = transpose((char *)u->space->latent_values, r.keys, u->layer->op->head_dim, format);
-  r.end = max(r.first, r.end);
-  reading own = r;
-  own.count = 1;
-  for (own.query = r.query; r.first > r.position && own.query < r.query + r.count; own.query++) {
-    own.first = max(r.position, u->queries[own.query].first);
-    own.end = min(r.first, u->queries[own.query].end);
-    add_values(u, &own, partials, r.values);
-  }
-  add_values(u, &r, partials, ahead);
-  for (own.query = r.query; r.end < stop && own.query < r.query + r.count; own.query++) {
-    own.first = r.end;
-    own.end = min(stop, u->queries[own.query].end);
-    add_values(u, &own, partials, r.values);
-  }
+  add_values(u, &r, r.position, r.position + PAGE_TOKENS, ahead);
 }
 
-void attend_span(const unit *u, i64 span, float *partials) {
+void attend_span(const unit *u, i64 span) {
   reading readings[SPAN_PAGES * UNIT_QUERIES];
-  i64 count = list_readings(u, span, readings), base = span * SPAN;
+  i64 count = list_readings(u, span, readings);
   for (i64 i = 0; i < count; i++)
     score(u, &readings[i], i + 1 < count ? readings[i + 1].keys : readings[0].values);
-  memset(partials, 0, u->count * u->layer->partial_floats * sizeof(float));
-  for (i64 i = 0; i < u->count; i++) {
-    i64 first = max(0, u->queries[i].first - base), end = min(SPAN, u->queries[i].end - base);
-    if (first < end) soften(partial_at(u->layer, partials, i), scores_at(u, i, 0), first, end);
-  }
+  soften(u, span * SPAN);
   for (i64 i = 0; i < count; i++)
-    weigh(u, readings[i], partials, i + 1 < count ? readings[i + 1].values : keys_after(u, span));
+    weigh(u, readings[i], i + 1 < count ? readings[i + 1].values : keys_after(u, span));
 }
 
 void load_queries(const unit *u) {
@@ -252,7 +281,8 @@ void load_queries(const unit *u) {
   float scale = op->scale * LOG2_E;
   for (i64 i = 0, n = op->head_dim; i < u->count; i++) {
     const float *q = row_of(&op->q, u->queries[i].row) + u->queries[i].head * n;
-    for (i64 j = 0; j < n; j++) u->space->rows[i].q[j] = q[j] * scale;
+    for (i64 j = 0; j < n; j++) u->space->states[i].q[j] = q[j] * scale;
+    u->space->states[i].total.total = 0;
   }
 }
 
@@ -263,8 +293,9 @@ void merge_partial(const attention_layer *layer, partial *into, const partial *n
     return;
   }
   int rises = next->top > into->top;
-  float shrink = exp2_negative(splat(-fabsf(next->top - into->top)))[0];
-  float a = rises ? shrink : 1.0f, b = rises ? 1.0f : shrink;
+  vec shrink = splat(-fabsf(next->top - into->top));
+  exp2_negative(1, &shrink);
+  float a = rises ? shrink[0] : 1.0f, b = rises ? 1.0f : shrink[0];
   for (i64 i = 0, n = ceil_div(layer->op->head_dim, PANEL) * PANEL; i < n; i += LANES)
     store(into->values + i, fmadd(load(into->values + i), splat(a), load(next->values + i) * b));
   into->total = into->total * a + next->total * b;
