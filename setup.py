@@ -18,6 +18,9 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f", "-mavx512dq", "-mavx512bw"]
     VARIANTS["avx512_vnni"] = [*VARIANTS["avx512"], "-mavx512vnni"]
     VARIANTS["avx512_bf16"] = [*VARIANTS["avx512_vnni"], "-mavx512bf16"]
+DOT_PRODUCTS = ["-march=armv8.2-a+dotprod"]
+if platform.machine() == "aarch64":  # This is Linux's name. macOS has them in its baseline.
+    VARIANTS["dotprod"] = DOT_PRODUCTS
 
 
 class BuildVariants(build_ext):

@@ -1,9 +1,14 @@
-"""Products with integer codes are exact even where their sums are as large as they can be."""
+"""Products with integer codes: sums at their largest, and rows that do not depend on each other."""
 
+from contextlib import closing
+from dataclasses import replace
+
+import gguf
 import numpy as np
 import pytest
 import torch
 
+from tests.support.gguf_files import random_tensor
 from warmturn.cache.kv_format import KvFormat
 from warmturn.kernels import ops
 from warmturn.kernels.coding import Codes, Scaling
@@ -15,30 +20,72 @@ from warmturn.model.gguf.blocks import BLOCK_TYPES
 COLUMNS = 256
 
 
-@pytest.mark.parametrize("library", libraries(), ids=lambda each: each.instruction_set)
-@pytest.mark.parametrize("kind", ["Q3_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q6_K"])
-def test_extreme_codes_times_extreme_activations(kind, library):
+pytestmark = pytest.mark.parametrize("library", libraries(), ids=lambda each: each.instruction_set)
+# All, none, and each half of every four columns, since a lane may sum its halves apart.
+PATTERNS = torch.tensor([[1, 1, 1, 1], [0, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1]])
+PATTERNS = PATTERNS.repeat(1, COLUMNS // 4)
+
+
+def products(library, codes, *batches, threads=1):
+    """The product of the weights with each batch of inputs."""
+    x = ops.Buffer("x", COLUMNS).view
+    y = x.like("y", len(codes))
+    summary = ops.Buffer("summary", 2, per_output=True).view
+    matmul = ops.Matmul(y, x, ops.Matrix(len(codes), COLUMNS, lambda: iter([codes])))
+    program = ops.Program((matmul,), summary, summary, 0, y, KvFormat("bfloat16"), x)
+    pool = torch.zeros(1, 16, dtype=torch.bfloat16)
+    capacity = Capacity(max(map(len, batches)), 1)
+    no_pages = np.zeros((1, 0), np.int32)
+    tables = PageTables(no_pages, no_pages, no_pages)
+    results = []
+    with closing(NativeRunner(program, pool, capacity, library=library, threads=threads)) as runner:
+        for inputs in batches:
+            tokens = np.zeros(len(inputs), np.int32)
+            runner.run([Chunk(tokens, 0, 0, tables, {}, given=inputs.numpy())])
+            results.append(torch.tensor(runner.hidden()[: len(inputs)]))
+    return torch.cat(results)
+
+
+def with_unit_scales(kind, codes):
     coding = BLOCK_TYPES[kind].coding
-    # All, none, and each half of every four columns, since a lane may sum its halves apart.
-    patterns = torch.tensor([[1, 1, 1, 1], [0, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1]])
-    patterns = patterns.repeat(1, COLUMNS // 4)
     blocks = COLUMNS // coding.block
     scales = torch.ones(4, blocks, 1 + (coding.scaling is Scaling.MINIMUM), dtype=torch.float16)
     factors = None
     if coding.scaling is Scaling.FACTORS:
         factors = torch.ones(4, blocks, coding.block // coding.group, dtype=torch.int8)
-    codes = Codes(coding, (patterns * (2**coding.bits - 1)).to(torch.int8), scales, factors)
-    inputs = patterns * 254.0 - 127
+    return Codes(coding, codes.to(torch.int8), scales, factors)
 
-    x = ops.Buffer("x", COLUMNS).view
-    y = x.like("y", 4)
-    summary = ops.Buffer("summary", 2, per_output=True).view
-    matmul = ops.Matmul(y, x, ops.Matrix(4, COLUMNS, lambda: iter([codes])))
-    program = ops.Program((matmul,), summary, summary, 0, y, KvFormat("bfloat16"), x)
-    pool = torch.zeros(1, 16, dtype=torch.bfloat16)
-    runner = NativeRunner(program, pool, Capacity(4, 1), library=library, threads=1)
-    no_pages = np.zeros((1, 0), np.int32)
-    tables = PageTables(no_pages, no_pages, no_pages)
-    runner.run([Chunk(np.zeros(4, np.int32), 0, 0, tables, {}, given=inputs.numpy())])
-    assert runner.hidden()[:4].tolist() == (inputs @ codes.decode().T).tolist()
-    runner.close()
+
+@pytest.mark.parametrize("kind", ["Q3_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q6_K"])
+def test_extreme_codes_times_extreme_activations(kind, library):
+    codes = with_unit_scales(kind, PATTERNS * (2 ** BLOCK_TYPES[kind].coding.bits - 1))
+    inputs = PATTERNS * 254.0 - 127
+    assert torch.equal(products(library, codes, inputs), inputs @ codes.decode().T)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "IQ4_NL"])
+def test_extreme_signed_codes_do_not_overflow(kind, library):
+    """An overflow is off by 2^16 steps of the activations, and their rounding by far less."""
+    codes = with_unit_scales(kind, PATTERNS * 255 - 128 if kind == "Q8_0" else PATTERNS * 15)
+    # These four share a sum of 16 bits, and are all but the last rounded up.
+    rounded_up = torch.tensor([63.51, 63.51, 63.51, 63.51, 63.51, 62.47, 63.51, 62.47])
+    alone = torch.eye(8)[0] * 253
+    inputs = torch.stack([rounded_up, alone, torch.full((8,), 63.75)]).repeat(1, COLUMNS // 8)
+    inputs = torch.cat([inputs * sign for sign in PATTERNS * 2 - 1])
+    errors = products(library, codes, inputs) - inputs @ codes.decode().T
+    assert (errors.abs() <= inputs.abs() @ codes.decode().abs().T / 100).all()
+
+
+@pytest.mark.parametrize("terms", [1, 2])
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(kind, terms, library):
+    rng = np.random.default_rng(0)
+    blocks = random_tensor((300, COLUMNS), gguf.GGMLQuantizationType[kind], rng)
+    codes = BLOCK_TYPES[kind].read(torch.tensor(blocks))
+    codes = replace(codes, coding=replace(codes.coding, terms=terms))
+    inputs = torch.tensor(rng.standard_normal((107, COLUMNS), np.float32))
+    together = products(library, codes, inputs)
+    apart = products(library, codes, *inputs.split([1, 2, 3, 4, 5, 7, 25, 49, 11]), threads=3)
+    assert torch.equal(together, apart)
+    exact = inputs @ codes.decode().T
+    assert (together - exact).norm() < exact.norm() * (0.007 if terms == 1 else 0.0001)

@@ -10,7 +10,9 @@ from pathlib import Path
 from warmturn.errors import SetupError
 from warmturn.kernels.sources import source_digest
 
-KERNEL_VERSION = 1  # goes up with any change to the kernels that can change a result
+KERNEL_VERSION = 2  # goes up with any change to the kernels that can change a result
+# The builds beyond the baseline, as setup.py names them. Each needs all that the one before does.
+_VARIANTS = {"x86_64": ("avx2", "avx512", "avx512_vnni", "avx512_bf16"), "arm64": ("dotprod",)}
 _REBUILD = "build the kernels again, with `pip install -e .` in the checkout"
 
 
@@ -23,8 +25,8 @@ class Library:
 
     @property
     def numerics_id(self) -> str:
-        """VNNI only speeds up sums of integers, which are exact."""
-        return f"native-{KERNEL_VERSION}-{self.instruction_set.removesuffix('_vnni')}"
+        """arm64's dot products only speed up sums of integers, which are exact."""
+        return f"native-{KERNEL_VERSION}-{self.instruction_set.replace('dotprod', 'arm64')}"
 
 
 def _load(variant: str) -> ctypes.CDLL | None:
@@ -53,8 +55,9 @@ def libraries() -> list[Library]:
     baseline = _load("baseline")
     if baseline is None:
         return []
-    found = [Library(baseline, platform.machine().lower().replace("aarch64", "arm64"))]
-    for variant in ("avx2", "avx512", "avx512_vnni", "avx512_bf16")[: baseline.x86_level()]:
+    machine = platform.machine().lower().replace("aarch64", "arm64").replace("amd64", "x86_64")
+    found = [Library(baseline, machine)]
+    for variant in _VARIANTS[machine][: baseline.processor_level()]:
         if functions := _load(variant):
             found.insert(0, Library(functions, variant))
     return found

@@ -21,7 +21,7 @@ from warmturn.kernels.step import Capacity, Chunk, Floats, Logits
 
 _WIDEST_PANEL = 32
 _KV_FORMATS = {"float32": 0, "bfloat16": 1, "int8": 16, "fp8": 17}  # as in csrc/vec.h
-_INPUT_GROUP_BYTES = 2 * 52  # as in csrc/coded.c, for the most terms
+_INPUT_GROUP_BYTES = 2 * 84  # the most `input_bytes` of csrc/activations.h, for two terms
 
 
 @cache

@@ -1,31 +1,40 @@
-// Vectors of signed bytes, four to a lane. Their sums are exact, so all forms give the same.
+// Vectors of bytes, four to a lane, and their products, which are exact.
 #pragma once
 #include "vec.h"
 
 typedef int16_t svec __attribute__((vector_size(4 * LANES)));
 
-// Weights are kept with this added, where the instruction wants them unsigned.
+// Signed weights are kept with this added, where the instruction wants them unsigned.
 #if defined(__AVX512VNNI__) && LANES == 16
 #define BIAS 128
 #else
 #define BIAS 0
 #endif
 
+// Before VNNI, x86 multiplies bytes into narrow sums, of which a lane holds two of 16 bits, and
+// takes a second multiplication to widen them. Other processors have `add_dots`. These are in
+// assembly to keep them in order, or compilers postpone the additions and spill their terms.
+#if !BIAS && (defined(__AVX2__) && LANES == 8 || defined(__AVX512BW__) && LANES == 16)
+#define HAS_NARROW_SUMS 1
+#define INSTRUCTION(name, mnemonic)                                          \
+  INLINE ivec name(ivec a, ivec b) {                                         \
+    __asm__ volatile(mnemonic " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));     \
+    return a;                                                                \
+  }
+// `a` has unsigned bytes. A lane's low half gets its first two products, and its high half the rest.
+INSTRUCTION(narrow_dots, "vpmaddubsw")
+INSTRUCTION(add_narrow, "vpaddw")  // Each half wraps around by itself.
+INSTRUCTION(add_wide, "vpaddd")
+INSTRUCTION(flip_bits, "vxorps")
+INSTRUCTION(dots_of_halves, "vpmaddwd")
+INLINE ivec widen(ivec narrow) { return dots_of_halves(narrow, (ivec){0} + 0x10001); }
+#else
+#define HAS_NARROW_SUMS 0
+
 // sum + the dot product of each lane's four weights and four inputs. No input is -128.
 INLINE ivec add_dots(ivec sum, ivec weights, ivec x) {
 #if BIAS
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));  // or compilers copy the sums
-  return sum;
-#elif defined(__AVX512BW__) && LANES == 16
-  __m512i w = (__m512i)weights, a = (__m512i)x;
-  a = _mm512_mask_sub_epi8(a, _mm512_movepi8_mask(w), _mm512_setzero_si512(), a);
-  a = _mm512_maddubs_epi16(_mm512_abs_epi8(w), a);
-  return sum + (ivec)_mm512_madd_epi16(a, _mm512_set1_epi16(1));
-#elif defined(__AVX2__) && LANES == 8
-  __m256i w = (__m256i)weights;
-  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)x, w));
-  sum += (ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  __asm__("" : "+x"(sum));  // or compilers postpone the additions, and spill what they add
   return sum;
 #elif defined(__ARM_FEATURE_DOTPROD) && LANES == 4
   return (ivec)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)x);
@@ -35,40 +44,20 @@ INLINE ivec add_dots(ivec sum, ivec weights, ivec x) {
   return sum + ((ivec)((uvec)pairs << 16) >> 16) + (pairs >> 16);
 #endif
 }
+#endif
 
-// The same for weights from 0 to 63, which have no BIAS.
-INLINE ivec add_small_dots(ivec sum, ivec weights, ivec x) {
+// Stores the low byte of each lane.
+INLINE void store_low_bytes(void *p, ivec x) {
 #if defined(__AVX2__) && LANES == 8
-  __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
-  sum += (ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  __asm__("" : "+x"(sum));
-  return sum;
+  __m256i bytes = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  __m128i low = _mm256_castsi256_si128(bytes), high = _mm256_extracti128_si256(bytes, 1);
+  _mm_storel_epi64(p, _mm_unpacklo_epi32(low, high));
 #else
-  return add_dots(sum, weights, x);
+  typedef int8_t narrow __attribute__((vector_size(LANES)));
+  narrow bytes = __builtin_convertvector(x, narrow);
+  memcpy(p, &bytes, sizeof bytes);
 #endif
 }
-
-// AVX2 multiplies bytes into two sums of 16 bits in each lane, and takes a second multiplication to
-// widen them. Where the total fits, it is widened only once, by `add_halves`.
-#if defined(__AVX2__) && LANES == 8
-#define HAS_NARROW_SUMS 1
-
-// As `add_small_dots`, but a lane's low half sums its first two products, and its high half the
-// others. Each half wraps around by itself.
-INLINE ivec add_narrow_dots(ivec sums, ivec weights, ivec x) {
-  sums = (ivec)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
-  __asm__("" : "+x"(sums));
-  return sums;
-}
-
-INLINE ivec add_halves(ivec sums) {
-  return (ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
-}
-#else
-#define HAS_NARROW_SUMS 0
-INLINE ivec add_narrow_dots(ivec sums, ivec weights, ivec x) { __builtin_unreachable(); }
-INLINE ivec add_halves(ivec sums) { __builtin_unreachable(); }
-#endif
 
 // It is not inlined, since its many copies would double the time to compile.
 static __attribute__((noinline, unused)) ivec look_up_by_byte(ivec table, ivec codes) {

@@ -14,7 +14,8 @@
 #include "step.h"
 #include "tile.h"
 
-#define GROUP 32  // columns, as in coding.py
+#define GROUP 32           // columns, as in coding.py
+#define QUADS (GROUP / 4)  // A quad is four columns, whose bytes fill a lane.
 
 // As `Scaling` in coding.py.
 enum { PLAIN, MINIMUM, ZERO_POINT, FACTORS, FACTOR_PAIRS, FACTOR_NIBBLES, E4M3, E4M3_OVER_SCALE };
@@ -34,16 +35,11 @@ INLINE int bits_of(int format) {
 
 INLINE int low_plane_bits(int format) { return bits_of(format) < 4 ? 2 : 4; }
 INLINE int has_levels(int format) { return format == NIBBLES || format == NIBBLES_BY_16; }
+INLINE int is_signed(int format) { return format == BYTES || has_levels(format); }
 
 // How many factors a group has: one, or one for each half.
 INLINE int parts_of(int format) {
   return format == NIBBLES_BY_16 || format == SIX_BITS || bits_of(format) < 4 ? 2 : 1;
-}
-
-// Whether half of the products that share a factor add up to less than 2^15, once the codes' zero
-// has been taken off. For four bits that is 16 * 15 * 127, and for six bits 8 * 32 * 127.
-INLINE int has_narrow_sums(int format) {
-  return HAS_NARROW_SUMS && (format == FOUR_BITS || format == SIX_BITS || bits_of(format) < 4);
 }
 
 INLINE int has_minimum(int scaling) {
@@ -100,9 +96,7 @@ INLINE ivec level_table(const matrix *m, const int format) {
 }
 
 // What the bytes from `load_codes` exceed their levels by.
-INLINE int32_t excess_of(const matrix *m) {
-  return m->format == BYTES || has_levels(m->format) ? BIAS : m->zero;
-}
+INLINE int32_t excess_of(const matrix *m) { return is_signed(m->format) ? BIAS : m->zero; }
 
 INLINE vec load_scales(const char *p, int format) {
   return format == FLOAT32 ? load(p) : format == FLOAT16 ? load_float16(p) : load_bfloat16(p);
@@ -114,8 +108,8 @@ typedef struct {
 } scaling;
 
 // Of the first or second LANES rows. `part` counts the block's groups, or else their halves.
-INLINE scaling load_scaling(const matrix *m, const int kind, const char *block, i64 part,
-                            int half) {
+INLINE scaling load_scaling(const matrix *m, const char *block, i64 part, int half) {
+  const int kind = m->scaling;
   const i64 size = size_of(m->scale_format);
   const char *scales = block + half * LANES * size;
   const char *factors = block + (1 + has_minimum(kind)) * PANEL * size + half * LANES;

@@ -1,8 +1,9 @@
 // Weights: packing them, looking up a row, and multiplying by them.
 #include "product.h"
 
-#define BLOCK_BYTES (192 << 10)  // of activations that stay in the second-level cache
-#define TASK_BYTES (32 << 10)    // of weights, at least, in one task
+#define BAND_BYTES (192 << 10)  // of float activations, which stay in the second-level cache
+#define TASK_BYTES (32 << 10)   // of weights
+#define TASKS_PER_MEMBER 8
 
 INLINE i64 index_of(const matrix *m, i64 row, i64 column) {
   return (row / PANEL * m->columns + column) * PANEL + row % PANEL;
@@ -67,64 +68,83 @@ static product_functions multiply_for = {BY_HEIGHT(multiply, FLOAT32),
                                          BY_HEIGHT(multiply, BFLOAT16),
                                          BY_HEIGHT(multiply, FLOAT16)};
 
-INLINE const product_function *functions_of(const matrix *m) {
-  if (m->format == PAIRS) return multiply_pairs_for[PAIRS];
-  return (is_coded(m) ? multiply_coded_for : multiply_for)[m->format];
+// Cuts the band into tiles of about equal height.
+static void multiply_floats(product_tile tile, const band *b) {
+  const matrix *m = &tile.op->weight;
+  const product_function *by_height = (m->format == PAIRS ? multiply_pairs_for : multiply_for)[m->format];
+  const i64 tiles = ceil_div(b->rows, TILE_ROWS), size = panel_bytes(m);
+  // Between them, a panel's tiles fetch the next panel at an even pace.
+  tile.ahead = tile.weights + (tiles > 1 ? size : AHEAD);
+  tile.ahead_step = ceil_div(size / m->columns, tiles);
+  for (i64 t = 0; t < tiles; t++) {
+    i64 height = b->rows / tiles + (t < b->rows % tiles);
+    by_height[height - 1](&tile);
+    tile.row += height;
+    tile.ahead += m->columns * tile.ahead_step;
+  }
 }
-
-// Consecutive rows of activations that have one expert.
-typedef struct {
-  i64 row, rows, expert;
-} band;
 
 typedef struct {
   const matmul_op *op;
   const step *step;
   band *bands;
-  i64 tile_rows, panels, panels_per_task, column_tasks;
+  i64 band_count, panels, panels_per_task, column_tasks;
 } matmul_job;
 
 static void matmul_task(const void *context, i64 task, int member) {
   const matmul_job *job = context;
   const matmul_op *op = job->op;
   const matrix *m = &op->weight;
-  const band *b = &job->bands[task / job->column_tasks];
-  i64 tiles = ceil_div(b->rows, job->tile_rows), size = panel_bytes(m);
-  i64 depth = is_coded(m) ? ceil_div(m->columns, GROUP) : m->columns;
-  i64 ahead_step = ceil_div(size / depth, tiles), shorter = b->rows / tiles;
-  i64 longer = b->rows % tiles, first_panel = task % job->column_tasks * job->panels_per_task;
-  i64 end_panel = min(job->panels, first_panel + job->panels_per_task);
-  for (i64 panel = first_panel; panel < end_panel; panel++) {
+  // From one task to the next, a member keeps either the same weights or the same band in its cache.
+  const int keeps_weights = is_coded(m) && !op->experts.data;
+  const band *b = &job->bands[keeps_weights ? task % job->band_count : task / job->column_tasks];
+  i64 panel = (keeps_weights ? task / job->band_count : task % job->column_tasks) * job->panels_per_task;
+  const i64 end = min(job->panels, panel + job->panels_per_task), size = panel_bytes(m);
+  const float *bias = op->bias ? op->bias + b->expert * m->rows : NULL;
+  for (; panel < end; panel += is_coded(m) ? PANELS_AT_ONCE : 1) {
     const char *weights = m->data + (b->expert * job->panels + panel) * size;
-    const float *bias = op->bias ? op->bias + b->expert * m->rows + panel * PANEL : NULL;
-    // Between them, a panel's tiles fetch the next panel at an even pace.
-    const char *ahead = weights + (tiles > 1 ? size : is_coded(m) ? AHEAD_OF_CODES : AHEAD);
-    for (i64 t = 0, row = b->row; t < tiles; t++, ahead += depth * ahead_step) {
-      i64 height = shorter + (t < longer);
-      product_tile tile = {op, job->step, row, panel * PANEL, weights, bias, ahead, ahead_step};
-      functions_of(m)[height - 1](&tile);
-      row += height;
-    }
+    product_tile tile = {op, job->step, b->row, panel * PANEL, weights, bias};
+    if (is_coded(m))
+      multiply_coded(tile, b, min(PANELS_AT_ONCE, end - panel));
+    else
+      multiply_floats(tile, b);
   }
+}
+
+INLINE i64 expert_of(const matmul_op *op, i64 row) {
+  return op->experts.data ? (i64)*row_of(&op->experts, row) : 0;
+}
+
+// The most rows in a band. Bands of floats are about equal, and are whole tiles.
+static i64 band_rows(const matrix *m, i64 rows) {
+  if (is_coded(m)) return BAND_INPUTS / m->terms;
+  i64 bands = ceil_div(rows, max(8 * TILE_ROWS, BAND_BYTES / (m->columns * sizeof(float))));
+  return ceil_div(rows, bands * TILE_ROWS) * TILE_ROWS;
+}
+
+// As many as are worth a task, unless that would leave a large team with too few tasks.
+static i64 panels_per_task(const matmul_job *job) {
+  const matrix *m = &job->op->weight;
+  const i64 at_once = is_coded(m) ? PANELS_AT_ONCE : 1;
+  const i64 wanted = ceil_div(TASK_BYTES, at_once * panel_bytes(m)) * at_once;
+  const i64 tasks = TASKS_PER_MEMBER * team_size(job->step->team);
+  return max(1, min(wanted, job->panels * job->band_count / tasks));
 }
 
 OP(matmul) {
   const matrix *m = &op->weight;
-  i64 rows = rows_of(&op->x, s), count = 0;
+  const i64 rows = rows_of(&op->x, s);
   if (!rows) return;
-  if (is_coded(m)) encode_input(op, s);
-  if (m->format == PAIRS) round_input(op, s);
-  matmul_job job = {op, s, (band *)s->scratch, is_coded(m) ? CODED_ROWS : TILE_ROWS};
-  i64 row_bytes = m->columns * (is_coded(m) && m->format != FLOAT8 ? m->terms + 1 : 4);
-  i64 blocks = ceil_div(rows, max(8 * job.tile_rows, BLOCK_BYTES / row_bytes));
-  i64 most = ceil_div(rows, blocks * job.tile_rows) * job.tile_rows;
-  for (i64 row = 0; row < rows; count++) {
-    band *b = &job.bands[count];
+  matmul_job job = {op, s, (band *)s->scratch};
+  for (i64 row = 0, most = band_rows(m, rows); row < rows;) {
+    band *b = &job.bands[job.band_count++];
     *b = (band){row, 0, expert_of(op, row)};
     for (; row < rows && b->rows < most && expert_of(op, row) == b->expert; row++) b->rows++;
   }
+  if (is_coded(m) && m->format != FLOAT8) encode_input(op, s, job.bands, job.band_count);
+  if (m->format == PAIRS) round_input(op, s);
   job.panels = ceil_div(m->rows, PANEL);
-  job.panels_per_task = ceil_div(TASK_BYTES, panel_bytes(m));
+  job.panels_per_task = panels_per_task(&job);
   job.column_tasks = ceil_div(job.panels, job.panels_per_task);
-  team_run(s->team, matmul_task, &job, count * job.column_tasks);
+  team_run(s->team, matmul_task, &job, job.band_count * job.column_tasks);
 }

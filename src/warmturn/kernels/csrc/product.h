@@ -1,12 +1,12 @@
-// What the products in `matmul.c`, `pairs.c` and `coded.c` share.
+// What the products in `matmul.c`, `pairs.c` and `coded_product.c` share.
 #pragma once
 #include "coded.h"
 
-#if defined(__AVX512F__) || defined(__aarch64__)
-#define CODED_ROWS 6
-#else
-#define CODED_ROWS 4
-#endif
+// A product with quantised weights reads this many panels in turn. A core gets a fifth more from
+// memory through four streams than through one, and the activations are read a quarter as often.
+#define PANELS_AT_ONCE 4
+// The most rows in its band, where a row counts once for each term. Their sums stay in the L1 cache.
+#define BAND_INPUTS 48
 
 typedef struct {
   view out, x;
@@ -17,29 +17,30 @@ typedef struct {
   view experts;
 } matmul_op;
 
-// A few rows of activations, and one panel of weights.
+// Consecutive rows of activations that have one expert.
+typedef struct {
+  i64 row, rows, expert;
+} band;
+
+// Some rows of activations, and one panel of weights.
 typedef struct {
   const matmul_op *op;
   const step *step;
   i64 row, column;
   const char *weights;
-  const float *bias;
-  const char *ahead;  // to fetch meanwhile, by this much for each column or group
+  const float *bias;  // of the whole matrix, or NULL
+  const char *ahead;  // to fetch meanwhile, by this much for each column
   i64 ahead_step;
 } product_tile;
 
 typedef void (*product_function)(const product_tile *);
 typedef const product_function product_functions[FORMATS][MOST_ROWS];
 
-INLINE i64 expert_of(const matmul_op *op, i64 row) {
-  return op->experts.data ? (i64)*row_of(&op->experts, row) : 0;
-}
-
 // `n` floats at most of one row's sums, from the tile's column `i` on.
 INLINE void put_sums(const product_tile *tile, i64 row, i64 i, vec y, i64 n) {
   const matmul_op *op = tile->op;
   float *out = row_of(&op->out, tile->row + row) + tile->column + i;
-  y = (tile->bias ? y + load_upto(tile->bias + i, n) : y) * op->scale;
+  y = (tile->bias ? y + load_upto(tile->bias + tile->column + i, n) : y) * op->scale;
   store_upto(out, op->add ? y + load_upto(out, n) : y, n);
 }
 
@@ -70,5 +71,5 @@ void round_input(const matmul_op *, const step *);
 extern product_functions multiply_pairs_for;
 
 void decode_row(const matrix *, i64 row, float *out);
-void encode_input(const matmul_op *, const step *);
-extern product_functions multiply_coded_for;
+void encode_input(const matmul_op *, const step *, const band *, i64 count);
+void multiply_coded(product_tile first_panel, const band *, i64 panels);

@@ -93,22 +93,30 @@ INLINE vec vmax(vec a, vec b) {
 }
 
 INLINE ivec lane_numbers(void) {
-  static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return (ivec)load(numbers);
+  ivec numbers;
+  UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
+// Lane `i` of the result is lane `i ^ distance`.
+INLINE vec exchange(vec v, const int distance) {
+#ifdef __clang__
+  vec other;
+  UNROLL for (int i = 0; i < LANES; i++) other[i] = v[i ^ distance];
+  return other;
+#else
+  return __builtin_shuffle(v, lane_numbers() ^ distance);
+#endif
 }
 
 INLINE float sum_lanes(vec v) {
-  float lanes[LANES];
-  store(lanes, v);
-  UNROLL for (int half = LANES / 2; half; half /= 2)
-    UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
-  return lanes[0];
+  UNROLL for (int half = LANES / 2; half; half /= 2) v += exchange(v, half);
+  return v[0];
 }
 
 INLINE float max_lanes(vec v) {
-  float top = v[0];
-  UNROLL for (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
-  return top;
+  UNROLL for (int half = LANES / 2; half; half /= 2) v = vmax(exchange(v, half), v);
+  return v[0];
 }
 
 // e^x for x <= 0, to about one unit in the last place: 1 at 0, and 0 below -88. NaN stays NaN.
