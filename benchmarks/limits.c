@@ -1,5 +1,6 @@
-// Prints this machine's limits for a number of threads: bytes read from memory per second, and
-// float32 multiply-adds per second. Each is the best of several tries.
+// Prints this machine's limits for a number of threads, each the best of several tries: bytes read
+// from memory per second, and multiply-adds per second of float32, of codes of up to 6 bits, and of
+// codes of 8 bits. The last two differ only on x86 without VNNI, where sums start out in 16 bits.
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +17,7 @@
 #endif
 #define BYTES (1024L << 20)
 #define CHAINS 12
-#define ROUNDS 30000000L
+#define ROUNDS 10000000L
 #define MOST_THREADS 1024
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -51,6 +52,41 @@ static void *multiply_add(void *index) {
   return NULL;
 }
 
+// Each of these adds the products of 4 * LANES pairs of bytes to `sum`, and does nothing else.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) && LANES == 8
+#if LANES == 8
+#define DOT "%{vex%} vpdpbusd %2, %2, %0"
+#else
+#define DOT "vpdpbusd %2, %2, %0"
+#endif
+#define SMALL_DOT DOT
+#elif defined(__x86_64__)
+#define SMALL_DOT "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0"
+#define DOT "vpmaddubsw %2, %2, %1; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define DOT "sdot %0.4s, %2.16b, %2.16b"
+#define SMALL_DOT DOT
+#else
+#define DOT "smull %1.8h, %2.8b, %2.8b\n smlal2 %1.8h, %2.16b, %2.16b\n sadalp %0.4s, %1.8h"
+#define SMALL_DOT DOT
+#endif
+#ifdef __x86_64__
+#define REGISTER "x"
+#else
+#define REGISTER "w"
+#endif
+
+#define REPEAT(name, instructions)                                                       \
+  static void *name(void *index) {                                                       \
+    vec x = seed - (vec){0}, sums[CHAINS] = {{0}}, spare;                                \
+    for (long i = 0; i < ROUNDS; i++)                                                    \
+      _Pragma("GCC unroll 12") for (int j = 0; j < CHAINS; j++) __asm__ volatile(        \
+          instructions : "+" REGISTER(sums[j]), "=&" REGISTER(spare) : REGISTER(x));     \
+    return NULL;                                                                         \
+  }
+REPEAT(multiply_small_codes, SMALL_DOT)
+REPEAT(multiply_bytes, DOT)
+
 static double best_seconds(void *(*work)(void *)) {
   double best = 1e9;
   for (int attempt = 0; attempt < 10; attempt++) {
@@ -81,5 +117,7 @@ int main(int argc, char **argv) {
       if (rate > bandwidth) bandwidth = rate;
     }
   double multiply_adds = (double)threads * ROUNDS * CHAINS * LANES;
-  printf("%g %g\n", bandwidth, multiply_adds / best_seconds(multiply_add));
+  printf("%g %g %g %g\n", bandwidth, multiply_adds / best_seconds(multiply_add),
+         4 * multiply_adds / best_seconds(multiply_small_codes),
+         4 * multiply_adds / best_seconds(multiply_bytes));
 }

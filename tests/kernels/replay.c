@@ -21,6 +21,9 @@ static i64 number(void) {
 int main(int argc, char **argv) {
   void *library = dlopen(argv[1], RTLD_NOW);
   if (!library) return fputs(dlerror(), stderr), 1;
+  // The second argument is the level of the build, which the processor must be found to have.
+  i64 level = ((i64(*)(void))dlsym(library, "processor_level"))();
+  if (level != atoi(argv[2])) return fputs("the processor's level is misread", stderr), 4;
   for (i64 count = number(); count; count--) {
     void *start = (void *)number();
     i64 size = number();

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import struct
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from setup import FLAGS, SOURCES
+from setup import DOT_PRODUCTS, FLAGS, SOURCES
 from tests.support import models
+from tests.support.products import products, random_product
 from tests.support.rig import tokens
 from warmturn.kernels import builtin
 from warmturn.kernels.library import Library, libraries
 from warmturn.kernels.native import NativeRunner
+from warmturn.model.gguf.blocks import BLOCK_TYPES
 
 # For each family with experts, the fields with which a token takes them all.
 WITH_EXPERTS = {
@@ -86,11 +89,8 @@ def test_clang(tmp_path, check):
 @pytest.mark.opt_in
 @pytest.mark.parametrize("compiler", ["aarch64-linux-gnu-gcc", "clang --target=aarch64-linux-gnu"])
 def test_arm64_under_qemu(compiler, tmp_path, monkeypatch, check, make_rig):
-    library, driver = compile_library(tmp_path, *compiler.split()), tmp_path / "replay"
-    source = Path(__file__).with_name("replay.c")
-    subprocess.run([*compiler.split(), f"-I{SOURCES}", source, "-ldl", "-o", driver], check=True)
-    command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", driver, library]
-    monkeypatch.setattr(builtin, "NativeRunner", lambda *a, **k: Emulated(command, *a, **k))
+    emulated = emulator(tmp_path, compiler, *DOT_PRODUCTS)
+    monkeypatch.setattr(builtin, "NativeRunner", emulated)
     for family in FAMILIES:
         check(libraries()[-1], family)  # the baseline build packs weights as arm64 does
 
@@ -105,6 +105,32 @@ def test_arm64_under_qemu(compiler, tmp_path, monkeypatch, check, make_rig):
     assert np.median([abs(ours.logprob - theirs.logprob) for ours, theirs in pairs]) < 0.03
     assert rig.counters["drafts"]
     assert drafted.scores == plain.scores
+
+
+@pytest.mark.opt_in
+def test_arm64_gives_the_same_bits_with_and_without_dot_products(tmp_path):
+    compiler = "aarch64-linux-gnu-gcc"
+    plain = emulator(tmp_path / "plain", compiler, cpu="cortex-a72")
+    dots = emulator(tmp_path / "dots", compiler, *DOT_PRODUCTS, cpu="neoverse-n1")
+    listing = ["aarch64-linux-gnu-objdump", "-d", tmp_path / "dots/kernels.so"]
+    assert b"sdot" in subprocess.check_output(listing)
+    for kind in BLOCK_TYPES:
+        codes, inputs = random_product(kind)
+        batches = inputs.split([1, 2, len(inputs) - 3])
+        found = products(libraries()[-1], codes, *batches, runner=dots)
+        assert torch.equal(found, products(libraries()[-1], codes, inputs, runner=plain))
+        exact = inputs @ codes.decode().T
+        assert (found - exact).norm() < exact.norm() * 0.007
+
+
+def emulator(folder, compiler, *flags, cpu="max"):
+    """Builds the kernels for arm64, and returns a kind of runner that runs them under qemu."""
+    folder.mkdir(exist_ok=True)
+    library, driver = compile_library(folder, *compiler.split(), *flags), folder / "replay"
+    source = Path(__file__).with_name("replay.c")
+    subprocess.run([*compiler.split(), f"-I{SOURCES}", source, "-ldl", "-o", driver], check=True)
+    command = ["qemu-aarch64", "-cpu", cpu, "-L", "/usr/aarch64-linux-gnu", driver, library]
+    return partial(Emulated, [*command, str(int(bool(flags)))])
 
 
 class Emulated(NativeRunner):

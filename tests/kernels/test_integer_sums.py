@@ -1,49 +1,17 @@
 """Products with integer codes: sums at their largest, and rows that do not depend on each other."""
 
-from contextlib import closing
-from dataclasses import replace
-
-import gguf
-import numpy as np
 import pytest
 import torch
 
-from tests.support.gguf_files import random_tensor
-from warmturn.cache.kv_format import KvFormat
-from warmturn.kernels import ops
+from tests.support.products import COLUMNS, products, random_product
 from warmturn.kernels.coding import Codes, Scaling
 from warmturn.kernels.library import libraries
-from warmturn.kernels.native import NativeRunner
-from warmturn.kernels.step import Capacity, Chunk, PageTables
 from warmturn.model.gguf.blocks import BLOCK_TYPES
-
-COLUMNS = 256
-
 
 pytestmark = pytest.mark.parametrize("library", libraries(), ids=lambda each: each.instruction_set)
 # All, none, and each half of every four columns, since a lane may sum its halves apart.
 PATTERNS = torch.tensor([[1, 1, 1, 1], [0, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1]])
 PATTERNS = PATTERNS.repeat(1, COLUMNS // 4)
-
-
-def products(library, codes, *batches, threads=1):
-    """The product of the weights with each batch of inputs."""
-    x = ops.Buffer("x", COLUMNS).view
-    y = x.like("y", len(codes))
-    summary = ops.Buffer("summary", 2, per_output=True).view
-    matmul = ops.Matmul(y, x, ops.Matrix(len(codes), COLUMNS, lambda: iter([codes])))
-    program = ops.Program((matmul,), summary, summary, 0, y, KvFormat("bfloat16"), x)
-    pool = torch.zeros(1, 16, dtype=torch.bfloat16)
-    capacity = Capacity(max(map(len, batches)), 1)
-    no_pages = np.zeros((1, 0), np.int32)
-    tables = PageTables(no_pages, no_pages, no_pages)
-    results = []
-    with closing(NativeRunner(program, pool, capacity, library=library, threads=threads)) as runner:
-        for inputs in batches:
-            tokens = np.zeros(len(inputs), np.int32)
-            runner.run([Chunk(tokens, 0, 0, tables, {}, given=inputs.numpy())])
-            results.append(torch.tensor(runner.hidden()[: len(inputs)]))
-    return torch.cat(results)
 
 
 def with_unit_scales(kind, codes):
@@ -79,11 +47,7 @@ def test_extreme_signed_codes_do_not_overflow(kind, library):
 @pytest.mark.parametrize("terms", [1, 2])
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_a_row_does_not_depend_on_its_batch_or_the_threads(kind, terms, library):
-    rng = np.random.default_rng(0)
-    blocks = random_tensor((300, COLUMNS), gguf.GGMLQuantizationType[kind], rng)
-    codes = BLOCK_TYPES[kind].read(torch.tensor(blocks))
-    codes = replace(codes, coding=replace(codes.coding, terms=terms))
-    inputs = torch.tensor(rng.standard_normal((107, COLUMNS), np.float32))
+    codes, inputs = random_product(kind, terms)
     together = products(library, codes, inputs)
     apart = products(library, codes, *inputs.split([1, 2, 3, 4, 5, 7, 25, 49, 11]), threads=3)
     assert torch.equal(together, apart)
