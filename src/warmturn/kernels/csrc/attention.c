@@ -101,8 +101,11 @@ static void make_bundles(attention_job *job, const chunk *chunks, i64 count) {
 static void cut(bundle *b, i64 tasks) {
   int is_long = b->queries > UNIT_QUERIES;
   i64 units = is_long ? tasks : ceil_div(tasks, 2 * b->spans);
-  i64 even = ceil_div(b->queries, units * TILE_ROWS) * TILE_ROWS;
-  b->unit_queries = min(UNIT_QUERIES, max(FEWEST_QUERIES, even));
+  // Smaller units are slower for each query, and are made only for members that would be idle.
+  i64 most = max(b->queries / FEWEST_QUERIES, tasks / TASKS_PER_MEMBER / b->spans);
+  i64 even = ceil_div(b->queries, max(1, min(units, most)));
+  if (even > TILE_ROWS) even = ceil_div(even, TILE_ROWS) * TILE_ROWS;
+  b->unit_queries = min(UNIT_QUERIES, even);
   b->units = ceil_div(b->queries, b->unit_queries);
   b->by_span = b->spans > 1 && b->units * (is_long ? 2 : 1) < tasks;
 }

@@ -17,6 +17,7 @@ static void norm_row(const void *context, const step *s, i64 row) {
     vec squares = {0};
     for (i64 i = 0; i < n; i += LANES) {
       vec v = load_upto(x + i, n - i);
+      __builtin_prefetch(weight + i);
       squares = fmadd(v, v, squares);
     }
     float scale = 1.0f / sqrtf(sum_lanes(squares) / (float)n + op->eps);
@@ -55,20 +56,26 @@ INLINE vec gated(const gate_op *op, vec v, vec g) {
   return open * v;
 }
 
-static void gate_row(const void *context, const step *s, i64 row) {
+#define GATE_COLUMNS 1024  // in a strip of a row
+
+static void gate_strip(const void *context, const step *s, i64 index) {
   const gate_op *op = context;
+  i64 width = op->x.width, strips = ceil_div(width, GATE_COLUMNS), row = index / strips;
+  i64 first = index % strips * GATE_COLUMNS, end = min(width, first + GATE_COLUMNS);
   const float *gate = row_of(&op->gate, row);
-  i64 is_narrow = op->gate.width < op->x.width, parts = is_narrow ? op->gate.width : 1;
-  for (i64 part = 0, n = op->x.width / parts; part < parts; part++) {
-    float *x = row_of(&op->x, row) + part * n;
-    for (i64 i = 0; i < n; i += LANES) {
-      vec g = is_narrow ? splat(gate[part]) : load_upto(gate + i, n - i);
-      store_upto(x + i, gated(op, load_upto(x + i, n - i), g), n - i);
+  float *x = row_of(&op->x, row);
+  i64 is_narrow = op->gate.width < width, part_width = is_narrow ? width / op->gate.width : width;
+  for (i64 part = first / part_width; first < end; first = ++part * part_width)
+    for (i64 i = first, stop = min(end, (part + 1) * part_width); i < stop; i += LANES) {
+      vec g = is_narrow ? splat(gate[part]) : load_upto(gate + i, stop - i);
+      store_upto(x + i, gated(op, load_upto(x + i, stop - i), g), stop - i);
     }
-  }
 }
 
-OP(gate) { for_rows(gate_row, op, s, rows_of(&op->x, s), 2 * op->x.width); }
+OP(gate) {
+  i64 strips = rows_of(&op->x, s) * ceil_div(op->x.width, GATE_COLUMNS);
+  for_rows(gate_strip, op, s, strips, 4 * min(op->x.width, GATE_COLUMNS));
+}
 
 typedef struct {
   view x;
@@ -182,31 +189,57 @@ typedef struct {
   float softcap;
 } logsumexp_op;
 
-static void logsumexp_row(const void *context, const step *s, i64 row) {
-  const logsumexp_op *op = context;
-  float *x = row_of(&op->x, row);
-  i64 n = op->x.width;
+#define LOGIT_COLUMNS 2048  // in a strip of a row. Short float sums keep the error small.
+
+// A strip's largest value, and its sum of exponentials relative to that.
+typedef struct {
+  float top, total;
+} strip_sum;
+
+typedef struct {
+  const logsumexp_op *op;
+  i64 first_row, strips;
+  strip_sum *sums;  // [row][strip]
+} logsumexp_job;
+
+static void sum_strip(const void *context, const step *s, i64 index) {
+  const logsumexp_job *job = context;
+  const logsumexp_op *op = job->op;
+  i64 first = index % job->strips * LOGIT_COLUMNS, n = min(LOGIT_COLUMNS, op->x.width - first);
+  float *x = row_of(&op->x, job->first_row + index / job->strips) + first;
   if (op->softcap)
     for (i64 i = 0; i < n; i++) x[i] = tanhf(x[i] / op->softcap) * op->softcap;
   for (i64 i = n; i % LANES; i++) x[i] = -INFINITY;  // the row's padding
-  float top = -INFINITY;
-  i64 best = 0;  // at first, the start of the span that has the first largest value
-  for (i64 start = 0; start < n; start += 512) {
-    vec tops = splat(-INFINITY);
-    for (i64 i = start; i < min(n, start + 512); i += LANES) tops = vmax(tops, load(x + i));
-    if (max_lanes(tops) > top) top = max_lanes(tops), best = start;
-  }
-  while (best < n - 1 && x[best] != top) best++;
+  vec tops = splat(-INFINITY), total = {0};
+  for (i64 i = 0; i < n; i += LANES) tops = vmax(tops, load(x + i));
+  float top = max_lanes(tops), offset = top == -INFINITY ? 0 : top;
+  for (i64 i = 0; i < n; i += LANES) total += exp_negative(load(x + i) - offset);
+  job->sums[index] = (strip_sum){top, sum_lanes(total)};
+}
+
+static void add_strips(const void *context, const step *s, i64 row) {
+  const logsumexp_job *job = context;
+  const strip_sum *sums = job->sums + row * job->strips;
+  i64 highest = 0;
+  for (i64 i = 1; i < job->strips; i++)
+    if (sums[i].top > sums[highest].top) highest = i;
+  float top = sums[highest].top;
   double total = 0;
-  for (i64 start = 0; start < n; start += 1024) {  // short float sums keep the error small
-    vec part = {0};
-    for (i64 i = start; i < min(n, start + 1024); i += LANES)
-      part += exp_negative(load(x + i) - top);
-    total += sum_lanes(part);
-  }
-  float *out = row_of(&op->out, row);
+  for (i64 i = 0; i < job->strips; i++) total += sums[i].total * exp(sums[i].top - top);
+  const float *x = row_of(&job->op->x, job->first_row + row);
+  i64 best = highest * LOGIT_COLUMNS;
+  while (best < job->op->x.width - 1 && x[best] != top) best++;
+  float *out = row_of(&job->op->out, job->first_row + row);
   out[0] = (float)(top + log(total));
   out[1] = (float)best;
 }
 
-OP(logsumexp) { for_rows(logsumexp_row, op, s, s->outputs, op->x.width); }
+OP(logsumexp) {
+  logsumexp_job job = {op, 0, ceil_div(op->x.width, LOGIT_COLUMNS), (strip_sum *)s->scratch};
+  i64 most_rows = SCRATCH_FLOATS * sizeof(float) / sizeof(strip_sum) / job.strips;
+  for (; job.first_row < s->outputs; job.first_row += most_rows) {
+    i64 rows = min(most_rows, s->outputs - job.first_row);
+    for_rows(sum_strip, &job, s, rows * job.strips, 2 * min(LOGIT_COLUMNS, op->x.width));
+    for_rows(add_strips, &job, s, rows, LOGIT_COLUMNS);
+  }
+}

@@ -6,6 +6,7 @@
 
 #define SPAN_PAGES (SPAN / PAGE_TOKENS)
 #define ROW_FLOATS (sizeof(query_state) / sizeof(float))
+#define STREAMS 4  // A core reads memory faster from several places in turn.
 #define LOG2_E 1.44269504f
 
 // Some queries' rows times a page's keys or values.
@@ -14,8 +15,8 @@ typedef struct {
   const char *b;
   float *out;
   i64 half, depth, columns;
-  const char *ahead;  // to fetch meanwhile, by this much for each panel and step of depth
-  i64 ahead_step;
+  const char *const *ahead;  // STREAMS places to fetch from meanwhile
+  i64 fetched, ahead_step;   // bytes of each: so far, and for each panel and STREAMS steps of depth
 } page_product;
 
 INLINE void multiply_step(const int rows, const int panels, const int format, sums acc[][MOST_ROWS],
@@ -32,8 +33,10 @@ INLINE void multiply_half(const int rows, const int format, const int half, cons
   const int panels = rows <= 2 && 2 * PANEL <= PAGE_TOKENS ? 2 : 1;
   const i64 size = size_of(format), width = panels * PANEL, ahead_step = panels * p->ahead_step;
   const i64 columns = half == KEYS ? PAGE_TOKENS : p->columns;
-  const float *end = p->a + p->depth, *stop = end - (size_t)p->depth % 4;
-  const char *ahead = p->ahead;
+  const float *end = p->a + p->depth, *stop = end - (size_t)p->depth % STREAMS;
+  const char *ahead[STREAMS];
+  UNROLL for (int k = 0; k < STREAMS; k++) ahead[k] = p->ahead[k];
+  i64 fetched = p->fetched;
   for (i64 column = 0; column < columns; column += width) {
     const float *a = p->a;
     const char *b = p->b + column * size;
@@ -45,10 +48,13 @@ INLINE void multiply_half(const int rows, const int format, const int half, cons
         acc[i][r].first = half == KEYS ? (vec){0} : load(from);
         acc[i][r].second = half == KEYS ? (vec){0} : load(from + LANES);
       }
-    for (; a < stop; a += 4) {
-      UNROLL for (int k = 0; k < 4; k++, b += columns * size, ahead += ahead_step) {
-        if (k * width * size % 64 == 0) __builtin_prefetch(ahead, 0, LOCALITY);
-        if (width * size > 64) __builtin_prefetch(ahead + 64, 0, LOCALITY);
+    for (; a < stop; a += STREAMS, fetched += ahead_step) {
+      // Each line is fetched once: at a step that reads as much, or else when `fetched` comes to it.
+      if (width * size < 64 && (size_t)fetched % 64 < ahead_step)
+        UNROLL for (int k = 0; k < STREAMS; k++) __builtin_prefetch(ahead[k] + fetched, 0, LOCALITY);
+      UNROLL for (int k = 0; k < STREAMS; k++, b += columns * size) {
+        UNROLL for (int line = 0; line < width * size / 64; line++)
+          __builtin_prefetch(ahead[k] + fetched + 64 * line, 0, LOCALITY);
         multiply_step(rows, panels, format, acc, a + k, b);
       }
     }
@@ -78,9 +84,9 @@ static void (*const multiply_tile_for[KV_FORMATS][MOST_ROWS])(const page_product
     BY_HEIGHT(multiply_tile, FLOAT32), BY_HEIGHT(multiply_tile, BFLOAT16),
     BY_HEIGHT(multiply_tile, KV_INT8), BY_HEIGHT(multiply_tile, KV_FP8)};
 
-// Between them, the tiles fetch the next page at an even pace.
+// Between them, the tiles fetch as much as they read, at an even pace.
 INLINE void multiply_page(page_product p, i64 format, i64 rows) {
-  i64 tiles = ceil_div(rows, TILE_ROWS), steps = p.depth * ceil_div(p.columns, PANEL);
+  i64 tiles = ceil_div(rows, TILE_ROWS), steps = p.depth / STREAMS * ceil_div(p.columns, PANEL);
   i64 shorter = rows / tiles, longer = rows % tiles;
   p.ahead_step = ceil_div(PANEL * size_of(format), tiles);
   for (i64 tile = 0; tile < tiles; tile++) {
@@ -88,7 +94,7 @@ INLINE void multiply_page(page_product p, i64 format, i64 rows) {
     multiply_tile_for[format][height - 1](&p);
     p.a += height * ROW_FLOATS;
     p.out += height * ROW_FLOATS;
-    p.ahead += steps * p.ahead_step;
+    p.fetched += steps * p.ahead_step;
   }
 }
 
@@ -120,12 +126,23 @@ static i64 list_readings(const unit *u, i64 span, reading *readings) {
 }
 
 // The keys that are likely to be read after this span: the next span's, or else the next head's.
-static const char *keys_after(const unit *u, i64 span) {
+static void list_next_keys(const unit *u, i64 span, const char **pages) {
   const query *q = &u->queries[0];
   piece keys = piece_of(u->layer, u->kv_head, KEYS);
   i64 next = max(q->first, (span + 1) * SPAN);
-  if (next < q->end) return in_page(keys, q->table, next / PAGE_TOKENS);
-  return in_page(keys, q->table, q->first / PAGE_TOKENS) + 2 * u->layer->piece_bytes;
+  if (next >= q->end) {
+    next = q->first;
+    keys.start += 2 * u->layer->piece_bytes;
+  }
+  for (i64 i = 0; i < STREAMS; i++)
+    pages[i] = in_page(keys, q->table, min(q->end - 1, next + i * PAGE_TOKENS) / PAGE_TOKENS);
+}
+
+// While a page is read, a part of each of the next is fetched: the last part of the first, and so on.
+INLINE void aim(const attention_layer *layer, const char *const *next, const char **ahead) {
+  i64 part = PAGE_TOKENS / STREAMS * layer->op->head_dim * size_of(layer->step->kv_format);
+  for (i64 i = 0; i < STREAMS; i++) ahead[i] = next[i] + (STREAMS - 1 - i) * part;
+  if (layer->scale_copies) __builtin_prefetch(next[0] + STREAMS * part);
 }
 
 INLINE float *scores_at(const unit *u, i64 query, i64 position) {
@@ -133,9 +150,8 @@ INLINE float *scores_at(const unit *u, i64 query, i64 position) {
 }
 
 // Multiplies the queries' scores, or their weights, by the scales of those keys or values.
-static void apply_scales(const unit *u, const reading *r, const char *codes, const char *ahead) {
+static void apply_scales(const unit *u, const reading *r, const char *codes) {
   i64 offset = PAGE_TOKENS * u->layer->op->head_dim;
-  __builtin_prefetch(ahead + offset);
   for (i64 slot = 0; slot < PAGE_TOKENS; slot += LANES) {
     vec scales = load_kv_scales(u->layer->step->kv_format, codes + offset + 2 * slot);
     for (i64 i = r->query; i < r->query + r->count; i++) {
@@ -145,12 +161,12 @@ static void apply_scales(const unit *u, const reading *r, const char *codes, con
   }
 }
 
-static void score(const unit *u, const reading *r, const char *ahead) {
+static void score(const unit *u, const reading *r, const char **ahead) {
   i64 format = u->layer->step->kv_format;
   page_product p = {u->space->states[r->query].q, r->keys, scores_at(u, r->query, r->position),
                     KEYS, u->layer->op->head_dim, PAGE_TOKENS, ahead};
   multiply_page(p, format, r->count);
-  if (is_quantised_kv(format)) apply_scales(u, r, r->keys, ahead);
+  if (is_quantised_kv(format)) apply_scales(u, r, r->keys);
 }
 
 // Turns each x <= 0 into 2^x, to about two units in the last place: 1 at 0, and 0 from -127. NaN
@@ -234,7 +250,7 @@ static char *transpose(char *restrict to, const char *restrict keys, i64 n, i64 
 // Adds to each query's partial, in order, the values that it sees from `from` up to `to`. A weight
 // of 0 would not stop a NaN, so the queries take together only the positions that all of them see.
 // Each half of them takes by itself what comes before and after those.
-static void add_values(const unit *u, const reading *r, i64 from, i64 to, const char *ahead) {
+static void add_values(const unit *u, const reading *r, i64 from, i64 to, const char **ahead) {
   i64 n = u->layer->op->head_dim, format = u->layer->step->kv_format, first = from, end = to;
   for (const query *q = u->queries + r->query; q < u->queries + r->query + r->count; q++) {
     first = max(first, q->first);
@@ -258,9 +274,9 @@ static void add_values(const unit *u, const reading *r, i64 from, i64 to, const 
   for (int i = 0; i < 2 && r->count > 1 && end < to; i++) add_values(u, &halves[i], end, to, ahead);
 }
 
-static void weigh(const unit *u, reading r, const char *ahead) {
+static void weigh(const unit *u, reading r, const char **ahead) {
   i64 format = u->layer->step->kv_format;
-  if (is_quantised_kv(format)) apply_scales(u, &r, r.values, ahead);
+  if (is_quantised_kv(format)) apply_scales(u, &r, r.values);
   if (u->layer->op->latent)
     r.values = transpose((char *)u->space->latent_values, r.keys, u->layer->op->head_dim, format);
   add_values(u, &r, r.position, r.position + PAGE_TOKENS, ahead);
@@ -269,11 +285,21 @@ static void weigh(const unit *u, reading r, const char *ahead) {
 void attend_span(const unit *u, i64 span) {
   reading readings[SPAN_PAGES * UNIT_QUERIES];
   i64 count = list_readings(u, span, readings);
-  for (i64 i = 0; i < count; i++)
-    score(u, &readings[i], i + 1 < count ? readings[i + 1].keys : readings[0].values);
+  const char *pages[2 * SPAN_PAGES * UNIT_QUERIES + STREAMS], *ahead[STREAMS];
+  for (i64 i = 0; i < count; i++) {
+    pages[i] = readings[i].keys;
+    pages[count + i] = readings[i].values;
+  }
+  list_next_keys(u, span, pages + 2 * count);
+  for (i64 i = 0; i < count; i++) {
+    aim(u->layer, pages + i + 1, ahead);
+    score(u, &readings[i], ahead);
+  }
   soften(u, span * SPAN);
-  for (i64 i = 0; i < count; i++)
-    weigh(u, readings[i], i + 1 < count ? readings[i + 1].values : keys_after(u, span));
+  for (i64 i = 0; i < count; i++) {
+    aim(u->layer, pages + count + i + 1, ahead);
+    weigh(u, readings[i], ahead);
+  }
 }
 
 void load_queries(const unit *u) {
