@@ -102,7 +102,7 @@ static void cut(bundle *b, i64 tasks) {
   int is_long = b->queries > UNIT_QUERIES;
   i64 units = is_long ? tasks : ceil_div(tasks, 2 * b->spans);
   // Smaller units are slower for each query, and are made only for members that would be idle.
-  i64 most = max(b->queries / FEWEST_QUERIES, tasks / TASKS_PER_MEMBER / b->spans);
+  i64 most = max(b->queries / FEWEST_QUERIES, ceil_div(tasks / TASKS_PER_MEMBER, b->spans));
   i64 even = ceil_div(b->queries, max(1, min(units, most)));
   if (even > TILE_ROWS) even = ceil_div(even, TILE_ROWS) * TILE_ROWS;
   b->unit_queries = min(UNIT_QUERIES, even);

@@ -26,11 +26,12 @@ typedef struct {
   i64 band_rows, bands;
 } store_job;
 
-static void store_band(const void *context, const step *s, i64 index) {
+static void store_band(const void *context, i64 task, int member) {
   const store_job *job = context;
   const attention_layer *layer = job->layer;
   const attention_op *op = layer->op;
-  i64 head = index / job->bands, first = index % job->bands * job->band_rows;
+  const step *s = layer->step;
+  i64 head = task / job->bands, first = task % job->bands * job->band_rows;
   piece keys = piece_of(layer, head, KEYS), values = piece_of(layer, head, VALUES);
   for (i64 row = first; row < min(s->rows, first + job->band_rows); row++) {
     const chunk *c = chunk_of(s, row);
@@ -48,6 +49,5 @@ void store_kv(const attention_layer *layer) {
   const step *s = layer->step;
   store_job job = {layer, min(PAGE_TOKENS, ceil_div(s->rows, s->chunk_count))};
   job.bands = ceil_div(s->rows, job.band_rows);
-  i64 cost = PAGE_TOKENS * layer->op->head_dim * job.band_rows;
-  for_rows(store_band, &job, s, layer->op->kv_heads * job.bands, cost);
+  team_run(s->team, store_band, &job, layer->op->kv_heads * job.bands);
 }

@@ -1,7 +1,7 @@
 // The arithmetic of attention: a unit's softmax over one span, and the merging of spans.
 //
-// Pages are read one at a time, by all the queries that see them, while the next is fetched. Scores
-// are in powers of 2.
+// Pages are read one at a time, by all the queries that see them, while the next are fetched.
+// Scores are in powers of 2.
 #include "attention.h"
 
 #define SPAN_PAGES (SPAN / PAGE_TOKENS)
@@ -49,9 +49,10 @@ INLINE void multiply_half(const int rows, const int format, const int half, cons
         acc[i][r].second = half == KEYS ? (vec){0} : load(from + LANES);
       }
     for (; a < stop; a += STREAMS, fetched += ahead_step) {
-      // Each line is fetched once: at a step that reads as much, or else when `fetched` comes to it.
+      // A step that reads whole lines fetches as many. Otherwise each is fetched as it falls due.
       if (width * size < 64 && (size_t)fetched % 64 < ahead_step)
-        UNROLL for (int k = 0; k < STREAMS; k++) __builtin_prefetch(ahead[k] + fetched, 0, LOCALITY);
+        UNROLL for (int k = 0; k < STREAMS; k++)
+          __builtin_prefetch(ahead[k] + fetched, 0, LOCALITY);
       UNROLL for (int k = 0; k < STREAMS; k++, b += columns * size) {
         UNROLL for (int line = 0; line < width * size / 64; line++)
           __builtin_prefetch(ahead[k] + fetched + 64 * line, 0, LOCALITY);
@@ -138,7 +139,7 @@ static void list_next_keys(const unit *u, i64 span, const char **pages) {
     pages[i] = in_page(keys, q->table, min(q->end - 1, next + i * PAGE_TOKENS) / PAGE_TOKENS);
 }
 
-// While a page is read, a part of each of the next is fetched: the last part of the first, and so on.
+// While a page is read, the last part of the next is fetched, and earlier parts of those after it.
 INLINE void aim(const attention_layer *layer, const char *const *next, const char **ahead) {
   i64 part = PAGE_TOKENS / STREAMS * layer->op->head_dim * size_of(layer->step->kv_format);
   for (i64 i = 0; i < STREAMS; i++) ahead[i] = next[i] + (STREAMS - 1 - i) * part;

@@ -20,9 +20,9 @@
 // How many bytes ahead a single pass over the weights fetches, and which cache floats go to.
 // These were measured on Zen 4 and on Zen 3, whose own prefetchers differ.
 #ifdef __AVX512F__
-enum { AHEAD = 4096, AHEAD_OF_CODES = 512, LOCALITY = 3 };
+enum { AHEAD = 4096, LOCALITY = 3 };
 #else
-enum { AHEAD = 2048, AHEAD_OF_CODES = 2048, LOCALITY = 2 };
+enum { AHEAD = 2048, LOCALITY = 2 };
 #endif
 
 // SPECIALISE copies the inline function `name(rows, format, tile)` with the first two as
