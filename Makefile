@@ -20,7 +20,7 @@ GPU_TESTS := $(patsubst %,tests/gpu/test_%.py,real_device ops bit_identity sampl
 GPU_TESTS += tests/connector/test_memory.py
 
 .PHONY: serve test test-slow test-all test-gpu test-lowest lint test-arm64 test-agents test-trained
-.PHONY: test-frameworks test-vllm vllm bench
+.PHONY: test-frameworks test-vllm vllm bench bench-gguf
 
 serve: .venv/installed
 	$(BIN)/warmturn serve $(MODEL) --disk-dir $(DISK_DIR) $(ARGS)
@@ -92,8 +92,12 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.tiers
 	$(BIN)/python -m benchmarks.speculation
 	$(BIN)/python -m benchmarks.quantised --llama-cpp $(LLAMA_CPP)
-	$(BIN)/python -m benchmarks.same_gguf --llama-cpp $(LLAMA_CPP)
 	$(BIN)/python -m benchmarks.speed --llama-cpp $(LLAMA_CPP) $(ARGS)
+
+# IK_LLAMA_CPP is another built tree, and CONVERSATIONS is a file of them: see docs/benchmarks.md.
+bench-gguf: .venv/installed-dev
+	$(BIN)/python -m benchmarks.same_gguf --llama-cpp $(LLAMA_CPP) --ik-llama-cpp $(IK_LLAMA_CPP) \
+		$(if $(CONVERSATIONS),--recorded $(CONVERSATIONS)) $(ARGS)
 
 # The tests run its converter, and read its vocabularies and chat templates. Nothing is built.
 $(LLAMA_CPP_SOURCE): | $(BIN)/python

@@ -10,7 +10,6 @@ from benchmarks import models, servers, talks, vllm_server
 from warmturn.engine.machine import usable_cores
 
 AT_ONCE, REPLY_TOKENS, MIB = 16, 16, 1 << 20
-PREFILL_GOAL, FIRST_TOKEN_GOAL = 1.02, 1.5
 SERVERS = ("warmturn", "llama-server", "vllm")
 VLLM_OPTIONS = {
     # Its CPU kernel for the delta rule takes only bfloat16. A block must hold one layer's state.
@@ -110,9 +109,8 @@ def show(name, runs):
         print(f"| {label} |", " | ".join(cell(form, figures) for form in COLUMNS.values()), "|")
     if ours and p90:
         print(
-            f"\nPrefill is {runs['warmturn']['prefill_over_ideal']:.3f} times the ideal (goal: at "
-            f"most {PREFILL_GOAL}). The best peer's p90 is {min(p90.values()) / ours:.2f} times "
-            f"warmturn's (goal: at least {FIRST_TOKEN_GOAL})."
+            f"\nPrefill is {runs['warmturn']['prefill_over_ideal']:.3f} times the ideal. "
+            f"The best peer's p90 is {min(p90.values()) / ours:.2f} times warmturn's."
         )
     sys.stdout.flush()
 

@@ -16,8 +16,8 @@ from warmturn.engine.machine import usable_cores
 CONTEXT, REPLY_TOKENS, ROUNDS = 1024, 16, 9
 BLOCKS = {"smollm2": 32, "bench-window": 32, "bench-delta": 640}  # the smallest that each can have
 HEADER = """\
-| Model | Recomputed tokens: without, with | Times fewer (goal: 3) | Ideal | Ends sooner, times \
-| Time with nothing reused (goal: under 1.05) |
+| Model | Recomputed tokens: without, with | Times fewer | Ideal | Ends sooner, times \
+| Time with nothing reused |
 |---|---|---|---|---|---|"""
 rng = np.random.default_rng(0)
 

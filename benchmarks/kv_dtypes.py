@@ -3,13 +3,12 @@
 import argparse
 import time
 from contextlib import ExitStack
-from pydoc_data.topics import topics
 from statistics import median
 
 import numpy as np
 
 from benchmarks import models
-from benchmarks.quantised import PROMPT, logprobs
+from benchmarks.divergence import CHUNK_TOKENS, TEXT, logprobs
 from warmturn import LLM
 from warmturn.chat.tokenizer import Tokenizer
 
@@ -20,9 +19,8 @@ ROUNDS = 7
 
 def divergences(folder, chunk_count):
     """The mean KL divergence of each dtype from float32, with the same weights."""
-    text = " ".join(topics["types"].split() + topics["compound"].split())
-    ids = np.array(Tokenizer(folder).encode(text)[: chunk_count * PROMPT], np.int32)
-    chunks = ids.reshape(chunk_count, PROMPT)
+    ids = np.array(Tokenizer(folder).encode(TEXT)[: chunk_count * CHUNK_TOKENS], np.int32)
+    chunks = ids.reshape(chunk_count, CHUNK_TOKENS)
 
     def run(dtype):
         options = {"kv_cache_dtype": dtype, "device_cache": "1GiB"}
@@ -55,7 +53,7 @@ def decode_rates(folder, context):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trained", nargs="*", default=models.TRAINED, help="for divergence")
-    parser.add_argument("--chunks", type=int, default=2, help=f"of {PROMPT} tokens")
+    parser.add_argument("--chunks", type=int, default=2, help=f"of {CHUNK_TOKENS} tokens")
     parser.add_argument("--context", type=int, default=4096, help="to decode after; 0 skips that")
     arguments = parser.parse_args()
     print("| Model | KV | Tokens held | KL divergence |\n" + "|---" * 4 + "|")

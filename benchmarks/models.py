@@ -8,8 +8,11 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from benchmarks import random_gguf
 from warmturn.model.config import read_config
 from warmturn.model.decoder import record
+from warmturn.model.gguf.files import GgufShards
+from warmturn.model.gguf.header import read_header
 from warmturn.model.weights import Weights
 
 TRAINED = {
@@ -18,6 +21,7 @@ TRAINED = {
     "smollm3-3b": "HuggingFaceTB/SmolLM3-3B",
 }
 NAMES = ("smollm2", "bench-delta")
+HYBRID_MOE = "bench-hybrid-moe"  # It exists only as a Q4_K_M file.
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
 
 
@@ -47,6 +51,29 @@ def gguf(tree, name, folder, work, kind):
         convert += ["--outfile", path, *(["--no-mtp"] if name == "bench-delta" else [])]
         subprocess.run(convert, check=True, stdout=sys.stderr)
     return path
+
+
+def quantised_gguf(tree, name, work, kind):
+    """The model in a format of llama-quantize's, which may also be `bf16`."""
+    path = work / f"{name}-{kind}.gguf"
+    if path.exists():
+        return path
+    if kind == "bf16":
+        return gguf(tree, name, prepare(name, work), work, kind)
+    unfinished = path.with_suffix(".part")
+    if name == HYBRID_MOE:
+        metadata, _ = gguf_header(quantised_gguf(tree, "smollm2", work, "bf16"))
+        random_gguf.write(unfinished, metadata)
+    else:
+        whole = quantised_gguf(tree, name, work, "bf16")
+        command = [tree / "build/bin/llama-quantize", whole, unfinished, kind]
+        subprocess.run(command, check=True, capture_output=True)
+    return unfinished.rename(path)
+
+
+def gguf_header(path):
+    """A file's metadata, and the table of its tensors."""
+    return read_header(GgufShards.of_file(path).files[0])
 
 
 def _save_random_weights(config_path, folder):

@@ -4,7 +4,6 @@ import argparse
 import itertools
 import random
 import statistics
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks import models, servers
+from benchmarks import machine, models, servers
 from warmturn.engine.machine import usable_cores
 from warmturn.kernels import ops
 from warmturn.model.config import read_config
@@ -21,12 +20,12 @@ from warmturn.model.weights import Weights
 
 SHORT, MEDIUM, LONG, GENERATED, BATCH = 16, 512, 4096, 128, 8
 FORMATS = ("bf16", "f16", "f32")
-CELLS = {  # the ratio to reach; tokens in a step, how many of them are outputs, their mean depth
-    "Prefill, 512 tokens": (1.3, MEDIUM, 1, MEDIUM / 2),
-    "Prefill, 4,096 tokens": (1.3, LONG, 1, LONG / 2),
-    "Decode, batch 1": (1.1, 1, 1, SHORT + GENERATED / 2),
-    "Decode, batch 1, depth 4,096": (1.3, 1, 1, LONG + GENERATED / 2),
-    "Decode, 8 at once": (1.3, BATCH, BATCH, SHORT + GENERATED / 2),
+CELLS = {  # tokens in a step, how many of them are outputs, their mean depth
+    "Prefill, 512 tokens": (MEDIUM, 1, MEDIUM / 2),
+    "Prefill, 4,096 tokens": (LONG, 1, LONG / 2),
+    "Decode, batch 1": (1, 1, SHORT + GENERATED / 2),
+    "Decode, batch 1, depth 4,096": (1, 1, LONG + GENERATED / 2),
+    "Decode, 8 at once": (BATCH, BATCH, SHORT + GENERATED / 2),
 }
 PREFILL, LONG_PREFILL, DECODE, DEEP_DECODE, BATCH_DECODE = CELLS
 
@@ -58,17 +57,9 @@ def measure(server, cells, rng):
     return rates
 
 
-def machine_limits(work, threads):
-    """Bytes read per second, and multiply-adds per second."""
-    source, program = Path(__file__).with_name("limits.c"), work / "limits"
-    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
-    subprocess.run(["cc", *flags, source, "-o", program], check=True)
-    return tuple(map(float, subprocess.check_output([program, str(threads)]).split()))
-
-
-def ceiling(folder, cell, bandwidth, multiply_adds):
+def ceiling(folder, cell, limits):
     """The tokens per second that the tighter of the machine's limits allows, and its name."""
-    _, tokens, outputs, depth = CELLS[cell]
+    tokens, outputs, depth = CELLS[cell]
     config, weights = read_config(folder), Weights()
     recording = record(config.decoder, weights, config.tied, kv_dtype="bfloat16")
     work = 0
@@ -86,7 +77,8 @@ def ceiling(folder, cell, bandwidth, multiply_adds):
         layout.full_bytes_per_token * depth + layout.recurrent_bytes
     )
     return min(
-        (tokens * bandwidth / read, "bandwidth"), (tokens * multiply_adds / work, "multiply-adds")
+        (tokens * limits.bandwidth / read, "bandwidth"),
+        (tokens * limits.floats / work, "multiply-adds"),
     )
 
 
@@ -128,7 +120,7 @@ def compare(name, arguments):
             for i, setting in enumerate(sorted(set(best.values())))
         }
         for _ in range(arguments.rounds):  # in turns, so that a slow spell hits both
-            limits.append(machine_limits(work, threads))
+            limits.append(machine.measure(work, threads))
             ours.append(measure(server, CELLS, rng))
             theirs.append({})
             for setting, peer in peers.items():
@@ -136,23 +128,18 @@ def compare(name, arguments):
                 rates = measure(peer, cells, rng)
                 theirs[-1] |= {cell: rates[cell] for cell in cells}
 
-    bandwidth, multiply_adds = map(max, zip(*limits, strict=True))
-    machine = f"{bandwidth / 1e9:.1f} GB/s, {multiply_adds / 1e9:.0f} G multiply-adds/s"
-    print(f"\n{name}: {threads} threads, {machine}\n")
-    print(
-        "| Cell | warmturn | llama.cpp | Its best setting | Ratio (range) | Goal | Share of limit |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    for cell, (goal, *_) in CELLS.items():
+    limits = machine.highest(limits)
+    print(f"\n{name}: {threads} threads, {limits}\n")
+    print("| Cell | warmturn | llama.cpp | Its best setting | Ratio (range) | Share of limit |")
+    print("|---|---|---|---|---|---|")
+    for cell in CELLS:
         mine, peer = ([rates[cell] for rates in side] for side in (ours, theirs))
         ratios = [a / b for a, b in zip(mine, peer, strict=True)]
-        rate, (limit, bound) = (
-            statistics.median(mine),
-            ceiling(folder, cell, bandwidth, multiply_adds),
-        )
+        rate = statistics.median(mine)
+        limit, bound = ceiling(folder, cell, limits)
         print(
             f"| {cell} | {rate:,.0f} | {statistics.median(peer):,.0f} | {best[cell]} "
-            f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) | {goal} "
+            f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
             f"| {rate / limit:.0%} of {bound} |",
             flush=True,
         )

@@ -13,7 +13,7 @@ from random import Random
 from benchmarks import models, servers
 from warmturn.plan.sizing import read_sizing
 
-AT_ONCE, REPLY_TOKENS, GOAL = 12, 4, 2
+AT_ONCE, REPLY_TOKENS = 12, 4
 _VOCABULARY = "add call case check class code copy data date error field file find fix form group"
 WORDS = _VOCABULARY.split()
 SETTINGS = {
@@ -84,7 +84,7 @@ def main():
         )
     mean = run["prompt_tokens"] / run["turns"]
     working_bytes = AT_ONCE * (mean * layout.full_bytes_per_token + layout.recurrent_bytes)
-    print(f"\nThe working set is {working_bytes / pool_bytes:.2f} times the pool. Goal: {GOAL}.")
+    print(f"\nThe working set is {working_bytes / pool_bytes:.2f} times the pool.")
 
 
 if __name__ == "__main__":

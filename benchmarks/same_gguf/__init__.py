@@ -1,0 +1,6 @@
+"""warmturn, ik_llama.cpp and llama.cpp on the same GGUF files. docs/benchmarks.md has the method.
+
+`settings.py` lists the peers' settings, and `engines.py` drives the servers. `cells.py` times the
+requests, `contest.py` has the servers take turns at them, and `replay.py` plays conversations.
+`results.py` keeps the measurements, and `report.py` prints them beside those of `ceilings.py`.
+"""
