@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
@@ -25,8 +26,10 @@ _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """Splits bytes into fields of `bits` bits. Within each `run` bytes, the lowest field of every
     byte comes first, then the next field of every byte, and so on."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
-    return (packed.reshape(len(packed), -1, 1, run) >> shifts & (1 << bits) - 1).flatten(1)
+    # NumPy is several times faster at this than PyTorch, and moves a run as one element.
+    data = np.ascontiguousarray(packed.numpy())
+    runs = [(data >> shift & (1 << bits) - 1).view(f"V{run}") for shift in range(0, 8, bits)]
+    return torch.from_numpy(np.stack(runs, -1).reshape(len(data), -1).view(np.uint8))
 
 
 def _halves(packed: Tensor) -> Tensor:
@@ -78,9 +81,10 @@ def _six_bit_pairs(packed: Tensor) -> Tensor:
     The first four pairs are the low six bits of bytes 0-3 and 4-7. The others take their top two
     bits from those same bytes, and their low four from bytes 8-11.
     """
-    first = packed[:, :8].reshape(-1, 2, 4)
-    rest = _fields(packed[:, 8:], 4, 4).view(-1, 2, 4) | first >> 6 << 4
-    return torch.cat([first & 63, rest], 2).mT.flatten(1)
+    by_byte = np.ascontiguousarray(packed.numpy().T)
+    first = by_byte[:8].reshape(2, 4, -1)
+    rest = np.stack([by_byte[8:] & 15, by_byte[8:] >> 4]) | first >> 6 << 4
+    return torch.from_numpy(np.concatenate([first & 63, rest], 1).T.reshape(-1, 16))
 
 
 def _q4_k(blocks: Tensor) -> Unpacked:

@@ -33,7 +33,7 @@ def as_stored(info: TensorInfo) -> Stored:
 
     def fetch(index: Index) -> Tensor | Codes:
         leading = index[: len(info.shape) - 1]
-        rows = torch.arange(math.prod(info.shape[:-1])).view(info.shape[:-1])[leading]
+        rows = _row_numbers(info.shape[:-1], leading)
         data = _read_rows(info, rows.flatten())
         if not block_type:
             values = data.view(FLOAT_DTYPES[kind]).view(*rows.shape, -1)
@@ -45,6 +45,15 @@ def as_stored(info: TensorInfo) -> Stored:
 
     coding = block_type.coding if block_type else None
     return Stored(Path(info.file.name), info.name, info.shape, kind, fetch, coding)
+
+
+def _row_numbers(shape: tuple[int, ...], index: Index) -> Tensor:
+    """The numbers of the rows that `index` picks, without listing those of a whole stack."""
+    rows = torch.zeros((), dtype=torch.int64)
+    for axis, size in enumerate(shape):
+        within = torch.arange(size)[index[axis : axis + 1]]
+        rows = (rows * size).view(rows.shape + (1,) * within.ndim) + within
+    return rows
 
 
 def _read_rows(info: TensorInfo, rows: Tensor) -> Tensor:
