@@ -12,6 +12,7 @@ from benchmarks.same_gguf import engines, files, replay, report
 from benchmarks.same_gguf.contest import Contest
 from benchmarks.same_gguf.results import Results
 from benchmarks.same_gguf.settings import IK, SETTINGS, WARMTURN
+from warmturn.cache.keys import KEY_TOKENS
 from warmturn.engine.machine import usable_cores
 
 CELLS = ("prefill", "decode", "depth", "shared", "replay")
@@ -82,6 +83,11 @@ def parse():
             raise argparse.ArgumentTypeError("it must be at least 1")
         return int(text)
 
+    def pages(text):
+        if count(text) % KEY_TOKENS:
+            raise argparse.ArgumentTypeError(f"it must be a multiple of {KEY_TOKENS}")
+        return int(text)
+
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -98,8 +104,9 @@ def parse():
     add("--servers", nargs="+", choices=everyone, default=everyone, help="and peers' settings")
     add("--threads", type=count, default=usable_cores(), help="for every server")
     add("--cells", nargs="+", choices=CELLS, default=CELLS, help="those to time")
-    add("--depths", nargs="+", type=count, default=[4096, 16384], help="of history, in tokens")
-    add("--shared-prefix", type=count, default=2048, help="its length in tokens")
+    add("--depths", nargs="+", type=pages, default=[4096, 16384], help="of history, in tokens")
+    add("--shared-prefix", type=pages, default=2048, help="its length in tokens")
+    add("--repeat-history", type=pages, help="compute only this many of a history's tokens")
     add("--rounds", type=count, default=3, help="of timing")
     add("--keep-within", type=float, default=0.85, help="of the best peer's rate, or drop out")
     add("--conversations", type=count, default=4, help="to replay at once")

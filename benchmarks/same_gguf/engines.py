@@ -18,6 +18,7 @@ from tempfile import TemporaryDirectory
 import httpx
 
 from benchmarks import servers
+from benchmarks.same_gguf import repeats
 from benchmarks.same_gguf.settings import IK, PEER_VARIABLES, WARMTURN, chosen
 
 AT_ONCE = 8
@@ -41,6 +42,11 @@ def history(depth):
     return random_tokens(random.Random("history"), depth)
 
 
+def _histories(arguments):
+    """Repeated histories are kept apart from those that were computed in full."""
+    return arguments.work / ("repeated-histories" if arguments.repeat_history else "histories")
+
+
 def metric(server, name):
     """One of a peer's Prometheus metrics."""
     text = httpx.get(f"{server.url}/metrics", timeout=None).text
@@ -50,8 +56,10 @@ def metric(server, name):
 class Engine:
     """A server on one file, which starts when it is first needed."""
 
-    def __init__(self, name, arguments, file):
+    def __init__(self, name, arguments, file, histories):
         self.name = name
+        # An empty file there, named for a depth, says that its history is complete.
+        self._saved = _histories(arguments) / histories
         self._arguments = arguments
         self._file = file
         self._stack = ExitStack()
@@ -68,6 +76,22 @@ class Engine:
         """Frees the server's memory."""
         self._stack.close()
         self._server = None
+
+    def has(self, depth):
+        """Whether `fill` has been run for that depth."""
+        return not depth or (self._saved / str(depth)).exists()
+
+    def fill(self, depth):
+        """Saves a history. With `--repeat-history`, only its first tokens are computed."""
+        computed = min(self._arguments.repeat_history or depth, depth)
+        self._saved.mkdir(parents=True, exist_ok=True)
+        if computed == depth:
+            self._compute(depth)
+        else:
+            if not self.has(computed):
+                self.fill(computed)
+            self._repeat(computed, depth)
+        (self._saved / str(depth)).touch()
 
     def prepare(self, depth):
         """Leaves only a history in the cache, and returns the tokens that prompts begin with.
@@ -120,26 +144,22 @@ class Warmturn(Engine):
     """Its histories are in a disk tier, and hold for only one file."""
 
     def __init__(self, arguments, file):
-        super().__init__(WARMTURN, arguments, file)
-        self._saved = arguments.work / "histories" / f"{file.path.stem}-{WARMTURN}"
+        super().__init__(WARMTURN, arguments, file, f"{file.path.stem}-{WARMTURN}")
         self._is_filling = False
-
-    def has(self, depth):
-        """Whether `fill` has been run for that depth."""
-        return not depth or (self._saved / str(depth)).exists()
-
-    def fill(self, depth):
-        """Computes the history from the longest that is stored, and stores it."""
-        self._is_filling = True
-        self._saved.mkdir(parents=True, exist_ok=True)
-        self.start()
-        servers.complete(self._client, self._server, history(depth), 1)
-        self.settle()
-        (self._saved / str(depth)).touch()
 
     def settle(self):
         while self._client.get(f"{self._server.url}/cache").json()["pending_stores"]:
             time.sleep(0.05)
+
+    def _compute(self, depth):
+        self._is_filling = True
+        self.start()
+        servers.complete(self._client, self._server, history(depth), 1)
+        self.settle()
+
+    def _repeat(self, computed, depth):
+        self.stop()
+        repeats.warmturn_records(self._saved / "warmturn-records", history(depth), computed)
 
     def _launch(self):
         disk = self._saved
@@ -167,17 +187,12 @@ class Peer(Engine):
     """A llama-server of either kind, whose histories are saved slots."""
 
     def __init__(self, setting, arguments, file):
-        super().__init__(setting.name, arguments, file)
+        super().__init__(setting.name, arguments, file, f"{file.model}-{setting.layout}")
         self._setting = setting
-        self._saved = arguments.work / "histories" / f"{file.model}-{setting.layout}"
         self._saved.mkdir(parents=True, exist_ok=True)
 
-    def has(self, depth):
-        """Whether `fill` has been run for that depth."""
-        return not depth or (self._saved / str(depth)).exists()
-
-    def fill(self, depth):
-        """Computes the history from the longest that is saved, and saves it."""
+    def _compute(self, depth):
+        """Starts from the longest history that is saved."""
         self.start()
         self._empty()
         saved = (int(path.name) for path in self._saved.iterdir() if path.name.isdigit())
@@ -185,7 +200,10 @@ class Peer(Engine):
             self._restore(start)
         self.ask([history(depth)], 1, computed=depth - start)
         self._slot_action("save", depth)
-        (self._saved / str(depth)).touch()
+
+    def _repeat(self, computed, depth):
+        write = repeats.ik_slot if self._setting.engine == IK else repeats.llama_slot
+        write(self._saved / f"{computed}.slot", self._saved / f"{depth}.slot", history(depth))
 
     def _launch(self):
         command = [*self._setting.command(self._arguments, self._file), *self._slot_options()]
