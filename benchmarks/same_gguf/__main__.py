@@ -1,6 +1,7 @@
 """warmturn and its peers on the same GGUF files. docs/benchmarks.md has the method."""
 
 import argparse
+import signal
 import sys
 from pathlib import Path
 
@@ -131,6 +132,7 @@ def parse():
 def main():
     """Exits with 1 if a measurement could not be made."""
     arguments = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
     arguments.work.mkdir(parents=True, exist_ok=True)
     results = Results(arguments.results or arguments.work / "same-gguf.jsonl")
     chosen = list(files.chosen(arguments))
