@@ -11,7 +11,8 @@ from warmturn.model.rope import Rope
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision
 
-MAX_HEAD_DIM, _MAX_GROUP = 1024, 256  # what the native kernel's scratch holds
+MAX_HEAD_DIM = 1024  # as in csrc/attention.h
+_MAX_GROUP = 256  # query heads for each KV head
 
 
 @dataclass(frozen=True)

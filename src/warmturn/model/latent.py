@@ -20,7 +20,7 @@ from warmturn.model.rope import Rope
 from warmturn.model.stored import Form, Rows
 from warmturn.model.weights import Precision
 
-_MAX_HEADS = 128  # what the native kernel's scratch holds
+_MAX_HEADS = 128  # that share the latent
 _NORM = RMSNorm(1e-6)  # whatever the config has for the others
 
 
