@@ -5,8 +5,7 @@
 // band. Float codes are widened, and multiplied as any float weight is.
 #include "activations.h"
 
-#define ROWS_AT_ONCE 4       // whose sums are kept in registers
-#define AHEAD_IN_PANEL 1024  // bytes
+#define ROWS_AT_ONCE 4  // whose sums are kept in registers
 
 // A group's columns of a panel.
 typedef struct {
@@ -131,17 +130,17 @@ INLINE void add_float8_group(const matrix *m, vec (*acc)[2], const char *block, 
 
 // Sums as [panel][input]. Each term of each row is one of the inputs.
 INLINE void add_groups(const int few, const matrix *m, vec (*acc)[2], const product_tile *tile,
-                       const band *b, i64 panels, const i64 inputs) {
+                       const band *b, const i64 inputs) {
   const view *floats = &tile->op->x;
   const input_group *x = inputs_of(m, tile->step, b);
   const i64 size = panel_bytes(m), header = header_bytes(m), groups_in_block = m->block / GROUP;
   const i64 group_bytes = block_bytes(m) / groups_in_block;
-  i64 block = 0, codes = 0, ahead = AHEAD_IN_PANEL;  // These are offsets within a panel.
+  const i64 panels = tile->panels;
+  i64 block = 0, codes = 0;  // These are offsets within a panel.
   memset(acc, 0, panels * inputs * sizeof *acc);
   for (i64 column = 0, g = 0; column < m->columns; column += GROUP) {
     if (g == 0) block = codes, codes += header;
-    // Past a panel's end, the one that will take its place is fetched.
-    const i64 fetched = ahead < size ? ahead : ahead + (panels - 1) * size;
+    const i64 fetched = fetched_at(tile, size, column / GROUP * group_bytes);
     for (i64 p = 0; p < panels; p++) {
       const char *panel = tile->weights + p * size;
       for (i64 i = 0; i < group_bytes; i += 64) __builtin_prefetch(panel + fetched + i, 0, 2);
@@ -154,21 +153,19 @@ INLINE void add_groups(const int few, const matrix *m, vec (*acc)[2], const prod
     }
     x = input_after(x, m->format, inputs);
     codes += code_bytes(m->format);
-    ahead += group_bytes;
     if (++g == groups_in_block) g = 0;
   }
 }
 
-INLINE void add_band(const matrix *m, vec (*acc)[2], const product_tile *tile, const band *b,
-                     i64 panels) {
+INLINE void add_band(const matrix *m, vec (*acc)[2], const product_tile *tile, const band *b) {
   const i64 inputs = b->rows * m->terms;
   // For so few inputs, it is faster to unpack the codes in registers as they are needed.
   if (inputs == 1)
-    add_groups(1, m, acc, tile, b, panels, 1);
+    add_groups(1, m, acc, tile, b, 1);
   else if (inputs == 2)
-    add_groups(2, m, acc, tile, b, panels, 2);
+    add_groups(2, m, acc, tile, b, 2);
   else
-    add_groups(0, m, acc, tile, b, panels, inputs);
+    add_groups(0, m, acc, tile, b, inputs);
 }
 
 // Each form gets a copy of the product, with these fields of the matrix as constants: the format,
@@ -195,28 +192,28 @@ INLINE i64 constant(i64 field, const i64 value) { return value == ANY ? field : 
 
 #define DEFINE(FORMAT, SCALING, SCALES, BLOCK, ZERO)                          \
   static __attribute__((noinline)) void add_##FORMAT##_##SCALING##_##SCALES(  \
-      vec(*acc)[2], const product_tile *tile, const band *b, i64 panels) {    \
+      vec(*acc)[2], const product_tile *tile, const band *b) {                \
     matrix m = tile->op->weight;                                              \
     m.format = FORMAT;                                                        \
     m.scaling = constant(m.scaling, SCALING);                                 \
     m.scale_format = constant(m.scale_format, SCALES);                        \
     m.block = constant(m.block, BLOCK);                                       \
     m.zero = constant(m.zero, ZERO);                                          \
-    add_band(&m, acc, tile, b, panels);                                       \
+    add_band(&m, acc, tile, b);                                               \
   }
 EACH_FORM(DEFINE)
 
 #define CALL_IF_FITS(FORMAT, SCALING, SCALES, BLOCK, ZERO)                                 \
   if (m->format == FORMAT && fits(m->scaling, SCALING) && fits(m->scale_format, SCALES) && \
       fits(m->block, BLOCK) && fits(m->zero, ZERO))                                        \
-    add_##FORMAT##_##SCALING##_##SCALES(acc, &tile, b, panels);                            \
+    add_##FORMAT##_##SCALING##_##SCALES(acc, &tile, b);                                    \
   else
 
-void multiply_coded(product_tile tile, const band *b, i64 panels) {
+void multiply_coded(product_tile tile, const band *b) {
   const matrix *m = &tile.op->weight;
   vec acc[PANELS_AT_ONCE * BAND_INPUTS][2];
   EACH_FORM(CALL_IF_FITS) __builtin_trap();  // `packing.py` makes no other form.
-  for (i64 p = 0, i = 0; p < panels; p++, tile.column += PANEL)
+  for (i64 p = 0, i = 0; p < tile.panels; p++, tile.column += PANEL)
     for (i64 r = 0; r < b->rows; r++) {
       sums sum = {{0}};
       for (i64 term = 0; term < m->terms; term++, i++) {

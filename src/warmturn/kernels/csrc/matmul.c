@@ -91,6 +91,10 @@ typedef struct {
   i64 band_count, panels, panels_per_task, column_tasks;
 } matmul_job;
 
+INLINE i64 panels_at_once(const matrix *m, const band *b) {
+  return is_coded(m) || b->rows <= FEW_ROWS ? PANELS_AT_ONCE : 1;
+}
+
 static void matmul_task(const void *context, i64 task, int member) {
   const matmul_job *job = context;
   const matmul_op *op = job->op;
@@ -101,13 +105,10 @@ static void matmul_task(const void *context, i64 task, int member) {
   i64 panel = (keeps_weights ? task / job->band_count : task % job->column_tasks) * job->panels_per_task;
   const i64 end = min(job->panels, panel + job->panels_per_task), size = panel_bytes(m);
   const float *bias = op->bias ? op->bias + b->expert * m->rows : NULL;
-  for (; panel < end; panel += is_coded(m) ? PANELS_AT_ONCE : 1) {
+  for (i64 at_once = panels_at_once(m, b); panel < end; panel += at_once) {
     const char *weights = m->data + (b->expert * job->panels + panel) * size;
-    product_tile tile = {op, job->step, b->row, panel * PANEL, weights, bias};
-    if (is_coded(m))
-      multiply_coded(tile, b, min(PANELS_AT_ONCE, end - panel));
-    else
-      multiply_floats(tile, b);
+    product_tile tile = {op, job->step, b->row, panel * PANEL, min(at_once, end - panel), weights, bias};
+    (is_coded(m) ? multiply_coded : multiply_floats)(tile, b);
   }
 }
 
@@ -125,7 +126,7 @@ static i64 band_rows(const matrix *m, i64 rows) {
 // As many as are worth a task, unless that would leave a large team with too few tasks.
 static i64 panels_per_task(const matmul_job *job) {
   const matrix *m = &job->op->weight;
-  const i64 at_once = is_coded(m) ? PANELS_AT_ONCE : 1;
+  const i64 at_once = panels_at_once(m, job->bands);
   const i64 wanted = ceil_div(TASK_BYTES, at_once * panel_bytes(m)) * at_once;
   const i64 tasks = TASKS_PER_MEMBER * team_size(job->step->team);
   return max(1, min(wanted, job->panels * job->band_count / tasks));

@@ -2,10 +2,15 @@
 #pragma once
 #include "coded.h"
 
-// A product with quantised weights reads this many panels in turn. A core gets a fifth more from
-// memory through four streams than through one, and the activations are read a quarter as often.
+// A product reads this many panels in turn, unless it has floats and more than FEW_ROWS rows. A core
+// gets a fifth more from memory through four streams than through one.
 #define PANELS_AT_ONCE 4
-// The most rows in its band, where a row counts once for each term. Their sums stay in the L1 cache.
+#define FEW_ROWS 4
+#define AHEAD_IN_PANEL 1024  // bytes that each stream is fetched ahead by
+#define STRETCH_BYTES 512    // of a panel of floats, that are read in its turn
+
+// The most rows in a band with quantised weights, where a row counts once for each term. Their sums
+// stay in the first-level cache.
 #define BAND_INPUTS 48
 
 typedef struct {
@@ -22,14 +27,14 @@ typedef struct {
   i64 row, rows, expert;
 } band;
 
-// Some rows of activations, and one panel of weights.
+// Some rows of activations, and one or more consecutive panels of weights.
 typedef struct {
   const matmul_op *op;
   const step *step;
-  i64 row, column;
+  i64 row, column, panels;
   const char *weights;
   const float *bias;  // of the whole matrix, or NULL
-  const char *ahead;  // to fetch meanwhile, by this much for each column
+  const char *ahead;  // What a tall tile of floats fetches, by `ahead_step` for each column.
   i64 ahead_step;
 } product_tile;
 
@@ -58,8 +63,40 @@ INLINE void finish(const product_tile *tile, i64 row, sums sum) {
   put_sums(tile, row, LANES, sum.second, LANES);
 }
 
+// What to fetch, from the start of each of the tile's panels, while `offset` is being read. Past a
+// panel's end, that is the one that will take its place.
+INLINE i64 fetched_at(const product_tile *tile, i64 panel_size, i64 offset) {
+  offset += AHEAD_IN_PANEL;
+  return offset < panel_size ? offset : offset + (tile->panels - 1) * panel_size;
+}
+
+// Takes the panels in turn, a stretch of columns at a time. Each sum still runs in order of column.
+INLINE void multiply_few_rows(const int rows, const int format, product_tile tile, const float *x,
+                              i64 stride) {
+  const i64 columns = tile.op->weight.columns, column_bytes = PANEL * size_of(format);
+  const i64 size = columns * column_bytes, stretch = STRETCH_BYTES / column_bytes;
+  sums kept[PANELS_AT_ONCE][FEW_ROWS], acc[FEW_ROWS];
+  for (i64 p = 0; p < tile.panels; p++) clear(rows, kept[p]);
+  for (i64 column = 0; column < columns; column += stretch) {
+    const i64 offset = column * column_bytes, fetched = fetched_at(&tile, size, offset);
+    for (i64 p = 0; p < tile.panels; p++) {
+      const char *panel = tile.weights + p * size;
+      UNROLL for (int r = 0; r < rows; r++) acc[r] = kept[p][r];
+      accumulate(rows, format, acc, x + column, stride, panel + offset, column_bytes,
+                 min(stretch, columns - column), panel + fetched, column_bytes);
+      UNROLL for (int r = 0; r < rows; r++) kept[p][r] = acc[r];
+    }
+  }
+  for (i64 p = 0; p < tile.panels; p++, tile.column += PANEL)
+    for (int r = 0; r < rows; r++) finish(&tile, r, in_order(format, kept[p][r]));
+}
+
 INLINE void multiply_rows(const int rows, const int format, const product_tile *tile,
                           const float *x, i64 stride) {
+  if (rows <= FEW_ROWS && tile->panels > 1) {
+    multiply_few_rows(rows, format, *tile, x, stride);
+    return;
+  }
   sums acc[MOST_ROWS];
   clear(rows, acc);
   accumulate(rows, format, acc, x, stride, tile->weights, PANEL * size_of(format),
@@ -72,4 +109,4 @@ extern product_functions multiply_pairs_for;
 
 void decode_row(const matrix *, i64 row, float *out);
 void encode_input(const matmul_op *, const step *, const band *, i64 count);
-void multiply_coded(product_tile first_panel, const band *, i64 panels);
+void multiply_coded(product_tile, const band *);
