@@ -9,7 +9,8 @@ INLINE vec magnitude(vec x) { return (vec)((ivec)x & INT32_MAX); }
 INLINE int32_t start_for(vec totals, int format, int excess) {
   if (!is_one_narrow_sum(format)) return -excess * (int32_t)sum_lanes(totals);
   totals += exchange(totals, 1);
-  UNROLL for (int distance = 4; distance < LANES; distance *= 2) totals += exchange(totals, distance);
+  UNROLL for (int distance = 4; distance < LANES; distance *= 2)
+    totals += exchange(totals, distance);
   return (uint32_t)(-excess * (int32_t)totals[2]) << 16 | (uint16_t)(-excess * (int32_t)totals[0]);
 }
 

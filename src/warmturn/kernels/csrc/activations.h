@@ -20,9 +20,9 @@ typedef struct {
 INLINE int has_magnitudes(int format) { return HAS_NARROW_SUMS && is_signed(format); }
 
 // How many quads go into a narrow sum before it is widened. Each adds two products to its 16 bits.
-// Small codes cannot overflow those, once their zero is taken off: 2 * 8 * 15 * 127, 2 * 4 * 31 * 127
-// and 2 * 4 * 32 * 127 are all below 2^15. For signed codes, the activations are scaled so that the
-// four magnitudes in a sum add up to 255 at most.
+// Small codes cannot overflow those, once their zero is taken off. For 4, 5 and 6 bits the largest
+// sums are 2 * 8 * 15 * 127, 2 * 4 * 31 * 127 and 2 * 4 * 32 * 127. For signed codes, activations
+// are scaled so that the four magnitudes in a sum add up to 255 at most.
 INLINE int quads_per_sum(int format) {
   return is_signed(format) ? 2 : format == FIVE_BITS ? 4 : QUADS / parts_of(format);
 }

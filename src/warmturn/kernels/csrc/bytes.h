@@ -21,7 +21,7 @@ typedef int16_t svec __attribute__((vector_size(4 * LANES)));
     __asm__ volatile(mnemonic " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));     \
     return a;                                                                \
   }
-// `a` has unsigned bytes. A lane's low half gets its first two products, and its high half the rest.
+// `a` has unsigned bytes. A lane's low half sums its first two products, its high half the others.
 INSTRUCTION(narrow_dots, "vpmaddubsw")
 INSTRUCTION(add_narrow, "vpaddw")  // Each half wraps around by itself.
 INSTRUCTION(add_wide, "vpaddd")

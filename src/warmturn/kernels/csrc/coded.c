@@ -51,7 +51,8 @@ void decode_row(const matrix *m, i64 row, float *out) {
     const char *block = block_at(m, row, column);
     const char *codes = block + header_bytes(m) + column % m->block / GROUP * code_bytes(format);
     scaling by = load_scaling(m, block, column % m->block * parts_of(format) / GROUP, half);
-    uint32_t quad = format == FLOAT8 ? 0 : load_codes(format, codes, column % GROUP / 4, half, table)[lane];
+    uint32_t quad =
+        format == FLOAT8 ? 0 : load_codes(format, codes, column % GROUP / 4, half, table)[lane];
     for (i64 i = column; i < min(column + 4, m->columns); i++, quad >>= 8) {
       float level = format == FLOAT8 ? load_e4m3(codes + i % GROUP * PANEL + half * LANES)[lane]
                                      : (int8_t)(quad - excess_of(m));

@@ -76,7 +76,7 @@ INLINE void add_rows(const int rows, const int layout, const matrix *m, vec (*ac
   }
 }
 
-// Adds the block's `g`th group to the sums of all the inputs. If `few` is not 0, it is their number.
+// Adds the block's `g`th group to the sums of all the inputs. `few` is their number, or else 0.
 INLINE void add_group(const int few, const matrix *m, vec (*acc)[2], const char *block, i64 g,
                       const char *codes, const input_group *x, i64 inputs) {
   const int format = m->format, parts = parts_of(format);

@@ -71,7 +71,8 @@ static product_functions multiply_for = {BY_HEIGHT(multiply, FLOAT32),
 // Cuts the band into tiles of about equal height.
 static void multiply_floats(product_tile tile, const band *b) {
   const matrix *m = &tile.op->weight;
-  const product_function *by_height = (m->format == PAIRS ? multiply_pairs_for : multiply_for)[m->format];
+  const product_function *by_height =
+      (m->format == PAIRS ? multiply_pairs_for : multiply_for)[m->format];
   const i64 tiles = ceil_div(b->rows, TILE_ROWS), size = panel_bytes(m);
   // Between them, a panel's tiles fetch the next panel at an even pace.
   tile.ahead = tile.weights + (tiles > 1 ? size : AHEAD);
@@ -99,15 +100,17 @@ static void matmul_task(const void *context, i64 task, int member) {
   const matmul_job *job = context;
   const matmul_op *op = job->op;
   const matrix *m = &op->weight;
-  // From one task to the next, a member keeps either the same weights or the same band in its cache.
+  // From one task to the next, a member keeps either the weights or the band in its cache.
   const int keeps_weights = is_coded(m) && !op->experts.data;
   const band *b = &job->bands[keeps_weights ? task % job->band_count : task / job->column_tasks];
-  i64 panel = (keeps_weights ? task / job->band_count : task % job->column_tasks) * job->panels_per_task;
+  const i64 column_task = keeps_weights ? task / job->band_count : task % job->column_tasks;
+  i64 panel = column_task * job->panels_per_task;
   const i64 end = min(job->panels, panel + job->panels_per_task), size = panel_bytes(m);
   const float *bias = op->bias ? op->bias + b->expert * m->rows : NULL;
   for (i64 at_once = panels_at_once(m, b); panel < end; panel += at_once) {
     const char *weights = m->data + (b->expert * job->panels + panel) * size;
-    product_tile tile = {op, job->step, b->row, panel * PANEL, min(at_once, end - panel), weights, bias};
+    const i64 panels = min(at_once, end - panel);
+    product_tile tile = {op, job->step, b->row, panel * PANEL, panels, weights, bias};
     (is_coded(m) ? multiply_coded : multiply_floats)(tile, b);
   }
 }

@@ -2,8 +2,8 @@
 #pragma once
 #include "coded.h"
 
-// A product reads this many panels in turn, unless it has floats and more than FEW_ROWS rows. A core
-// gets a fifth more from memory through four streams than through one.
+// A product reads this many panels in turn, unless it has floats and more than FEW_ROWS rows. On
+// Zen 3, a core gets a fifth more from memory through four streams than through one.
 #define PANELS_AT_ONCE 4
 #define FEW_ROWS 4
 #define AHEAD_IN_PANEL 1024  // bytes that each stream is fetched ahead by
