@@ -1,12 +1,13 @@
 """The time that the engine's thread spends in Python: in a step of decoding, and in a warm turn.
 
-Both leave out the call into the native kernels.
+All leave out the call into the native kernels.
 """
 
 import argparse
 import json
 import shutil
 import statistics
+import threading
 import time
 from pathlib import Path
 
@@ -29,7 +30,8 @@ class Timed:
     def __init__(self, folder, runs_kernels=True, **options):
         options = EngineOptions(device="cpu", **options)
         self.loaded = load(str(folder), options)
-        self.engine, self.python_s = self.loaded.make_engine(), 0.0
+        self.woken = threading.Event()
+        self.engine, self.python_s = self.loaded.make_engine(wake=self.woken.set), 0.0
         # The system supplies the pool's memory on first use, which a running server has behind it.
         self.loaded.parts.offload.codec.memory.tensor.zero_()
         library = self.loaded.parts.kernels._c
@@ -45,8 +47,15 @@ class Timed:
 
     def call(self, function, *arguments):
         self.python_s -= time.thread_time()
-        function(*arguments)
+        result = function(*arguments)
         self.python_s += time.thread_time()
+        return result
+
+    def step(self):
+        """Then waits for a worker if there was nothing to run, as the engine's loop does."""
+        self.woken.clear()
+        if not self.call(self.engine.step):
+            self.woken.wait(self.engine.poll_timeout_s)
 
     def add(self, prompt, listener=lambda output: None, **sampling):
         request = Request(prompt, Sampling(ignore_eos=True, **sampling), conversation="chat")
@@ -86,11 +95,31 @@ def warm_turn_s(folder, **options):
             prompt, lambda out, h=history: h.extend(out.token_ids), max_tokens=1, temperature=0
         )
         while not timed.engine.is_idle:
-            timed.call(timed.engine.step)
+            timed.step()
         timed.call(timed.loaded.parts.offload.flush)
         times.append(timed.python_s)
     timed.close()
     return statistics.median(times[-20:])
+
+
+def loaded_turn_s(folder):
+    """The same for a history that only the host tier has, and the longest of the turn's steps."""
+    timed = Timed(folder, False, device_cache="4GiB", host_cache="4GiB")
+    timed.loaded.parts.offload.note_prefill = lambda *_: None  # or it would seem to cost nothing
+    history, totals, longest = rng.integers(1000, 40000, HISTORY_TOKENS).tolist(), [], []
+    for _ in range(6):
+        history.extend(rng.integers(1000, 40000, 50).tolist())
+        timed.python_s, marks = 0, [0]
+        timed.add(Prompt(history[:]), lambda out: history.extend(out.token_ids), max_tokens=1)
+        while not timed.engine.is_idle:
+            marks.append(timed.python_s)
+            timed.step()
+        totals.append(timed.python_s)
+        longest.append(max(np.diff([*marks, timed.python_s])))
+        timed.loaded.parts.offload.flush()
+        timed.engine.reset_cache()
+    timed.close()
+    return statistics.median(totals[1:]), statistics.median(longest[1:])
 
 
 def with_long_context(folder, work):
@@ -115,6 +144,11 @@ def main():
             print(
                 f"A warm turn at {HISTORY_TOKENS:,} tokens, {name}, {tiers}: {turn_s * 1e3:.2f} ms"
             )
+        turn_s, step_s = loaded_turn_s(folder)
+        print(
+            f"The same turn, loaded from the host tier: {turn_s * 1e3:.2f} ms, "
+            f"and {step_s * 1e3:.2f} ms in its longest step"
+        )
 
 
 if __name__ == "__main__":

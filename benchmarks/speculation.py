@@ -15,6 +15,7 @@ import httpx
 from benchmarks import models, servers
 
 ROUNDS, REPLY_TOKENS = 7, 128
+FIRST_TRIALS_TOKENS = 200  # By then a server has found whether ReplaySSM pays at a size of batch.
 STORY = (
     "The ferry left the island at six, before the bakery had opened. Marta stood at the rail with "
     "a crate of seedlings and watched the lighthouse shrink behind the wake. She had promised her "
@@ -123,21 +124,23 @@ def compare(both, rounds, temperature, prompts):
 
 
 def replay(work):
-    print("| Batch | Plain | `--use-replayssm` | Ratio (range) |\n" + "|---" * 4 + "|")
-    rng, folder = random.Random(0), models.prepare("bench-delta", work)
-    with pair(folder, work, "--use-replayssm") as both, httpx.Client() as client:
-        for batch in (1, 32):
+    print("| Model | Batch | Plain | `--use-replayssm` | Ratio (range) |\n" + "|---" * 5 + "|")
+    for name in ("bench-delta", "bench-state"):
+        with pair(models.prepare(name, work), work, "--use-replayssm") as both:
+            for batch in (1, 32):
+                decode(both[1], batch, FIRST_TRIALS_TOKENS)
+                decode(both[0], batch, 2)
+                cells = in_turns(both, lambda server, _, n=batch: decode(server, n, 64), rounds=5)
+                print(f"| {name} | {batch} | {cells} |", flush=True)
 
-            def measure(server, _, batch=batch):
-                def run(prompt):
-                    return servers.stream(client, server, prompt, REPLY_TOKENS)
 
-                prompts = [rng.choices(range(1000, 40000), k=8) for _ in range(batch)]
-                with ThreadPoolExecutor(batch) as threads:
-                    _, firsts, lasts = zip(*threads.map(run, prompts), strict=True)
-                return batch * (REPLY_TOKENS - 1) / (max(lasts) - min(firsts))
-
-            print(f"| {batch} | {in_turns(both, measure)} |", flush=True)
+def decode(server, batch, tokens):
+    """The tokens a second of that many replies at once."""
+    prompts = [random.choices(range(1000, 40000), k=8) for _ in range(batch)]
+    with httpx.Client() as client, ThreadPoolExecutor(batch) as threads:
+        times = threads.map(lambda prompt: servers.stream(client, server, prompt, tokens), prompts)
+        _, firsts, lasts = zip(*times, strict=True)
+    return batch * (tokens - 1) / (max(lasts) - min(firsts))
 
 
 def main():

@@ -96,56 +96,78 @@ def leave_page_cache(files):
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def loads(work):
-    prompt, disk = tokens(HISTORY_TOKENS), ("--disk-dir", work / "loads")
-    with serving(work, *disk) as client:
-        cold_s = turn(client, prompt)[0]
-    files = sorted((work / "loads" / SUBFOLDER).glob("*"), key=lambda file: file.stat().st_mtime)
-    files = [file for file in files if f"-f{HISTORY_TOKENS - 1}-" not in file.name]
-    sizes = [file.stat().st_size for file in files]
-    places = np.split(np.ones(sum(sizes), np.uint8), np.cumsum(sizes)[:-1])
+class History:
+    """A long prompt, computed once and stored on disk, and the table of the speeds of its loads."""
 
-    def read_files(batch):
-        for file, place in batch:
-            with file.open("rb", buffering=0) as opened:
-                opened.readinto(place)
+    def __init__(self, work):
+        self.prompt = tokens(HISTORY_TOKENS)
+        self.disk = ("--disk-dir", work / "loads")
+        with serving(work, *self.disk) as client:
+            self.cold_s = turn(client, self.prompt)[0]
+        files = sorted((work / "loads" / SUBFOLDER).glob("*"), key=lambda f: f.stat().st_mtime)
+        self.files = [file for file in files if f"-f{HISTORY_TOKENS - 1}-" not in file.name]
+        sizes = [file.stat().st_size for file in self.files]
+        self.size_bytes = sum(sizes)
+        self.places = np.split(np.ones(self.size_bytes, np.uint8), np.cumsum(sizes)[:-1])
+        print(f"Recomputing {HISTORY_TOKENS:,} tokens takes {self.cold_s:.1f} s.\n")
+        print("| From | First token | Times faster | Load, GB/s | Raw read, GB/s | Share |")
+        print("|---" * 6 + "|")
 
-    def compare(label, client, tier, read, items, before=lambda: None):
+    def compare_files(self, label, client, before=lambda: None):
+        def read(batch):
+            for file, place in batch:
+                with file.open("rb", buffering=0) as opened:
+                    opened.readinto(place)
+
+        items = list(zip(self.files, self.places, strict=True))
+        self.compare(label, client, "disk", read, items, before)
+
+    def compare_copies(self, client):
+        def copy(batch):
+            for pair in batch:
+                np.copyto(*pair)
+
+        self.compare("Host", client, "host", copy, [(place, place.copy()) for place in self.places])
+
+    def compare(self, label, client, tier, read, items, before=lambda: None):
         pairs = []
         for _ in range(ROUNDS):
             before()
-            ours = reload(client, prompt, tier)
+            ours = reload(client, self.prompt, tier)
             settle(client)
             before()
-            pairs.append((*ours, raw_speed(read, items, sum(sizes))))
+            pairs.append((*ours, raw_speed(read, items, self.size_bytes)))
         took_s, speed, raw = map(median, zip(*pairs, strict=True))
         share = median(ours / theirs for _, ours, theirs in pairs)
         print(
-            f"| {label} | {took_s * 1000:.0f} ms | {cold_s / took_s:.0f} "
+            f"| {label} | {took_s * 1000:.0f} ms | {self.cold_s / took_s:.0f} "
             f"| {speed / 1e9:.2f} | {raw / 1e9:.2f} | {share:.0%} |",
             flush=True,
         )
 
-    print(f"Recomputing {HISTORY_TOKENS:,} tokens takes {cold_s:.1f} s.\n")
-    print(
-        "| From | First token | Times faster | Load, GB/s | Raw read, GB/s | Share |\n"
-        + "|---" * 6
-        + "|"
-    )
-    on_disk = list(zip(files, places, strict=True))
-    with serving(work, *disk) as client:
-        compare("Disk", client, "disk", read_files, on_disk, lambda: leave_page_cache(files))
-        compare("Disk, in the page cache", client, "disk", read_files, on_disk)
-    with serving(work, "--host-cache", "1GiB") as client:
-        turn(client, prompt)
-        copies = [(place, place.copy()) for place in places]
-        compare("Host", client, "host", lambda batch: [np.copyto(*pair) for pair in batch], copies)
+
+def loads_from_memory(work, history=None):
+    """The page cache and the host tier. The host tier is filled from the disk."""
+    history = history or History(work)
+    with serving(work, *history.disk) as client:
+        turn(client, history.prompt)
+        history.compare_files("Disk, in the page cache", client)
+    with serving(work, *history.disk, "--host-cache", "1GiB") as client:
+        turn(client, history.prompt)
+        history.compare_copies(client)
+
+
+def loads(work):
+    history = History(work)
+    with serving(work, *history.disk) as client:
+        history.compare_files("Disk", client, lambda: leave_page_cache(history.files))
+    loads_from_memory(work, history)
     with redis_server() as url, serving(work, "--remote-cache", url) as client:
-        turn(client, prompt)
+        turn(client, history.prompt)
         settle(client)
         store = redis.Redis.from_url(url, socket_read_size=1 << 20)
         keys = [key for key in store.scan_iter() if f"-f{HISTORY_TOKENS - 1}-" not in key.decode()]
-        compare("Redis", client, "remote", lambda batch: len(store.mget(batch)), keys)
+        history.compare("Redis", client, "remote", lambda batch: len(store.mget(batch)), keys)
         slow_tier(client, store)
 
 
@@ -245,12 +267,13 @@ def start_up(work):
 
 
 def main():
-    parts = {each.__name__: each for each in (loads, storing, working_set, start_up)}
+    usual = (loads, storing, working_set, start_up)
+    parts = {each.__name__: each for each in (*usual, loads_from_memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--work", type=Path, default=Path("build/benchmarks"), help="on the disk to measure"
     )
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=[f.__name__ for f in usual])
     arguments = parser.parse_args()
     if "loads" in arguments.parts and not shutil.which("redis-server"):
         parser.error("loads needs redis-server")

@@ -54,11 +54,11 @@ def test_random_trees_with_replayssm(family, speculates, make_rig, drafter_of):
 def test_replayssm_writes_the_state_only_when_its_ring_is_full(make_rig):
     rig, states = make_rig("granite", use_replayssm=True), set()
     sequence = rig.submit(tokens(20), max_tokens=40).job.choices[0].sequence
-    for _ in range(28):
+    for _ in range(11):  # The first trial begins with it.
         rig.step()
         blocks = sequence.allocation.state.tables["recurrent"].rows.ravel().tolist()
         states.add(rig.memory.tensor[blocks].cpu().view(torch.uint8).numpy().tobytes())
-    assert len(states) == 4  # after the prompt, and after every ninth token
+    assert len(states) == 3  # after the prompt, and after every fifth token
 
 
 @pytest.mark.parametrize(("family", "draft"), [("llama", "granite"), ("all_three", "gemma3")])

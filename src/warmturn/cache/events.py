@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Literal
 
 from warmturn.cache.keys import RecordAddress, TokenKeys
@@ -62,10 +63,16 @@ def events_of(
 
 def _runs(addresses: list[RecordAddress]) -> list[list[RecordAddress]]:
     """Whole pages of KV in a row are one run. Anything else is one by itself."""
+    by_end = sorted(addresses, key=attrgetter("end"))
+    if not by_end or by_end[0].state_class is StateClass.RECURRENT:
+        return [[address] for address in by_end]
     runs: list[list[RecordAddress]] = []
-    for address in sorted(addresses, key=lambda each: (not each.is_whole_page, each.end)):
-        if runs and address.is_whole_page and address.parent == runs[-1][-1].digest:
+    partial_pages = []
+    for address in by_end:
+        if address.end % address.page_tokens:
+            partial_pages.append([address])
+        elif runs and address.parent == runs[-1][-1].digest:
             runs[-1].append(address)
         else:
             runs.append([address])
-    return runs
+    return runs + partial_pages

@@ -65,7 +65,7 @@ def serve(
         str | None, Option(help="JSON, as in vLLM, with the method ngram, draft_model or mtp.")
     ] = None,
     use_replayssm: Annotated[
-        bool, Option("--use-replayssm", help="Write recurrent state only every few tokens.")
+        bool, Option("--use-replayssm", help="Write recurrent state less often, if faster.")
     ] = False,
     offload_backend: Annotated[
         str, Option(help="How offloaded weights are read: auto, uva (on demand) or prefetch.")

@@ -14,6 +14,7 @@ from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.progress import logging_progress
+from warmturn.engine.replay_trials import ReplayTrials
 from warmturn.engine.rings import Rings
 from warmturn.engine.self_test import run_self_test
 from warmturn.engine.speculation.draft_model import Drafter
@@ -119,7 +120,8 @@ class Assembler:
         if backend.self_test_tokens and not drafts_for:  # The model verifies a drafter's tokens.
             run_self_test(backend, kernels, memory, blocks, room, model.config.decoder.vocab_size)
         free_rings = list(reversed(range(room.rings)))
-        rings = Rings(kernels, free_rings, room.ring_slots, options.use_replayssm)
+        trials = ReplayTrials(room.ring_slots + 1) if options.use_replayssm else None
+        rings = Rings(kernels, free_rings, room.ring_slots, trials)
         cache = CacheManager(
             pool,
             make_policy(options.policy),

@@ -220,6 +220,11 @@ class CacheManager:
         state = allocation.state
         return Chunk(tokens, start, outputs, state.page_tables, state.snapshots, is_replay)
 
+    def begin_step(self, sequences: list[Sequence], now_s: float) -> None:
+        """Call before any of a step's sequences is lent a ring. There may be none."""
+        if self._rings:
+            self._rings.begin_step(sequences, now_s)
+
     def lend_ring(self, sequence: Sequence, chunk: Chunk, sure_end: int) -> None:
         """Call just before a chunk runs, if its tokens from `sure_end` on may be rejected."""
         if self._rings and sequence.allocation:

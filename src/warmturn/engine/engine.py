@@ -146,6 +146,7 @@ class Engine:
         now_s, live_before = self.clock(), len(self._live)
         batch = self._schedule(now_s)
         self._was_idle = not batch
+        self._cache.begin_step([sequence for sequence, _ in batch], now_s)
         if not batch:  # A request that has just failed may have made way for other work.
             return self._pacer.has_work or len(self._live) < live_before
         drafts = self._speculator.propose(batch) if self._speculator else {}

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warmturn.engine.sequence import Allocation
+from warmturn.engine.replay_trials import ReplayTrials
+from warmturn.engine.sequence import Allocation, Sequence
 from warmturn.kernels.step import Chunk, KernelRunner, Ring
 
-REPLAY_SLOTS = 8  # With --use-replayssm, the whole state is written once in this many tokens.
+# With --use-replayssm, this many tokens wait in the ring, and the next one writes the state. Each
+# is read and applied again at every step, so more would cost as much traffic as they save.
+REPLAY_SLOTS = 4
 
 
 @dataclass
@@ -21,7 +24,18 @@ class Rings:
     kernels: KernelRunner
     free: list[int]
     slots: int
+    trials: ReplayTrials | None = None  # With --use-replayssm.
     is_lazy: bool = False  # A decoding sequence stores its state only when its ring is full.
+
+    def begin_step(self, sequences: list[Sequence], now_s: float) -> None:
+        """Chooses whether the stored state of a step's sequences is to lag."""
+        if not self.trials:
+            return
+        if sequences and all(each.is_decoding for each in sequences):
+            self.is_lazy = self.trials.is_lazy(len(sequences), now_s)
+        else:
+            self.trials.interrupt()
+            self.is_lazy = False
 
     def lend(self, allocation: Allocation, chunk: Chunk, sure_end: int) -> None:
         """Call just before a chunk runs, whose tokens from `sure_end` on may be taken back."""
@@ -30,10 +44,12 @@ class Rings:
         is_decoding = chunk.position > 0 and chunk.outputs == len(chunk.tokens)
         can_wait = self.is_lazy and is_decoding and chunk.end - stored_at <= self.slots
         store_at = stored_at if can_wait else sure_end
-        if last or store_at < chunk.end:
+        if stored_at < chunk.position or store_at < chunk.end:
             number = last.number if last else self.free.pop()
             allocation.ring = Ring(number, stored_at, store_at)
             chunk.ring = allocation.ring
+        else:
+            self.take_back(allocation)
 
     def flush(self, allocation: Allocation) -> None:
         """Brings the stored state up to the sequence's position."""
@@ -51,3 +67,4 @@ class Rings:
     def take_back(self, allocation: Allocation) -> None:
         if allocation.ring:
             self.free.append(allocation.ring.number)
+            allocation.ring = None

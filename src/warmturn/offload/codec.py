@@ -1,14 +1,17 @@
 """Turns pages of a device into records, and back."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Protocol, runtime_checkable
 
 from warmturn.cache.keys import PAGING, Paging, RecordAddress
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.kernels.step import Bytes, Ints
 from warmturn.offload import record
+from warmturn.offload.in_place import InPlaceRecord
 from warmturn.offload.record import HEADER_BYTES
 
 BATCH_BYTES = 8 << 20  # Records move in batches of up to this size, unless one alone is larger.
@@ -67,20 +70,33 @@ class RecordCodec:
     paging: Paging = PAGING
 
     def payload_bytes(self, address: RecordAddress) -> int:
-        page_bytes = self.geometry.page_bytes(address.state_class)
-        if address.state_class is StateClass.RECURRENT:
+        page_bytes = self._page_bytes[address.state_class]
+        tokens = address.end % address.page_tokens
+        if not tokens or address.state_class is StateClass.RECURRENT:
             return page_bytes
-        return page_bytes * (address.end - address.start) // address.page_tokens
+        return page_bytes * tokens // address.page_tokens
 
     def record_bytes(self, address: RecordAddress) -> int:
         return HEADER_BYTES + self.payload_bytes(address)
 
-    def total_bytes(self, addresses: Iterable[RecordAddress]) -> int:
-        return sum(map(self.record_bytes, addresses))
+    def total_bytes(self, addresses: list[RecordAddress]) -> int:
+        return sum(self._sizes(addresses))
+
+    def _sizes(self, addresses: list[RecordAddress]) -> list[int]:
+        """The `record_bytes` of each, without a call for each of a history's whole pages."""
+        whole = {each: HEADER_BYTES + size for each, size in self._page_bytes.items()}
+        return [
+            self.record_bytes(each) if each.end % each.page_tokens else whole[each.state_class]
+            for each in addresses
+        ]
 
     @property
     def largest_batch_bytes(self) -> int:
-        return max(BATCH_BYTES, HEADER_BYTES + max(map(self.geometry.page_bytes, StateClass)))
+        return max(BATCH_BYTES, HEADER_BYTES + max(self._page_bytes.values()))
+
+    @cached_property
+    def _page_bytes(self) -> dict[StateClass, int]:
+        return {each: self.geometry.page_bytes(each) for each in StateClass}
 
     @cached_property
     def batch_memory(self) -> BatchMemory | None:
@@ -107,12 +123,17 @@ class RecordCodec:
             record.seal(encoded, address, self.fingerprint, numerics_id)
         return records
 
-    def is_foreign(self, address: RecordAddress, encoded: Bytes, *rest: Bytes) -> bool:
+    def is_foreign(self, address: RecordAddress, encoded: Bytes | InPlaceRecord) -> bool:
         """Checks a record, and returns whether other kernels computed it. Raises `BadRecordError`
         unless it is the whole record of that address."""
-        header = record.check(
-            encoded, address, self.fingerprint, self.payload_bytes(address), *rest
-        )
+        size_bytes = self.payload_bytes(address)
+        if (
+            isinstance(encoded, InPlaceRecord)
+            and encoded.payload_bytes == size_bytes
+            and record.is_as_sealed(encoded, address, self.fingerprint, self.numerics_id)
+        ):
+            return False
+        header = record.check(encoded, address, self.fingerprint, size_bytes)
         return header.numerics_id != self.numerics_id
 
     def decode(
@@ -130,15 +151,13 @@ class RecordCodec:
                 self.memory.write(*each)
 
     def batches(self, addresses: list[RecordAddress]) -> list[list[RecordAddress]]:
-        batches: list[list[RecordAddress]] = []
-        room_bytes = 0
-        for address in addresses:
-            size_bytes = self.record_bytes(address)
-            if size_bytes > room_bytes:
-                batches.append([])
-                room_bytes = BATCH_BYTES
-            batches[-1].append(address)
-            room_bytes -= size_bytes
+        offsets = [0, *accumulate(self._sizes(addresses))]
+        batches = []
+        first = 0
+        while first < len(addresses):
+            end = max(first + 1, bisect_right(offsets, offsets[first] + BATCH_BYTES) - 1)
+            batches.append(addresses[first:end])
+            first = end
         return batches
 
 

@@ -9,12 +9,9 @@ pages belong to the request alone, and nothing reads them until every record has
 import threading
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-
-import numpy as np
 
 from warmturn.cache.keys import RecordAddress
 from warmturn.cache.layout import StateClass
@@ -22,6 +19,7 @@ from warmturn.kernels.step import Bytes, Ints
 from warmturn.offload.backends import LocalBackend
 from warmturn.offload.backends.host import HostBackend
 from warmturn.offload.codec import RecordCodec
+from warmturn.offload.in_place import InPlaceRecord
 from warmturn.offload.lookup import ResumePlan
 from warmturn.offload.record import HEADER_BYTES, BadRecordError
 from warmturn.offload.tier import LocalTier, OffloadTier
@@ -35,7 +33,7 @@ class LoadState(Enum):
     """Where a request is in getting its state from the tiers."""
 
     IDLE = auto()
-    WAITING = auto()  # It waits for a remote tier's answer, or for a store of what it needs.
+    WAITING = auto()  # For its names to be hashed, a remote tier's answer, or a store it needs.
     LOADING = auto()
     LOADED = auto()
     FAILED = auto()  # Look it up again: the tiers now know what was damaged or gone.
@@ -48,6 +46,8 @@ class LoadRequest:
         self.state = LoadState.IDLE
         self.failures = 0
         self.failed_until = 0  # A load that failed would have resumed the request here.
+        self.has_hashed = False  # A worker has been given the hashing for its lookups.
+        self.checkpoint_addresses: dict[int, RecordAddress] = {}  # See `Query`.
         self.has_asked_remote = False
         self.has_awaited_stores = False
         self.reads: Reads | None = None  # From LOADING on.
@@ -67,6 +67,7 @@ class LoadRequest:
     def start(self, reads: "Reads", deadline_s: float) -> None:
         self.state = LoadState.LOADING
         self.reads = reads
+        self.checkpoint_addresses = {}
         self._deadline_s = deadline_s
 
     def advance(self, now_s: float) -> bool:
@@ -98,6 +99,8 @@ class LoadRequest:
             self.reads.abandon()
         self.state = LoadState.IDLE
         self.reads = None
+        self.has_hashed = False
+        self.checkpoint_addresses = {}
         self.has_asked_remote = False
         self.has_awaited_stores = False
 
@@ -111,6 +114,7 @@ class _BatchResult:
     damaged: dict[RecordAddress, str] = field(default_factory=dict)
     foreign: list[RecordAddress] = field(default_factory=list)  # Other kernels computed these.
     used_foreign: bool = False  # Some of those were loaded, because of `--reuse-inexact`.
+    moved_bytes: Counter[StateClass] = field(default_factory=Counter)
     ended_s: float = 0.0  # The engine's thread only hears of it after its step.
 
 
@@ -131,6 +135,7 @@ class Reads:
         self.moved_bytes: Counter[StateClass] = Counter()
         self.took_s = 0.0
         self._codec = codec
+        self._page_of = page_of
         self._fence = codec.fence()  # A step that is still running may write to the pages.
         self._clock = clock
         self._started_s = clock()
@@ -138,13 +143,14 @@ class Reads:
         self._is_abandoned = False
         self._locks: list[threading.Lock] = []
         for tier, addresses in plan.sources.items():
+            tasks = []
             for batch in codec.batches(addresses):
                 lock = threading.Lock()
                 self._locks.append(lock)
                 self.outstanding[tier] += 1
-                pages = {address: page_of(address).copy() for address in batch}
-                read = partial(self._read_batch, tier, pages, lock)
-                tier.run(tier.readers, read, partial(self._finish_batch, tier, batch))
+                read = partial(self._read_batch, tier, batch, lock)
+                tasks.append((read, partial(self._finish_batch, tier, batch)))
+            tier.run_all(tier.readers, tasks)
 
     @property
     def is_complete(self) -> bool:
@@ -160,47 +166,63 @@ class Reads:
     # On a reader's thread.
 
     def _read_batch(
-        self, tier: OffloadTier, pages: dict[RecordAddress, Ints], lock: threading.Lock
+        self, tier: OffloadTier, batch: list[RecordAddress], lock: threading.Lock
     ) -> _BatchResult:
         result = _BatchResult()
-        if self._is_abandoned:
-            return result
+        with lock:
+            if self._is_abandoned:
+                return result
+            pages = {address: self._page_of(address) for address in batch}
         if tier.is_down:
             raise ConnectionError("it is down")
         if isinstance(tier, LocalTier):
-            pages = {
-                address: page
-                for address, page in pages.items()
-                if not self._read_in_place(tier.local, address, page, lock, result)
-            }
+            pages = self._read_in_place(tier.local, pages, lock, result)
         self._read(tier, {tier.key(a.name): a for a in pages}, pages, lock, result)
         if result.foreign and tier.is_remote:  # Our own records may lie beside those.
             ours = {tier.second_key(a.name): a for a in result.foreign}
             self._read(tier, ours, pages, lock, result)
         result.ended_s = self._clock()
+        for address in result.good:
+            result.moved_bytes[address.state_class] += self._codec.payload_bytes(address)
         return result
 
     def _read_in_place(
         self,
         backend: LocalBackend,
-        address: RecordAddress,
-        page: Ints,
+        pages: dict[RecordAddress, Ints],
         lock: threading.Lock,
         result: _BatchResult,
-    ) -> bool:
-        """Reads straight into the page, which saves a copy, if the record is already in memory.
+    ) -> dict[RecordAddress, Ints]:
+        """Reads the records that are already in memory straight into their pages.
 
-        Returns False after any fault, which `_read` will then find and report.
+        Returns the other pages, and those with any fault, which `_read` will then find and report.
+        Each copy pushes the interpreter out of the processor's cache, so all other work is done
+        before the first or after the last.
         """
-        header = np.empty(HEADER_BYTES, np.uint8)
-        if pieces := self._codec.memory.in_place(page, address):
-            with suppress(OSError, BadRecordError), backend.opened(address.name) as fill, lock:
-                if not self._is_abandoned and fill([header, *pieces]):
-                    is_foreign = self._codec.is_foreign(address, header, *pieces)
-                    if self._is_usable(address, is_foreign, result):
-                        result.good.append(address)
-                    return True
-        return False
+        records = {
+            address: InPlaceRecord(pieces)
+            for address, page in pages.items()
+            if (pieces := self._codec.memory.in_place(page, address))
+        }
+        copied = []
+        for address, record in records.items():
+            size_bytes = HEADER_BYTES + record.payload_bytes
+            try:
+                with backend.opened(address.name, size_bytes) as fill, lock:
+                    if not self._is_abandoned and record.read(fill):
+                        copied.append(address)
+            except OSError:
+                continue
+        rest = dict(pages)
+        for address in copied:
+            try:
+                is_foreign = self._codec.is_foreign(address, records[address])
+            except BadRecordError:
+                continue
+            if self._is_usable(address, is_foreign, result):
+                result.good.append(address)
+            del rest[address]
+        return rest
 
     def _read(
         self,
@@ -283,11 +305,9 @@ class Reads:
         if result.foreign:
             tier.mark_foreign(result.foreign)
         tier.mark_lost(refused)
-        tier.mark_present((a.name for a in result.good if a.name in tier.present), is_checked=True)
-        for address in result.good:
-            size_bytes = self._codec.payload_bytes(address)
-            self.moved_bytes[address.state_class] += size_bytes
-            tier.loaded_bytes[address.state_class] += size_bytes
+        tier.mark_present([a.name for a in result.good if a.name in tier.present], is_checked=True)
+        self.moved_bytes += result.moved_bytes
+        tier.loaded_bytes += result.moved_bytes
         # A record that was evicted during the load is no fault.
         if gone := [address for address in result.missing if address.name in tier.present]:
             tier.fault("read", f"record {gone[0].name} is gone", len(gone))

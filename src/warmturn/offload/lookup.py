@@ -4,10 +4,12 @@ A record's name follows from the salt and the tokens before it. So a lookup only
 asks which of them exist, and it works alike on every tier, before a restart or after.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress, islice, takewhile
+from itertools import compress, filterfalse, islice, takewhile
+from operator import attrgetter, not_, or_
 
 from warmturn.cache.keys import RecordAddress, TokenKeys, page_start
 from warmturn.cache.layout import Layout, StateClass
@@ -24,6 +26,7 @@ Sources = dict[OffloadTier, list[RecordAddress]]  # The records to load from eac
 # first the near ones, and only then the far ones.
 _NEAR_POSITIONS = 64
 _FAR_POSITIONS = 4096
+_NAMES_AT_ONCE = 32  # This many are hashed between two calls of `before_hashing`.
 _MOST_TAILS = 8  # It gives up after this many checkpoints whose window tail is incomplete.
 
 
@@ -36,6 +39,10 @@ class Query:
     limit: int  # It may resume no later than here, because it needs the logits that follow.
     match: Match  # On the device: it can resume at `resume`, and has full KV up to `held`.
     boundaries: Collection[int] = ()  # Positions further back where a checkpoint is likely.
+    # The addresses that have been tried for a checkpoint, by position. `keys` keeps those of pages.
+    checkpoint_addresses: dict[int, RecordAddress] = field(default_factory=dict)
+    # It is told how many names are left to hash, before each few of them.
+    before_hashing: Callable[[int], object] = lambda _: None
 
 
 @dataclass(frozen=True)
@@ -66,9 +73,12 @@ class ResumePlan:
         on_device = min(self.match.held, self.position)
         reused = Counter(device=on_device)
         for tier, addresses in self.sources.items():
-            for each in addresses:
-                if each.state_class is FULL and each.end > on_device:
-                    reused[tier.name] += min(each.end, self.position) - max(each.start, on_device)
+            pages = [each for each in addresses if each.state_class is FULL]
+            if pages := pages[bisect_right(pages, on_device, key=attrgetter("end")) :]:
+                # They are in order, and only the first and the last may be partly used.
+                tokens = (len(pages) - 1) * pages[0].page_tokens
+                tokens += min(pages[-1].end, self.position) - pages[-1].start
+                reused[tier.name] += tokens - max(0, on_device - pages[0].start)
         return dict(reused)
 
     def report(self, length: int, failed_until: int) -> Report:
@@ -104,14 +114,15 @@ def plan_resume(
     match = query.match
 
     def exists(addresses: list[RecordAddress]) -> list[bool]:
-        return [bool(_nearest_tier(each, tiers, counts_pending)) for each in addresses]
+        return held_by_any(addresses, tiers, counts_pending)
 
     def exists_in_any_numerics(addresses: list[RecordAddress]) -> list[bool]:
         found = zip(addresses, exists(addresses), strict=True)
         return [is_ours or any(a.name in t.foreign for t in tiers) for a, is_ours in found]
 
     def option(position: int, checkpoint: list[RecordAddress], replay: int = 0) -> ResumePlan:
-        full = [a for a in stored.full if a.start < position] if position > match.held else []
+        pages = bisect_left(stored.full, position, key=attrgetter("start"))
+        full = stored.full[:pages] if position > match.held else []
         sources = nearest_sources(full + checkpoint, tiers, counts_pending)
         assert sources is not None
         return ResumePlan(match, position, sources, replay)
@@ -143,11 +154,26 @@ def nearest_sources(
 ) -> Sources | None:
     """Groups records by the nearest tier that has each. Returns None if any is in no tier."""
     sources: Sources = {}
-    for address in addresses:
-        if not (tier := _nearest_tier(address, tiers, counts_pending)):
-            return None
-        sources.setdefault(tier, []).append(address)
-    return sources
+    for tier in tiers:
+        is_held = held_by_any(addresses, [tier], counts_pending)
+        if held := list(compress(addresses, is_held)):
+            sources[tier] = held
+            addresses = list(compress(addresses, map(not_, is_held)))
+    return None if addresses else sources
+
+
+def held_by_any(
+    addresses: list[RecordAddress], tiers: Sequence[OffloadTier], counts_pending: bool
+) -> list[bool]:
+    """Says for each record whether any of the tiers is believed to have it. A history has thousands
+    of records, so the loops over them are left to `map`."""
+    names = list(map(attrgetter("name"), addresses))
+    is_held = [False] * len(names)
+    for tier in tiers:
+        for held in (tier.present, tier.pending if counts_pending else ()):
+            if held and not all(is_held):
+                is_held = list(map(or_, is_held, map(held.__contains__, names)))
+    return is_held
 
 
 def find_stored(layout: Layout, query: Query, exists: Exists) -> StoredState:
@@ -169,15 +195,6 @@ def find_stored(layout: Layout, query: Query, exists: Exists) -> StoredState:
     return StoredState(held, full)
 
 
-def _nearest_tier(
-    address: RecordAddress, tiers: Sequence[OffloadTier], counts_pending: bool
-) -> OffloadTier | None:
-    for tier in tiers:
-        if address.name in tier.present or (counts_pending and address.name in tier.pending):
-            return tier
-    return None
-
-
 def _full_kv(query: Query, exists: Exists) -> list[RecordAddress]:
     """The longest run of whole pages past the device's, and then the longest partial page."""
     keys = query.keys
@@ -185,6 +202,9 @@ def _full_kv(query: Query, exists: Exists) -> list[RecordAddress]:
     size = keys.paging.full
     grain = keys.paging.grain
     start = page_start(held + 1, size)
+    for first in range(keys.known_pages, query.length // size, _NAMES_AT_ONCE):
+        query.before_hashing(query.length // size - first)
+        keys.whole_pages(FULL, first * size, min((first + _NAMES_AT_ONCE) * size, query.length))
     pages = keys.whole_pages(FULL, start, query.length)
     run = pages[: sum(takewhile(bool, exists(pages)))]
     start += size * len(run)
@@ -207,5 +227,11 @@ def _checkpoint_records(
     far = max(bottom, top - _FAR_POSITIONS * grain)
     likely = sorted((at for at in query.boundaries if bottom < at <= far), reverse=True)
     for ends in (range(top, near, -grain), [*range(near, far, -grain), *likely]):
-        addresses = [query.keys.address(state_class, end) for end in ends]
+        known = query.checkpoint_addresses
+        new = list(filterfalse(known.__contains__, ends))
+        for first in range(0, len(new), _NAMES_AT_ONCE):
+            query.before_hashing(len(new) - first)
+            for end in new[first : first + _NAMES_AT_ONCE]:
+                known[end] = query.keys.address(state_class, end)
+        addresses = list(map(known.__getitem__, ends))
         yield from compress(addresses, exists(addresses))

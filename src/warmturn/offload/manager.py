@@ -7,6 +7,8 @@ The scheduler, the prefetcher, a drafter and the vLLM connector all use the same
 
 import logging
 import math
+import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,14 +19,23 @@ from warmturn.cache.layout import StateClass
 from warmturn.offload.codec import PageMemory, RecordCodec
 from warmturn.offload.cost import CostModel, Speed
 from warmturn.offload.load import MOST_FAILURES, LoadRequest, LoadState, PageOf, Reads
-from warmturn.offload.lookup import Query, ResumePlan, Sources, find_stored, plan_resume
+from warmturn.offload.lookup import (
+    Query,
+    ResumePlan,
+    Sources,
+    find_stored,
+    held_by_any,
+    plan_resume,
+)
 from warmturn.offload.peer import PeerTier
 from warmturn.offload.store import PagePins, StoreQueue
 from warmturn.offload.tier import LocalTier, OffloadTier, TierContext
+from warmturn.offload.workers import Workers
 
 log = logging.getLogger(__name__)
 
 FLUSH_S = 10.0  # How long pending stores get at shutdown.
+MOST_NAMES_IN_A_STEP = 128  # A lookup that must hash more than this waits for a worker to do it.
 _TIMEOUT_S = 2.0  # For a pending store, or for a load beyond the time that it should take.
 _LEAST_TIMED_TOKENS = 16  # A step with fewer tokens says little about the speed of prefill.
 _UNMEASURED_S_PER_TOKEN = 0.01
@@ -59,6 +70,7 @@ class OffloadManager:
         self._clock = context.clock
         self._prefill_speed = Speed(fresh_s=math.inf)
         self._in_flight: dict[LoadRequest, None] = {}  # Those that are WAITING or LOADING.
+        self._hasher: Workers | None = None  # It is started by the first long lookup.
 
     def lookup(self, request: LoadRequest, query: Query) -> ResumePlan | None:
         """Plans where the request resumes. Returns None while it is WAITING: ask again later."""
@@ -73,7 +85,14 @@ class OffloadManager:
             return costs.resume_s(tokens, self._bytes_by_tier(plan.sources))
 
         counts_pending = not request.has_awaited_stores
-        plan = plan_resume(self._layout, query, tiers, cost_s, self.replay_tokens, counts_pending)
+        query = replace(query, checkpoint_addresses=request.checkpoint_addresses)
+        brief = query if request.has_hashed else replace(query, before_hashing=_refuse_many)
+        replay_tokens = self.replay_tokens
+        try:
+            plan = plan_resume(self._layout, brief, tiers, cost_s, replay_tokens, counts_pending)
+        except _TooManyNamesError:
+            self._hash_names(request, query, tiers)
+            return None
         remote = next((tier for tier in tiers if tier.is_remote and not tier.is_down), None)
         # A failed load has corrected what is believed, and its damaged records may not be gone yet.
         if remote and not (request.has_asked_remote or request.failures):
@@ -220,6 +239,8 @@ class OffloadManager:
             tier.close()
         if self.tiers:
             self._stores.close()
+        if self._hasher:
+            self._hasher.close()
 
     @cached_property
     def _stores(self) -> StoreQueue:
@@ -237,9 +258,32 @@ class OffloadManager:
             tier.name, tail_bytes, self.replay_tokens or 0
         )
 
+    def _hash_names(self, request: LoadRequest, query: Query, tiers: list[OffloadTier]) -> None:
+        """Runs the same search on a worker's thread, which leaves the names that it needs hashed.
+
+        Its answer would be stale by the next step, so it is dropped.
+        """
+        query = _for_worker(query)
+        exists = partial(held_by_any, tiers=tiers, counts_pending=True)
+        is_done = threading.Event()
+
+        def search() -> None:
+            try:
+                find_stored(self._layout, query, exists)
+            except Exception:  # Memory has run out. The lookup does what is left.
+                log.exception("A prompt's names could not be hashed")
+            self._context.mailbox.post(is_done.set)
+
+        self._hasher = self._hasher or self._context.make_workers("hasher", 1)
+        self._hasher.submit(search)
+        request.has_hashed = True
+        request.wait(is_done.is_set, self._clock() + _TIMEOUT_S)
+        self._in_flight[request] = None
+
     def _await_stores(self, request: LoadRequest, sources: Sources) -> bool:
         """Makes the request wait if any of those records is still being stored."""
-        pending = [(t, a.name) for t, each in sources.items() for a in each if a.name in t.pending]
+        storing = {tier: addresses for tier, addresses in sources.items() if tier.pending}
+        pending = [(t, a.name) for t, each in storing.items() for a in each if a.name in t.pending]
 
         def is_ready() -> bool:
             return not any(name in tier.pending for tier, name in pending)
@@ -275,9 +319,25 @@ class OffloadManager:
             remote.mark_present(address.name for address, is_there in answers.items() if is_there)
             remote.mark_lost(address for address, is_there in answers.items() if not is_there)
 
-        query = replace(query, boundaries=tuple(query.boundaries))  # The caller may add to its own.
+        query = _for_worker(query)
         remote.run(remote.readers, partial(find_stored, self._layout, query, exists), done)
         request.has_asked_remote = True
         deadline_s = self._clock() + 3 * _TIMEOUT_S  # A lookup takes several round trips.
         request.wait(lambda: is_answered or remote.is_down, deadline_s, remote)
         self._in_flight[request] = None
+
+
+class _TooManyNamesError(Exception):
+    """A lookup has more names to hash than a step should wait for."""
+
+
+def _refuse_many(names: int) -> None:
+    if names > MOST_NAMES_IN_A_STEP:
+        raise _TooManyNamesError
+
+
+def _for_worker(query: Query) -> Query:
+    """The caller may add to its own boundaries meanwhile. The pauses let the engine's thread take
+    the GIL, for which it would otherwise wait 5 ms each time."""
+    boundaries = tuple(query.boundaries)
+    return replace(query, boundaries=boundaries, before_hashing=lambda _: time.sleep(0))

@@ -2,7 +2,9 @@
 
 import struct
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
 from xxhash import xxh3_128
 
 from warmturn.cache.keys import RecordAddress
@@ -15,6 +17,8 @@ _MAGIC = b"WARMTURN"
 _SEAL = struct.Struct("<8sQ16s")  # the magic, the version, and the checksum of all that follows
 _FIELDS = struct.Struct("<16s16sQQ16s32s")
 HEADER_BYTES = _SEAL.size + _FIELDS.size
+UNHASHED_BYTES = _SEAL.size  # The checksum is what `hasher` makes of all the bytes after these.
+hasher = xxh3_128
 
 
 class BadRecordError(ValueError):
@@ -35,38 +39,40 @@ class Header:
 
 def seal(record: Bytes, address: RecordAddress, fingerprint: bytes, numerics_id: str) -> None:
     """Writes the header of a record whose payload is in place."""
-    sizes = (address.end, len(record) - HEADER_BYTES)
-    names = (address.state_class.encode(), numerics_id.encode())
-    _FIELDS.pack_into(record.data, _SEAL.size, fingerprint, address.digest, *sizes, *names)
+    fields = _fields(address, fingerprint, numerics_id, len(record) - HEADER_BYTES)
+    record.data[_SEAL.size : HEADER_BYTES] = fields
     _SEAL.pack_into(record.data, 0, _MAGIC, VERSION, _checksum(record))
 
 
-def parse(record: Bytes, *rest: Bytes) -> Header:
-    """Checks a record's checksum and returns its header. The record may go on in `rest`."""
-    if len(record) < HEADER_BYTES:
-        raise BadRecordError("it is truncated")
-    magic, version, checksum = _SEAL.unpack_from(record.data)
-    if magic != _MAGIC:
-        raise BadRecordError("it is not a record")
-    if version != VERSION:
-        raise BadRecordError(f"its format is version {version}, and this release reads {VERSION}")
-    fingerprint, digest, end, size_bytes, *names = _FIELDS.unpack_from(record.data, _SEAL.size)
-    if size_bytes != len(record) - HEADER_BYTES + sum(map(len, rest)):
-        raise BadRecordError("it is truncated, or too long")
-    if checksum != _checksum(record, *rest):
-        raise BadRecordError("its checksum is wrong")
-    try:
-        state_class, numerics_id = (name.rstrip(b"\0").decode("ascii") for name in names)
-        return Header(fingerprint, digest, end, size_bytes, StateClass(state_class), numerics_id)
-    except ValueError as error:
-        raise BadRecordError("its header is malformed") from error
+class Received(Protocol):
+    """A record that is not in one piece, and whose checksum was taken as it came."""
+
+    header: Bytes
+    payload_bytes: int
+    checksum: bytes
+
+
+def is_as_sealed(
+    record: Received, address: RecordAddress, fingerprint: bytes, numerics_id: str
+) -> bool:
+    """Whether its header is just what `seal` writes. That is quicker to ask than `check`."""
+    fields = _fields(address, fingerprint, numerics_id, record.payload_bytes)
+    return record.header.tobytes() == _SEAL.pack(_MAGIC, VERSION, record.checksum) + fields
+
+
+def parse(record: Bytes) -> Header:
+    """Checks a record's checksum and returns its header."""
+    return _parse(record, len(record) - HEADER_BYTES, _checksum(record))
 
 
 def check(
-    record: Bytes, address: RecordAddress, fingerprint: bytes, payload_bytes: int, *rest: Bytes
+    record: Bytes | Received, address: RecordAddress, fingerprint: bytes, payload_bytes: int
 ) -> Header:
     """Like `parse`, but also checks that it is the record of that address and model."""
-    header = parse(record, *rest)
+    if isinstance(record, np.ndarray):
+        header = parse(record)
+    else:
+        header = _parse(record.header, record.payload_bytes, record.checksum)
     if header.fingerprint != fingerprint:
         raise BadRecordError("it is of other weights")
     wanted = (address.digest, address.end, address.state_class, payload_bytes)
@@ -75,8 +81,33 @@ def check(
     return header
 
 
-def _checksum(record: Bytes, *rest: Bytes) -> bytes:
-    state = xxh3_128()
-    for piece in (record[_SEAL.size :], *rest):
-        state.update(piece.data)
+def _parse(record: Bytes, found_bytes: int, found_checksum: bytes) -> Header:
+    """Reads only the header, and compares it with the payload's size and the checksum."""
+    if len(record) < HEADER_BYTES:
+        raise BadRecordError("it is truncated")
+    magic, version, checksum = _SEAL.unpack_from(record.data)
+    if magic != _MAGIC:
+        raise BadRecordError("it is not a record")
+    if version != VERSION:
+        raise BadRecordError(f"its format is version {version}, and this release reads {VERSION}")
+    fingerprint, digest, end, size_bytes, *names = _FIELDS.unpack_from(record.data, _SEAL.size)
+    if size_bytes != found_bytes:
+        raise BadRecordError("it is truncated, or too long")
+    if checksum != found_checksum:
+        raise BadRecordError("its checksum is wrong")
+    try:
+        state_class, numerics_id = (name.rstrip(b"\0").decode("ascii") for name in names)
+        return Header(fingerprint, digest, end, size_bytes, StateClass(state_class), numerics_id)
+    except ValueError as error:
+        raise BadRecordError("its header is malformed") from error
+
+
+def _fields(address: RecordAddress, fingerprint: bytes, numerics_id: str, size_bytes: int) -> bytes:
+    names = (address.state_class.encode(), numerics_id.encode())
+    return _FIELDS.pack(fingerprint, address.digest, address.end, size_bytes, *names)
+
+
+def _checksum(record: Bytes) -> bytes:
+    state = hasher()
+    state.update(record[UNHASHED_BYTES:].data)
     return state.digest()

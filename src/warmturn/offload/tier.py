@@ -3,6 +3,7 @@
 A tier's fields belong to the engine's thread. Only its back end is used on worker threads.
 """
 
+import itertools
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -85,19 +86,29 @@ class OffloadTier:
 
     def run(self, workers: Workers, task: Callable[[], T], done: Done[T]) -> None:
         """Runs `task` on a worker thread, and then `done` on the engine's."""
+        self.run_all(workers, [(task, done)])
+
+    def run_all(self, workers: Workers, tasks: Sequence[tuple[Callable[[], T], Done[T]]]) -> None:
+        """Does `run` for each pair, but wakes the engine only after the last. Awake, it would keep
+        the workers waiting for the GIL."""
         clock = self._context.clock
         mailbox = self._context.mailbox
+        total = len(tasks)
+        ended = itertools.count(1)
 
-        def attempt() -> None:
+        def attempt(task: Callable[[], T], done: Done[T]) -> None:
             started_s = clock()
             result: T | Exception
             try:
                 result = task()
             except Exception as error:  # A back end's client can raise anything.
                 result = error.with_traceback(None)
-            mailbox.post(partial(done, result, clock() - started_s))
+            mailbox.post(partial(done, result, clock() - started_s), wakes=False)
+            if next(ended) == total:
+                mailbox.wake()
 
-        workers.submit(attempt)
+        for task, done in tasks:
+            workers.submit(partial(attempt, task, done))
 
     # What it is believed to hold.
 

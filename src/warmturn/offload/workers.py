@@ -47,9 +47,11 @@ class Mailbox:
         self._has_delivered = False
         self.wake: Task = lambda: None
 
-    def post(self, task: Task) -> None:
+    def post(self, task: Task, wakes: bool = True) -> None:
+        """Unless it `wakes` the engine, the task waits for the next poll."""
         self._posted.put(task)
-        self.wake()
+        if wakes:
+            self.wake()
 
     def deliver(self) -> bool:
         """Runs all that has been posted. Returns whether anything has run since the last call."""

@@ -94,8 +94,12 @@ class DeviceMemory:
         array = self.blocks.array
         if array is None or not len(page) or self._is_partial(address):
             return None
+        blocks = page.tolist()
+        end = blocks[0] + len(blocks)
+        if blocks == list(range(blocks[0], end)):
+            return [array[blocks[0] : end].ravel()]
         runs: list[list[int]] = []
-        for block in page.tolist():
+        for block in blocks:
             if runs and runs[-1][1] == block:
                 runs[-1][1] += 1
             else:
@@ -119,7 +123,7 @@ class DeviceMemory:
         return list(zip(_split_like(payload, parts), parts, strict=True))
 
     def _is_partial(self, address: RecordAddress) -> bool:
-        return address.state_class is not StateClass.RECURRENT and address.end % PAGE_TOKENS > 0
+        return address.end % PAGE_TOKENS > 0 and address.state_class is not StateClass.RECURRENT
 
     def _kv(self, blocks: Bytes, state_class: StateClass, tokens: int) -> list[Bytes]:
         """Views of K as [head, dimension, token] and of any V as [head, token, dimension], and

@@ -4,11 +4,12 @@
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from warmturn.kernels.step import Bytes
+from warmturn.offload.in_place import Fill
 
 
 class Backend(Protocol):
@@ -42,10 +43,10 @@ class LocalBackend(Backend, Protocol):
 
     used_bytes: Counter[str]  # By the first letter of a name, which is its state class.
 
-    def opened(self, name: str) -> AbstractContextManager[Callable[[list[Bytes]], bool]]:
+    def opened(self, name: str, size_bytes: int) -> AbstractContextManager[Fill]:
         """Gives a function that reads the record into buffers without ever waiting for I/O.
 
-        The function returns whether the record filled them exactly.
+        That function fails for some part of the record, unless the record has just that size.
         """
 
     def names(self) -> list[str]:

@@ -4,14 +4,16 @@ import errno
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 import numpy as np
 
 from warmturn.cache.keys import CLASSES
 from warmturn.kernels.step import Bytes
 from warmturn.offload.folder import UNFINISHED, DiskFolder, least_useful_first
+from warmturn.offload.in_place import Fill
 
 BLOCK_BYTES = 4096  # A file's size is rounded up to a multiple of this.
 _USABLE_SHARE = 0.95
@@ -73,21 +75,8 @@ class DiskBackend:
                 os.close(descriptor)
             yield buffer[:count]
 
-    @contextmanager
-    def opened(self, name: str) -> Iterator[Callable[[list[Bytes]], bool]]:
-        """The read fails unless the system has the file in memory, and can tell: Linux can."""
-
-        def fill(pieces: list[Bytes]) -> bool:
-            if not hasattr(os, "RWF_NOWAIT"):
-                return False
-            buffers = [*(piece.data for piece in pieces), memoryview(bytearray(1))]
-            return os.preadv(descriptor, buffers, 0, os.RWF_NOWAIT) == sum(map(len, pieces))
-
-        descriptor = os.open(self._path + name, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            yield fill
-        finally:
-            os.close(descriptor)
+    def opened(self, name: str, size_bytes: int) -> AbstractContextManager[Fill]:
+        return _OpenRecord(self._path + name, size_bytes)
 
     def write(self, records: Mapping[str, Bytes]) -> None:
         if self._folder.is_lost:
@@ -165,6 +154,31 @@ class DiskBackend:
             self._buffers.kept = np.empty(_KEPT_BUFFER_BYTES, np.uint8)
         kept: Bytes = self._buffers.kept
         return kept[:size_bytes]
+
+
+class _OpenRecord:
+    """A record's file. A read fails unless the system has it in memory, and can tell: Linux can."""
+
+    def __init__(self, path: str, size_bytes: int):
+        self._path = path
+        self._size_bytes = size_bytes
+
+    def __enter__(self) -> Fill:
+        self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+        return self._fill
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+
+    def _fill(self, pieces: list[Bytes], offset: int) -> list[Bytes] | None:
+        if not hasattr(os, "RWF_NOWAIT"):
+            return None
+        wanted_bytes = sum(map(len, pieces))
+        buffers: list[Any] = [*pieces]
+        if offset + wanted_bytes == self._size_bytes:
+            buffers.append(bytearray(1))  # so that a file that is too long shows
+        read_bytes = os.preadv(self._descriptor, buffers, offset, os.RWF_NOWAIT)
+        return pieces if read_bytes == wanted_bytes else None
 
 
 def _in_blocks(size_bytes: int) -> int:

@@ -1,10 +1,12 @@
 """Records in this process's memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from warmturn.kernels.step import Bytes
+from warmturn.kernels.streaming import stream_into
+from warmturn.offload.in_place import Fill
 
 
 class HostBackend:
@@ -20,16 +22,15 @@ class HostBackend:
     def read(self, sizes: Mapping[str, int]) -> Iterator[Bytes | None]:
         return map(self._records.get, sizes)
 
-    def opened(self, name: str) -> AbstractContextManager[Callable[[list[Bytes]], bool]]:
-        def fill(pieces: list[Bytes]) -> bool:
-            record = self._records.get(name)
-            end = 0
-            if record is None or len(record) != sum(map(len, pieces)):
-                return False
-            for piece in pieces:
-                piece[:] = record[end : end + len(piece)]
-                end += len(piece)
-            return True
+    def opened(self, name: str, size_bytes: int) -> AbstractContextManager[Fill]:
+        record = self._records.get(name)
+
+        def fill(pieces: list[Bytes], offset: int) -> list[Bytes] | None:
+            if record is None or len(record) != size_bytes:
+                return None
+            source = record[offset : offset + sum(map(len, pieces))]
+            stream_into(pieces, source)
+            return [source]
 
         return nullcontext(fill)
 

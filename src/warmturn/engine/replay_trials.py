@@ -1,0 +1,65 @@
+"""Decides whether `--use-replayssm` pays, by timing steps of decoding with it and without it.
+
+It saves writing the recurrent state back, and costs arithmetic. Which matters more depends on the
+machine, the model and the batch. The output is the same either way, so a server can try both.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+TRIALS = 8  # The latest that count. It is taken only if it has lost at most one of them.
+STEPS_BETWEEN_TRIALS = 500  # The first trials have none between them.
+
+
+@dataclass
+class _History:
+    """The trials at one size of batch."""
+
+    step: int = 0  # Counts from the start of the latest trial.
+    trials: int = 0
+    wins: deque[bool] = field(default_factory=lambda: deque(maxlen=TRIALS))
+
+
+class ReplayTrials:
+    """Says for each step whether the stored state is to lag. Each power of two of sequences has
+    trials of its own.
+
+    A cycle is the steps from one write of the state to the next. A trial is two cycles with
+    ReplaySSM and two without. Only the second of each is timed, so that it has nothing of the other
+    way in it, even on a device that runs behind the engine.
+    """
+
+    def __init__(self, cycle_steps: int):
+        self._cycle_steps = cycle_steps
+        self._histories: defaultdict[int, _History] = defaultdict(_History)
+        self._sequences = 0
+        self._times_s: list[float] = []  # When each cycle of the present trial began.
+
+    def is_lazy(self, sequences: int, now_s: float) -> bool:
+        """Call as a step begins in which that many sequences decode, and nothing is prefilled."""
+        history = self._histories[sequences.bit_length()]
+        if sequences != self._sequences:
+            self.interrupt()
+        self._sequences = sequences
+        cycle, offset = divmod(history.step, self._cycle_steps)
+        if not offset and cycle == len(self._times_s):
+            self._times_s.append(now_s)
+        history.step += 1
+        if cycle < 4:
+            return cycle < 2
+        if cycle == 4 and not offset:
+            self._end_trial(history)
+        if history.trials < TRIALS or history.step > STEPS_BETWEEN_TRIALS:
+            history.step = 0
+        return sum(history.wins) >= TRIALS - 1
+
+    def interrupt(self) -> None:
+        """Call for any other step. The present trial is then not counted."""
+        self._times_s = []
+
+    def _end_trial(self, history: _History) -> None:
+        history.trials += 1
+        if self._times_s:
+            _, lazy_start_s, lazy_end_s, plain_start_s, plain_end_s = self._times_s
+            history.wins.append(lazy_end_s - lazy_start_s <= plain_end_s - plain_start_s)
+        self._times_s = []
