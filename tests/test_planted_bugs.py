@@ -53,6 +53,13 @@ BUGS = [
 
 
 def let_a_cancelled_load_land(monkeypatch):
+    def with_pages_in_hand(reads, codec, plan, page_of, clock):
+        """As a reader has them that is in the middle of a batch."""
+        pages = {each: page_of(each).copy() for some in plan.sources.values() for each in some}
+        start(reads, codec, plan, pages.__getitem__, clock)
+
+    start = Reads.__init__
+    monkeypatch.setattr(Reads, "__init__", with_pages_in_hand)
     monkeypatch.setattr(Reads, "abandon", lambda load: None)
 
 
