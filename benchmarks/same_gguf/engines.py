@@ -68,7 +68,9 @@ class Engine:
     def start(self):
         """Does nothing if the server is running."""
         if not self._server:
-            self._client = self._stack.enter_context(httpx.Client(timeout=None))
+            # ik_llama.cpp closes connections without notice, so none is used twice.
+            client = httpx.Client(timeout=None, limits=httpx.Limits(max_keepalive_connections=0))
+            self._client = self._stack.enter_context(client)
             self._server = self._stack.enter_context(self._launch())
             self._warm_up()
 

@@ -23,7 +23,11 @@ def run(arguments, file, results):
     first = None
     for number in range(arguments.replay_rounds):
         for label, command in commands.items():
-            played = _play(arguments, label, command)
+            try:
+                played = _play(arguments, label, command)
+            except SystemExit as error:  # The other files can still be measured.
+                results.fault(file, label, str(error))
+                continue
             first = first or played
             # Each server renders and tokenises for itself, so prompts differ by a few tokens.
             is_alike = abs(played["prompt_tokens"] / first["prompt_tokens"] - 1) < 0.005

@@ -29,6 +29,7 @@ class Mock(ThreadingHTTPServer):
         self.by_conversation = defaultdict(list)
         self.routes = {"/v1/models": lambda _: {"data": [{"id": "first"}, {"id": "second"}]}}
         self.refuse = lambda body: None
+        self.hangs_up = lambda: False
         self.report = lambda cached: {"cached_tokens": cached}
 
     def handle_error(self, *where):
@@ -58,6 +59,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(mock.routes[self.path](body)))
         elif self.path != "/v1/chat/completions":
             self.answer(404, "Not here")
+        elif mock.hangs_up():
+            self.close_connection = True
         elif message := mock.refuse(body):
             self.answer(400, json.dumps({"error": {"message": message}}))
         else:

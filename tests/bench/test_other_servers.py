@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import socket
@@ -63,6 +64,17 @@ def test_hits_left_out_only_when_zero_are_known(tokenizing, figures, recording):
     )
     found = figures(tokenizing.url, recording, "--concurrency", 1)
     assert 0 < found["cross_turn_hit_rate"] < 1 < found["prefill_over_ideal"]
+
+
+def test_request_on_a_connection_that_the_server_closed_is_sent_again(mock, figures, recording):
+    mock.hangs_up = itertools.cycle([True, False]).__next__
+    found = figures(mock.url, recording, "--concurrency", 1)
+    assert (found["turns"], found["failed_turns"]) == (6, 0)
+
+
+def test_server_that_hangs_up_twice_fails_the_turn(mock, figures, recording):
+    mock.hangs_up = lambda: bool(mock.bodies)
+    assert figures(mock.url, recording, status=1)["failed_turns"] == 2
 
 
 def test_servers_own_work_is_counted(tokenizing, figures, recording):

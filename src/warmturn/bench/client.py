@@ -3,9 +3,12 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from aiohttp import ClientOSError, ServerDisconnectedError
 
 from warmturn.bench.stream import Json, StreamedReply, TurnError, error_text, read_reply
 from warmturn.errors import SetupError
@@ -48,14 +51,18 @@ class Client:
 
     async def chat(self, request: Json, conversation_id: str | None = None) -> StreamedReply:
         timeout_s = self._target.timeout_s
-        body = self._body(request)
         headers = {"x-session-affinity": conversation_id} if conversation_id else {}
-        sent_at = time.perf_counter()
+        stream = partial(self._http.stream, _CHAT, self._body(request), headers)
         try:
-            async with (
-                asyncio.timeout(timeout_s),
-                self._http.stream(_CHAT, body, headers) as response,
-            ):
+            async with asyncio.timeout(timeout_s), AsyncExitStack() as stack:
+                sent_at = time.perf_counter()
+                try:
+                    response = await stack.enter_async_context(stream())
+                except (ServerDisconnectedError, ClientOSError):
+                    # ik_llama.cpp closes a connection after a stream without saying that it will,
+                    # so the next request may be sent on it, and never be read.
+                    sent_at = time.perf_counter()
+                    response = await stack.enter_async_context(stream())
                 if response.status >= 300:
                     raise TurnError(_refusal(await HttpResponse.read(response)))
                 return await read_reply(response.content.iter_any(), sent_at)
