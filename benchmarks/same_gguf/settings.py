@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from benchmarks.models import HYBRID_MOE
+
 WARMTURN, IK, LLAMA = "warmturn", "ik_llama.cpp", "llama.cpp"
 # Linux often gives huge pages only to a program that asks, and this makes malloc ask.
 PEER_VARIABLES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -15,6 +17,7 @@ class Setting:
     engine: str
     options: tuple[str, ...]
     layout: str
+    batch_tokens: int = 512  # For a dense model.
 
     def command(self, arguments, file):
         """The server's command, without any options for slots and caches."""
@@ -22,8 +25,8 @@ class Setting:
         threads = ("-t", arguments.threads, "-tb", arguments.threads)
         # Weights that are read, and not mapped, can lie in huge pages.
         loading = ("--no-mmap",) if self.engine == IK else ("--load-mode", "none")
-        # A prompt is one batch, so that each expert is read once for all of its tokens.
-        batch = ("-ub", 2048)
+        # With experts a prompt is one batch, so that each is read once for all of its tokens.
+        batch = ("-ub", 2048 if file.model == HYBRID_MOE else self.batch_tokens)
         return [program, "-m", file.path, *threads, *loading, *batch, "--metrics", *self.options]
 
     def tree(self, arguments):
@@ -35,7 +38,7 @@ class Setting:
 SETTINGS = {
     setting.name: setting
     for setting in (
-        Setting("ik-repacked", IK, ("-rtr",), "ik"),
+        Setting("ik-repacked", IK, ("-rtr", "-mqkv"), "ik", batch_tokens=256),
         Setting("ik", IK, (), "ik"),
         Setting("llama-flash", LLAMA, ("-fa", "on"), "llama-flash"),
         Setting("llama", LLAMA, ("-fa", "off"), "llama"),
