@@ -46,6 +46,8 @@ def _contenders(arguments, file, results):
     if not all(rates[setting.name] for setting in settings):
         return settings
     settings.sort(key=lambda setting: median(rates[setting.name]), reverse=True)
+    if file.model == models.HYBRID_MOE:  # The peers' checkpoints differ, so each has a player.
+        return list({setting.engine: setting for setting in reversed(settings)}.values())
     return settings[: arguments.replay_peers]
 
 

@@ -11,7 +11,7 @@ from benchmarks.same_gguf.settings import IK, LLAMA, SETTINGS, WARMTURN
 _LEGEND = """\
 Rates are median tokens per second, or turns per second for a replay. A ratio is over the best
 peer's setting in the same round. A setting that was clearly behind in the first round (*) ran no
-more rounds and no deeper history. Only the fastest at prefill played the replay."""
+more rounds and no deeper history. Only settings that led at prefill played the replay."""
 
 
 def show(files, results):
