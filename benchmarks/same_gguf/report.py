@@ -16,7 +16,8 @@ more rounds and no deeper history. Only settings that led at prefill played the 
 
 def show(files, results):
     """Prints every table that has a measurement."""
-    if measured := [line["limits"] for line in results.read("limits")]:
+    runs = {lines[0]["run"] for file in files for lines in results.cells(file).values()}
+    if measured := [line["limits"] for line in results.read("limits") if line["run"] in runs]:
         limits = machine.highest(measured)
         print(f"\nThe machine's limits are {limits}.\n\n{_LEGEND}")
         for file in files:
