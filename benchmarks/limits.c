@@ -76,16 +76,20 @@ static void *multiply_add(void *index) {
 #define REGISTER "w"
 #endif
 
-#define REPEAT(name, instructions)                                                       \
-  static void *name(void *index) {                                                       \
-    vec x = seed - (vec){0}, sums[CHAINS] = {{0}}, spare;                                \
-    for (long i = 0; i < ROUNDS; i++)                                                    \
-      _Pragma("GCC unroll 12") for (int j = 0; j < CHAINS; j++) __asm__ volatile(        \
-          instructions : "+" REGISTER(sums[j]), "=&" REGISTER(spare) : REGISTER(x));     \
-    return NULL;                                                                         \
+#define STEP(instructions, sum) \
+  __asm__ volatile(instructions : "+" REGISTER(sum), "=&" REGISTER(spare) : REGISTER(x))
+#define REPEAT(name, first, second)                                     \
+  static void *name(void *index) {                                      \
+    vec x = seed - (vec){0}, sums[CHAINS] = {{0}}, spare;               \
+    for (long i = 0; i < ROUNDS; i++)                                   \
+      _Pragma("GCC unroll 12") for (int j = 0; j < CHAINS; j += 2) {    \
+        STEP(first, sums[j]);                                           \
+        STEP(second, sums[j + 1]);                                      \
+      }                                                                 \
+    return NULL;                                                        \
   }
-REPEAT(multiply_small_codes, SMALL_DOT)
-REPEAT(multiply_bytes, DOT)
+REPEAT(multiply_small_codes, SMALL_DOT, SMALL_DOT)
+REPEAT(multiply_bytes, SMALL_DOT, DOT)  // Sums of 16 bits must be widened after every second step.
 
 static double best_seconds(void *(*work)(void *)) {
   double best = 1e9;

@@ -38,7 +38,7 @@ class Setting:
 SETTINGS = {
     setting.name: setting
     for setting in (
-        Setting("ik-repacked", IK, ("-rtr", "-mqkv"), "ik", batch_tokens=256),
+        Setting("ik-repacked", IK, ("-rtr", "-mqkv", "-muge"), "ik", batch_tokens=256),
         Setting("ik", IK, (), "ik"),
         Setting("llama-flash", LLAMA, ("-fa", "on"), "llama-flash"),
         Setting("llama", LLAMA, ("-fa", "off"), "llama"),
