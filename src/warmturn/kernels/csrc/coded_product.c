@@ -135,7 +135,8 @@ INLINE void add_groups(const int few, const matrix *m, vec (*acc)[2], const prod
   const input_group *x = inputs_of(m, tile->step, b);
   const i64 size = panel_bytes(m), header = header_bytes(m), groups_in_block = m->block / GROUP;
   const i64 group_bytes = block_bytes(m) / groups_in_block;
-  const i64 panels = tile->panels;
+  // Bytes for a few inputs go by so fast that the processor's own prefetcher does better alone.
+  const i64 fetched_bytes = few && m->format == BYTES ? 0 : group_bytes, panels = tile->panels;
   i64 block = 0, codes = 0;  // These are offsets within a panel.
   memset(acc, 0, panels * inputs * sizeof *acc);
   for (i64 column = 0, g = 0; column < m->columns; column += GROUP) {
@@ -143,7 +144,7 @@ INLINE void add_groups(const int few, const matrix *m, vec (*acc)[2], const prod
     const i64 fetched = fetched_at(tile, size, column / GROUP * group_bytes);
     for (i64 p = 0; p < panels; p++) {
       const char *panel = tile->weights + p * size;
-      for (i64 i = 0; i < group_bytes; i += 64) __builtin_prefetch(panel + fetched + i, 0, 2);
+      for (i64 i = 0; i < fetched_bytes; i += 64) __builtin_prefetch(panel + fetched + i, 0, 2);
       if (m->format == FLOAT8)
         add_float8_group(m, acc + p * inputs, panel + block, panel + codes,
                          row_of(floats, b->row) + column, floats->stride,

@@ -15,7 +15,7 @@ from warmturn.model.gguf.header import TensorInfo
 from warmturn.model.stored import FLOAT_DTYPES, Index, Stored
 
 # The output head's input has outliers, and only a few rows of a step reach it. So its activations
-# get a second byte.
+# get a second byte, unless its weights' own error is much the larger.
 _HEADS = ("output.weight", "token_embd.weight")
 
 
@@ -28,7 +28,7 @@ def as_stored(info: TensorInfo) -> Stored:
             f"{info.file.name} has {info.name} in the type {kind}, which is not served; "
             f"these types are: {', '.join([*FLOAT_DTYPES, *BLOCK_TYPES])}"
         )
-    if block_type and info.name in _HEADS:
+    if block_type and block_type.coding.bits == 8 and info.name in _HEADS:
         block_type = block_type._replace(coding=replace(block_type.coding, terms=2))
 
     def fetch(index: Index) -> Tensor | Codes:
