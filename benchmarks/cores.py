@@ -1,7 +1,8 @@
 """Simulates how evenly the native kernels' steps split over 8 to 64 cores.
 
 Real steps are planned for that many threads, and each task is run and timed on one. The tasks are
-then dealt out as `csrc/team.c` would deal them. Barriers and shared memory bandwidth cost nothing.
+then dealt out as `csrc/team.c` would deal them. The simulation leaves out the cost of barriers,
+and the cores' competition for memory bandwidth.
 """
 
 import argparse
@@ -76,7 +77,8 @@ MODELS = {
     },
 }
 REAL_LAYERS = {"SmolLM2-1.7B": 24, "SmolLM3-3B": 36, "hybrid": 40}
-ONCE_A_STEP = ("Embed", "Angles", "Select")  # whose times are cut in that ratio too
+# These ops run once whatever the number of layers, so their times are scaled down like the layers.
+ONCE_A_STEP = ("Embed", "Angles", "Select")
 COMMON = {"hidden_size": 2048, "max_position_embeddings": 2 * DEPTH, "tie_word_embeddings": True}
 
 
@@ -125,7 +127,10 @@ class TimedRunner(NativeRunner):
         return min(times)
 
     def jobs(self, chunks, cores, repeats):
-        """For each job, its kind of op and its tasks' least times. Serial work is a job of one."""
+        """For each job, its kind of op and its tasks' least times, in nanoseconds.
+
+        A job is one call of `team_run`. The serial work between calls counts as a job of one task.
+        """
         ctypes.c_int64.in_dll(self._c, "claimed_members").value = cores
         logs = []
         for _ in range(repeats):
@@ -142,7 +147,10 @@ class TimedRunner(NativeRunner):
 
 
 def makespan(tasks, cores):
-    """Each core starts on a contiguous share of the tasks, and then takes from the next cores'."""
+    """The time until the last task ends.
+
+    Each core starts on a contiguous share of the tasks, and then takes from the next cores' shares.
+    """
     bounds = [len(tasks) * core // cores for core in range(cores + 1)]
     shares = [tasks[start:end][::-1] for start, end in itertools.pairwise(bounds)]
     free_at = [(0, core) for core in range(cores)]

@@ -1,4 +1,4 @@
-"""The timed requests. A task is a few of them, and gives a rate for one or two of the cells."""
+"""The timed requests. A task sends one or more at once, and gives the rates of one or two cells."""
 
 from typing import NamedTuple
 

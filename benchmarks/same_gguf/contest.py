@@ -44,7 +44,7 @@ class Contest:
             self._stop(self._running)
 
     def _compete(self, tasks, peers):
-        """Returns the peers that are left in each task."""
+        """Runs all the rounds, and returns for each task the peers that have not dropped out."""
         left = {task: [peer for peer in peers if self._can_run(peer, task)] for task in tasks}
         ours = {task: [each for each in self._ours if self._can_run(each, task)] for task in tasks}
         for number in range(self._arguments.rounds):
@@ -52,7 +52,7 @@ class Contest:
                 for task in tasks:
                     if engine in ours[task] + left[task]:
                         self._measure(engine, task, number)
-                        # The first round is the trial, so it is the only one that judges.
+                        # A peer can drop out only in the first round.
                         left[task] = left[task] if number else self._leaders(task, left[task])
                 self._stop(set(peers).difference(*left.values()))
         return left

@@ -7,8 +7,10 @@ machine, the model and the batch. The output is the same either way, so a server
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-TRIALS = 8  # The latest that count. It is taken only if it has lost at most one of them.
-STEPS_BETWEEN_TRIALS = 500  # The first trials have none between them.
+TRIALS = 8  # This many of the latest results are kept. ReplaySSM needs TRIALS - 1 wins among them.
+# The first TRIALS trials run back to back. One that is interrupted is among them, but has no
+# result, so the missing results then come only at this interval.
+STEPS_BETWEEN_TRIALS = 500
 
 
 @dataclass
@@ -21,8 +23,8 @@ class _History:
 
 
 class ReplayTrials:
-    """Says for each step whether the stored state is to lag. Each power of two of sequences has
-    trials of its own.
+    """Says for each step whether to use ReplaySSM, which the code calls being lazy. Batch sizes are
+    grouped by powers of two, and each group has trials of its own.
 
     A cycle is the steps from one write of the state to the next. A trial is two cycles with
     ReplaySSM and two without. Only the second of each is timed, so that it has nothing of the other
@@ -36,7 +38,10 @@ class ReplayTrials:
         self._times_s: list[float] = []  # When each cycle of the present trial began.
 
     def is_lazy(self, sequences: int, now_s: float) -> bool:
-        """Call as a step begins in which that many sequences decode, and nothing is prefilled."""
+        """Whether a step uses ReplaySSM. Call it as each step that only decodes begins.
+
+        A change in the number of sequences interrupts the present trial.
+        """
         history = self._histories[sequences.bit_length()]
         if sequences != self._sequences:
             self.interrupt()
@@ -54,7 +59,7 @@ class ReplayTrials:
         return sum(history.wins) >= TRIALS - 1
 
     def interrupt(self) -> None:
-        """Call for any other step. The present trial is then not counted."""
+        """Call for any other step. The present trial then has no result."""
         self._times_s = []
 
     def _end_trial(self, history: _History) -> None:

@@ -28,7 +28,7 @@ class Rings:
     is_lazy: bool = False  # A decoding sequence stores its state only when its ring is full.
 
     def begin_step(self, sequences: list[Sequence], now_s: float) -> None:
-        """Chooses whether the stored state of a step's sequences is to lag."""
+        """Chooses whether a step uses ReplaySSM. One with any prefill never does."""
         if not self.trials:
             return
         if sequences and all(each.is_decoding for each in sequences):

@@ -1,4 +1,4 @@
-"""Copies host memory without bringing the target into the processor's cache."""
+"""Copies host memory. With AVX2, it does not bring the target into the processor's cache."""
 
 from array import array
 from collections.abc import Callable, Sequence

@@ -8,11 +8,13 @@ from warmturn.kernels.step import Bytes
 from warmturn.offload import record
 from warmturn.offload.record import HEADER_BYTES
 
-# A record is read and hashed in slices of up to this size, each while it is still in the cache.
+# A record is copied in slices of up to this size. Each is hashed at once, while it is still in the
+# processor's cache.
 SLICE_BYTES = 1 << 20
 
-# Copies a record's bytes from an offset on into buffers, and never waits for I/O. It returns those
-# bytes wherever they are now cached, in the source or in the buffers, or None if it could not.
+# Copies a record's bytes from an offset on into buffers, and never waits for I/O. It returns None
+# if it could not. Otherwise it returns the bytes to hash: the source or the buffers, whichever the
+# copy has left in the processor's cache.
 Fill = Callable[[list[Bytes], int], list[Bytes] | None]
 
 

@@ -196,8 +196,8 @@ class Reads:
         """Reads the records that are already in memory straight into their pages.
 
         Returns the other pages, and those with any fault, which `_read` will then find and report.
-        Each copy pushes the interpreter out of the processor's cache, so all other work is done
-        before the first or after the last.
+        Each copy pushes Python's own code and data out of the processor's cache, so the copies run
+        back to back, and the headers are checked after the last.
         """
         records = {
             address: InPlaceRecord(pieces)

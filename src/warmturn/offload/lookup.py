@@ -41,7 +41,8 @@ class Query:
     boundaries: Collection[int] = ()  # Positions further back where a checkpoint is likely.
     # The addresses that have been tried for a checkpoint, by position. `keys` keeps those of pages.
     checkpoint_addresses: dict[int, RecordAddress] = field(default_factory=dict)
-    # It is told how many names are left to hash, before each few of them.
+    # Called before each few names are hashed, with the number that are left. It may raise to end
+    # the lookup, or pause to let another thread run.
     before_hashing: Callable[[int], object] = lambda _: None
 
 

@@ -259,9 +259,10 @@ class OffloadManager:
         )
 
     def _hash_names(self, request: LoadRequest, query: Query, tiers: list[OffloadTier]) -> None:
-        """Runs the same search on a worker's thread, which leaves the names that it needs hashed.
+        """Has a worker hash the names that a lookup needs, while the request waits.
 
-        Its answer would be stale by the next step, so it is dropped.
+        The worker runs the lookup's search, which leaves the names in the query's `keys` and
+        `checkpoint_addresses`. Its answer would be stale by the next step, so it is dropped.
         """
         query = _for_worker(query)
         exists = partial(held_by_any, tiers=tiers, counts_pending=True)
@@ -337,7 +338,10 @@ def _refuse_many(names: int) -> None:
 
 
 def _for_worker(query: Query) -> Query:
-    """The caller may add to its own boundaries meanwhile. The pauses let the engine's thread take
-    the GIL, for which it would otherwise wait 5 ms each time."""
+    """A copy of the query for a worker's thread.
+
+    The boundaries are copied, since the caller may add to its own meanwhile. The pauses in hashing
+    let the engine's thread take the GIL, for which it would otherwise wait 5 ms each time.
+    """
     boundaries = tuple(query.boundaries)
     return replace(query, boundaries=boundaries, before_hashing=lambda _: time.sleep(0))

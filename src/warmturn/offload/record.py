@@ -55,7 +55,7 @@ class Received(Protocol):
 def is_as_sealed(
     record: Received, address: RecordAddress, fingerprint: bytes, numerics_id: str
 ) -> bool:
-    """Whether its header is just what `seal` writes. That is quicker to ask than `check`."""
+    """Whether its header is exactly what `seal` writes. This is a fast path for `check`."""
     fields = _fields(address, fingerprint, numerics_id, record.payload_bytes)
     return record.header.tobytes() == _SEAL.pack(_MAGIC, VERSION, record.checksum) + fields
 

@@ -1,6 +1,7 @@
 """One tier below the device: what it is believed to hold, how fast it is, and whether it works.
 
-A tier's fields belong to the engine's thread. Only its back end is used on worker threads.
+A tier's fields belong to the engine's thread. Worker threads use its back end, and only read its
+fields: the one that hashes a long prompt looks names up in `present` and `pending`.
 """
 
 import itertools
@@ -89,8 +90,8 @@ class OffloadTier:
         self.run_all(workers, [(task, done)])
 
     def run_all(self, workers: Workers, tasks: Sequence[tuple[Callable[[], T], Done[T]]]) -> None:
-        """Does `run` for each pair, but wakes the engine only after the last. Awake, it would keep
-        the workers waiting for the GIL."""
+        """Does `run` for each pair, but wakes the engine only after the last has ended, since the
+        engine's thread would compete with the workers for the GIL."""
         clock = self._context.clock
         mailbox = self._context.mailbox
         total = len(tasks)

@@ -5,7 +5,8 @@
 
 INLINE vec magnitude(vec x) { return (vec)((ivec)x & INT32_MAX); }
 
-// What a part's sum starts from, given the sums of its activations by lane.
+// What a part's sum starts from, given the sums of its activations by lane. A narrow start is two
+// of 16 bits: the low one for the first two columns of every quad, and the high one for the others.
 INLINE int32_t start_for(vec totals, int format, int excess) {
   if (!is_one_narrow_sum(format)) return -excess * (int32_t)sum_lanes(totals);
   totals += exchange(totals, 1);
@@ -14,10 +15,10 @@ INLINE int32_t start_for(vec totals, int format, int excess) {
   return (uint32_t)(-excess * (int32_t)totals[2]) << 16 | (uint16_t)(-excess * (int32_t)totals[0]);
 }
 
-// Leaves in `x` what the bytes fall short by.
+// Rounds a group of activations to bytes, and leaves the error in `x` for the next term.
 INLINE void encode_group(const int magnitudes, input_group *out, vec *x, int format, int excess) {
   const int parts = parts_of(format);
-  const float round = 12582912.0f;  // 1.5 * 2^23
+  const float round = 12582912.0f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
   vec tops = {0}, totals[2] = {{0}}, flipped[2] = {{0}};
   UNROLL for (int i = 0; i < GROUP / LANES; i++) {
     vec size = magnitude(x[i]);

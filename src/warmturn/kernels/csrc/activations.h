@@ -1,16 +1,17 @@
 // Activations as bytes, for the products with integer codes.
 //
-// Each group of a row has its own scale, so no row depends on another. With two terms, a second
-// set of bytes holds what the first fell short by. A band's bytes are [group][row][term], which is
-// the order in which a product reads them.
+// Each group of a row has its own scale, so no row depends on another. A term is one rounding of a
+// row to bytes. With two, the second holds the rounding error of the first. The products call each
+// term of each row an input. A band's bytes are [group][row][term], the order in which they are
+// read. `bytes.h` says what narrow sums are, and `coded.h` what quads and parts are.
 #pragma once
 #include "product.h"
 
 typedef struct {
   float scale;
-  // These two are for the whole group, or for each half.
-  int32_t starts[2];  // The sum starts from here, which cancels what the products are off by.
-  float negated[2];   // The activations' sum is negated, and multiplies the weights' minimum.
+  // These two have an entry for each part.
+  int32_t starts[2];  // The integer sum starts here, to cancel `excess_of` or the flipped bits.
+  float negated[2];   // Minus the sum of the rounded activations, to multiply the weights' minimum.
   int32_t quads[];    // Signed bytes. With `has_magnitudes`, unsigned ones and then their signs.
 } input_group;
 

@@ -1,9 +1,10 @@
 // Shares out a step's attention over the team. None of these choices changes a result.
 //
-// Short chunks that have pages in common are put in one bundle, so that those pages are read once
-// (cascade attention). Any other chunk is a bundle by itself. A bundle's queries to each KV head
-// are cut into units. A task is a unit or, if that makes too few, one span of a unit. Such spans
-// are run in waves, as many as the scratch has room for, and are merged after each wave.
+// Chunks that begin with the same page are put in one bundle, up to UNIT_QUERIES queries to each KV
+// head, so that their common pages are read together (cascade attention). Any other chunk is a
+// bundle by itself. A bundle's queries to each KV head are cut into units. A task is a unit or, if
+// that makes too few, one span of a unit (as in flash decoding). Those spans are run in waves. A
+// wave is as many as the scratch has room for, and its partials are merged before the next begins.
 #include "attention.h"
 
 #include <stddef.h>
@@ -58,7 +59,7 @@ static likeness compare(const attention_op *op, const chunk *a, const chunk *b) 
   return (likeness){low > first, (i64)x.blocks[low * x.stride] - y.blocks[low * y.stride]};
 }
 
-// To sort by page table makes neighbours of the chunks under each branch of a tree of prefixes.
+// Sorts by page table, so that the chunks that share a prefix end up next to each other.
 static void insert_sorted(const attention_op *op, const chunk **sorted, i64 count, const chunk *c) {
   i64 low = 0;
   for (i64 high = count; low < high;) {
@@ -196,6 +197,7 @@ static void attend_task(const void *context, i64 task, int member) {
            layer->partial_floats * sizeof(float));
 }
 
+// Merges a wave's spans into one query's total, and writes its output after the last wave.
 static void merge_wave(const void *context, const step *s, i64 index) {
   const attention_job *job = context;
   const attention_layer *layer = &job->layer;

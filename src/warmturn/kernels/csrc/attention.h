@@ -1,9 +1,10 @@
 // Paged attention. A page holds, for each layer and head, K as [dimension][token] and then V as
-// [token][dimension], so that both products are plain tiles. Neither crosses a pool block. A latent
-// is stored once, as K, and turned into V while it is in the cache.
+// [token][dimension], so that both products are plain tiles. Neither crosses a pool block. MLA's
+// latent is stored once, as K, and is transposed into V each time that a page is read.
 //
 // Quantised K and V are each followed by their scales, as [copy][token]. The products are taken
-// over the codes, and the scales are applied to the scores and to the softmax's weights.
+// over the codes, and the scales are applied to the scores and to the softmax's weights. `KvFormat`
+// in cache/kv_format.py says why a head may have several copies of a scale.
 //
 // Positions are cut into spans at multiples of SPAN. A query's softmax over each span is computed
 // alone (`softmax.c`), and the spans are merged in order. Its result is therefore the same
@@ -13,7 +14,7 @@
 #include "tile.h"
 
 #define SPAN 256
-#define UNIT_QUERIES 96     // at most, that read a page while it is in the cache
+#define UNIT_QUERIES 96     // at most, that read a page while it is in the processor's cache
 #define MOST_HEAD_DIM 1024  // as in model/attention.py
 
 typedef struct {
@@ -47,7 +48,7 @@ INLINE page_table table_of(const attention_op *op, const chunk *c) {
 
 enum { KEYS, VALUES };
 
-// Where one head's keys or values lie in a page.
+// Where one head's keys or values lie in a page. A `half` is KEYS or VALUES.
 typedef struct {
   i64 block, block_bytes;
   char *start;
@@ -102,8 +103,11 @@ void store_kv(const attention_layer *);
 // Puts the unit's queries in its workspace, with no positions in their totals.
 void load_queries(const unit *);
 
-// Computes the `span` of each query's state.
+// Computes each query's partial over the span with that number, into its state's `span`.
 void attend_span(const unit *, i64 span);
 
+// Extends `into` by the positions of `next`. Callers merge in order, since rounding depends on it.
 void merge_partial(const attention_layer *, partial *into, const partial *next);
+
+// Normalises a query's total, with any sink, and writes it to the op's output.
 void write_output(const attention_layer *, const query *, const partial *total);

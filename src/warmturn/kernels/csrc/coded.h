@@ -37,7 +37,7 @@ INLINE int low_plane_bits(int format) { return bits_of(format) < 4 ? 2 : 4; }
 INLINE int has_levels(int format) { return format == NIBBLES || format == NIBBLES_BY_16; }
 INLINE int is_signed(int format) { return format == BYTES || has_levels(format); }
 
-// How many factors a group has: one, or one for each half.
+// A part is the columns of a group that share a factor: the whole group, or each half.
 INLINE int parts_of(int format) {
   return format == NIBBLES_BY_16 || format == SIX_BITS || bits_of(format) < 4 ? 2 : 1;
 }

@@ -3,6 +3,9 @@
 // A group of weights is unpacked once, and then all the band's rows go past it. With integer codes
 // a group's sum is exact, and an output adds its groups in order, so it does not depend on the
 // band. Float codes are widened, and multiplied as any float weight is.
+//
+// The loops, from the outside in: `add_groups` goes along the columns and over the panels,
+// `add_group` over the inputs (see `activations.h`), and `add_rows` over a group's quads.
 #include "activations.h"
 
 #define ROWS_AT_ONCE 4  // whose sums are kept in registers
@@ -16,14 +19,14 @@ typedef struct {
 
 INLINE ivec broadcast(int32_t x) { return x + (ivec){0}; }
 
-// Makes compilers load from there afresh in each turn of a loop. They would otherwise try to keep
-// it all in the few registers that AVX2 has, and spill the sums.
+// Hides where `p` points, so that compilers load from it afresh in each turn of a loop. They would
+// otherwise try to keep its contents in the few registers that AVX2 has, and spill the sums.
 INLINE void *afresh(const void *p) {
   if (HAS_NARROW_SUMS) __asm__ volatile("" : "+r"(p));
   return (void *)p;
 }
 
-// The starts are left out only in a copy of the loop where they are known to be 0.
+// Whether to load the inputs' `starts`. Only a form whose excess is the constant 0 skips them.
 INLINE int has_start(const matrix *m) {
   const int excess = excess_of(m);
   return has_magnitudes(m->format) || !__builtin_constant_p(excess) || excess;
@@ -45,7 +48,8 @@ INLINE void add_quad(const matrix *m, ivec *wide, ivec *narrow, ivec codes, cons
 #endif
 }
 
-// Adds one group to the sums of a few inputs. Its codes are laid out as those of `layout`.
+// Adds one group to the sums of `rows` inputs. `layout` is the format of `w->codes`: the matrix's
+// own, or BYTES once they have been unpacked.
 INLINE void add_rows(const int rows, const int layout, const matrix *m, vec (*acc)[2],
                      const weight_group *w, const input_group *x) {
   const int format = m->format, parts = parts_of(format), quads = QUADS / parts;
@@ -76,7 +80,8 @@ INLINE void add_rows(const int rows, const int layout, const matrix *m, vec (*ac
   }
 }
 
-// Adds the block's `g`th group to the sums of all the inputs. `few` is their number, or else 0.
+// Adds the block's `g`th group to the sums of all the inputs. `few` is their number if it is a
+// constant, and then the codes are unpacked in registers. If it is 0, they are unpacked to memory.
 INLINE void add_group(const int few, const matrix *m, vec (*acc)[2], const char *block, i64 g,
                       const char *codes, const input_group *x, i64 inputs) {
   const int format = m->format, parts = parts_of(format);
@@ -128,7 +133,7 @@ INLINE void add_float8_group(const matrix *m, vec (*acc)[2], const char *block, 
   for (; r < rows; r++) add_float_rows(1, acc + r, weights, x + r * stride, stride, columns);
 }
 
-// Sums as [panel][input]. Each term of each row is one of the inputs.
+// Computes the tile's sums, as [panel][input]. Each term of each row is one of the inputs.
 INLINE void add_groups(const int few, const matrix *m, vec (*acc)[2], const product_tile *tile,
                        const band *b, const i64 inputs) {
   const view *floats = &tile->op->x;
@@ -171,7 +176,7 @@ INLINE void add_band(const matrix *m, vec (*acc)[2], const product_tile *tile, c
 
 // Each form gets a copy of the product, with these fields of the matrix as constants: the format,
 // the scaling, the scales' format, the block and the zero. The first form that fits is used. The
-// full ones are those of --quantization and GGUF's most common.
+// forms without ANY are those of --quantization and GGUF's most common.
 #define ANY -1
 #define EACH_FORM(F)                           \
   F(BYTES, PLAIN, BFLOAT16, 32, 0)             \

@@ -30,6 +30,7 @@ static void shift_in(const tiles *t, float *state, const float *input, i64 n) {
 }
 
 // Convolves `n` channels of one token, from `channel` on. `x` and `state` begin at that channel.
+// `kept` is the kernel's width less one, and `is_whole` says that LANES divides `n`.
 INLINE void convolve(const i64 kept, const int is_whole, const conv_op *op, float *restrict x,
                      float *restrict state, i64 channel, i64 n) {
   const i64 stride = op->state.columns, channels = op->x.width, silu = op->silu;

@@ -23,7 +23,7 @@ typedef struct {
   int32_t *counts;  // [part][padded]
 } route_job;
 
-// The first of the largest of `n` values, which is whole vectors.
+// The index of the largest of `n` values, or of the first if several tie. LANES must divide `n`.
 INLINE i64 first_largest(const float *values, i64 n) {
   vec top = load(values);
   ivec starts = {0};
@@ -56,7 +56,8 @@ static void choose_groups(const route_op *op, float *merits) {
   }
 }
 
-// Leaves each choice's expert where its place will be, and counts it.
+// Chooses a row's experts by merit, which is score + bias, and counts them. A choice's PLACE, its
+// row in `out`, is not known yet, so until `send_part` that column holds its expert.
 static void choose_row(const route_op *op, i64 row, int32_t *counts) {
   i64 n = op->logits.width, first = row * op->routes.copies, end = first + op->routes.copies;
   i64 whole = ceil_div(n, LANES) * LANES;

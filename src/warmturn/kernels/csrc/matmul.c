@@ -68,7 +68,7 @@ static product_functions multiply_for = {BY_HEIGHT(multiply, FLOAT32),
                                          BY_HEIGHT(multiply, BFLOAT16),
                                          BY_HEIGHT(multiply, FLOAT16)};
 
-// Cuts the band into tiles of about equal height.
+// Multiplies a band by unquantised weights, in tiles of about equal height.
 static void multiply_floats(product_tile tile, const band *b) {
   const matrix *m = &tile.op->weight;
   const product_function *by_height =

@@ -1,9 +1,13 @@
 // What the products in `matmul.c`, `pairs.c` and `coded_product.c` share.
+//
+// A row of activations is a token. A row of weights is an output, and so is a column of the result.
+// A panel is PANEL rows of weights, and a band is the rows of activations that are multiplied by a
+// panel while it is in the processor's cache.
 #pragma once
 #include "coded.h"
 
-// A product reads this many panels in turn, unless it has floats and more than FEW_ROWS rows. On
-// Zen 3, a core gets a fifth more from memory through four streams than through one.
+// A product interleaves its reads of this many panels, unless it has float weights and more than
+// FEW_ROWS rows. On Zen 3, a core gets a fifth more from memory through four streams than one.
 #define PANELS_AT_ONCE 4
 #define FEW_ROWS 4
 #define AHEAD_IN_PANEL 768   // bytes that each stream is fetched ahead by
@@ -41,7 +45,7 @@ typedef struct {
 typedef void (*product_function)(const product_tile *);
 typedef const product_function product_functions[FORMATS][MOST_ROWS];
 
-// `n` floats at most of one row's sums, from the tile's column `i` on.
+// Writes at most `n` of one row's sums, from the tile's column `i` on, with the bias and the scale.
 INLINE void put_sums(const product_tile *tile, i64 row, i64 i, vec y, i64 n) {
   const matmul_op *op = tile->op;
   float *out = row_of(&op->out, tile->row + row) + tile->column + i;
@@ -51,6 +55,7 @@ INLINE void put_sums(const product_tile *tile, i64 row, i64 i, vec y, i64 n) {
 
 void finish_last_panel(const product_tile *, i64 row, const float *sums);
 
+// Writes one row's sums over a panel. The last panel may reach past the matrix's end.
 INLINE void finish(const product_tile *tile, i64 row, sums sum) {
   if (tile->column + PANEL > tile->op->weight.rows) {
     float lanes[PANEL];
@@ -63,8 +68,8 @@ INLINE void finish(const product_tile *tile, i64 row, sums sum) {
   put_sums(tile, row, LANES, sum.second, LANES);
 }
 
-// What to fetch, from the start of each of the tile's panels, while `offset` is being read. Past a
-// panel's end, that is the one that will take its place.
+// The offset to prefetch, from the start of each of the tile's panels, while `offset` is being
+// read. Past a panel's end, it lies in the corresponding panel of the next tile.
 INLINE i64 fetched_at(const product_tile *tile, i64 panel_size, i64 offset) {
   offset += AHEAD_IN_PANEL;
   return offset < panel_size ? offset : offset + (tile->panels - 1) * panel_size;

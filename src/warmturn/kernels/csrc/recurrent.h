@@ -1,8 +1,9 @@
-// What the ops with recurrent state share. Both go token by token, so a snapshot can follow any.
+// What `conv.c` and `scan.c` share. Both go token by token, so a snapshot can follow any token.
 //
 // State is cut into tiles of independent columns, each of which lies within one pool block. A task
-// takes some columns through one chunk. Past `store_at` it works on a copy, and notes in the ring
-// what a later step needs to do the same again.
+// takes some columns through one chunk. Past `store_at` it works on a copy, and leaves in the ring
+// a note for each token, which is what a later step needs to repeat that token's update. `Ring` in
+// step.py describes `stored_at` and `store_at`.
 #pragma once
 #include "step.h"
 

@@ -3,6 +3,8 @@
 // A token makes one pass over its tile, in which the delta rule also takes the next token's k·S.
 // One more pass, before the first token, applies the ring's notes and takes that token's k·S. Both
 // sum it row by row, so a result does not depend on where a chunk begins.
+//
+// To recall is to take k·S. `by_row` means that each row of S has a decay of its own.
 #include "recurrent.h"
 
 #define SCAN_COLUMNS 32  // in the widest tile
@@ -64,12 +66,13 @@ INLINE void prefetch_share(const char *p, i64 bytes) {
   if (bytes > 64) __builtin_prefetch(p + 64, 0, 2);
 }
 
-// A decay for each row is part of the key. A single one is applied to the sum.
+// k·S is of the decayed S. Decays by row are folded into the key here, and a single decay is
+// applied to the sum, in `token_columns`.
 INLINE vec recalling_key(const int by_row, const token *x, i64 i) {
   return by_row ? splat(x->k[i]) * splat(x->decay[i]) : splat(x->k[i]);
 }
 
-// The functions for columns take `vectors` vectors of them from `at` on, which hold `n` each.
+// The next two functions work on `vectors` vectors of `n` columns each, from column `at` on.
 
 // Applies `count` notes, which leaves the state in `to`, and takes k·S for any `next`.
 INLINE void redo_columns(const int vectors, const i64 n, const int by_row, walk *w, i64 at,

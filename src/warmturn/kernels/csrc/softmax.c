@@ -1,7 +1,8 @@
 // The arithmetic of attention: a unit's softmax over one span, and the merging of spans.
 //
-// Pages are read one at a time, by all the queries that see them, while the next are fetched.
-// Scores are in powers of 2.
+// `attend_span` has three stages: `score` (Q times K), `soften` (the exponentials) and `weigh` (the
+// weights times V). Pages are read one at a time, by all the queries that see them, while the next
+// are prefetched. Queries are scaled by log2(e), so that the exponentials are powers of 2.
 #include "attention.h"
 
 #define SPAN_PAGES (SPAN / PAGE_TOKENS)
@@ -27,7 +28,8 @@ INLINE void multiply_step(const int rows, const int panels, const int format, su
     multiply_add(rows, format, acc[i], at, 0, b + i * PANEL * size_of(format));
 }
 
-// Scores are written in order. Values are added to `out`, and stay in the order of `sums`.
+// With KEYS, it writes scores to `out` in order of position. With VALUES, it adds to `out`, whose
+// columns stay in the order of `sums` (see `tile.h`) until `write_output`.
 INLINE void multiply_half(const int rows, const int format, const int half, const page_product *p) {
   // With few rows, one panel has too few sums to hide the latency of a multiply-add.
   const int panels = rows <= 2 && 2 * PANEL <= PAGE_TOKENS ? 2 : 1;
@@ -85,7 +87,7 @@ static void (*const multiply_tile_for[KV_FORMATS][MOST_ROWS])(const page_product
     BY_HEIGHT(multiply_tile, FLOAT32), BY_HEIGHT(multiply_tile, BFLOAT16),
     BY_HEIGHT(multiply_tile, KV_INT8), BY_HEIGHT(multiply_tile, KV_FP8)};
 
-// Between them, the tiles fetch as much as they read, at an even pace.
+// Cuts the rows into tiles of about equal height. Together they prefetch a page, at an even pace.
 INLINE void multiply_page(page_product p, i64 format, i64 rows) {
   i64 tiles = ceil_div(rows, TILE_ROWS), steps = p.depth / STREAMS * ceil_div(p.columns, PANEL);
   i64 shorter = rows / tiles, longer = rows % tiles;
@@ -139,7 +141,8 @@ static void list_next_keys(const unit *u, i64 span, const char **pages) {
     pages[i] = in_page(keys, q->table, min(q->end - 1, next + i * PAGE_TOKENS) / PAGE_TOKENS);
 }
 
-// While a page is read, the last part of the next is fetched, and earlier parts of those after it.
+// Chooses what to prefetch while a page is read: the last quarter of the next page, the third of
+// the page after it, and so on. Each page has thus been fetched whole when its turn comes.
 INLINE void aim(const attention_layer *layer, const char *const *next, const char **ahead) {
   i64 part = PAGE_TOKENS / STREAMS * layer->op->head_dim * size_of(layer->step->kv_format);
   for (i64 i = 0; i < STREAMS; i++) ahead[i] = next[i] + (STREAMS - 1 - i) * part;
@@ -171,7 +174,7 @@ static void score(const unit *u, const reading *r, const char **ahead) {
 }
 
 // Turns each x <= 0 into 2^x, to about two units in the last place: 1 at 0, and 0 from -127. NaN
-// stays NaN. The vectors take each step together, since one alone would wait for its last.
+// stays NaN. The vectors take each step together, to hide the latency of a multiply-add.
 INLINE void exp2_negative(const int count, vec *x) {
   static const float terms[] = {9.671513e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.93147e-1f, 1.0f};
   const float round = 12583039.0f;  // 1.5 * 2^23 + 127: adding it leaves a biased exponent
@@ -192,7 +195,7 @@ typedef struct {
   float *first, *end;
 } seen_scores;
 
-// Gives the positions that it adds a score of minus infinity.
+// Finds those scores, and sets the ones that the query does not see to minus infinity.
 INLINE seen_scores mask(const query *q, float *scores, i64 base) {
   i64 first = max(0, q->first - base), end = min(SPAN, q->end - base);
   if (first >= end) return (seen_scores){scores, scores};
@@ -248,9 +251,9 @@ static char *transpose(char *restrict to, const char *restrict keys, i64 n, i64 
   return to;
 }
 
-// Adds to each query's partial, in order, the values that it sees from `from` up to `to`. A weight
-// of 0 would not stop a NaN, so the queries take together only the positions that all of them see.
-// Each half of them takes by itself what comes before and after those.
+// Adds to each query's partial, in order, the values that it sees from `from` up to `to`. A slot
+// that a query does not see may hold NaN, which a weight of 0 would not cancel. So the queries take
+// together only the positions that all of them see. For the rest, each half of them recurses.
 static void add_values(const unit *u, const reading *r, i64 from, i64 to, const char **ahead) {
   i64 n = u->layer->op->head_dim, format = u->layer->step->kv_format, first = from, end = to;
   for (const query *q = u->queries + r->query; q < u->queries + r->query + r->count; q++) {
@@ -275,6 +278,7 @@ static void add_values(const unit *u, const reading *r, i64 from, i64 to, const 
   for (int i = 0; i < 2 && r->count > 1 && end < to; i++) add_values(u, &halves[i], end, to, ahead);
 }
 
+// Adds a page's values, times their weights, to the partials of the queries that read it.
 static void weigh(const unit *u, reading r, const char **ahead) {
   i64 format = u->layer->step->kv_format;
   if (is_quantised_kv(format)) apply_scales(u, &r, r.values);

@@ -1,4 +1,5 @@
-// Copies that go past the cache. On x86 an ordinary store first reads the line that it overwrites.
+// Copies for `streaming.py`. With AVX2 they use non-temporal stores, since an ordinary store first
+// reads the line that it overwrites. Other builds use memcpy.
 #include "step.h"
 
 #define LINE_BYTES 64

@@ -1,4 +1,4 @@
-// The inner loop of every matrix product: a few rows of floats times a panel of columns.
+// The inner loop of attention and of unquantised products: a few rows times a panel of columns.
 //
 // Each output is one chain of multiply-adds in order of depth. Its value therefore does not
 // depend on the shape of the tile that computes it.

@@ -46,7 +46,7 @@ class LocalBackend(Backend, Protocol):
     def opened(self, name: str, size_bytes: int) -> AbstractContextManager[Fill]:
         """Gives a function that reads the record into buffers without ever waiting for I/O.
 
-        That function fails for some part of the record, unless the record has just that size.
+        If the record's size is not `size_bytes`, the function returns None by the last slice.
         """
 
     def names(self) -> list[str]:

@@ -157,7 +157,7 @@ class DiskBackend:
 
 
 class _OpenRecord:
-    """A record's file. A read fails unless the system has it in memory, and can tell: Linux can."""
+    """A record's file. A read fails unless it is in the page cache, and always fails off Linux."""
 
     def __init__(self, path: str, size_bytes: int):
         self._path = path
