@@ -93,7 +93,7 @@ REPEAT(multiply_bytes, SMALL_DOT, DOT)  // Sums of 16 bits must be widened after
 
 static double best_seconds(void *(*work)(void *)) {
   double best = 1e9;
-  for (int attempt = 0; attempt < 10; attempt++) {
+  for (int attempt = 0; attempt < 4; attempt++) {
     pthread_t team[MOST_THREADS];
     struct timespec start, end;
     clock_gettime(CLOCK_MONOTONIC, &start);

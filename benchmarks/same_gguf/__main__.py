@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import machine, models, servers
+from benchmarks import models, servers
 from benchmarks.divergence import Baseline
 from benchmarks.same_gguf import engines, files, replay, report
 from benchmarks.same_gguf.contest import Contest
@@ -35,7 +35,6 @@ def fill(arguments, file, results):
 
 def speed(arguments, file, results):
     """Times the chosen cells."""
-    results.add("limits", file, limits=machine.measure(arguments.work, arguments.threads))
     Contest(arguments, file, results).run()
     if "replay" in arguments.cells:
         replay.run(arguments, file, results)

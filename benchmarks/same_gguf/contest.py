@@ -6,6 +6,7 @@ from itertools import pairwise
 import httpx
 import psutil
 
+from benchmarks import machine
 from benchmarks.same_gguf import cells, engines
 from benchmarks.same_gguf.settings import WARMTURN
 
@@ -23,6 +24,7 @@ class Contest:
         self._rates = {}  # The latest rate in each cell, by task and server.
         self._ours = [engines.Warmturn(arguments, file)] * (WARMTURN in arguments.servers)
         self._running = set()
+        self._limits = None
 
     def run(self):
         """Records every measurement in the results."""
@@ -48,6 +50,8 @@ class Contest:
         left = {task: [peer for peer in peers if self._can_run(peer, task)] for task in tasks}
         ours = {task: [each for each in self._ours if self._can_run(each, task)] for task in tasks}
         for number in range(self._arguments.rounds):
+            # On a shared host the limits drift, so each round has its own.
+            self._limits = machine.measure(self._arguments.work, self._arguments.threads)
             for engine in self._ours + peers:
                 for task in tasks:
                     if engine in ours[task] + left[task]:
@@ -76,7 +80,7 @@ class Contest:
             return
         self._rates[task, engine] = rates
         for cell, rate in rates.items():
-            self._results.rate(self._file, engine.name, cell, number, rate)
+            self._results.rate(self._file, engine.name, cell, number, rate, limits=self._limits)
 
     def _leaders(self, task, peers):
         """Those that are near the best peer in some cell, or that have yet to be measured."""

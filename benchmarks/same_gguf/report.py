@@ -16,12 +16,12 @@ more rounds and no deeper history. Only settings that led at prefill played the 
 
 def show(files, results):
     """Prints every table that has a measurement."""
-    runs = {lines[0]["run"] for file in files for lines in results.cells(file).values()}
-    if measured := [line["limits"] for line in results.read("limits") if line["run"] in runs]:
-        limits = machine.highest(measured)
-        print(f"\nThe machine's limits are {limits}.\n\n{_LEGEND}")
-        for file in files:
-            _speeds(file, results, Ceilings(file.path, limits))
+    rates = [line for file in files for lines in results.cells(file).values() for line in lines]
+    if measured := [line["limits"] for line in rates if "limits" in line]:
+        lowest, highest = (machine.Limits(*map(f, zip(*measured, strict=True))) for f in (min, max))
+        print(f"\nThe machine's limits ran from {lowest}, to {highest}.\n\n{_LEGEND}")
+    for file in files:
+        _speeds(file, results)
     _divergences(files, results)
     rows = [
         (file.model, file.kind, f"{line['used_bytes'] / 1e6:,.0f}", f"{size / 1e6:,.0f}")
@@ -32,13 +32,13 @@ def show(files, results):
     _table(["Model", "File", "warmturn's memory (MB)", "Size (MB)"], rows)
 
 
-def _speeds(file, results, ceilings):
+def _speeds(file, results):
     latest = results.cells(file).values()
     if not latest:
         return
     print(f"\n**{file.model}, {file.kind}**")
     columns = ["Cell", WARMTURN, IK, LLAMA, "Ratio (range)", "Peer's setting", "Share of limit"]
-    _table(columns, [_speed_row(lines, ceilings) for lines in latest])
+    _table(columns, [_speed_row(file, lines) for lines in latest])
     for lines in latest:
         if plays := {line["server"]: line["played"] for line in lines if "played" in line}:
             counts = "; ".join(
@@ -53,7 +53,7 @@ def _speeds(file, results, ceilings):
             print(f"\nNot measured for {line['server']}: {line['reason']}.")
 
 
-def _speed_row(lines, ceilings):
+def _speed_row(file, lines):
     cell = Cell(*lines[0]["cell"])
     rounds = defaultdict(dict)
     for line in lines:
@@ -82,12 +82,19 @@ def _speed_row(lines, ceilings):
     ratio = f"{median(ratios):.2f}" if ratios else ""
     if len(ratios) > 1:
         ratio += f" ({min(ratios):.2f} to {max(ratios):.2f})"
-    share = ""
-    if ours and cell.tokens:
-        limit, name = ceilings.of(cell)
-        share = f"{rates[WARMTURN] / limit:.0%} of {name}"
+    share = _share_of_limit(file, cell, lines) if ours and cell.tokens else ""
     figures = [figure(best(engine)) for engine in (WARMTURN, IK, LLAMA)]
     return [cell.name, *figures, ratio, _described(peer) if peer else "", share]
+
+
+def _share_of_limit(file, cell, lines):
+    """warmturn's median share of the limit that was measured in the same round."""
+    shares = []
+    for line in lines:
+        if line["server"] == WARMTURN:
+            limit, name = Ceilings(file.path, machine.Limits(*line["limits"])).of(cell)
+            shares.append(line["rate"] / limit)
+    return f"{median(shares):.0%} of {name}"
 
 
 def _engine(server):

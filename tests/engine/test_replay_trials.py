@@ -47,3 +47,12 @@ def test_a_trial_that_is_interrupted_is_not_counted():
         decoding.lazy_share(8, 0.5, steps=7)
         decoding.trials.interrupt()
     assert decoding.lazy_share(8, 0.5, steps=400) < 0.05
+
+
+def test_trials_that_were_interrupted_are_made_up_for_at_once():
+    decoding = Decoding()
+    for _ in range(30):
+        decoding.lazy_share(8, 0.5, steps=7)
+        decoding.trials.interrupt()
+    decoding.lazy_share(8, 0.5, steps=200)
+    assert decoding.lazy_share(8, 0.5, steps=400) > 0.95

@@ -8,9 +8,11 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 TRIALS = 8  # This many of the latest results are kept. ReplaySSM needs TRIALS - 1 wins among them.
-# The first TRIALS trials run back to back. One that is interrupted is among them, but has no
-# result, so the missing results then come only at this interval.
+# Trials run back to back until there are that many results, or this many have been tried. One that
+# is interrupted has no result.
+MOST_QUICK_TRIALS = 64
 STEPS_BETWEEN_TRIALS = 500
+_CYCLES_EACH_WAY = 2
 
 
 @dataclass
@@ -50,11 +52,12 @@ class ReplayTrials:
         if not offset and cycle == len(self._times_s):
             self._times_s.append(now_s)
         history.step += 1
-        if cycle < 4:
-            return cycle < 2
-        if cycle == 4 and not offset:
+        if cycle < 2 * _CYCLES_EACH_WAY:
+            return cycle < _CYCLES_EACH_WAY
+        if cycle == 2 * _CYCLES_EACH_WAY and not offset:
             self._end_trial(history)
-        if history.trials < TRIALS or history.step > STEPS_BETWEEN_TRIALS:
+        is_quick = len(history.wins) < TRIALS and history.trials < MOST_QUICK_TRIALS
+        if is_quick or history.step > STEPS_BETWEEN_TRIALS:
             history.step = 0
         return sum(history.wins) >= TRIALS - 1
 

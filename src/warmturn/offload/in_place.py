@@ -52,7 +52,8 @@ def _sliced(header: Bytes, pieces: list[Bytes], payload_bytes: int) -> dict[int,
         while start < len(piece):
             number, used_bytes = divmod(done_bytes, SLICE_BYTES)
             part = piece[start : start + SLICE_BYTES - used_bytes]
-            slices.setdefault(number and HEADER_BYTES + number * SLICE_BYTES, []).append(part)
+            offset = HEADER_BYTES + number * SLICE_BYTES if number else 0
+            slices.setdefault(offset, []).append(part)
             start += len(part)
             done_bytes += len(part)
     return slices

@@ -46,7 +46,7 @@ class LoadRequest:
         self.state = LoadState.IDLE
         self.failures = 0
         self.failed_until = 0  # A load that failed would have resumed the request here.
-        self.has_hashed = False  # A worker has been given the hashing for its lookups.
+        self.has_asked_hasher = False  # A worker has been given the hashing for its lookups.
         self.checkpoint_addresses: dict[int, RecordAddress] = {}  # See `Query`.
         self.has_asked_remote = False
         self.has_awaited_stores = False
@@ -99,7 +99,7 @@ class LoadRequest:
             self.reads.abandon()
         self.state = LoadState.IDLE
         self.reads = None
-        self.has_hashed = False
+        self.has_asked_hasher = False
         self.checkpoint_addresses = {}
         self.has_asked_remote = False
         self.has_awaited_stores = False

@@ -40,6 +40,7 @@ class Query:
     match: Match  # On the device: it can resume at `resume`, and has full KV up to `held`.
     boundaries: Collection[int] = ()  # Positions further back where a checkpoint is likely.
     # The addresses that have been tried for a checkpoint, by position. `keys` keeps those of pages.
+    # Two threads may fill it at once, since both would write the same address at a position.
     checkpoint_addresses: dict[int, RecordAddress] = field(default_factory=dict)
     # Called before each few names are hashed, with the number that are left. It may raise to end
     # the lookup, or pause to let another thread run.

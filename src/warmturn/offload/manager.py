@@ -86,7 +86,7 @@ class OffloadManager:
 
         counts_pending = not request.has_awaited_stores
         query = replace(query, checkpoint_addresses=request.checkpoint_addresses)
-        brief = query if request.has_hashed else replace(query, before_hashing=_refuse_many)
+        brief = query if request.has_asked_hasher else replace(query, before_hashing=_refuse_many)
         replay_tokens = self.replay_tokens
         try:
             plan = plan_resume(self._layout, brief, tiers, cost_s, replay_tokens, counts_pending)
@@ -277,7 +277,7 @@ class OffloadManager:
 
         self._hasher = self._hasher or self._context.make_workers("hasher", 1)
         self._hasher.submit(search)
-        request.has_hashed = True
+        request.has_asked_hasher = True
         request.wait(is_done.is_set, self._clock() + _TIMEOUT_S)
         self._in_flight[request] = None
 

@@ -205,7 +205,7 @@ static void merge_wave(const void *context, const step *s, i64 index) {
   while (index >= b->end_partial) b++;
   partial *total = in_slot(job, 0, index);
   i64 spans = spans_in_wave(job, b);
-  if (!job->spans_done) total->total = 0;
+  if (!job->spans_done) total->mass = 0;
   for (i64 slot = 1; slot <= spans; slot++) merge_partial(layer, total, in_slot(job, slot, index));
   if (job->spans_done + spans != b->spans) return;
   query q;

@@ -71,9 +71,9 @@ typedef struct {
 } query;
 
 // A query's softmax over some positions: the largest score, and sums weighted relative to it. The
-// total is 0 if there are no positions. Only the layer's `partial_floats` of it are used.
+// mass is 0 if there are no positions. Only the layer's `partial_floats` of it are used.
 typedef struct {
-  float top, total, padding[14], values[MOST_HEAD_DIM];
+  float top, mass, padding[14], values[MOST_HEAD_DIM];
 } partial;
 
 // What is computed for one query. Its size is constant, so that a tile needs one pointer for all

@@ -105,7 +105,11 @@ INLINE void add_group(const int few, const matrix *m, vec (*acc)[2], const char 
   i64 r = 0;
   for (; r + rows <= inputs; r += rows)
     add_rows(rows, BYTES, m, acc + r, afresh(&w), input_after(x, format, r));
-  for (; r < inputs; r++) add_rows(1, BYTES, m, acc + r, afresh(&w), input_after(x, format, r));
+  if (r + 2 <= inputs) {
+    add_rows(2, BYTES, m, acc + r, afresh(&w), input_after(x, format, r));
+    r += 2;
+  }
+  if (r < inputs) add_rows(1, BYTES, m, acc + r, afresh(&w), input_after(x, format, r));
 }
 
 INLINE void add_float_rows(const int rows, vec (*acc)[2], vec (*weights)[2], const float *x,
@@ -140,8 +144,9 @@ INLINE void add_groups(const int few, const matrix *m, vec (*acc)[2], const prod
   const input_group *x = inputs_of(m, tile->step, b);
   const i64 size = panel_bytes(m), header = header_bytes(m), groups_in_block = m->block / GROUP;
   const i64 group_bytes = block_bytes(m) / groups_in_block;
-  // Bytes for a few inputs go by so fast that the processor's own prefetcher does better alone.
-  const i64 fetched_bytes = few && m->format == BYTES ? 0 : group_bytes, panels = tile->panels;
+  // Bytes for one input go by so fast that the processor's own prefetcher does better alone.
+  const i64 fetched_bytes = few == 1 && m->format == BYTES ? 0 : group_bytes;
+  const i64 panels = tile->panels;
   i64 block = 0, codes = 0;  // These are offsets within a panel.
   memset(acc, 0, panels * inputs * sizeof *acc);
   for (i64 column = 0, g = 0; column < m->columns; column += GROUP) {
@@ -170,6 +175,8 @@ INLINE void add_band(const matrix *m, vec (*acc)[2], const product_tile *tile, c
     add_groups(1, m, acc, tile, b, 1);
   else if (inputs == 2)
     add_groups(2, m, acc, tile, b, 2);
+  else if (inputs == 3)
+    add_groups(3, m, acc, tile, b, 3);
   else
     add_groups(0, m, acc, tile, b, inputs);
 }

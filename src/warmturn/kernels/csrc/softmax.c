@@ -1,6 +1,6 @@
 // The arithmetic of attention: a unit's softmax over one span, and the merging of spans.
 //
-// `attend_span` has three stages: `score` (Q times K), `soften` (the exponentials) and `weigh` (the
+// `attend_span` has three stages: `score` (Q times K), `exponentiate` (the exponentials) and `weigh_values` (the
 // weights times V). Pages are read one at a time, by all the queries that see them, while the next
 // are prefetched. Queries are scaled by log2(e), so that the exponentials are powers of 2.
 #include "attention.h"
@@ -143,7 +143,7 @@ static void list_next_keys(const unit *u, i64 span, const char **pages) {
 
 // Chooses what to prefetch while a page is read: the last quarter of the next page, the third of
 // the page after it, and so on. Each page has thus been fetched whole when its turn comes.
-INLINE void aim(const attention_layer *layer, const char *const *next, const char **ahead) {
+INLINE void choose_ahead(const attention_layer *layer, const char *const *next, const char **ahead) {
   i64 part = PAGE_TOKENS / STREAMS * layer->op->head_dim * size_of(layer->step->kv_format);
   for (i64 i = 0; i < STREAMS; i++) ahead[i] = next[i] + (STREAMS - 1 - i) * part;
   if (layer->scale_copies) __builtin_prefetch(next[0] + STREAMS * part);
@@ -214,7 +214,7 @@ INLINE float largest(seen_scores seen) {
 }
 
 // Turns the scores into weights, and starts each query's partial.
-static void soften(const unit *u, i64 base) {
+static void exponentiate(const unit *u, i64 base) {
   query_state *states = u->space->states;
   seen_scores seen[UNIT_QUERIES];
   for (i64 i = 0; i < u->count; i++) {
@@ -233,7 +233,7 @@ static void soften(const unit *u, i64 base) {
         total += weights[j];
       }
     }
-    states[i].span.total = sum_lanes(total);
+    states[i].span.mass = sum_lanes(total);
   }
 }
 
@@ -279,7 +279,7 @@ static void add_values(const unit *u, const reading *r, i64 from, i64 to, const 
 }
 
 // Adds a page's values, times their weights, to the partials of the queries that read it.
-static void weigh(const unit *u, reading r, const char **ahead) {
+static void weigh_values(const unit *u, reading r, const char **ahead) {
   i64 format = u->layer->step->kv_format;
   if (is_quantised_kv(format)) apply_scales(u, &r, r.values);
   if (u->layer->op->latent)
@@ -297,13 +297,13 @@ void attend_span(const unit *u, i64 span) {
   }
   list_next_keys(u, span, pages + 2 * count);
   for (i64 i = 0; i < count; i++) {
-    aim(u->layer, pages + i + 1, ahead);
+    choose_ahead(u->layer, pages + i + 1, ahead);
     score(u, &readings[i], ahead);
   }
-  soften(u, span * SPAN);
+  exponentiate(u, span * SPAN);
   for (i64 i = 0; i < count; i++) {
-    aim(u->layer, pages + count + i + 1, ahead);
-    weigh(u, readings[i], ahead);
+    choose_ahead(u->layer, pages + count + i + 1, ahead);
+    weigh_values(u, readings[i], ahead);
   }
 }
 
@@ -313,13 +313,13 @@ void load_queries(const unit *u) {
   for (i64 i = 0, n = op->head_dim; i < u->count; i++) {
     const float *q = row_of(&op->q, u->queries[i].row) + u->queries[i].head * n;
     for (i64 j = 0; j < n; j++) u->space->states[i].q[j] = q[j] * scale;
-    u->space->states[i].total.total = 0;
+    u->space->states[i].total.mass = 0;
   }
 }
 
 void merge_partial(const attention_layer *layer, partial *into, const partial *next) {
-  if (next->total == 0) return;
-  if (into->total == 0) {
+  if (next->mass == 0) return;
+  if (into->mass == 0) {
     memcpy(into, next, layer->partial_floats * sizeof(float));
     return;
   }
@@ -329,13 +329,13 @@ void merge_partial(const attention_layer *layer, partial *into, const partial *n
   float a = rises ? shrink[0] : 1.0f, b = rises ? 1.0f : shrink[0];
   for (i64 i = 0, n = ceil_div(layer->op->head_dim, PANEL) * PANEL; i < n; i += LANES)
     store(into->values + i, fmadd(load(into->values + i), splat(a), load(next->values + i) * b));
-  into->total = into->total * a + next->total * b;
+  into->mass = into->mass * a + next->mass * b;
   if (rises) into->top = next->top;
 }
 
 void write_output(const attention_layer *layer, const query *q, const partial *p) {
   const attention_op *op = layer->op;
-  float total = op->sinks ? p->total + exp2f(op->sinks[q->head] * LOG2_E - p->top) : p->total;
+  float total = op->sinks ? p->mass + exp2f(op->sinks[q->head] * LOG2_E - p->top) : p->mass;
   float scale = 1.0f / total, *out = row_of(&op->out, q->row) + q->head * op->head_dim;
   for (i64 i = 0, n = op->head_dim; i < n; i += PANEL) {
     sums sum = {load(p->values + i) * scale, load(p->values + i + LANES) * scale};

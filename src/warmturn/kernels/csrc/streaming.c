@@ -8,7 +8,7 @@
 typedef struct {
   char *start;
   i64 bytes;
-} piece;
+} target;
 
 INLINE void stream_line(char *to, const char *from) {
 #if defined(__AVX2__)
@@ -30,7 +30,7 @@ static void stream(char *to, const char *from, i64 bytes) {
 }
 
 // Fills the pieces with consecutive bytes.
-EXPORT void stream_into(const piece *pieces, i64 count, const char *from) {
+EXPORT void stream_into(const target *pieces, i64 count, const char *from) {
   for (i64 i = 0; i < count; from += pieces[i++].bytes)
     stream(pieces[i].start, from, pieces[i].bytes);
 #if defined(__AVX2__)
