@@ -71,7 +71,8 @@ typedef struct {
 } query;
 
 // A query's softmax over some positions: the largest score, and sums weighted relative to it. The
-// mass is 0 if there are no positions. Only the layer's `partial_floats` of it are used.
+// mass is the sum of the weights, or 0 if there are no positions. Only the layer's
+// `partial_floats` of it are used.
 typedef struct {
   float top, mass, padding[14], values[MOST_HEAD_DIM];
 } partial;

@@ -1,6 +1,6 @@
 // The arithmetic of attention: a unit's softmax over one span, and the merging of spans.
 //
-// `attend_span` has three stages: `score` (Q times K), `exponentiate` (the exponentials) and `weigh_values` (the
+// `attend_span` has three stages: `score` (Q times K), `exponentiate` and `weigh_values` (the
 // weights times V). Pages are read one at a time, by all the queries that see them, while the next
 // are prefetched. Queries are scaled by log2(e), so that the exponentials are powers of 2.
 #include "attention.h"
@@ -143,7 +143,8 @@ static void list_next_keys(const unit *u, i64 span, const char **pages) {
 
 // Chooses what to prefetch while a page is read: the last quarter of the next page, the third of
 // the page after it, and so on. Each page has thus been fetched whole when its turn comes.
-INLINE void choose_ahead(const attention_layer *layer, const char *const *next, const char **ahead) {
+INLINE void choose_ahead(const attention_layer *layer, const char *const *next,
+                         const char **ahead) {
   i64 part = PAGE_TOKENS / STREAMS * layer->op->head_dim * size_of(layer->step->kv_format);
   for (i64 i = 0; i < STREAMS; i++) ahead[i] = next[i] + (STREAMS - 1 - i) * part;
   if (layer->scale_copies) __builtin_prefetch(next[0] + STREAMS * part);
