@@ -134,6 +134,15 @@ VARIANTS = {
         {"q_lora_rank": None, "rope_interleave": False, "rope_parameters": None}
         | {"n_shared_experts": 2, "norm_topk_prob": False},
     ),
+    "deepseek_v32": (
+        "deepseek_v3",
+        {"model_type": "deepseek_v32", **models.INDEXER, "index_topk": 100},
+    ),
+    "glm5 with real head sizes": (
+        "glm5",
+        {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+        | {"num_attention_heads": 20, "num_key_value_heads": 20},
+    ),
     "kimi_k25": ("deepseek_v3", {"wrapper": "kimi_k25", "n_group": 1, "topk_group": 1}),
     "glm4_moe_lite": ("deepseek_v3", {"model_type": "glm4_moe_lite", "rope_parameters": None}),
     "nemotron_h with plain experts in groups, and limited steps": (

@@ -56,6 +56,9 @@ LATENT = {
     "qk_nope_head_dim": 12,
     "v_head_dim": 20,
 }
+# With few index heads many scores are 0, and transformers breaks those ties in no fixed way.
+INDEXER = {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 24}
+INDEXED = LATENT | INDEXER | {"q_lora_rank": 32}
 MULTIPLIERS = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.2,
@@ -169,6 +172,13 @@ FAMILIES = {
         "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
         **LATENT,
         **GROUPED,
+    },
+    "glm5": {
+        "model_type": "glm_moe_dsa",
+        "first_k_dense_replace": 1,
+        "indexer_types": ["full", "shared", "full"],
+        **INDEXED,
+        **ROUTED,
     },
     "minimax_m2": {
         "model_type": "minimax_m2",

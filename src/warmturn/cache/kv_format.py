@@ -30,6 +30,14 @@ class KvFormat:
     def value_bytes(self) -> int:
         return VALUE_BYTES[self.dtype]
 
+    @property
+    def is_quantised(self) -> bool:
+        return self.value_bytes == 1
+
+    def slice_bytes(self, width: int) -> int:
+        """The bytes that one token has in a `Part` of that width, with any scale."""
+        return width * self.value_bytes + SCALE_BYTES * self.is_quantised
+
     def scales(self, values: int) -> int:
         """How many scales are stored with that many values, which must be whole heads."""
         return values // self.values_per_scale if self.values_per_scale else 0

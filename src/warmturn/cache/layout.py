@@ -15,11 +15,20 @@ class StateClass(StrEnum):
 
 @dataclass(frozen=True)
 class Heads:
-    """The size of a KV head in each class. A latent is keys that are also the values."""
+    """The size of a KV head in each class. A latent is keys that are also the values.
+
+    The pages of a model with sparse attention hold parts instead of heads. Each part has a width,
+    which is its number of values for each token.
+    """
 
     full_dim: int = 0
     window_dim: int = 0
     is_latent: bool = False
+    full_parts: tuple[int, ...] = ()
+    window_parts: tuple[int, ...] = ()
+
+    def parts(self, state_class: StateClass) -> tuple[int, ...]:
+        return self.full_parts if state_class is StateClass.FULL else self.window_parts
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import ctypes
 from ctypes import Structure, addressof, byref, c_float, c_int64, c_void_p
-from dataclasses import fields
+from dataclasses import astuple, fields
 from functools import cache
 from typing import Any, Self
 
@@ -15,7 +15,18 @@ from warmturn.kernels.coding import GROUP
 from warmturn.kernels.library import Library
 from warmturn.kernels.mapped import MappedWeights
 from warmturn.kernels.memory import Slabs
-from warmturn.kernels.ops import Buffer, Matmul, Matrix, Op, Program, ReadAhead, Tiles, Vector, View
+from warmturn.kernels.ops import (
+    Buffer,
+    Matmul,
+    Matrix,
+    Op,
+    Part,
+    Program,
+    ReadAhead,
+    Tiles,
+    Vector,
+    View,
+)
 from warmturn.kernels.packing import pack
 from warmturn.kernels.step import Capacity, Chunk, Floats, Logits
 
@@ -178,11 +189,14 @@ class NativeRunner:
         return ctypes.cast(function, c_void_p).value, addressof(struct)
 
     def _encode(
-        self, kind: object, value: View | Matrix | Vector | Tiles | float | None
+        self, kind: object, value: View | Matrix | Vector | Tiles | Part | float | None
     ) -> Structure | float:
         match value:
             case None:
-                return _struct(0, 0, 0, 0, 0) if kind == View | None else 0
+                # Both of these structs have five members.
+                return _struct(0, 0, 0, 0, 0) if kind in (View | None, Part | None) else 0
+            case Part():
+                return _struct(*astuple(value))
             case View(buffer, start, width):
                 memory = self._buffer(buffer)
                 address = memory.ctypes.data + 4 * start

@@ -103,6 +103,24 @@ class Tiles:
     note_floats: int  # that each tile has there
 
 
+@dataclass(frozen=True)
+class Part:
+    """A part of each page, which begins `offset` bytes in and may cross from block to block. It has
+    `width` values for each token, as [token, value], and then any scale for each token.
+
+    What attention reads from it are entries. At a `rate` of 1, each token is an entry. At a higher
+    rate, each group of that many tokens is. A group's entry is known only at its last token, when
+    its earlier pages may already be shared. So the entry is cut into `rate` slices, which that
+    token and the next ones store. Until they have, ops are given it as `latest`.
+    """
+
+    offset: int
+    entry_width: int
+    width: int
+    rate: int
+    window: int  # It counts the token itself, and is 0 for a part of full KV.
+
+
 class Activation(IntEnum):
     """The activations that `Gate` can apply."""
 
@@ -192,7 +210,11 @@ class Combine:
 
 @dataclass(frozen=True)
 class Norm:
-    """out = x / sqrt(mean(x^2) + eps) * weight, or added to out; the mean is over each group."""
+    """out = x / sqrt(mean(x^2) + eps) * weight, or added to out; the mean is over each group.
+
+    With a bias it is a layer norm, which cannot `add`: x first loses its mean, and the bias is
+    added last.
+    """
 
     out: View
     x: View
@@ -200,6 +222,7 @@ class Norm:
     group: int
     eps: float
     add: bool = False
+    bias: Vector | None = None
 
 
 @dataclass(frozen=True)
@@ -236,11 +259,15 @@ class PositionScale:
 
 @dataclass(frozen=True)
 class Angles:
-    """out = [cos(position * frequencies), sin(position * frequencies)] * scale"""
+    """out = [cos(position * frequencies), sin(position * frequencies)] * scale
+
+    The position is where the latest whole group of `rate` tokens begins, or 0 before there is one.
+    """
 
     out: View
     frequencies: Vector
     scale: float
+    rate: int = 1
 
 
 @dataclass(frozen=True)
@@ -279,6 +306,67 @@ class Attention:
     latent: bool = False
     sinks: Vector | None = None
     first: int = 0
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes each token's slice of x to a part. x has the latest entry that the token can see."""
+
+    x: View
+    part: Part
+
+
+@dataclass(frozen=True)
+class TopK:
+    """out = the numbers of the entries with the highest scores, in rising order.
+
+    An entry's score is the sum over heads of weight * relu(q . entry), and of equal scores the
+    earlier wins. If a token sees fewer entries than `out` has columns, the rest are left undefined.
+    """
+
+    out: View
+    q: View
+    weights: View
+    part: Part
+    latest: View | None
+
+
+@dataclass(frozen=True)
+class SparseAttention:
+    """Attends, in one softmax, to the entries of a `part` of full KV and to those of a `window`.
+
+    Of the first, a token takes those that `TopK` has `chosen`, or else all. An entry is the key of
+    every head, and its first columns are their value. `sinks` are as in `Attention`.
+    """
+
+    out: View
+    q: View
+    scale: float
+    part: Part | None
+    latest: View | None = None
+    chosen: View | None = None
+    window: Part | None = None
+    sinks: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Compress:
+    """out = the pooled values of the latest whole group of `rate` tokens, or 0 before there is one.
+
+    Each column is a weighted mean, by the softmax over the group of gates + bias[position % rate].
+    If values are twice as wide as out, groups overlap: the second half of a token's columns goes to
+    its own group, and the first half to the next.
+
+    The state's rows are `out`, and then a running softmax for the open group and for any next one:
+    its largest gate, the sum of its weights, and the sum of its weighted values.
+    """
+
+    out: View
+    values: View
+    gates: View
+    bias: Vector
+    rate: int
+    state: Tiles
 
 
 @dataclass(frozen=True)
@@ -343,7 +431,8 @@ class LogSumExp:
 
 Op = (
     Embed | Matmul | Route | Combine | Norm | Gate | Scale | Angles | Rotate | Attention | Conv
-    | PositionScale | Decay | Scan | Select | LogSumExp | ReadAhead
+    | PositionScale | Decay | Scan | Select | LogSumExp | ReadAhead | Store | TopK
+    | SparseAttention | Compress
 )  # fmt: skip
 
 

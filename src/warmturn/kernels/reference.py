@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from warmturn.kernels import ops
+from warmturn.kernels import ops, sparse
 from warmturn.kernels.coding import Codes
 from warmturn.kernels.kv import KvPieces
 from warmturn.kernels.ops import Activation, Buffer, Matrix, Program, Tiles, Vector, View
@@ -92,7 +92,7 @@ class ReferenceRunner:
         self._chunks = [chunk]
         self._buffers = {}
         for op in self._program.ops:
-            if isinstance(op, ops.Conv | ops.Scan):
+            if isinstance(op, ops.Conv | ops.Scan | ops.Compress):
                 self._apply(op)
         self._buffers = last_run
 
@@ -226,8 +226,10 @@ class ReferenceRunner:
     @_apply.register
     def _norm(self, op: ops.Norm) -> None:
         x, out = self[op.x].unflatten(1, (-1, op.group)), self[op.out]
+        x = x - x.mean(-1, keepdim=True) if op.bias else x
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + op.eps)
         y = x.flatten(1) * self._vectors[op.weight]
+        y = y + self._vectors[op.bias] if op.bias else y
         out[:] = out + y if op.add else y
 
     @_apply.register
@@ -265,7 +267,8 @@ class ReferenceRunner:
 
     @_apply.register
     def _angles(self, op: ops.Angles) -> None:
-        angles = self._positions().float() * self._vectors[op.frequencies]
+        groups = (self._positions() + 1) // op.rate
+        angles = ((groups - 1).clamp(min=0) * op.rate).float() * self._vectors[op.frequencies]
         self[op.out][:] = torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
 
     @_apply.register
@@ -313,6 +316,63 @@ class ReferenceRunner:
                     sinks = self._vectors[op.sinks].view(heads, -1, 1, 1)
                     weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
                 out[:] = torch.einsum("hgts,shd->thgd", weights, found[1]).flatten(1)
+
+    def _part(self, part: ops.Part, chunk: Chunk) -> sparse.PartView:
+        table = chunk.tables.window if part.window else chunk.tables.full
+        return sparse.PartView(self._pool, part, self._index(table))
+
+    def _entries(self, part: ops.Part, latest: View | None) -> Iterator[Tensor]:
+        """For each row of the step, the entries that it sees in a part."""
+        for chunk, rows in self._each_chunk():
+            own = self[latest][rows] if latest else None
+            yield from self._part(part, chunk).seen(chunk.position, chunk.end, own)
+
+    @_apply.register
+    def _store(self, op: ops.Store) -> None:
+        for chunk, rows in self._each_chunk():
+            if op.part.window or not chunk.replays:
+                self._part(op.part, chunk).store(chunk.position, self[op.x][rows])
+
+    @_apply.register
+    def _top_k(self, op: ops.TopK) -> None:
+        q = self[op.q].unflatten(1, (op.weights.width, -1))
+        for row, entries in enumerate(self._entries(op.part, op.latest)):
+            scores = self[op.weights][row] @ (q[row] @ entries.T).relu()
+            best = scores.argsort(descending=True, stable=True)[: op.out.width]
+            self[op.out][row, : len(best)] = best.sort().values
+
+    @_apply.register
+    def _sparse_attention(self, op: ops.SparseAttention) -> None:
+        parts = [(op.part, op.latest), (op.window, None)]
+        sources = [self._entries(part, latest) for part, latest in parts if part]
+        for row, seen in enumerate(map(list, zip(*sources, strict=True))):
+            if op.chosen:
+                seen[0] = seen[0][self[op.chosen][row, : len(seen[0])].long()]
+            entries = torch.cat(seen)
+            scores = self[op.q][row].view(-1, entries.shape[1]) @ entries.T * op.scale
+            weights = scores.softmax(1)
+            if op.sinks:
+                weights *= (scores.logsumexp(1) - self._vectors[op.sinks]).sigmoid()[:, None]
+            self[op.out][row] = (weights @ entries[:, : op.out.width // len(scores)]).flatten()
+
+    @_apply.register
+    def _compress(self, op: ops.Compress) -> None:
+        inputs = torch.cat([self[op.values], self[op.gates]], dim=1)
+        bias = self._vectors[op.bias].view(op.rate, -1)
+        for chunk, rows in self._each_chunk():
+            start, store_at = chunk.stored
+            state = self._read_state(op.state, chunk)
+            for at, token in enumerate(self._since_stored(op.state, chunk, inputs[rows]), start):
+                values, gates = token.chunk(2)
+                state = sparse.pool_token(state, values, gates + bias[at % op.rate])
+                if (at + 1) % op.rate == 0:
+                    state = sparse.end_group(state)
+                if at >= chunk.position:
+                    self[op.out][rows.start + at - chunk.position] = state[0]
+                if at + 1 in chunk.snapshots:
+                    self._write_state(op.state, chunk.snapshots[at + 1], state)
+                if at + 1 == store_at:
+                    self._write_state(op.state, chunk.tables.recurrent, state)
 
     @_apply.register
     def _conv(self, op: ops.Conv) -> None:

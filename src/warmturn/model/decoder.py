@@ -1,24 +1,18 @@
 """The decoder that every family describes, and its recording as a list of ops."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from warmturn.cache.kv_format import KvFormat
 from warmturn.cache.layout import Heads, Layout
-from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Buffer, Program, View
-from warmturn.kernels.step import PAGE_TOKENS
-from warmturn.model.attention import AttentionLayer, Kv
 from warmturn.model.graph import Graph
-from warmturn.model.latent import LatentAttention
+from warmturn.model.paging import lay_out_pages
 from warmturn.model.parts import Block, Out, RMSNorm
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision, Weights
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-_BLOCK_BYTES_WITHOUT_KV = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -79,43 +73,16 @@ def record(
     decoder: Decoder, weights: Weights, tied: bool, kv_dtype: str, all_hidden: bool = False
 ) -> Recording:
     """With `all_hidden`, the program's `hidden` has a row for each token."""
-    cached = [
-        mixer.kv
-        for mixer in decoder.mixers
-        if isinstance(mixer, LatentAttention)
-        or (isinstance(mixer, AttentionLayer) and not mixer.borrows_kv)
-    ]
-    full, window = ([kv for kv in cached if bool(kv.window) == slides] for slides in (False, True))
-    kv_format = KvFormat.for_heads(kv_dtype, (kv.head_dim for kv in cached))
-    block_bytes = PAGE_TOKENS * kv_format.size_bytes(_block_elements(full, window))
-    graph = Graph(weights, block_bytes or _BLOCK_BYTES_WITHOUT_KV, kv_format)
+    pages = lay_out_pages(decoder.mixers, kv_dtype)
+    graph = Graph(weights, pages.block_bytes, pages.kv_format)
     program, layers = _record_ops(decoder, graph, tied, all_hidden)
-    layout = Layout(
-        full_bytes_per_token=kv_format.size_bytes(sum(kv.elements for kv in full)),
-        window_bytes_per_token=kv_format.size_bytes(sum(kv.elements for kv in window)),
-        window=window[0].window if window else None,
-        recurrent_bytes=graph.recurrent_bytes,
-    )
+    layout = replace(pages.layout, recurrent_bytes=graph.recurrent_bytes)
     # Each sliding layer widens what the tail depends on. Recurrent state cannot go back at all.
-    replay_tokens = 0 if layout.recurrent_bytes else sum(kv.window - 1 for kv in window)
-    full_dim, window_dim = (
-        (each or cached)[0].head_dim if cached else 0 for each in (full, window)
-    )
-    heads = Heads(full_dim, window_dim, is_latent=any(kv.is_latent for kv in full))
+    replay_tokens = 0 if layout.recurrent_bytes else pages.windows * ((layout.window or 1) - 1)
     used = tuple(graph.recurrent_used.values())
-    return Recording(program, layout, graph.block_bytes, used, heads, replay_tokens or None, layers)
-
-
-def _block_elements(*classes: list[Kv]) -> int:
-    """For each token. A block holds whole K or V heads, and is one layer's if all are alike."""
-    layers = [kv for each in classes for kv in each]
-    size = math.lcm(math.gcd(*(kv.elements for kv in layers)), *(kv.head_dim for kv in layers))
-    if any(
-        len(set(each)) > 1 or sum(kv.elements for kv in each) % size for each in classes if each
-    ):
-        shapes = sorted({f"{kv.heads} heads of {kv.head_dim}" for kv in layers})
-        raise SetupError(f"layers with {' and '.join(shapes)} cannot share one pool")
-    return size
+    return Recording(
+        program, layout, pages.block_bytes, used, pages.heads, replay_tokens or None, layers
+    )
 
 
 def _record_ops(

@@ -3,13 +3,26 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from warmturn.cache.kv_format import KvFormat
 from warmturn.errors import SetupError
-from warmturn.kernels.ops import Matmul, Op, Tiles, Vector, View
+from warmturn.kernels.ops import Matmul, Op, Part, Store, Tiles, Vector, View
 from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.model.weights import Weights
+
+
+@dataclass(frozen=True)
+class Entries:
+    """What a layer with sparse attention keeps in one `Part`: an entry for every `rate` tokens."""
+
+    width: int
+    rate: int = 1
+    window: int = 0
+
+    @property
+    def slice_width(self) -> int:
+        return -(-self.width // self.rate)
 
 
 class Graph:
@@ -44,9 +57,21 @@ class Graph:
         self._page_bytes[window] += size_bytes * is_new
         return self._page_bytes[window] - size_bytes
 
-    def state(self, rows: int, width: int, tile_columns: int, noted: int = 0) -> Tiles:
+    def store(self, x: View, entries: Entries) -> Part:
+        """Records that x is stored in a new part, after the last of its class."""
+        offset = self._page_bytes[entries.window]
+        self._page_bytes[entries.window] += PAGE_TOKENS * self.kv_format.slice_bytes(
+            entries.slice_width
+        )
+        part = Part(offset, entries.width, entries.slice_width, entries.rate, entries.window)
+        self.add(Store(x, part))
+        return part
+
+    def state(
+        self, rows: int, width: int, tile_columns: int, noted: int = 0, noted_rows: int = 1
+    ) -> Tiles:
         """Room for [rows, width] floats, in tiles whose width divides `tile_columns`. In a ring,
-        each tile notes a row and `noted` more floats for each token."""
+        each tile notes `noted_rows` rows and `noted` more floats for each token."""
         columns = math.gcd(width, tile_columns)
         while 4 * rows * columns > self.block_bytes:
             if columns % 2:
@@ -60,7 +85,7 @@ class Graph:
             self.recurrent_used[self.recurrent_end // self.block_bytes] += tile_bytes
             self.recurrent_end += tile_bytes
         self.recurrent_bytes += 4 * rows * width
-        tiles = Tiles(tuple(offsets), rows, columns, self.ring_floats, columns + noted)
+        tiles = Tiles(tuple(offsets), rows, columns, self.ring_floats, noted_rows * columns + noted)
         self.ring_floats += len(offsets) * tiles.note_floats
         return tiles
 

@@ -1,7 +1,8 @@
 """The latent attention mixer.
 
 Only the latent is cached. What would expand it into a head's keys is applied to the query instead,
-and what would expand it into values is applied to the result.
+and what would expand it into values is applied to the result. With an indexer, a token attends only
+to the latents that it chooses.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Matrix, View
 from warmturn.model.attention import MAX_HEAD_DIM, Kv
-from warmturn.model.graph import Graph
+from warmturn.model.graph import Entries, Graph
+from warmturn.model.indexer import Indexer
 from warmturn.model.parts import Out, RMSNorm, linear, project, whole
 from warmturn.model.rope import Rope
 from warmturn.model.stored import Form, Rows
@@ -36,6 +38,7 @@ class LatentAttention:
     query_rank: int = 0  # of a latent that the queries are made from, if they are
     rope: Rope | None = None  # of the shared part of a key, and of the same part of each query
     scale_factor: float = 1.0  # on the scores, beside the usual scale
+    indexer: Indexer | None = None
 
     def __post_init__(self) -> None:
         if self.heads > _MAX_HEADS or self.kv.head_dim > MAX_HEAD_DIM:
@@ -45,10 +48,15 @@ class LatentAttention:
     def kv(self) -> Kv:
         return Kv(1, self.rank + self.shared_dim, is_latent=True)
 
+    @property
+    def entries(self) -> tuple[Entries, ...]:
+        """With an indexer, what it stores in the place of `kv`."""
+        return (*self.indexer.entries, Entries(self.kv.head_dim)) if self.indexer else ()
+
     def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
         name, heads = f"{prefix}.self_attn.", self.heads
         dim, query_dim = self.kv.head_dim, self.key_dim + self.shared_dim
-        q, cached = self._project(graph, name, x)
+        q, query_latent, cached = self._project(graph, name, x)
         (latent,) = cached.split(self.rank)
         _NORM.record(graph, f"{name}kv_a_layernorm", latent, latent)
         if self.rope:
@@ -69,32 +77,38 @@ class LatentAttention:
         def by_head(view: View) -> list[View]:
             return view.split(*[view.width // heads] * heads)
 
-        absorbed, mixed = (x.like(each, heads * dim) for each in ("absorbed", "mixed"))
+        absorbed = x.like("absorbed", heads * dim)
         for head, (to, own) in enumerate(zip(by_head(absorbed), by_head(q), strict=True)):
             graph.add(ops.Matmul(to, own, self._onto_queries(expansion(head, 0, self.key_dim))))
-        offset = graph.kv_offset(0, dim)
         scale = query_dim**-0.5 * self.scale_factor
-        graph.add(
-            ops.Attention(mixed, absorbed, cached, None, 1, dim, scale, 0, offset, latent=True)
-        )
+        if self.indexer:
+            chosen = self.indexer.record(graph, f"{name}indexer.", x, query_latent)
+            part = graph.store(cached, Entries(dim))
+            mixed = x.like("mixed", heads * self.rank)
+            graph.add(ops.SparseAttention(mixed, absorbed, scale, part, chosen=chosen))
+        else:
+            mixed = x.like("mixed", heads * dim)
+            how = 1, dim, scale, 0, graph.kv_offset(0, dim)
+            graph.add(ops.Attention(mixed, absorbed, cached, None, *how, latent=True))
         values = x.like("values", heads * self.value_dim)
         for head, (to, own) in enumerate(zip(by_head(values), by_head(mixed), strict=True)):
             weight = expansion(head, self.key_dim, self.value_dim)
             graph.add(ops.Matmul(to, own.split(self.rank)[0], weight))
         project(graph, values, f"{name}o_proj", out)
 
-    def _project(self, graph: Graph, name: str, x: View) -> tuple[View, View]:
-        """Returns the queries, and the latent with the shared part of the key beside it."""
+    def _project(self, graph: Graph, name: str, x: View) -> tuple[View, View, View]:
+        """Returns the queries, what they are made from, and the latent with the shared part of the
+        key beside it."""
         width = self.heads * (self.key_dim + self.shared_dim)
         widths = {"q_a_proj": self.query_rank} if self.query_rank else {"q_proj": width}
         widths["kv_a_proj_with_mqa"] = self.kv.head_dim
         projected = linear(graph, x, "qkv", whole(name, x, **widths), precision=Precision.BYTES)
         q, cached = projected.split(*widths.values())
-        if self.query_rank:
-            _NORM.record(graph, f"{name}q_a_layernorm", q, q)
-            rows = whole(name, q, q_b_proj=width)
-            q = linear(graph, q, "queries", rows, precision=Precision.BYTES)
-        return q, cached
+        if not self.query_rank:
+            return q, x, cached
+        _NORM.record(graph, f"{name}q_a_layernorm", q, q)
+        rows = whole(name, q, q_b_proj=width)
+        return linear(graph, q, "queries", rows, precision=Precision.BYTES), q, cached
 
     def _onto_queries(self, keys: Matrix) -> Matrix:
         """The transpose of `keys`. If they are quantised by rows, it holds them decoded."""

@@ -1,7 +1,8 @@
 """Rotary position embeddings."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -33,6 +34,19 @@ class Rope:
     def record(self, graph: Graph, x: View, head_dim: int, start: int = 0) -> None:
         graph.add_once(self.angles)
         graph.add(ops.Rotate(x, self.angles.out, head_dim, start, self.interleaved))
+
+    def of_groups(self, rate: int) -> "Rope":
+        """The same, but by where the latest whole group of `rate` tokens begins."""
+        out = self.angles.out.like(f"{self.angles.out.buffer.name} by {rate}")
+        return replace(self, angles=replace(self.angles, out=out, rate=rate))
+
+    @cached_property
+    def inverse(self) -> "Rope":
+        """What turns a head back. A scale is applied again, and not undone."""
+        angles = self.angles
+        out = angles.out.like(f"{angles.out.buffer.name} back")
+        frequencies = Vector(lambda: -angles.frequencies.read())
+        return replace(self, angles=replace(angles, out=out, frequencies=frequencies))
 
 
 def extended_context(config: PreTrainedConfig, positions: int) -> int:

@@ -1,6 +1,7 @@
 """The pool's memory as pages, and each page as the payload of a record."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ PageCopy = tuple[Ints, RecordAddress, Bytes]  # A page, its record's address, an
 
 def _split_like(payload: Bytes, parts: list[Bytes]) -> list[Bytes]:
     """Consecutive views of a payload, with the shapes of those parts."""
-    pieces = np.split(payload, np.cumsum([part.size for part in parts[:-1]], dtype=np.intp))
+    *pieces, _ = np.split(payload, np.cumsum([part.size for part in parts], dtype=np.intp))
     return [piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)]
 
 
@@ -76,9 +77,12 @@ class DeviceMemory:
             if self._is_partial(address):
                 for packed, part in self._packed_parts(data, address, payload):
                     packed[:] = part
-            elif address.state_class is StateClass.RECURRENT:
+            if address.state_class is StateClass.RECURRENT:
                 for block, used_bytes in zip(data, self._geometry.recurrent_used, strict=True):
                     block[used_bytes:] = 0
+            else:  # A page of parts may end inside its last block.
+                tokens = address.end - address.start
+                payload[self._geometry.layout.size_bytes(address.state_class, tokens) :] = 0
 
     def write_batch(self, pages: Sequence[PageCopy], fence: Any) -> None:
         """Copies payloads into pages. The rest of a partial page is cleared."""
@@ -126,6 +130,21 @@ class DeviceMemory:
         return address.end % PAGE_TOKENS > 0 and address.state_class is not StateClass.RECURRENT
 
     def _kv(self, blocks: Bytes, state_class: StateClass, tokens: int) -> list[Bytes]:
+        """Views of all that a page's first tokens have in its blocks, in a payload's order."""
+        if widths := self._geometry.heads.parts(state_class):
+            return self._of_parts(blocks, widths, tokens)
+        return self._of_heads(blocks, state_class, tokens)
+
+    def _of_parts(self, blocks: Bytes, widths: tuple[int, ...], tokens: int) -> list[Bytes]:
+        """Views of each part's values, and then of any scales of that part."""
+        kv_format = self._kv_format
+        scales = [SCALE_BYTES] * kv_format.is_quantised
+        sizes = [size for width in widths for size in (width * kv_format.value_bytes, *scales)]
+        page = blocks.reshape(-1)
+        starts = accumulate((PAGE_TOKENS * size for size in sizes), initial=0)
+        return [page[at : at + tokens * size] for at, size in zip(starts, sizes, strict=False)]
+
+    def _of_heads(self, blocks: Bytes, state_class: StateClass, tokens: int) -> list[Bytes]:
         """Views of K as [head, dimension, token] and of any V as [head, token, dimension], and
         then of any scales of each, as [head, copy, token]."""
         shape = self._geometry.heads

@@ -48,7 +48,7 @@ class Geometry:
     def page_blocks(self, state_class: StateClass) -> int:
         if state_class is RECURRENT:
             return self.recurrent_blocks
-        return self.layout.size_bytes(state_class, PAGE_TOKENS) // self.block_bytes
+        return -(-self.layout.size_bytes(state_class, PAGE_TOKENS) // self.block_bytes)
 
     def page_bytes(self, state_class: StateClass) -> int:
         return self.page_blocks(state_class) * self.block_bytes

@@ -14,8 +14,7 @@
 #include "tile.h"
 
 #define SPAN 256
-#define UNIT_QUERIES 96     // at most, that read a page while it is in the processor's cache
-#define MOST_HEAD_DIM 1024  // as in model/attention.py
+#define UNIT_QUERIES 96  // at most, that read a page while it is in the processor's cache
 
 typedef struct {
   view out, q, k, v;

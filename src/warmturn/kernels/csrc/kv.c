@@ -4,20 +4,14 @@
 // Stores one head's key or value for the token in that slot of a page.
 INLINE void put(const attention_layer *layer, char *to, i64 half, i64 slot, const float *x) {
   i64 n = layer->op->head_dim, format = layer->step->kv_format;
-  i64 at = half == KEYS ? slot : slot * n, stride = half == KEYS ? PAGE_TOKENS : 1;
-  if (format == BFLOAT16) {
-    for (i64 i = 0; i < n; i++) ((uint16_t *)to)[at + i * stride] = to_bfloat16(x[i]);
-  } else if (format == FLOAT32) {
-    for (i64 i = 0; i < n; i++) ((float *)to)[at + i * stride] = x[i];
-  } else {
+  float scale = 1.0f;
+  if (is_quantised_kv(format)) {
     uint16_t stored = scale_for(x, n, format), *scales = (uint16_t *)(to + PAGE_TOKENS * n);
     for (i64 i = 0; i < layer->scale_copies; i++) scales[i * PAGE_TOKENS + slot] = stored;
-    float scale = from_bfloat16(stored);
-    if (format == KV_INT8)
-      for (i64 i = 0; i < n; i++) to[at + i * stride] = to_int8(x[i] / scale);
-    else
-      for (i64 i = 0; i < n; i++) to[at + i * stride] = to_fp8(x[i] / scale);
+    scale = from_bfloat16(stored);
   }
+  i64 at = half == KEYS ? slot : slot * n, stride = half == KEYS ? PAGE_TOKENS : 1;
+  put_values(format, to + at * size_of(format), stride, x, n, scale);
 }
 
 // A page's tokens share the cache lines of its keys, so one task takes a band of rows for a head.

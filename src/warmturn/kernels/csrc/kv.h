@@ -3,6 +3,7 @@
 #pragma once
 #include "vec.h"
 
+#define MOST_HEAD_DIM 1024  // as in model/attention.py
 #define LEAST_SCALE 0x1p-100f
 
 // `load_kv_codes` reads fp8 as float16, whose exponent has a bias that is larger by 8.
@@ -38,6 +39,18 @@ INLINE uint8_t to_fp8(float x) {
   uint8_t normal = ((size + 0x7ffff + (size >> 20 & 1)) >> 20) - (120 << 3);
   uint8_t code = fabsf(x) < 0x1p-6f ? to_int8(fabsf(x) * 0x1p9f) : normal;
   return code | (float_bits(x) >> 24 & 0x80);
+}
+
+// Rounds `n` values to a format of KV, and writes them `stride` values apart.
+INLINE void put_values(i64 format, char *to, i64 stride, const float *x, i64 n, float scale) {
+  if (format == BFLOAT16)
+    for (i64 i = 0; i < n; i++) ((uint16_t *)to)[i * stride] = to_bfloat16(x[i]);
+  else if (format == FLOAT32)
+    for (i64 i = 0; i < n; i++) ((float *)to)[i * stride] = x[i];
+  else if (format == KV_INT8)
+    for (i64 i = 0; i < n; i++) to[i * stride] = to_int8(x[i] / scale);
+  else
+    for (i64 i = 0; i < n; i++) to[i * stride] = to_fp8(x[i] / scale);
 }
 
 typedef int8_t byte_lanes __attribute__((vector_size(LANES)));

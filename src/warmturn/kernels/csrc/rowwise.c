@@ -7,13 +7,24 @@ typedef struct {
   i64 group;
   float eps;
   i64 add;
+  const float *bias;
 } norm_op;
+
+// Writes x less its mean to `out`.
+static float *centre(float *out, const float *x, i64 n) {
+  vec total = {0};
+  for (i64 i = 0; i < n; i += LANES) total += load_upto(x + i, n - i);
+  float mean = sum_lanes(total) / (float)n;
+  for (i64 i = 0; i < n; i++) out[i] = x[i] - mean;
+  return out;
+}
 
 static void norm_row(const void *context, const step *s, i64 row) {
   const norm_op *op = context;
   for (i64 start = 0, n = op->group; start < op->x.width; start += n) {
     const float *x = row_of(&op->x, row) + start, *weight = op->weight + start;
     float *out = row_of(&op->out, row) + start;
+    if (op->bias) x = centre(out, x, n);
     vec squares = {0};
     for (i64 i = 0; i < n; i += LANES) {
       vec v = load_upto(x + i, n - i);
@@ -25,6 +36,7 @@ static void norm_row(const void *context, const step *s, i64 row) {
       vec v = load_upto(x + i, n - i) * scale * load_upto(weight + i, n - i);
       store_upto(out + i, op->add ? v + load_upto(out + i, n - i) : v, n - i);
     }
+    for (i64 i = 0; op->bias && i < n; i++) out[i] += op->bias[start + i];
   }
 }
 
@@ -110,12 +122,14 @@ typedef struct {
   view out;
   const float *frequencies;
   float scale;
+  i64 rate;
 } angles_op;
 
 static void angles_row(const void *context, const step *s, i64 row) {
   const angles_op *op = context;
   const chunk *c = chunk_of(s, row);
-  float position = (float)(c->position + row - c->first_row), *out = row_of(&op->out, row);
+  i64 groups = (c->position + row - c->first_row + 1) / op->rate;
+  float position = (float)(max(groups - 1, 0) * op->rate), *out = row_of(&op->out, row);
   for (i64 i = 0, half = op->out.width / 2; i < half; i++) {
     float angle = position * op->frequencies[i];
     out[i] = cosf(angle) * op->scale;

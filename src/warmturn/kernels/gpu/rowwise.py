@@ -60,6 +60,7 @@ def _norm(op: ops.Norm, context: LaunchContext) -> Iterator[Launch]:
         "out": context.rows(op.out),
         "x": context.rows(op.x),
         "weight": context.vector(op.weight),
+        "bias": context.vector(op.bias),
         "eps": float(op.eps),
         "ADDS": op.add,
         "GROUP": op.group,
@@ -75,6 +76,7 @@ def norm(
     out: Rows,
     x: Rows,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     ADDS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -87,8 +89,12 @@ def norm(
     columns = groups % (x.width // GROUP) * GROUP + within
     mask = (rows < row_count(x)) & (within < GROUP)
     values = read(x, rows, columns, mask)
+    if bias is not None:
+        values = tl.where(mask, values - tl.sum(values, 1)[:, None] / GROUP, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / GROUP + eps)
     values *= tl.load(weight + columns, mask)
+    if bias is not None:
+        values += tl.load(bias + columns, mask)
     if ADDS:
         values += read(out, rows, columns, mask)
     tl.store(cells(out, rows, columns), values, mask)
@@ -192,6 +198,7 @@ def _angles(op: ops.Angles, context: LaunchContext) -> Iterator[Launch]:
         step=context.step,
         frequencies=context.vector(op.frequencies),
         scale=float(op.scale),
+        RATE=op.rate,
     )
     # A sine of a large angle is a long routine, which is compiled once for each cell of a thread.
     rows = max(1, 128 // launch.arguments["COLUMNS"])
@@ -205,12 +212,14 @@ def angles(
     step: StepMetadata,
     frequencies: tl.tensor,
     scale: tl.tensor,
+    RATE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     half = out.width // 2
     rows, columns, mask = own_tile(out, half, ROWS, COLUMNS)
     positions = tl.load(step.positions + rows, rows < row_count(out), other=0)
+    positions = tl.maximum((positions + 1) // RATE - 1, 0) * RATE
     turned = positions.to(tl.float32) * tl.load(frequencies + columns, columns < half, other=0.0)
     tl.store(cells(out, rows, columns), tl.cos(turned) * scale, mask)
     tl.store(cells(out, rows, half + columns), tl.sin(turned) * scale, mask)

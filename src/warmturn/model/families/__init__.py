@@ -61,6 +61,8 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "glm4_moe": glm4_moe.glm4_moe,
     "glm4_moe_lite": deepseek.glm4_moe_lite,
     "deepseek_v3": deepseek.deepseek_v3,
+    "deepseek_v32": deepseek.deepseek_v32,
+    "glm_moe_dsa": deepseek.glm_moe_dsa,
     "kimi_k2": deepseek.deepseek_v3,
     "kimi_k25": deepseek.deepseek_v3,
     "minimax_m2": minimax.minimax_m2,

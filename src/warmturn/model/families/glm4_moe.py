@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
+from warmturn.model import fields
 from warmturn.model.decoder import Decoder
 from warmturn.model.families import deepseek, llama
 from warmturn.model.parts import RMSNorm
@@ -15,4 +16,5 @@ def glm4_moe(config: PreTrainedConfig) -> Decoder:
         qk_norm=RMSNorm(config.rms_norm_eps) if config.use_qk_norm else None,
         qkv_bias=config.attention_bias,
     )
-    return deepseek.decoder(config, full, config.first_k_dense_replace)
+    mixers = fields.by_layer(config, full_attention=full)
+    return deepseek.decoder(config, mixers, config.first_k_dense_replace)
