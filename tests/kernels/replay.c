@@ -8,6 +8,8 @@
 
 #include "step.h"
 
+#define ADDRESS_TAKEN 2  // by this process, whose own addresses are random, so try again
+
 static void take(void *into, size_t size) {
   if (fread(into, 1, size, stdin) != size) exit(3);
 }
@@ -27,8 +29,8 @@ int main(int argc, char **argv) {
   for (i64 count = number(); count; count--) {
     void *start = (void *)number();
     i64 size = number();
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
-    if (mmap(start, size, PROT_READ | PROT_WRITE, flags, -1, 0) != start) return 2;
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+    if (mmap(start, size, PROT_READ | PROT_WRITE, flags, -1, 0) != start) return ADDRESS_TAKEN;
     take(start, size);
   }
   void **program = (void **)number();

@@ -28,6 +28,7 @@ WITH_EXPERTS = {
     "deepseek_v3": {"num_experts_per_tok": 12, "topk_group": 4},
 }
 FAMILIES = ["qwen2", "qwen3", "gemma3", "granite", "all_three", *WITH_EXPERTS]
+ADDRESS_TAKEN = 2  # as in replay.c
 
 
 def compile_library(folder, *compiler, level="-O3"):
@@ -164,7 +165,12 @@ class Emulated(NativeRunner):
         data += [numbers(extent(self._program)[0], len(self.names), extent(self._step)[0])]
         data += [name.ljust(32, b"\0") for name in self.names]
         data += [numbers(self.threads, len(results)), *(numbers(*each) for each in results)]
-        output = subprocess.check_output(self.command, input=b"".join(data))
+        for _ in range(20):
+            replay = subprocess.run(self.command, input=b"".join(data), stdout=subprocess.PIPE)
+            if replay.returncode != ADDRESS_TAKEN:
+                break
+        replay.check_returncode()
+        output = replay.stdout
         for start, size in results:
             ctypes.memmove(start, output[:size], size)
             output = output[size:]
