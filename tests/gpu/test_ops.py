@@ -32,7 +32,7 @@ from warmturn.request import Prompt
 # Between them, these families have every op with every choice of its flags.
 FAMILIES = [
     *("all_three", "gemma4", "gpt_oss", "kimi_linear", "deepseek_v3", "nemotron_h", "lfm2"),
-    *("step3p7", "qwen3_5_moe", "granite_moe"),
+    *("step3p7", "qwen3_5_moe", "granite_moe", "deepseek_v4"),
 ]
 CASES = [(family, "float32") for family in FAMILIES]
 CASES += [("all_three", "bfloat16"), ("gemma4", "int8"), ("kimi_linear", "fp8")]
@@ -158,7 +158,7 @@ def test_row_that_is_not_finite_chooses_real_experts_and_spoils_no_other(device)
     x = ops.Buffer("x", 12).view
     sent = replace(x.buffer, name="sent", copies=3).view
     routes = sent.like("routes", 3)
-    route = ops.Route(sent, routes, x, x, None, None, True, True, 1.0, 4, 2)
+    route = ops.Route(sent, routes, x, x, None, None, ops.ExpertScore.SIGMOID, True, 1.0, 4, 2)
     program = program_of([route, ops.Combine(x.like("y"), sent, routes, 1.0, False)], x)
     inputs = torch.randn(4, 12)
     inputs[1] = torch.nan

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support import models
-from tests.support.models import FULL, LINEAR, SLIDING, load
+from tests.support.models import CSA, FULL, HCA, LINEAR, SLIDING, load
 from tests.support.rig import tokens
 from warmturn.cache.layout import StateClass
 from warmturn.errors import SetupError
@@ -142,6 +142,22 @@ VARIANTS = {
         "glm5",
         {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
         | {"num_attention_heads": 20, "num_key_value_heads": 20},
+    ),
+    "deepseek_v4 with real head sizes and rates": (
+        "deepseek_v4",
+        {"head_dim": 512, "partial_rotary_factor": 0.125, "index_head_dim": 128}
+        | {"compress_rates": None, "sliding_window": 128, "index_n_heads": 64},
+    ),
+    "deepseek_v4 with odd sizes": (
+        "deepseek_v4",
+        {"hidden_size": 44, "hc_mult": 3, "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "head_dim": 24}
+        | {"num_attention_heads": 3, "o_groups": 3, "o_lora_rank": 7, "index_head_dim": 10}
+        | {"compress_rates": {CSA: 3, HCA: 7}, "layer_types": [HCA, CSA, CSA], "sliding_window": 2}
+        | {"scoring_func": "sigmoid", "mlp_layer_types": ["moe"] * 3, "rope_parameters": None},
+    ),
+    "deepseek_v4 with only windows, and one stream": (
+        "deepseek_v4",
+        {"layer_types": [SLIDING] * 3, "hc_mult": 1, "tie_word_embeddings": True},
     ),
     "kimi_k25": ("deepseek_v3", {"wrapper": "kimi_k25", "n_group": 1, "topk_group": 1}),
     "glm4_moe_lite": ("deepseek_v3", {"model_type": "glm4_moe_lite", "rope_parameters": None}),

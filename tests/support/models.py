@@ -21,6 +21,7 @@ CHATML = (
 )
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+CSA, HCA = "compressed_sparse_attention", "heavily_compressed_attention"
 COMMON = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
@@ -180,6 +181,25 @@ FAMILIES = {
         **INDEXED,
         **ROUTED,
     },
+    "deepseek_v4": {
+        "model_type": "deepseek_v4",
+        "layer_types": [CSA, SLIDING, HCA],
+        "mlp_layer_types": ["hash_moe", "moe", "hash_moe"],
+        "compress_rates": {CSA: 4, HCA: 24},
+        "sliding_window": WINDOW,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.25,
+        "rope_parameters": YARN,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "swiglu_limit": 1.5,
+        "intermediate_size": 40,  # which is another name for the experts' width
+        **ROUTED,
+        **INDEXER,
+        "index_topk": 8,
+    },
     "minimax_m2": {
         "model_type": "minimax_m2",
         "head_dim": 24,
@@ -295,6 +315,8 @@ def randomise(model):
         for name, buffer in model.named_buffers():
             if name.endswith(("layer_scalar", "e_score_correction_bias", "expert_bias")):
                 buffer.add_(0.2 * torch.randn(buffer.shape, generator=generator))
+            elif name.endswith("tid2eid"):
+                buffer.random_(model.config.n_routed_experts, generator=generator)
     return model.eval()
 
 

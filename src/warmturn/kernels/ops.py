@@ -131,6 +131,16 @@ class Activation(IntEnum):
     CAPPED_SILU = 4
     RELU = 5
     IDENTITY = 6
+    CLAMPED_SILU = 7
+    SITU = 8
+
+
+class ExpertScore(IntEnum):
+    """How `Route` turns logits into scores."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
 
 
 @dataclass(frozen=True)
@@ -176,9 +186,10 @@ class ReadAhead:
 class Route:
     """Chooses each row's experts, and copies it to `out` for each, ordered by expert.
 
-    Scores are the softmax or the sigmoid of the logits, and the best score + bias win. Their
-    weights are the scores, normalised or not, times `scale` and their own `factors`. The columns of
-    `routes` are the expert of each row of `out`, and each choice's row of `out` and its weight.
+    The best score + bias win, unless a `table` of [token id, choice] names each token's experts.
+    Their weights are the scores, normalised or not, times `scale` and their own `factors`. The
+    columns of `routes` are the expert of each row of `out`, and each choice's row of `out` and its
+    weight.
 
     The experts are in equal `groups`. Only those in the `chosen_groups` whose best two have the
     largest sum of score + bias can win.
@@ -190,11 +201,12 @@ class Route:
     logits: View
     bias: Vector | None
     factors: Vector | None
-    sigmoid: bool
+    score: ExpertScore
     normalise: bool
     scale: float
     groups: int = 1
     chosen_groups: int = 1
+    table: Vector | None = None
 
 
 @dataclass(frozen=True)
@@ -231,6 +243,9 @@ class Gate:
 
     CLAMPED is x = (clamp(x, -limit, limit) + 1) * g * sigmoid(slope * g) for g = min(gate, limit).
     CAPPED_SILU is x = clamp(x, -limit, limit) * min(silu(gate), limit).
+    CLAMPED_SILU is x = clamp(x, -limit, limit) * silu(min(gate, limit)).
+    SITU is x = cap(x, limit) * cap(gate, slope) * sigmoid(gate) for cap(x, c) = c * tanh(x / c). A
+    limit of 0 leaves x uncapped.
     """
 
     x: View
@@ -238,6 +253,48 @@ class Gate:
     activation: Activation
     slope: float = 1.0
     limit: float = 0.0
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Each stream of out is a weighted sum of the streams of x, which out may overwrite.
+
+    A stream is `width` columns, and a row's `weights` are [stream of out, stream of x].
+    """
+
+    out: View
+    x: View
+    weights: View
+    width: int
+
+
+@dataclass(frozen=True)
+class HyperWeights:
+    """out = the weights of a hyper-connection of n `streams`, for the logits x * scale + bias.
+
+    The first n mix the streams into a block's input, and are sigmoid(logit) + eps. Any others are
+    [n, n + 1], and mix the streams and then the block's result into the new streams. The result's
+    are 2 * sigmoid(logit) for the next n logits. The last logits are [old stream, new stream], and
+    Sinkhorn's `iterations` make their softmax + eps doubly stochastic.
+    """
+
+    out: View
+    x: View
+    scale: Vector
+    bias: Vector
+    streams: int
+    iterations: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class StreamSoftmax:
+    """out = the softmax, over the streams of x, of query . stream / sqrt(mean(stream^2) + eps)"""
+
+    out: View
+    x: View
+    query: Vector
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -382,7 +439,10 @@ class Conv:
 
 @dataclass(frozen=True)
 class Decay:
-    """dt = clamp(softplus(dt + bias), low, high), then out = exp(-exp(rate) * dt)"""
+    """dt = clamp(softplus(dt + bias), low, high), then out = exp(-exp(rate) * dt)
+
+    With a `bound`, which is negative, out = exp(bound * sigmoid(exp(rate) * (dt + bias))) instead.
+    """
 
     out: View
     dt: View
@@ -390,6 +450,7 @@ class Decay:
     bias: Vector
     low: float = 0.0
     high: float = float("inf")
+    bound: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -432,7 +493,7 @@ class LogSumExp:
 Op = (
     Embed | Matmul | Route | Combine | Norm | Gate | Scale | Angles | Rotate | Attention | Conv
     | PositionScale | Decay | Scan | Select | LogSumExp | ReadAhead | Store | TopK
-    | SparseAttention | Compress
+    | SparseAttention | Compress | Mix | HyperWeights | StreamSoftmax
 )  # fmt: skip
 
 

@@ -13,7 +13,16 @@ from torch.nn import functional as F
 from warmturn.kernels import ops, sparse
 from warmturn.kernels.coding import Codes
 from warmturn.kernels.kv import KvPieces
-from warmturn.kernels.ops import Activation, Buffer, Matrix, Program, Tiles, Vector, View
+from warmturn.kernels.ops import (
+    Activation,
+    Buffer,
+    ExpertScore,
+    Matrix,
+    Program,
+    Tiles,
+    Vector,
+    View,
+)
 from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints, Logits
 
 NUMERICS_ID = "reference"
@@ -137,6 +146,15 @@ class ReferenceRunner:
             yield chunk, slice(row, row + len(chunk.tokens))
             row += len(chunk.tokens)
 
+    def _output_rows(self) -> Tensor:
+        wanted = [range(rows.stop - c.outputs, rows.stop) for c, rows in self._each_chunk()]
+        return self._index(list(chain.from_iterable(wanted)))
+
+    def _tokens(self, view: View) -> Tensor:
+        """The token of each of the view's rows."""
+        tokens = torch.cat([self._index(chunk.tokens) for chunk in self._chunks])
+        return tokens[self._output_rows()] if view.buffer.per_output else tokens
+
     def _state_index(self, tiles: Tiles, blocks: Ints) -> Tensor:
         """Where each float of the state lies in the pool, as [row, column]."""
         block_bytes = self._pool.stride(0) * self._pool.element_size()
@@ -171,8 +189,7 @@ class ReferenceRunner:
 
     @_apply.register
     def _embed(self, op: ops.Embed) -> None:
-        tokens = torch.cat([self._index(chunk.tokens) for chunk in self._chunks])
-        self[op.out][:] = self._matrices[op.table][tokens].float() * op.scale
+        self[op.out][:] = self._matrices[op.table][self._tokens(op.out)].float() * op.scale
 
     @_apply.register
     def _matmul(self, op: ops.Matmul) -> None:
@@ -200,14 +217,23 @@ class ReferenceRunner:
     @_apply.register
     def _route(self, op: ops.Route) -> None:
         logits, copies = self[op.logits], op.routes.buffer.copies
-        scores = logits.sigmoid() if op.sigmoid else logits.softmax(1)
+        match op.score:
+            case ExpertScore.SOFTMAX:
+                scores = logits.softmax(1)
+            case ExpertScore.SIGMOID:
+                scores = logits.sigmoid()
+            case ExpertScore.SQRT_SOFTPLUS:
+                scores = F.softplus(logits).sqrt()
         merits = scores + self._vectors[op.bias] if op.bias else scores
         if op.chosen_groups < op.groups:
             grouped = merits.unflatten(1, (op.groups, -1))
             ranked = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
             is_closed = ranked.argsort(dim=1) >= op.chosen_groups
             merits = grouped.masked_fill(is_closed[..., None], -torch.inf).flatten(1)
-        experts = merits.topk(copies).indices
+        if op.table:
+            experts = self._vectors[op.table].view(-1, copies)[self._tokens(op.logits)].long()
+        else:
+            experts = merits.topk(copies).indices
         weights = scores.gather(1, experts)
         if op.normalise:
             weights /= weights.sum(1, keepdim=True) + 1e-20
@@ -248,11 +274,43 @@ class ReferenceRunner:
             case Activation.CAPPED_SILU:
                 gate = F.silu(self[op.gate]).clamp(max=op.limit)
                 self[op.x].clamp_(-op.limit, op.limit)
+            case Activation.CLAMPED_SILU:
+                gate = F.silu(self[op.gate].clamp(max=op.limit))
+                self[op.x].clamp_(-op.limit, op.limit)
+            case Activation.SITU:
+                gate = op.slope * (self[op.gate] / op.slope).tanh() * self[op.gate].sigmoid()
+                if op.limit:
+                    self[op.x].div_(op.limit).tanh_().mul_(op.limit)
             case Activation.RELU:
                 gate = self[op.gate].relu()
             case Activation.IDENTITY:
                 gate = self[op.gate]
         self[op.x].unflatten(1, (op.gate.width, -1)).mul_(gate[..., None])
+
+    @_apply.register
+    def _mix(self, op: ops.Mix) -> None:
+        streams = self[op.x].unflatten(1, (-1, op.width))
+        weights = self[op.weights].unflatten(1, (-1, streams.shape[1]))
+        self[op.out][:] = (weights @ streams).flatten(1)
+
+    @_apply.register
+    def _hyper_weights(self, op: ops.HyperWeights) -> None:
+        n = op.streams
+        logits = self[op.x] * self._vectors[op.scale] + self._vectors[op.bias]
+        self[op.out][:, :n] = logits[:, :n].sigmoid() + op.eps
+        if op.x.width == n:
+            return
+        mixing = logits[:, 2 * n :].unflatten(1, (n, n)).softmax(2) + op.eps
+        for axis in [1, *[2, 1] * (op.iterations - 1)]:
+            mixing /= mixing.sum(axis, keepdim=True) + op.eps
+        of_result = 2 * logits[:, n : 2 * n, None].sigmoid()
+        self[op.out][:, n:] = torch.cat([mixing.mT, of_result], dim=2).flatten(1)
+
+    @_apply.register
+    def _stream_softmax(self, op: ops.StreamSoftmax) -> None:
+        streams = self[op.x].unflatten(1, (op.out.width, -1))
+        scores = streams @ self._vectors[op.query] * (streams.square().mean(2) + op.eps).rsqrt()
+        self[op.out][:] = scores.softmax(1)
 
     @_apply.register
     def _scale(self, op: ops.Scale) -> None:
@@ -391,8 +449,13 @@ class ReferenceRunner:
     @_apply.register
     def _decay(self, op: ops.Decay) -> None:
         dt = self[op.dt]
-        dt[:] = F.softplus(dt + self._vectors[op.bias]).clamp(op.low, op.high)
-        self[op.out][:] = torch.exp(-self._vectors[op.rate].exp() * dt)
+        biased = dt + self._vectors[op.bias]
+        rate = self._vectors[op.rate].exp()
+        if op.bound:
+            self[op.out][:] = torch.exp(op.bound * (rate * biased).sigmoid())
+        else:
+            dt[:] = F.softplus(biased).clamp(op.low, op.high)
+            self[op.out][:] = torch.exp(-rate * dt)
 
     @_apply.register
     def _scan(self, op: ops.Scan) -> None:
@@ -435,8 +498,7 @@ class ReferenceRunner:
 
     @_apply.register
     def _select(self, op: ops.Select) -> None:
-        wanted = [range(rows.stop - c.outputs, rows.stop) for c, rows in self._each_chunk()]
-        self[op.out][:] = self[op.x][self._index(list(chain.from_iterable(wanted)))]
+        self[op.out][:] = self[op.x][self._output_rows()]
 
     @_apply.register
     def _logsumexp(self, op: ops.LogSumExp) -> None:

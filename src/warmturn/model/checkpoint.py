@@ -4,6 +4,7 @@ from pathlib import Path
 
 from warmturn.model import formats
 from warmturn.model.config import ModelConfig
+from warmturn.model.families import TENSOR_REWRITES
 from warmturn.model.gguf.source import GgufSource
 from warmturn.model.source import Source, locate
 from warmturn.model.stored import Tensors, list_tensors
@@ -21,4 +22,7 @@ def read_tensors(source: AnySource, files: list[Path], config: ModelConfig) -> T
     """Lists the tensors in `files`, the source's weight files. Each quantised matrix is one."""
     if isinstance(source, GgufSource):
         return source.tensors
-    return formats.unpack(list_tensors(files), config.quantization_config)
+    tensors = list_tensors(files)
+    if rewrite := TENSOR_REWRITES.get(config.model_type):
+        tensors = rewrite(tensors)
+    return formats.unpack(tensors, config.quantization_config)

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from warmturn.cache.layout import Heads, Layout
 from warmturn.kernels import ops
-from warmturn.kernels.ops import Buffer, Program, View
+from warmturn.kernels.ops import Program, View
 from warmturn.model.graph import Graph
 from warmturn.model.paging import lay_out_pages
 from warmturn.model.parts import Block, Out, RMSNorm
+from warmturn.model.residual import PlainResidual, Residual, Site
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision, Weights
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+_PLAIN = PlainResidual()
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Decoder:
     mixer_norms: Norms = Norms("input_layernorm")
     mlp_norms: Norms = Norms("post_attention_layernorm")
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
+    residual: Residual = _PLAIN
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
     after_embedding: Callable[[Graph, View], None] | None = None
@@ -88,23 +91,25 @@ def record(
 def _record_ops(
     decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool
 ) -> tuple[Program, tuple[Layer, ...]]:
-    def add_block(block: Block | None, norms: Norms, prefix: str, residual: View) -> None:
-        if block is None:
-            return
-        x = residual.like("normed") if norms.before else residual
+    def record_block(block: Block, site: Site, source: View, out: Out) -> None:
+        norms = decoder.mixer_norms if site.is_mixer else decoder.mlp_norms
+        x = source.like("normed") if norms.before else source
         if norms.before:
-            decoder.norm.record(graph, f"{prefix}.{norms.before}", x, residual)
+            decoder.norm.record(graph, f"{site.prefix}.{norms.before}", x, source)
         if norms.after:
-            block.record(graph, prefix, x, Out(result := residual.like("result")))
-            decoder.norm.record(graph, f"{prefix}.{norms.after}", residual, result, add=True)
+            block.record(graph, site.prefix, x, Out(result := source.like("result")))
+            decoder.norm.record(graph, f"{site.prefix}.{norms.after}", out.view, result, out.add)
         else:
-            block.record(graph, prefix, x, Out(residual, decoder.residual_scale, add=True))
+            block.record(graph, site.prefix, x, out)
+
+    def add_block(block: Block | None, site: Site, carried: View) -> View:
+        if block is None:
+            return carried
+        return decoder.residual.add_block(graph, site, carried, partial(record_block, block, site))
 
     weights, shape = graph.weights, (decoder.vocab_size, decoder.hidden_size)
     embedding = weights.matrix(Rows(EMBEDDING, shape), precision=Precision.BYTES)
-    x = Buffer("residual", decoder.hidden_size).view
-    selected = Buffer("residual", decoder.hidden_size, per_output=True).view
-    graph.add(ops.Embed(x, embedding, decoder.embedding_scale))
+    x = decoder.residual.start(graph, embedding, decoder.embedding_scale)
     if decoder.after_embedding:
         decoder.after_embedding(graph, x)
     layers = []
@@ -112,19 +117,18 @@ def _record_ops(
         first_op = len(graph.ops)
         bytes_before = weights.size_bytes
         prefix = f"{decoder.prefix}layers.{index}"
-        add_block(mixer, decoder.mixer_norms, prefix, x)
+        x = add_block(mixer, Site(prefix, index, is_mixer=True), x)
         if index == len(decoder.mixers) - 1 and not all_hidden:  # no state depends on what follows
-            graph.add(ops.Select(selected, x))
-            x = selected
-        add_block(decoder.mlp(index), decoder.mlp_norms, prefix, x)
+            x = _select(graph, x)
+        x = add_block(decoder.mlp(index), Site(prefix, index, is_mixer=False), x)
         if decoder.after_layer:
             decoder.after_layer(graph, index, x)
         layers.append(Layer(range(first_op, len(graph.ops)), weights.size_bytes - bytes_before))
     for index in range(decoder.unused_layers):
         weights.ignore(f"layers.{len(decoder.mixers) + index}.")
+    x = decoder.residual.end(graph, x)
     decoder.norm.record(graph, f"{decoder.prefix}norm", x, x)
-    if all_hidden:
-        graph.add(ops.Select(selected, x))
+    selected = _select(graph, x) if all_hidden else x
 
     # As in transformers, a stored head that differs from the embedding wins over tying.
     shared = tied and weights.drop_if_copy(HEAD, EMBEDDING)
@@ -136,3 +140,10 @@ def _record_ops(
         tuple(graph.ops), logits, summary, graph.ring_floats, x, graph.kv_format, graph.given
     )
     return program, tuple(layers)
+
+
+def _select(graph: Graph, x: View) -> View:
+    """Records that only the rows that need logits go on."""
+    selected = replace(x, buffer=replace(x.buffer, per_output=True))
+    graph.add(ops.Select(selected, x))
+    return selected

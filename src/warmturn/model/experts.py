@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from torch import Tensor
+
 from warmturn.errors import SetupError
 from warmturn.kernels import ops
-from warmturn.kernels.ops import Activation, Vector, View
+from warmturn.kernels.ops import Activation, ExpertScore, Vector, View
 from warmturn.model.graph import Graph
 from warmturn.model.parts import Mlp, Out, linear, project, whole
 from warmturn.model.stored import Form, Rows
@@ -27,11 +29,13 @@ class ExpertRouter:
     logit_bias: bool = False
     bias: str | None = None
     factors: str | None = None
-    sigmoid: bool = False
+    score: ExpertScore = ExpertScore.SOFTMAX
     normalise: bool = True
     scale: float = 1.0
     groups: int = 1
     chosen_groups: int = 1
+    table: str | None = None
+    vocab_size: int = 0  # the rows of the table
 
 
 @dataclass(frozen=True)
@@ -103,10 +107,23 @@ class Experts:
         )
         sent = replace(x.buffer, name="sent", width=x.width, copies=router.chosen).view
         routes = sent.like("routes", 3)
-        weighing = (router.sigmoid, router.normalise, router.scale)
+        weighing = (router.score, router.normalise, router.scale)
         grouping = (router.groups, router.chosen_groups)
-        graph.add(ops.Route(sent, routes, x, logits, bias, factors, *weighing, *grouping))
+        table = self._table(graph.weights, f"{prefix}.{router.table}") if router.table else None
+        graph.add(ops.Route(sent, routes, x, logits, bias, factors, *weighing, *grouping, table))
         return sent, routes
+
+    def _table(self, weights: Weights, name: str) -> Vector:
+        """Each token's experts. The kernels index memory by them, so they are checked here."""
+        stored = weights.vector(name, self.router.vocab_size, self.router.chosen)
+
+        def read() -> Tensor:
+            table = stored.read()
+            if not table.equal(table.round().clamp(0, self.count - 1)):
+                raise SetupError(f"{name} must name experts from 0 to {self.count - 1}")
+            return table
+
+        return Vector(read)
 
     def _rows(self, weights: Weights, name: str, hidden: int) -> list[list[Rows]]:
         """The rows of both products. Checkpoints have a tensor for each expert, or one for all."""

@@ -7,17 +7,21 @@ enum { EXPERT, PLACE, WEIGHT };  // the columns of the routes
 #define MAX_GROUPS 64            // as in model/experts.py
 #define STRIP_COLUMNS 1024
 
+enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
+
 typedef struct {
   view out, routes, x, logits;
   const float *bias, *factors;
-  i64 sigmoid, normalise;
+  i64 score, normalise;
   float scale;
   i64 groups, chosen_groups;
+  const float *table;
 } route_op;
 
 // The rows are cut into equal parts. Each counts its choices, then places them by all the counts.
 typedef struct {
   const route_op *op;
+  const step *step;
   i64 rows, parts;
   i64 padded;       // the experts, in whole cache lines
   int32_t *counts;  // [part][padded]
@@ -56,9 +60,18 @@ static void choose_groups(const route_op *op, float *merits) {
   }
 }
 
-// Chooses a row's experts by merit, which is score + bias, and counts them. A choice's PLACE, its
-// row in `out`, is not known yet, so until `send_part` that column holds its expert.
-static void choose_row(const route_op *op, i64 row, int32_t *counts) {
+// A softmax's scores are not yet divided by their sum. `top` is the largest logit.
+INLINE vec score_of(const route_op *op, vec logits, float top) {
+  if (op->score == SOFTMAX) return exp_negative(logits - top);
+  if (op->score == SIGMOID) return sigmoid(logits);
+  for (int i = 0; i < LANES; i++)
+    logits[i] = sqrtf(logits[i] > 20.0f ? logits[i] : log1pf(expf(logits[i])));
+  return logits;
+}
+
+// Chooses a row's experts by the table, or by merit, which is score + bias, and counts them. A
+// choice's PLACE, its row in `out`, is not known yet, so until `send_part` it holds its expert.
+static void choose_row(const route_op *op, const step *s, i64 row, int32_t *counts) {
   i64 n = op->logits.width, first = row * op->routes.copies, end = first + op->routes.copies;
   i64 whole = ceil_div(n, LANES) * LANES;
   float *scores = row_of(&op->logits, row), merits[whole], chosen = 0;
@@ -70,8 +83,7 @@ static void choose_row(const route_op *op, i64 row, int32_t *counts) {
   float top = max_lanes(tops);
   for (i64 e = 0; e < n; e += LANES) {
     ivec is_expert = lane_numbers() < (int32_t)(n - e);
-    vec logits = load_upto(scores + e, n - e);
-    vec score = op->sigmoid ? sigmoid(logits) : exp_negative(logits - top);
+    vec score = score_of(op, load_upto(scores + e, n - e), top);
     vec merit = op->bias ? score + load_upto(op->bias + e, n - e) : score;
     merit = choose(merit > -FLT_MAX, merit, splat(-FLT_MAX));  // so that even NaN can be chosen
     store_upto(scores + e, score, n - e);
@@ -79,14 +91,16 @@ static void choose_row(const route_op *op, i64 row, int32_t *counts) {
     totals += choose(is_expert, score, (vec){0});
   }
   if (op->chosen_groups < op->groups) choose_groups(op, merits);
+  i64 token = s->tokens[op->logits.per_output ? s->output_rows[row] : row];
+  const float *named = op->table ? op->table + token * op->routes.copies : NULL;
   for (i64 i = first; i < end; i++) {
-    i64 best = first_largest(merits, whole);
+    i64 best = named ? (i64)named[i - first] : first_largest(merits, whole);
     merits[best] = -INFINITY;
     row_of(&op->routes, i)[PLACE] = best;
     counts[best]++;
     chosen += scores[best];
   }
-  float total = op->normalise ? chosen + 1e-20f : op->sigmoid ? 1.0f : sum_lanes(totals);
+  float total = op->normalise ? chosen + 1e-20f : op->score == SOFTMAX ? sum_lanes(totals) : 1.0f;
   float scale = op->scale / total;
   for (i64 i = first; i < end; i++) {
     i64 e = row_of(&op->routes, i)[PLACE];
@@ -100,7 +114,7 @@ static void choose_part(const void *context, i64 part, int member) {
   const route_job *job = context;
   int32_t *counts = memset(job->counts + part * job->padded, 0, job->padded * sizeof *counts);
   for (i64 row = first_row(job, part); row < first_row(job, part + 1); row++)
-    choose_row(job->op, row, counts);
+    choose_row(job->op, job->step, row, counts);
 }
 
 // A choice's place is after all those of lower experts, and after earlier ones of its own.
@@ -126,7 +140,7 @@ static void send_part(const void *context, i64 part, int member) {
 OP(route) {
   i64 rows = rows_of(&op->x, s), padded = ceil_div(op->logits.width, 16) * 16;
   i64 parts = min(min(rows, team_size(s->team)), SCRATCH_FLOATS / padded);
-  route_job job = {op, rows, parts, padded, (int32_t *)s->scratch};
+  route_job job = {op, s, rows, parts, padded, (int32_t *)s->scratch};
   team_run(s->team, choose_part, &job, parts);
   team_run(s->team, send_part, &job, parts);
 }

@@ -42,7 +42,7 @@ static void norm_row(const void *context, const step *s, i64 row) {
 
 OP(norm) { for_rows(norm_row, op, s, rows_of(&op->x, s), op->x.width); }
 
-enum { SILU, GELU_TANH, SIGMOID, CLAMPED, CAPPED_SILU, RELU, IDENTITY };
+enum { SILU, GELU_TANH, SIGMOID, CLAMPED, CAPPED_SILU, RELU, IDENTITY, CLAMPED_SILU, SITU };
 
 typedef struct {
   view x, gate;
@@ -50,16 +50,20 @@ typedef struct {
   float slope, limit;
 } gate_op;
 
+// bound * tanh(x / bound)
+INLINE vec soft_cap(vec x, float bound) { return (2.0f * sigmoid(2.0f * x / bound) - 1.0f) * bound; }
+
 INLINE vec gated(const gate_op *op, vec v, vec g) {
   if (op->activation == IDENTITY) return g * v;
   if (op->activation == RELU) return choose(g < splat(0), splat(0), g) * v;
+  if (op->activation == SITU)
+    return soft_cap(g, op->slope) * sigmoid(g) * (op->limit ? soft_cap(v, op->limit) : v);
   vec high = splat(op->limit);
-  if (op->activation == CLAMPED || op->activation == CAPPED_SILU)
+  int clamps_gate = op->activation == CLAMPED || op->activation == CLAMPED_SILU;
+  if (clamps_gate || op->activation == CAPPED_SILU)
     v = choose(v > high, high, choose(v < -high, -high, v));
-  if (op->activation == CLAMPED) {
-    g = choose(g > high, high, g);
-    v += 1.0f;
-  }
+  if (clamps_gate) g = choose(g > high, high, g);
+  if (op->activation == CLAMPED) v += 1.0f;
   // (1 + tanh(u)) / 2 is sigmoid(2u).
   vec open = sigmoid(op->activation == GELU_TANH ? 1.59576912f * (g + 0.044715f * g * g * g)
                                                  : op->slope * g);
@@ -173,7 +177,7 @@ OP(rotate) { for_rows(rotate_row, op, s, s->rows, op->x.width); }
 typedef struct {
   view out, dt;
   const float *rate, *bias;
-  float low, high;
+  float low, high, bound;
 } decay_op;
 
 static void decay_row(const void *context, const step *s, i64 row) {
@@ -181,6 +185,10 @@ static void decay_row(const void *context, const step *s, i64 row) {
   float *out = row_of(&op->out, row), *dt = row_of(&op->dt, row);
   for (i64 i = 0; i < op->dt.width; i++) {
     float x = dt[i] + op->bias[i];
+    if (op->bound) {
+      out[i] = expf(op->bound / (1.0f + expf(-expf(op->rate[i]) * x)));
+      continue;
+    }
     x = x > 20.0f ? x : log1pf(expf(x));
     dt[i] = x < op->low ? op->low : x > op->high ? op->high : x;
     out[i] = expf(-expf(op->rate[i]) * dt[i]);

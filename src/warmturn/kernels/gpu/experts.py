@@ -13,12 +13,15 @@ from warmturn.kernels import ops
 from warmturn.kernels.gpu.buffers import Rows, cells, read, row_count
 from warmturn.kernels.gpu.context import LaunchContext, lower_op
 from warmturn.kernels.gpu.device import Launch
-from warmturn.kernels.gpu.rowwise import own_tile, sigmoid, tiled
+from warmturn.kernels.gpu.metadata import StepMetadata
+from warmturn.kernels.gpu.rowwise import own_tile, sigmoid, softplus, tiled
 
 _TILE_CELLS = 1024
 _EXPERT = tl.constexpr(0)
 _PLACE = tl.constexpr(1)
 _WEIGHT = tl.constexpr(2)
+_SIGMOID = tl.constexpr(int(ops.ExpertScore.SIGMOID))
+_SQRT_SOFTPLUS = tl.constexpr(int(ops.ExpertScore.SQRT_SOFTPLUS))
 
 
 @lower_op.register
@@ -34,8 +37,11 @@ def _route(op: ops.Route, context: LaunchContext) -> Iterator[Launch]:
         "logits": context.rows(op.logits),
         "bias": context.vector(op.bias),
         "factors": context.vector(op.factors),
+        "table": context.vector(op.table),
+        "step": context.step,
         "scale": float(op.scale),
-        "IS_SIGMOID": op.sigmoid,
+        "SCORE": int(op.score),
+        "IS_SELECTED": bool(op.table) and op.logits.buffer.per_output,
         "NORMALISES": op.normalise,
         "CHOSEN": chosen,
         "GROUPS": op.groups,
@@ -58,8 +64,11 @@ def choose(
     logits: Rows,
     bias: tl.tensor,
     factors: tl.tensor,
+    table: tl.tensor,
+    step: StepMetadata,
     scale: tl.tensor,
-    IS_SIGMOID: tl.constexpr,
+    SCORE: tl.constexpr,
+    IS_SELECTED: tl.constexpr,
     NORMALISES: tl.constexpr,
     CHOSEN: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -71,8 +80,10 @@ def choose(
     rows, experts, mask = own_tile(logits, logits.width, ROWS, EXPERTS)
     is_expert = experts < logits.width
     scores = read(logits, rows, experts, mask)
-    if IS_SIGMOID:
+    if SCORE == _SIGMOID:
         scores = sigmoid(scores)
+    elif SCORE == _SQRT_SOFTPLUS:
+        scores = tl.sqrt(softplus(scores))
     else:
         scores = tl.where(is_expert, scores, -float("inf"))
         scores = tl.exp(scores - tl.max(scores, 1)[:, None])
@@ -85,12 +96,19 @@ def choose(
     if CHOSEN_GROUPS < GROUPS:
         merits = _in_best_groups(merits, experts, logits.width // GROUPS, GROUPS, CHOSEN_GROUPS)
 
+    is_row = rows < row_count(logits)
+    if table is not None:
+        sources = tl.load(step.output_rows + rows, is_row, other=0) if IS_SELECTED else rows
+        named = table + tl.load(step.tokens + sources, is_row, other=0) * CHOSEN
     ranks = tl.arange(0, RANKS)[None, :]
     chosen = tl.full((ROWS, RANKS), 0, tl.int32)
     weights = tl.full((ROWS, RANKS), 0.0, tl.float32)
     total = tl.full((ROWS, 1), 0.0, tl.float32)
     for rank in range(CHOSEN):
-        best = _first_largest(merits, experts)
+        if table is not None:
+            best = tl.load(named + rank).to(tl.int32)
+        else:
+            best = _first_largest(merits, experts)
         weight = tl.sum(tl.where(experts == best, scores, 0.0), 1)[:, None]
         merits = tl.where(experts == best, -float("inf"), merits)
         chosen = tl.where(ranks == rank, best, chosen)
@@ -101,7 +119,7 @@ def choose(
     weights *= scale
     if factors is not None:
         weights *= tl.load(factors + chosen)
-    is_choice = (rows < row_count(logits)) & (ranks < CHOSEN)
+    is_choice = is_row & (ranks < CHOSEN)
     tl.store(choices + rows * CHOSEN + ranks, chosen, is_choice)
     tl.store(cells(routes, rows * CHOSEN + ranks, _WEIGHT), weights, is_choice)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warmturn.kernels import ops
-from warmturn.kernels.gpu import attention, experts, matmul, metadata, recurrent, rowwise
+from warmturn.kernels.gpu import attention, experts, matmul, metadata, recurrent, rowwise, streams
 from warmturn.kernels.gpu.buffers import buffer_shapes, is_precise
 from warmturn.kernels.gpu.context import LaunchContext, lower_op
 from warmturn.kernels.gpu.device import Device, Launch
@@ -16,7 +16,7 @@ from warmturn.kernels.ops import Matrix, Program, Tiles, Vector
 from warmturn.kernels.step import Capacity
 
 # These are imported so that each registers its ops with `lower_op`.
-KERNEL_MODULES = (attention, experts, matmul, recurrent, rowwise)
+KERNEL_MODULES = (attention, experts, matmul, recurrent, rowwise, streams)
 _PARTIAL_BYTES = 256 << 20  # Enough to split about three million tokens of Qwen3-8B's decodes.
 _EXPANDED_ROWS = 256
 

@@ -23,6 +23,8 @@ _SIGMOID = tl.constexpr(int(Activation.SIGMOID))
 _CLAMPED = tl.constexpr(int(Activation.CLAMPED))
 _CAPPED_SILU = tl.constexpr(int(Activation.CAPPED_SILU))
 _RELU = tl.constexpr(int(Activation.RELU))
+_CLAMPED_SILU = tl.constexpr(int(Activation.CLAMPED_SILU))
+_SITU = tl.constexpr(int(Activation.SITU))
 
 
 def tiled(kernel: Any, rows: int, width: int, **arguments: Any) -> Launch:
@@ -44,6 +46,20 @@ def own_tile(x: Rows, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexp
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    # log(1 + e), with a factor that makes up for the rounding of 1 + e.
+    e = tl.exp(-tl.abs(x))
+    rounded = 1 + e
+    return tl.maximum(x, 0.0) + tl.where(rounded == 1, e, tl.log(rounded) * e / (rounded - 1))
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """bound * tanh(x / bound)"""
+    return (2 * sigmoid(2 * x / bound) - 1) * bound
 
 
 @triton.jit
@@ -143,6 +159,14 @@ def gate(
         g *= sigmoid(g)
         g = tl.where(g > limit, limit, g)
         values = _clamp(values, -limit, limit)
+    elif ACTIVATION == _CLAMPED_SILU:
+        g = tl.where(g > limit, limit, g)
+        g *= sigmoid(g)
+        values = _clamp(values, -limit, limit)
+    elif ACTIVATION == _SITU:
+        g = _soft_cap(g, slope) * sigmoid(g)
+        if limit != 0:
+            values = _soft_cap(values, limit)
     elif ACTIVATION == _RELU:
         g = tl.where(g < 0, 0.0, g)
     tl.store(cells(x, rows, columns), values * g, mask)
@@ -279,6 +303,7 @@ def _decay(op: ops.Decay, context: LaunchContext) -> Iterator[Launch]:
         bias=context.vector(op.bias),
         low=float(op.low),
         high=float(op.high),
+        BOUND=float(op.bound),
     )
 
 
@@ -290,20 +315,20 @@ def decay(
     bias: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    BOUND: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows, columns, mask = own_tile(dt, dt.width, ROWS, COLUMNS)
     x = read(dt, rows, columns, mask) + tl.load(bias + columns, columns < dt.width)
-    # log(1 + e), with a factor that makes up for the rounding of 1 + e.
-    e = tl.exp(-tl.abs(x))
-    rounded = 1 + e
-    softplus = tl.maximum(x, 0.0) + tl.where(rounded == 1, e, tl.log(rounded) * e / (rounded - 1))
-    steps = _clamp(softplus, low, high)
     rates = tl.exp(tl.load(rate + columns, columns < dt.width))
-    tl.debug_barrier()  # One thread may load a cell that another stores.
-    tl.store(cells(dt, rows, columns), steps, mask)
-    tl.store(cells(out, rows, columns), tl.exp(-rates * steps), mask)
+    if BOUND != 0:
+        tl.store(cells(out, rows, columns), tl.exp(BOUND * sigmoid(rates * x)), mask)
+    else:
+        steps = _clamp(softplus(x), low, high)
+        tl.debug_barrier()  # One thread may load a cell that another stores.
+        tl.store(cells(dt, rows, columns), steps, mask)
+        tl.store(cells(out, rows, columns), tl.exp(-rates * steps), mask)
 
 
 @lower_op.register
@@ -344,7 +369,7 @@ def log_sum_exp(out: Rows, x: Rows, SOFTCAP: tl.constexpr, COLUMNS: tl.constexpr
             columns = start + tl.arange(0, COLUMNS)
             values = read(x, row, columns, columns < x.width)
             if SOFTCAP != 0:
-                values = (2 * sigmoid(2 * values / SOFTCAP) - 1) * SOFTCAP
+                values = _soft_cap(values, SOFTCAP)
                 tl.store(cells(x, row, columns), values, columns < x.width)
             values = tl.where(columns < x.width, values, -float("inf"))
             is_larger = values > largest

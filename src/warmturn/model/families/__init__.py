@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 from warmturn.model.decoder import Decoder
 from warmturn.model.families import (
     deepseek,
+    deepseek_v4,
     gemma3,
     gemma4,
     glm4_moe,
@@ -24,6 +25,7 @@ from warmturn.model.families import (
     step,
 )
 from warmturn.model.settings import Settings
+from warmturn.model.stored import Tensors
 
 FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "llama": llama.llama,
@@ -62,6 +64,8 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "glm4_moe_lite": deepseek.glm4_moe_lite,
     "deepseek_v3": deepseek.deepseek_v3,
     "deepseek_v32": deepseek.deepseek_v32,
+    "deepseek_v4": deepseek_v4.deepseek_v4,
+    "deepseek_ref": deepseek_v4.deepseek_v4,
     "glm_moe_dsa": deepseek.glm_moe_dsa,
     "kimi_k2": deepseek.deepseek_v3,
     "kimi_k25": deepseek.deepseek_v3,
@@ -73,10 +77,22 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
 
 # For each `model_type` whose published configs transformers misreads, what puts them in its terms.
 REWRITES: dict[str, Callable[[Settings], Settings]] = {
+    "deepseek_ref": deepseek_v4.sglang_settings,
     "kimi_k2": deepseek.kimi_k2_settings,
     "step3p5": step.step_settings,
     "step3p7": step.step_settings,
 }
 
+# For each `model_type` whose tensors are published in a form of its own, what gives them the usual.
+TENSOR_REWRITES: dict[str, Callable[[Tensors], Tensors]] = {
+    "deepseek_v4": deepseek_v4.tensors,
+    "deepseek_ref": deepseek_v4.tensors,
+}
+
 # The published class names that do not begin with their `model_type`, up to the word "For".
-CLASS_NAMES = {"kimi_k2": "DeepseekV3", "ministral": "Mistral", "step3p7": "Step3p7Flash"}
+CLASS_NAMES = {
+    "deepseek_ref": "DeepseekV4",
+    "kimi_k2": "DeepseekV3",
+    "ministral": "Mistral",
+    "step3p7": "Step3p7Flash",
+}

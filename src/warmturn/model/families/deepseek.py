@@ -7,7 +7,7 @@ from dataclasses import replace
 from transformers import PreTrainedConfig
 
 from warmturn.errors import SetupError
-from warmturn.kernels.ops import Activation
+from warmturn.kernels.ops import Activation, ExpertScore
 from warmturn.model import fields
 from warmturn.model.decoder import Decoder
 from warmturn.model.experts import ExpertRouter, Experts
@@ -52,7 +52,7 @@ def router(config: PreTrainedConfig, name: str = "mlp.gate") -> ExpertRouter:
         fields.size(config, "num_experts_per_tok"),
         name,
         bias=f"{name}.e_score_correction_bias",
-        sigmoid=True,
+        score=ExpertScore.SIGMOID,
         normalise=bool(config.norm_topk_prob),
         scale=fields.number(config, "routed_scaling_factor"),
         groups=fields.size(config, "n_group"),

@@ -11,6 +11,7 @@ from warmturn.model.decoder import Decoder
 from warmturn.model.experts import ExpertRouter, Experts
 from warmturn.model.mamba import Mamba2
 from warmturn.model.parts import Block, Mlp, RMSNorm
+from warmturn.model.residual import PlainResidual
 from warmturn.model.rope import read_rope
 
 
@@ -83,6 +84,6 @@ def _decoder(
         mlp,
         RMSNorm(config.rms_norm_eps),
         embedding_scale=fields.number(config, "embedding_multiplier"),
-        residual_scale=fields.number(config, "residual_multiplier"),
+        residual=PlainResidual(fields.number(config, "residual_multiplier")),
         logit_scale=1 / fields.number(config, "logits_scaling"),
     )

@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedConfig
 
-from warmturn.kernels.ops import Activation
+from warmturn.kernels.ops import Activation, ExpertScore
 from warmturn.model import fields
 from warmturn.model.decoder import Decoder
 from warmturn.model.delta import KimiDelta
@@ -37,7 +37,7 @@ def kimi_linear(config: PreTrainedConfig) -> Decoder:
     router = ExpertRouter(
         fields.size(config, "num_experts_per_tok"),
         bias="mlp.gate.e_score_correction_bias",
-        sigmoid=True,
+        score=ExpertScore.SIGMOID,
         normalise=config.norm_topk_prob,
         scale=fields.number(config, "routed_scaling_factor"),
     )

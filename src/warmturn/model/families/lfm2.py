@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from warmturn.kernels.ops import Activation
+from warmturn.kernels.ops import Activation, ExpertScore
 from warmturn.model import fields
 from warmturn.model.decoder import Decoder, Norms
 from warmturn.model.experts import ExpertRouter, Experts
@@ -28,7 +28,7 @@ def lfm2_moe(config: PreTrainedConfig) -> Decoder:
     router = ExpertRouter(
         fields.size(config, "num_experts_per_tok"),
         bias="mlp.expert_bias" if config.use_expert_bias else None,
-        sigmoid=True,
+        score=ExpertScore.SIGMOID,
         normalise=config.norm_topk_prob,
         scale=fields.number(config, "routed_scaling_factor"),
     )

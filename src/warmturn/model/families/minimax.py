@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
+from warmturn.kernels.ops import ExpertScore
 from warmturn.model import fields
 from warmturn.model.decoder import Decoder
 from warmturn.model.experts import ExpertRouter, Experts
@@ -27,7 +28,7 @@ def minimax_m2(config: PreTrainedConfig) -> Decoder:
     experts = Experts(
         fields.size(config, "num_local_experts"),
         fields.size(config, "intermediate_size"),
-        ExpertRouter(chosen, bias="mlp.e_score_correction_bias", sigmoid=True),
+        ExpertRouter(chosen, bias="mlp.e_score_correction_bias", score=ExpertScore.SIGMOID),
     )
     return Decoder(
         config.vocab_size,

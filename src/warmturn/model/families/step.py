@@ -7,7 +7,7 @@ from functools import partial
 from transformers import PreTrainedConfig
 
 from warmturn.errors import SetupError
-from warmturn.kernels.ops import Activation, Gate
+from warmturn.kernels.ops import Activation, ExpertScore, Gate
 from warmturn.model import fields
 from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder
@@ -102,7 +102,7 @@ def _experts(config: PreTrainedConfig, layer: int) -> Block:
     router = ExpertRouter(
         fields.size(config, "num_experts_per_tok"),
         bias="mlp.gate.e_score_correction_bias",
-        sigmoid=True,
+        score=ExpertScore.SIGMOID,
         scale=fields.number(config, "moe_router_scaling_factor"),
     )
     activation, limit = _limit(config, "swiglu_limits", layer)

@@ -6,8 +6,7 @@ import torch
 
 from warmturn.kernels.coding import GROUP, Codes, Coding, Scaling
 from warmturn.model.formats import scales
-from warmturn.model.formats.fp8 import without_nan
-from warmturn.model.stored import Index, Stored
+from warmturn.model.stored import FLOAT_DTYPES, Index, Stored, Tensors
 
 # The levels are twice FP4's values, so that they are whole. Every scale is halved to match.
 LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -26,6 +25,15 @@ def mxfp4_matrix(packed: Stored, exponents: Stored) -> Stored:
 
     shape = (*leading, groups * GROUP)
     return replace(packed, shape=shape, dtype=MXFP4.name, fetch=fetch, coding=MXFP4)
+
+
+def unpack_nvfp4(layer: Tensors) -> None:
+    """Joins each packed matrix of the layer with its scales, as ModelOpt names them."""
+    for name, packed in list(layer.items()):
+        if packed.dtype == "U8" and "scale" not in name:
+            factors = scales.take(layer, f"{name}_scale", packed, ["F8_E4M3"])
+            scale = scales.take(layer, f"{name}_scale_2", packed, FLOAT_DTYPES)
+            layer[name] = nvfp4_matrix(packed, factors, scale, divides=False)
 
 
 def nvfp4_matrix(packed: Stored, factors: Stored, scale: Stored, divides: bool) -> Stored:
@@ -49,7 +57,7 @@ def nvfp4_matrix(packed: Stored, factors: Stored, scale: Stored, divides: bool) 
     def fetch(index: Index) -> Codes:
         codes = scales.padded(scales.unpack_bits(packed.read(*index), 4), block)
         per_block = block // _NVFP4_GROUP
-        own = scales.padded(without_nan(factors, factors.read(*index)), per_block)
+        own = scales.padded(scales.without_nan(factors, factors.read(*index)), per_block)
         own = own.view(len(codes), -1, per_block)
         whole = scale.read(*index[:-1]).float().reshape(1, 1, 1) * (2 if divides else 0.5)
         return Codes(coding, codes, whole.expand(*own.shape[:2], 1), own)

@@ -1,4 +1,7 @@
-"""FP8 weights with a scale for each tensor, row or block, as DeepSeek and Qwen publish them."""
+"""FP8 weights with a scale for each tensor, row or block, as DeepSeek and Qwen publish them.
+
+Beside them, DeepSeek V4 has experts in MXFP4, and NVIDIA's copies of it have them in NVFP4.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +14,7 @@ from torch import Tensor
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import Codes, Coding
 from warmturn.model.formats import scales
+from warmturn.model.formats.fp4 import mxfp4_matrix, unpack_nvfp4
 from warmturn.model.settings import Settings
 from warmturn.model.stored import FLOAT_DTYPES, Index, Stored, Tensors
 
@@ -20,9 +24,15 @@ _EXPONENTS = ("U8", "F8_E8M0")
 
 def check(scheme: Settings) -> None:
     scales.require(scheme, "fmt", "e4m3", "float8_e4m3fn")
+    scales.require(scheme, "moe_quant_algo", "nvfp4")
 
 
 def unpack(layer: Tensors, scheme: Settings) -> None:
+    for name, packed in list(layer.items()):
+        if packed.dtype in ("I8", "U8") and f"{name}_scale_inv" in layer:
+            exponents = scales.take(layer, f"{name}_scale_inv", packed, _EXPONENTS)
+            layer[name] = mxfp4_matrix(packed, exponents)
+    unpack_nvfp4(layer)
     unpack_fp8(layer, [scheme.get("weight_block_size")])
 
 
@@ -65,7 +75,7 @@ def _matrix(weight: Stored, scale: Stored, block_sizes: list[Sequence[int]]) -> 
         return scales.by_block(own, inputs, columns_each, block)
 
     def fetch(index: Index) -> Codes:
-        codes = without_nan(weight, weight.read(*index))
+        codes = scales.without_nan(weight, weight.read(*index))
         return Codes(coding, scales.padded(codes, block), read_scales(index)[..., None])
 
     return replace(weight, dtype=coding.name, fetch=fetch, coding=coding)
@@ -87,11 +97,3 @@ def _grid(
         if outputs % grid[0] == inputs % grid[1] == 0:
             return grid, (outputs // grid[0], inputs // grid[1])
     raise SetupError(f"{scale.key} is {scale.shape}, which does not fit weights of {weight.shape}")
-
-
-def without_nan(stored: Stored, values: Tensor) -> Tensor:
-    """Gives FP8 values as bytes. It refuses a NaN, which the kernels would take for a number."""
-    codes = values.view(torch.int8)
-    if (codes & 127).max() == 127:
-        raise SetupError(f"{stored.key} holds NaN, so the checkpoint is damaged")
-    return codes

@@ -72,6 +72,14 @@ def unpack_bits(packed: Tensor, bits: int) -> Tensor:
     return as_bytes if bits == 8 else torch.stack([as_bytes & 15, as_bytes >> 4], -1).flatten(-2)
 
 
+def without_nan(stored: Stored, values: Tensor) -> Tensor:
+    """Gives FP8 values as bytes. It refuses a NaN, which the kernels would take for a number."""
+    codes = values.view(torch.int8)
+    if (codes & 127).max() == 127:
+        raise SetupError(f"{stored.key} holds NaN, so the checkpoint is damaged")
+    return codes
+
+
 def from_e8m0(exponents: Tensor) -> Tensor:
     """Turns each byte `e` into 2 ** (e - 127) in bfloat16. 255, which is NaN, becomes infinity."""
     bits = exponents.view(torch.uint8).to(torch.int16) << 7
