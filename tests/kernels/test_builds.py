@@ -21,13 +21,14 @@ from warmturn.kernels.library import Library, libraries
 from warmturn.kernels.native import NativeRunner
 from warmturn.model.gguf.blocks import BLOCK_TYPES
 
-# For each family with experts, the fields with which a token takes them all.
-WITH_EXPERTS = {
+# For each family that chooses experts or entries, the fields with which a token takes them all.
+WITH_CHOICES = {
     "gpt_oss": {"num_experts_per_tok": 6},
     "kimi_linear": {"num_experts_per_tok": 6},
     "deepseek_v3": {"num_experts_per_tok": 12, "topk_group": 4},
+    "deepseek_v4": {"num_experts_per_tok": 12, "index_topk": 100},
 }
-FAMILIES = ["qwen2", "qwen3", "gemma3", "granite", "all_three", *WITH_EXPERTS]
+FAMILIES = ["qwen2", "qwen3", "gemma3", "granite", "all_three", *WITH_CHOICES]
 ADDRESS_TAKEN = 2  # as in replay.c
 
 
@@ -47,9 +48,9 @@ def check(monkeypatch, make_rig, folder_of):
     def check(library, family):
         monkeypatch.setattr(builtin, "libraries", lambda: [library])
         for dtype, tolerance in (("float32", 1e-3), ("bfloat16", 0.05)):
-            # Rounded KV can tip a close choice of expert, so there a token takes them all.
-            takes_all = dtype == "bfloat16" and family in WITH_EXPERTS
-            folder = folder_of(family, **WITH_EXPERTS[family]) if takes_all else folder_of(family)
+            # Rounded KV can tip a close choice, so there a token takes them all.
+            takes_all = dtype == "bfloat16" and family in WITH_CHOICES
+            folder = folder_of(family, **WITH_CHOICES[family]) if takes_all else folder_of(family)
             oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
             options = {"kernels": "native", "kv_cache_dtype": dtype, "device_cache": "2MiB"}
             warm = make_rig(folder, threads=3, max_num_batched_tokens=77, **options)

@@ -243,6 +243,17 @@ def test_store_of_format_1_with_quantised_kv_opens(dtype, on_disk, assert_cold):
     assert_cold(rig, ticket)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_store_of_format_1_with_sparse_attention_opens(dtype, on_disk, assert_cold):
+    """Never make this fixture again. It ends inside a compressed group."""
+    fixture = FIXTURE.with_name("format-1-parts")
+    shutil.copytree(fixture / "warmturn-records", on_disk.folder)
+    rig = on_disk(fixture / "model", kv_cache_dtype=dtype, reuse_inexact=True)
+    ticket = rig.run([3 + i * 7 % 250 for i in range(60)])
+    assert ticket.report["reused"] == {"disk": 41}
+    assert_cold(rig, ticket)
+
+
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_store_of_format_1_needs_no_option_on_its_own_numerics(is_ours, on_disk, monkeypatch):
     numerics_id = "native-1-avx2" if is_ours else "native-1-other"
