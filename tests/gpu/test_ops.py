@@ -32,7 +32,7 @@ from warmturn.request import Prompt
 # Between them, these families have every op with every choice of its flags.
 FAMILIES = [
     *("all_three", "gemma4", "gpt_oss", "kimi_linear", "deepseek_v3", "nemotron_h", "lfm2"),
-    *("step3p7", "qwen3_5_moe", "granite_moe", "deepseek_v4"),
+    *("step3p7", "qwen3_5_moe", "granite_moe", "kimi_k3", "deepseek_v4"),
 ]
 CASES = [(family, "float32") for family in FAMILIES]
 CASES += [("all_three", "bfloat16"), ("gemma4", "int8"), ("kimi_linear", "fp8")]

@@ -102,6 +102,18 @@ VARIANTS = {
         "kimi_linear",
         {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "linear_head_dim": 128},
     ),
+    "kimi_linear with a latent for its queries": ("kimi_linear", {"q_lora_rank": 16}),
+    "kimi_k3 with real head sizes and bounds": (
+        "kimi_k3",
+        {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "attn_res_block_size": 12}
+        | {"linear_attn_config": models.K3_DELTA | {"head_dim": 128, "gate_lower_bound": -5.0}}
+        | {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0},
+    ),
+    "kimi_k3 with odd sizes, a stream for each layer, and no norm or cap": (
+        "kimi_k3",
+        {"hidden_size": 42, "attn_res_block_size": 1, "routed_expert_hidden_size": 21}
+        | {"latent_moe_use_norm": False, "activation_situ_linear_beta": None},
+    ),
     "qwen3_moe with dense layers, windows and raw routing weights": (
         "qwen3_moe",
         {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
@@ -313,6 +325,28 @@ def test_qwen3_vl_with_experts_transposed_as_published(width, tmp_path, assert_p
 def edit_config(folder, edit):
     path = folder / "config.json"
     path.write_text(json.dumps(edit(json.loads(path.read_text()))))
+
+
+def test_kimi_k3_oracle_is_kimi_linear_without_its_additions(tmp_path):
+    """Transformers vouches for all that the two have in common."""
+    theirs = models.make_model("kimi_linear", q_lora_rank=32, n_shared_experts=2)
+    stored = load_file(models.save(theirs, tmp_path) / "model.safetensors")
+    delta = models.K3_DELTA | {"use_full_rank_gate": False, "gate_lower_bound": None}
+    additions = ("mla_use_output_gate", "attn_res_block_size", "routed_expert_hidden_size")
+    ours = models.make_model(
+        "kimi_k3",
+        linear_attn_config=delta,
+        hidden_act="silu",
+        routed_scaling_factor=theirs.config.routed_scaling_factor,
+        **dict.fromkeys(additions),
+    )
+    for name, weight in ours.named_parameters():
+        name = name.removeprefix("language_model.").replace("0.mlp.", "0.block_sparse_moe.")
+        found = stored.pop(name)
+        weight.data = found.flatten() if name.endswith("A_log") else found
+    assert not stored
+    found, expected = (models.oracle_logprobs(each, PROMPT) for each in (ours, theirs))
+    assert np.abs(found - expected).max() < 1e-4
 
 
 def test_kimi_k2_with_an_mtp_layer(tmp_path, assert_parity):

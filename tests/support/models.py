@@ -1,6 +1,8 @@
-"""Tiny checkpoints with random weights, made by the real transformers classes."""
+"""Tiny checkpoints with random weights, made by the real transformers classes where it has them."""
 
 import copy
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from transformers import (
     AutoModelForImageTextToText,
     PreTrainedTokenizerFast,
 )
+
+from tests.support.kimi_k3 import KimiK3, KimiK3Config
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -78,6 +82,15 @@ YARN = {
     "factor": 64.0,
     "original_max_position_embeddings": 64,
 }
+K3_DELTA = {
+    "kda_layers": [1, 3],
+    "full_attn_layers": [2],
+    "num_heads": 2,
+    "head_dim": 32,
+    "short_conv_kernel_size": 4,
+    "use_full_rank_gate": True,
+    "gate_lower_bound": -0.1,  # so that it forgets slowly
+}
 FAMILIES = {
     "llama": {"model_type": "llama", "tie_word_embeddings": True},
     "qwen2": {"model_type": "qwen2"},
@@ -141,6 +154,27 @@ FAMILIES = {
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 40,
+    },
+    "kimi_k3": {
+        "model_type": "kimi_k3",
+        "linear_attn_config": K3_DELTA,
+        **LATENT,
+        "q_lora_rank": 32,
+        "mla_use_output_gate": True,
+        "attn_res_block_size": 2,
+        "hidden_act": "situ",
+        "activation_situ_beta": 1.5,
+        "activation_situ_linear_beta": 2.5,
+        "first_k_dense_replace": 1,
+        "num_experts": 6,
+        "num_experts_per_token": 2,
+        "num_shared_experts": 2,
+        "moe_intermediate_size": 40,
+        "moe_renormalize": True,
+        "routed_scaling_factor": 1.5,
+        "routed_expert_hidden_size": 32,
+        "latent_moe_use_norm": True,
+        "rms_norm_eps": 1e-5,
     },
     "qwen3_moe": {"model_type": "qwen3_moe", "norm_topk_prob": True, **QWEN3_MOE},
     "qwen3_vl": {"model_type": "qwen3_vl_text", "head_dim": 24},
@@ -257,7 +291,7 @@ _WRAPPERS = {"qwen3_vl_text": "qwen3_vl", "qwen3_vl_moe_text": "qwen3_vl_moe", "
 # These store their weights and their state just as some other family does.
 _IN_ONE_DTYPE = (
     *("qwen3_moe", "qwen3_vl", "mistral", "mixtral", "phi3", "lfm2", "glm4_moe", "minimax_m2"),
-    *("nemotron_h", "granite_moe", "step3p7"),
+    *("nemotron_h", "granite_moe", "step3p7", "kimi_k3"),
 )
 WITH_RECURRENT = ("qwen3_5", "granite", "all_three", "qwen3_5_moe", "qwen3_next", "kimi_linear")
 # For tests that take seconds for each family. The three that `make test` runs have between them
@@ -280,6 +314,8 @@ def in_dtypes(usual, *others, mostly_slow=False):
 
 def make_config(family, wrapper=None, **overrides):
     settings = copy.deepcopy(COMMON | FAMILIES[family] | overrides)
+    if settings["model_type"] == KimiK3Config.model_type:
+        return KimiK3Config(**settings)
     if wrapper := wrapper or _WRAPPERS.get(settings["model_type"]):
         vision = {"hidden_size": 16, "intermediate_size": 16} | VISION[wrapper]
         return AutoConfig.for_model(
@@ -289,11 +325,15 @@ def make_config(family, wrapper=None, **overrides):
 
 
 def _auto_class(config):
+    if config.model_type == KimiK3Config.model_type:
+        return KimiK3
     return AutoModelForImageTextToText if config.model_type in VISION else AutoModelForCausalLM
 
 
 def load(folder, kind=None):
     """The oracle: the folder's model, as transformers reads it into float32."""
+    if json.loads(Path(folder, "config.json").read_text())["model_type"] == KimiK3Config.model_type:
+        return KimiK3.from_pretrained(folder)
     kind = kind or _auto_class(AutoConfig.from_pretrained(folder))
     return kind.from_pretrained(folder, dtype=torch.float32)
 

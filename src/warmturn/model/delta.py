@@ -10,6 +10,7 @@ from warmturn.kernels.ops import Activation, Vector, View
 from warmturn.model.graph import Graph
 from warmturn.model.parts import Out, RMSNorm, constant, convolve, linear, project, whole
 from warmturn.model.stored import Rows
+from warmturn.model.weights import Weights
 
 _L2_EPS = 1e-6
 
@@ -64,25 +65,36 @@ class KimiDelta:
     dim: int
     conv_taps: int
     norm: RMSNorm
+    decay_bound: float = 0.0  # the least that a decay's logarithm can be, if it is bounded
+    has_full_gate: bool = False  # The output's gate is one matrix, and not two of low rank.
 
     def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
         name, dim, width = f"{prefix}.self_attn.", self.dim, self.heads * self.dim
         widths = dict.fromkeys(["q_proj", "k_proj", "v_proj"], width)
-        widths |= {"b_proj": self.heads, "f_a_proj": dim, "g_a_proj": dim}
+        widths |= {"b_proj": self.heads, "f_a_proj": dim}
+        widths |= {"g_proj": width} if self.has_full_gate else {"g_a_proj": dim}
         projected = linear(graph, x, "delta", whole(name, x, **widths))
         *qkv, strength, forget, gate = projected.split(*widths.values())
         for letter, view in zip("qkv", qkv, strict=True):
             convolve(graph, view, f"{name}{letter}_conv1d", self.conv_taps, bias=False)
         dt = linear(graph, forget, "dt", whole(name, forget, f_b_proj=width))
-        rates = graph.weights.vector(f"{name}A_log", 1, 1, self.heads, 1)
-        rate = Vector(lambda: rates.read().repeat_interleave(dim))
+        rate = self._rate(graph.weights, f"{name}A_log")
         bias = graph.weights.vector(f"{name}dt_bias", width)
-        graph.add(ops.Decay(decay := dt.like("decay"), dt, rate, bias))
+        graph.add(ops.Decay(decay := dt.like("decay"), dt, rate, bias, bound=self.decay_bound))
         mixed = _scan(graph, qkv, decay, strength, dim)
         self.norm.record_per_head(graph, f"{name}o_norm", mixed, dim)
-        gate = linear(graph, gate, "gate", whole(name, gate, g_b_proj=width))
+        if not self.has_full_gate:
+            gate = linear(graph, gate, "gate", whole(name, gate, g_b_proj=width))
         graph.add(ops.Gate(mixed, gate, Activation.SIGMOID))
         project(graph, mixed, f"{name}o_proj", out)
+
+    def _rate(self, weights: Weights, name: str) -> Vector:
+        """Kimi Linear stores the heads' rates with three idle dimensions. Kimi-K3 stores them flat,
+        and pads them to the size of a head."""
+        flat = [(self.heads,), (max(self.heads, self.dim),)]
+        shape = weights.shape_of(name)
+        rates = weights.vector(name, *(shape if shape in flat else (1, 1, self.heads, 1)))
+        return Vector(lambda: rates.read().flatten()[: self.heads].repeat_interleave(self.dim))
 
 
 def _scan(graph: Graph, qkv: list[View], decay: View, strength: View, key_dim: int) -> View:

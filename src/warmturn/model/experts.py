@@ -10,7 +10,7 @@ from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Activation, ExpertScore, Vector, View
 from warmturn.model.graph import Graph
-from warmturn.model.parts import Mlp, Out, linear, project, whole
+from warmturn.model.parts import Mlp, Out, RMSNorm, linear, project, whole
 from warmturn.model.stored import Form, Rows
 from warmturn.model.weights import Precision, Weights
 
@@ -39,6 +39,17 @@ class ExpertRouter:
 
 
 @dataclass(frozen=True)
+class ExpertLatent:
+    """A narrower space in which the routed experts work. The names are those of the matrices that
+    lead into it and out of it."""
+
+    width: int
+    down: str
+    up: str
+    norm: tuple[str, RMSNorm] | None = None  # of the experts' sum, with its name
+
+
+@dataclass(frozen=True)
 class Experts:
     """A mixture-of-experts layer, with any shared expert."""
 
@@ -50,7 +61,7 @@ class Experts:
     name: str = "mlp.experts"
     form: Form = "plain"  # the others have biases, and their gate and up rows alternate
     gated: bool = True  # as in `Mlp`
-    latent_width: int = 0  # that the input is projected to for the routed experts, if it is
+    latent: ExpertLatent | None = None
 
     def __post_init__(self) -> None:
         router = self.router
@@ -71,12 +82,14 @@ class Experts:
     def record(
         self, graph: Graph, prefix: str, x: View, out: Out, routed_by: View | None = None
     ) -> None:
-        if self.latent_width:
-            name = f"{prefix}.{self.name.removesuffix('experts')}"
-            latent = x.like("expert latent", self.latent_width)
-            project(graph, x, f"{name}fc1_latent_proj", Out(latent), precision=Precision.BYTES)
-            self._record_routed(graph, prefix, latent, Out(latent), routed_by or x)
-            project(graph, latent, f"{name}fc2_latent_proj", out, precision=Precision.BYTES)
+        if latent := self.latent:
+            inner = x.like("expert latent", latent.width)
+            project(graph, x, f"{prefix}.{latent.down}", Out(inner), precision=Precision.BYTES)
+            self._record_routed(graph, prefix, inner, Out(inner), routed_by or x)
+            if latent.norm:
+                name, norm = latent.norm
+                norm.record(graph, f"{prefix}.{name}", inner, inner)
+            project(graph, inner, f"{prefix}.{latent.up}", out, precision=Precision.BYTES)
         else:
             self._record_routed(graph, prefix, x, out, routed_by or x)
         if self.shared:

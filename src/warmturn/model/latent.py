@@ -13,7 +13,7 @@ from torch import Tensor
 
 from warmturn.errors import SetupError
 from warmturn.kernels import ops
-from warmturn.kernels.ops import Matrix, View
+from warmturn.kernels.ops import Activation, Matrix, View
 from warmturn.model.attention import MAX_HEAD_DIM, Kv
 from warmturn.model.graph import Entries, Graph
 from warmturn.model.indexer import Indexer
@@ -39,6 +39,7 @@ class LatentAttention:
     rope: Rope | None = None  # of the shared part of a key, and of the same part of each query
     scale_factor: float = 1.0  # on the scores, beside the usual scale
     indexer: Indexer | None = None
+    is_gated: bool = False  # The heads' values are multiplied by a sigmoid of the layer's input.
 
     def __post_init__(self) -> None:
         if self.heads > _MAX_HEADS or self.kv.head_dim > MAX_HEAD_DIM:
@@ -94,6 +95,9 @@ class LatentAttention:
         for head, (to, own) in enumerate(zip(by_head(values), by_head(mixed), strict=True)):
             weight = expansion(head, self.key_dim, self.value_dim)
             graph.add(ops.Matmul(to, own.split(self.rank)[0], weight))
+        if self.is_gated:
+            gate = linear(graph, x, "gate", whole(name, x, g_proj=values.width))
+            graph.add(ops.Gate(values, gate, Activation.SIGMOID))
         project(graph, values, f"{name}o_proj", out)
 
     def _project(self, graph: Graph, name: str, x: View) -> tuple[View, View, View]:

@@ -112,7 +112,8 @@ class Mlp:
     output: str = "down_proj"
     switch: str | None = None  # a matrix of one row, whose sigmoid scales the result
     gated: bool = True
-    limit: float = 0.0  # of an activation that clamps
+    slope: float = 1.0  # This and the limit are as in `ops.Gate`.
+    limit: float = 0.0
 
     def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
         name = f"{prefix}.{self.name}."
@@ -121,7 +122,7 @@ class Mlp:
         rows = (1 + self.gated) * self.width // len(inputs)
         inner = linear(graph, x, "mlp", whole(name, x, **dict.fromkeys(inputs, rows)), self.bias)
         gate, up = inner.split(self.width, self.width) if self.gated else (inner, inner)
-        graph.add(ops.Gate(up, gate, self.activation, limit=self.limit))
+        graph.add(ops.Gate(up, gate, self.activation, self.slope, self.limit))
         if self.switch:
             row = whole(f"{prefix}.", x, **{self.switch: 1})
             switch = linear(graph, x, "switch", row, precision=Precision.STORED)

@@ -40,6 +40,7 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
     "gemma4_unified_text": gemma4.gemma4,
     "gpt_oss": gpt_oss.gpt_oss,
     "kimi_linear": kimi_linear.kimi_linear,
+    "kimi_k3": kimi_linear.kimi_linear,
     "qwen3_next": qwen3_5.qwen3_next,
     "qwen3_5_moe": qwen3_5.qwen3_5_moe,
     "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
@@ -79,6 +80,7 @@ FAMILIES: dict[str, Callable[[PreTrainedConfig], Decoder]] = {
 REWRITES: dict[str, Callable[[Settings], Settings]] = {
     "deepseek_ref": deepseek_v4.sglang_settings,
     "kimi_k2": deepseek.kimi_k2_settings,
+    "kimi_k3": kimi_linear.kimi_k3_settings,
     "step3p5": step.step_settings,
     "step3p7": step.step_settings,
 }

@@ -9,7 +9,7 @@ from warmturn.kernels.ops import Activation, Gate
 from warmturn.model import fields
 from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder, Norms
-from warmturn.model.experts import Experts
+from warmturn.model.experts import ExpertLatent, Experts
 from warmturn.model.families import deepseek
 from warmturn.model.mamba import Mamba2
 from warmturn.model.parts import Block, Mlp, RMSNorm
@@ -67,6 +67,9 @@ def _mlp(config: PreTrainedConfig, width_field: str, name: str) -> Mlp:
 
 def _experts(config: PreTrainedConfig) -> Experts:
     fields.require(config, "n_shared_experts", 1)
+    latent = None
+    if width := fields.optional_size(config, "moe_latent_size"):
+        latent = ExpertLatent(width, f"{_NAME}.fc1_latent_proj", f"{_NAME}.fc2_latent_proj")
     return Experts(
         fields.size(config, "n_routed_experts"),
         fields.size(config, "moe_intermediate_size"),
@@ -75,5 +78,5 @@ def _experts(config: PreTrainedConfig) -> Experts:
         shared=_mlp(config, "moe_shared_expert_intermediate_size", f"{_NAME}.shared_experts"),
         name=f"{_NAME}.experts",
         gated=False,
-        latent_width=fields.optional_size(config, "moe_latent_size"),
+        latent=latent,
     )
