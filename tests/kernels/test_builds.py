@@ -26,7 +26,7 @@ WITH_CHOICES = {
     "gpt_oss": {"num_experts_per_tok": 6},
     "kimi_linear": {"num_experts_per_tok": 6},
     "deepseek_v3": {"num_experts_per_tok": 12, "topk_group": 4},
-    "deepseek_v4": {"num_experts_per_tok": 12, "index_topk": 100},
+    "deepseek_v4": {"num_experts_per_tok": 6, "index_topk": 100},
 }
 FAMILIES = ["qwen2", "qwen3", "gemma3", "granite", "all_three", *WITH_CHOICES]
 ADDRESS_TAKEN = 2  # as in replay.c
