@@ -62,8 +62,9 @@ def test_sound_model_passes(folder_of, family):
     report = check(folder_of(family))
     assert [each.name for each in report.findings] == ROWS
     assert not report.faults, report.to_markdown()
-    # Transformers has no mask for a stack with all three classes of state.
-    assert list(skipped(report)) == ["loss", *["transformers"] * (family == "all_three")]
+    # Transformers has no mask for a stack with all three classes of state, and no Kimi-K3.
+    has_no_oracle = family in ("all_three", "kimi_k3")
+    assert list(skipped(report)) == ["loss", *["transformers"] * has_no_oracle]
 
 
 @pytest.mark.parametrize(

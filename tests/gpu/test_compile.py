@@ -78,6 +78,13 @@ SHAPES = {
             "layer_types": [SLIDING, FULL, SLIDING],
         },
     ),
+    "Kimi-K3": (
+        "kimi_k3",
+        sizes(7168, 33792, 96, 96, 163840, q_lora_rank=1536, routed_expert_hidden_size=3584)
+        | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+        | {"num_experts": 896, "num_experts_per_token": 16, "moe_intermediate_size": 3072}
+        | {"linear_attn_config": models.K3_DELTA | {"num_heads": 96, "head_dim": 128}},
+    ),
     "Kimi-Linear-48B": (
         "kimi_linear",
         sizes(2304, 9216, 32, 32, 163840, linear_num_heads=32, linear_head_dim=128)

@@ -162,7 +162,7 @@ VARIANTS = {
     ),
     "deepseek_v4 with odd sizes": (
         "deepseek_v4",
-        {"hidden_size": 44, "hc_mult": 3, "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "head_dim": 24}
+        {"hidden_size": 1044, "hc_mult": 3, "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "head_dim": 24}
         | {"num_attention_heads": 3, "o_groups": 3, "o_lora_rank": 7, "index_head_dim": 10}
         | {"compress_rates": {CSA: 3, HCA: 7}, "layer_types": [HCA, CSA, CSA], "sliding_window": 2}
         | {"scoring_func": "sigmoid", "mlp_layer_types": ["moe"] * 3, "rope_parameters": None},

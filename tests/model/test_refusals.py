@@ -89,6 +89,12 @@ def hub(monkeypatch):
         ("deepseek_v4", {"hc_mult": 17}, "hc_mult=17"),
         ("deepseek_v4", {"o_groups": 3}, "o_groups=3"),
         ("deepseek_v4", {"compress_rates": {}}, "compress_rates"),
+        ("deepseek_v4", {"rope_scaling": {"type": "yarn", "factor": 2}}, "under compress or main"),
+        (
+            "deepseek_v3",
+            {"model_type": "deepseek_v32", "architectures": None, "index_topk_freq": 4},
+            "index_topk_freq=4",
+        ),
         ("glm5", {"indexer_types": ["shared", "full", "full"]}, "no indexer to share"),
         ("glm5", {"indexer_rope_interleave": False}, "indexer_rope_interleave"),
         ("glm5", {"index_n_heads": 200}, "index_n_heads=200"),

@@ -62,6 +62,7 @@ class Indexer:
         scoring = self.scoring
         chosen = scoring.chosen(x)
         if self.is_shared:
+            graph.weights.ignore(name)  # A checkpoint may still have them.
             return chosen
         dim = scoring.head_dim
         q = scoring.queries(graph, f"{name}wq_b", query_latent)

@@ -79,6 +79,11 @@ def _with_scaling(section: Settings, is_gemma: bool) -> Settings:
         return section | {"rope_scaling": _scaled({}, scaling)} if needs_name else section
     if _is_by_layer(parameters):  # windows never reach the positions that scaling is for
         blocks = scaling if _is_by_layer(scaling) else {_FULL: scaling}
+        if not blocks.keys() & parameters.keys():
+            raise SetupError(
+                "the config's rope_scaling has no effect: put it in rope_parameters, under "
+                + " or ".join(parameters)
+            )
         merged = parameters | {k: _scaled(parameters.get(k) or {}, v) for k, v in blocks.items()}
     else:
         merged = _scaled(parameters, scaling)

@@ -32,6 +32,9 @@ def glm4_moe_lite(config: PreTrainedConfig) -> Decoder:
 
 
 def deepseek_v32(config: PreTrainedConfig) -> Decoder:
+    # With these, vLLM has layers share an indexer, and transformers does not.
+    fields.require(config, "index_topk_freq", 1)
+    fields.require(config, "index_topk_pattern")
     return _with_indexers(config, is_index_interleaved=False)
 
 

@@ -64,7 +64,13 @@ def deepseek_v4(config: PreTrainedConfig) -> Decoder:
 
 
 def sglang_settings(raw: Settings) -> Settings:
-    """SGLang's FP8 copies were published with a `model_type` of their own."""
+    """SGLang's FP8 copies were published with a `model_type` of their own. Some of their configs
+    leave out a field in which the two models differ, and transformers' default is Flash's."""
+    if "routed_scaling_factor" not in raw:
+        raise SetupError(
+            "the config lacks routed_scaling_factor; copy it from the config.json of the model "
+            "that DeepSeek published"
+        )
     return raw | {"model_type": "deepseek_v4"}
 
 
