@@ -12,11 +12,12 @@ pytest.importorskip("triton")
 
 import triton
 
-from tests.support import mtp, trees
+from tests.support import models, mtp, trees
 from tests.support.gpu import Attending, check_attention_over_spans, check_product_in_each_tile
+from tests.support.gpu_sparse import check_choice, check_ring, choosing, compressing
 from tests.support.rig import tokens
 from warmturn.cache.checkpoint import Rank
-from warmturn.kernels.gpu import attention, matmul, recurrent
+from warmturn.kernels.gpu import attention, compress, matmul, recurrent, topk
 from warmturn.request import Prompt
 
 SMALL_TREE = {"requests": 8, "new_tokens": (2, 9, 42), "replies": (1, 3), "longest": 60}
@@ -94,6 +95,29 @@ def check_product(make_rig, device):
     check_product_in_each_tile(device)
 
 
+def check_ties(make_rig, device):
+    check_choice(choosing(device, 150, top_k=5))
+
+
+def check_compressor(make_rig, device):
+    check_ring(compressing(device, 12, rate=4, groups=2))
+
+
+@pytest.mark.slow
+def test_fork_within_a_compressed_group_matches_a_cold_run(make_rig, tmp_path):
+    """The fork is past the top-k and the window, and its decodes cross the end of the group."""
+    layers = {"num_hidden_layers": 1, "layer_types": [models.CSA], "mlp_layer_types": ["moe"]}
+    model = models.make_model("deepseek_v4", **layers, index_topk=2, sliding_window=8)
+    folder = models.save(model, tmp_path)
+    rig = on_triton(make_rig, folder, kv_cache_dtype="fp8", use_replayssm=True)
+    rig.run(Prompt(tokens(15), {14: Rank.MESSAGE}), max_tokens=1)
+    options = {"max_tokens": 3, "logprobs": 20}
+    fork = rig.run([*tokens(15)[:14], 3], **options)
+    assert fork.cached == 14
+    cold = on_triton(make_rig, folder, kv_cache_dtype="fp8", enable_prefix_caching=False)
+    trees.assert_same_as_cold([(fork, options)], cold)
+
+
 def test_fork_from_mid_chunk_matches_a_cold_run(make_rig, device):
     check_fork_with_a_ring(make_rig, device)
 
@@ -101,7 +125,7 @@ def test_fork_from_mid_chunk_matches_a_cold_run(make_rig, device):
 PLANTED = {
     "a prefill that does not close its spans": (
         check_attention,
-        (attention, "_over_keys", "(tile + 1) % (_SPAN // BLOCK_K) == 0", "tile < 0"),
+        (attention, "_over_keys", "(tile + 1) % (SPAN // BLOCK_K) == 0", "tile < 0"),
     ),
     "values that are masked only by page": (
         check_attention,
@@ -118,6 +142,14 @@ PLANTED = {
     "a ring that rounds otherwise than the token did": (
         check_fork_with_a_ring,
         (recurrent, "scan", "_written(matrix * kept, key, ", "(matrix * kept + key * "),
+    ),
+    "ties that go to the later entry": (
+        check_ties,
+        (topk, "_keep", "tl.cumsum(is_tie, 0)", "tl.cumsum(is_tie, 0, reverse=True)"),
+    ),
+    "a compressor that does not note its first draft": (
+        check_compressor,
+        (compress, "_walk", "token >= first_noted", "token > first_noted"),
     ),
 }
 

@@ -91,6 +91,20 @@ SHAPES = {
         | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
         | {"num_local_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 1024},
     ),
+    "GLM-5": (
+        "glm5",
+        sizes(6144, 12288, 64, 64, 154880, q_lora_rank=2048, first_k_dense_replace=3)
+        | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 192, "v_head_dim": 256}
+        | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048},
+    ),
+    "DeepSeek-V4-Flash": (
+        "deepseek_v4",
+        sizes(4096, 2048, 64, 1, 129280, head_dim=512, partial_rotary_factor=0.125)
+        | {"q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024, "sliding_window": 128}
+        | {"n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048}
+        | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
+        | {"compress_rates": {models.CSA: 4, models.HCA: 128}},
+    ),
     "Ministral-3-8B": (
         "mistral",
         sizes(4096, 14336, 32, 8, 131072, head_dim=128, sliding_window=None)
@@ -106,8 +120,12 @@ QUANTISED = [
     ("Llama-3.1-8B", "fp8", "fp8"),
     ("Llama-3.1-8B", "float32", "awq"),
     ("gpt-oss-120b", "bfloat16", "mxfp4"),
+    ("GLM-5", "int8", None),
 ]
-HOT = {"matmul", "attend", "scan", "conv", "merge_spans"}
+PRODUCTS = ("matmul", "attend", "score_entries", "attend_to_entries")
+MERGES = ("merge_spans", "merge_entry_spans")
+POOLING = ("compress", "compress_segments")
+HOT = {*PRODUCTS, *MERGES, *POOLING, "scan", "conv", "select_entries", "merge_ranges"}
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +172,7 @@ def test_every_kernel_fits_in_shared_memory(compiled):
 
 
 def test_products_run_on_tensor_cores(compiled):
-    products = [each for each in named(compiled, "matmul", "attend") if not each["is_precise"]]
+    products = [each for each in named(compiled, *PRODUCTS) if not each["is_precise"]]
     assert [each for each in products if not each["instructions"]] == []
 
 
@@ -171,7 +189,8 @@ def test_variants_that_must_agree_add_in_the_same_order(compiled):
     for group in several:
         orders = {(*each["instructions"], *each["operand_widths"]) for each in group}
         assert len(orders) == 1, group
-    assert not any(each["float_reductions"] for each in named(compiled, "matmul", "merge_spans"))
+    without_sums = named(compiled, "matmul", *MERGES, *POOLING)
+    assert not any(each["float_reductions"] for each in without_sums)
     assert all(each["float_reductions"] for each in named(compiled, "norm"))  # It can see one.
     fusing = [each for each in named(compiled, *HOT) if each["may_fuse"]]
     assert [each for each in fusing if not each["is_precise"]] == []  # A float32 dot has FMAs.

@@ -32,7 +32,7 @@ from warmturn.request import Prompt
 # Between them, these families have every op with every choice of its flags.
 FAMILIES = [
     *("all_three", "gemma4", "gpt_oss", "kimi_linear", "deepseek_v3", "nemotron_h", "lfm2"),
-    *("step3p7", "qwen3_5_moe", "granite_moe", "kimi_k3", "deepseek_v4"),
+    *("step3p7", "qwen3_5_moe", "granite_moe", "kimi_k3", "deepseek_v4", "glm5"),
 ]
 CASES = [(family, "float32") for family in FAMILIES]
 CASES += [("all_three", "bfloat16"), ("gemma4", "int8"), ("kimi_linear", "fp8")]
@@ -81,6 +81,8 @@ def test_each_op_agrees_with_the_reference(family, kv_cache_dtype, folder_of, de
             experts = reference[op.routes][:, 0].long()
             counts = experts.bincount(minlength=len(ours.context.expert_starts) - 1)
             ours.context.expert_starts[1:] = counts.cumsum(0)
+        if isinstance(op, ops.TopK):
+            reference[op.out].zero_()  # It leaves some columns as they were.
         for view in views_of(op):
             ours[view].copy_(reference[view])
             reference[view].copy_(ours[view])  # which may have been rounded to bfloat16
@@ -94,7 +96,7 @@ def test_each_op_agrees_with_the_reference(family, kv_cache_dtype, folder_of, de
             torch.testing.assert_close(
                 found, expected, atol=tolerance * largest, rtol=0, msg=lambda text: f"{op}: {text}"
             )
-        if isinstance(op, ops.Scan):
+        if isinstance(op, ops.Scan | ops.Compress):
             states = (each.cpu().view(torch.float32) for each in (ours.pool, pool))
             torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4, equal_nan=True)
         else:

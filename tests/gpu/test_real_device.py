@@ -10,8 +10,10 @@ from tests.support.rig import Rig, tokens
 
 pytestmark = pytest.mark.opt_in
 
-# Between them they have each class of state, latent attention, sinks, experts and each scan.
+# Between them they have each class of state, latent and sparse attention, sinks, experts and
+# each scan.
 FAMILIES = ["llama", "all_three", "gpt_oss", "deepseek_v3", "kimi_linear", "granite"]
+FAMILIES += ["glm5", "deepseek_v4"]
 PROMPT = tokens(301)
 
 

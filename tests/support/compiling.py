@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -112,24 +113,22 @@ def describe(kernel):
 
 
 def main(architecture, cases):
-    """`variants` has, for each launch of a step, the kernels that it takes over all sizes of
-    step."""
+    """`variants` has, for each op and each of its kernels, the forms that the kernel takes over all
+    sizes of step."""
     target = use_target(architecture)
     kernels = {}
     variants = set()
     for folder, kv_dtype, coding in json.loads(cases):
         program, context = context_of(folder, kv_dtype, coding, target)
-        by_bucket = []
+        by_launch = defaultdict(set)
         for bucket in (each for each in buckets(context.bucket) if each.rows in STEP_ROWS):
             own = replace(context, bucket=bucket)
-            lowered = (
-                each for _, launches in lowering.lower(program.ops, own) for each in launches
-            )
+            lowered = (launches for _, launches in lowering.lower(program.ops, own))
             sampled = sampling.allocate(program.logits.width, bucket.outputs, META)
             moves = blocks.example_launches(context.pool[0].nbytes)
             last = sampling.launch(program, own, sampled)
-            by_bucket.append([])
-            for launch in (lowering.first_launch(own), *lowered, last, *moves):
+            groups = ([lowering.first_launch(own)], *lowered, [last], *([each] for each in moves))
+            for number, launch in ((n, each) for n, group in enumerate(groups) for each in group):
                 options = launch.options(target)
                 kernel = launch.kernel.warmup(**launch.arguments, **options, grid=launch.grid)
                 if kernel.hash not in kernels:
@@ -138,8 +137,8 @@ def main(architecture, cases):
                         "is_precise": context.is_precise,
                     }
                     kernels[kernel.hash] = describe(kernel) | case
-                by_bucket[-1].append(kernel.hash)
-        variants |= {tuple(sorted(set(each))) for each in zip(*by_bucket, strict=True)}
+                by_launch[number, kernel.name].add(kernel.hash)
+        variants |= {tuple(sorted(each)) for each in by_launch.values()}
     found = {"kernels": kernels, "variants": list(variants), "shared_bytes": target.shared_bytes}
     json.dump(found, sys.stdout)
 

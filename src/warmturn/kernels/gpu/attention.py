@@ -43,12 +43,10 @@ from warmturn.kernels.gpu.metadata import (
 )
 from warmturn.kernels.step import PAGE_TOKENS
 
-_SPAN = tl.constexpr(metadata.SPAN_TOKENS)
-_LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are scaled by this, for `exp2`.
-_NO_SCORE = tl.constexpr(-1.0e30)  # It is finite, so that two of them have the difference 0.
-_STATISTICS = tl.constexpr(
-    16
-)  # Floats after a partial's values: its maximum, its sum, and padding.
+SPAN = tl.constexpr(metadata.SPAN_TOKENS)
+LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are scaled by this, for `exp2`.
+NO_SCORE = tl.constexpr(-1.0e30)  # It is finite, so that two of them have the difference 0.
+STATISTICS = tl.constexpr(16)  # Floats after a partial's values: its maximum, its sum, and padding.
 _NO_WINDOW = 1 << 30
 
 _WIDEST_WHOLE_HEAD = 256  # A wider one, such as a latent, is multiplied a part at a time.
@@ -83,7 +81,7 @@ def _tile(op: ops.Attention, context: LaunchContext) -> Tile:
 
 def partial_floats(op: ops.Attention) -> int:
     """The size of one token's result for one span."""
-    return int(op.q.width // op.head_dim * (op.head_dim + _STATISTICS.value))
+    return int(op.q.width // op.head_dim * (op.head_dim + STATISTICS.value))
 
 
 @lower_op.register
@@ -108,7 +106,7 @@ def _attention(op: ops.Attention, context: LaunchContext) -> Iterator[Launch]:
     arguments = common | {
         "q": context.rows(op.q),
         **kv_arguments(op, context),
-        "scale": op.scale * _LOG2_E.value,
+        "scale": op.scale * LOG2_E.value,
         "first_visible": 0 if op.window else op.first,
         "splits": splits,
         "split_programs": splits * bucket.chunks,
@@ -122,9 +120,9 @@ def _attention(op: ops.Attention, context: LaunchContext) -> Iterator[Launch]:
     programs = (splits + 1) * bucket.chunks + bucket.rows * group // tile.queries
     grid = (programs, op.kv_heads, triton.cdiv(op.head_dim, values))
     yield Launch(attend, grid, arguments, tile.warps, stages=2)
-    merged = max(1, _MERGED_CELLS // dim)
-    grid_of_heads = (bucket.chunks, triton.cdiv(heads, merged))
-    yield Launch(merge_spans, grid_of_heads, common | {"BLOCK_HEADS": merged, "BLOCK_D": dim})
+    merged_heads = max(1, _MERGED_CELLS // dim)
+    grid_of_heads = (bucket.chunks, triton.cdiv(heads, merged_heads))
+    yield Launch(merge_spans, grid_of_heads, common | {"BLOCK_HEADS": merged_heads, "BLOCK_D": dim})
 
 
 @triton.jit(do_not_specialize=["first_piece", "splits", "split_programs"])
@@ -182,8 +180,8 @@ def attend(
         high = position + last_token + 1
         span = first_span + task // tiles
         if is_split:
-            low = tl.maximum(low, span * _SPAN)
-            high = tl.minimum(high, span * _SPAN + _SPAN)
+            low = tl.maximum(low, span * SPAN)
+            high = tl.minimum(high, span * SPAN + SPAN)
         newest = position + tokens
         oldest = tl.minimum(newest, tl.maximum(newest - window + 1, first_visible))
         dims = tl.program_id(2) * BLOCK_DV + tl.arange(0, BLOCK_DV)
@@ -203,12 +201,12 @@ def attend(
         is_cell = is_query[:, None] & (dims < HEAD_DIM)[None, :]
         if is_split:
             slots = first_partial + tokens * spans + span - first_span
-            own = partials + (slots.to(tl.int64) * HEADS + heads) * (HEAD_DIM + _STATISTICS)
+            own = partials + (slots.to(tl.int64) * HEADS + heads) * (HEAD_DIM + STATISTICS)
             tl.store(own[:, None] + dims[None, :], acc, is_cell)
             tl.store(own + HEAD_DIM, max_score, is_query & (tl.program_id(2) == 0))
             tl.store(own + HEAD_DIM + 1, exp_sum, is_query & (tl.program_id(2) == 0))
         else:
-            result = _normalised(max_score, exp_sum, acc, sinks, heads)
+            result = normalised(max_score, exp_sum, acc, sinks, heads)
             tl.store(cells(out, rows, heads * HEAD_DIM)[:, None] + dims[None, :], result, is_cell)
 
 
@@ -235,8 +233,8 @@ def _find_tile(
 @triton.jit
 def _spans_of(position: tl.tensor, count: tl.tensor, window: tl.tensor) -> tl.tensor:
     """The first span that a chunk sees, and how many it sees."""
-    first_span = tl.maximum(position - window + 1, 0) // _SPAN
-    return first_span, (position + count + _SPAN - 1) // _SPAN - first_span
+    first_span = tl.maximum(position - window + 1, 0) // SPAN
+    return first_span, (position + count + SPAN - 1) // SPAN - first_span
 
 
 @triton.jit
@@ -261,7 +259,7 @@ def _over_keys(
         whole_q = tl.load(queries[:, None] + dims[None, :], (dims < kv.dim)[None, :], other=0.0)
         if not IS_PRECISE:
             whole_q = whole_q.to(tl.bfloat16)
-    no_max = tl.full((BLOCK_Q,), _NO_SCORE, tl.float32)
+    no_max = tl.full((BLOCK_Q,), NO_SCORE, tl.float32)
     no_sum = tl.full((BLOCK_Q,), 0.0, tl.float32)
     no_acc = tl.full((BLOCK_Q, value_dims.shape[0]), 0.0, tl.float32)
     max_score, exp_sum, acc = no_max, no_sum, no_acc
@@ -305,10 +303,10 @@ def _over_keys(
             scales = tl.load(scales_in(kv, pieces, keys), has_page).to(tl.float32)
             weights = tl.where(is_seen, weights * scales[None, :], 0.0)
         span_acc = multiply(weights, values, span_acc * kept[:, None], IS_PRECISE)
-        if (tile + 1) % (_SPAN // BLOCK_K) == 0:
-            max_score, exp_sum, acc = _merged(max_score, exp_sum, acc, span_max, span_sum, span_acc)
+        if (tile + 1) % (SPAN // BLOCK_K) == 0:
+            max_score, exp_sum, acc = merged(max_score, exp_sum, acc, span_max, span_sum, span_acc)
             span_max, span_sum, span_acc = no_max, no_sum, no_acc
-    return _merged(max_score, exp_sum, acc, span_max, span_sum, span_acc)
+    return merged(max_score, exp_sum, acc, span_max, span_sum, span_acc)
 
 
 @triton.jit
@@ -321,7 +319,7 @@ def _keys(
 
 
 @triton.jit
-def _merged(
+def merged(
     max_score: tl.tensor,
     exp_sum: tl.tensor,
     acc: tl.tensor,
@@ -341,11 +339,11 @@ def _merged(
 
 
 @triton.jit
-def _normalised(
+def normalised(
     max_score: tl.tensor, exp_sum: tl.tensor, acc: tl.tensor, sinks: tl.tensor, heads: tl.tensor
 ) -> tl.tensor:
     if sinks is not None:
-        exp_sum += tl.exp2(tl.load(sinks + heads) * _LOG2_E - max_score)
+        exp_sum += tl.exp2(tl.load(sinks + heads) * LOG2_E - max_score)
     return acc * (1 / exp_sum)[:, None]
 
 
@@ -372,16 +370,16 @@ def merge_spans(
         heads = tl.minimum(tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), HEADS - 1)
         dims = tl.arange(0, BLOCK_D)[None, :]
         for token in range(count):
-            max_score = tl.full((BLOCK_HEADS,), _NO_SCORE, tl.float32)
+            max_score = tl.full((BLOCK_HEADS,), NO_SCORE, tl.float32)
             exp_sum = tl.full((BLOCK_HEADS,), 0.0, tl.float32)
             acc = tl.full((BLOCK_HEADS, BLOCK_D), 0.0, tl.float32)
             for span in tl.range(spans, num_stages=4):
                 slot = first_partial + token * spans + span
-                own = partials + (slot.to(tl.int64) * HEADS + heads) * (HEAD_DIM + _STATISTICS)
+                own = partials + (slot.to(tl.int64) * HEADS + heads) * (HEAD_DIM + STATISTICS)
                 values = tl.load(own[:, None] + dims, dims < HEAD_DIM, other=0.0)
                 statistics = (tl.load(own + HEAD_DIM), tl.load(own + HEAD_DIM + 1))
-                max_score, exp_sum, acc = _merged(max_score, exp_sum, acc, *statistics, values)
+                max_score, exp_sum, acc = merged(max_score, exp_sum, acc, *statistics, values)
             places = cells(
                 out, tl.load(header + FIRST_ROW) + token, heads[:, None] * HEAD_DIM + dims
             )
-            tl.store(places, _normalised(max_score, exp_sum, acc, sinks, heads), dims < HEAD_DIM)
+            tl.store(places, normalised(max_score, exp_sum, acc, sinks, heads), dims < HEAD_DIM)

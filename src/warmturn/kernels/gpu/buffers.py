@@ -37,7 +37,7 @@ def buffer_shapes(program: Program, capacity: Capacity) -> dict[Buffer, Tensor]:
         match op:
             case ops.Embed(out=view) | ops.Select(out=view) | ops.Conv(x=view):
                 narrow.discard(view.buffer)
-            case ops.Attention(k=View() as view) | ops.Store(x=view):
+            case ops.Attention(k=View() as view) | ops.Store(x=view) | ops.Compress(values=view):
                 narrow.discard(view.buffer)
     shapes = {}
     for buffer in dict.fromkeys(view.buffer for view in views):

@@ -33,6 +33,7 @@ class LaunchContext:
     is_precise: bool
     rings: Tensor  # [ring, float]
     partials: Tensor  # [slot, float]: attention's results for single spans.
+    scratch: Tensor  # Floats that an op of sparse attention may use until it ends.
     choices: Tensor  # The experts of each row, in the order of their rank.
     expert_starts: Tensor  # Where each expert's rows begin, and where the last one's end.
 

@@ -158,16 +158,22 @@ def _store(
     is_row: tl.tensor,
     mask: tl.tensor,
 ) -> None:
-    """It gives the same codes and scales as `quantise_kv`."""
     if kv.scales > 0:
-        largest = tl.max(tl.abs(x), 1)[:, None] + 0 * tl.sum(x, 1)[:, None]  # which keeps a NaN
-        scales = tl.div_rn(largest, 448.0 if kv.is_fp8 else 127.0)
-        scales = tl.where(scales < _LEAST_SCALE, _LEAST_SCALE, scales).to(tl.bfloat16)
+        x, scales = quantise(x, kv.is_fp8)
         for copy in tl.static_range(kv.scales):
             tl.store(scales_in(kv, pieces, positions) + copy * PAGE, scales, is_row)
-        x = tl.div_rn(x, tl.broadcast_to(scales.to(tl.float32), x.shape))
-        x = _to_e4m3(x) if kv.is_fp8 else (x + _ROUNDS_TO_WHOLE - _ROUNDS_TO_WHOLE).to(tl.int8)
     tl.store(pieces + places, x, mask)
+
+
+@triton.jit
+def quantise(x: tl.tensor, IS_FP8: tl.constexpr) -> tl.tensor:
+    """Returns the same codes as `quantise_kv`, and the same scale for each row."""
+    largest = tl.max(tl.abs(x), 1)[:, None] + 0 * tl.sum(x, 1)[:, None]  # which keeps a NaN
+    scales = tl.div_rn(largest, 448.0 if IS_FP8 else 127.0)
+    scales = tl.where(scales < _LEAST_SCALE, _LEAST_SCALE, scales).to(tl.bfloat16)
+    x = tl.div_rn(x, tl.broadcast_to(scales.to(tl.float32), x.shape))
+    codes = _to_e4m3(x) if IS_FP8 else (x + _ROUNDS_TO_WHOLE - _ROUNDS_TO_WHOLE).to(tl.int8)
+    return codes, scales
 
 
 @triton.jit

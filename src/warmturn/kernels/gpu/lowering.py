@@ -6,7 +6,19 @@ import torch
 from torch import Tensor
 
 from warmturn.kernels import ops
-from warmturn.kernels.gpu import attention, experts, matmul, metadata, recurrent, rowwise, streams
+from warmturn.kernels.gpu import (
+    attention,
+    compress,
+    experts,
+    matmul,
+    metadata,
+    parts,
+    recurrent,
+    rowwise,
+    sparse_attention,
+    streams,
+    topk,
+)
 from warmturn.kernels.gpu.buffers import buffer_shapes, is_precise
 from warmturn.kernels.gpu.context import LaunchContext, lower_op
 from warmturn.kernels.gpu.device import Device, Launch
@@ -16,8 +28,20 @@ from warmturn.kernels.ops import Matrix, Program, Tiles, Vector
 from warmturn.kernels.step import Capacity
 
 # These are imported so that each registers its ops with `lower_op`.
-KERNEL_MODULES = (attention, experts, matmul, recurrent, rowwise, streams)
+KERNEL_MODULES = (
+    attention,
+    compress,
+    experts,
+    matmul,
+    parts,
+    recurrent,
+    rowwise,
+    sparse_attention,
+    streams,
+    topk,
+)
 _PARTIAL_BYTES = 256 << 20  # Enough to split about three million tokens of Qwen3-8B's decodes.
+_SCRATCH_BYTES = 256 << 20  # Enough for an indexer to score 256 rows of 196,000 tokens at once.
 _EXPANDED_ROWS = 256
 
 
@@ -71,10 +95,24 @@ def make_context(
         kv_format=program.kv_format,
         is_precise=is_precise(program),
         rings=zeros(max(1, capacity.rings), ring_floats + -ring_floats % 16, dtype=torch.float32),
-        partials=torch.empty((slots, slot_floats), dtype=torch.float32, device=where),
+        partials=torch.empty(
+            (slots if attentions else 0, slot_floats), dtype=torch.float32, device=where
+        ),
+        scratch=torch.empty(_scratch_floats(program, capacity), dtype=torch.float32, device=where),
         choices=zeros(capacity.rows * max((op.routes.buffer.copies for op in routes), default=0)),
         expert_starts=zeros(1 + max((op.logits.width for op in routes), default=0)),
     )
+
+
+def _scratch_floats(program: Program, capacity: Capacity) -> int:
+    """As much as sparse attention can use, up to a bound. An indexer needs one row at least."""
+    rows = [topk.row_words(op, capacity) for op in program.ops if isinstance(op, ops.TopK)]
+    wanted = [capacity.rows * each for each in rows] + [
+        sparse_attention.partial_floats(op, capacity)
+        for op in program.ops
+        if isinstance(op, ops.SparseAttention)
+    ]
+    return max([min(max(wanted, default=0), _SCRATCH_BYTES // 4), *rows])
 
 
 def first_launch(context: LaunchContext) -> Launch:

@@ -52,7 +52,7 @@ class State(NamedTuple):
     note_size: tl.constexpr
 
 
-def _state(tiles: ops.Tiles, context: LaunchContext) -> State:
+def state_of(tiles: ops.Tiles, context: LaunchContext) -> State:
     pool = context.pool.view(torch.float32)
     slots = context.bucket.ring_slots
     sizes = (pool.shape[1], tiles.rows, tiles.columns, slots, tiles.note_floats)
@@ -63,7 +63,7 @@ def _state(tiles: ops.Tiles, context: LaunchContext) -> State:
 
 
 @triton.jit
-def _tile_in(state: State, table: tl.tensor, tile: tl.tensor) -> tl.tensor:
+def tile_in(state: State, table: tl.tensor, tile: tl.tensor) -> tl.tensor:
     """A pointer to a tile, in the blocks that `table` lists."""
     offset = tl.load(state.offsets + tile)
     block = tl.load(table + offset // state.block_size)
@@ -71,7 +71,7 @@ def _tile_in(state: State, table: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _note(state: State, header: tl.tensor, tile: tl.tensor, position: tl.tensor) -> tl.tensor:
+def note_at(state: State, header: tl.tensor, tile: tl.tensor, position: tl.tensor) -> tl.tensor:
     ring = state.rings + tl.load(header + RING).to(tl.int64) * state.ring_size
     return ring + (tile * state.slots + position % state.slots) * state.note_size
 
@@ -83,7 +83,7 @@ def _conv(op: ops.Conv, context: LaunchContext) -> Iterator[Launch]:
         "x": context.rows(op.x),
         "weight": context.vector(op.weight),
         "bias": context.vector(op.bias),
-        "state": _state(op.state, context),
+        "state": state_of(op.state, context),
         "step": context.step,
         "HAS_SILU": op.silu,
         "KEPT": triton.next_power_of_2(op.state.rows),
@@ -120,7 +120,7 @@ def conv(
         tile = tl.program_id(0) * COLUMNS // state.columns
         channels = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         columns = channels % state.columns
-        stored = _tile_in(state, step.data + own_table, tile) + columns
+        stored = tile_in(state, step.data + own_table, tile) + columns
         source = (header, tile, channels, stored)
 
         kept = tl.arange(0, KEPT)[:, None]
@@ -132,7 +132,7 @@ def conv(
                 inputs = _inputs(
                     x, state, source, tl.load(saves + 2 * save) - state.rows + kept, is_kept
                 )
-                snapshot = _tile_in(state, step.data + table, tile) + columns
+                snapshot = tile_in(state, step.data + table, tile) + columns
                 tl.store(snapshot + kept * state.columns, inputs, is_kept)
         next_state = _inputs(x, state, source, store_at - state.rows + kept, is_kept)
         noted = tl.maximum(store_at, position) + tl.arange(0, SLOTS)[:, None]
@@ -153,7 +153,7 @@ def conv(
             tl.store(cells(x, tl.load(header + FIRST_ROW) + tokens, channels), total, tokens >= 0)
         tl.debug_barrier()
         tl.store(stored + kept * state.columns, next_state, is_kept)
-        tl.store(_note(state, header, tile, noted) + columns, notes, is_noted)
+        tl.store(note_at(state, header, tile, noted) + columns, notes, is_noted)
 
 
 @triton.jit
@@ -164,7 +164,7 @@ def _inputs(
     header, tile, channels, stored = source
     stored_at = tl.load(header + STORED_AT)
     tokens = positions - tl.load(header + POSITION)
-    in_ring = _note(state, header, tile, positions) + channels % state.columns
+    in_ring = note_at(state, header, tile, positions) + channels % state.columns
     in_state = stored + (positions - stored_at + state.rows) * state.columns
     is_earlier = mask & (tokens < 0) & (positions >= 0)
     inputs = tl.load(in_state, is_earlier & (positions < stored_at), other=0.0)
@@ -180,7 +180,7 @@ def _scan(op: ops.Scan, context: LaunchContext) -> Iterator[Launch]:
     views = ("out", "q", "k", "v", "decay", "strength")
     arguments = {name: context.rows(getattr(op, name)) for name in views} | {
         "skip": context.vector(op.skip),
-        "state": _state(op.state, context),
+        "state": state_of(op.state, context),
         "step": context.step,
         "IS_DELTA": op.delta,
         "DECAYS_BY_ROW": op.decay.width > heads,
@@ -229,13 +229,13 @@ def scan(
         in_tile = dims * state.columns + columns
 
         at = tl.load(header + STORED_AT)
-        stored = _tile_in(state, step.data + tl.load(header + RECURRENT_TABLE), tile)
+        stored = tile_in(state, step.data + tl.load(header + RECURRENT_TABLE), tile)
         matrix = tl.load(stored + in_tile, is_dim & (at > 0), other=0.0)
         saves = step.data + tl.load(header + SAVES)
         for save in range(tl.load(header + SAVE_COUNT)):
             save_at = tl.load(saves + 2 * save)
             for noted in range(at, tl.minimum(save_at, position)):
-                note = _note(state, header, tile, noted)
+                note = note_at(state, header, tile, noted)
                 key = tl.load(note + state.columns + dims, is_dim, other=0.0)
                 kept = tl.load(note + state.columns + state.rows + decays, is_decay, other=0.0)
                 matrix = _written(matrix * kept, key, tl.load(note + columns))
@@ -257,14 +257,14 @@ def scan(
                     result += tl.load(skip + head) * value
                 tl.store(cells(out, row, value_columns), result)
                 if token >= store_at:
-                    note = _note(state, header, tile, token)
+                    note = note_at(state, header, tile, token)
                     tl.store(note + columns, written)
                     tl.store(note + state.columns + dims, key, is_dim)
                     tl.store(note + state.columns + state.rows + decays, kept, is_decay)
             at = save_at
             table = tl.load(saves + 2 * save + 1)
             if table >= 0:
-                tl.store(_tile_in(state, step.data + table, tile) + in_tile, matrix, is_dim)
+                tl.store(tile_in(state, step.data + table, tile) + in_tile, matrix, is_dim)
 
 
 @triton.jit

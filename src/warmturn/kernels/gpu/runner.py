@@ -46,7 +46,9 @@ class GpuRunner:
         # Capturing may run the launches. The descriptions have no rows yet, so that is harmless.
         self._buckets = buckets(capacity)
         self._graphs = {each.rows: device.capture(self._step(each)) for each in self._buckets}
-        with_state = [op for op in program.ops if isinstance(op, ops.Conv | ops.Scan)]
+        with_state = [
+            op for op in program.ops if isinstance(op, ops.Conv | ops.Scan | ops.Compress)
+        ]
         self._flush_graph = device.capture(self._launcher(with_state, self._buckets[0]))
         sampler = sampling.launch(program, self.context, self._workspace)
         self._sampling_graph = device.capture(lambda stream: stream.launch(sampler))
