@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from setup import DOT_PRODUCTS, FLAGS, SOURCES
 from tests.support import models
@@ -25,6 +24,7 @@ from warmturn.model.gguf.blocks import BLOCK_TYPES
 WITH_CHOICES = {
     "gpt_oss": {"num_experts_per_tok": 6},
     "kimi_linear": {"num_experts_per_tok": 6},
+    "kimi_k3": {"num_experts_per_token": 6},
     "deepseek_v3": {"num_experts_per_tok": 12, "topk_group": 4},
     "deepseek_v4": {"num_experts_per_tok": 6, "index_topk": 100},
 }
@@ -51,7 +51,7 @@ def check(monkeypatch, make_rig, folder_of):
             # Rounded KV can tip a close choice, so there a token takes them all.
             takes_all = dtype == "bfloat16" and family in WITH_CHOICES
             folder = folder_of(family, **WITH_CHOICES[family]) if takes_all else folder_of(family)
-            oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            oracle = models.load(folder)
             options = {"kernels": "native", "kv_cache_dtype": dtype, "device_cache": "2MiB"}
             warm = make_rig(folder, threads=3, max_num_batched_tokens=77, **options)
             hit = warm.run(warm.run(tokens(270), max_tokens=3).history + tokens(9), max_tokens=3)

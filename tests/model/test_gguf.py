@@ -172,6 +172,10 @@ def test_a_damaged_file_gets_one_line(damage, message, tmp_path):
     [
         ({"type_of": lambda _: "IQ2_XXS"}, "token_embd.weight in the type IQ2_XXS"),
         ({"architecture": "bert"}, "architecture 'bert'"),
+        *(
+            ({"architecture": name}, f"architecture '{name}' is not supported")
+            for name in ("glm-dsa", "deepseek32", "deepseek4", "kimi-k3")
+        ),
         ({"metadata": {"general.type": "adapter"}}, "general.type is 'adapter'"),
         ({"metadata": {"tokenizer.ggml.pre": "unheard"}}, "pre-tokenizer 'unheard'"),
         ({"metadata": {"tokenizer.ggml.tokens": None}}, "tokenizer in .* is not valid"),
