@@ -34,7 +34,7 @@ class ExpertRouter:
     scale: float = 1.0
     groups: int = 1
     chosen_groups: int = 1
-    table: str | None = None
+    table: str | None = None  # that names each token id's experts, if the scores do not choose them
     vocab_size: int = 0  # the rows of the table
 
 
