@@ -13,6 +13,10 @@ class DeviceError(SetupError):
     """The device cannot serve the model, though another device might."""
 
 
+class RankError(WarmturnError):
+    """One of the processes of `--tensor-parallel-size` has died or hung."""
+
+
 class RequestError(WarmturnError):
     """One request was refused or aborted. `code` names the cause and `param` the field."""
 

@@ -145,11 +145,11 @@ def test_h_prints_the_help(name, capsys):
 def test_vllms_flag_is_refused_only_if_it_asks_for_something_else(caplog):
     with caplog.at_level(logging.INFO):
         vllm_flags.check_given(
-            parsed("serve", "model", "--tensor-parallel-size", "1", "--dtype=auto")
+            parsed("serve", "model", "--pipeline-parallel-size", "1", "--dtype=auto")
         )
     assert len(caplog.messages) == 2
     for flag, words in (
-        ("--tensor-parallel-size=2", "one device"),
+        ("--pipeline-parallel-size=2", "--tensor-parallel-size"),
         ("--gpu-memory-utilization=0.9", "--device-cache"),
         ("--enable-lora", "LoRA"),
     ):

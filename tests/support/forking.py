@@ -8,8 +8,12 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from importlib import import_module
 from pathlib import Path
+
+from warmturn.ranks.rank import Rank
+from warmturn.ranks.worker import Worker
 
 _FORK_SERVER = multiprocessing.get_context("forkserver")
 _FORK_SERVER.set_forkserver_preload(["tests.support.preloaded"])
@@ -63,3 +67,28 @@ class Forked:
 
     def kill(self):
         self.send_signal(signal.SIGKILL)
+
+
+def _run_rank(number, channels, planted):
+    def hang(*_):
+        threading.Event().wait()
+
+    def fail(*_):
+        raise MemoryError
+
+    if planted:
+        method, fault = planted
+        setattr(Rank, method, {"hang": hang, "raise": fail}[fault])
+    Worker(number, channels).run()
+
+
+class ForkedRank(Forked):
+    """Stands in for `ranks.processes.start_process`, whose new interpreter takes seconds.
+
+    `planted` names a method of `Rank`, and whether it is to "hang" or to "raise".
+    """
+
+    def __init__(self, number, channels, planted=None):
+        self._process = _FORK_SERVER.Process(target=_run_rank, args=(number, channels, planted))
+        self._process.start()
+        self.pid = self._process.pid

@@ -4,6 +4,7 @@ import gc
 
 import tests.support.scripted  # noqa: F401
 import warmturn.engine.loop
+import warmturn.ranks.group
 import warmturn.server.app
 import warmturn.server.listener  # noqa: F401
 

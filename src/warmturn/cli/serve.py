@@ -55,6 +55,16 @@ def serve(
         str, Option(help="auto, native, triton, reference or a plug-in's name.")
     ] = EngineOptions.kernels,
     threads: Annotated[int | None, Option(help="By default, the usable physical cores.")] = None,
+    tensor_parallel_size: Annotated[
+        int,
+        Option("--tensor-parallel-size", "-tp", help="Shard the model over this many processes."),
+    ] = EngineOptions.tensor_parallel_size,
+    layer_split: Annotated[
+        bool, Option("--layer-split", help="Each rank keeps only its own layers' KV.")
+    ] = False,
+    distributed_timeout_seconds: Annotated[
+        int, Option(help="A rank that makes no progress for this long has hung.")
+    ] = EngineOptions.distributed_timeout_seconds,
     kv_cache_dtype: Annotated[
         str, Option(help="auto, bfloat16, float32, int8 or fp8. auto follows the weights.")
     ] = EngineOptions.kv_cache_dtype,
@@ -169,6 +179,9 @@ def serve(
         device=device,
         kernels=kernels,
         threads=threads,
+        tensor_parallel_size=tensor_parallel_size,
+        layer_split=layer_split,
+        distributed_timeout_seconds=distributed_timeout_seconds,
         kv_cache_dtype=kv_cache_dtype,
         quantization=quantization,
         speculative_config=speculative_config,
@@ -237,7 +250,7 @@ def serve(
             engine = EngineLoop(model, options, monitor, keeps_text=explain_text)
         try:
             if publisher:
-                publisher.start(engine.loaded.feed, engine.loaded.limits.geometry.layout)
+                publisher.start(engine.loaded.feed, engine.loaded.spec.geometry.layout)
             most_sequences = max_num_seqs + max_queued_requests
             app = create_app(engine, names, monitor, access, rules, most_sequences)
             listener.run(app, socket, shutdown_timeout, lambda: engine.error is not None)

@@ -34,7 +34,6 @@ def _refused(explanation: str) -> Flag:
     return Flag(explanation, accepted_values=())
 
 
-_ONE_DEVICE = "a server runs on one device, and warmturn route balances several servers"
 _NO_IMAGES = "only text is served"
 FLAGS = {
     "enable-auto-tool-choice": _switch("tool calls are always on"),
@@ -60,9 +59,12 @@ FLAGS = {
     "load-format": _only(
         "auto", "safetensors", "gguf", because="the format follows from the files"
     ),
-    "tensor-parallel-size": _only("1", because=_ONE_DEVICE),
-    "pipeline-parallel-size": _only("1", because=_ONE_DEVICE),
-    "data-parallel-size": _only("1", because=_ONE_DEVICE),
+    "pipeline-parallel-size": _only("1", because="--tensor-parallel-size shards a model"),
+    "data-parallel-size": _only("1", because="warmturn route balances several servers"),
+    "enable-expert-parallel": _switch(
+        "--tensor-parallel-size gives each rank part of every expert"
+    ),
+    "distributed-executor-backend": _only("mp", because="ranks are processes on one machine"),
     "gpu-memory-utilization": _refused("--device-cache sets the size of the KV cache"),
     "swap-space": _only("0", because="--host-cache sets the size of the tier in host memory"),
     "kv-transfer-config": _refused("see --remote-cache, or --role for disaggregated prefill"),

@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmturn.cache.events import Announce
 from warmturn.cache.policies.named import make_policy
@@ -33,6 +33,9 @@ from warmturn.pool.pages import PagePool
 from warmturn.sizes import format_size, parse_size
 from warmturn.workload.tracing import Tracer
 
+if TYPE_CHECKING:
+    from warmturn.ranks.group import RankGroup
+
 log = logging.getLogger(__name__)
 
 DRAFTER_FOLDER = "warmturn-drafter"
@@ -54,6 +57,7 @@ class Assembler:
     options: EngineOptions
     backend: KernelBackend
     opened: ExitStack
+    ranks: "RankGroup | None" = None  # A drafter has none, and runs in rank 0 alone.
     mixed_tiers: set[str] = field(default_factory=set)  # A model shares this with its drafter.
 
     def open_folder(self) -> DiskFolder | None:
@@ -74,10 +78,9 @@ class Assembler:
         options = self.options
         backend = self.backend
         geometry = model.geometry
-        blocks = pool_bytes // geometry.block_bytes
-        block_memory = backend.make_blocks(blocks, geometry.block_bytes)
-        memory = DeviceMemory(block_memory, geometry, model.kv_format)
-        pool = PagePool(geometry, blocks, memory)
+        blocks = pool_bytes // model.pool_geometry.block_bytes
+        memory = self._make_memory(model, blocks)
+        pool = PagePool(model.pool_geometry, blocks, memory)
 
         # The fingerprint reads all the weights, so it is taken only if records will need it.
         identity = b""
@@ -110,11 +113,17 @@ class Assembler:
         is_asynchronous = backend.is_asynchronous and not drafts_for
         room = capacity(model, options, context, bool(drafts_for), is_asynchronous)
         weights = WeightOffload(model, options)
+        ranks = options.tensor_parallel_size
         with logging_progress(
-            "Loading the weights", lambda: model.weights.share_read, lambda: backend.activity
+            "Loading the weights",
+            lambda: model.weights.share_read * ranks,
+            lambda: backend.activity,
         ):
-            mapped = weights.mapped_weights()
-            kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
+            if self.ranks:
+                kernels = self.ranks.start(room)
+            else:
+                mapped = weights.mapped_weights()
+                kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
         weights.describe(is_pinned=backend.free_bytes() is not None)
         self.opened.callback(kernels.close)
         if backend.self_test_tokens and not drafts_for:  # The model verifies a drafter's tokens.
@@ -145,11 +154,19 @@ class Assembler:
             name,
             format_size(pool_bytes),
         )
-        own = replace(self, options=_for_drafter(self.options, budget.draft_share))
+        own = replace(self, options=_for_drafter(self.options, budget.draft_share), ranks=None)
+        beside = self.ranks.own_kernels if self.ranks else beside
         parts = own.assemble(draft, pool_bytes, context, own.open_folder(), drafts_for=beside)
         given = draft.recording.program.given
         vocab_size = draft.config.decoder.vocab_size
         return Drafter(*parts, vocab_size, given.width if given else 0)
+
+    def _make_memory(self, model: ModelSpec, blocks: int) -> DeviceMemory:
+        geometry = model.geometry
+        if self.ranks and model.sharding:
+            return self.ranks.make_memory(model.sharding, geometry, blocks)
+        block_memory = self.backend.make_blocks(blocks, geometry.block_bytes)
+        return DeviceMemory(block_memory, geometry, model.kv_format)
 
 
 def _for_drafter(options: EngineOptions, share: float) -> EngineOptions:
@@ -167,6 +184,8 @@ def _for_drafter(options: EngineOptions, share: float) -> EngineOptions:
         disk_cache=None if disk is None else scaled(options.disk_bytes),
         window_offload="store",
         use_replayssm=False,
+        tensor_parallel_size=1,
+        layer_split=False,
         offload_backend="auto",  # A drafter runs at every token, so its weights stay in memory.
         cpu_offload_gb=0,
         offload_group_size=0,

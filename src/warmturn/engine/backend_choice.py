@@ -66,8 +66,11 @@ def _open(
 ) -> KernelBackend:
     if options.offloads_weights and not kind.offloads_weights:
         raise SetupError(f"weight offload needs the native kernels or the triton ones, not {name}")
+    if options.tensor_parallel_size > 1 and not kind.runs_ranks:
+        raise SetupError(f"--tensor-parallel-size is not possible with the {name} kernels")
+    threads = options.threads or machine.usable_cores()
     try:
-        backend = kind(device, options.threads or machine.usable_cores())
+        backend = kind(device, max(1, threads // options.tensor_parallel_size))
         numerics_id = backend.numerics_id
     except SetupError:
         raise

@@ -57,7 +57,7 @@ def capacity(
     slots = max(longest, run_ahead_slots) + replay_slots
     outputs = sequences if is_drafter else max(sequences, min(rows, sequences * (1 + longest)))
     has_rings = slots and model.recording.layout.recurrent_bytes
-    geometry = model.geometry
+    geometry = model.pool_geometry
     return Capacity(
         rows,
         outputs,
@@ -89,8 +89,9 @@ def divide_memory(
     backend: KernelBackend,
     context: int,
 ) -> Budget:
-    """Sizes the KV cache, or raises `SetupError` if the model does not fit."""
-    geometry = model.geometry
+    """Sizes the KV cache, or raises `SetupError` if the model does not fit. With several ranks, all
+    of the device's sizes are those of one."""
+    geometry = model.pool_geometry
     room = capacity(model, options, context, is_asynchronous=backend.is_asynchronous)
     device_free_bytes = backend.free_bytes()
     offload = WeightOffload(model, options)
@@ -102,14 +103,14 @@ def divide_memory(
         matrix_bytes = partial(backend.matrix_bytes, model.recording.program)
         pinned_bytes = offload.pinned_bytes(matrix_bytes)
         resident_bytes += offload.buffer_bytes(matrix_bytes) - pinned_bytes
-    own_working_bytes = _WORKING_BYTES + backend.runner_bytes(model.recording.program, room)
+    own_working_bytes = _WORKING_BYTES + backend.runner_bytes(model.program, room)
     weight_bytes = resident_bytes
     working_bytes = own_working_bytes
     ring_bytes = _ring_bytes(model, room)
     share = 0.0
     if drafter:
         room = capacity(drafter, options, context, is_drafter=True)
-        weight_bytes += 0 if drafter.head_of else _weight_bytes(drafter, backend)
+        weight_bytes += _drafter_bytes(drafter, model, backend)
         working_bytes += backend.runner_bytes(drafter.recording.program, room)
         ring_bytes += _ring_bytes(drafter, room)
         share = drafter.geometry.request_bytes(context) / geometry.request_bytes(context)
@@ -130,9 +131,10 @@ def divide_memory(
             f"but {format_size(host_left_bytes)} is free"
         )
     # So that speculation shortens no hit, the default is taken from what is left without it.
+    ranks = options.tensor_parallel_size
     if device_free_bytes is None:
-        free_bytes = host_left_bytes
-        spare_bytes = host_free_bytes - own_host_bytes - bookkeeping_bytes(options)
+        free_bytes = host_left_bytes // ranks
+        spare_bytes = (host_free_bytes - own_host_bytes - bookkeeping_bytes(options)) // ranks
     else:
         free_bytes = device_free_bytes
         spare_bytes = device_free_bytes
@@ -155,26 +157,37 @@ def divide_memory(
         where = "memory" if device_free_bytes is None else "the device's memory"
         more += f", {format_size(ring_bytes)} of rings for --max-num-seqs" if ring_bytes else ""
         elsewhere = "on disk" if device_free_bytes is None else "in host memory"
-        can_offload = backend.offloads_weights and pool_bytes <= weight_bytes
+        can_offload = backend.offloads_weights and pool_bytes <= weight_bytes and ranks == 1
+        who = "it" if ranks == 1 else f"each of its {ranks} ranks"
         raise DeviceError(
-            f"the model does not fit in {where}: it needs {format_size(weight_bytes)} of weights, "
-            f"a --device-cache of {format_size(pool_bytes)}{more} and "
+            f"the model does not fit in {where}: {who} needs {format_size(weight_bytes)} of "
+            f"weights, a --device-cache of {format_size(pool_bytes)}{more} and "
             f"{format_size(working_bytes)} to work in, but {format_size(free_bytes)} is free"
             + (f"; --cpu-offload-gb leaves weights {elsewhere}" if can_offload else "")
         )
     if device_free_bytes is None:
-        host_left_bytes = int((left_bytes - pool_bytes) * (1 + share))
+        host_left_bytes = int((left_bytes - pool_bytes) * (1 + share)) * ranks
     short_bytes = max(0, bookkeeping_bytes(options, bool(drafter)) - host_left_bytes)
     return Budget(pool_bytes, share, ring_bytes, short_bytes)
 
 
 def _weight_bytes(model: ModelSpec, backend: KernelBackend) -> int:
-    """The weights' size in the checkpoint's own forms, and what the back end's packing adds."""
-    program = model.recording.program
-    matrices = program.operands(Matrix)
-    added = sum(backend.matrix_bytes(program, each) - each.size_bytes for each in matrices)
-    return model.weights.size_bytes + added
+    """The size of the weights, with the matrices as this rank's back end packs its share."""
+    program = model.program
+    stored_bytes = sum(each.size_bytes for each in model.recording.program.operands(Matrix))
+    packed_bytes = sum(backend.matrix_bytes(program, each) for each in program.operands(Matrix))
+    return model.weights.size_bytes - stored_bytes + packed_bytes
+
+
+def _drafter_bytes(drafter: ModelSpec, model: ModelSpec, backend: KernelBackend) -> int:
+    """An MTP head's own weights count among the model's. It also uses the model's embedding and
+    head, and needs whole copies of those if they are sharded."""
+    if not drafter.head_of:
+        return _weight_bytes(drafter, backend)
+    sharded = {*model.recording.program.operands(Matrix)} - {*model.program.operands(Matrix)}
+    copied = sharded.intersection(drafter.program.operands(Matrix))
+    return sum(backend.matrix_bytes(drafter.program, each) for each in copied)
 
 
 def _ring_bytes(model: ModelSpec, capacity: Capacity) -> int:
-    return 4 * model.recording.program.ring_floats * capacity.ring_slots * capacity.rings
+    return 4 * model.program.ring_floats * capacity.ring_slots * capacity.rings

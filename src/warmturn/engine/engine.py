@@ -64,6 +64,7 @@ class Engine:
         template: ChatTemplate,
         limits: Limits,
         drafter: Drafter | None = None,
+        ranks_status: Callable[[], dict[str, Any]] | None = None,
         clock: Callable[[], float] = time.monotonic,
         wake: Callable[[], object] = lambda: None,
         observer: Observer | None = None,
@@ -78,6 +79,7 @@ class Engine:
         self._tokenizer = tokenizer
         self._syntax = template.syntax
         self._drafter = drafter
+        self._ranks_status = ranks_status
         self._observer = observer
         self._all_caches = [cache, drafter.cache] if drafter else [cache]
         self._all_offloads = [offload, drafter.offload] if drafter else [offload]
@@ -231,6 +233,8 @@ class Engine:
         if self._speculator:
             tiers = self._drafter.cache.status() if self._drafter else {}
             status["speculation"] = {"saved_s": self._speculator.costs.saved_s, "tiers": tiers}
+        if self._ranks_status:
+            status["ranks"] = self._ranks_status()
         return status
 
     def record_names(self, most: int | None) -> dict[str, list[str]]:

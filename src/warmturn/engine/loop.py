@@ -13,7 +13,7 @@ from warmturn.engine.engine import Engine
 from warmturn.engine.job import Job, Listener
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.startup import load
-from warmturn.errors import RequestError
+from warmturn.errors import RankError, RequestError
 from warmturn.observe.turn import Observer
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,8 @@ class EngineLoop:
         )
         self._thread = threading.Thread(target=self._run, name="warmturn engine", daemon=True)
         self._thread.start()
+        if ranks := self.loaded.ranks:
+            ranks.on_failure(self._stop)
 
     def submit(
         self, accepted: AcceptedRequest, listener: Listener, arrived_s: float | None = None
@@ -76,6 +78,14 @@ class EngineLoop:
         self._inbox.put(None)
         self._thread.join()
 
+    def _stop(self, failure: RankError) -> None:
+        """Stops the engine even if it is idle."""
+
+        def fail(_: Engine) -> None:
+            raise failure
+
+        self.call(fail)
+
     def _run(self) -> None:
         error = RequestError("the engine has been closed", code="unavailable")
         future = None
@@ -93,6 +103,9 @@ class EngineLoop:
                 else:
                     self._engine.shut_down(error)
                     break
+        except RankError as failure:
+            log.error("The engine has stopped: %s", str(failure))
+            error = RequestError(f"the engine has stopped: {failure}", code="internal_error")
         except Exception as cause:
             # Its state can no longer be trusted, and a wrong answer is worse than none.
             log.exception("The engine has stopped")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 
@@ -13,12 +13,16 @@ from warmturn.engine.options import EngineOptions
 from warmturn.engine.progress import logging_progress
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import CODINGS, INT4
+from warmturn.kernels.ops import Program
 from warmturn.model.checkpoint import AnySource, open_source, read_tensors
 from warmturn.model.config import ModelConfig, read_config
 from warmturn.model.decoder import EMBEDDING, HEAD, Decoder, Recording, record
 from warmturn.model.fingerprint import fingerprint, of_part
 from warmturn.model.weights import Weights
 from warmturn.pool.pages import Geometry
+
+if TYPE_CHECKING:
+    from warmturn.ranks.sharding import Sharding
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,22 @@ class ModelSpec:
     weights: Weights
     recording: Recording
     head_of: Self | None = None  # An MTP head takes the weights and hidden states of this model.
+    sharding: "Sharding | None" = None  # With several ranks.
 
     @property
     def geometry(self) -> Geometry:
+        """That of its records, and of a single rank's pool."""
         own = self.recording
         return Geometry(own.layout, own.block_bytes, own.recurrent_used, own.heads)
+
+    @property
+    def pool_geometry(self) -> Geometry:
+        return self.sharding.geometry if self.sharding else self.geometry
+
+    @property
+    def program(self) -> Program:
+        """What this process runs."""
+        return self.sharding.programs[0] if self.sharding else self.recording.program
 
     @property
     def kv_format(self) -> KvFormat:
@@ -53,7 +68,7 @@ class ModelSpec:
 
 def spec_from_config(source: AnySource, config: ModelConfig, options: EngineOptions) -> ModelSpec:
     """Describes a model before its weights are downloaded. Its sizes are lower bounds."""
-    return _record(source, config, [], options.quantization, options)
+    return _sharded(_record(source, config, [], options.quantization, options), options)
 
 
 def read_models(
@@ -76,7 +91,31 @@ def read_models(
             )
         except SetupError as error:
             raise SetupError(f"the draft model cannot be used: {error}") from error
-    return model, drafter
+    return _sharded(model, options), drafter
+
+
+def read_sharding(name: str, options: EngineOptions) -> "Sharding":
+    """In another rank's process, reads the model again as `read_models` has. Only rank 0 drafts."""
+    source = open_source(name, options.revision)
+    config = read_config(source.folder, options.max_model_len)
+    all_hidden = bool(options.speculation and options.speculation.method == "mtp")
+    model = _record(
+        source, config, source.weight_files(), options.quantization, options, all_hidden
+    )
+    sharding = _sharded(model, options).sharding
+    assert sharding
+    return sharding
+
+
+def _sharded(model: ModelSpec, options: EngineOptions) -> ModelSpec:
+    size = options.tensor_parallel_size
+    if size == 1:
+        return model
+    from warmturn.ranks.sharding import shard
+
+    return replace(
+        model, sharding=shard(model.recording, model.geometry, size, options.layer_split)
+    )
 
 
 def _weight_files(source: AnySource) -> list[Path]:

@@ -22,6 +22,8 @@ _CHOICES = {
 }
 _RANGES = {
     "threads": (1, 1024),
+    "tensor_parallel_size": (1, 64),
+    "distributed_timeout_seconds": (1, 2**20),
     "max_model_len": (2, 2**31 - 1),
     "max_num_seqs": (1, 2**16),
     "max_num_batched_tokens": (1, 2**20),
@@ -40,6 +42,9 @@ class EngineOptions(TierOptions):
     device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
+    tensor_parallel_size: int = 1
+    layer_split: bool = False
+    distributed_timeout_seconds: int = 60
     kv_cache_dtype: str = "auto"
     device_cache: int | str | None = None
     enable_prefix_caching: bool = True
@@ -97,6 +102,10 @@ class EngineOptions(TierOptions):
         if self.role != "both" and not self.enable_prefix_caching:
             raise SetupError(f"--role {self.role} needs prefix caching")
         self._check_weight_offload()
+        if self.layer_split and self.tensor_parallel_size == 1:
+            raise SetupError("--layer-split needs a --tensor-parallel-size of 2 or more")
+        if self.offloads_weights and self.tensor_parallel_size > 1:
+            raise SetupError("weight offload cannot be combined with --tensor-parallel-size")
 
     @property
     def step_tokens(self) -> int:

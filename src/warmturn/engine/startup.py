@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from textwrap import shorten
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
@@ -18,7 +18,7 @@ from warmturn.engine.budget import divide_memory
 from warmturn.engine.engine import Engine
 from warmturn.engine.limits import Limits, read_generation
 from warmturn.engine.model_runner import ModelRunner
-from warmturn.engine.models import ModelSpec, read_models, spec_from_config
+from warmturn.engine.models import ModelSpec, read_models, read_sharding, spec_from_config
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.speculation.draft_model import Drafter
 from warmturn.errors import DeviceError, SetupError
@@ -32,6 +32,9 @@ from warmturn.offload.transfer import Transfers, read_transfer_config
 from warmturn.sizes import format_size
 from warmturn.workload.trace import ServerGeometry
 from warmturn.workload.tracing import Tracer, check_writable
+
+if TYPE_CHECKING:
+    from warmturn.ranks.group import RankGroup
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ class LoadedModel:
     backend: KernelBackend
     feed: Feed
     transfers: Transfers | None
+    ranks: "RankGroup | None"
     weights_digest: Callable[[], bytes]  # It reads the config and all the weights.
     _opened: ExitStack
 
@@ -75,6 +79,7 @@ class LoadedModel:
             template=self.template,
             limits=self.limits,
             drafter=self.drafter,
+            ranks_status=self.ranks.status if self.ranks else None,
             **more,
         )
 
@@ -126,7 +131,8 @@ def _blaming_device(kernels: KernelBackend) -> Iterator[None]:
 def _load(
     name: str, options: EngineOptions, kernels: KernelBackend, opened: ExitStack
 ) -> LoadedModel:
-    assembler = Assembler(options, kernels, opened)
+    ranks = _start_ranks(name, options, kernels, opened)
+    assembler = Assembler(options, kernels, opened, ranks)
     folder = assembler.open_folder()
     transfer_config = read_transfer_config(options.transfer_config)
     source = open_source(name, options.revision)
@@ -147,7 +153,7 @@ def _load(
     with _blaming_device(kernels):
         divide_memory(unread, None, options, kernels, max_model_len)
     model, draft = read_models(source, config, tokenizer, options)
-    geometry = model.geometry
+    geometry = model.pool_geometry
     vocab_size = config.decoder.vocab_size
     can_rebuild = model.recording.replay_tokens or not geometry.layout.window
     if options.window_offload == "rebuild" and not can_rebuild:
@@ -195,11 +201,25 @@ def _load(
         codecs = [each.offload.codec for each in (parts, drafter) if each]
         transfers = Transfers(transfer_config, max(each.largest_batch_bytes for each in codecs))
         log.info("Role: %s, with transfers at %s", options.role, transfers.name)
-    served = (parts, drafter, kernels, feed, transfers)
+    served = (parts, drafter, kernels, feed, transfers, ranks)
     weights_digest = partial(fingerprint, source.folder, model.files, "")
     return LoadedModel(
         options, model, tokenizer, template, limits, *served, weights_digest, opened.pop_all()
     )
+
+
+def _start_ranks(
+    name: str, options: EngineOptions, kernels: KernelBackend, opened: ExitStack
+) -> "RankGroup | None":
+    size = options.tensor_parallel_size
+    if size == 1:
+        return None
+    from warmturn.ranks.group import RankGroup
+
+    read = partial(read_sharding, name, options)
+    ranks = RankGroup(kernels, size, options.distributed_timeout_seconds, read)
+    opened.callback(ranks.close)
+    return ranks
 
 
 def _server(model: ModelSpec, options: EngineOptions) -> ServerGeometry:
@@ -218,7 +238,7 @@ def _server(model: ModelSpec, options: EngineOptions) -> ServerGeometry:
 
 
 def _describe(model: ModelSpec, limits: Limits, options: EngineOptions) -> None:
-    layout = limits.geometry.layout
+    layout = model.geometry.layout
     weights = model.weights
     stored = model.quantization or weights.bytes_by_form.most_common(1)[0][0]
     log.info(
@@ -240,7 +260,8 @@ def _describe(model: ModelSpec, limits: Limits, options: EngineOptions) -> None:
         )
     tokens = f"{limits.pool_tokens:,}" if layout.full_bytes_per_token else "any number of"
     caching = f"policy {options.policy}" if options.enable_prefix_caching else "prefix caching off"
+    where = " on each rank" if model.sharding else ""
     log.info(
-        f"Pool: {format_size(limits.pool_bytes)}, which holds {tokens} tokens; "
+        f"Pool: {format_size(limits.pool_bytes)}{where}, which holds {tokens} tokens; "
         f"context {limits.context:,} tokens; {caching}"
     )

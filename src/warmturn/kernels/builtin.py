@@ -20,6 +20,7 @@ class NativeBackend(KernelBackend):
 
     devices = ("cpu",)
     offloads_weights = True
+    runs_ranks = True
     is_exact = True
 
     def __init__(self, device: str, threads: int):
@@ -58,6 +59,7 @@ class ReferenceBackend(KernelBackend):
     """Plain PyTorch, which is slow and says what each op means."""
 
     devices = ("cpu", "cuda")
+    runs_ranks = True
 
     def __init__(self, device: str, threads: int):
         super().__init__(device, threads)

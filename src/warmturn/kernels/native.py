@@ -1,4 +1,5 @@
-"""Runs a program on the C kernels, with one call for each step."""
+"""Runs a program on the C kernels, with one call for each step. With several ranks, there is a call
+from each exchange to the next."""
 
 import ctypes
 from ctypes import Structure, addressof, byref, c_float, c_int64, c_void_p
@@ -94,7 +95,9 @@ class NativeRunner:
             memory, matrices = mapped.load(self._c, self._rounds_inputs)
             self._kept.append(memory)
             self._weights.update(matrices.items())
-        self._program = np.array([self._compile(op) for op in program.ops], np.int64)
+        self._exchange = program.exchange
+        segments = program.segments()
+        self._program = np.array([self._compile(op) for run, _ in segments for op in run], np.int64)
         self._logits, self._hidden = self._array(program.logits), self._array(program.hidden)
         self._summaries = self._array(program.summary)
         self._given = self._array(program.given) if program.given else None
@@ -125,11 +128,12 @@ class NativeRunner:
             raise SetupError(f"cannot start {threads} threads; lower --threads")
         if any(isinstance(op, ReadAhead) for op in program.ops):
             self._step.reader = self._c.start_reader()
-        self._arguments = (
-            c_void_p(self._program.ctypes.data),
-            c_int64(len(self._program)),
-            byref(self._step),
-        )
+        self._segments = []  # The arguments of each call, and the exchange after it.
+        rest = self._program
+        for run, exchange in segments:
+            arguments = (c_void_p(rest.ctypes.data), c_int64(len(run)), byref(self._step))
+            self._segments.append((arguments, exchange))
+            rest = rest[len(run) :]
 
     def run(self, chunks: list[Chunk]) -> Logits:
         row = 0
@@ -157,7 +161,10 @@ class NativeRunner:
         self._step.rows = row
         self._step.outputs = outputs
         self._step.chunk_count = len(chunks)
-        self._c.run_step(*self._arguments)
+        for arguments, exchange in self._segments:
+            self._c.run_step(*arguments)
+            if exchange and self._exchange and row:
+                self._exchange(exchange, self._step_rows(exchange.x) if exchange.x else None)
         log_totals, best = self._summaries[:outputs].T
         return Logits(self._logits[:outputs], log_totals, best.astype(np.int32))
 
@@ -219,6 +226,10 @@ class NativeRunner:
                 )
             case _:
                 return float(value) if kind is float else int(value)
+
+    def _step_rows(self, view: View) -> torch.Tensor:
+        rows = self._step.outputs if view.buffer.per_output else self._step.rows
+        return torch.from_numpy(self._array(view)[: rows * view.buffer.copies])
 
     def _array(self, view: View) -> Floats:
         return self._buffer(view.buffer)[:, view.start : view.start + view.width]

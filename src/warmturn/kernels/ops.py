@@ -68,6 +68,7 @@ class Matrix:
     experts: int = 1
     pieces: tuple["Matrix", ...] = ()
     form: Coding | torch.dtype = torch.float32  # of what `read` gives
+    cut: "Callable[[range], Matrix] | None" = None  # Gives only those rows of each expert.
 
     @property
     def size_bytes(self) -> int:
@@ -145,11 +146,12 @@ class ExpertScore(IntEnum):
 
 @dataclass(frozen=True)
 class Embed:
-    """out = table[token] * scale"""
+    """out = table[token - first] * scale, or 0 for a token that the table lacks"""
 
     out: View
     table: Matrix
     scale: float
+    first: int = 0
 
 
 @dataclass(frozen=True)
@@ -490,6 +492,14 @@ class LogSumExp:
     softcap: float
 
 
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """A point at which ranks exchange values. It has no kernel: the runner calls the program's
+    `exchange` with the op, and with the step's rows of any x. A flush skips it."""
+
+    x: View | None
+
+
 Op = (
     Embed | Matmul | Route | Combine | Norm | Gate | Scale | Angles | Rotate | Attention | Conv
     | PositionScale | Decay | Scan | Select | LogSumExp | ReadAhead | Store | TopK
@@ -501,13 +511,26 @@ Op = (
 class Program:
     """A model's forward pass, as a list of ops that any back end can run."""
 
-    ops: tuple[Op, ...]
+    ops: tuple[Op | Exchange, ...]
     logits: View
     summary: View  # of each row of logits, as `LogSumExp` gives it
     ring_floats: int  # in one slot
     hidden: View  # what the logits are made from
     kv_format: KvFormat
     given: View | None = None  # that the chunks fill
+    exchange: Callable[[Exchange, Tensor | None], None] | None = None
+
+    def segments(self) -> list[tuple[list[Op], Exchange | None]]:
+        """Its ops in runs, each with the `Exchange` that follows it. The last has none."""
+        segments: list[tuple[list[Op], Exchange | None]] = []
+        run: list[Op] = []
+        for op in self.ops:
+            if isinstance(op, Exchange):
+                segments.append((run, op))
+                run = []
+            else:
+                run.append(op)
+        return [*segments, (run, None)]
 
     def operands(self, kind: type[T]) -> list[T]:
         """Its distinct matrices, vectors, views or the like, in order."""

@@ -189,7 +189,15 @@ class ReferenceRunner:
 
     @_apply.register
     def _embed(self, op: ops.Embed) -> None:
-        self[op.out][:] = self._matrices[op.table][self._tokens(op.out)].float() * op.scale
+        tokens = self._tokens(op.out)
+        rows = (tokens - op.first).clamp(0, op.table.rows - 1)
+        found = self._matrices[op.table][rows].float() * op.scale
+        self[op.out][:] = found.where((rows + op.first == tokens)[:, None], 0)
+
+    @_apply.register
+    def _exchange(self, op: ops.Exchange) -> None:
+        assert self._program.exchange
+        self._program.exchange(op, self[op.x] if op.x else None)
 
     @_apply.register
     def _matmul(self, op: ops.Matmul) -> None:

@@ -169,7 +169,12 @@ class Weights:
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         asked = {Precision.ANY: self._coding, Precision.BYTES: self._coding and INT8}.get(precision)
         coding = self._form((parts[0],))[0] or self._assumed or asked
+        self._count(sum(len(part.span) for part in parts) * parts[0].shape[1], coding or dtype)
+        return self._reading(parts, experts, coding, dtype)
 
+    def _reading(
+        self, parts: list[Rows], experts: int, coding: Coding | None, dtype: torch.dtype
+    ) -> Matrix:
         def read() -> Iterator[Tensor | Codes]:
             for part in parts:
                 for rows in part.read(self._stored[part.name]):
@@ -179,10 +184,12 @@ class Weights:
                         yield encode(rows, coding) if coding else rows.to(dtype)
                 self._parameters_read += len(part.span) * columns
 
-        rows = sum(len(part.span) for part in parts)
+        def cut(wanted: range) -> Matrix:
+            return self._reading(list(_within(parts, rows, wanted)), experts, coding, dtype)
+
+        rows = sum(len(part.span) for part in parts) // experts
         columns = parts[0].shape[1]
-        self._count(rows * columns, coding or dtype)
-        return Matrix(rows // experts, columns, read, experts, form=coding or dtype)
+        return Matrix(rows, columns, read, experts, form=coding or dtype, cut=cut)
 
     def _count(self, parameters: int, form: Coding | torch.dtype) -> None:
         self.parameters += parameters
@@ -190,6 +197,15 @@ class Weights:
             self.bytes_by_form[form.name] += int(parameters * form.bits_per_weight / 8)
         else:
             self.bytes_by_form[str(form).removeprefix("torch.")] += parameters * form.itemsize
+
+
+def _within(parts: list[Rows], expert_rows: int, wanted: range) -> Iterator[Rows]:
+    """What those parts of a matrix have of the `wanted` rows of each expert."""
+    at = 0
+    for part in parts:
+        if span := part.span[max(0, wanted.start - at) : max(0, wanted.stop - at)]:
+            yield replace(part, start=span.start, count=len(span))
+        at = (at + len(part.span)) % expert_rows
 
 
 def _stacked(pieces: list[Matrix]) -> Matrix:

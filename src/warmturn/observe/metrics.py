@@ -187,6 +187,11 @@ def _of_engine(status: Mapping[str, Any]) -> Iterator[MetricFamily]:
         else:
             meaning = _COUNTERS.get(name, "A counter of GET /cache.")
             yield _counter(f"warmturn:{name}", meaning, _one(count))
+    if ranks := status.get("ranks"):
+        calls = _one(ranks["collectives"])
+        sent = _by("kind", {each: ranks[f"{each}_bytes"] for each in ("activation", "layer_split")})
+        yield _counter("warmturn:rank_collectives", "Collectives among the ranks.", calls)
+        yield _counter("warmturn:rank_sent_bytes", "Bytes that they carried between ranks.", sent)
     if speculation := status.get("speculation"):
         saved = _one(speculation["saved_s"])
         yield _gauge("warmturn:speculation_saved_seconds", "An estimate, net of all costs.", saved)

@@ -44,14 +44,15 @@ class DeviceMemory:
         """Copies the first `count` tokens of a page of window KV. It is rare, so it goes by way of
         the host."""
         ours, theirs = (
-            HostCopy(page, np.empty(self._shape(page), np.uint8)) for page in (target, source)
+            HostCopy(page, np.empty(self._shape(StateClass.WINDOW), np.uint8))
+            for page in (target, source)
         )
         fence = self.fence()
-        self.blocks.gather([ours, theirs], fence)
+        self._gather([ours, theirs], [StateClass.WINDOW] * 2, fence)
         parts = (self._kv(each.data, StateClass.WINDOW, count) for each in (ours, theirs))
         for into, out_of in zip(*parts, strict=True):
             into[:] = out_of
-        self.blocks.scatter([ours], fence)
+        self._scatter([ours], [StateClass.WINDOW], fence)
 
     def fence(self) -> Any:
         return self.blocks.fence()
@@ -72,7 +73,7 @@ class DeviceMemory:
         """Copies pages into payloads. Whatever else their blocks hold is left over from other
         requests, and is not copied."""
         copies = [self._host_copy(*each) for each in pages]
-        self.blocks.gather(copies, fence)
+        self._gather(copies, [address.state_class for _, address, _ in pages], fence)
         for (_, address, payload), (_, data) in zip(pages, copies, strict=True):
             if self._is_partial(address):
                 for packed, part in self._packed_parts(data, address, payload):
@@ -92,7 +93,7 @@ class DeviceMemory:
                 data[:] = 0
                 for packed, part in self._packed_parts(data, address, payload):
                     part[:] = packed
-        self.blocks.scatter(copies, fence)
+        self._scatter(copies, [address.state_class for _, address, _ in pages], fence)
 
     def in_place(self, page: Ints, address: RecordAddress) -> list[Bytes] | None:
         array = self.blocks.array
@@ -110,14 +111,22 @@ class DeviceMemory:
                 runs.append([block, block + 1])
         return [array[start:end].reshape(-1) for start, end in runs]
 
+    # These two move whole pages, of the given classes. With several ranks, each has a share.
+
+    def _gather(self, copies: list[HostCopy], classes: list[StateClass], fence: Any) -> None:
+        self.blocks.gather(copies, fence)
+
+    def _scatter(self, copies: list[HostCopy], classes: list[StateClass], fence: Any) -> None:
+        self.blocks.scatter(copies, fence)
+
     def _host_copy(self, page: Ints, address: RecordAddress, payload: Bytes) -> HostCopy:
         """The payload of a whole page is its blocks. A partial page needs room for them."""
-        if self._is_partial(address):
-            return HostCopy(page, np.empty(self._shape(page), np.uint8))
-        return HostCopy(page, payload.reshape(self._shape(page)))
+        shape = self._shape(address.state_class)
+        is_partial = self._is_partial(address)
+        return HostCopy(page, np.empty(shape, np.uint8) if is_partial else payload.reshape(shape))
 
-    def _shape(self, page: Ints) -> tuple[int, int]:
-        return len(page), self._geometry.block_bytes
+    def _shape(self, state_class: StateClass) -> tuple[int, int]:
+        return self._geometry.page_blocks(state_class), self._geometry.block_bytes
 
     def _packed_parts(
         self, blocks: Bytes, address: RecordAddress, payload: Bytes

@@ -80,7 +80,7 @@ def routes(
             "epoch": feed.epoch,
             "role": engine.options.role,
             "tenant_header": access.tenant_header,
-            "layout": asdict(loaded.limits.geometry.layout),
+            "layout": asdict(loaded.spec.geometry.layout),
             "replay_tokens": offload.replay_tokens,
         }
         return await asyncio.to_thread(JSONResponse, body | held)

@@ -38,15 +38,21 @@ typedef struct {
   view out;
   matrix table;
   float scale;
+  i64 first;
 } embed_op;
 
 static void embed_row(const void *context, const step *s, i64 row) {
   const embed_op *op = context;
   const matrix *m = &op->table;
   float *out = row_of(&op->out, row);
-  if (is_coded(m)) decode_row(m, s->tokens[row], out);
+  i64 entry = s->tokens[row] - op->first;
+  if (entry < 0 || entry >= m->rows) {
+    memset(out, 0, op->out.width * sizeof(float));
+    return;
+  }
+  if (is_coded(m)) decode_row(m, entry, out);
   for (i64 i = 0; i < op->out.width; i++)
-    out[i] = op->scale * (is_coded(m) ? out[i] : element(m, s->tokens[row], i));
+    out[i] = op->scale * (is_coded(m) ? out[i] : element(m, entry, i));
 }
 
 OP(embed) { for_rows(embed_row, op, s, s->rows, PANEL * op->out.width); }

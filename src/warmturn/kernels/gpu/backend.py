@@ -39,6 +39,7 @@ class TritonBackend(KernelBackend):
 
     devices = ("cuda", "cpu")
     offloads_weights = True
+    runs_ranks = True
     is_exact = True
     is_asynchronous = True
 

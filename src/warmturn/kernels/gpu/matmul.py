@@ -164,6 +164,7 @@ def _embed(op: ops.Embed, context: LaunchContext) -> Iterator[Launch]:
         "table": context.matrices[op.table].argument,
         "step": context.step,
         "scale": float(op.scale),
+        "first": op.first,
         "TOKENS": SMALL.tokens,
         "DEPTH": DEPTH,
     }
@@ -179,14 +180,17 @@ def embed(
     table: Weight,
     step: StepMetadata,
     scale: tl.tensor,
+    first: tl.tensor,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     start = tl.program_id(1) * DEPTH
     is_row = rows < row_count(out)
-    tokens = tl.load(step.tokens + rows, is_row, other=0)
-    values = weight_tile(table, tokens, start, DEPTH).to(tl.float32) * scale
+    entries = tl.load(step.tokens + rows, is_row, other=0) - first
+    is_entry = (entries >= 0) & (entries < table.rows)
+    values = weight_tile(table, tl.where(is_entry, entries, 0), start, DEPTH).to(tl.float32)
+    values = tl.where(is_entry[:, None], values * scale, 0.0)
     columns = start + tl.arange(0, DEPTH)[None, :]
     if table.order is not None:
         columns = tl.load(table.order + columns)

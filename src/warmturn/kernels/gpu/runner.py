@@ -2,7 +2,7 @@
 sampler, and downloads the tokens.
 
 There is a graph for each power of two of rows. All are captured at start-up, so nothing is compiled
-or allocated afterwards.
+or allocated afterwards. With several ranks, a step has a graph from each exchange to the next.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -45,7 +45,10 @@ class GpuRunner:
         self._last_counts = (0, 0)  # The rows and the outputs of the last step.
         # Capturing may run the launches. The descriptions have no rows yet, so that is harmless.
         self._buckets = buckets(capacity)
-        self._graphs = {each.rows: device.capture(self._step(each)) for each in self._buckets}
+        self._exchanges = [exchange for _, exchange in program.segments()]
+        self._graphs = {
+            each.rows: list(map(device.capture, self._segments(each))) for each in self._buckets
+        }
         with_state = [
             op for op in program.ops if isinstance(op, ops.Conv | ops.Scan | ops.Compress)
         ]
@@ -57,7 +60,9 @@ class GpuRunner:
         stream = self._device.compute
         bucket = self._upload_step(chunks)
         sampled = self._upload_rows(rows, 0)
-        stream.replay(self._graphs[bucket.rows])
+        for graph, exchange in zip(self._graphs[bucket.rows], self._exchanges, strict=True):
+            stream.replay(graph)
+            self._exchange(exchange)
         while sampled < len(rows):  # Only very long lists of penalties or biases come to this.
             sampled += self._upload_rows(rows, sampled)
             stream.replay(self._sampling_graph)
@@ -72,7 +77,9 @@ class GpuRunner:
         """Does what `run` does without a graph, so that a replay can be compared with it."""
         bucket = self._upload_step(chunks)
         self._upload_rows([], 0)
-        self._step(bucket)(self._device.compute)
+        for enqueue, exchange in zip(self._segments(bucket), self._exchanges, strict=True):
+            enqueue(self._device.compute)
+            self._exchange(exchange)
         return self._all_logits()
 
     def flush(self, chunk: Chunk) -> None:
@@ -90,28 +97,40 @@ class GpuRunner:
         self._graphs.clear()
 
     def _launcher(
-        self, program_ops: Iterable[ops.Op], bucket: Capacity
+        self,
+        program_ops: Iterable[ops.Op],
+        bucket: Capacity,
+        begins: bool = True,
+        samples: bool = False,
     ) -> Callable[[Stream], None]:
-        """A function that queues those ops."""
+        """A function that queues those ops, with the start of a step or the sampler if asked."""
         context = replace(self.context, bucket=bucket)
         lowered = lower(program_ops, context)
 
         def enqueue(stream: Stream) -> None:
-            stream.launch(first_launch(context))
+            if begins:
+                stream.launch(first_launch(context))
             self.weights.enqueue(lowered, stream)
+            if samples:
+                stream.launch(sampling.launch(self._program, context, self._workspace))
 
         return enqueue
 
-    def _step(self, bucket: Capacity) -> Callable[[Stream], None]:
-        """A function that queues the forward pass, and then the sampler."""
-        forward = self._launcher(self._program.ops, bucket)
-        last = sampling.launch(self._program, replace(self.context, bucket=bucket), self._workspace)
+    def _segments(self, bucket: Capacity) -> list[Callable[[Stream], None]]:
+        """Functions that between them queue the forward pass, and then the sampler."""
+        return [
+            self._launcher(run, bucket, begins=index == 0, samples=exchange is None)
+            for index, (run, exchange) in enumerate(self._program.segments())
+        ]
 
-        def enqueue(stream: Stream) -> None:
-            forward(stream)
-            stream.launch(last)
-
-        return enqueue
+    def _exchange(self, op: ops.Exchange | None) -> None:
+        """PyTorch's ops and collectives are in order with the compute stream."""
+        if op and self._program.exchange:
+            rows = None
+            if x := op.x:
+                count = self._last_counts[x.buffer.per_output] * x.buffer.copies
+                rows = self.context.buffers[x.buffer][:count, x.start : x.start + x.width]
+            self._program.exchange(op, rows)
 
     def _upload(self, chunks: list[Chunk]) -> None:
         window = self.context.bucket.window

@@ -10,7 +10,7 @@ from warmturn.kernels.coding import Coding
 from warmturn.kernels.gpu.device import Device
 from warmturn.kernels.gpu.lowering import make_context
 from warmturn.kernels.gpu.weights import padded_columns
-from warmturn.kernels.ops import Matrix, Op, Program, Vector
+from warmturn.kernels.ops import Exchange, Matrix, Op, Program, Vector
 from warmturn.kernels.step import Capacity
 
 _ANY_POOL_BLOCKS = 1 << 30  # A step's description is shorter only if the pool is very small.
@@ -39,7 +39,7 @@ def context_bytes(program: Program, capacity: Capacity, device: Device) -> int:
     return sum(each.nbytes for each in members if isinstance(each, Tensor))
 
 
-def _without_vectors(op: Op) -> Op:
+def _without_vectors(op: Op | Exchange) -> Op | Exchange:
     """A model's vectors cannot be read before it has been downloaded."""
     empty = Vector(lambda: torch.empty(0))
     names = [name for name, value in vars(op).items() if isinstance(value, Vector)]
