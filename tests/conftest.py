@@ -6,6 +6,7 @@ from collections import Counter
 from functools import cache
 from importlib import import_module
 from importlib.metadata import distribution
+from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,9 +24,12 @@ from tests.support import models, scripted
 from tests.support.rig import Rig
 
 IN_LLAMA_CPP = {
+    "deepseek_v3_2": "deepseek-ai-DeepSeek-V3.2",
+    "deepseek_v4": "deepseek-ai-DeepSeek-V4-Flash-0731",
     "granite": "ibm-granite-granite-4.0",
     "granite3_3": "ibm-granite-granite-3.3-2B-Instruct",
     "kimi_k2": "moonshotai-Kimi-K2",
+    "kimi_k3": "Kimi-K3",
     "minimax_m2": "MiniMax-M2",
     "ministral3": "mistralai-Ministral-3-14B-Reasoning-2512",
     "mistral_nemo": "mistralai-Mistral-Nemo-Instruct-2407",
@@ -105,11 +109,13 @@ def talker(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def template_of(request):
-    """The path of a chat template. All but `kimi` are published ones."""
+    """The path of a chat template. All but `kimi` and the built-in ones are published."""
 
     def template_of(name):
         if name == "kimi":
             return str(Path(__file__).parent / "support/kimi.jinja")
+        if name.startswith("built-in "):
+            return str(files("warmturn.chat") / f"templates/{name.split()[1]}.jinja")
         if name not in IN_LLAMA_CPP:
             return str(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))
         if not (tree := request.config.getoption("--llama-cpp")):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jsonschema
 import numpy as np
@@ -37,9 +37,12 @@ class Written:
     after: str = ""
     thought: str = ""  # Its reasoning, which is always "Hm."
     recomputed: str = ""  # The template renders the reply otherwise from this text on.
+    after_text: str = ""  # a marker that is no part of the calls
+    variables: dict = field(default_factory=dict)
 
     def calls(self, count=1):
-        return self.before + self.between.join([self.call] * count) + self.after
+        numbered = (self.call.replace("INDEX", str(1 + each)) for each in range(count))
+        return self.after_text + self.before + self.between.join(numbered) + self.after
 
 
 def deepseek(text):
@@ -65,6 +68,37 @@ V3_1_CALL = deepseek(f"<|tool_call_begin|>weather<|tool_sep|>{OBJECT}<|tool_call
 LFM2 = Written('weather(city="Köln", days=2)', ", ", "<|tool_call_start|>[", "]<|tool_call_end|>")
 LFM2_5 = replace(LFM2, call="weather(city='Köln', days=2)", thought="<think>Hm.</think>")
 MISTRAL = Written(f"[TOOL_CALLS]weather[ARGS]{OBJECT}", "", thought="[THINK]Hm.[/THINK]")
+GLM_4_7 = Written(GLM_CALL.replace("\n", ""), "", thought="Hm.</think>")
+DSML = deepseek("|DSML|")
+
+
+def dsml(section, gap=""):
+    call = (
+        '<@invoke name="weather">\n<@parameter name="city" string="true">Köln</@parameter>\n'
+        '<@parameter name="days" string="false">2</@parameter>\n</@invoke>'
+    )
+    parts = (call, "\n", f"\n\n<@{section}>\n", f"\n</@{section}>", "Hm.</think>")
+    marked = (each.replace("@", DSML + gap) for each in parts)
+    return Written(*marked, variables={"enable_thinking": True})
+
+
+def xtml(text):
+    """Kimi K3's markup, from XML."""
+    tags = {"</": "<|close|>", "<": "<|open|>", ">": "<|sep|>"}
+    return re.sub("</|<|>", lambda match: tags[match[0]], text)
+
+
+V3_2 = dsml("function_calls")
+V4 = dsml("tool_calls")
+K3 = Written(
+    xtml('<call tool="weather" index="INDEX"><argument key="city" type="string">Köln</argument>')
+    + xtml('<argument key="days" type="number">2</argument></call>'),
+    between="",
+    before=xtml("<tools>"),
+    after=xtml("</tools></message>"),
+    thought=xtml("Hm.</think><response>"),
+    after_text=xtml("</response>"),
+)
 WRITTEN = {
     "qwen3_instruct_2507": Written(JSON_CALL),
     "qwen3_thinking_2507": Written(JSON_CALL, thought="Hm.\n</think>\n\n"),
@@ -76,7 +110,14 @@ WRITTEN = {
     ),
     "step3_5": Written(TAGGED_CALL, "", thought="Hm.\n</think>\n"),
     "glm4moe": Written(GLM_CALL, thought="\n<think>Hm.</think>\n"),
-    "glm4_7": Written(GLM_CALL.replace("\n", ""), "", thought="Hm.</think>"),
+    **dict.fromkeys(["glm4_7", "glm5", "glm5_1", "glm5_2", "glm5_3"], GLM_4_7),
+    "built-in deepseek_v32": V3_2,
+    "built-in deepseek_v4": V4,
+    "built-in kimi_k3": K3,
+    "deepseek_v3_2": V3_2,
+    "deepseek_v4": V4,
+    "deepseekv4_1_flash": dsml("calls", gap=" "),
+    "kimi_k3": K3,
     "minimax_m2": Written(
         MINIMAX_CALL, "\n", "<minimax:tool_call>\n", "\n</minimax:tool_call>", "Hm.\n</think>\n\n\n"
     ),
@@ -101,8 +142,10 @@ WRITTEN = {
     "phi4": Written(JSON_CALL),
     "phi4_mini": Written(JSON_CALL),
 }
+BUILT_IN = [name for name in WRITTEN if name.startswith("built-in")]
 MARKERS = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call|>"]
 MARKERS += ["<|tool_call_start|>", "<|tool_call_end|>", "<minimax:tool_call>"]
+MARKERS += [DSML, "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
 MARKERS += re.findall("<.*?>", V3.calls() + GLM_CALL)
 
 
@@ -113,7 +156,7 @@ class Family:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, path)
         self.written = written
-        self.dialogue = Dialogue(OPENING, TOOLS)
+        self.dialogue = Dialogue(OPENING, TOOLS, written.variables)
         self.thinking = self.template.render(self.dialogue).thinking
         self.vocab_size = len(tokenizer.pretrained)
         self.constraints = Constraints(tokenizer, self.template.syntax, self.vocab_size)
@@ -225,9 +268,11 @@ def test_argument_may_hold_markers(family):
 
 def test_call_that_is_cut_off_in_its_arguments_is_text(family):
     written = family.written
-    whole = written.calls().strip()
+    whole = written.calls().removeprefix(written.after_text).strip()
     for end in (whole.index("weather") + 3, whole.index("Köln") + 2, whole.rindex("2") + 1):
-        output = family.read(written.thought + whole[:end], finish_reason="length")
+        output = family.read(
+            written.thought + written.after_text + whole[:end], finish_reason="length"
+        )
         assert (output.calls, output.text) == ([], whole[:end])
 
 
@@ -287,6 +332,21 @@ def test_random_tokens_make_a_valid_call_when_they_must(family, seed):
         ),
         ("glm4moe", GLM_CALL.replace("<arg_value>2", "2"), []),
         ("deepseekv3_v5", V3.calls(), [("weather", ARGUMENTS)]),
+        *(
+            ("built-in deepseek_v4", "</think>" + V4.calls().replace(*change), [("weather", found)])
+            for change, found in [
+                (("Köln", "12"), ARGUMENTS | {"city": "12"}),
+                (('"false">2', '"true">2'), ARGUMENTS | {"days": "2"}),
+                (('"true">Köln', '"false">[null]'), ARGUMENTS | {"city": [None]}),
+                ((' string="false"', ""), ARGUMENTS),
+                ((V4.before, ""), ARGUMENTS),
+            ]
+        ),
+        (
+            "built-in kimi_k3",
+            K3.thought + K3.calls().replace("days", "&amp;quot;&quot;"),
+            [("weather", {"city": "Köln", '&quot;"': 2})],
+        ),
         ("mistral_medium_3_5", f"[TOOL_CALLS]weather{OBJECT}", [("weather", ARGUMENTS)]),
         ("mistral_nemo", f'[TOOL_CALLS] [{NAMED[:-1]}, "id": "1"}}]', [("weather", ARGUMENTS)]),
     ],
@@ -297,8 +357,28 @@ def test_slips_are_mended_but_nothing_is_guessed(family, reply, expected):
     assert (calls(output), output.text) == (expected, "" if expected else reply)
 
 
-@pytest.mark.parametrize("family", ["deepseekv3_v5"], indirect=True)
-def test_enable_thinking_sets_deepseeks_own_switch(family):
+@pytest.mark.parametrize("family", ["deepseekv3_v5", *BUILT_IN, "kimi_k3"], indirect=True)
+def test_enable_thinking_sets_the_templates_own_switch(family):
     for wanted in (True, False):
         dialogue = replace(family.dialogue, variables={"enable_thinking": wanted})
         assert family.template.render(dialogue).thinking is wanted
+
+
+@pytest.mark.parametrize("family", ["built-in kimi_k3"], indirect=True)
+@pytest.mark.parametrize("thinks", [True, False])
+@pytest.mark.parametrize("form", [Form(), Form(TOOLS), Form(TOOLS, schema={"type": "array"})])
+def test_kimi_k3s_text_comes_without_its_frame(family, thinks, form, monkeypatch):
+    monkeypatch.setattr(family, "thinking", thinks)
+    reply = family.tokenizer.encode(K3.thought * thinks + xtml("[1]</response></message>"), False)
+    output = family.read(reply, form)
+    assert (output.reasoning, output.text) == ("Hm." * thinks, "[1]")
+    for end in range(len(reply)):
+        cut = family.read(reply[:end], form, "length")
+        assert output.reasoning.startswith(cut.reasoning)
+        assert output.text.startswith(cut.text)
+    if constraint := family.constraints.compile(form, thinks):
+        for token_id in reply:
+            constraint.take(token_id)
+        assert constraint.is_complete
+        called = family.read(K3.thought * thinks + K3.calls(), form)
+        assert (calls(called), called.text) == ([("weather", ARGUMENTS)], "")

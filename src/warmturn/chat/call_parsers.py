@@ -138,6 +138,35 @@ def keyed(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsin
     builder.end()
 
 
+def typed_tags(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
+    """As `keyed`, but each argument's tag says whether its value is text or JSON."""
+    tags = written.tags
+    assert tags
+    yield from scanner.take(written.section[0])
+    yield from scanner.take_run()
+    yield from scanner.expect(written.opener)
+    name, _ = yield from _attributes(tags, scanner)
+    yield from scanner.take_run()
+    if not ((yield from scanner.peek(tags.before_key, written.closer)) or _has_stopped(scanner)):
+        raise MalformedError
+    schemas = ArgumentSchemas(builder.begin(name).parameters)
+    separator = ""
+    while (yield from scanner.take(tags.before_key)):
+        key, stated = yield from _attributes(tags, scanner)
+        builder.write(f'{separator}"{string_body(key)}": ')
+        separator = ", "
+        schema = schemas.of(key)
+        # A grammar has kept the value to its schema, and has quoted a string that has rules.
+        if stated in tags.types.values() and not builder.form.is_forced:
+            schema = {"type": "string"} if stated == tags.types["string"] else {}
+        value = _TaggedValue(schema, builder, padding="")
+        yield from _keyed_value(written, tags, scanner, value.write)
+        value.end()
+    if not ((yield from scanner.take(*written.ends)) or _has_stopped(scanner)):
+        raise MalformedError
+    builder.end()
+
+
 def tagged(written: CallFormat, scanner: Scanner, builder: CallBuilder) -> Parsing[None]:
     """Each argument is text between tags, and only the tool's schema says of what type."""
     has_markers = yield from _open(written.opener, scanner)
@@ -312,6 +341,16 @@ def _rest_of_tag(scanner: Scanner) -> Parsing[str]:
     name = yield from scanner.take_run(r"^<>\n")
     yield from scanner.expect(">")
     return name.strip()
+
+
+def _attributes(tags: ArgumentTags, scanner: Scanner) -> Parsing[tuple[str, str]]:
+    """Reads the rest of a tag, from within the quotes of its first attribute. Returns the value of
+    that attribute, and of any second one."""
+    first = yield from scanner.take_run(r'^"\n')
+    yield from scanner.expect('"')
+    _, _, second = (yield from scanner.take_run(r"^<>\n")).partition("=")
+    yield from scanner.expect(tags.before_value.rpartition('"')[2])
+    return tags.unescape(first), second.strip("\"' ")
 
 
 def _free_value(

@@ -1,8 +1,9 @@
 """How model families write tool calls and reasoning."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from warmturn.chat import call_parsers
 from warmturn.chat.scanner import Parsing, Scanner
@@ -17,6 +18,16 @@ class ArgumentTags:
     before_key: str
     before_value: str
     after_value: str
+    # If the tags state each value's type, the word for each of JSON's. TYPE stands for it above.
+    types: Mapping[str, str] = field(default_factory=dict)
+    if_none: str = ""  # what a call without arguments has in their place
+    is_escaped: bool = False  # a key has `&amp;` and `&quot;`, as an attribute does in XML
+
+    def escape(self, key: str) -> str:
+        return key.replace("&", "&amp;").replace('"', "&quot;") if self.is_escaped else key
+
+    def unescape(self, key: str) -> str:
+        return key.replace("&quot;", '"').replace("&amp;", "&") if self.is_escaped else key
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +187,61 @@ DEEPSEEK_V3 = replace(  # and R1
     between="\n",
     cues=(_deepseek("tool sep"), "```json"),
 )
+_JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
+
+
+def _dsml(section: str, gap: str = "") -> CallFormat:
+    """DeepSeek's markup since V3.2, in which one special token begins the name of each tag."""
+    mark = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}" + gap
+    return CallFormat(
+        f'<{mark}invoke name="',
+        'NAME">\n',
+        "",
+        f"</{mark}invoke>",
+        call_parsers.typed_tags,
+        section=(f"<{mark}{section}>", f"</{mark}{section}>"),
+        section_gap="\n",
+        separators=(f"<{mark}parameter", f"</{mark}parameter>"),
+        tags=ArgumentTags(
+            f'<{mark}parameter name="',
+            '" string="TYPE">',
+            f"</{mark}parameter>\n",
+            types=dict.fromkeys(_JSON_TYPES, "false") | {"string": "true"},
+            if_none="\n",
+        ),
+        lead="\n\n",
+    )
+
+
+DEEPSEEK_V3_2 = _dsml("function_calls")
+DEEPSEEK_V4 = _dsml("tool_calls")
+DEEPSEEK_V4_1 = _dsml("calls", gap=" ")
+
+
+def _element(name: str) -> tuple[str, str]:
+    """Kimi K3's opening and closing tags."""
+    return f"<|open|>{name}<|sep|>", f"<|close|>{name}<|sep|>"
+
+
+KIMI_K3 = CallFormat(
+    '<|open|>call tool="',
+    'NAME" index="',
+    "",
+    _element("call")[1],
+    call_parsers.typed_tags,
+    between="",
+    id_pattern="[0-9]{1,5}",
+    after_id='"<|sep|>',
+    section=_element("tools"),
+    separators=("<|open|>argument", _element("argument")[1]),
+    tags=ArgumentTags(
+        '<|open|>argument key="',
+        '" type="TYPE"<|sep|>',
+        _element("argument")[1],
+        types={name: name for name in _JSON_TYPES},
+        is_escaped=True,
+    ),
+)
 MISTRAL = CallFormat(  # Ministral 3, Devstral, Mistral Medium 3.5
     "[TOOL_CALLS]",
     "NAME[ARGS]",
@@ -215,7 +281,7 @@ PYTHONIC = CallFormat(  # LFM2
 CALL_FORMATS = (
     *(JSON_IN_TAGS, TAGGED, GEMMA, KIMI, BARE_JSON, GLM_4_5, GLM_4_7, MINIMAX),
     *(DEEPSEEK_V3, DEEPSEEK_V3_1, MISTRAL, MISTRAL_WITH_IDS, MISTRAL_LIST, MISTRAL_SPACED_LIST),
-    *(NEMOTRON_LIST, GRANITE_LIST, PYTHONIC),
+    *(NEMOTRON_LIST, GRANITE_LIST, PYTHONIC, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V4_1, KIMI_K3),
 )
 
 
@@ -233,6 +299,26 @@ THOUGHT_FORMATS = (
     ThoughtFormat("<think>", "</think>"),
     ThoughtFormat("<|channel>thought", "<channel|>", recurs=True),
     ThoughtFormat("[THINK]", "[/THINK]", gap=""),
+    ThoughtFormat(*_element("think"), gap=""),
+)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Markers that every reply has, around its text and at its end. Calls follow the text's."""
+
+    opener: str
+    closer: str
+    ending: str
+    unfinished: re.Pattern[str]  # matches a marker of several tokens that was cut off
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.opener, self.closer, self.ending
+
+
+FRAMES = (
+    Frame(*_element("response"), _element("message")[1], re.compile(r"<\|(open|close)\|>\w*\Z")),
 )
 
 
@@ -242,6 +328,7 @@ class Syntax:
 
     calls: CallFormat
     thought: ThoughtFormat | None
+    frame: Frame | None = None
 
     @property
     def reply_markers(self) -> tuple[str, ...]:
@@ -254,4 +341,5 @@ class Syntax:
 
     def markers(self, with_calls: bool) -> str:
         calls = self.calls.markers if with_calls else ""
-        return calls + (self.thought.opener + self.thought.closer if self.thought else "")
+        thought = self.thought.opener + self.thought.closer if self.thought else ""
+        return calls + thought + "".join(self.frame.markers if self.frame else ())

@@ -7,7 +7,7 @@ from llguidance import regex_to_lark
 
 from warmturn.chat.formats import ArgumentTags, CallFormat, Syntax
 from warmturn.chat.harmony.markup import ANALYSIS, ASSISTANT, END, FINAL, HARMONY, call_headers
-from warmturn.chat.schemas import Shape, choices, is_plain_text, shapes
+from warmturn.chat.schemas import Shape, choices, is_plain_text, shapes, value_types
 from warmturn.dialogue import Form, Json, Tool
 
 # The spacing of templates' `tojson`, so that a call is rendered again as it was written.
@@ -23,10 +23,16 @@ def grammar(form: Form, syntax: Syntax, thinking: bool | None) -> str:
     if form.schema is not None and not form.must_call:
         answers.append("text")
         rules.append(f"text: {_json(form.schema, strict=True)}")
+    after_thought = r"/\n{1,3}/?"
+    if frame := syntax.frame:  # Without reasoning, the prompt has opened the text.
+        after_thought = _literal(frame.opener)
+        closer, ending = _literal(frame.closer), _literal(frame.ending)
+        framed = {"calls": f"{closer} calls {ending}", "text": f"text {closer} {ending}"}
+        answers = [framed[each] for each in answers]
     start = f"({' | '.join(answers)})"
     if syntax.thought and thinking is not False:
         rules.append(_up_to("thought", syntax.thought.closer))
-        thought = r"thought /\n{1,3}/?"
+        thought = f"thought {after_thought}"
         start = (
             f"{thought} {start}"
             if thinking
@@ -109,9 +115,13 @@ def _tagged(shape: Shape, tags: ArgumentTags, strict: bool) -> str:
             value = f"({' | '.join(_literal(each + tags.after_value) for each in values)})"
         else:
             value = f"{_json(schema, strict)} {_literal(tags.after_value)}"
-        opening = _literal(tags.before_key + key + tags.before_value)
-        arguments.append(f"({opening} {value})" + ("" if key in shape.required else "?"))
-    return " ".join(arguments) or '""'
+        words = {tags.types[each] for each in value_types(schema) & tags.types.keys()}
+        opening = " | ".join(
+            _literal(tags.before_key + tags.escape(key) + tags.before_value.replace("TYPE", word))
+            for word in sorted(words or set(tags.types.values()) or [""])
+        )
+        arguments.append(f"(({opening}) {value})" + ("" if key in shape.required else "?"))
+    return " ".join(arguments) or _literal(tags.if_none)
 
 
 def _keywords(name: str, shape: Shape, strict: bool) -> list[str]:

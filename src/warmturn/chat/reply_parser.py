@@ -20,6 +20,7 @@ class ReplyParser:
         self._form = writer.form
         self._format = syntax.calls
         self._thought = syntax.thought if self._form.reads_reasoning else None
+        self._frame = syntax.frame
         self._call_starts = syntax.calls.starts if self._form.tools else ()
         self.is_thinking = bool(self._thought and thinking)
         self._text = _Trimmer(writer.text, holds=bool(self._form.tools))
@@ -55,7 +56,7 @@ class ReplyParser:
         starts = () if self._form.is_forced else self._call_starts
         self.is_thinking = True
         yield from scanner.take_run(r"\n")
-        while (yield from scanner.take_until((closer, *starts), reasoning.write)) in starts:
+        while (yield from scanner.take_until((closer, *starts), self._uncut(reasoning))) in starts:
             start = scanner.position
             builder = CallBuilder(self._form)
             is_well_formed = False
@@ -85,16 +86,21 @@ class ReplyParser:
         thought = self._thought
         marks = (*self._call_starts, *(self._format.ends if self._call_starts else ()))
         marks += (thought.opener, thought.closer) if thought else ()
+        framing = self._frame.markers if self._frame else ()
         if self._form.is_forced and not self._form.must_call and self._form.reads_reasoning:
+            while (yield from scanner.take(*framing)):
+                pass
             # In an answer that follows a schema, a marker can only be part of a string.
             if (yield from scanner.peek(*self._call_starts)):
                 yield from self._call()
             marks = marks if self._writer.calls else ()
-        while mark := (yield from scanner.take_until(marks, self._text.write)):
+        while mark := (yield from scanner.take_until((*marks, *framing), self._uncut(self._text))):
             if mark in self._call_starts:
                 yield from self._call()
                 continue
             yield from scanner.take(mark)
+            if mark in framing:
+                continue
             if not (thought and mark == thought.opener):
                 yield from self._closer(mark)
             elif thought.recurs:
@@ -102,6 +108,16 @@ class ReplyParser:
             else:
                 self._has_unread_markup = True
                 self._text.write(mark)
+
+    def _uncut(self, trimmer: "_Trimmer") -> Write:
+        """Writes to it, but leaves out the beginning of a marker with which the reply ends."""
+        frame = self._frame
+        if not frame:
+            return trimmer.write
+        scanner = self._scanner
+        return lambda text: trimmer.write(
+            frame.unfinished.sub("", text) if scanner.is_exhausted else text
+        )
 
     def _call(self) -> Parsing[None]:
         """A model may repeat a call that it made while reasoning, so then none is streamed."""

@@ -91,7 +91,7 @@ def typed(text: str, schema: Json, is_forced: bool) -> Any:
         value = load_loosely(text)
         if isinstance(value, str):
             return value if is_forced and not is_plain_text(schema) else text
-        if json_type(value) in _value_types(schema):
+        if json_type(value) in value_types(schema):
             return value
     return text
 
@@ -104,13 +104,13 @@ def is_always_text(beginning: str, schema: Json, is_forced: bool) -> bool:
     if beginning[0] == '"':
         return not is_forced or is_plain_text(schema)
     kinds = {"{": "object", "[": "array"} | dict.fromkeys("-0123456789", "number")
-    return kinds.get(beginning[0]) not in _value_types(schema)
+    return kinds.get(beginning[0]) not in value_types(schema)
 
 
 def is_plain_text(schema: Json) -> bool:
     """Whether any text at all will do, and nothing else but null."""
     free = not any(_STRING_RULES & each.keys() for each in _alternatives(schema))
-    return free and _value_types(schema) - {"null"} == {"string"}
+    return free and value_types(schema) - {"null"} == {"string"}
 
 
 def json_type(value: Any) -> str:
@@ -126,7 +126,7 @@ def of_type(schema: Json, key: str, kind: type) -> Any:
     return schema[key] if isinstance(schema.get(key), kind) else kind()
 
 
-def _value_types(schema: Json) -> set[str]:
+def value_types(schema: Json) -> set[str]:
     found = set()
     for each in _alternatives(schema):
         declared = [json_type(value) for value in choices(each)] or each.get("type")

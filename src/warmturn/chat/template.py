@@ -120,6 +120,8 @@ class ChatTemplate:
         ending = text[-64:].rstrip()
         if thought and ending.endswith(thought.opener):
             return True
+        if (frame := self.syntax.frame) and ending.endswith(frame.opener):
+            return False
         over = not thought or dialogue.continue_final_message or ending.endswith(thought.closer)
         return False if over else None
 

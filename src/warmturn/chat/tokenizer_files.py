@@ -18,6 +18,8 @@ from warmturn.errors import SetupError
 
 Files = Mapping[str, str]  # their text, by their path in the model's folder
 
+BUILT_IN_TEMPLATES = Path(__file__).with_name("templates")  # Each is named for its `model_type`.
+
 _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"
 _NAMES = (
@@ -71,7 +73,17 @@ def _load(folder: Path, files: Files) -> Any:
     pretrained = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True, **given)
     if not pretrained.chat_template and "chat_template.json" in files:
         pretrained.chat_template = json.loads(files["chat_template.json"])["chat_template"]
+    pretrained.chat_template = pretrained.chat_template or _built_in_template(files)
     return pretrained
+
+
+def _built_in_template(files: Files) -> str | None:
+    """Some families publish code that renders a chat, and no template. No model's code is run."""
+    config = json.loads(files.get("config.json", "{}"))
+    for path in BUILT_IN_TEMPLATES.glob("*.jinja"):
+        if isinstance(config, dict) and config.get("model_type") == path.stem:
+            return path.read_text(encoding="utf-8")
+    return None
 
 
 def _invalid_json(files: Files) -> str | None:

@@ -5,7 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warmturn.chat.effort import probe_efforts
-from warmturn.chat.formats import CALL_FORMATS, JSON_IN_TAGS, THOUGHT_FORMATS, CallFormat, Syntax
+from warmturn.chat.formats import (
+    CALL_FORMATS,
+    FRAMES,
+    JSON_IN_TAGS,
+    THOUGHT_FORMATS,
+    CallFormat,
+    Syntax,
+)
 from warmturn.chat.harmony import markup as harmony
 from warmturn.dialogue import Call, Json, Message, Tool
 from warmturn.errors import RequestError
@@ -66,7 +73,10 @@ def probe(source: str, render: Callable[[Sequence[Message], list[Json], Json], s
     cued = None if own else _cued_format(source)
     shows_calls = is_harmony or own is not None
     only_lists = "#6" not in one and all(each in one for each in ("#3", "<tool_call>", "arguments"))
-    thought = next((each for each in THOUGHT_FORMATS if each.closer in source), None)
+    thought = next((each for each in THOUGHT_FORMATS if each.closer in source + one), None)
+    frame = next((each for each in FRAMES if each.closer in one), None)
+    has_reasoning_field = "#7" in one + shown(*tool_loop(call), tools=tools, thinking=True)
+    syntax = Syntax(own or cued or JSON_IN_TAGS, thought, frame)
     with_thought = Message("assistant", f"{thought.opener}#7{thought.closer}#2" if thought else "")
     referring = {"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": ["#8"]}}}
     efforts = probe_efforts(source, lambda level: bool(shown(user, reasoning_effort=level)))
@@ -75,7 +85,7 @@ def probe(source: str, render: Callable[[Sequence[Message], list[Json], Json], s
         return bool(thought and shown(user, **variables).rstrip().endswith(thought.opener))
 
     return Traits(
-        syntax=harmony.HARMONY if is_harmony else Syntax(own or cued or JSON_IN_TAGS, thought),
+        syntax=harmony.HARMONY if is_harmony else syntax,
         efforts=harmony.EFFORTS if is_harmony else efforts,
         lists_tools=shows_calls or only_lists or bool(cued and "#3" in shown(user, tools=tools)),
         shows_references="#8" in shown(user, tools=[Tool("probe", "#3", referring)]),
@@ -85,7 +95,8 @@ def probe(source: str, render: Callable[[Sequence[Message], list[Json], Json], s
         needs_short_ids=needs_short_ids,
         shows_results="#4" in stray if cued else (shows_calls or only_lists) and "#4" in one,
         shows_stray_results="#4" in stray and not needs_short_ids,
-        has_reasoning_in_content="#7" not in one and "#7" in shown(user, with_thought, user),
+        has_reasoning_in_content=not has_reasoning_field
+        and "#7" in shown(user, with_thought, user),
         has_thinking_switch=opens_thought(thinking=True) and not opens_thought(thinking=False),
         has_developer_role="developer" in source,
         keeps_system="#5" in shown(system, user, reply) or not shown(user, reply),
