@@ -17,6 +17,7 @@ from warmturn.errors import SetupError
 from warmturn.plan.paged_device import with_server_geometry
 from warmturn.plan.setup import Setup
 from warmturn.plan.tables import CAUSES
+from warmturn.plan.units import round_size_up
 from warmturn.workload.traces import read_trace
 
 POOL = "1000KiB"
@@ -89,6 +90,23 @@ def test_default_sizes_and_targets_suit_the_server_that_wrote_the_log(
     (target,) = found["targets"]
     assert len(make_rig(family, device_cache=target["size_bytes"]).run(long).reply) == 8
     assert found["least_device_cache_bytes"] < 1.01 * rig.pool.geometry.request_bytes(1025)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("glm5", "fp8"), ("deepseek_v4", "int8"), ("kimi_k3", "bfloat16")]
+)
+def test_plan_of_a_frontier_models_log_counts_as_its_server_did(
+    family, dtype, make_rig, folder_of, tmp_path
+):
+    rig = make_rig(family, kv_cache_dtype=dtype, trace_log=tmp_path / "log")
+    first = rig.run(tokens(101))
+    second = rig.run(first.history + tokens(140))
+    rig.close()
+    found = plan(tmp_path / "log", folder_of(family), "--policy", "lru", "--device-cache", "8MiB")
+    assert found["runs"][0]["reused"]["device"] == second.cached > 101
+    assert any(f"with {dtype} KV" in note for note in found["notes"])
+    needed = rig.pool.geometry.request_bytes(len(second.history))
+    assert found["least_device_cache_bytes"] == round_size_up(needed)
 
 
 def logged(make_rig, path, *prompts):

@@ -1,7 +1,10 @@
 """The three classes of state, and how much of each a model has."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
+
+_GOOD_TOKEN_BYTES = 2048  # In a block of parts. Far fewer make page tables long.
 
 
 class StateClass(StrEnum):
@@ -64,3 +67,14 @@ class Layout:
         full = state_class is StateClass.FULL
         per_token = self.full_bytes_per_token if full else self.window_bytes_per_token
         return per_token * self.tokens_per_id * ids
+
+
+def block_bytes_per_token(layout: Layout) -> int:
+    """The size of a block of parts. Whole blocks make a page of full KV, of which there are many. A
+    page of window KV may leave some of its last block empty."""
+    window_bytes = layout.window_bytes_per_token
+    page_bytes = layout.full_bytes_per_token or window_bytes
+    least = min(_GOOD_TOKEN_BYTES // 4, page_bytes)
+    factors = [each for each in range(1, math.isqrt(page_bytes) + 1) if page_bytes % each == 0]
+    sizes = [size for each in factors for size in (each, page_bytes // each) if size >= least]
+    return min(sizes, key=lambda size: (-window_bytes % size, abs(size - _GOOD_TOKEN_BYTES), size))

@@ -165,6 +165,7 @@ def plan(
             replicas=replicas,
             routing=routing,
             context_tokens=sizing.max_positions,
+            block_bytes=sizing.block_bytes,
         )
         served = trace.server.kv_cache_dtype if trace.server else None
         is_own_dtype = served and kv_cache_dtype in ("auto", served, planned_dtype(served))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmturn.cache.kv_format import KvFormat
-from warmturn.cache.layout import Heads, Layout
+from warmturn.cache.layout import Heads, Layout, block_bytes_per_token
 from warmturn.errors import SetupError
 from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.model.attention import AttentionLayer, Kv
@@ -15,7 +15,6 @@ from warmturn.model.latent import LatentAttention
 from warmturn.model.parts import Block
 
 _BLOCK_BYTES_WITHOUT_KV = 16 << 10
-_GOOD_TOKEN_BYTES = 2048  # In a block of parts. Far fewer make page tables long.
 
 
 @dataclass(frozen=True)
@@ -77,13 +76,5 @@ def _of_parts(entries: list[Entries], kv_format: KvFormat) -> Pages:
     full_bytes, window_bytes = (sum(map(kv_format.slice_bytes, each)) for each in (full, window))
     layout = Layout(full_bytes, window_bytes, max(each.window for each in entries) or None)
     heads = Heads(is_latent=True, full_parts=full, window_parts=window)
-    block_bytes = PAGE_TOKENS * _token_bytes(full_bytes or window_bytes, window_bytes)
+    block_bytes = PAGE_TOKENS * block_bytes_per_token(layout)
     return Pages(layout, kv_format, block_bytes, heads, len(window))
-
-
-def _token_bytes(full_bytes: int, window_bytes: int) -> int:
-    """For each token, in a block of parts. Whole blocks make a page of full KV, of which there are
-    many. A page of window KV may leave some of its last block empty."""
-    least = min(_GOOD_TOKEN_BYTES // 4, full_bytes)
-    sizes = [size for size in range(least, full_bytes + 1) if full_bytes % size == 0]
-    return min(sizes, key=lambda size: (-window_bytes % size, abs(size - _GOOD_TOKEN_BYTES)))

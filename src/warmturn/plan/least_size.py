@@ -29,7 +29,8 @@ def _pool_bytes(setup: Setup, tokens: int) -> int:
     server = setup.server
     tokens = min(tokens, setup.context_tokens or tokens)
     tokens += -tokens % setup.block_tokens
-    pages_bytes = Geometry(replace(layout, tokens_per_id=1), 1, ()).request_bytes(tokens)
+    geometry = Geometry(replace(layout, tokens_per_id=1), setup.block_bytes, ())
+    pages_bytes = geometry.request_bytes(tokens)
     if server:
         return pages_bytes + server.recurrent_blocks * server.block_bytes
     # The server keeps conv state in float32 and pads to whole blocks, which a config does not show.

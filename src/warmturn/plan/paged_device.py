@@ -44,7 +44,8 @@ def with_server_geometry(setup: Setup, trace: Trace, model: str) -> tuple[Setup,
     if not (is_alike and replace(layout, recurrent_bytes=logged.recurrent_bytes) == logged):
         return setup, trace
     note = f"State is counted as the log's server kept it, with {server.kv_cache_dtype} KV."
-    return replace(setup, layout=logged, server=server), replace(trace, notes=(*trace.notes, note))
+    setup = replace(setup, layout=logged, server=server, block_bytes=server.block_bytes)
+    return setup, replace(trace, notes=(*trace.notes, note))
 
 
 class PagedDevice:

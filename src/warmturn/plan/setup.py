@@ -41,6 +41,7 @@ class Setup:
         None  # It is set if the trace is a log of a server of this model.
     )
     context_tokens: int | None = None  # the model's longest sequence
+    block_bytes: int = 1  # Each page in the server's pool takes a multiple of this.
 
     def aligned(self, position: int) -> int:
         """Rounds a position down to one at which state can be kept."""

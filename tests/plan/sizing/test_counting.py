@@ -196,7 +196,6 @@ def test_bad_options_are_refused(size):
 @pytest.mark.parametrize(
     ("outer", "inner"),
     [
-        ("kimi_k3", KIMI),
         ("kimi_k25", LATENT | {"model_type": "kimi_k2"}),
         ("qwen3_5", DELTA | {"model_type": None}),
     ],
@@ -205,3 +204,10 @@ def test_a_multimodal_config_is_sized_by_its_text_model(outer, inner, size):
     wrapped = size({"model_type": outer, "text_config": inner, "num_hidden_layers": 99})
     assert wrapped.model_type == outer
     assert wrapped.layout == size(inner | {"model_type": inner["model_type"] or outer}).layout
+
+
+def test_kimi_k3_differs_from_its_text_model_only_in_wider_conv_state(size):
+    wrapped, alone = size({"model_type": "kimi_k3", "text_config": KIMI}), size(KIMI)
+    assert wrapped.layout.full_bytes_per_token == alone.layout.full_bytes_per_token
+    assert wrapped.layout.recurrent_bytes > alone.layout.recurrent_bytes
+    assert wrapped.vllm_block_tokens == alone.vllm_block_tokens

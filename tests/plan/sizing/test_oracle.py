@@ -9,10 +9,16 @@ import torch
 from transformers import AutoConfig, AutoModel, DynamicCache, Step3p7TextModel
 
 from tests.support import models
-from warmturn.cache.layout import Layout
+from warmturn.cache.kv_format import VALUE_BYTES
+from warmturn.cache.layout import Layout, StateClass
+from warmturn.engine.models import spec_from_config
+from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
-from warmturn.plan.sizing import read_sizing
+from warmturn.model.checkpoint import open_source
+from warmturn.model.config import read_config
+from warmturn.plan.sizing import planned_dtype, read_sizing
 from warmturn.plan.sizing.families import FAMILIES, WRAPPERS
+from warmturn.pool.pages import Geometry
 
 FULL, SLIDING, LINEAR = models.FULL, models.SLIDING, models.LINEAR
 TOKENS = 128  # more than any window, and a whole number of compressed groups
@@ -46,8 +52,8 @@ NEMOTRON = ROUTED | {
     "ssm_state_size": 10,
     "moe_shared_expert_intermediate_size": 16,
 }
-V4 = ROUTED | INDEXER | WINDOW | {"num_key_value_heads": 1, "head_dim": 64, "o_groups": 2}
-V4 |= {"q_lora_rank": 16, "o_lora_rank": 16}
+V4 = ROUTED | INDEXER | WINDOW | {"num_key_value_heads": 1, "head_dim": 128, "o_groups": 2}
+V4 |= {"q_lora_rank": 16, "o_lora_rank": 16, "index_head_dim": 20}  # Every rate divides these.
 STEP = ROUTED | WINDOW | {"head_dim": 24, "share_expert_dim": 16}
 KDA = {"num_heads": 3, "head_dim": 16, "short_conv_kernel_size": 4}
 CASES = [
@@ -119,6 +125,20 @@ CASES = [
     ),
 ]
 NOT_IN_TRANSFORMERS = {"kimi_k2", "kimi_k3"}
+# Each has its published widths of state, on the few layers of a tiny config.
+WIDE_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+WIDE_INDEXED = models.INDEXED | WIDE_LATENT | {"index_head_dim": 128}
+FRONTIER = {
+    "glm-5": ("glm5", WIDE_INDEXED),
+    "deepseek-v3.2": ("deepseek_v3", WIDE_INDEXED | {"model_type": "deepseek_v32"}),
+    "deepseek-v4-flash": (
+        "deepseek_v4",
+        {"head_dim": 512, "index_head_dim": 128, "sliding_window": 128}
+        | {"compress_rates": {models.CSA: 4, models.HCA: 128}},
+    ),
+    "v4 with padded slices": ("deepseek_v4", {}),
+    "kimi-k3": ("kimi_k3", WIDE_LATENT),
+}
 
 
 def make_config(fields):
@@ -142,7 +162,6 @@ def measure(config):
             else:
                 full += 2 * values / TOKENS
         full += sum(2 * state.numel() / TOKENS for state in held(layer, "compressed_states"))
-        recurrent += sum(2 * tail.numel() for tail in held(layer, "compression_tails"))
         # It keeps a column that no later token reads.
         recurrent += sum(2 * conv[..., 1:].numel() for conv in held(layer, "conv_states"))
         recurrent += sum(4 * state.numel() for state in held(layer, "recurrent_states"))
@@ -158,6 +177,8 @@ def test_sizes_are_those_of_the_cache_that_transformers_fills(model_type, fields
     fields = BASE | fields | {"model_type": model_type}
     config = make_config(fields)
     measured = measure(config)
+    if model_type == "deepseek_v4":  # It keeps an open group's inputs, and the server their sums.
+        measured = replace(measured, recurrent_bytes=size(fields).layout.recurrent_bytes)
     assert size(fields).layout == measured
     assert size(json.loads(config.to_json_string())).layout == measured  # as it saves it again
 
@@ -191,6 +212,24 @@ def test_sizes_are_the_servers_but_for_its_wider_conv_state(family, folder_of, m
     conv_values |= {"nemotron_h": 2 * 192 * 3, "lfm2": 2 * 64 * 2}
     widened = planned.recurrent_bytes + 2 * conv_values.get(family, 0)
     assert replace(planned, recurrent_bytes=widened) == served
+
+
+@pytest.mark.parametrize("dtype", VALUE_BYTES)
+@pytest.mark.parametrize("name", FRONTIER)
+def test_sizes_of_the_frontier_models_are_exactly_the_servers(name, dtype, tmp_path):
+    family, fields = FRONTIER[name]
+    models.make_config(family, **fields).save_pretrained(tmp_path)
+    options = EngineOptions(kv_cache_dtype=dtype)
+    served = spec_from_config(open_source(str(tmp_path)), read_config(tmp_path, None), options)
+    geometry = served.geometry
+    planned = read_sizing(str(tmp_path), planned_dtype(dtype))
+    assert planned.layout == geometry.layout
+    pages = Geometry(planned.layout, planned.block_bytes, ())
+    for kind in (StateClass.FULL, StateClass.WINDOW):
+        assert pages.page_bytes(kind) == geometry.page_bytes(kind)
+    if (name, dtype) == ("deepseek-v4-flash", "int8"):
+        unpadded = planned.layout.size_bytes(StateClass.WINDOW, 32)
+        assert pages.page_bytes(StateClass.WINDOW) > unpadded
 
 
 @pytest.mark.parametrize("spelling", ["{}.0", '"{}"', '" {}.0"', "{}e0"])

@@ -159,7 +159,7 @@ FAMILIES = {
     ),
     "glm_moe_dsa": FamilySizing(
         patterns.glm_dsa,
-        {INDEXED: mixers.indexed, FULL: mixers.latent},
+        {INDEXED: mixers.indexed, FULL: mixers.sparse_latent},
         **_LATENT,
         **_INDEXER,
         index_topk_freq=1,
@@ -204,3 +204,6 @@ WRAPPERS = {
     "qwen3_vl_moe": "qwen3_vl_moe_text",
     "step3p7": "step3p5",
 }
+
+# The conv state of these is counted as warmturn serve keeps it, and that of the rest as vLLM does.
+CONV_DTYPES = {"kimi_k3": "float32"}

@@ -2,35 +2,40 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from fractions import Fraction
 
 from warmturn.errors import SetupError
 from warmturn.plan.sizing.config import ConfigFields
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-CONV_BYTES = 2
 
 _COPIED = "{} is copied to more than one rank, and every copy is counted."
 _INDEXER = "Indexer keys count as full KV, at the KV dtype. vLLM packs them in 8 bits, with scales."
-_TAILS = "The compressors' unfinished groups count as recurrent state, at their largest."
+_POOLING = "A compressor's open group counts as recurrent state, as warmturn serve keeps it."
 
 
 @dataclass(frozen=True)
 class LayerSize:
     """The state of one layer, in values. `full` and `window` are for one token."""
 
-    full: Fraction | int = 0
+    full: int = 0
     window: int = 0
     window_tokens: int | None = None
     head_dim: int = 0  # the values of KV that one scale covers, if they are quantised
-    conv: int = 0  # recent inputs, kept in 16 bits
+    full_parts: int = 0  # Sparse attention keeps parts instead of heads, with one scale for each.
+    window_parts: int = 0
+    conv: int = 0  # recent inputs
+    pooling: int = 0  # of a compressor, in float32
     ssm: int = 0
     ssm_dtype: str | None = None  # None if the model leaves it to the engine
     vllm_multiple_tokens: int = 1  # that this layer's kernels need a block to be a multiple of
     notes: tuple[str, ...] = ()
 
-    def recurrent_bytes(self, default_ssm_dtype: str) -> int:
-        return self.conv * CONV_BYTES + self.ssm * DTYPE_BYTES[self.ssm_dtype or default_ssm_dtype]
+    def recurrent_bytes(self, default_ssm_dtype: str, conv_dtype: str) -> int:
+        return (
+            self.conv * DTYPE_BYTES[conv_dtype]
+            + self.ssm * DTYPE_BYTES[self.ssm_dtype or default_ssm_dtype]
+            + self.pooling * DTYPE_BYTES["float32"]
+        )
 
 
 Mixer = Callable[[ConfigFields, int], LayerSize]  # the int is the number of ranks
@@ -60,7 +65,7 @@ def attention(config: ConfigFields, ranks: int) -> LayerSize:
 def sliding(config: ConfigFields, ranks: int) -> LayerSize:
     layer = attention(config, ranks)
     window_tokens = config.size("sliding_window", least=2)
-    return replace(layer, full=0, window=int(layer.full), window_tokens=window_tokens)
+    return replace(layer, full=0, window=layer.full, window_tokens=window_tokens)
 
 
 def gemma4_global(config: ConfigFields, ranks: int) -> LayerSize:
@@ -93,11 +98,15 @@ def latent(config: ConfigFields, ranks: int) -> LayerSize:
     return LayerSize(full=values, head_dim=values, notes=_copied("The latent KV", ranks))
 
 
-def indexed(config: ConfigFields, ranks: int) -> LayerSize:
+def sparse_latent(config: ConfigFields, ranks: int) -> LayerSize:
     """Sparse attention reads few tokens, but any of them may be chosen, so all are kept."""
-    layer = latent(config, ranks)
+    return replace(latent(config, ranks), head_dim=0, full_parts=1)
+
+
+def indexed(config: ConfigFields, ranks: int) -> LayerSize:
+    layer = sparse_latent(config, ranks)
     full = layer.full + config.size("index_head_dim")
-    return replace(layer, full=full, notes=(*layer.notes, _INDEXER))
+    return replace(layer, full=full, full_parts=2, notes=(*layer.notes, _INDEXER))
 
 
 def latent_window(config: ConfigFields, ranks: int) -> LayerSize:
@@ -108,28 +117,23 @@ def latent_window(config: ConfigFields, ranks: int) -> LayerSize:
     return LayerSize(
         window=config.size("head_dim"),
         window_tokens=config.size("sliding_window", least=2),
-        head_dim=config.size("head_dim"),
+        window_parts=1,
         vllm_multiple_tokens=256,
         notes=_copied("The latent KV", ranks),
     )
 
 
 def heavily_compressed(config: ConfigFields, ranks: int) -> LayerSize:
-    """One entry for each group of tokens. Until a group ends, each token keeps KV and a gate."""
-    layer = latent_window(config, ranks)
     rate = _compress_rate(config, "compress_rate_hca", "heavily_compressed_attention")
-    values = config.size("head_dim")
-    notes = (*layer.notes, _TAILS)
-    return replace(layer, full=Fraction(values, rate), conv=rate * 2 * values, notes=notes)
+    return _compressed(latent_window(config, ranks), [config.size("head_dim")], rate, groups=1)
 
 
 def compressed_sparse(config: ConfigFields, ranks: int) -> LayerSize:
-    """Adds indexer keys. Groups overlap, so two are kept, and each token has a part for both."""
-    layer = latent_window(config, ranks)
+    """Adds indexer keys. Groups overlap, so two are open at a time."""
     rate = _compress_rate(config, "compress_rate_csa", "compressed_sparse_attention")
-    values = config.size("head_dim") + config.size("index_head_dim")
-    notes = (*layer.notes, _TAILS, _INDEXER)
-    return replace(layer, full=Fraction(values, rate), conv=2 * rate * 4 * values, notes=notes)
+    widths = [config.size("head_dim"), config.size("index_head_dim")]
+    layer = _compressed(latent_window(config, ranks), widths, rate, groups=2)
+    return replace(layer, notes=(*layer.notes, _INDEXER))
 
 
 def gated_delta(config: ConfigFields, ranks: int) -> LayerSize:
@@ -179,6 +183,18 @@ def mamba2(config: ConfigFields, ranks: int) -> LayerSize:
 def short_conv(config: ConfigFields, ranks: int) -> LayerSize:
     taps = config.size("conv_L_cache")
     return LayerSize(conv=_split(config, ranks, "hidden_size") * (taps - 1))
+
+
+def _compressed(layer: LayerSize, widths: list[int], rate: int, groups: int) -> LayerSize:
+    """Adds a compressor of each width. Each token has a slice of its group's entry. The state is
+    the latest entry, and three rows of a running softmax for each open group."""
+    return replace(
+        layer,
+        full=sum(-(-width // rate) for width in widths),
+        full_parts=len(widths),
+        pooling=(1 + 3 * groups) * sum(widths),
+        notes=(*layer.notes, _POOLING),
+    )
 
 
 def _split(config: ConfigFields, ranks: int, *names: str) -> int:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from warmturn.cache.kv_format import SCALE_BYTES, KvFormat
-from warmturn.cache.layout import Layout
+from warmturn.cache.layout import Layout, block_bytes_per_token
 from warmturn.errors import SetupError
+from warmturn.kernels.step import PAGE_TOKENS
 from warmturn.plan.sizing import source, stack, vllm
 from warmturn.plan.sizing.config import ConfigFields
+from warmturn.plan.sizing.families import CONV_DTYPES
 from warmturn.plan.sizing.mixers import DTYPE_BYTES, LayerSize
 
 # The planner's plain `fp8` is vLLM's, which has no scale for each token. The server's has them.
@@ -33,6 +35,7 @@ class Sizing:
     layout: Layout  # in bytes over all ranks
     replay_tokens: int | None  # that rebuild a window exactly, if any do
     vllm_block_tokens: int  # vLLM's checkpoints fall on multiples of this
+    block_bytes: int  # to a multiple of which the server pads a page, or 1 if none needs it
     max_positions: int | None
     notes: tuple[str, ...]  # what a user must know of how it was counted
 
@@ -55,8 +58,8 @@ def read_sizing(model: str, kv_cache_dtype: str = "auto", tensor_parallel_size: 
     try:
         family, config = stack.text_config(outer)
         layers = stack.read_layers(family, config, tensor_parallel_size)
-        value_bytes = kv_bytes + _scale_bytes(layers, kv_cache_dtype)
-        layout = _layout(layers, value_bytes, tensor_parallel_size)
+        conv_dtype = CONV_DTYPES.get(outer.get("model_type"), "bfloat16")
+        layout = _layout(layers, kv_cache_dtype, conv_dtype, tensor_parallel_size)
         max_positions = _max_positions(config)
     except SetupError as error:
         raise SetupError(f"{model}: {error}") from None
@@ -70,6 +73,7 @@ def read_sizing(model: str, kv_cache_dtype: str = "auto", tensor_parallel_size: 
         layout,
         replay_tokens=None if layout.recurrent_bytes else replay_tokens or None,
         vllm_block_tokens=vllm.block_tokens(layers, kv_bytes),
+        block_bytes=tensor_parallel_size * _block_bytes(layers, kv_cache_dtype),
         max_positions=max_positions,
         notes=tuple(dict.fromkeys(notes)),
     )
@@ -83,16 +87,28 @@ def _scale_bytes(layers: list[LayerSize], dtype: str) -> Fraction:
     return Fraction(SCALE_BYTES, KvFormat.for_heads(_SERVED_AS[dtype], head_dims).values_per_scale)
 
 
-def _layout(layers: list[LayerSize], kv_bytes: Fraction, ranks: int) -> Layout:
+def _layout(layers: list[LayerSize], kv_dtype: str, conv_dtype: str, ranks: int) -> Layout:
+    value_bytes = _KV_BYTES[kv_dtype] + _scale_bytes(layers, kv_dtype)
+    part_bytes = SCALE_BYTES if kv_dtype in _SERVED_AS else 0
+    full = sum(layer.full * value_bytes + layer.full_parts * part_bytes for layer in layers)
+    window = sum(layer.window * value_bytes + layer.window_parts * part_bytes for layer in layers)
+    recurrent = sum(layer.recurrent_bytes("float32", conv_dtype) for layer in layers)
     layout = Layout(
-        full_bytes_per_token=math.ceil(ranks * kv_bytes * sum(layer.full for layer in layers)),
-        window_bytes_per_token=math.ceil(ranks * kv_bytes * sum(layer.window for layer in layers)),
+        full_bytes_per_token=math.ceil(ranks * full),
+        window_bytes_per_token=math.ceil(ranks * window),
         window=max((layer.window_tokens for layer in layers if layer.window_tokens), default=None),
-        recurrent_bytes=ranks * sum(layer.recurrent_bytes("float32") for layer in layers),
+        recurrent_bytes=ranks * recurrent,
     )
     if layout == Layout(0):
         raise SetupError("no layer keeps any state")
     return layout
+
+
+def _block_bytes(layers: list[LayerSize], kv_dtype: str) -> int:
+    """On one rank. Only a window of parts may not fill whole blocks."""
+    if not any(layer.window_parts for layer in layers):
+        return 1
+    return PAGE_TOKENS * block_bytes_per_token(_layout(layers, kv_dtype, "float32", ranks=1))
 
 
 def _max_positions(config: ConfigFields) -> int | None:
