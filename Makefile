@@ -91,6 +91,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.tiers
 	$(BIN)/python -m benchmarks.speculation
+	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.quantised --llama-cpp $(LLAMA_CPP)
 	$(BIN)/python -m benchmarks.speed --llama-cpp $(LLAMA_CPP) $(ARGS)
 

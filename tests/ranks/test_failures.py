@@ -50,7 +50,7 @@ def plant(monkeypatch, number, method, fault):
     [(signal.SIGKILL, "rank 2 has died, of signal 9"), (signal.SIGSTOP, "rank 2 has hung")],
 )
 def test_requests_end_with_an_error_that_names_the_rank(fault, words, folder_of):
-    options = {"tensor_parallel_size": 4, "distributed_timeout_seconds": 3}
+    options = {"tensor_parallel_size": 4, "layer_split": True, "distributed_timeout_seconds": 3}
     with LLM(folder_of("llama"), **SMALL, **options) as llm:
         workers = workers_of(llm.cache_status())
         stream = llm.stream("a", max_tokens=4000, ignore_eos=True)

@@ -77,6 +77,18 @@ def test_layer_split_leaves_a_rank_its_layers_and_one_more(size, nine_layers, ma
     assert split.geometry.page_bytes(StateClass.FULL) <= bound * whole_bytes
 
 
+def test_layer_split_keeps_that_bound_when_layers_share_an_indexer(folder_of, make_rig):
+    whole_bytes = make_rig("glm5").pool.geometry.page_bytes(StateClass.FULL)
+    own = sharded(folder_of("glm5"), 4, layer_split=True).geometry
+    assert own.page_bytes(StateClass.FULL) <= 2 / 3 * whole_bytes
+
+
+def test_dense_layer_has_four_collectives(folder_of):
+    """The other two are for the embedding and the logits."""
+    program = sharded(folder_of("llama"), 2).programs[0]
+    assert sum(isinstance(op, ops.Exchange) for op in program.ops) == 3 * 4 + 2
+
+
 def test_latents_are_on_their_way_while_the_indexer_runs(nine_layers):
     kinds = (Broadcast, Receive, ops.TopK, ops.SparseAttention)
     layer = [Broadcast, Broadcast, Receive, ops.TopK, Receive, ops.SparseAttention]

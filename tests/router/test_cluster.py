@@ -35,11 +35,11 @@ def environment(home):
 
 
 @contextmanager
-def cluster(home, model, *options):
+def cluster(home, model, *options, serve=()):
     port, log = free_port(), home / "log"
     command = [*COMMAND, "cluster", model, "--port", port, "--api-key", "key", *options]
     command += ["--", "--device", "cpu", "--device-cache", "64MiB", "--log-level", "warning"]
-    command = list(map(str, command))
+    command = list(map(str, [*command, *serve]))
     with (
         log.open("w") as file,
         subprocess.Popen(command, stdout=file, stderr=file, env=environment(home)) as process,
@@ -137,6 +137,18 @@ def test_existing_cluster_scales_it_up_under_load_and_outlasts_it(tmp_path):
 
 
 @pytest.mark.opt_in
+def test_replica_has_several_ranks_and_is_replaced_when_one_dies(folder_of, tmp_path):
+    with cluster(tmp_path, folder_of("glm5"), "--replicas", 1, serve=["-tp", 2]) as server:
+        history = [user(words(100))]
+        first = chat(server, history, KEY, logprobs=True)
+        assert cached(chat(server, go_on(history), KEY)) > 100
+        (worker,) = listener_of(first.replica).children()
+        worker.kill()
+        wait_for(lambda: set(up(server)) - {first.replica}, timeout_s=300, pause_s=0.5)
+        assert chat(server, history, KEY, logprobs=True).data["choices"] == first.data["choices"]
+
+
+@pytest.mark.opt_in
 def test_it_ends_cleanly_while_it_is_starting(folder_of, tmp_path):
     command = [*COMMAND, "cluster", folder_of("llama"), "--port", str(free_port())]
     options = {"env": environment(tmp_path), "stderr": subprocess.PIPE, "text": True}
@@ -147,7 +159,12 @@ def test_it_ends_cleanly_while_it_is_starting(folder_of, tmp_path):
     assert process.returncode == 0
 
 
-@pytest.mark.parametrize(("option", "named"), [("--port=1", "cannot be given"), ("--odd", "--odd")])
+@pytest.mark.parametrize(
+    ("option", "named"),
+    [("--port=1", "cannot be given"), ("--odd", "--odd"), ("-tp=2", "needs --gpus 2")],
+)
 def test_options_of_the_replicas_are_checked_before_ray_starts(option, named):
-    done = subprocess.run([*COMMAND, "cluster", "m", "--", option], capture_output=True, text=True)
+    done = subprocess.run(
+        [*COMMAND, "cluster", "m", "--gpus=1", "--", option], capture_output=True, text=True
+    )
     assert (done.returncode, named in done.stderr, done.stderr.count("\n")) == (2, True, 1)

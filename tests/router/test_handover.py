@@ -110,6 +110,16 @@ def test_decoder_computes_only_the_last_token_and_is_sent_only_what_it_lacks(eac
 
 
 @isolated
+def test_sides_may_have_different_numbers_of_ranks(folder_of, tmp_path):
+    split = ["-tp", "2", "--layer-split"]
+    with fleet(folder_of("deepseek_v4"), tmp_path / "plan", "-tp", "3", both=split) as servers:
+        report = report_of(servers, [user(words(300))])
+        assert report.moved_bytes["full"] > 0
+        assert servers.decode.status()["counters"]["prefill_tokens"] == 1
+        assert len(servers.decode.status()["ranks"]["pids"]) == 3
+
+
+@isolated
 @pytest.mark.parametrize("method", ["mtp", "draft_model"])
 def test_the_drafters_state_is_handed_over_too(method, tmp_path):
     save_with_head(folder := tmp_path / "model")

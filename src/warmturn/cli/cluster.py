@@ -88,6 +88,9 @@ def cluster(
     os.environ.pop("WARMTURN_CONFIG", None)  # That file has the options of this command.
     commands: Any = context.find_root().command
     parsed = commands.get_command(context, "serve").make_context("serve", [model, *given])
+    ranks = parsed.params["tensor_parallel_size"]
+    if ranks > 1 and 0 < gpus < ranks:
+        raise SetupError(f"a replica with {ranks} ranks needs --gpus {ranks}, and not {gpus:g}")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
@@ -101,7 +104,7 @@ def cluster(
 
     is_local = address is None
     key = secrets.token_urlsafe()
-    cpus = cpus or (max(1, usable_cores() // most) if is_local else 1)
+    cpus = cpus or max(ranks, usable_cores() // most if is_local else 1)
     source = str(Path(model).resolve()) if is_local and Path(model).is_dir() else model
     variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -169,27 +170,25 @@ class Weights:
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         asked = {Precision.ANY: self._coding, Precision.BYTES: self._coding and INT8}.get(precision)
         coding = self._form((parts[0],))[0] or self._assumed or asked
-        self._count(sum(len(part.span) for part in parts) * parts[0].shape[1], coding or dtype)
-        return self._reading(parts, experts, coding, dtype)
+        rows = sum(len(part.span) for part in parts) // experts
+        columns = parts[0].shape[1]
 
-    def _reading(
-        self, parts: list[Rows], experts: int, coding: Coding | None, dtype: torch.dtype
-    ) -> Matrix:
-        def read() -> Iterator[Tensor | Codes]:
-            for part in parts:
-                for rows in part.read(self._stored[part.name]):
-                    if isinstance(rows, Codes):
-                        yield rows
+        def read(wanted: range) -> Iterator[Tensor | Codes]:
+            for part in _within(parts, rows, wanted):
+                for some in part.read(self._stored[part.name]):
+                    if isinstance(some, Codes):
+                        yield some
                     else:
-                        yield encode(rows, coding) if coding else rows.to(dtype)
+                        yield encode(some, coding) if coding else some.to(dtype)
                 self._parameters_read += len(part.span) * columns
 
         def cut(wanted: range) -> Matrix:
-            return self._reading(list(_within(parts, rows, wanted)), experts, coding, dtype)
+            return Matrix(
+                len(wanted), columns, partial(read, wanted), experts, form=coding or dtype
+            )
 
-        rows = sum(len(part.span) for part in parts) // experts
-        columns = parts[0].shape[1]
-        return Matrix(rows, columns, read, experts, form=coding or dtype, cut=cut)
+        self._count(experts * rows * columns, coding or dtype)
+        return replace(cut(range(rows)), cut=cut)
 
     def _count(self, parameters: int, form: Coding | torch.dtype) -> None:
         self.parameters += parameters

@@ -29,6 +29,21 @@ class Gather(Exchange):
             for runs in self.runs
         ]
 
+    @cached_property
+    def even_places(self) -> list[tuple[slice, slice]]:
+        """If ranks have equal runs side by side, as is usual: the columns of each such row of runs,
+        and their place in every message. One copy then unpacks all ranks' runs."""
+        first = self.runs[0]
+        for rank, runs in enumerate(self.runs):
+            if list(runs) != [
+                range(r.start + rank * len(r), r.stop + rank * len(r)) for r in first
+            ]:
+                return []
+        return [
+            (slice(run.start, run.start + len(self.runs) * len(run)), place)
+            for run, (_, place) in zip(first, self.places[0], strict=True)
+        ]
+
 
 @dataclass(frozen=True, eq=False)
 class Merge(Exchange):

@@ -50,7 +50,8 @@ class ShardedMemory(DeviceMemory):
             for rank in range(len(self._extents))
         ]
         own, *others = ([copies[index].blocks for index in each] for each in wanted)
-        shares = [self._rank.read_pages(own, own_fence)]
+        with self._workers.naming_failures():
+            shares = [self._rank.read_pages(own, own_fence)]
         shares += self._workers.transfer("read_pages", others, commands) if any(others) else []
         for extents, indexes, pages in zip(self._extents, wanted, shares, strict=False):
             for index, page in zip(indexes, pages, strict=True):

@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from warmturn.cache.kv_format import KvFormat
@@ -63,16 +64,21 @@ def place_state(
     """Moves the state of each rank's ops from its place in a `whole` page to one in its own."""
     size = len(sections[0])
     readers: defaultdict[_Kv, dict[int, None]] = defaultdict(dict)
-    for section in sections:
+    used: list[dict[_Kv, None]] = [{} for _ in sections]
+    for section, found in zip(sections, used, strict=True):
         for rank, own in enumerate(section):
-            for kv in _all_kv(own, kv_format):
+            for _, kv in chain.from_iterable(_kv_of(op, kv_format) for op in own):
                 readers[kv][rank] = None
+                found[kv] = None
     owners = _choose_owners(readers) if layer_split else {}
     layouts = [_RankLayout(rank, kv_format, owners) for rank in range(size)]
     for kv, ranks in readers.items():
         for rank in [owners[kv]] if kv in owners else ranks:
             layouts[rank].keep(kv)
-    with_kv = [[op for each in sections for op in one.with_kv(each)] for one in layouts]
+    with_kv: Section = [[] for _ in layouts]
+    for section, found in zip(sections, used, strict=True):
+        for rank, own in enumerate(section):
+            with_kv[rank] += layouts[rank].with_kv(own, [kv for kv in found if kv in owners])
     page_bytes = {each: max(one.page_bytes[each] for one in layouts) for each in (FULL, WINDOW)}
     block_bytes = _block_bytes(with_kv[0], page_bytes, whole.block_bytes, size, kv_format)
     placed = tuple(
@@ -111,21 +117,13 @@ class _RankLayout:
         self._offsets[kv] = self._take(kv.state_class, kv.offset, kv.size_bytes)
         self._kept_bytes[kv.state_class] += kv.size_bytes
 
-    def with_kv(self, section: Section) -> list[Op | Exchange]:
-        """A layer's ops, on this rank's pages. The layer begins its broadcasts at once, and waits
-        for each only where it is first used. So its KV travels while its indexer runs."""
-        own = section[self.rank]
-        offsets = {kv: self._offsets.get(kv) for kv in _all_kv(own, self.kv_format)}
-        ends = self._kept_bytes.copy()
-        for kv in [kv for kv, offset in offsets.items() if offset is None]:
-            offsets[kv] = ends[kv.state_class]
-            ends[kv.state_class] += kv.size_bytes
-        self.page_bytes |= ends
-        used = dict.fromkeys(kv for each in section for kv in _all_kv(each, self.kv_format))
+    def with_kv(self, own: list[Op | Exchange], sent: list[_Kv]) -> list[Op | Exchange]:
+        """A layer's ops, on this rank's pages. The layer begins to broadcast the KV in `sent` at
+        once, and waits for each only where it is first used. It travels while an indexer runs."""
+        offsets = self._offsets | self._scratch_offsets(own)
         pending = {
             kv: Broadcast(None, self.owners[kv], kv.window, offsets.get(kv), kv.size_bytes)
-            for kv in used
-            if kv in self.owners
+            for kv in sent
         }
         placed: list[Op | Exchange] = list(pending.values())
         for op in own:
@@ -145,6 +143,26 @@ class _RankLayout:
             if isinstance(value, Tiles)
         }
         return replace(op, **changes) if changes else op
+
+    def _scratch_offsets(self, own: list[Op | Exchange]) -> dict[_Kv, int]:
+        """Where a layer has the KV that other ranks keep. Each takes the place of any that the
+        layer has done with, as a latent does that of the indexer's keys."""
+        uses = [
+            (index, kv)
+            for index, op in enumerate(own)
+            for _, kv in _kv_of(op, self.kv_format)
+            if kv not in self._offsets
+        ]
+        last_use = {kv: index for index, kv in uses}
+        offsets: dict[_Kv, int] = {}
+        for index, kv in uses:
+            if kv not in offsets:
+                state_class = kv.state_class
+                live = [e for e in offsets if e.state_class is state_class and last_use[e] >= index]
+                ends = (offsets[each] + each.size_bytes for each in live)
+                offsets[kv] = max(ends, default=self._kept_bytes[state_class])
+                self.page_bytes |= Counter({state_class: offsets[kv] + kv.size_bytes})
+        return offsets
 
     def _place_tiles(self, tiles: Tiles, block_bytes: int) -> Tiles:
         tile_bytes = _tile_bytes(tiles)
@@ -178,10 +196,6 @@ def _kv_of(op: Op | Exchange, kv_format: KvFormat) -> Iterator[tuple[str, _Kv]]:
         if isinstance(part, Part):
             size_bytes = PAGE_TOKENS * kv_format.slice_bytes(part.width)
             yield name, _Kv(part.window, part.offset, size_bytes)
-
-
-def _all_kv(own: list[Op | Exchange], kv_format: KvFormat) -> Iterator[_Kv]:
-    return (kv for op in own for _, kv in _kv_of(op, kv_format))
 
 
 def _choose_owners(readers: dict[_Kv, dict[int, None]]) -> dict[_Kv, int]:

@@ -107,13 +107,17 @@ class Workers:
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
-        """Turns the error of a socket or a collective into one that names the rank at fault."""
+        """Turns the error of a socket or a collective into one that names the rank at fault.
+
+        It also raises that after a block that had none, since an aborted NCCL leaves wrong values.
+        """
         try:
             yield
         except (OSError, EOFError, CollectiveError) as error:
-            if not self._is_closed.is_set() and wait([self.failure], _DIAGNOSIS_S).done:
-                raise RankError(*self.failure.result().args) from None
-            raise RankError(f"the ranks have lost touch: {error!r}") from error
+            if self._is_closed.is_set() or not wait([self.failure], _DIAGNOSIS_S).done:
+                raise RankError(f"the ranks have lost touch: {error!r}") from error
+        if self.failure.done():
+            raise RankError(*self.failure.result().args)
 
     def close(self) -> None:
         self._is_closed.set()

@@ -54,7 +54,12 @@ class AsyncShardedRunner(ShardedRunner):
 
     def submit(self, chunks: list[Chunk], rows: Sequence[RowSampling]) -> Callable[[], Samples]:
         samples: Callable[[], Samples] = self._step("submit", chunks, rows)
-        return samples
+
+        def checked() -> Samples:
+            with self._workers.naming_failures():
+                return samples()
+
+        return checked
 
     def run_eagerly(self, chunks: list[Chunk]) -> Logits:
         logits: Logits = self._step("run_without_graphs", chunks)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmturn.kernels import ops
-from warmturn.kernels.ops import Buffer, Exchange, Matrix, Op, Program, View
+from warmturn.kernels.ops import Buffer, Matrix, Op, Program, View
 from warmturn.model.decoder import Recording
 from warmturn.pool.pages import Geometry
 from warmturn.ranks import splitting
@@ -60,6 +60,16 @@ def shard(recording: Recording, whole: Geometry, size: int, layer_split: bool) -
     return Sharding(programs, placed.geometry, placed.extents)
 
 
+@dataclass
+class _OpenGather:
+    """A buffer's latest gather, which can still take any column that has not been written since."""
+
+    places: list[int]  # Its index among each rank's ops.
+    senders: NDArray[np.intp]  # A rank that held each column at that point.
+    columns: Mask
+    written: Mask
+
+
 class _Sharder:
     """Goes through a program's ops in order, and gives each rank its share of each."""
 
@@ -70,11 +80,13 @@ class _Sharder:
         self._seams = _seams(self._ops)
         self._masks: dict[Buffer, Mask] = {}
         self._section: Section = []
+        self._open: dict[Buffer, _OpenGather] = {}
         self._cut_matrix = cache(_cut_matrix)  # So that a tied head shares the embedding's rows.
 
     def section(self, indexes: range) -> Section:
         """The next ops, for each rank."""
         self._section = [[] for _ in self._ranks]
+        self._open.clear()
         for index in indexes:
             op = self._ops[index]
             if isinstance(op, ops.Embed) and op.table.cut:
@@ -107,7 +119,8 @@ class _Sharder:
         self._add(
             [[replace(op, table=t, first=r.start)] for t, r in zip(tables, shares, strict=True)]
         )
-        self._exchange(Merge(op.out))
+        for own in self._section:
+            own.append(Merge(op.out))
 
     def _by_rows(self, op: ops.Matmul, seams: list[int]) -> list[list[Op]]:
         """The ranks that hold its input, or else all, share out the rows between each two seams.
@@ -141,6 +154,8 @@ class _Sharder:
         written = [[view for op in own for view in splitting.outputs(op)] for own in shares]
         for view in {view for views in written for view in views}:
             self._held(view)[:] = False
+            if gather := self._open.get(view.buffer):
+                gather.written[view.start : view.start + view.width] = True
         for rank, views in enumerate(written):
             self._section[rank] += shares[rank]
             for view in views:
@@ -155,15 +170,21 @@ class _Sharder:
                     columns = lacking.setdefault(view.buffer, np.zeros(view.buffer.width, np.bool_))
                     columns[view.start : view.start + view.width] |= ~held
         for buffer, columns in lacking.items():
-            held = self._held(buffer.view)
-            senders = held.argmax(0)
-            runs = tuple(tuple(_runs(columns & (senders == rank))) for rank in self._ranks)
-            self._exchange(Gather(buffer.view, runs))
-            held[:, columns] = True
+            self._gather_columns(buffer, columns)
 
-    def _exchange(self, op: Exchange) -> None:
-        for own in self._section:
-            own.append(op)
+    def _gather_columns(self, buffer: Buffer, columns: Mask) -> None:
+        held = self._held(buffer.view)
+        gather = self._open.get(buffer)
+        if not gather or (gather.written & columns).any():
+            places = list(map(len, self._section))
+            gather = _OpenGather(places, held.argmax(0), columns, np.zeros_like(columns))
+            self._open[buffer] = gather
+        gather.columns |= columns
+        runs = (_runs(gather.columns & (gather.senders == rank)) for rank in self._ranks)
+        op = Gather(buffer.view, tuple(map(tuple, runs)))
+        for own, place in zip(self._section, gather.places, strict=True):
+            own[place : place + 1] = [op]
+        held[:, columns] = True
 
 
 def _seams(program_ops: list[Op]) -> dict[int, list[int]]:
