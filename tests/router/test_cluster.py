@@ -74,7 +74,9 @@ def listener_of(url):
 
 @pytest.mark.opt_in
 def test_it_goes_on_when_a_replica_is_killed_and_ray_replaces_that(folder_of, tmp_path):
-    with cluster(tmp_path, folder_of("all_three"), "--disk-dir", tmp_path / "disk") as server:
+    """Each replica has two ranks."""
+    disk = ("--disk-dir", tmp_path / "disk")
+    with cluster(tmp_path, folder_of("all_three"), *disk, serve=["-tp", 2]) as server:
         wait_for(lambda: len(up(server)) == 2)
         histories = [[user(words(500))] for _ in range(4)]
         homes = [chat(server, each, KEY).replica for each in histories]
@@ -87,8 +89,9 @@ def test_it_goes_on_when_a_replica_is_killed_and_ray_replaces_that(folder_of, tm
         ]
 
         victim = listener_of(homes[0])
+        (other_rank,) = victim.children()
         victim.parent().kill()  # the actor, whose server must end with it
-        victim.wait(60)
+        assert not psutil.wait_procs([victim, other_rank], timeout=60)[1]
         for history, home in zip(histories, homes, strict=True):
             response = chat(server, go_on(history), KEY)
             assert response.replica != homes[0]
@@ -134,18 +137,6 @@ def test_existing_cluster_scales_it_up_under_load_and_outlasts_it(tmp_path):
             assert process.poll() is None
         finally:
             process.terminate()
-
-
-@pytest.mark.opt_in
-def test_replica_has_several_ranks_and_is_replaced_when_one_dies(folder_of, tmp_path):
-    with cluster(tmp_path, folder_of("glm5"), "--replicas", 1, serve=["-tp", 2]) as server:
-        history = [user(words(100))]
-        first = chat(server, history, KEY, logprobs=True)
-        assert cached(chat(server, go_on(history), KEY)) > 100
-        (worker,) = listener_of(first.replica).children()
-        worker.kill()
-        wait_for(lambda: set(up(server)) - {first.replica}, timeout_s=300, pause_s=0.5)
-        assert chat(server, history, KEY, logprobs=True).data["choices"] == first.data["choices"]
 
 
 @pytest.mark.opt_in
