@@ -40,7 +40,7 @@ class SharedSlots:
     def all_gather(self, own: Tensor) -> Tensor:
         """Returns every rank's message, as [rank, row, column]. It is valid until the next call."""
         slots = self._slots[self._round % 2][:, : own.nbytes]
-        messages = slots.view(own.dtype).view(-1, *own.shape)
+        messages: Tensor = slots.view(own.dtype).view(-1, *own.shape)
         self._round += 1
         messages[self._rank] = own
         for outbox in self._outboxes:
