@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import models
 from tests.support.rig import tokens
 
 # With one index head, about half of all scores are exactly 0, so the top-k is full of ties.
@@ -37,3 +38,17 @@ def test_turn_that_resumes_at_any_token_equals_a_cold_run(
     restarted = make_rig(folder, disk_dir=tmp_path, **options)
     for length in LENGTHS:
         assert_resumes(restarted, length, seed=2)
+
+
+def test_model_with_only_windows_resumes_inside_a_page_from_disk(make_rig, tmp_path):
+    model = models.make_model("deepseek_v4", layer_types=[models.SLIDING] * 3)
+    folder = models.save(model, tmp_path / "model")
+    options = {"kernels": "native", "disk_dir": tmp_path / "disk", "window_offload": "store"}
+    first = make_rig(folder, **options)
+    first.run(tokens(75), max_tokens=1)
+    first.close()
+    prompt = tokens(75) + tokens(7)
+    turn = make_rig(folder, **options).run(prompt)
+    assert turn.cached == 75
+    cold = make_rig(folder, kernels="native", enable_prefix_caching=False)
+    assert turn.output.scores == cold.run(prompt).output.scores

@@ -140,8 +140,9 @@ class DeviceMemory:
 
     def _kv(self, blocks: Bytes, state_class: StateClass, tokens: int) -> list[Bytes]:
         """Views of all that a page's first tokens have in its blocks, in a payload's order."""
-        if widths := self._geometry.heads.parts(state_class):
-            return self._of_parts(blocks, widths, tokens)
+        heads = self._geometry.heads
+        if heads.full_parts or heads.window_parts:  # One class may have none, and empty pages.
+            return self._of_parts(blocks, heads.parts(state_class), tokens)
         return self._of_heads(blocks, state_class, tokens)
 
     def _of_parts(self, blocks: Bytes, widths: tuple[int, ...], tokens: int) -> list[Bytes]:
