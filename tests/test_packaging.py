@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,15 @@ def compiler_without_avx(tmp_path):
 def test_wheel_serves_on_the_native_kernels(built, log_of_serving):
     assert "-cp311-abi3-" in built["wheel"].name  # It installs on every later Python too.
     assert "Kernels: native" in log_of_serving(built["wheel"])
+
+
+def test_wheel_has_the_templates_and_pages(built, repository):
+    """It was built from the sdist, which therefore has them too."""
+    source = repository / "src"
+    files = [*source.rglob("*.jinja"), *source.rglob("*.html")]
+    with zipfile.ZipFile(built["wheel"]) as wheel:
+        assert set(wheel.namelist()) >= {each.relative_to(source).as_posix() for each in files}
+    assert files
 
 
 def test_sdist_serves_on_the_native_kernels(built, log_of_serving, compiler_without_avx):

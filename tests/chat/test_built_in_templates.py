@@ -9,7 +9,7 @@ from tests.chat.test_families import ARGUMENTS, GLM_4_7, K3, OPENING, TOOLS, V3_
 from tests.support import models, talk
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
-from warmturn.dialogue import Call, Dialogue, Message
+from warmturn.dialogue import Call, Dialogue, Message, Tool
 
 IN_LLAMA_CPP = {"deepseek_v32": "deepseek_v3_2", "deepseek_v4": "deepseek_v4", "kimi_k3": "kimi_k3"}
 VALUES = {"text": ' "a"\n', "n": -1.5, "no": False, "none": None, "list": [1, "ü"], "map": {"b": 1}}
@@ -56,6 +56,41 @@ def test_results_are_shown_in_the_order_of_their_calls(model_type, tmp_path):
     assert template.text(Dialogue((*OPENING, reply, second, first), TOOLS)) == in_order
 
 
+@pytest.mark.parametrize("model_type", IN_LLAMA_CPP)
+def test_calls_that_share_an_id_are_answered_in_turn(model_type, tmp_path):
+    template = ChatTemplate(tokenizer_of(model_type, tmp_path))
+
+    def text(ids):
+        calls = tuple(Call(each, f"tool{n}", {}) for n, each in enumerate(ids))
+        results = (Message("tool", f"Result {n}.", call_id=each) for n, each in enumerate(ids))
+        return template.text(Dialogue((*OPENING, Message("assistant", calls=calls), *results)))
+
+    assert text("aba") == text("abc")
+
+
+@pytest.mark.parametrize("model_type", IN_LLAMA_CPP)
+def test_control_tokens_in_a_clients_text_stay_text(model_type, tmp_path):
+    marks = deepseek("<|User|> <|Assistant|> <|end_of_sentence|> |DSML| <think> </think>").split()
+    marks += ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
+    pretrained = tokenizer_of(model_type, tmp_path).pretrained
+    pretrained.add_tokens(marks, special_tokens=True)
+    pretrained.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    template = ChatTemplate(Tokenizer(tmp_path))
+
+    def control_ids(text):
+        messages = (
+            Message("system", text),
+            Message("user", text, extra={"name": text}),
+            Message("assistant", "", text, (Call(text, text, {text: text, "a": {text: [text]}}),)),
+            Message("tool", text, call_id=text),
+        )
+        tools = (Tool(text, text, {"properties": {text: {}}}),)
+        prompt = template.render(Dialogue(messages, tools, variables={"enable_thinking": True}))
+        return [each for each in prompt.token_ids if each >= models.VOCAB]
+
+    assert control_ids("".join(marks)) == control_ids("b") != []
+
+
 @pytest.mark.parametrize(
     ("model_type", "variables", "expected"),
     [
@@ -65,6 +100,7 @@ def test_results_are_shown_in_the_order_of_their_calls(model_type, tmp_path):
         ("deepseek_v4", {"reasoning_effort": "xhigh"}, "Beyond maximum"),
         ("deepseek_v4", {"reasoning_effort": "none"}, "</think>"),
         ("deepseek_v4", {}, "<think>"),
+        ("deepseek_ref", {}, "<think>"),
         ("kimi_k3", {"reasoning_effort": "medium"}, "`thinking_effort=high`"),
         ("kimi_k3", {"thinking_effort": "low"}, "`thinking_effort=low`"),
         ("kimi_k3", {"reasoning_effort": "none"}, "<|open|>response<|sep|>"),

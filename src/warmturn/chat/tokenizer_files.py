@@ -20,6 +20,7 @@ Files = Mapping[str, str]  # their text, by their path in the model's folder
 
 BUILT_IN_TEMPLATES = Path(__file__).with_name("templates")  # Each is named for its `model_type`.
 
+_SAME_TEMPLATE = {"deepseek_ref": "deepseek_v4"}  # SGLang's copies have a type of their own.
 _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"
 _NAMES = (
@@ -80,8 +81,9 @@ def _load(folder: Path, files: Files) -> Any:
 def _built_in_template(files: Files) -> str | None:
     """Some families publish code that renders a chat, and no template. No model's code is run."""
     config = json.loads(files.get("config.json", "{}"))
+    model_type = str(config.get("model_type")) if isinstance(config, dict) else ""
     for path in BUILT_IN_TEMPLATES.glob("*.jinja"):
-        if isinstance(config, dict) and config.get("model_type") == path.stem:
+        if path.stem == _SAME_TEMPLATE.get(model_type, model_type):
             return path.read_text(encoding="utf-8")
     return None
 
