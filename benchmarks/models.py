@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from benchmarks import random_gguf
 from warmturn.model.config import read_config
 from warmturn.model.decoder import record
 from warmturn.model.gguf.files import GgufShards
 from warmturn.model.gguf.header import read_header
+from warmturn.model.hub import Repository
+from warmturn.model.source import Source
 from warmturn.model.weights import Weights
 
 TRAINED = {
@@ -27,8 +27,10 @@ _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.t
 
 def prepare(name, work):
     if name in TRAINED:
-        files = ["*.json", "*.txt", "*.jinja", "*.safetensors"]
-        return Path(snapshot_download(TRAINED[name], allow_patterns=files))
+        source = Source(TRAINED[name])
+        source.weight_files()
+        Repository(source.name, source.folder.name).download(list(_TOKENIZER))  # for the peers
+        return source.folder
     folder = work / name
     if not (folder / _TOKENIZER[-1]).exists():
         smollm2 = prepare("smollm2", work)

@@ -198,7 +198,7 @@ def test_a_folder_of_gguf_files_says_how_to_name_one(tmp_path):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """The real client, against a local hub. Each folder in `root` is a branch of `some/model`."""
-    root, downloads = tmp_path / "hub", []
+    root, downloads, in_summary = tmp_path / "hub", [], {}
 
     def commit_of(branch):
         return hashlib.sha1(branch.name.encode()).hexdigest()
@@ -217,7 +217,7 @@ def hub(tmp_path, monkeypatch):
                 {"type": "file", "path": n, "rfilename": n, "size": f.stat().st_size, "oid": "0"}
                 for n, f in files.items()
             ]
-            info = {"id": "some/model", "sha": commit_of(branch), "siblings": listing}
+            info = {"id": "some/model", "sha": commit_of(branch), "siblings": listing} | in_summary
             return self.reply(200, json.dumps(listing if kind == "tree" else info).encode(), {})
 
         do_HEAD = do_GET
@@ -250,7 +250,9 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         (root / "main").mkdir(parents=True)
-        yield SimpleNamespace(root=root, main=root / "main", downloads=downloads)
+        yield SimpleNamespace(
+            root=root, main=root / "main", downloads=downloads, in_summary=in_summary
+        )
         server.shutdown()
 
 
@@ -275,6 +277,16 @@ def test_repo_and_quant_fetches_only_those_shards_and_then_works_offline(hub, mo
         LLM("some/model")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert first_logprob("some/model:Q4_K_M") == expected
+
+
+def test_mirror_whose_summary_names_a_commit_that_it_lacks_is_served(hub, folder_of, monkeypatch):
+    for file in folder_of("llama").iterdir():
+        (hub.main / file.name).write_bytes(file.read_bytes())
+    hub.in_summary["sha"] = "0" * 40
+    expected = first_logprob(folder_of("llama"))
+    assert first_logprob("some/model") == expected
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert first_logprob("some/model") == expected
 
 
 def test_a_quant_that_two_models_have_is_not_guessed(hub):

@@ -1,12 +1,10 @@
 """Log-probabilities against transformers in float32."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -18,6 +16,7 @@ from warmturn.cache.layout import StateClass
 from warmturn.errors import SetupError
 from warmturn.model import stored as storage
 from warmturn.model.config import read_config
+from warmturn.model.source import Source
 
 PROMPT = tokens(301)  # longer than the window and an attention span, and not whole pages
 ORIGINAL = {"rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -420,7 +419,7 @@ def test_longrope_is_short_only_if_no_sequence_can_outgrow_it(folder_of, make_ri
 
 @pytest.mark.slow
 def test_smollm2(assert_parity):
-    folder = Path(snapshot_download(models.SMOLLM2, allow_patterns=["*.json", "*.safetensors"]))
+    folder = Source(models.SMOLLM2).weight_files()[0].parent
     assert_parity(folder, load(folder), tokens(70))
 
 

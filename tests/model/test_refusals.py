@@ -37,6 +37,7 @@ def hub(monkeypatch):
             "snapshot_download",
             lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder,
         )
+        monkeypatch.setattr(hub_module, "hf_hub_download", lambda _, name, **__: folder / name)
         names = [each.name for each in folder.iterdir()]
         monkeypatch.setattr(hub_module.Repository, "list_files", lambda _: names)
         return asked

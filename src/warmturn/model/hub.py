@@ -11,6 +11,7 @@ from huggingface_hub import (
     HfApi,
     get_hf_file_metadata,
     get_session,
+    hf_hub_download,
     hf_hub_url,
     snapshot_download,
     try_to_load_from_cache,
@@ -30,6 +31,14 @@ class Repository:
     def __init__(self, name: str, revision: str | None):
         self.name = name
         self._revision = revision
+
+    def take_commit_of(self, name: str) -> None:
+        """Downloads that file, if there is one, and so fixes the commit. A mirror's summary of a
+        repository can be stale, and name a commit whose files it cannot list."""
+        if name in self.list_files():
+            with self._faults():
+                path = hf_hub_download(self.name, name, revision=self._revision)
+            self._revision = Path(path).parent.name
 
     def download(self, names: list[str], are_patterns: bool = False) -> Path:
         """Fetches those of the files that exist, and returns their folder."""

@@ -66,6 +66,7 @@ class Source:
         self._repository = None if self.folder.is_dir() else Repository(model, revision)
         if self._repository:
             with disable_progress_bars():
+                self._repository.take_commit_of("config.json")
                 self.folder = self._repository.download(_METADATA, are_patterns=True)
         if not (self.folder / "config.json").exists():
             self._refuse_gguf()
