@@ -20,12 +20,11 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.random_weights import load_random
+from benchmarks.random_weights import load_random, quantising_quickly
 from setup import FLAGS, SOURCES, VARIANTS
 from warmturn.cache.layout import StateClass
 from warmturn.engine.options import EngineOptions
 from warmturn.kernels import builtin
-from warmturn.kernels.coding import encode
 from warmturn.kernels.library import Library, libraries
 from warmturn.kernels.native import NativeRunner
 from warmturn.kernels.step import PAGE_TOKENS, Chunk, PageTables
@@ -99,11 +98,6 @@ def build_library(folder):
     functions = ctypes.CDLL(folder / "timed.so")
     functions.run_step = functions.run_timed_step
     return Library(functions, variant)
-
-
-def encode_quickly(rows, coding):
-    """Quantises a few rows and repeats them, since to quantise them all would take minutes."""
-    return encode(rows[:16], coding)[torch.arange(len(rows)) % 16]
 
 
 class TimedRunner(NativeRunner):
@@ -227,7 +221,7 @@ def main():
             settings = COMMON | MODELS[model]
             with (
                 patch.multiple(builtin, libraries=lambda: [library], NativeRunner=TimedRunner),
-                patch("warmturn.model.weights.encode", encode_quickly),
+                quantising_quickly(),
             ):
                 loaded = load_random(settings, folder, options)
             cache, _, runner = loaded.parts

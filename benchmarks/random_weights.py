@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from warmturn.engine.startup import load
+from warmturn.kernels.coding import encode
 from warmturn.model.decoder import record
 from warmturn.model.stored import Stored
 from warmturn.model.weights import Weights
@@ -28,6 +29,15 @@ def load_random(settings, folder, options):
     _save_tokenizer(folder)
     with patch("warmturn.engine.models.read_tensors", partial(_tensors, options.device)):
         return load(str(folder), options)
+
+
+def quantising_quickly():
+    """In this context a few rows are quantised and repeated, since all would take minutes."""
+
+    def encode_few(rows, coding):
+        return encode(rows[:16], coding)[torch.arange(len(rows)) % 16]
+
+    return patch("warmturn.model.weights.encode", encode_few)
 
 
 def _tensors(device, source, files, config):
