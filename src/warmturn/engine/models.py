@@ -125,7 +125,10 @@ def _weight_files(source: AnySource) -> list[Path]:
 
 def _head(config: ModelConfig) -> Decoder:
     if not config.decoder.mtp:
-        raise SetupError(f"the method mtp needs a head that this {config.model_type} does not have")
+        raise SetupError(
+            f"the method mtp needs a head that this {config.model_type} does not have, or that "
+            "warmturn cannot run; use ngram or draft_model"
+        )
     return config.decoder.mtp
 
 

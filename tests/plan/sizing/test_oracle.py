@@ -16,6 +16,7 @@ from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
 from warmturn.model.checkpoint import open_source
 from warmturn.model.config import read_config
+from warmturn.model.families import FAMILIES as SERVED
 from warmturn.plan.sizing import planned_dtype, read_sizing
 from warmturn.plan.sizing.families import FAMILIES, WRAPPERS
 from warmturn.pool.pages import Geometry
@@ -124,7 +125,7 @@ CASES = [
         | {"linear_attn_config": KDA | {"full_attn_layers": [3, 7], "kda_layers": [1, 2, 4, 5, 6]}},
     ),
 ]
-NOT_IN_TRANSFORMERS = {"kimi_k2", "kimi_k3"}
+NOT_IN_TRANSFORMERS = {"deepseek_ref", "kimi_k2", "kimi_k3"}
 # Each has its published widths of state, on the few layers of a tiny config.
 WIDE_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 WIDE_INDEXED = models.INDEXED | WIDE_LATENT | {"index_head_dim": 128}
@@ -185,6 +186,10 @@ def test_sizes_are_those_of_the_cache_that_transformers_fills(model_type, fields
 
 def test_every_family_has_a_case():
     assert {name for name, _ in CASES} == FAMILIES.keys() - NOT_IN_TRANSFORMERS
+
+
+def test_every_family_that_is_served_can_be_sized():
+    assert SERVED.keys() <= (FAMILIES | WRAPPERS).keys()
 
 
 @pytest.mark.parametrize("model_type", sorted((FAMILIES | WRAPPERS).keys() - NOT_IN_TRANSFORMERS))

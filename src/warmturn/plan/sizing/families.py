@@ -69,6 +69,20 @@ _QWEN3_NEXT = FamilySizing(
     linear_value_head_dim=128,
     linear_conv_kernel_dim=4,
 )
+_DEEPSEEK_V4 = FamilySizing(
+    patterns.deepseek_v4,
+    {
+        SLIDING: mixers.latent_window,
+        SPARSE: mixers.compressed_sparse,
+        HEAVY: mixers.heavily_compressed,
+    },
+    **_INDEXER,
+    head_dim=512,
+    o_groups=8,
+    sliding_window=128,
+    compress_ratios=None,
+    compress_rates={SPARSE: 4, HEAVY: 128},
+)
 
 FAMILIES = {
     "llama": _LLAMA,
@@ -165,20 +179,8 @@ FAMILIES = {
         index_topk_freq=1,
         index_skip_topk_offset=2,
     ),
-    "deepseek_v4": FamilySizing(
-        patterns.deepseek_v4,
-        {
-            SLIDING: mixers.latent_window,
-            SPARSE: mixers.compressed_sparse,
-            HEAVY: mixers.heavily_compressed,
-        },
-        **_INDEXER,
-        head_dim=512,
-        o_groups=8,
-        sliding_window=128,
-        compress_ratios=None,
-        compress_rates={SPARSE: 4, HEAVY: 128},
-    ),
+    "deepseek_v4": _DEEPSEEK_V4,
+    "deepseek_ref": _DEEPSEEK_V4,
     "kimi_linear": FamilySizing(
         patterns.kimi_linear,
         {FULL: mixers.kimi_latent, LINEAR: mixers.kimi_delta},
