@@ -8,7 +8,7 @@
 // `add_group` over the inputs (see `activations.h`), and `add_rows` over a group's quads.
 #include "activations.h"
 
-#define ROWS_AT_ONCE 4  // whose sums are kept in registers
+#define ROWS_AT_ONCE 4  // whose sums are kept in registers, with most forms
 
 // A group's columns of a panel.
 typedef struct {
@@ -55,7 +55,7 @@ INLINE void add_rows(const int rows, const int layout, const matrix *m, vec (*ac
   const int format = m->format, parts = parts_of(format), quads = QUADS / parts;
   const int held = has_magnitudes(format) ? 2 : 1;  // quads that an input takes at a time
   UNROLL for (int part = 0; part < parts; part++) {
-    ivec wide[ROWS_AT_ONCE][2], narrow[ROWS_AT_ONCE][2], codes[2][2];
+    ivec wide[MOST_ROWS][2], narrow[MOST_ROWS][2], codes[2][2];
     UNROLL for (int r = 0; r < rows; r++)
       wide[r][0] = wide[r][1] = narrow[r][0] = narrow[r][1] =
           broadcast(has_start(m) ? input_after(x, format, r)->starts[part] : 0);
@@ -80,6 +80,13 @@ INLINE void add_rows(const int rows, const int layout, const matrix *m, vec (*ac
   }
 }
 
+// An input that has both narrow and wide sums takes more registers. With VNNI, unpacked codes stay
+// in half of the registers, but codes that were bytes already are loaded as they are needed.
+INLINE int inputs_at_once(int format) {
+  if (BIAS && format == BYTES) return MOST_ROWS;
+  return ROWS_AT_ONCE - (HAS_NARROW_SUMS && !is_one_narrow_sum(format));
+}
+
 // Adds the block's `g`th group to the sums of all the inputs. `few` is their number if it is a
 // constant, and then the codes are unpacked in registers. If it is 0, they are unpacked to memory.
 INLINE void add_group(const int few, const matrix *m, vec (*acc)[2], const char *block, i64 g,
@@ -100,11 +107,14 @@ INLINE void add_group(const int few, const matrix *m, vec (*acc)[2], const char 
       bytes[i] = load_codes(format, codes, i / 2, i % 2, w.table);
     w.codes = (const char *)bytes;
   }
-  // An input that has both narrow and wide sums takes more registers.
-  const int rows = ROWS_AT_ONCE - (HAS_NARROW_SUMS && !is_one_narrow_sum(format));
+  const int rows = inputs_at_once(format);
   i64 r = 0;
   for (; r + rows <= inputs; r += rows)
     add_rows(rows, BYTES, m, acc + r, afresh(&w), input_after(x, format, r));
+  if (rows > 4 && r + 4 <= inputs) {
+    add_rows(4, BYTES, m, acc + r, afresh(&w), input_after(x, format, r));
+    r += 4;
+  }
   if (r + 2 <= inputs) {
     add_rows(2, BYTES, m, acc + r, afresh(&w), input_after(x, format, r));
     r += 2;
@@ -154,7 +164,8 @@ INLINE void add_groups(const int few, const matrix *m, vec (*acc)[2], const prod
     const i64 fetched = fetched_at(tile, size, column / GROUP * group_bytes);
     for (i64 p = 0; p < panels; p++) {
       const char *panel = tile->weights + p * size;
-      for (i64 i = 0; i < fetched_bytes; i += 64) __builtin_prefetch(panel + fetched + i, 0, 2);
+      for (i64 i = 0; i < fetched_bytes; i += 64)
+        __builtin_prefetch(panel + fetched + i, 0, LOCALITY);
       if (m->format == FLOAT8)
         add_float8_group(m, acc + p * inputs, panel + block, panel + codes,
                          row_of(floats, b->row) + column, floats->stride,

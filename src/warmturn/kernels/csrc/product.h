@@ -10,8 +10,9 @@
 // FEW_ROWS rows. On Zen 3, a core gets a fifth more from memory through four streams than one.
 #define PANELS_AT_ONCE 4
 #define FEW_ROWS 4
-#define AHEAD_IN_PANEL 1024  // bytes that each stream is fetched ahead by
-#define STRETCH_BYTES 512    // of a panel of floats, that are read in its turn
+#define STRETCH_BYTES 512  // of a panel of floats, that are read in its turn
+// Each stream is fetched this many bytes ahead, as measured on Sapphire Rapids and on Zen 3.
+#define AHEAD_IN_PANEL (LANES == 16 ? 3072 : 1024)
 
 // The most rows in a band with quantised weights, where a row counts once for each term. Their sums
 // stay in the first-level cache.

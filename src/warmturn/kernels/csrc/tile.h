@@ -17,7 +17,7 @@
 #endif
 #endif
 
-// How many bytes ahead a single pass over the weights fetches, and which cache floats go to.
+// How many bytes ahead a single pass over the weights fetches, and which cache they go to.
 // These were measured on Zen 4 and on Zen 3, whose own prefetchers differ.
 #ifdef __AVX512F__
 enum { AHEAD = 4096, LOCALITY = 3 };
