@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from enum import StrEnum
 
-_GOOD_TOKEN_BYTES = 2048  # In a block of parts. Far fewer make page tables long.
+# The bytes for each token that a block of parts aims at. Much smaller blocks make page tables long.
+_GOOD_TOKEN_BYTES = 2048
 
 
 class StateClass(StrEnum):
@@ -70,8 +71,11 @@ class Layout:
 
 
 def block_bytes_per_token(layout: Layout) -> int:
-    """The size of a block of parts. Whole blocks make a page of full KV, of which there are many. A
-    page of window KV may leave some of its last block empty."""
+    """The size of a pool block, for each token, in a model whose pages hold parts.
+
+    It divides a page of full KV exactly, since most pages are of that class. A page of window KV
+    may leave some of its last block empty, so the size that wastes least of that is chosen.
+    """
     window_bytes = layout.window_bytes_per_token
     page_bytes = layout.full_bytes_per_token or window_bytes
     least = min(_GOOD_TOKEN_BYTES // 4, page_bytes)

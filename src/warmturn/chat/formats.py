@@ -18,9 +18,10 @@ class ArgumentTags:
     before_key: str
     before_value: str
     after_value: str
-    # If the tags state each value's type, the word for each of JSON's. TYPE stands for it above.
+    # If the tags state each value's type, this maps JSON's types to the format's words for them.
+    # The word takes the place of TYPE in `before_value`.
     types: Mapping[str, str] = field(default_factory=dict)
-    if_none: str = ""  # what a call without arguments has in their place
+    if_none: str = ""  # what is written instead of arguments, if a call has none
     is_escaped: bool = False  # a key has `&amp;` and `&quot;`, as an attribute does in XML
 
     def escape(self, key: str) -> str:
@@ -305,7 +306,8 @@ THOUGHT_FORMATS = (
 
 @dataclass(frozen=True)
 class Frame:
-    """Markers that every reply has, around its text and at its end. Calls follow the text's."""
+    """Markers that every reply has. Its text is between the `opener` and the `closer`. Any calls
+    come next, and then the `ending`."""
 
     opener: str
     closer: str

@@ -110,7 +110,7 @@ class ReplyParser:
                 self._text.write(mark)
 
     def _uncut(self, trimmer: "_Trimmer") -> Write:
-        """Writes to it, but leaves out the beginning of a marker with which the reply ends."""
+        """Writes to the trimmer, but drops a frame's marker that the reply's end has cut short."""
         frame = self._frame
         if not frame:
             return trimmer.write

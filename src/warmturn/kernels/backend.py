@@ -21,7 +21,7 @@ class KernelBackend(ABC):
 
     devices: ClassVar[tuple[str, ...]]  # The values of `--device` that it takes, its default first.
     offloads_weights: ClassVar[bool] = False
-    runs_ranks: ClassVar[bool] = False  # Whether its runners stop at each `ops.Exchange`.
+    runs_ranks: ClassVar[bool] = False  # Whether its runners handle `ops.Exchange`, as ranks need.
 
     numerics_id: str  # It changes whenever any result can. It has at most 32 ASCII characters.
     is_exact = False  # Whether a token's results are the same, bit for bit, in any step.

@@ -68,7 +68,7 @@ class Matrix:
     experts: int = 1
     pieces: tuple["Matrix", ...] = ()
     form: Coding | torch.dtype = torch.float32  # of what `read` gives
-    cut: "Callable[[range], Matrix] | None" = None  # Gives only those rows of each expert.
+    cut: "Callable[[range], Matrix] | None" = None  # Gives some rows of each expert, for a rank.
 
     @property
     def size_bytes(self) -> int:
@@ -106,13 +106,16 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Part:
-    """A part of each page, which begins `offset` bytes in and may cross from block to block. It has
-    `width` values for each token, as [token, value], and then any scale for each token.
+    """The range of each page that holds one layer's entries of one kind, for sparse attention.
 
-    What attention reads from it are entries. At a `rate` of 1, each token is an entry. At a higher
-    rate, each group of that many tokens is. A group's entry is known only at its last token, when
-    its earlier pages may already be shared. So the entry is cut into `rate` slices, which that
-    token and the next ones store. Until they have, ops are given it as `latest`.
+    An entry is the vector of `entry_width` values that is read for each group of `rate` tokens. At
+    a rate of 1, each token has its own. The part begins `offset` bytes into the page, and may cross
+    from block to block. Each token stores a slice of `width` values there, as [token, value]. With
+    quantised KV, a scale for each token follows those.
+
+    A group's entry is known only at its last token, when its earlier pages may already be shared.
+    So the entry is cut into `rate` slices, which that token and the next ones store. A token's
+    newest entry may thus not be whole in the pool, and ops are given it in their operand `latest`.
     """
 
     offset: int
@@ -146,7 +149,10 @@ class ExpertScore(IntEnum):
 
 @dataclass(frozen=True)
 class Embed:
-    """out = table[token - first] * scale, or 0 for a token that the table lacks"""
+    """out = table[token - first] * scale, or 0 for a token that the table lacks.
+
+    A rank's table has only its share of the vocabulary, which begins at the token `first`.
+    """
 
     out: View
     table: Matrix
@@ -188,10 +194,10 @@ class ReadAhead:
 class Route:
     """Chooses each row's experts, and copies it to `out` for each, ordered by expert.
 
-    The best score + bias win, unless a `table` of [token id, choice] names each token's experts.
-    Their weights are the scores, normalised or not, times `scale` and their own `factors`. The
-    columns of `routes` are the expert of each row of `out`, and each choice's row of `out` and its
-    weight.
+    `score` says how logits become scores. The experts with the best score + bias win, unless a
+    `table` of [token id, choice] names each token's experts. Their weights are the scores,
+    normalised or not, times `scale` and their own `factors`. The columns of `routes` are the expert
+    of each row of `out`, and each choice's row of `out` and its weight.
 
     The experts are in equal `groups`. Only those in the `chosen_groups` whose best two have the
     largest sum of score + bias can win.
@@ -261,7 +267,7 @@ class Gate:
 class Mix:
     """Each stream of out is a weighted sum of the streams of x, which out may overwrite.
 
-    A stream is `width` columns, and a row's `weights` are [stream of out, stream of x].
+    A residual stream is `width` columns, and a row's `weights` are [stream of out, stream of x].
     """
 
     out: View
@@ -274,10 +280,13 @@ class Mix:
 class HyperWeights:
     """out = the weights of a hyper-connection of n `streams`, for the logits x * scale + bias.
 
-    The first n mix the streams into a block's input, and are sigmoid(logit) + eps. Any others are
-    [n, n + 1], and mix the streams and then the block's result into the new streams. The result's
-    are 2 * sigmoid(logit) for the next n logits. The last logits are [old stream, new stream], and
-    Sinkhorn's `iterations` make their softmax + eps doubly stochastic.
+    The first n weights mix the streams into a block's input. They are sigmoid(logit) + eps, for the
+    first n logits. If x has no more columns, that is all.
+
+    Otherwise out also has, for each new stream, the weights of the n old streams and then of the
+    block's result. The result's weights are 2 * sigmoid(logit), for the next n logits. The streams'
+    weights come from the last logits, which are [old stream, new stream]: Sinkhorn's `iterations`
+    make their softmax + eps doubly stochastic.
     """
 
     out: View
@@ -320,7 +329,8 @@ class PositionScale:
 class Angles:
     """out = [cos(position * frequencies), sin(position * frequencies)] * scale
 
-    The position is where the latest whole group of `rate` tokens begins, or 0 before there is one.
+    At a `rate` of 1, the position is the token's own. At a higher rate, it is where the latest
+    whole group of that many tokens begins, or 0 before there is one.
     """
 
     out: View
@@ -369,7 +379,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class Store:
-    """Writes each token's slice of x to a part. x has the latest entry that the token can see."""
+    """Writes each token's slice to a part. A row of x is the newest entry that its token sees."""
 
     x: View
     part: Part
@@ -377,10 +387,11 @@ class Store:
 
 @dataclass(frozen=True)
 class TopK:
-    """out = the numbers of the entries with the highest scores, in rising order.
+    """out = the indexes of the part's entries that have the highest scores, in rising order.
 
-    An entry's score is the sum over heads of weight * relu(q . entry), and of equal scores the
-    earlier wins. If a token sees fewer entries than `out` has columns, the rest are left undefined.
+    An entry's score is the sum over heads of weight * relu(q . entry). If scores are equal, the
+    earlier entry wins. If a token sees fewer entries than `out` has columns, the other columns are
+    left undefined. `Part` explains `latest`.
     """
 
     out: View
@@ -394,8 +405,9 @@ class TopK:
 class SparseAttention:
     """Attends, in one softmax, to the entries of a `part` of full KV and to those of a `window`.
 
-    Of the first, a token takes those that `TopK` has `chosen`, or else all. An entry is the key of
-    every head, and its first columns are their value. `sinks` are as in `Attention`.
+    A token attends to those entries of `part` that `TopK` has `chosen`, or to all if that is None.
+    All heads share an entry as their key, and its first columns as their value. `Part` explains
+    `latest`, and `sinks` are as in `Attention`.
     """
 
     out: View
@@ -416,8 +428,9 @@ class Compress:
     If values are twice as wide as out, groups overlap: the second half of a token's columns goes to
     its own group, and the first half to the next.
 
-    The state's rows are `out`, and then a running softmax for the open group and for any next one:
-    its largest gate, the sum of its weights, and the sum of its weighted values.
+    The state's first row is the latest `out`. The open group, which is the unfinished one, then has
+    three rows for its running softmax: its largest gate, the sum of its weights, and the sum of its
+    weighted values. If groups overlap, the next group has three more.
     """
 
     out: View
@@ -495,7 +508,8 @@ class LogSumExp:
 @dataclass(frozen=True, eq=False)
 class Exchange:
     """A point at which ranks exchange values. It has no kernel: the runner calls the program's
-    `exchange` with the op, and with the step's rows of any x. A flush skips it."""
+    `exchange` with the op, and with the step's rows of x if there is an x. A runner's `flush` skips
+    it. `ranks/exchanges.py` has the kinds of exchange."""
 
     x: View | None
 
@@ -521,7 +535,8 @@ class Program:
     exchange: Callable[[Exchange, Tensor | None], None] | None = None
 
     def segments(self) -> list[tuple[list[Op], Exchange | None]]:
-        """Its ops in runs, each with the `Exchange` that follows it. The last has none."""
+        """Cuts its ops at each `Exchange`, and pairs each piece with the exchange that follows it.
+        The last piece has none."""
         segments: list[tuple[list[Op], Exchange | None]] = []
         run: list[Op] = []
         for op in self.ops:

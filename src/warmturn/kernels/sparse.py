@@ -13,7 +13,7 @@ from warmturn.kernels.step import PAGE_TOKENS
 
 
 class PartView:
-    """One part of one sequence's pages. `table` has their blocks, as [page, block]."""
+    """Reads and writes one `Part` of a sequence's pages. `table` is [page, block]."""
 
     def __init__(self, pool: Tensor, part: Part, table: Tensor):
         self._bytes = pool.view(torch.uint8)
@@ -22,7 +22,8 @@ class PartView:
         self._table = table
 
     def store(self, position: int, latest: Tensor) -> None:
-        """Stores the slices of the tokens from `position` on. Each has its row of `latest`."""
+        """Stores the slices of the tokens from `position` on. `latest` has a row for each token,
+        which is the entry that its slice is cut from."""
         part = self._part
         positions = self._range(position, position + len(latest))
         padded = F.pad(latest, (0, part.rate * part.width - part.entry_width))
@@ -48,7 +49,7 @@ class PartView:
                 yield entries[oldest - first : count - first]
 
     def _entries(self, first: int, end: int) -> Tensor:
-        """The entries with those numbers, in float32. All their slices must have been stored."""
+        """The entries from `first` up to `end`, in float32. All their slices must be stored."""
         part = self._part
         positions = self._range(first * part.rate, end * part.rate) + part.rate - 1
         values = self._bytes[self._value_places(positions)].view(self._dtype).float()
@@ -64,7 +65,8 @@ class PartView:
         return self._places(positions, offset, SCALE_BYTES)
 
     def _places(self, positions: Tensor, offset: int, token_bytes: int) -> tuple[Tensor, Tensor]:
-        """The block and the place in it, as [token, byte], of an array that begins at `offset`."""
+        """Indexes the pool's bytes, for an array that begins `offset` bytes into each page and has
+        `token_bytes` for each token. Returns blocks and offsets in them, both as [token, byte]."""
         pages = positions[:, None] // PAGE_TOKENS
         places = (
             offset + positions[:, None] % PAGE_TOKENS * token_bytes + self._range(0, token_bytes)

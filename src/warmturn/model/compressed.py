@@ -1,7 +1,8 @@
 """The attention mixer of DeepSeek V4: a short window, beside a compressed history.
 
-One vector is both the key and the value of all heads. A compressor pools each group of tokens into
-one such entry, and an indexer may choose among those.
+One vector, an entry, is both the key and the value of all heads. The window has an entry for each
+token. A compressor pools each group of `rate` tokens into one more entry, and an indexer may choose
+among the compressed entries.
 """
 
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ _TILE_COLUMNS = 128
 
 @dataclass(frozen=True)
 class CompressedAttention:
-    """A layer of it. With a `rate` of 0, it has only the window."""
+    """One layer of DeepSeek V4's attention. With a `rate` of 0, it has only the window."""
 
     heads: int
     head_dim: int
@@ -53,7 +54,7 @@ class CompressedAttention:
 
     @property
     def entries(self) -> tuple[Entries, ...]:
-        """What it stores, in order."""
+        """What it stores: the window, any indexer's keys, and then any compressed KV."""
         widths = [self.scoring.head_dim] if self.scoring else []
         widths += [self.head_dim] if self.rate else []
         compressed = (Entries(width, self.rate) for width in widths)
@@ -82,7 +83,8 @@ class CompressedAttention:
         mixed = q.like("mixed")
         sinks = graph.weights.vector(f"{name}sinks", self.heads)
         graph.add(ops.SparseAttention(mixed, q, dim**-0.5, part, latest, chosen, window, sinks))
-        # The values were keys, and so had been rotated. This leaves only their relative positions.
+        # The values are also keys, so they have rope. Undoing the query's rotation makes that
+        # relative to the query's position.
         _rotate(graph, self.rope.inverse, mixed, dim)
         project(graph, self._project_groups(graph, name, mixed), f"{name}o_b_proj", out)
 

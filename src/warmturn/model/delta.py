@@ -89,7 +89,7 @@ class KimiDelta:
         project(graph, mixed, f"{name}o_proj", out)
 
     def _rate(self, weights: Weights, name: str) -> Vector:
-        """Kimi Linear stores the heads' rates with three idle dimensions. Kimi-K3 stores them flat,
+        """Kimi Linear stores the heads' rates as [1, 1, heads, 1]. Kimi K3 stores them flat,
         and pads them to the size of a head."""
         flat = [(self.heads,), (max(self.heads, self.dim),)]
         shape = weights.shape_of(name)

@@ -58,7 +58,7 @@ class Graph:
         return self._page_bytes[window] - size_bytes
 
     def store(self, x: View, entries: Entries) -> Part:
-        """Records that x is stored in a new part, after the last of its class."""
+        """Adds a part to the end of the full or the window page, and records storing x in it."""
         offset = self._page_bytes[entries.window]
         self._page_bytes[entries.window] += PAGE_TOKENS * self.kv_format.slice_bytes(
             entries.slice_width

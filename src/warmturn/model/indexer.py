@@ -40,14 +40,16 @@ class Scoring:
         return linear(graph, query_latent, "index queries", rows, precision=Precision.BYTES)
 
     def head_weights(self, graph: Graph, name: str, x: View) -> View:
-        """The model scales these by a positive number, which changes no choice and is left out."""
+        """Records each head's weight in a score. The model also scales them all by one positive
+        number, which changes no choice and is left out."""
         rows = whole("", x, **{name: self.heads})
         return linear(graph, x, "index weights", rows, precision=Precision.STORED)
 
 
 @dataclass(frozen=True)
 class Indexer:
-    """Keeps a key for each token. A shared one keeps nothing, and repeats the last choice."""
+    """One layer's indexer, which keeps a key for each token. If it `is_shared`, it keeps nothing,
+    and the layer reuses the choice of the last layer that made one."""
 
     scoring: Scoring
     rope: Rope  # of the first columns of a key, and of each query
@@ -62,7 +64,7 @@ class Indexer:
         scoring = self.scoring
         chosen = scoring.chosen(x)
         if self.is_shared:
-            graph.weights.ignore(name)  # A checkpoint may still have them.
+            graph.weights.ignore(name)  # A checkpoint may still have its weights.
             return chosen
         dim = scoring.head_dim
         q = scoring.queries(graph, f"{name}wq_b", query_latent)

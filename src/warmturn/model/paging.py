@@ -25,23 +25,24 @@ class Pages:
     kv_format: KvFormat
     block_bytes: int
     heads: Heads
-    windows: int  # The number of layers that have one.
+    windows: int  # The number of layers that have a sliding window.
 
 
 def lay_out_pages(mixers: Sequence[Block | None], kv_dtype: str) -> Pages:
+    """A model with sparse attention has pages of parts, and any other has pages of KV heads."""
     sparse = [each for each in mixers if isinstance(each, LatentAttention | CompressedAttention)]
     if entries := [each for mixer in sparse for each in mixer.entries]:
-        return _of_parts(entries, KvFormat(kv_dtype))
+        return _pages_of_parts(entries, KvFormat(kv_dtype))
     cached = [
         mixer.kv
         for mixer in mixers
         if isinstance(mixer, LatentAttention)
         or (isinstance(mixer, AttentionLayer) and not mixer.borrows_kv)
     ]
-    return _of_heads(cached, KvFormat.for_heads(kv_dtype, (kv.head_dim for kv in cached)))
+    return _pages_of_heads(cached, KvFormat.for_heads(kv_dtype, (kv.head_dim for kv in cached)))
 
 
-def _of_heads(cached: list[Kv], kv_format: KvFormat) -> Pages:
+def _pages_of_heads(cached: list[Kv], kv_format: KvFormat) -> Pages:
     full, window = ([kv for kv in cached if bool(kv.window) == slides] for slides in (False, True))
     block_bytes = PAGE_TOKENS * kv_format.size_bytes(_block_elements(full, window))
     layout = Layout(
@@ -68,7 +69,7 @@ def _block_elements(*classes: list[Kv]) -> int:
     return size
 
 
-def _of_parts(entries: list[Entries], kv_format: KvFormat) -> Pages:
+def _pages_of_parts(entries: list[Entries], kv_format: KvFormat) -> Pages:
     full, window = (
         tuple(each.slice_width for each in entries if bool(each.window) == slides)
         for slides in (False, True)

@@ -31,8 +31,8 @@ class Site:
 
 
 class Residual(Protocol):
-    """A kind of residual stream. What it carries is one view, whose rows may be selected between
-    any two calls."""
+    """A kind of residual stream. All that it carries must be in one view, because between any two
+    calls the decoder may keep only the rows that need logits."""
 
     def start(self, graph: Graph, embedding: Matrix, scale: float) -> View:
         """Records the embedding, and returns what is carried to the first block."""
@@ -65,8 +65,9 @@ class PlainResidual:
 
 @dataclass(frozen=True)
 class HyperConnections:
-    """DeepSeek V4's several streams. By weights that each token computes from them, a block reads
-    their sum, and they are then mixed with each other and with its result."""
+    """DeepSeek V4's hyper-connections, which carry several streams. A block reads a weighted sum of
+    them. Each new stream is then a weighted sum of the old ones and the block's result. Each token
+    computes all these weights from its own streams."""
 
     width: int
     streams: int
@@ -105,7 +106,8 @@ class HyperConnections:
         return constant(1, self.streams * self.width)
 
     def _weigh(self, graph: Graph, name: str, streams: View, *counts: int) -> View:
-        """Records the mixing weights. Each of the `counts` of logits has a scale of its own."""
+        """Records the mixing weights. The logits come in sections, whose sizes are `counts`, and
+        each section has a scale of its own."""
         normed = streams.like("normed streams")
         graph.add(ops.Norm(normed, streams, self._ones, streams.width, self.norm_eps))
         rows = Rows(f"{name}fn", (sum(counts), streams.width))
@@ -122,8 +124,9 @@ class HyperConnections:
 
 @dataclass(frozen=True)
 class AttentionResiduals:
-    """Kimi-K3's streams: the embedding, and the sum of the results in each run of `run_layers`
-    layers so far. A block reads their mean, weighted by a softmax with a query of its own."""
+    """Kimi K3's attention residuals. The embedding is one stream, and every `run_layers` layers add
+    their results to a new one. A block reads a weighted mean of the streams so far. The weights are
+    a softmax over the streams, with a learnt query for each block."""
 
     width: int
     layers: int

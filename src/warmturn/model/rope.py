@@ -36,13 +36,13 @@ class Rope:
         graph.add(ops.Rotate(x, self.angles.out, head_dim, start, self.interleaved))
 
     def of_groups(self, rate: int) -> "Rope":
-        """The same, but by where the latest whole group of `rate` tokens begins."""
+        """This rope for compressed entries, whose position is where their group begins."""
         out = self.angles.out.like(f"{self.angles.out.buffer.name} by {rate}")
         return replace(self, angles=replace(self.angles, out=out, rate=rate))
 
     @cached_property
     def inverse(self) -> "Rope":
-        """What turns a head back. A scale is applied again, and not undone."""
+        """The opposite rotation. If this rope has a scale, that is applied again and not undone."""
         angles = self.angles
         out = angles.out.like(f"{angles.out.buffer.name} back")
         frequencies = Vector(lambda: -angles.frequencies.read())

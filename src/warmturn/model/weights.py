@@ -199,7 +199,7 @@ class Weights:
 
 
 def _within(parts: list[Rows], expert_rows: int, wanted: range) -> Iterator[Rows]:
-    """What those parts of a matrix have of the `wanted` rows of each expert."""
+    """Narrows a matrix's parts to the `wanted` rows of each expert, dropping any left empty."""
     at = 0
     for part in parts:
         if span := part.span[max(0, wanted.start - at) : max(0, wanted.stop - at)]:

@@ -111,7 +111,7 @@ class DeviceMemory:
                 runs.append([block, block + 1])
         return [array[start:end].reshape(-1) for start, end in runs]
 
-    # These two move whole pages, of the given classes. With several ranks, each has a share.
+    # These two move whole pages, of the given classes. `ShardedMemory` overrides them.
 
     def _gather(self, copies: list[HostCopy], classes: list[StateClass], fence: Any) -> None:
         self.blocks.gather(copies, fence)
@@ -142,10 +142,10 @@ class DeviceMemory:
         """Views of all that a page's first tokens have in its blocks, in a payload's order."""
         heads = self._geometry.heads
         if heads.full_parts or heads.window_parts:  # One class may have none, and empty pages.
-            return self._of_parts(blocks, heads.parts(state_class), tokens)
-        return self._of_heads(blocks, state_class, tokens)
+            return self._views_of_parts(blocks, heads.parts(state_class), tokens)
+        return self._views_of_heads(blocks, state_class, tokens)
 
-    def _of_parts(self, blocks: Bytes, widths: tuple[int, ...], tokens: int) -> list[Bytes]:
+    def _views_of_parts(self, blocks: Bytes, widths: tuple[int, ...], tokens: int) -> list[Bytes]:
         """Views of each part's values, and then of any scales of that part."""
         kv_format = self._kv_format
         scales = [SCALE_BYTES] * kv_format.is_quantised
@@ -154,7 +154,7 @@ class DeviceMemory:
         starts = accumulate((PAGE_TOKENS * size for size in sizes), initial=0)
         return [page[at : at + tokens * size] for at, size in zip(starts, sizes, strict=False)]
 
-    def _of_heads(self, blocks: Bytes, state_class: StateClass, tokens: int) -> list[Bytes]:
+    def _views_of_heads(self, blocks: Bytes, state_class: StateClass, tokens: int) -> list[Bytes]:
         """Views of K as [head, dimension, token] and of any V as [head, token, dimension], and
         then of any scales of each, as [head, copy, token]."""
         shape = self._geometry.heads

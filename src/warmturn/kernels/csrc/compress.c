@@ -1,4 +1,4 @@
-// Pools groups of tokens. `ops.py` says what it computes, and `recurrent.h` how state is kept.
+// DeepSeek V4's compressor. `ops.py` says what it computes, and `recurrent.h` how state is kept.
 #include "recurrent.h"
 
 typedef struct {

@@ -32,7 +32,7 @@ INLINE uint16_t *scale_at(const entries *e, i64 position) {
   return (uint16_t *)run_at(e, position, offset).data;
 }
 
-// The pool has room for a vector past its end, and so has `out`.
+// It may read and write a vector past the `n` values. Both the pool and `out` have room for that.
 INLINE void widen(const int format, float *out, const char *stored, i64 n, float scale) {
   if (format == FLOAT32) memcpy(out, stored, n * sizeof(float));
   for (i64 i = 0; format == BFLOAT16 && i < n; i++)
@@ -41,7 +41,7 @@ INLINE void widen(const int format, float *out, const char *stored, i64 n, float
     store(out + i, load_kv_codes(format, stored + i) * scale);
 }
 
-// Widens the slices of `tokens` tokens from `position` on. Those without scales go together.
+// Widens the slices of `tokens` tokens from `position` on. Unscaled ones are read in one go.
 INLINE void read_slices(const int format, const entries *e, i64 position, i64 tokens, float *out) {
   const i64 size = size_of(format), width = e->part->width;
   for (i64 end = position + tokens, together; position < end; position += together) {

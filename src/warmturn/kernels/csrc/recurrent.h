@@ -1,4 +1,4 @@
-// What `conv.c` and `scan.c` share. Both go token by token, so a snapshot can follow any token.
+// What `conv.c`, `scan.c` and `compress.c` share. Each can take a snapshot after any token.
 //
 // State is cut into tiles of independent columns, each of which lies within one pool block. A task
 // takes some columns through one chunk. Past `store_at` it works on a copy, and leaves in the ring

@@ -79,7 +79,7 @@ static void attend_batch(const sparse_job *job, head_panel *heads, sparse_worksp
   }
 }
 
-// Extends the softmax of so many panels by a part's entries, or by those of them in `chosen`.
+// Adds a part's entries, or only those in `chosen`, to the softmax of the first `panels` panels.
 static void attend(const sparse_job *job, sparse_workspace *space, i64 panels, entries seen,
                    const float *chosen) {
   i64 stride = entry_stride(seen.part);

@@ -1,7 +1,7 @@
 // What the ops of sparse attention share. `Part` in ops.py describes how their state is stored.
 //
-// There is one KV head, and each token reads other entries. So entries are widened to float32 a
-// batch at a time, and are the rows of a tile, while the query heads are the columns of its panel.
+// There is one KV head, and different tokens read different entries. So entries are widened to
+// float32 a batch at a time, and are the rows of a tile. Query heads are the columns of its panel.
 // A head's sums stay in its own lane, and do not depend on which heads are beside it.
 #pragma once
 #include "step.h"
@@ -15,7 +15,7 @@
 // Room for an entry with any padding of its slices, and for a vector that passes its end.
 #define MOST_ENTRY_FLOATS (MOST_HEAD_DIM + MOST_RATE + 48)
 
-// There is no part if `rate` is 0.
+// As `Part` in ops.py. A `rate` of 0 stands for None.
 typedef struct {
   i64 offset, entry_width, width, rate, window;
 } part;
@@ -27,7 +27,7 @@ typedef struct {
   const int32_t *blocks;  // [page][block]
   i64 page_blocks;
   i64 position, first, end;
-  const float *latest;  // the last of them, if it is not in the pool
+  const float *latest;  // the last of them, if the op has it as an operand
 } entries;
 
 entries entries_seen(const step *, const part *, const view *latest, i64 row);
@@ -38,7 +38,7 @@ void read_entry(const entries *, i64 number, float *out);
 // An odd number of cache lines, so that the entries of a batch fall in different cache sets.
 INLINE i64 entry_stride(const part *p) { return ((ceil_div(p->rate * p->width, 16) + 1) | 1) * 16; }
 
-// Lays `count` heads of `dim` values out as [value][PANEL], with zeros for any heads short of that.
+// Lays `count` heads of `dim` values out as [value][PANEL], with zeros if there are fewer heads.
 INLINE void make_panel(float *panel, const float *heads, i64 count, i64 dim) {
   if (count < PANEL) memset(panel, 0, dim * PANEL * sizeof(float));
   for (i64 head = 0; head < min(count, PANEL); head++)

@@ -1,4 +1,4 @@
-// An indexer's choice of entries. `ops.py` says what it computes, and `sparse.h` how it multiplies.
+// An indexer's top-k. `ops.py` says what it computes, and `sparse.h` how it multiplies.
 //
 // A task scores one range of one token's entries, and keeps the best of them. The ranges' best are
 // then put side by side, and the best of those are kept. Entries are in one total order, by score
@@ -15,7 +15,7 @@ typedef struct {
 } topk_op;
 
 typedef struct {
-  uint32_t rank;  // It rises with the score, and is never 0.
+  uint32_t rank;  // The score's bits, changed so that they sort as it does. It is never 0.
   int32_t number;
 } candidate;
 
@@ -44,7 +44,7 @@ INLINE uint32_t rank_of(float score) {
 // That rank is found a byte at a time, by counting.
 static uint32_t keep_best(candidate *list, i64 count, i64 k) {
   uint32_t least = 0;
-  i64 ties = k;  // that are wanted of those whose rank begins as `least` does
+  i64 ties = k;  // still wanted, of the ranks with the leading bytes of `least`
   for (int shift = 24; shift >= 0; shift -= 8) {
     uint32_t counts[256] = {0}, byte = 255;
     for (i64 i = 0; i < count; i++)

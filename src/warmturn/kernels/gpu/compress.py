@@ -1,9 +1,10 @@
-"""Pools groups of tokens, token by token in float32. A program takes one tile of columns.
+"""DeepSeek V4's compressor, which pools groups of tokens into entries, token by token in float32.
 
-The state at a position follows from only its last two or three groups, so a chunk need not be
-walked from its start. `compress` takes each chunk's first segment of tokens, and then skips to each
-place where the state is saved. `compress_segments` takes the later segments side by side, and each
-starts from nothing a few groups early. Nothing is added across lanes, so both give the same bits.
+A program takes one tile of columns. The state at a position depends only on the last two or three
+groups, so a long chunk can be cut into segments of tokens, which run in parallel. `compress` takes
+each chunk's first segment, and then skips to each place where the state is saved.
+`compress_segments` takes the later segments, and starts each from an empty state a few groups
+early. Nothing is added across lanes, so both kernels give the same bits.
 """
 
 from collections.abc import Iterator
@@ -40,12 +41,12 @@ class Compressor(NamedTuple):
     """A `Compress` as a kernel's argument."""
 
     out: Rows
-    x: Rows  # The values. Triton's tuples keep that name for themselves.
+    x: Rows  # The op's `values`. That name is taken in Triton's tuples.
     gates: Rows
     bias: Tensor
     rate: tl.constexpr
     groups: tl.constexpr  # that a token goes to
-    segment: tl.constexpr  # Past so many tokens, a chunk has all that its state follows from.
+    segment: tl.constexpr  # In tokens. Later in a chunk, the state depends on that chunk alone.
 
 
 @lower_op.register
@@ -106,8 +107,8 @@ def compress(op: Compressor, state: State, step: StepMetadata) -> None:
 
 @triton.jit
 def compress_segments(op: Compressor, state: State, step: StepMetadata) -> None:
-    """Takes a segment of the step's rows. Of its chunks, only the first can be past its own first
-    segment there."""
+    """A program takes one segment of the step's rows. Only the chunk that has the segment's first
+    row needs it, since a chunk that begins later is still within its own first segment."""
     row = (tl.program_id(1) + 1) * op.segment
     if row < row_count(op.out):
         header = header_of(step, tl.load(step.chunks + row))
@@ -123,7 +124,7 @@ def compress_segments(op: Compressor, state: State, step: StepMetadata) -> None:
 
 @triton.jit
 def _origin(op: Compressor, position: tl.tensor) -> tl.tensor:
-    """The first token that the state at a position follows from."""
+    """The earliest token on which the state at a position depends."""
     return (position // op.rate - op.groups) * op.rate
 
 
@@ -137,7 +138,8 @@ def _walk(
     first_noted: tl.tensor,
     WRITES: tl.constexpr,
 ) -> tl.tensor:
-    """Pools a range of a chunk's tokens. If it `WRITES`, they get their rows of `out`."""
+    """Pools a range of a chunk's tokens. If it `WRITES`, they get their rows of `out`. Tokens from
+    `first_noted` on also leave a note in the ring."""
     within = tl.arange(0, state.columns)
     columns = tl.program_id(0) * state.columns + within
     row_of_0 = tl.load(header + FIRST_ROW) - tl.load(header + POSITION)

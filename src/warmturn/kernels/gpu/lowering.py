@@ -105,7 +105,7 @@ def make_context(
 
 
 def _scratch_floats(program: Program, capacity: Capacity) -> int:
-    """As much as sparse attention can use, up to a bound. An indexer needs one row at least."""
+    """As much as sparse attention can use, up to a bound, but enough to score one token."""
     rows = [topk.row_words(op, capacity) for op in program.ops if isinstance(op, ops.TopK)]
     wanted = [capacity.rows * each for each in rows] + [
         sparse_attention.partial_floats(op, capacity)

@@ -19,7 +19,7 @@ from warmturn.kernels.gpu.weights import from_e4m3
 from warmturn.kernels.step import PAGE_TOKENS
 
 _TILE_CELLS = 1024
-_MOST_RUN = 16  # No tile of entries is narrower.
+_MOST_RUN = 16  # A run must fit in a tile of entries, which has at least this many columns.
 
 
 class PartKv(NamedTuple):
@@ -35,7 +35,7 @@ class PartKv(NamedTuple):
     width: tl.constexpr
     rate: tl.constexpr
     window: tl.constexpr
-    run: tl.constexpr  # Each run of so many values lies in one slice and in one block.
+    run: tl.constexpr  # Values are read so many at a time, all from one slice and one block.
     is_fp8: tl.constexpr
 
 
@@ -44,7 +44,7 @@ def part_kv(part: ops.Part | None, context: LaunchContext) -> PartKv | None:
         return None
     kv_format = context.kv_format
     pool = context.pool.view(torch.int8) if kv_format.is_quantised else context.pool
-    # A part and a block each take whole bytes of every token, so their edges are 32 bytes apart.
+    # A page has 32 tokens, so the sizes of parts and of blocks are all multiples of 32 bytes.
     run = math.gcd(part.width, PAGE_TOKENS // pool.itemsize, _MOST_RUN)
     sizes = (pool.itemsize, pool.shape[1], part.entry_width, part.width, part.rate, part.window)
     return PartKv(
@@ -120,7 +120,7 @@ def entries_seen(part: PartKv, step: StepMetadata, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def source_of(part: PartKv, step: StepMetadata, row: tl.tensor) -> tl.tensor:
-    """What `read_entries` needs to know of a row: itself, its page table and its latest entry."""
+    """The `source` for `read_entries`: the row, its page table and its newest entry's number."""
     header = header_of(step, tl.load(step.chunks + row))
     last = (tl.load(step.positions + row) + 1) // part.rate - 1
     return row, step.data + tl.load(header + part.table), last
@@ -136,8 +136,9 @@ def read_entries(
     start: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """The columns from `start` on of the entries with those numbers, as [entry, column], with zeros
-    for all that is not there. The page table is read once for each run, which is loaded whole."""
+    """Reads `COLUMNS` columns, from `start` on, of the entries with those numbers. The result is
+    [entry, column], with zeros past an entry's end and where `is_entry` is false. The page table is
+    read once for each run, which is loaded whole."""
     row, table, last = source
     runs = start + tl.arange(0, COLUMNS // part.run)[None, :, None] * part.run
     within = tl.arange(0, part.run)[None, None, :]

@@ -117,14 +117,14 @@ class GpuRunner:
         return enqueue
 
     def _segments(self, bucket: Capacity) -> list[Callable[[Stream], None]]:
-        """Functions that between them queue the forward pass, and then the sampler."""
+        """A function for each segment, which queues its ops. The last also queues the sampler."""
         return [
             self._launcher(run, bucket, begins=index == 0, samples=exchange is None)
             for index, (run, exchange) in enumerate(self._program.segments())
         ]
 
     def _exchange(self, op: ops.Exchange | None) -> None:
-        """PyTorch's ops and collectives are in order with the compute stream."""
+        """It needs no wait, since PyTorch orders its collectives with the compute stream."""
         if op and self._program.exchange:
             rows = None
             if x := op.x:

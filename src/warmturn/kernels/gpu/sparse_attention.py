@@ -1,10 +1,10 @@
 """Attention to the entries that each token has chosen, and to those of its window.
 
-Each token reads other entries, so a tile of queries is some heads of one token. The tile is the
-same for any number of heads, and no sum crosses from one head to another, so the heads can be split
-among ranks. The token's list of entries is cut into spans of 256, and so is its window. As in
-`attention.py`, each span's softmax is computed from nothing, and they are merged in order, either
-by one program or, in a small step, by `merge_entry_spans`.
+Different tokens read different entries, so a tile of queries is some heads of one token. The tile
+is the same for any number of heads, and no sum crosses from one head to another, so the heads can
+be split among ranks. The token's list of entries is cut into spans of 256, and so is its window. As
+in `attention.py`, each span's softmax is computed by itself, and the spans are merged in order,
+either by one program or, in a small step, by `merge_entry_spans`.
 """
 
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ def _most_spans(op: ops.SparseAttention, capacity: Capacity) -> int:
 
 
 def partial_floats(op: ops.SparseAttention, capacity: Capacity) -> int:
-    """The scratch memory that lets the spans of the largest small step be shared out."""
+    """The scratch memory for the spans' results, in the largest step whose spans are split."""
     heads, values = _shape(op)
     slots = min(capacity.rows, _MOST_SPLIT_ROWS) * _most_spans(op, capacity)
     return int(slots * heads * (values + STATISTICS.value))
@@ -108,7 +108,7 @@ def _own_tile(head_count: tl.tensor, BLOCK_DV: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _listed(part: PartKv, chosen: Rows, step: StepMetadata, row: tl.tensor) -> tl.tensor:
+def _attended(part: PartKv, chosen: Rows, step: StepMetadata, row: tl.tensor) -> tl.tensor:
     """How many of a part's entries a row attends to."""
     count = 0
     if part is not None:
@@ -161,13 +161,13 @@ def attend_to_entries(
     BLOCK_D: tl.constexpr,
     BLOCK_DV: tl.constexpr,
 ) -> None:
-    """The programs along the grid's last axis each take every few spans."""
+    """If the grid's last axis has n programs, each takes every n-th span."""
     row, heads, dims = _own_tile(head_count, BLOCK_DV)
     if row >= row_count(out):
         return
     splits = tl.num_programs(2)
-    first_of_window = (_listed(part, chosen, step, row) + SPAN - 1) // SPAN
-    spans = first_of_window + (_listed(window, None, step, row) + SPAN - 1) // SPAN
+    first_of_window = (_attended(part, chosen, step, row) + SPAN - 1) // SPAN
+    spans = first_of_window + (_attended(window, None, step, row) + SPAN - 1) // SPAN
     max_score, exp_sum, acc = _no_sums(BLOCK_DV)
     for span in range(tl.program_id(2), spans, splits):
         query = (q, row, heads, scale)
@@ -206,7 +206,7 @@ def _over_span(
     BLOCK_DV: tl.constexpr = acc.shape[1]
     source = source_of(part, step, row)
     oldest, _ = entries_seen(part, step, row)
-    end = tl.minimum(_listed(part, chosen, step, row), span * SPAN + SPAN)
+    end = tl.minimum(_attended(part, chosen, step, row), span * SPAN + SPAN)
     for first in range(tl.maximum(span, 0) * SPAN, end, _ENTRIES):
         index = first + tl.arange(0, _ENTRIES)
         is_entry = index < end
@@ -246,8 +246,8 @@ def merge_entry_spans(
 ) -> None:
     row, heads, dims = _own_tile(head_count, BLOCK_DV)
     if row < row_count(out):
-        spans = (_listed(part, chosen, step, row) + SPAN - 1) // SPAN
-        spans += (_listed(window, None, step, row) + SPAN - 1) // SPAN
+        spans = (_attended(part, chosen, step, row) + SPAN - 1) // SPAN
+        spans += (_attended(window, None, step, row) + SPAN - 1) // SPAN
         max_score, exp_sum, acc = _no_sums(BLOCK_DV)
         for span in range(spans):
             kept = _partial(partials, row, span, heads, head_count)

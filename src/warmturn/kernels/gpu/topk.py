@@ -1,9 +1,10 @@
 """An indexer's choice of entries: scores on the tensor cores, and then a radix select.
 
-A score is kept as its rank, an int32 that rises with it. Entries are in one total order, by rank
-and then by position. So the choice is the same whether one program selects from all of a row's
-entries, as in a prefill, or several select from a range each and `merge_ranges` selects from
-theirs, as in a decode. Rows take turns in the scratch memory, as many at a time as fit.
+A score is kept as its rank: an int32, made from its bits, that sorts as the score does. Entries are
+in one total order, by rank and then by position, so it does not matter how the search is split. In
+a prefill, one program selects from all of a row's entries. In a decode, several select from a range
+each, and `merge_ranges` selects from their results. Rows are taken in rounds, as many at a time as
+fit in the scratch memory.
 """
 
 from collections.abc import Iterator
@@ -29,13 +30,14 @@ _SCORING_PROGRAMS = 1024  # These fill a device.
 _SELECTED_ENTRIES = tl.constexpr(2048)  # in a tile
 _SELECTING_PROGRAMS = 256
 _MOST_RANGES = 16
-_LEAST_RANGE = tl.constexpr(8)  # times k, since each range passes k entries on
+_LEAST_RANGE = tl.constexpr(8)  # times k entries, since each range yields k of them
 _LOWEST_RANK = tl.constexpr(-(1 << 31))
 _HIGHEST_RANK = tl.constexpr((1 << 31) - 1)
 
 
 class Scratch(NamedTuple):
-    """Each row has the ranks of its ranges' best entries, their numbers, and then all its ranks."""
+    """Each row has three arrays: the ranks of each range's best entries, the numbers of those
+    entries, and the ranks of all its entries."""
 
     data: Tensor
     stride: int
@@ -112,7 +114,7 @@ def score_entries(
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """A program takes every few tiles of one row's entries, with all of the heads."""
+    """If a row has n programs, each scores every n-th tile of its entries, with all heads."""
     row = first_row + tl.program_id(0)
     if row >= row_count(q):
         return
@@ -218,10 +220,10 @@ def merge_ranges(
 
 @triton.jit
 def _find_cut(ranks: tl.tensor, count: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """The least rank among the best k, and how many of them have it. That rank is found a byte at a
-    time, by counting. If there are no more than k, it is below them all."""
+    """Returns the cut: the least rank among the best k, and how many of them have it. That rank is
+    found a byte at a time, by counting. If there are at most k entries, it is below them all."""
     least = tl.full((), _LOWEST_RANK, tl.int32)
-    ties = tl.full((), K, tl.int32)  # that are wanted of those whose rank begins as `least` does
+    ties = tl.full((), K, tl.int32)  # still wanted, of the ranks with the leading bytes of `least`
     if count > K:
         bins = tl.arange(0, 256)
         for shift in range(24, -8, -8):

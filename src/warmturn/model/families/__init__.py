@@ -85,7 +85,7 @@ REWRITES: dict[str, Callable[[Settings], Settings]] = {
     "step3p7": step.step_settings,
 }
 
-# For each `model_type` whose tensors are published in a form of its own, what gives them the usual.
+# For each `model_type` with its own names for tensors, what gives them transformers' names.
 TENSOR_REWRITES: dict[str, Callable[[Tensors], Tensors]] = {
     "deepseek_v4": deepseek_v4.tensors,
     "deepseek_ref": deepseek_v4.tensors,

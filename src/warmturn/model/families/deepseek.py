@@ -32,7 +32,7 @@ def glm4_moe_lite(config: PreTrainedConfig) -> Decoder:
 
 
 def deepseek_v32(config: PreTrainedConfig) -> Decoder:
-    # With these, vLLM has layers share an indexer, and transformers does not.
+    # With other values of these fields, vLLM's layers share an indexer, but transformers' do not.
     fields.require(config, "index_topk_freq", 1)
     fields.require(config, "index_topk_pattern")
     return _with_indexers(config, is_index_interleaved=False)

@@ -1,5 +1,5 @@
-"""DeepSeek V4: windows beside a compressed history, several residual streams, and experts, which
-the first layers choose by the token's id."""
+"""DeepSeek V4: sliding windows beside a compressed history, several residual streams, and experts.
+The first layers choose their experts by the token's id."""
 
 import re
 from dataclasses import replace
@@ -65,7 +65,8 @@ def deepseek_v4(config: PreTrainedConfig) -> Decoder:
 
 def sglang_settings(raw: Settings) -> Settings:
     """SGLang's FP8 copies were published with a `model_type` of their own. Some of their configs
-    leave out a field in which the two models differ, and transformers' default is Flash's."""
+    leave out `routed_scaling_factor`. V4's two sizes differ in it, and transformers would assume
+    that of V4 Flash."""
     if "routed_scaling_factor" not in raw:
         raise SetupError(
             "the config lacks routed_scaling_factor; copy it from the config.json of the model "
@@ -75,8 +76,8 @@ def sglang_settings(raw: Settings) -> Settings:
 
 
 def tensors(stored: Tensors) -> Tensors:
-    """Gives the tensors transformers' names, and the tables of experts as floats. The layers that
-    draft are left out."""
+    """Renames the tensors as transformers does, and turns the tables of each token's experts into
+    floats. The MTP layers are left out."""
     found: Tensors = {}
     for name, tensor in stored.items():
         if name.startswith("mtp."):
@@ -138,7 +139,7 @@ def _experts(config: PreTrainedConfig) -> tuple[Block, ...]:
     fields.require(config, "mlp_bias", False)
     fields.require(config, "scoring_func", *_SCORES)
     fields.require(config, "topk_method", "noaux_tc")
-    # Transformers passes over these, and so could not show that other values are computed rightly.
+    # Transformers ignores these fields, so there is nothing to test other values against.
     fields.require(config, "norm_topk_prob", True)
     for field in ("n_shared_experts", "n_group", "topk_group"):
         fields.require(config, field, 1)

@@ -1,6 +1,6 @@
 """Kimi Linear: Kimi Delta Attention, latent attention without positions, and experts.
 
-Kimi-K3's text model is the same, with fields that turn on attention residuals, latent experts, the
+Kimi K3's text model is the same, with fields that turn on attention residuals, latent experts, the
 SiTU activation, a gate on latent attention, and a bound on the delta layers' decay.
 """
 
@@ -50,7 +50,7 @@ def kimi_linear(config: PreTrainedConfig) -> Decoder:
 
 
 def kimi_k3_settings(raw: Settings) -> Settings:
-    """Transformers has no class for Kimi-K3's wrapper, but can read the text model's config."""
+    """Transformers has no class for Kimi K3's wrapper, but can read the text model's config."""
     text = raw.get("text_config")
     if not isinstance(text, dict) or text.get("model_type") != "kimi_linear":
         raise SetupError("the config of a kimi_k3 needs a text_config of the type kimi_linear")

@@ -207,5 +207,5 @@ WRAPPERS = {
     "step3p7": "step3p5",
 }
 
-# The conv state of these is counted as warmturn serve keeps it, and that of the rest as vLLM does.
+# These models' conv state is counted as warmturn serve keeps it. Others' is in 16 bits, as in vLLM.
 CONV_DTYPES = {"kimi_k3": "float32"}

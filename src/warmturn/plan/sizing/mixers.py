@@ -24,7 +24,7 @@ class LayerSize:
     full_parts: int = 0  # Sparse attention keeps parts instead of heads, with one scale for each.
     window_parts: int = 0
     conv: int = 0  # recent inputs
-    pooling: int = 0  # of a compressor, in float32
+    pooling: int = 0  # a compressor's state, which is always in float32
     ssm: int = 0
     ssm_dtype: str | None = None  # None if the model leaves it to the engine
     vllm_multiple_tokens: int = 1  # that this layer's kernels need a block to be a multiple of

@@ -105,7 +105,8 @@ def _layout(layers: list[LayerSize], kv_dtype: str, conv_dtype: str, ranks: int)
 
 
 def _block_bytes(layers: list[LayerSize], kv_dtype: str) -> int:
-    """On one rank. Only a window of parts may not fill whole blocks."""
+    """The size of the server's pool block on one rank, or 1 if pages need no padding. Only a page
+    of window KV that holds parts can end inside a block."""
     if not any(layer.window_parts for layer in layers):
         return 1
     return PAGE_TOKENS * block_bytes_per_token(_layout(layers, kv_dtype, "float32", ranks=1))
