@@ -17,6 +17,10 @@ class RankError(WarmturnError):
     """One of the processes of `--tensor-parallel-size` has died or hung."""
 
 
+class FirstRankHungError(RankError):
+    """Rank 0 has hung, and with it the engine's thread."""
+
+
 class RequestError(WarmturnError):
     """One request was refused or aborted. `code` names the cause and `param` the field."""
 

@@ -3,6 +3,8 @@
 import ipaddress
 import signal
 import threading
+import time
+from unittest.mock import Mock
 
 import httpx
 import psutil
@@ -37,12 +39,15 @@ def assert_all_end(workers):
 
 
 def plant(monkeypatch, number, method, fault):
-    """Replaces a method of `Rank` in one worker."""
+    """Replaces a method of `Rank` in one worker. The result is a list of those that start."""
+    started = []
 
     def start(own, channels):
-        return ForkedRank(own, channels, (method, fault) if own == number else None)
+        started.append(ForkedRank(own, channels, (method, fault) if own == number else None))
+        return started[-1]
 
     monkeypatch.setattr(processes, "start_process", start)
+    return started
 
 
 @pytest.mark.parametrize(
@@ -81,21 +86,42 @@ def test_rank_whose_process_lives_on_is_named_too(method, fault, words, make_rig
     assert_all_end(workers)
 
 
-def test_rank_that_cannot_load_stops_the_start(make_rig, monkeypatch):
-    plant(monkeypatch, 2, "load", "raise")
-    make_rig("llama", kernels="native")
-    before = set(psutil.Process().children(recursive=True))
-    with pytest.raises(SetupError, match="rank 2 failed: MemoryError"):
-        make_rig("llama", kernels="native", tensor_parallel_size=3)
-    new = set(psutil.Process().children(recursive=True)) - before
-    assert_all_end([each for each in new if each.ppid() != psutil.Process().pid])
+@pytest.mark.parametrize(
+    ("fault", "limit_s", "words"),
+    [("raise", 60, "rank 1 failed: MemoryError"), ("hang", 2, "rank 1 has hung")],
+)
+def test_rank_that_cannot_load_stops_the_start(fault, limit_s, words, make_rig, monkeypatch):
+    started = plant(monkeypatch, 1, "load", fault)
+    monkeypatch.setattr(processes, "_LOADING_TIMEOUT_S", limit_s)
+    with pytest.raises(SetupError, match=words):
+        make_rig("llama", kernels="native", tensor_parallel_size=3, distributed_timeout_seconds=2)
+    assert [each.poll() is None for each in started] == [False, False]
 
 
-def test_slow_rank_0_makes_no_other_seem_hung(make_rig, monkeypatch):
-    rig = make_rig("llama", kernels="native", tensor_parallel_size=2, distributed_timeout_seconds=2)
-    run = Rank.run
-    monkeypatch.setattr(Rank, "run", lambda *given: threading.Event().wait(3) or run(*given))
-    assert rig.run(tokens(5), max_tokens=1).reply
+def test_requests_end_even_if_it_is_rank_0_that_hangs(folder_of, monkeypatch):
+    """A pause between steps, however long, is no hang."""
+    options = {"tensor_parallel_size": 2, "distributed_timeout_seconds": 2}
+    test_has_ended = threading.Event()
+    with LLM(folder_of("llama"), **SMALL, **options) as llm:
+        workers = workers_of(llm.cache_status())
+        llm.complete("a", max_tokens=1)
+        time.sleep(2.5)
+        llm.complete("a", max_tokens=1)
+        monkeypatch.setattr(Rank, "run", lambda *_: test_has_ended.wait())
+        for _ in range(2):
+            with pytest.raises(RequestError, match="rank 0 has hung"):
+                llm.complete("a")
+        assert_all_end(workers)
+    test_has_ended.set()
+
+
+def test_pages_that_were_left_unread_are_never_taken_for_others(make_rig, monkeypatch):
+    rig = make_rig("llama", kernels="native", tensor_parallel_size=2, host_cache="1MiB")
+    workers = workers_of(rig.engine.status())
+    monkeypatch.setattr(processes.Workers, "_receive", Mock(side_effect=MemoryError))
+    with pytest.raises(RankError, match="rank 0 failed: MemoryError"):
+        [rig.run(tokens(40), max_tokens=1) for _ in range(2)]
+    assert_all_end(workers)
 
 
 def test_check_passes(folder_of):

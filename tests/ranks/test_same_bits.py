@@ -9,10 +9,15 @@ from tests.support import models, mtp, trees
 from tests.support.gguf_files import write_llama
 from tests.support.quantisers import save_quantised
 from tests.support.rig import tokens
+from warmturn.engine import startup
+from warmturn.model.checkpoint import open_source
 from warmturn.ranks.shared_memory import MESSAGE_BYTES
 
 # Dense, experts with windows and sinks, two recurrences, a latent, and two sparse attentions.
 KINDS = ("llama", "gpt_oss", "all_three", "granite", "deepseek_v3", "glm5", "deepseek_v4")
+# Of the others, these have ranks in a later test.
+TESTED_BELOW = ("gemma3", "gemma4", "qwen2", "qwen3_5", "qwen3_5_moe")
+OTHERS = [each for each in models.FAMILIES if each not in KINDS + TESTED_BELOW]
 TWO = {"tensor_parallel_size": 2}
 FOUR = {"tensor_parallel_size": 4}
 SPLIT = {"layer_split": True}
@@ -41,7 +46,7 @@ def test_one_two_and_four_ranks_give_the_same_bits(family, make_rig):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [each for each in models.FAMILIES if each not in KINDS])
+@pytest.mark.parametrize("family", OTHERS)
 def test_every_other_family_does_too(family, make_rig):
     assert_same(make_rig, family, TWO)
 
@@ -67,7 +72,7 @@ def test_quantised_while_loading(family, options, make_rig):
     assert_same(make_rig, family, FOUR | SPLIT, **options)
 
 
-@pytest.mark.parametrize("name", ["fp8", "w4a16 with zero points", "gguf"])
+@pytest.mark.parametrize("name", ["fp8", "w4a16 with zero points", "gptq with act order", "gguf"])
 def test_quantised_checkpoints(name, make_rig, tmp_path):
     """Three ranks cut a matrix inside the blocks of rows that share scales, or a packed word."""
     if name == "gguf":
@@ -78,6 +83,13 @@ def test_quantised_checkpoints(name, make_rig, tmp_path):
         model = models.make_model("qwen2", hidden_size=128, intermediate_size=256, head_dim=32)
         path, _ = save_quantised(model, name, tmp_path)
     assert_same(make_rig, path, {"tensor_parallel_size": 3})
+
+
+def test_every_rank_reads_the_files_that_rank_0_found(make_rig, folder_of, monkeypatch):
+    """A name on the hub can come to mean a newer commit while rank 0 is downloading."""
+    found = open_source(str(folder_of("llama")))
+    monkeypatch.setattr(startup, "open_source", lambda *_: found)
+    assert_same(make_rig, folder_of("llama", rms_norm_eps=0.1), TWO)
 
 
 def test_messages_that_are_too_large_for_shared_memory_go_through_gloo(make_rig, folder_of):

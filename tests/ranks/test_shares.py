@@ -1,13 +1,15 @@
 """What each rank holds and sends, and the records that the ranks make between them."""
 
 import math
+import pickle
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from tests.support import models
+from tests.support import models, mtp
+from tests.support.gguf_files import write_llama
 from tests.support.rig import tokens
 from warmturn.cache.layout import StateClass
 from warmturn.engine import machine
@@ -16,13 +18,15 @@ from warmturn.engine.options import EngineOptions
 from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.builtin import NativeBackend
+from warmturn.model.checkpoint import open_source
 from warmturn.ranks.exchanges import Broadcast, Receive
 
 LAYERS = 9
 
 
 def sharded(folder, size, **options):
-    return read_sharding(str(folder), EngineOptions(tensor_parallel_size=size, **options))
+    source = open_source(str(folder))
+    return read_sharding(source, EngineOptions(tensor_parallel_size=size, **options))
 
 
 def bytes_read(program):
@@ -127,15 +131,28 @@ def test_what_one_count_has_stored_another_loads(family, kv_cache_dtype, make_ri
     assert turn.output.scores == expected
 
 
-def test_host_tier_has_its_size_once_for_all_ranks(make_rig):
+def test_host_tier_has_its_size_once_for_all_ranks(make_rig, tmp_path):
+    """Each rank has half of this model's state. The drafter's tier comes on top."""
+    mtp.save_with_head(tmp_path)
+    shared = {"kernels": "native", "host_cache": "256MiB", "speculative_config": {"method": "mtp"}}
     found = []
     for size in (1, 2):
-        rig = make_rig("glm5", kernels="native", tensor_parallel_size=size, host_cache="1MiB")
+        rig = make_rig(tmp_path, tensor_parallel_size=size, **shared)
         rig.run(tokens(75), max_tokens=1)
-        host = rig.engine.status()["tiers"]["host"]
-        found.append((host["capacity_bytes"], host["used_bytes"]))
+        status = rig.engine.status()
+        host, drafter = (each["tiers"]["host"] for each in (status, status["speculation"]))
+        found.append((host["capacity_bytes"], host["used_bytes"], drafter["capacity_bytes"]))
     assert found[1] == found[0]
-    assert found[0][0] == 1 << 20
+    assert found[0][0] == 256 << 20
+    assert found[0][1] > 0
+
+
+def test_worker_makes_no_folder_of_its_own_for_a_gguf_file(tmp_path):
+    """It ends by being killed, and would leave that behind."""
+    write_llama(tmp_path / "model.gguf", lambda _: "Q8_0")
+    source = open_source(str(tmp_path / "model.gguf"))
+    in_worker = pickle.loads(pickle.dumps(source))
+    assert (in_worker.folder, in_worker.tensors.keys()) == (source.folder, source.tensors.keys())
 
 
 def test_ranks_on_a_cpu_share_its_memory(make_rig, monkeypatch):

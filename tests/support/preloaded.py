@@ -2,6 +2,8 @@
 
 import gc
 
+import transformers.models.llama.configuration_llama  # noqa: F401  It takes two seconds.
+
 import tests.support.scripted  # noqa: F401
 import warmturn.engine.loop
 import warmturn.ranks.group

@@ -120,7 +120,7 @@ class Assembler:
             lambda: backend.activity,
         ):
             if self.ranks:
-                kernels = self.ranks.start(room)
+                kernels = self.ranks.start(model.source, room)
             else:
                 mapped = weights.mapped_weights()
                 kernels = backend.start(weights.program(), memory.tensor, room, drafts_for, mapped)
@@ -146,7 +146,7 @@ class Assembler:
     def assemble_drafter(
         self, draft: ModelSpec, budget: Budget, context: int, beside: KernelRunner
     ) -> Drafter:
-        share_bytes = int(budget.pool_bytes * budget.draft_share)
+        share_bytes = int(budget.pool_bytes * budget.draft_pool_share)
         pool_bytes = max(share_bytes, draft.geometry.request_bytes(context))
         name = "the model's MTP head" if draft.head_of else draft.source.name
         log.info(
@@ -154,7 +154,8 @@ class Assembler:
             name,
             format_size(pool_bytes),
         )
-        own = replace(self, options=_for_drafter(self.options, budget.draft_share), ranks=None)
+        options = _for_drafter(self.options, budget.draft_tier_share)
+        own = replace(self, options=options, ranks=None)
         beside = self.ranks.own_kernels if self.ranks else beside
         parts = own.assemble(draft, pool_bytes, context, own.open_folder(), drafts_for=beside)
         given = draft.recording.program.given

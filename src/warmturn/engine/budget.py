@@ -36,7 +36,8 @@ class Budget:
     """The sizes that `divide_memory` has chosen."""
 
     pool_bytes: int
-    draft_share: float  # A drafter's tiers are this share of the model's, and come on top of them.
+    draft_pool_share: float  # A drafter's pool is this share of one rank's, on top of it.
+    draft_tier_share: float  # Its tiers are this share of the model's, which are for all ranks.
     ring_bytes: int
     short_bytes: int  # Memory would be short by this much once the bookkeeping has filled.
 
@@ -107,19 +108,20 @@ def divide_memory(
     weight_bytes = resident_bytes
     working_bytes = own_working_bytes
     ring_bytes = _ring_bytes(model, room)
-    share = 0.0
+    share = tier_share = 0.0
     if drafter:
         room = capacity(drafter, options, context, is_drafter=True)
         weight_bytes += _drafter_bytes(drafter, model, backend)
         working_bytes += backend.runner_bytes(drafter.recording.program, room)
         ring_bytes += _ring_bytes(drafter, room)
-        share = drafter.geometry.request_bytes(context) / geometry.request_bytes(context)
-        share *= _DRAFTER_SLACK
+        draft_bytes = drafter.geometry.request_bytes(context)
+        share = draft_bytes / geometry.request_bytes(context) * _DRAFTER_SLACK
+        tier_share = draft_bytes / model.geometry.request_bytes(context) * _DRAFTER_SLACK
 
     own_host_bytes = parse_size(options.host_cache) if options.host_cache else 0
-    host_bytes = int(own_host_bytes * (1 + share))
-    more = f" (with {share:.0%} more for the drafter)" if drafter else ""
+    host_bytes = int(own_host_bytes * (1 + tier_share))
     if host_bytes > (host_free_bytes := machine.free_memory_bytes()):
+        more = f" (with {tier_share:.0%} more for the drafter)" if drafter else ""
         raise SetupError(
             f"--host-cache{more} is {format_size(host_bytes)}, "
             f"but {format_size(host_free_bytes)} is free"
@@ -155,6 +157,7 @@ def divide_memory(
         )
     if pool_bytes > left_bytes:
         where = "memory" if device_free_bytes is None else "the device's memory"
+        more = f" (with {share:.0%} more for the drafter)" if drafter else ""
         more += f", {format_size(ring_bytes)} of rings for --max-num-seqs" if ring_bytes else ""
         elsewhere = "on disk" if device_free_bytes is None else "in host memory"
         can_offload = backend.offloads_weights and pool_bytes <= weight_bytes and ranks == 1
@@ -168,7 +171,7 @@ def divide_memory(
     if device_free_bytes is None:
         host_left_bytes = int((left_bytes - pool_bytes) * (1 + share)) * ranks
     short_bytes = max(0, bookkeeping_bytes(options, bool(drafter)) - host_left_bytes)
-    return Budget(pool_bytes, share, ring_bytes, short_bytes)
+    return Budget(pool_bytes, share, tier_share, ring_bytes, short_bytes)
 
 
 def _weight_bytes(model: ModelSpec, backend: KernelBackend) -> int:

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from warmturn.engine.engine import Engine
 from warmturn.engine.job import Job, Listener
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.startup import load
-from warmturn.errors import RankError, RequestError
+from warmturn.errors import FirstRankHungError, RankError, RequestError
 from warmturn.observe.turn import Observer
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class EngineLoop:
         self.error: RequestError | None = None  # Why it has stopped.
         self._inbox: SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]] | None] = SimpleQueue()
         self._lock = threading.Lock()  # Nothing enters the inbox after `error` is set.
+        self._has_hung = False
         self._engine = self.loaded.make_engine(
             wake=lambda: self.call(lambda _: None), observer=observer, keeps_text=keeps_text
         )
@@ -76,15 +78,37 @@ class EngineLoop:
 
     def close(self) -> None:
         self._inbox.put(None)
-        self._thread.join()
+        while self._thread.is_alive() and not self._has_hung:
+            self._thread.join(1)
 
     def _stop(self, failure: RankError) -> None:
-        """Stops the engine even if it is idle."""
+        """Stops the engine even if it is idle, and ends its requests even if its thread hangs."""
 
         def fail(_: Engine) -> None:
             raise failure
 
         self.call(fail)
+        if isinstance(failure, FirstRankHungError):
+            self._has_hung = True
+            self._end_requests(self._report(failure))
+
+    def _report(self, failure: RankError) -> RequestError:
+        if not self.error:
+            log.error("The engine has stopped: %s", str(failure))
+        return RequestError(f"the engine has stopped: {failure}", code="internal_error")
+
+    def _end_requests(self, error: RequestError) -> None:
+        with self._lock:
+            if self.error:
+                return
+            self.error = error
+        with suppress(Empty):
+            while True:
+                if entry := self._inbox.get_nowait():
+                    entry[1].set_exception(error)
+        self._inbox.put(None)  # So that a thread that had hung ends if it wakes.
+        for job in self._engine.jobs:
+            job.listener(error)
 
     def _run(self) -> None:
         error = RequestError("the engine has been closed", code="unavailable")
@@ -104,20 +128,13 @@ class EngineLoop:
                     self._engine.shut_down(error)
                     break
         except RankError as failure:
-            log.error("The engine has stopped: %s", str(failure))
-            error = RequestError(f"the engine has stopped: {failure}", code="internal_error")
+            error = self._report(failure)
         except Exception as cause:
             # Its state can no longer be trusted, and a wrong answer is worse than none.
             log.exception("The engine has stopped")
             error = RequestError(f"the engine has stopped: {cause!r}", code="internal_error")
-        with self._lock:
-            self.error = error
+        self._end_requests(error)
         if future and not future.done():
             future.set_exception(error)
-        while not self._inbox.empty():
-            if entry := self._inbox.get():
-                entry[1].set_exception(error)
-        for job in self._engine.jobs:
-            job.listener(error)
         self._engine.close()
         self.loaded.close()

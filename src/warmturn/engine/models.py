@@ -94,9 +94,11 @@ def read_models(
     return _sharded(model, options), drafter
 
 
-def read_sharding(name: str, options: EngineOptions) -> "Sharding":
-    """In another rank's process, reads the model again as `read_models` has. Only rank 0 drafts."""
-    source = open_source(name, options.revision)
+def read_sharding(source: AnySource, options: EngineOptions) -> "Sharding":
+    """In another rank's process, reads the model again as `read_models` has. Only rank 0 drafts.
+
+    `source` is rank 0's, since the model's name may stand for a newer commit by now.
+    """
     config = read_config(source.folder, options.max_model_len)
     all_hidden = bool(options.speculation and options.speculation.method == "mtp")
     model = _record(

@@ -131,7 +131,7 @@ def _blaming_device(kernels: KernelBackend) -> Iterator[None]:
 def _load(
     name: str, options: EngineOptions, kernels: KernelBackend, opened: ExitStack
 ) -> LoadedModel:
-    ranks = _start_ranks(name, options, kernels, opened)
+    ranks = _start_ranks(options, kernels, opened)
     assembler = Assembler(options, kernels, opened, ranks)
     folder = assembler.open_folder()
     transfer_config = read_transfer_config(options.transfer_config)
@@ -209,14 +209,14 @@ def _load(
 
 
 def _start_ranks(
-    name: str, options: EngineOptions, kernels: KernelBackend, opened: ExitStack
+    options: EngineOptions, kernels: KernelBackend, opened: ExitStack
 ) -> "RankGroup | None":
     size = options.tensor_parallel_size
     if size == 1:
         return None
     from warmturn.ranks.group import RankGroup
 
-    read = partial(read_sharding, name, options)
+    read = partial(read_sharding, options=options)
     ranks = RankGroup(kernels, size, options.distributed_timeout_seconds, read)
     opened.callback(ranks.close)
     return ranks

@@ -12,6 +12,7 @@ import torch
 from warmturn.errors import RankError, SetupError
 from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.step import Capacity, KernelRunner
+from warmturn.model.checkpoint import AnySource
 from warmturn.pool.pages import Geometry
 from warmturn.ranks.memory import ShardedMemory
 from warmturn.ranks.processes import Workers
@@ -40,7 +41,7 @@ class RankGroup:
         backend: KernelBackend,
         size: int,
         timeout_s: float,
-        read_sharding: Callable[[], Sharding],
+        read_sharding: Callable[[AnySource], Sharding],
     ):
         if backend.device_name == "cuda" and (found := torch.cuda.device_count()) < size:
             raise SetupError(f"--tensor-parallel-size {size} needs {size} GPUs, and not {found}")
@@ -63,15 +64,14 @@ class RankGroup:
         self._counts = self._rank.collectives.counts
         return ShardedMemory(self._rank, self._workers, whole)
 
-    def start(self, capacity: Capacity) -> KernelRunner:
+    def start(self, source: AnySource, capacity: Capacity) -> KernelRunner:
         """Has every rank load its weights, and connects them."""
         rank = self._rank
         workers = self._workers
         try:
-            workers.send((len(rank.blocks.tensor), capacity))
+            workers.send((source, len(rank.blocks.tensor), capacity))
             rank.load(capacity)
-            self._check_numerics(workers.receive())
-            workers.is_loading = False
+            self._check_numerics(workers.wait_until_loaded())
             parent = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None
             with (
                 TemporaryDirectory(prefix="warmturn-", dir=parent) as folder,

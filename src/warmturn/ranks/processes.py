@@ -1,4 +1,4 @@
-"""Starts the workers' processes, talks to them, and finds out when one has died or hung.
+"""Starts the workers' processes, talks to them, and finds out when a rank has died or hung.
 
 The answer to any failure is to kill them all. That also ends whatever rank 0 was waiting for.
 """
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from typing import Any
 
-from warmturn.errors import RankError
+from warmturn.errors import FirstRankHungError, RankError
 from warmturn.ranks.collectives import CollectiveError
 from warmturn.ranks.worker import REPORT_S, Channels, Progress
 
@@ -32,7 +32,7 @@ def start_process(number: int, channels: Channels) -> "subprocess.Popen[bytes]":
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         pass_fds=descriptors,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         process_group=0,
     )
 
@@ -69,10 +69,13 @@ class Workers:
 
     def __init__(self, size: int, timeout_s: float, count_collectives: Callable[[], int]):
         self.failure = Future[RankError]()
-        self.is_loading = True
         self.sent_commands = 0
         self._timeout_s = timeout_s
         self._count_collectives = count_collectives
+        self._is_loading = True
+        self._own_error: str | None = None
+        self._own_collectives = 0
+        self._own_behind_s = 0.0
         self._asked_transfers = 0
         self._transfer_lock = threading.Lock()
         self._is_closed = threading.Event()
@@ -86,24 +89,35 @@ class Workers:
 
     def send(self, message: object) -> None:
         """Sends the same message to all. Only the engine's thread may call it."""
-        self.sent_commands += not self.is_loading
+        self.sent_commands += not self._is_loading
         data = pickle.dumps(message)
         with self.naming_failures():
             for each in self._processes:
                 each.channels.commands.send_bytes(data)
 
-    def receive(self) -> list[Any]:
+    def wait_until_loaded(self) -> list[str]:
+        """Returns the `numerics_id` of each. Call it once rank 0 has loaded its own share."""
         with self.naming_failures():
-            return [each.channels.transfers.recv() for each in self._processes]
+            for each in self._processes:
+                if not each.channels.transfers.poll(self._limit_s):
+                    raise RankError(self._describe_hang(each.number))
+            numerics_ids = self._receive()
+        self._is_loading = False
+        return numerics_ids
 
     def transfer(self, name: str, pages: list[Any], after_commands: int) -> list[Any]:
         """Has each call `read_pages` or `write_pages` on its own entry of `pages`, once it has done
         so many commands. Any thread may call it."""
         with self._transfer_lock, self.naming_failures():
             self._asked_transfers += 1
-            for each, own in zip(self._processes, pages, strict=True):
-                each.channels.transfers.send((name, own, after_commands))
-            return self.receive()
+            try:
+                for each, own in zip(self._processes, pages, strict=True):
+                    each.channels.transfers.send((name, own, after_commands))
+                return self._receive()
+            except MemoryError as error:  # The next transfer would take the pages left unread.
+                self._own_error = repr(error)
+                self._kill()
+                raise
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
@@ -127,34 +141,54 @@ class Workers:
             for channel in each.channels:
                 channel.close()
 
+    @property
+    def _limit_s(self) -> float:
+        return max(self._timeout_s, _LOADING_TIMEOUT_S if self._is_loading else 0)
+
+    def _receive(self) -> list[Any]:
+        return [each.channels.transfers.recv() for each in self._processes]
+
     def _watch(self) -> None:
         while not self._is_closed.wait(REPORT_S):
             expected = Progress(
                 self.sent_commands, self._count_collectives(), self._asked_transfers
             )
-            if cause := self._find_failure(expected):
+            if failure := self._find_failure(expected):
                 self._kill()
-                self.failure.set_result(RankError(cause))
+                self.failure.set_result(failure)
                 return
 
-    def _find_failure(self, expected: Progress) -> str | None:
+    def _find_failure(self, expected: Progress) -> RankError | None:
         for each in self._processes:
             status = each.handle.poll()  # This comes first, so that its last report is read.
             each.check(expected)
+            if self._own_error:
+                return RankError(f"rank 0 failed: {self._own_error}")
             if each.error:
-                return f"rank {each.number} failed: {each.error}"
+                return RankError(f"rank {each.number} failed: {each.error}")
             if status is not None:
-                return f"rank {each.number} has died, {_describe_exit(status)}"
+                return RankError(f"rank {each.number} has died, {_describe_exit(status)}")
+        if self._has_rank_0_hung(expected.collectives):
+            return FirstRankHungError(self._describe_hang(0))
         # A rank that waits for a hung one lags too, but it still reports, and it has got further.
-        limit_s = max(self._timeout_s, _LOADING_TIMEOUT_S if self.is_loading else 0)
-        silent = [each for each in self._processes if each.silent_s >= limit_s]
-        behind = [each for each in self._processes if each.behind_s >= limit_s]
-        if hung := silent or sorted(behind, key=lambda each: each.progress):
-            return (
-                f"rank {hung[0].number} has hung: it made no progress for {limit_s:g} s "
-                "(--distributed-timeout-seconds)"
-            )
-        return None
+        silent = [each for each in self._processes if each.silent_s >= self._limit_s]
+        behind = [each for each in self._processes if each.behind_s >= self._limit_s]
+        hung = silent or sorted(behind, key=lambda each: each.progress)
+        return RankError(self._describe_hang(hung[0].number)) if hung else None
+
+    def _has_rank_0_hung(self, collectives: int) -> bool:
+        """Whether all the others have waited for it in one collective for too long."""
+        is_behind = all(each.progress.collectives > collectives for each in self._processes)
+        is_stalled = is_behind and collectives == self._own_collectives
+        self._own_behind_s = self._own_behind_s + REPORT_S if is_stalled else 0.0
+        self._own_collectives = collectives
+        return self._own_behind_s >= self._limit_s
+
+    def _describe_hang(self, number: int) -> str:
+        return (
+            f"rank {number} has hung: it made no progress for {self._limit_s:g} s "
+            "(--distributed-timeout-seconds)"
+        )
 
     def _kill(self) -> None:
         for each in self._processes:

@@ -12,6 +12,7 @@ from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.blocks import HostCopy
 from warmturn.kernels.kv import KV_DTYPES
 from warmturn.kernels.step import Bytes, Capacity, Chunk, Ints, Logits, RowSampling, Samples
+from warmturn.model.checkpoint import AnySource
 from warmturn.ranks.collectives import Collectives
 from warmturn.ranks.sharding import Sharding
 
@@ -20,7 +21,7 @@ from warmturn.ranks.sharding import Sharding
 class Setup:
     """All that a worker needs to become a rank."""
 
-    read_sharding: Callable[[], Sharding]
+    read_sharding: Callable[[AnySource], Sharding]
     backend: type[KernelBackend]
     device_name: str
     threads: int

@@ -67,8 +67,8 @@ class Worker:
 
         setup.use_device(self._number)
         backend = setup.backend(setup.device_name, setup.threads)
-        blocks, capacity = self._channels.commands.recv()
-        self._rank = Rank(self._number, backend, setup.read_sharding(), blocks)
+        source, blocks, capacity = self._channels.commands.recv()
+        self._rank = Rank(self._number, backend, setup.read_sharding(source), blocks)
         self._rank.load(capacity)
         release_free_heap()
         self._channels.transfers.send(backend.numerics_id)

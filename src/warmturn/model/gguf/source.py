@@ -1,6 +1,7 @@
 """Presents a GGUF model as the checkpoint that it was converted from."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from warmturn.errors import SetupError
@@ -29,14 +30,20 @@ class GgufSource:
     `tensors` come from the headers, so they are known before any download.
     """
 
-    def __init__(self, shards: GgufShards):
+    def __init__(self, shards: GgufShards, written_folder: Path | None = None):
         self.name = shards.name
         self._shards = shards
         metadata, config, self.tensors = _convert(shards.files)
-        self.folder = shards.write_tokenizer(metadata)
-        generation = _generation_config(metadata)
-        (self.folder / "config.json").write_text(json.dumps(config))
-        (self.folder / "generation_config.json").write_text(json.dumps(generation))
+        self.folder = written_folder or shards.write_tokenizer(metadata)
+        if not written_folder:
+            generation = _generation_config(metadata)
+            (self.folder / "config.json").write_text(json.dumps(config))
+            (self.folder / "generation_config.json").write_text(json.dumps(generation))
+
+    def __reduce__(self) -> tuple[Callable[..., "GgufSource"], tuple[Path, Path]]:
+        """Another rank reads the same files. It shares `folder`, since it ends by being killed, and
+        so could not remove one of its own."""
+        return _reopen, (self.weight_files()[0], self.folder)
 
     def weight_files(self) -> list[Path]:
         """Downloads the files if need be. `tensors` then reads from the copies on disk."""
@@ -46,6 +53,10 @@ class GgufSource:
             if json.dumps(config) != (self.folder / "config.json").read_text():
                 raise SetupError(f"{self.name} has changed on the hub meanwhile; start again")
         return [Path(file.name) for file in self._shards.files]
+
+
+def _reopen(file: Path, folder: Path) -> GgufSource:
+    return GgufSource(GgufShards.of_file(file), folder)
 
 
 def _convert(files: list[GgufFile]) -> tuple[Metadata, Settings, Tensors]:
