@@ -154,8 +154,8 @@ INLINE void add_groups(const int few, const matrix *m, vec (*acc)[2], const prod
   const input_group *x = inputs_of(m, tile->step, b);
   const i64 size = panel_bytes(m), header = header_bytes(m), groups_in_block = m->block / GROUP;
   const i64 group_bytes = block_bytes(m) / groups_in_block;
-  // Bytes for one input go by so fast that the processor's own prefetcher does better alone.
-  const i64 fetched_bytes = few == 1 && m->format == BYTES ? 0 : group_bytes;
+  // With AVX2, bytes for one input go by so fast that the processor's prefetcher does better alone.
+  const i64 fetched_bytes = LANES < 16 && few == 1 && m->format == BYTES ? 0 : group_bytes;
   const i64 panels = tile->panels;
   i64 block = 0, codes = 0;  // These are offsets within a panel.
   memset(acc, 0, panels * inputs * sizeof *acc);
