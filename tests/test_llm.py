@@ -191,6 +191,18 @@ def test_chat_gives_what_http_does(talker, template_of, monkeypatch):
         assert all("is_sunny" in answer.text for answer in answers)
 
 
+def test_program_that_ends_with_a_stream_open_prints_no_error(folder_of):
+    program = (
+        "import sys, warmturn\n"
+        "llm = warmturn.LLM(sys.argv[1], device='cpu', device_cache='8MiB')\n"
+        "stream = llm.stream('a', max_tokens=2000, ignore_eos=True)\n"
+        "next(stream)"
+    )
+    command = [sys.executable, "-c", program, folder_of("llama")]
+    ended = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Error" not in ended.stderr
+
+
 def test_import_is_light_and_knows_its_version():
     program = "import sys, warmturn; print(warmturn.__version__, 'pydantic' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)

@@ -60,7 +60,8 @@ class EngineLoop:
         return job
 
     def cancel(self, job: Job) -> None:
-        self.call(lambda engine: engine.cancel(job))
+        if not self.error:  # A stream may be dropped as Python exits, when no future can be made.
+            self.call(lambda engine: engine.cancel(job))
 
     def call(self, function: Callable[[Engine], T]) -> Future[T]:
         """Runs `function` between two steps."""
