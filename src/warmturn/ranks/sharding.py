@@ -123,8 +123,11 @@ class _Sharder:
             own.append(Merge(op.out))
 
     def _by_rows(self, op: ops.Matmul, seams: list[int]) -> list[list[Op]]:
-        """The ranks that hold its input, or else all, share out the rows between each two seams.
-        So a rank gets the same heads of q, k and v, and the same columns of an MLP's two halves."""
+        """A seam is an output column at which a later op's view begins or ends. The ranks that hold
+        the input, or else all, share out the rows between each two seams.
+
+        So a rank gets the same heads of q, k and v, and the same columns of an MLP's two halves.
+        """
         weight = op.weight
         ranks = np.flatnonzero(self._held(op.x).all(1)).tolist() or list(self._ranks)
         is_thin = weight.experts == 1 and _THIN * weight.rows <= self._program.hidden.width
