@@ -519,6 +519,7 @@ Op = (
     | PositionScale | Decay | Scan | Select | LogSumExp | ReadAhead | Store | TopK
     | SparseAttention | Compress | Mix | HyperWeights | StreamSoftmax
 )  # fmt: skip
+RecurrentOp = Conv | Scan | Compress  # These keep recurrent state, so a runner's `flush` runs them.
 
 
 @dataclass(frozen=True)

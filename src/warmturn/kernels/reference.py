@@ -101,7 +101,7 @@ class ReferenceRunner:
         self._chunks = [chunk]
         self._buffers = {}
         for op in self._program.ops:
-            if isinstance(op, ops.Conv | ops.Scan | ops.Compress):
+            if isinstance(op, ops.RecurrentOp):
                 self._apply(op)
         self._buffers = last_run
 

@@ -111,11 +111,14 @@ class Collectives:
         else:
             messages = own.new_empty(self._size, *own.shape)
             self._group._allgather_base(messages.view(-1), own.view(-1)).wait()
-        for columns, place in op.even_places:
-            x[:, columns].view(len(x), self._size, -1).copy_(messages[..., place].transpose(0, 1))
-        for rank, places in enumerate([] if op.even_places else op.places):
-            for columns, place in places:
-                x[:, columns] = messages[rank, :, place]
+        if op.even_places:
+            for columns, place in op.even_places:
+                by_rank = x[:, columns].view(len(x), self._size, -1)
+                by_rank.copy_(messages[..., place].transpose(0, 1))
+        else:
+            for rank, places in enumerate(op.places):
+                for columns, place in places:
+                    x[:, columns] = messages[rank, :, place]
 
     def _merge(self, x: Tensor) -> None:
         """Adding zeros to the bits, as integers, keeps even the sign of a zero."""

@@ -49,9 +49,7 @@ class GpuRunner:
         self._graphs = {
             each.rows: list(map(device.capture, self._segments(each))) for each in self._buckets
         }
-        with_state = [
-            op for op in program.ops if isinstance(op, ops.Conv | ops.Scan | ops.Compress)
-        ]
+        with_state = [op for op in program.ops if isinstance(op, ops.RecurrentOp)]
         self._flush_graph = device.capture(self._launcher(with_state, self._buckets[0]))
         sampler = sampling.launch(program, self.context, self._workspace)
         self._sampling_graph = device.capture(lambda stream: stream.launch(sampler))
