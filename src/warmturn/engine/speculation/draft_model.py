@@ -101,7 +101,7 @@ class DraftModelProposer(Proposer):
         for target in admitted:
             allocation = target.allocation
             assert allocation
-            if target.priority is Priority.AUDIT:
+            if target.priority is Priority.AUDIT or target.is_blending:
                 continue
             if target not in self._twins:
                 own = target.for_drafter()
@@ -114,7 +114,7 @@ class DraftModelProposer(Proposer):
 
     def propose(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """A twin whose sequence wants no draft catches up only once it is a page behind."""
-        wanted = {self._twins[target]: length for target, length in lengths.items()}
+        wanted = {self._twins[s]: length for s, length in lengths.items() if s in self._twins}
         due = [twin for twin, length in wanted.items() if length or twin.lag >= PAGE_TOKENS]
         chunks, guesses = self._catch_up(due, wanted)
         drafts: dict[_Twin, list[int]] = {}
