@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 Json = dict[str, Any]
@@ -62,6 +63,12 @@ class Message:
     origin: int = 0  # its number among the client's own messages
     breakpoints: tuple[int, ...] = ()  # offsets in the content at which to take a checkpoint
     extra: Mapping[str, Any] = field(default_factory=dict)  # passed to the template
+    part_starts: tuple[int, ...] = ()  # offsets in the content of each part after the first
+
+    @property
+    def parts(self) -> list[str]:
+        """The text of each of its content parts, with any line break that follows it."""
+        return [self.content[a:b] for a, b in pairwise([0, *self.part_starts, len(self.content)])]
 
 
 @dataclass(frozen=True)

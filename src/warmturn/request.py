@@ -126,6 +126,23 @@ class Hint:
 
 
 @dataclass(frozen=True)
+class ContentPart:
+    """A text part of a message, whose KV CacheBlend can reuse at any position."""
+
+    positions: range  # of its tokens in the prompt
+    lead: tuple[int, ...]  # the tokens that stand before those when it is computed by itself
+
+
+@dataclass(frozen=True)
+class Blend:
+    """What a request with `cache_blend` asks for."""
+
+    share: float  # of the parts' tokens, which are recomputed
+    parts: tuple[ContentPart, ...]  # in order
+    end: int  # from this position on, every token is computed in place
+
+
+@dataclass(frozen=True)
 class Request:
     """One prompt, with how to generate from it and how to cache it."""
 
@@ -138,6 +155,7 @@ class Request:
     client_request_id: str | None = None  # from `X-Request-Id`
     conversation: str | None = None  # the client's name for it
     hint: Hint | None = None
+    blend: Blend | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+BLENDED = "blended"  # In `reused`: tokens whose KV CacheBlend has moved here from a cached part.
+RECOMPUTED = "blend_recomputed"  # In `computed`: those of a cached part that it has recomputed.
+
 
 @dataclass(frozen=True)
 class Divergence:

@@ -17,11 +17,12 @@ from warmturn.chat.escaping import Escaper
 from warmturn.chat.fitting import RESULT_TAGS, fit, for_template
 from warmturn.chat.harmony.fitting import EMPTY_ANALYSIS
 from warmturn.chat.harmony.markup import CALL, HARMONY
+from warmturn.chat.parts import find_parts
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.chat.traits import probe
 from warmturn.dialogue import Dialogue, Json, Message, Tool
 from warmturn.errors import RequestError, SetupError
-from warmturn.request import Prompt
+from warmturn.request import Blend, Prompt
 
 MAX_BREAKPOINTS = 4
 
@@ -89,6 +90,16 @@ class ChatTemplate:
             self._thinking(dialogue, text),
             dialogue,
         )
+
+    def blend(self, dialogue: Dialogue, share: float) -> Blend:
+        """Finds the content parts of the prompt that `render` makes of a dialogue."""
+        escaper = self._escaper
+        contents = (
+            escaper.unescape(escaper.escape_message(Message(message.role, part)).content)
+            for message in dialogue.messages
+            for part in message.parts
+        )
+        return find_parts(share, contents, self.text(dialogue), self._tokenizer)
 
     def _fit(self, dialogue: Dialogue) -> tuple[list[Message], list[Json]]:
         if clash := self._reserved & dialogue.variables.keys():

@@ -43,7 +43,9 @@ class Auditor:
         counters.update(audits=0, audit_mismatches=0, audits_skipped=0)
 
     def wants_logits(self, sequence: Sequence) -> bool:
-        return bool(self._share and sequence.report and sequence.report.cached_tokens)
+        """A blend is not audited, since it is meant to differ from a cold run."""
+        is_hit = sequence.report and sequence.report.cached_tokens
+        return bool(self._share and is_hit and not sequence.is_blending)
 
     def consider(self, request_id: str, hit: Sequence, logits: Floats) -> None:
         """Takes the logits of a hit's last prompt token. Any that are not finite force an audit."""

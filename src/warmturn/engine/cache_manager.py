@@ -91,7 +91,7 @@ class CacheManager:
         if sequence.priority is Priority.IDLE_PREFILL:
             sequence.worth = self._worth_of_prefilling(sequence, now_s)
         prompt = sequence.slice(0, sequence.prompt_length)
-        is_request = sequence.priority is Priority.REQUEST
+        is_request = sequence.priority <= Priority.PART
         sequence.turn = self.prefix_cache.begin(
             prompt, sequence.salt, sequence.turn_start, now_s, is_request
         )
@@ -250,11 +250,21 @@ class CacheManager:
         if count > 1 or allocation.new_checkpoints or is_due:
             self.commit(sequence)
 
+    def end_blend(self, sequence: Sequence, position: int) -> None:
+        """Notes that CacheBlend has filled its pages up to a position. Neither that state nor any
+        that it goes on to compute will be cached."""
+        allocation = sequence.allocation
+        assert allocation
+        self.commit(sequence)
+        allocation.exact_end = sequence.computed
+        sequence.computed = position
+        allocation.state.position = position
+
     def commit(self, sequence: Sequence) -> None:
         """Puts what it has computed in the prefix cache, where other sequences can find it."""
         allocation = sequence.allocation
         assert allocation
-        if allocation.is_loading:
+        if allocation.is_loading or allocation.exact_end is not None:
             return
         lease = allocation.lease
         if (
@@ -282,6 +292,9 @@ class CacheManager:
         self._loading.pop(sequence, None)
         if not (allocation := sequence.allocation):
             return
+        if allocation.exact_end is not None:  # All that is left of it is its exact prefix.
+            sequence.computed = allocation.exact_end
+            allocation.exact_end = None
         if not (allocation.is_loading or allocation.replay_tokens):
             allocation.new_checkpoints = {sequence.computed: Rank.END}
             self.commit(sequence)

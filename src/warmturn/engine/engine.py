@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Reversible
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,8 @@ from warmturn.cache.report import handed_over
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.audit import Auditor
+from warmturn.engine.blend.blender import Blender
+from warmturn.engine.blend.blending import BlendContext, BlendKernels
 from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.choice import Choice
 from warmturn.engine.conversations import LONGEST_PAUSE_S, ConversationTracker
@@ -34,6 +37,7 @@ from warmturn.engine.speculation.proposer import Proposer
 from warmturn.engine.speculation.speculator import Drafts, Speculator, with_draft
 from warmturn.errors import RequestError
 from warmturn.kernels.step import Chunk
+from warmturn.observe.comparison import Comparison
 from warmturn.observe.conversations import Tip
 from warmturn.observe.faults import explaining, log_fault
 from warmturn.observe.turn import Observer, Outcome
@@ -64,6 +68,7 @@ class Engine:
         template: ChatTemplate,
         limits: Limits,
         drafter: Drafter | None = None,
+        blend_kernels: BlendKernels | None = None,
         ranks_status: Callable[[], dict[str, Any]] | None = None,
         clock: Callable[[], float] = time.monotonic,
         wake: Callable[[], object] = lambda: None,
@@ -102,6 +107,12 @@ class Engine:
                     drafter, runner, limits.vocab_size, step_tokens, counters
                 )
             self._speculator = Speculator(config, proposer, cache, step_tokens, counters, clock)
+        self._blender = None
+        if blend_kernels:
+            context = BlendContext(
+                cache, offload, blend_kernels, options.step_tokens, counters, clock
+            )
+            self._blender = Blender(context, queue if options.prefills_when_idle else None)
         self._run_ahead = None
         if runner.is_asynchronous and not self._speculator:  # A draft needs the last token.
             self._run_ahead = RunAhead(
@@ -129,6 +140,10 @@ class Engine:
             self.scheduler.add(choice.sequence, now_s)
             if choice.sequence.awaits_mask:
                 self._pacer.add(job, choice)
+        if self._blender and (blend := accepted.request.blend):
+            self._blender.add([choice.sequence for choice in job.choices], blend)
+        if job.choices[0].sequence.is_blending:  # Where it departs from a prefix explains nothing.
+            job.arrival = replace(job.arrival, comparison=Comparison())
         if accepted.prefill_report:
             job.found_tokens = self._cache.match_on_device(job.choices[0].sequence).resume
 
@@ -146,11 +161,13 @@ class Engine:
         """Runs one batch. Returns False if there is nothing to do until `wake` is called, or
         `poll_timeout_s` has passed."""
         now_s, live_before = self.clock(), len(self._live)
+        self._admit(now_s)
+        has_blended = self._blend(now_s)
         batch = self._schedule(now_s)
-        self._was_idle = not batch
+        self._was_idle = not (batch or has_blended)
         self._cache.begin_step([sequence for sequence, _ in batch], now_s)
         if not batch:  # A request that has just failed may have made way for other work.
-            return self._pacer.has_work or len(self._live) < live_before
+            return has_blended or self._pacer.has_work or len(self._live) < live_before
         drafts = self._speculator.propose(batch) if self._speculator else {}
         outputs = self._run(batch, drafts)
         if not self._live:
@@ -173,7 +190,9 @@ class Engine:
 
     @property
     def pending_idle_work(self) -> int:
-        return len(self._idle_prefiller) + self.scheduler.background.count(Priority.AUDIT)
+        audits = self.scheduler.background.count(Priority.AUDIT)
+        parts = self._blender.pending_idle_work if self._blender else 0
+        return len(self._idle_prefiller) + audits + parts
 
     @property
     def poll_timeout_s(self) -> float | None:
@@ -245,13 +264,29 @@ class Engine:
 
     # The parts of a step.
 
-    def _schedule(self, now_s: float) -> Batch:
+    def _admit(self, now_s: float) -> None:
         if self._options.queue_timeout is not None:
             self._time_out_requests(now_s, self._options.queue_timeout)
         self._prefetcher.poll(now_s)
         if not self._live:
             self._idle_prefiller.poll()
+        if self._blender:
+            self._blender.release_preempted()
         self.scheduler.admit(now_s)
+
+    def _blend(self, now_s: float) -> bool:
+        """Does one step's work of CacheBlend, which takes turns with the scheduler's batches."""
+        if not self._blender:
+            return False
+        self._blender.attach(self.scheduler.running)
+        sequence = None if self.scheduler.defers_prefill else self._blender.step()
+        if sequence:
+            self.scheduler.note_prefill()
+            job = self._live[sequence][0]
+            job.started_s = now_s if job.started_s is None else job.started_s
+        return sequence is not None
+
+    def _schedule(self, now_s: float) -> Batch:
         for job, error in self._pacer.compute_masks(self._was_idle).items():
             self._fail(job, error)
         if self._speculator:
@@ -280,8 +315,8 @@ class Engine:
         job, choice = self._live[sequence]
         report = sequence.report
         assert report
-        if job.started_s is None:
-            job.started_s = now_s
+        if job.report is None:
+            job.started_s = now_s if job.started_s is None else job.started_s
             with explaining():
                 if prefill := job.accepted.prefill_report:
                     report = handed_over(report, prefill, job.found_tokens)
@@ -392,6 +427,8 @@ class Engine:
     def _remove(self, choice: Choice) -> None:
         sequence = choice.sequence
         now_s = self.clock()
+        if self._blender:
+            self._blender.remove(sequence)
         self.scheduler.remove(sequence, choice.ending, now_s)
         if self._speculator:
             self._speculator.remove(sequence, choice.ending, now_s)

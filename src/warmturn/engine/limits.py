@@ -89,6 +89,7 @@ class Limits:
     geometry: Geometry
     generation: GenerationConfig
     constraints: Constraints
+    blend_refusal: str | None = None  # why `cache_blend` cannot be served
 
     @property
     def context(self) -> int:
@@ -104,6 +105,9 @@ class Limits:
         salt = request.cache_salt
         if salt is not None and not (isinstance(salt, str) and salt):
             raise RequestError("cache_salt must be text, and not empty", param="cache_salt")
+        if request.blend and self.blend_refusal:
+            message = f"cache_blend is not supported here: {self.blend_refusal}"
+            raise RequestError(message, code="unsupported_parameter", param="cache_blend")
         asked = request.sampling
         defaults = self.generation.defaults
         sampling = replace(

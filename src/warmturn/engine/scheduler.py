@@ -108,6 +108,17 @@ class Scheduler:
                 )
             self.advance_by(sequence, count)
 
+    @property
+    def defers_prefill(self) -> bool:
+        """Whether `--prefill-decode-interval` keeps the next step for decoding."""
+        return self._decode_only_steps > 0 and any(
+            each.is_decoding and each.runnable for each in self.running
+        )
+
+    def note_prefill(self) -> None:
+        """Notes a step of prefill that was in no batch, as those of CacheBlend are."""
+        self._decode_only_steps = self._options.prefill_decode_interval
+
     def advance_by(self, sequence: Sequence, count: int) -> None:
         """Notes that `count` more of its tokens have been computed, as by an accepted draft."""
         self._cache.advance(sequence, count)
@@ -199,7 +210,7 @@ class Scheduler:
         best = resume
         leader = None
         for other in self.running:
-            if other.salt == sequence.salt and other.remaining:
+            if other.salt == sequence.salt and other.remaining and not other.is_blending:
                 shared = common_prefix(prefix, other.tokens)
                 if shared > max(best, other.computed):
                     best = shared

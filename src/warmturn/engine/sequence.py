@@ -20,12 +20,13 @@ from warmturn.pool.pages import RequestState
 
 
 class Priority(IntEnum):
-    """Why a sequence runs, the most urgent first. All but the first are background work."""
+    """Why a sequence runs, the most urgent first. From `PREFETCH` on it is background work."""
 
     REQUEST = 0
-    PREFETCH = 1  # It only loads, so it may be under way beside requests.
-    IDLE_PREFILL = 2
-    AUDIT = 3
+    PART = 1  # A content part that a request with CacheBlend is waiting for.
+    PREFETCH = 2  # It only loads, so it may be under way beside requests.
+    IDLE_PREFILL = 3
+    AUDIT = 4
 
 
 @dataclass(slots=True)
@@ -41,6 +42,8 @@ class Allocation:
     new_checkpoints: dict[int, Rank] = field(default_factory=dict)  # These are not yet committed.
     ring: Ring | None = None  # The ring buffer that its last chunk used. See `rings.py`.
     awaits_drafter: bool = False  # Its drafter's state is being loaded.
+    awaits_blend: bool = False  # CacheBlend is filling its pages.
+    exact_end: int | None = None  # Its state past here is blended, and must never be cached.
 
 
 class Sequence:
@@ -136,10 +139,13 @@ class Sequence:
 
     @property
     def is_blocked(self) -> bool:
-        """Whether it has been admitted, but waits for a load or for its grammar."""
+        """Whether it has been admitted, but waits for a load, a blend or its grammar."""
         allocation = self.allocation
         return allocation is not None and (
-            allocation.is_loading or allocation.awaits_drafter or self.awaits_mask
+            allocation.is_loading
+            or allocation.awaits_drafter
+            or allocation.awaits_blend
+            or self.awaits_mask
         )
 
     @property

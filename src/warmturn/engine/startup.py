@@ -14,6 +14,7 @@ from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.assembly import Assembler, ModelParts
 from warmturn.engine.backend_choice import choose_kernels
+from warmturn.engine.blend.support import blend_kernels, blend_refusal
 from warmturn.engine.budget import divide_memory
 from warmturn.engine.engine import Engine
 from warmturn.engine.limits import Limits, read_generation
@@ -70,6 +71,7 @@ class LoadedModel:
 
     def make_engine(self, **more: Any) -> Engine:
         """`more` are further arguments of `Engine`."""
+        can_blend = not self.limits.blend_refusal
         return Engine(
             self.parts.cache,
             self.parts.offload,
@@ -79,6 +81,7 @@ class LoadedModel:
             template=self.template,
             limits=self.limits,
             drafter=self.drafter,
+            blend_kernels=blend_kernels(self.spec, self.parts) if can_blend else None,
             ranks_status=self.ranks.status if self.ranks else None,
             **more,
         )
@@ -187,6 +190,7 @@ def _load(
         opened.callback(tracer.close)
     with _blaming_device(kernels):
         parts = assembler.assemble(model, pool_bytes, limits.context, folder, feed.announce, tracer)
+    limits = replace(limits, blend_refusal=blend_refusal(model, options, parts.kernels))
     release_free_heap()  # Unpacking quantised weights leaves much of it too.
     caveat = "" if kernels.is_exact else "; a hit is close to a cold run, not bit-identical"
     log.info("Kernels: %s%s", kernels.description, caveat)

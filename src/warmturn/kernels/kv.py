@@ -57,6 +57,12 @@ class KvPieces:
         self._codes[places] = codes.view(torch.uint8)
         self._scales[places] = scales
 
+    def copy(self, sources: Places, targets: Places) -> None:
+        """Copies what is stored, without rounding it again."""
+        self._codes[targets] = self._codes[sources]
+        if self._scales is not None:
+            self._scales[targets] = self._scales[sources]
+
     def read(self, places: Places) -> Tensor:
         """Returns float32, as [token, head, dimension]."""
         x: Tensor = self._codes[places].view(self._dtype).float()

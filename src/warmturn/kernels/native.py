@@ -96,6 +96,8 @@ class NativeRunner:
             self._kept.append(memory)
             self._weights.update(matrices.items())
         self._exchange = program.exchange
+        self._ops_for_kv = program.ops_for_kv
+        self.most_chunks = max_rows
         segments = program.segments()
         self._program = np.array([self._compile(op) for run, _ in segments for op in run], np.int64)
         self._logits, self._hidden = self._array(program.logits), self._array(program.hidden)
@@ -136,6 +138,36 @@ class NativeRunner:
             rest = rest[len(run) :]
 
     def run(self, chunks: list[Chunk]) -> Logits:
+        self._describe(chunks)
+        for arguments, exchange in self._segments:
+            self._c.run_step(*arguments)
+            if exchange and self._exchange and self._step.rows:
+                self._exchange(exchange, self._step_rows(exchange.x) if exchange.x else None)
+        outputs = self._step.outputs
+        log_totals, best = self._summaries[:outputs].T
+        return Logits(self._logits[:outputs], log_totals, best.astype(np.int32))
+
+    def write_kv(self, chunks: list[Chunk], layers: int) -> None:
+        self._describe(chunks)
+        length = c_int64(len(self._ops_for_kv(layers)))
+        self._c.run_step(c_void_p(self._program.ctypes.data), length, byref(self._step))
+
+    def flush(self, chunk: Chunk) -> None:
+        self.run([chunk])
+
+    def hidden(self) -> Floats:
+        return self._hidden
+
+    def close(self) -> None:
+        if self._step.reader:
+            self._c.stop_reader(c_void_p(self._step.reader))
+            self._step.reader = 0
+        if self._has_own_team and self._step.team:
+            self._c.stop_team(c_void_p(self._step.team))
+            self._step.team = 0
+
+    def _describe(self, chunks: list[Chunk]) -> None:
+        """Fills in the step that the C side reads."""
         row = 0
         described: list[int] = []  # The chunks, as csrc/step.h lays them out.
         output_rows: list[int] = []
@@ -161,26 +193,6 @@ class NativeRunner:
         self._step.rows = row
         self._step.outputs = outputs
         self._step.chunk_count = len(chunks)
-        for arguments, exchange in self._segments:
-            self._c.run_step(*arguments)
-            if exchange and self._exchange and row:
-                self._exchange(exchange, self._step_rows(exchange.x) if exchange.x else None)
-        log_totals, best = self._summaries[:outputs].T
-        return Logits(self._logits[:outputs], log_totals, best.astype(np.int32))
-
-    def flush(self, chunk: Chunk) -> None:
-        self.run([chunk])
-
-    def hidden(self) -> Floats:
-        return self._hidden
-
-    def close(self) -> None:
-        if self._step.reader:
-            self._c.stop_reader(c_void_p(self._step.reader))
-            self._step.reader = 0
-        if self._has_own_team and self._step.team:
-            self._c.stop_team(c_void_p(self._step.team))
-            self._step.team = 0
 
     def _allocate(self, size_bytes: int) -> NDArray[np.uint8]:
         memory = self._slabs.take(size_bytes)

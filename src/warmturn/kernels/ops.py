@@ -548,6 +548,12 @@ class Program:
                 run.append(op)
         return [*segments, (run, None)]
 
+    def ops_for_kv(self, layers: int) -> list[Op]:
+        """Its first ops, up to the last of that many layers that store KV. It has no exchange."""
+        ((run, _),) = self.segments()
+        ends = [at + 1 for at, op in enumerate(run) if isinstance(op, Attention) and op.k]
+        return run[: ends[layers - 1]]
+
     def operands(self, kind: type[T]) -> list[T]:
         """Its distinct matrices, vectors, views or the like, in order."""
         values = (value for op in self.ops for value in vars(op).values())

@@ -1,5 +1,6 @@
 """Runs a program with plain PyTorch, on any device. Slow, and the definition of each op."""
 
+import sys
 from collections.abc import Iterator
 from functools import singledispatchmethod
 from itertools import chain
@@ -68,6 +69,8 @@ class _CodedMatrix:
 class ReferenceRunner:
     """Interprets a program with PyTorch, on any device."""
 
+    most_chunks = sys.maxsize
+
     def __init__(self, program: Program, pool: Tensor, beside: Self | None = None):
         """It shares the weights of `beside`."""
         self._program = program
@@ -95,6 +98,12 @@ class ReferenceRunner:
             self._apply(op)
         log_totals, best = self[self._program.summary].cpu().numpy().T
         return Logits(self[self._program.logits].cpu().numpy(), log_totals, best.astype(np.int32))
+
+    def write_kv(self, chunks: list[Chunk], layers: int) -> None:
+        self._chunks = chunks
+        self._buffers = {}
+        for op in self._program.ops_for_kv(layers):
+            self._apply(op)
 
     def flush(self, chunk: Chunk) -> None:
         last_run = self._buffers

@@ -147,6 +147,20 @@ class KernelRunner(Protocol):
 
 
 @runtime_checkable
+class KvWriter(Protocol):
+    """A runner that can compute KV alone, which CacheBlend needs."""
+
+    most_chunks: int  # In one call. It may be less than the rows of a step.
+
+    def write_kv(self, chunks: list[Chunk], layers: int) -> None:
+        """Runs the program only until that many layers have stored their KV, and waits for it.
+
+        The chunks have no outputs. They may be of one sequence, in order of position, and each then
+        sees what those before it have stored. A step that has been submitted keeps its samples.
+        """
+
+
+@runtime_checkable
 class AsyncRunner(KernelRunner, Protocol):
     """A runner that samples on its device, and does not make the host wait for a step.
 

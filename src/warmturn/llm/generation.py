@@ -84,6 +84,7 @@ class Generation:
             cache_salt=body.cache_salt,
             conversation=conversation_name(body, {}),
             hint=body.cache_hints.hint if body.cache_hints else None,
+            blend=body.blend(request.prompt, loaded.template),
         )
 
     def _completion(self, index: int) -> Completion:

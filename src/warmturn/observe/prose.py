@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from warmturn.cache.report import BLENDED
 from warmturn.logs import printable
 from warmturn.observe.views import ROUTINE, Json
 from warmturn.sizes import format_size
@@ -63,6 +64,8 @@ def _turn(turn: Json) -> Iterator[str]:
     first_token_s = turn["first_token_s"]
     if report:
         yield _prompt(turn["prompt_tokens"], report)
+        if report.get("exact") is False:
+            yield "Not exact: the reply may differ from that of a cold run"
         if moved_bytes := sum(report.get("moved_bytes", {}).values()):
             load_s = report.get("load_ms", 0) / 1000
             yield f"Loaded {format_size(moved_bytes)} in {_duration(load_s)}"
@@ -124,7 +127,10 @@ def _finding(finding: Json, tokens: int) -> Iterator[str]:
 
 
 def _prompt(tokens: int, report: Json) -> str:
-    reused = [f"{count:,} reused from {tier}" for tier, count in report["reused"].items()]
+    reused = [
+        f"{count:,} reused {'by CacheBlend' if tier == BLENDED else f'from {tier}'}"
+        for tier, count in report["reused"].items()
+    ]
     parts = [*(reused or ["none reused"]), f"{sum(report['computed'].values()):,} computed"]
     return ", ".join([_count(tokens, "prompt token"), *parts])
 

@@ -52,6 +52,13 @@ _REASONS = {
         "the prompt was cached, but echo with logprobs needs the logits of every token",
         "leave out echo unless the prompt's own log-probabilities are needed",
     ),
+    "blend_recomputed": Reason(
+        "blend_recomputed",
+        "needed",
+        "Recomputed by CacheBlend",
+        "these tokens of cached parts changed most in their new place, and cache_blend asked for "
+        "that share to be recomputed",
+    ),
     "system_changed": Reason(
         "diverged",
         "changed",
@@ -151,6 +158,14 @@ _REASONS = {
         "Stored by other kernels",
         "this history was stored by other kernels, whose results differ in their last bits",
         "if output need not be bit-identical to a cold run's, serve with --reuse-inexact",
+    ),
+    "no_room_to_blend": Reason(
+        "no_room_to_blend",
+        "missed",
+        "No room to blend",
+        "the KV cache had no room for a content part beside the prompt, so the part was computed "
+        "in place",
+        "raise --device-cache, or send fewer requests at once",
     ),
     "no_checkpoint": Reason(
         "no_checkpoint",

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmturn.cache.report import Report
+from warmturn.cache.report import RECOMPUTED, Report
 from warmturn.observe.turn import TurnRecord
 
-UNAVOIDABLE = ("new", "diverged", "last_token", "prompt_logprobs", "partial_block")
+UNAVOIDABLE = ("new", "diverged", "last_token", "prompt_logprobs", "partial_block", RECOMPUTED)
 """The causes that an infinite cache would have too. Any other is a miss."""
 
 

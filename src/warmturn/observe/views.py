@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 ROWS = 40
 BARS = 60
-ROUTINE = ("new", "last_token")
+ROUTINE = ("new", "last_token", "blend_recomputed")
 _GUESS = (
     "the request has no session_id, and shares so little with the earlier one that the two may "
     "be from different users"

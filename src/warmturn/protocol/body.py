@@ -12,8 +12,9 @@ from warmturn.chat.tokenizer import Tokenizer
 from warmturn.dialogue import Json
 from warmturn.errors import RequestError
 from warmturn.protocol import limits
+from warmturn.protocol.blend import read_share
 from warmturn.protocol.unsupported import EVERYWHERE, Unsupported, refuse_unsupported
-from warmturn.request import Hint, Request, Sampling
+from warmturn.request import Blend, Hint, Prompt, Request, Sampling
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # a long list of bad items is one error
@@ -124,6 +125,7 @@ class GenerationBody(CacheAwareBody):
     skip_special_tokens: bool | None = None
     stream: bool | None = None
     prompt_cache_options: _CacheOptions | None = None
+    cache_blend: Any = None
 
     @property
     def prewarms(self) -> bool:
@@ -136,6 +138,15 @@ class GenerationBody(CacheAwareBody):
     ) -> list[Request]:
         """Renders the body as the engine's requests, one for each prompt. `context` is the most
         tokens in a prompt and its reply."""
+
+    def blend(self, prompt: Prompt, template: ChatTemplate) -> Blend | None:
+        """What `cache_blend` asks for one of the body's prompts."""
+        if (share := read_share(self.cache_blend)) is None:
+            return None
+        if prompt.dialogue is None:
+            message = "cache_blend reuses the content parts of messages, and this prompt has none"
+            raise RequestError(message, code="unsupported_parameter", param="cache_blend")
+        return template.blend(prompt.dialogue, share)
 
     def _sampling(self, **overrides: Any) -> Sampling:
         names = {field.name for field in fields(Sampling)} & type(self).model_fields.keys()

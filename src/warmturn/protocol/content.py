@@ -4,6 +4,7 @@ import base64
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from warmturn.dialogue import SYSTEM_ROLES, Json, Message
@@ -64,9 +65,9 @@ def message(role: str, content: str | Sequence[Part] | None, where: str, **rest:
     for text, cache_control in texts:
         end += 1 + len(text)
         breakpoints += [end] if cache_control else []
-    return Message(
-        role, "\n".join(text for text, _ in texts), breakpoints=tuple(breakpoints), **rest
-    )
+    starts = tuple(accumulate(len(text) + 1 for text, _ in texts[:-1]))
+    joined = "\n".join(text for text, _ in texts)
+    return Message(role, joined, breakpoints=tuple(breakpoints), part_starts=starts, **rest)
 
 
 def arguments(given: Json | str | None) -> Json:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from warmturn.cache.keys import KEY_TOKENS, TokenKeys
-from warmturn.cache.report import Report, in_fleet
+from warmturn.cache.report import BLENDED, Report, in_fleet
 from warmturn.router.response_parser import ResponseParser
 
 _ENOUGH_COUNTS = 4  # So many distinct counts of cached tokens reveal a server's block size.
@@ -69,7 +69,8 @@ class CauseTracker:
             self._sent.popitem(last=False)
         other_resume = min(known, int(other_resume * sent.scale))
         if (reported := _reported(response)) and self._takes_labels_of(reported):
-            return in_fleet(reported, other_resume, known)
+            is_blend = BLENDED in reported.reused  # Its new tokens do not follow one prefix.
+            return reported if is_blend else in_fleet(reported, other_resume, known)
         return self._inferred(response, length, other_resume, known)
 
     def clear(self) -> None:

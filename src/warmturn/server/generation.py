@@ -112,7 +112,8 @@ class GenerationHandler:
             return [self._limits.accept(replace(each, **origin)) for each in requests]
 
         def render() -> list[AcceptedRequest] | None:
-            requests.extend(body.requests(self._tokenizer, self._template, self._limits.context))
+            for each in body.requests(self._tokenizer, self._template, self._limits.context):
+                requests.append(replace(each, blend=body.blend(each.prompt, self._template)))
             return None if any(each.form and each.form.is_forced for each in requests) else accept()
 
         # Accepting compiles any grammar, which can be slow however small the body is.

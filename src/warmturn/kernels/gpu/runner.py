@@ -37,6 +37,7 @@ class GpuRunner:
         self.weights = weights
         self.context = make_context(program, pool, capacity, device, weights.matrices)
         self.vocab_size = program.logits.width
+        self.most_chunks = capacity.chunks
         self._workspace = sampling.allocate(self.vocab_size, capacity.outputs, device.torch_device)
         self._descriptions = Uploads(device, self.context.step.data)
         self._row_descriptions = Uploads(device, self._workspace.description)
@@ -79,6 +80,12 @@ class GpuRunner:
             enqueue(self._device.compute)
             self._exchange(exchange)
         return self._all_logits()
+
+    def write_kv(self, chunks: list[Chunk], layers: int) -> None:
+        """It has no graph, since only CacheBlend needs it. Its kernels are those of the graphs."""
+        bucket = self._upload_step(chunks)
+        self._launcher(self._program.ops_for_kv(layers), bucket)(self._device.compute)
+        self._device.compute.record().synchronize()
 
     def flush(self, chunk: Chunk) -> None:
         self._upload([chunk])

@@ -88,7 +88,8 @@ class DecodeRole:
         match, *draft = await engine.ask(
             lambda _: [each.lookup(ids, salt) for each in self._caches]
         )
-        if match.resume == len(ids) or request.score_prompt:
+        blends = request.blend and request.blend.share < 1  # Blended state is never handed over.
+        if match.resume == len(ids) or request.score_prompt or blends:
             yield accepted
             return
         offers = dict(request.prompt.boundaries)

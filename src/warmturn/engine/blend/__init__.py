@@ -1,0 +1,1 @@
+"""CacheBlend: reuses the KV of a prompt's content parts wherever they now stand."""
