@@ -13,7 +13,9 @@ from warmturn.engine.options import EngineOptions
 from warmturn.engine.prefetch import LEAD_S, Prefetcher
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.sequence import Priority, Sequence
-from warmturn.engine.speculation.draft_model import Drafter, DraftModelProposer
+from warmturn.engine.speculation.draft_cache import DraftCache
+from warmturn.engine.speculation.draft_model import DraftModelProposer
+from warmturn.engine.speculation.drafter import Drafter
 from warmturn.engine.speculation.proposer import Proposer
 from warmturn.kernels.step import PAGE_TOKENS, Logits
 
@@ -34,9 +36,9 @@ class Simulation:
         self.models, self.proposer = [model], Proposer()
         if self.drafter:
             self.models.append(self.drafter)
-            drafter = Drafter(self.drafter.cache, self.drafter.offload, _DraftKernels(self), 3, 0)
-            step_tokens = options.step_tokens
-            self.proposer = DraftModelProposer(drafter, None, 3, step_tokens, self.counters)
+            drafter = Drafter(self.drafter.cache, self.drafter.offload, _DraftKernels(self), 3)
+            self.draft_cache = DraftCache(drafter, 3, options.step_tokens, self.counters)
+            self.proposer = DraftModelProposer(self.draft_cache)
         self.seen, self.reused, self.causes = [], Counter(), Counter()
 
     @property
@@ -45,7 +47,7 @@ class Simulation:
 
     @property
     def twins(self):
-        return [twin.sequence for twin in self.proposer._twins.values()] if self.drafter else []
+        return [twin.sequence for twin in self.draft_cache.twins.values()] if self.drafter else []
 
     def run(self, steps=170):
         """Requests stop coming for a while, so that background work gets its turn."""
@@ -128,7 +130,7 @@ class Simulation:
         if self.scheduler.running + self.scheduler.waiting:
             assert all(sequence.priority is Priority.REQUEST for sequence, _ in batch)
         decoding = [sequence for sequence, _ in batch if sequence.is_decoding]
-        self.proposer.propose({each: self._draft_length(each) for each in decoding})
+        self.proposer.propose({each: self._draft_length(each) for each in decoding}, 0)
         for sequence, chunk in batch:
             own = sequence.allocation
             expected = hashes(own.lease.root, sequence.tokens)

@@ -72,7 +72,7 @@ def serve(
         str | None, Option(help="int8 or int4, to quantise the weights while loading.")
     ] = None,
     speculative_config: Annotated[
-        str | None, Option(help="JSON, as in vLLM, with the method ngram, draft_model or mtp.")
+        str | None, Option(help="JSON, as in vLLM: a drafter's model, or ngram or mtp.")
     ] = None,
     use_replayssm: Annotated[
         bool, Option("--use-replayssm", help="Write recurrent state less often, if faster.")

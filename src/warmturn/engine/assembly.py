@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from warmturn.cache.events import Announce
 from warmturn.cache.policies.named import make_policy
-from warmturn.engine.budget import Budget, capacity
+from warmturn.engine.budget import Budget, capacity, one_row_each
 from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
@@ -17,7 +17,8 @@ from warmturn.engine.progress import logging_progress
 from warmturn.engine.replay_trials import ReplayTrials
 from warmturn.engine.rings import Rings
 from warmturn.engine.self_test import run_self_test
-from warmturn.engine.speculation.draft_model import Drafter
+from warmturn.engine.speculation.drafter import Drafter
+from warmturn.engine.speculation.mtp import MtpHead
 from warmturn.engine.weight_offload import WeightOffload
 from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.step import KernelRunner
@@ -147,8 +148,10 @@ class Assembler:
         self, draft: ModelSpec, budget: Budget, context: int, beside: KernelRunner
     ) -> Drafter:
         share_bytes = int(budget.pool_bytes * budget.draft_pool_share)
-        pool_bytes = max(share_bytes, draft.geometry.request_bytes(context))
-        name = "the model's MTP head" if draft.head_of else draft.source.name
+        room = capacity(draft, self.options, context, is_drafter=True)
+        pool_bytes = max(share_bytes, draft.geometry.request_bytes(room.context))
+        head = draft.head
+        name = "the model's MTP head" if isinstance(head, MtpHead) else draft.source.name
         log.info(
             "Drafter: %s, with its own pool of %s and any tiers below",
             name,
@@ -158,9 +161,13 @@ class Assembler:
         own = replace(self, options=options, ranks=None)
         beside = self.ranks.own_kernels if self.ranks else beside
         parts = own.assemble(draft, pool_bytes, context, own.open_folder(), drafts_for=beside)
-        given = draft.recording.program.given
-        vocab_size = draft.config.decoder.vocab_size
-        return Drafter(*parts, vocab_size, given.width if given else 0)
+        second = None
+        if head and head.second_program:
+            pool = parts.offload.codec.memory.tensor
+            room = one_row_each(room, options)
+            second = self.backend.start(head.second_program, pool, room, parts.kernels)
+            self.opened.callback(second.close)
+        return Drafter(*parts, draft.config.decoder.vocab_size, head, second)
 
     def _make_memory(self, model: ModelSpec, blocks: int) -> DeviceMemory:
         geometry = model.geometry

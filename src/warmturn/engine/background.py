@@ -1,4 +1,4 @@
-"""The scheduler's queue of background work: prefetches, idle prefills and audits."""
+"""The scheduler's queue of background work: prefetches, idle prefills, rebuilds and audits."""
 
 from bisect import insort
 from collections.abc import Callable
@@ -83,7 +83,7 @@ class BackgroundQueue:
         self, task: BackgroundTask, now_s: float, is_complete: bool, logits: Floats | None = None
     ) -> None:
         """Takes the task out of the queue, and offloads what an idle prefill has computed."""
-        self.cancel(task, now_s, offloads=task.sequence.priority is Priority.IDLE_PREFILL)
+        self.cancel(task, now_s, offloads=task.sequence.priority.fills_cache)
         task.on_end(is_complete, logits)
 
     def cancel(self, task: BackgroundTask, now_s: float, offloads: bool = False) -> None:

@@ -1,6 +1,6 @@
 """Divides the free memory among the weights, the KV cache, a drafter and the bookkeeping."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from warmturn.cache.layout import StateClass
@@ -56,7 +56,10 @@ def capacity(
     run_ahead_slots = 1 if is_asynchronous else 0  # Running ahead is like a draft of one token.
     replay_slots = REPLAY_SLOTS if options.use_replayssm and not is_drafter else 0
     slots = max(longest, run_ahead_slots) + replay_slots
-    outputs = sequences if is_drafter else max(sequences, min(rows, sequences * (1 + longest)))
+    draft_rows = model.head.draft_rows if model.head else 1
+    if model.taps and model.taps.shift and not model.recording.layout.recurrent_bytes:
+        rows += min(rows, sequences)  # Each sequence that starts may reread a token.
+    outputs = max(sequences, min(rows, sequences * (draft_rows if is_drafter else 1 + longest)))
     has_rings = slots and model.recording.layout.recurrent_bytes
     geometry = model.pool_geometry
     return Capacity(
@@ -64,12 +67,17 @@ def capacity(
         outputs,
         rings=sequences if has_rings else 0,
         ring_slots=max(1, slots),
-        context=context,
+        context=context + draft_rows - 1,
         window=geometry.layout.window or 0,
         full_blocks=geometry.page_blocks(StateClass.FULL),
         window_blocks=geometry.page_blocks(StateClass.WINDOW),
         recurrent_blocks=geometry.recurrent_blocks,
     )
+
+
+def one_row_each(room: Capacity, options: EngineOptions) -> Capacity:
+    """The capacity for a head's second program, which has one row for each sequence."""
+    return replace(room, rows=options.max_num_seqs, outputs=options.max_num_seqs, rings=0)
 
 
 def bookkeeping_bytes(options: EngineOptions, has_drafter: bool = False) -> int:
@@ -113,6 +121,8 @@ def divide_memory(
         room = capacity(drafter, options, context, is_drafter=True)
         weight_bytes += _drafter_bytes(drafter, model, backend)
         working_bytes += backend.runner_bytes(drafter.recording.program, room)
+        if second := drafter.head and drafter.head.second_program:
+            working_bytes += backend.runner_bytes(second, one_row_each(room, options))
         ring_bytes += _ring_bytes(drafter, room)
         draft_bytes = drafter.geometry.request_bytes(context)
         share = draft_bytes / geometry.request_bytes(context) * _DRAFTER_SLACK
@@ -183,13 +193,12 @@ def _weight_bytes(model: ModelSpec, backend: KernelBackend) -> int:
 
 
 def _drafter_bytes(drafter: ModelSpec, model: ModelSpec, backend: KernelBackend) -> int:
-    """An MTP head's own weights count among the model's. It also uses the model's embedding and
-    head, and needs whole copies of those if they are sharded."""
-    if not drafter.head_of:
-        return _weight_bytes(drafter, backend)
+    """An MTP head's own weights count among the model's. A head may also use the model's embedding
+    and output matrix, and needs whole copies of those if they are sharded."""
+    own_bytes = 0 if drafter.weights is model.weights else _weight_bytes(drafter, backend)
     sharded = {*model.recording.program.operands(Matrix)} - {*model.program.operands(Matrix)}
     copied = sharded.intersection(drafter.program.operands(Matrix))
-    return sum(backend.matrix_bytes(drafter.program, each) for each in copied)
+    return own_bytes + sum(backend.matrix_bytes(drafter.program, each) for each in copied)
 
 
 def _ring_bytes(model: ModelSpec, capacity: Capacity) -> int:

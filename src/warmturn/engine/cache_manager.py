@@ -88,7 +88,7 @@ class CacheManager:
 
     def begin(self, sequence: Sequence, now_s: float) -> None:
         """Notes its arrival. `end` must follow, whether or not it is ever admitted."""
-        if sequence.priority is Priority.IDLE_PREFILL:
+        if sequence.priority.fills_cache:
             sequence.worth = self._worth_of_prefilling(sequence, now_s)
         prompt = sequence.slice(0, sequence.prompt_length)
         is_request = sequence.priority <= Priority.PART
@@ -98,7 +98,7 @@ class CacheManager:
         sequence.arrived_s = now_s
 
     def match_on_device(self, sequence: Sequence) -> Match:
-        return self.prefix_cache.lookup(sequence.tokens, sequence.salt, sequence.logits_from)
+        return self.prefix_cache.lookup(sequence.tokens, sequence.salt, sequence.latest_resume)
 
     def match(self, sequence: Sequence) -> ResumePlan | None:
         """Plans where it resumes. Returns None while a lower tier has yet to answer."""
@@ -106,7 +106,8 @@ class CacheManager:
             return None
         match = self.match_on_device(sequence)
         self._adopt_keys(sequence, match)
-        query = Query(sequence.keys, sequence.length, sequence.logits_from, match, sequence.offers)
+        limit = sequence.latest_resume
+        query = Query(sequence.keys, sequence.length, limit, match, sequence.offers)
         return self._offload.lookup(sequence.load, query)
 
     def admit(self, sequence: Sequence, plan: ResumePlan) -> bool:
@@ -119,7 +120,7 @@ class CacheManager:
         forks = plan.match.forks()
         lease, state = self._open(sequence, plan)
         window_end = min(plan.position - plan.replay_tokens + 1, sequence.length)
-        can_stop = sequence.priority in (Priority.PREFETCH, Priority.IDLE_PREFILL)
+        can_stop = sequence.priority is Priority.PREFETCH or sequence.priority.fills_cache
         full_end = max(window_end if can_stop else sequence.length, plan.position)
         if not self._grow(state, full_end, window_end, sequence.worth):
             self.pool.close(state)

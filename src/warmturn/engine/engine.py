@@ -31,10 +31,10 @@ from warmturn.engine.progress import ProgressLog
 from warmturn.engine.run_ahead import RunAhead
 from warmturn.engine.scheduler import Batch, Scheduler
 from warmturn.engine.sequence import Priority, Sequence
-from warmturn.engine.speculation.draft_model import Drafter, DraftModelProposer
-from warmturn.engine.speculation.ngram import NgramProposer
-from warmturn.engine.speculation.proposer import Proposer
-from warmturn.engine.speculation.speculator import Drafts, Speculator, with_draft
+from warmturn.engine.speculation.assembly import make_speculator
+from warmturn.engine.speculation.drafter import Drafter
+from warmturn.engine.speculation.proposer import Drafts
+from warmturn.engine.speculation.speculator import with_draft
 from warmturn.errors import RequestError
 from warmturn.kernels.step import Chunk
 from warmturn.observe.comparison import Comparison
@@ -98,15 +98,9 @@ class Engine:
         self._prefetcher = Prefetcher(queue, cache, counters)
         self._idle_prefiller = IdlePrefiller(queue, self._conversations, template, limits, wake)
         self._auditor = Auditor(options.audit, queue, cache, offload, limits, counters)
-        self._speculator = None
-        if config := options.speculation:
-            step_tokens = options.step_tokens
-            proposer: Proposer = NgramProposer(*config.lookup)
-            if drafter:
-                proposer = DraftModelProposer(
-                    drafter, runner, limits.vocab_size, step_tokens, counters
-                )
-            self._speculator = Speculator(config, proposer, cache, step_tokens, counters, clock)
+        self._speculator = make_speculator(
+            options, drafter, self.scheduler, cache, offload, runner, limits.vocab_size, clock
+        )
         self._blender = None
         if blend_kernels:
             context = BlendContext(
@@ -190,9 +184,9 @@ class Engine:
 
     @property
     def pending_idle_work(self) -> int:
-        audits = self.scheduler.background.count(Priority.AUDIT)
+        queued = sum(map(self.scheduler.background.count, (Priority.HEAD_REBUILD, Priority.AUDIT)))
         parts = self._blender.pending_idle_work if self._blender else 0
-        return len(self._idle_prefiller) + audits + parts
+        return len(self._idle_prefiller) + queued + parts
 
     @property
     def poll_timeout_s(self) -> float | None:
@@ -332,12 +326,14 @@ class Engine:
         drafted = [(s, with_draft(chunk, drafts.get(s))) for s, chunk in rest] if drafts else rest
         if rest:
             inputs = [self._sampling_input(s, chunk, drafts.get(s) or []) for s, chunk in rest]
-            self._submit(drafted, inputs, drafts)
+            rereads = self._speculator.rereads(rest) if self._speculator else []
+            drafted = [*drafted, *rereads]
+            self._submit(drafted, inputs + [SamplingInput() for _ in rereads], drafts)
         self.scheduler.advance(batch)
         if self._speculator:
             self._runner.wait()
             self._speculator.has_run(drafted, drafts)
-        return ahead.collect(batch) if ahead else self._runner.collect()
+        return ahead.collect(batch) if ahead else self._runner.collect()[: len(batch)]
 
     def _submit(self, batch: Batch, inputs: list[SamplingInput], drafts: Drafts) -> None:
         for sequence, chunk in batch if self._cache.has_rings else ():

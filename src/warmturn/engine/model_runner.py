@@ -111,7 +111,7 @@ class ModelRunner:
         return outputs
 
     def hidden_states(self) -> Floats:
-        """The model's last hidden state for each token of the batch, which an MTP head takes."""
+        """The hidden states that a drafter's head takes, for each token of the last batch."""
         return self.kernels.hidden()
 
 

@@ -11,13 +11,20 @@ from warmturn.cache.kv_format import KvFormat
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.progress import logging_progress
+from warmturn.engine.speculation.checkpoint import CheckpointHead
+from warmturn.engine.speculation.head import Head
+from warmturn.engine.speculation.methods import blaming_drafter, open_head
+from warmturn.engine.speculation.mtp import MtpHead
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import CODINGS, INT4
 from warmturn.kernels.ops import Program
+from warmturn.model import formats
 from warmturn.model.checkpoint import AnySource, open_source, read_tensors
-from warmturn.model.config import ModelConfig, read_config
-from warmturn.model.decoder import EMBEDDING, HEAD, Decoder, Recording, record
+from warmturn.model.config import ModelConfig, read_config, read_quantization_config
+from warmturn.model.decoder import EMBEDDING, HEAD, Recording, Taps, record
 from warmturn.model.fingerprint import fingerprint, of_part
+from warmturn.model.settings import read_settings
+from warmturn.model.stored import list_tensors
 from warmturn.model.weights import Weights
 from warmturn.pool.pages import Geometry
 
@@ -35,7 +42,9 @@ class ModelSpec:
     quantization: str | None
     weights: Weights
     recording: Recording
-    head_of: Self | None = None  # An MTP head takes the weights and hidden states of this model.
+    head: Head | None = None  # This and the next are set for a drafter's head.
+    head_of: Self | None = None  # The model whose hidden states it takes.
+    taps: Taps | None = None  # What it gives to a head.
     sharding: "Sharding | None" = None  # With several ranks.
 
     @property
@@ -59,10 +68,10 @@ class ModelSpec:
 
     @cached_property
     def fingerprint(self) -> bytes:
-        if self.head_of:
+        if self.head_of and self.source is self.head_of.source:
             return of_part(self.head_of.fingerprint, "mtp")
         variants = [CODINGS[self.quantization].scheme] if self.quantization else []
-        variants += self.config.variants
+        variants += [self.head_of.fingerprint.hex()] if self.head_of else self.config.variants
         return fingerprint(self.source.folder, self.files, self.kv_format.dtype, *variants)
 
 
@@ -77,20 +86,20 @@ def read_models(
     """Describes the model and any drafter, and checks their weight files."""
     speculation = options.speculation
     drafter = None
-    head = _head(config) if speculation and speculation.method == "mtp" else None
+    head = open_head(speculation, config)
     files = _weight_files(source)
-    model = _record(source, config, files, options.quantization, options, all_hidden=bool(head))
-    if head:
-        recording = record(head, model.weights, config.tied, model.kv_format.dtype)
-        drafter = replace(model, recording=recording, head_of=model)
+    model = _record(source, config, files, options.quantization, options, head and head.taps)
+    if isinstance(head, MtpHead):
+        recording = head.record(model.weights, config.tied, model.recording)
+        drafter = replace(model, recording=recording, head=head, head_of=model, taps=None)
     model.weights.check()
     if speculation and speculation.model:
-        try:
-            drafter = _draft_model(
-                open_source(speculation.model), speculation.quantization, tokenizer, options
-            )
-        except SetupError as error:
-            raise SetupError(f"the draft model cannot be used: {error}") from error
+        with blaming_drafter(speculation):
+            if isinstance(head, CheckpointHead):
+                drafter = _checkpoint_head(head, speculation.quantization, model)
+            else:
+                own = open_source(speculation.model)
+                drafter = _draft_model(own, speculation.quantization, tokenizer, options)
     return _sharded(model, options), drafter
 
 
@@ -100,10 +109,9 @@ def read_sharding(source: AnySource, options: EngineOptions) -> "Sharding":
     `source` is rank 0's, since the model's name may stand for a newer commit by now.
     """
     config = read_config(source.folder, options.max_model_len)
-    all_hidden = bool(options.speculation and options.speculation.method == "mtp")
-    model = _record(
-        source, config, source.weight_files(), options.quantization, options, all_hidden
-    )
+    head = open_head(options.speculation, config)
+    files = source.weight_files()
+    model = _record(source, config, files, options.quantization, options, head and head.taps)
     sharding = _sharded(model, options).sharding
     assert sharding
     return sharding
@@ -125,13 +133,15 @@ def _weight_files(source: AnySource) -> list[Path]:
         return source.weight_files()
 
 
-def _head(config: ModelConfig) -> Decoder:
-    if not config.decoder.mtp:
-        raise SetupError(
-            f"the method mtp needs a head that this {config.model_type} does not have, or that "
-            "warmturn cannot run; use ngram or draft_model"
-        )
-    return config.decoder.mtp
+def _checkpoint_head(head: CheckpointHead, quantization: str | None, model: ModelSpec) -> ModelSpec:
+    source = head.source
+    files = _weight_files(source)
+    scheme = read_quantization_config(source.folder, read_settings(source.folder))
+    weights = Weights(formats.unpack(list_tensors(files), scheme), CODINGS.get(quantization))
+    head.take_weights(weights, model.source, model.weights, model.recording)
+    recording = head.record(weights, False, model.recording)
+    weights.check()
+    return ModelSpec(source, model.config, files, quantization, weights, recording, head, model)
 
 
 def _draft_model(
@@ -151,7 +161,7 @@ def _record(
     files: list[Path],
     quantization: str | None,
     options: EngineOptions,
-    all_hidden: bool = False,
+    taps: Taps | None = None,
 ) -> ModelSpec:
     smallest = INT4 if config.quantization_config else None
     weights = Weights(read_tensors(source, files, config), CODINGS.get(quantization), smallest)
@@ -160,5 +170,5 @@ def _record(
     kv_dtype = options.kv_cache_dtype
     if kv_dtype == "auto":
         kv_dtype = "float32" if weights.dtype_of(EMBEDDING) == torch.float32 else "bfloat16"
-    recording = record(config.decoder, weights, config.tied, kv_dtype, all_hidden)
-    return ModelSpec(source, config, files, quantization, weights, recording)
+    recording = record(config.decoder, weights, config.tied, kv_dtype, taps)
+    return ModelSpec(source, config, files, quantization, weights, recording, taps=taps)

@@ -21,6 +21,7 @@ _MATCHED_FOR_STATUS = 32
 _TOKEN_COUNTERS = {
     Priority.REQUEST: "prefill_tokens",
     Priority.IDLE_PREFILL: "idle_prefill_tokens",
+    Priority.HEAD_REBUILD: "head_rebuild_tokens",
     Priority.AUDIT: "audit_tokens",
 }
 

@@ -26,7 +26,13 @@ class Priority(IntEnum):
     PART = 1  # A content part that a request with CacheBlend is waiting for.
     PREFETCH = 2  # It only loads, so it may be under way beside requests.
     IDLE_PREFILL = 3
-    AUDIT = 4
+    HEAD_REBUILD = 4  # The model runs cached tokens again, for a head that lacks their state.
+    AUDIT = 5
+
+    @property
+    def fills_cache(self) -> bool:
+        """Whether it is background work that computes state in order to keep it."""
+        return self in (Priority.IDLE_PREFILL, Priority.HEAD_REBUILD)
 
 
 @dataclass(slots=True)
@@ -77,6 +83,7 @@ class Sequence:
         self.computed = 0
         self.furthest = 0  # The most that `computed` has been. A pre-emption does not lower it.
         self.logits_from = 0 if score_prompt else len(prompt) - 1  # It can resume no later.
+        self.resume_limit = max_length  # Nor later than this, for a drafter's sake.
         self.allocation: Allocation | None = None
         self.load = LoadRequest()
         self.leader: tuple[Sequence, int] | None = None  # It waits for that one to get there.
@@ -108,9 +115,12 @@ class Sequence:
         sequence.logits_from = len(ids) - (priority is Priority.AUDIT)
         return sequence
 
-    def for_drafter(self) -> Self:
-        """A sequence that shares this one's tokens and keys, for the drafter's own cache."""
-        twin = type(self)(self.tokens[: self.prompt_length], self.max_length, self.salt)
+    def for_drafter(self, extra_tokens: int) -> Self:
+        """A sequence that shares this one's tokens and keys, for the drafter's own cache. Its page
+        tables have room for some tokens past this one's end."""
+        max_length = self.max_length + extra_tokens
+        twin = type(self)(self.tokens[: self.prompt_length], max_length, self.salt)
+        twin.logits_from = max_length
         twin._tokens = self._tokens
         twin.keys = self.keys
         twin.length = self.length
@@ -123,6 +133,10 @@ class Sequence:
     @property
     def tokens(self) -> Ids:
         return self._tokens[: self.length]
+
+    @property
+    def latest_resume(self) -> int:
+        return min(self.logits_from, self.resume_limit)
 
     @property
     def remaining(self) -> int:

@@ -9,6 +9,8 @@ from functools import partial
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
@@ -21,7 +23,8 @@ from warmturn.engine.limits import Limits, read_generation
 from warmturn.engine.model_runner import ModelRunner
 from warmturn.engine.models import ModelSpec, read_models, read_sharding, spec_from_config
 from warmturn.engine.options import EngineOptions
-from warmturn.engine.speculation.draft_model import Drafter
+from warmturn.engine.speculation.drafter import Drafter
+from warmturn.engine.speculation.methods import complete
 from warmturn.errors import DeviceError, SetupError
 from warmturn.kernels.backend import KernelBackend
 from warmturn.kernels.memory import release_free_heap
@@ -95,6 +98,8 @@ def load(name: str, options: EngineOptions) -> LoadedModel:
     if options.trace_log is not None:
         check_writable(options.trace_log)
     kernels = choose_kernels(options)
+    if speculation := options.speculation:
+        options = replace(options, speculative_config=msgspec.to_builtins(complete(speculation)))
     try:
         return _load_or_close(name, options, kernels)
     except DeviceError as error:

@@ -108,7 +108,7 @@ class NativeRunner:
         inputs = (op.x for op in program.ops if isinstance(op, Matmul))
         groups = max(len(self._array(x)) * -(-x.width // GROUP) for x in inputs)
 
-        self._chunks = np.zeros((max_rows, 12), np.int64)
+        self._chunks = np.zeros((max_rows, 14), np.int64)
         self._tokens = np.zeros(max_rows, np.int32)
         self._output_rows = np.zeros(max_outputs, np.int32)
         self._snapshots = np.zeros(max_rows, np.int64)
@@ -174,7 +174,8 @@ class NativeRunner:
         self._snapshots.fill(0)
         for chunk in chunks:
             count, position = len(chunk.tokens), chunk.position
-            described += (row, count, position, *chunk.tables.for_c, chunk.replays)
+            described += (row, count, position, *chunk.tables.for_c)
+            described += (chunk.replays, chunk.writes_window, chunk.anchor)
             if ring := chunk.ring:
                 address = self._rings + ring.number * self._ring_bytes
                 described += (address, ring.stored_at, ring.store_at)

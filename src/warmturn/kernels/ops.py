@@ -147,6 +147,15 @@ class ExpertScore(IntEnum):
     SQRT_SOFTPLUS = 2
 
 
+class BlockMask(IntEnum):
+    """Whether `Attention` fills a drafter's block of tokens, which is a chunk with an `anchor`. If
+    so, other chunks only store their KV, and their rows of its output are undefined."""
+
+    NONE = 0
+    CAUSAL = 1
+    BIDIRECTIONAL = 2  # Each token of a block sees all of it.
+
+
 @dataclass(frozen=True)
 class Embed:
     """out = table[token - first] * scale, or 0 for a token that the table lacks.
@@ -357,10 +366,10 @@ class Rotate:
 class Attention:
     """Stores k and v in the pool, then attends to what the pool holds.
 
-    `window` counts the token itself, and is 0 for full attention. The layer's part of a page begins
-    `offset` bytes in. Without k it reads what another layer stored. A `latent` k is also v. A
-    head's sink is one more score, which has no value. A position before `first` is seen only by
-    itself.
+    `window` counts the token itself, and is 0 for full attention. A `reach` is a window over KV
+    that is nevertheless kept as full KV. The layer's part of a page begins `offset` bytes in.
+    Without k it reads what another layer stored. A `latent` k is also v. A head's sink is one more
+    score, which has no value. A position before `first` is seen only by itself.
     """
 
     out: View
@@ -375,6 +384,8 @@ class Attention:
     latent: bool = False
     sinks: Vector | None = None
     first: int = 0
+    reach: int = 0
+    block: BlockMask = BlockMask.NONE
 
 
 @dataclass(frozen=True)
@@ -496,6 +507,17 @@ class Select:
 
 
 @dataclass(frozen=True)
+class Copy:
+    """out = x * scale, or added to out. If x has only the rows that need logits and out has all,
+    the other rows of out stay as they are."""
+
+    out: View
+    x: View
+    scale: float = 1.0
+    add: bool = False
+
+
+@dataclass(frozen=True)
 class LogSumExp:
     """x = softcap * tanh(x / softcap) unless softcap is 0, then
     out = [log(sum(exp(x))), argmax(x)]"""
@@ -517,7 +539,7 @@ class Exchange:
 Op = (
     Embed | Matmul | Route | Combine | Norm | Gate | Scale | Angles | Rotate | Attention | Conv
     | PositionScale | Decay | Scan | Select | LogSumExp | ReadAhead | Store | TopK
-    | SparseAttention | Compress | Mix | HyperWeights | StreamSoftmax
+    | SparseAttention | Compress | Mix | HyperWeights | StreamSoftmax | Copy
 )  # fmt: skip
 RecurrentOp = Conv | Scan | Compress  # These keep recurrent state, so a runner's `flush` runs them.
 
@@ -530,10 +552,15 @@ class Program:
     logits: View
     summary: View  # of each row of logits, as `LogSumExp` gives it
     ring_floats: int  # in one slot
-    hidden: View  # what the logits are made from
+    hidden: View  # The hidden states that a drafter's head takes, or that a head gives itself.
     kv_format: KvFormat
     given: View | None = None  # that the chunks fill
     exchange: Callable[[Exchange, Tensor | None], None] | None = None
+
+    @property
+    def head(self) -> Matmul:
+        """The last product, which gives the logits or some of them."""
+        return next(op for op in reversed(self.ops) if isinstance(op, Matmul))
 
     def segments(self) -> list[tuple[list[Op], Exchange | None]]:
         """Cuts its ops at each `Exchange`, and pairs each piece with the exchange that follows it.

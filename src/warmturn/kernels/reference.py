@@ -16,6 +16,7 @@ from warmturn.kernels.coding import Codes
 from warmturn.kernels.kv import KvPieces
 from warmturn.kernels.ops import (
     Activation,
+    BlockMask,
     Buffer,
     ExpertScore,
     Matrix,
@@ -360,12 +361,12 @@ class ReferenceRunner:
         keys = KvPieces(self._pool, kv_format, dim, are_keys=True)
         values = keys if op.latent else KvPieces(self._pool, kv_format, dim, are_keys=False)
         per_block = keys.per_block
+        window = op.window or op.reach
         pieces = op.offset // keys.piece_bytes + self._range(0, heads) * (1 if op.latent else 2)
         for chunk, rows in self._each_chunk():
             count, found = len(chunk.tokens), []
-            seen = self._range(
-                max(0, chunk.position - op.window + 1) if op.window else 0, chunk.end
-            )
+            first = max(0, min(chunk.position, chunk.anchor) - window + 1) if window else 0
+            seen = self._range(first, chunk.end)
             pages = self._index(chunk.tables.window if op.window else chunk.tables.full)[
                 seen // PAGE_TOKENS
             ]
@@ -374,17 +375,22 @@ class ReferenceRunner:
                 (values, op.v, pieces + (not op.latent)),
             ):
                 blocks, slots = pages[:, own // per_block], seen[:, None] % PAGE_TOKENS
-                if new and (op.window or not chunk.replays):
+                if new and (chunk.writes_window if op.window else not chunk.replays):
                     added = self[new][rows].unflatten(1, (heads, dim))
                     stored.write((blocks[-count:], own % per_block, slots[-count:]), added)
                 found.append(stored.read((blocks, own % per_block, slots)))
+            if op.block and chunk.anchor > chunk.position:
+                continue
             at_once = max(1, _TEMPORARY_FLOATS * dim // (len(seen) * op.q.width))
             parts = (seen[-count:], self[op.q][rows], self[op.out][rows])
             for at, q, out in zip(*(part.split(at_once) for part in parts), strict=True):
                 scores = torch.einsum("thgd,shd->hgts", q.unflatten(1, (heads, -1, dim)), found[0])
                 age = at[:, None] - seen
-                too_old = age >= op.window if op.window else (seen < op.first) & (age > 0)
-                hidden = (age < 0) | too_old
+                hidden = (seen < op.first) & (age > 0)
+                if window:
+                    hidden |= at[:, None].clamp(max=chunk.anchor) - seen >= window
+                if op.block != BlockMask.BIDIRECTIONAL:
+                    hidden |= age < 0
                 scores = (scores * op.scale).masked_fill(hidden, -torch.inf)
                 weights = scores.softmax(-1)
                 if op.sinks:
@@ -516,6 +522,13 @@ class ReferenceRunner:
     @_apply.register
     def _select(self, op: ops.Select) -> None:
         self[op.out][:] = self[op.x][self._output_rows()]
+
+    @_apply.register
+    def _copy(self, op: ops.Copy) -> None:
+        scatters = op.x.buffer.per_output and not op.out.buffer.per_output
+        rows = self._output_rows() if scatters else slice(None)
+        y = self[op.x] * op.scale
+        self[op.out][rows] = self[op.out][rows] + y if op.add else y
 
     @_apply.register
     def _logsumexp(self, op: ops.LogSumExp) -> None:

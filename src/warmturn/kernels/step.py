@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_TOKENS = 32  # as in csrc/step.h
+NO_ANCHOR = 2**31 - 1  # It is past every position.
 MOST_ALTERNATIVES = 20  # No row lists more of its likeliest tokens.
 
 Bytes = NDArray[np.uint8]
@@ -81,6 +82,10 @@ class Chunk:
     replays: bool = False  # its full KV is in the pool already, and must be left as it is
     ring: Ring | None = None
     given: Floats | None = None  # a row for each token, if the program takes any
+    writes_window: bool = True  # If not, its window KV is in the pool too.
+    # In a head's draft, the position of the first token that the model has not computed. The
+    # chunk's tokens are at or after it, and their sliding windows all begin where that one's does.
+    anchor: int = NO_ANCHOR
 
     @property
     def end(self) -> int:

@@ -1,12 +1,12 @@
 """The attention mixer, full or within a window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmturn.errors import SetupError
 from warmturn.kernels import ops
-from warmturn.kernels.ops import Activation, View
+from warmturn.kernels.ops import Activation, BlockMask, View
 from warmturn.model.graph import Graph
-from warmturn.model.parts import Out, RMSNorm, constant, linear, project, whole
+from warmturn.model.parts import Out, RMSNorm, constant, linear, project, select, whole
 from warmturn.model.rope import Rope
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision
@@ -49,6 +49,8 @@ class AttentionLayer:
     v_from_k: bool = False  # through that norm
     borrows_kv: bool = False  # from the last layer of its class that has its own
     first: int = 0  # the first position that later ones see
+    reach: int = 0  # This and the next are for a drafter's head, and are as in `ops.Attention`.
+    block: BlockMask = BlockMask.NONE
     name: str = "self_attn"
     fused_qkv: bool = False  # one stored matrix, qkv_proj, holds all three
     qk_norm_per_head: bool = True  # or else over all heads at once
@@ -101,7 +103,10 @@ class AttentionLayer:
         sinks = graph.weights.vector(f"{name}sinks", self.heads) if self.sinks else None
         keys, values = (k, v) if owns else (None, None)
         how = self.kv_heads, dim, self.scale, self.window, offset
-        graph.add(ops.Attention(mixed, q, keys, values, *how, sinks=sinks, first=self.first))
+        op = ops.Attention(mixed, q, keys, values, *how, sinks=sinks)
+        graph.add(replace(op, first=self.first, reach=self.reach, block=self.block))
+        if self.block:
+            mixed = select(graph, mixed)
         if self.head_gates:
             rows = whole(name, x, g_proj=self.heads)
             gate = linear(graph, x, "head gates", rows, precision=Precision.STORED)

@@ -41,17 +41,8 @@ def read_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
     _check_folder(folder)
     raw = read_settings(folder)
     model_type = _check_kind(raw)
-    quantization_config = _read_quantization_config(folder, raw)
-    try:
-        copy = json.loads(json.dumps(raw), object_hook=_untagged)
-        if model_type in REWRITES:
-            copy = REWRITES[model_type](copy)
-        kind = CONFIG_MAPPING[copy["model_type"]]
-        outer = kind.from_dict(_typed(copy, kind))
-    except SetupError:
-        raise
-    except Exception as error:  # its validators raise many types
-        raise SetupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+    quantization_config = read_quantization_config(folder, raw)
+    outer = parse_config(raw)
     config = outer.get_text_config()
     fields.require(config, "is_causal", True)
     fields.require(config, "rope_interleaved", False)
@@ -84,7 +75,21 @@ def read_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
     )
 
 
-def _read_quantization_config(folder: Path, raw: Settings) -> Settings | None:
+def parse_config(raw: Settings) -> PreTrainedConfig:
+    """Gives settings to the config class of transformers that their `model_type` names."""
+    try:
+        copy = json.loads(json.dumps(raw), object_hook=_untagged)
+        if rewrite := REWRITES.get(copy["model_type"]):
+            copy = rewrite(copy)
+        kind = CONFIG_MAPPING[copy["model_type"]]
+        return kind.from_dict(_typed(copy, kind))
+    except SetupError:
+        raise
+    except Exception as error:  # its validators raise many types
+        raise SetupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+
+
+def read_quantization_config(folder: Path, raw: Settings) -> Settings | None:
     """ModelOpt may have it in a file of its own."""
     found = [section.get(field) for section in _sections(raw) for field in _QUANTISATION]
     if (folder / MODELOPT_FILE).exists():

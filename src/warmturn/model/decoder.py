@@ -6,10 +6,10 @@ from functools import partial
 
 from warmturn.cache.layout import Heads, Layout
 from warmturn.kernels import ops
-from warmturn.kernels.ops import Program, View
+from warmturn.kernels.ops import SCAN_COLUMNS, Buffer, Matrix, Program, View
 from warmturn.model.graph import Graph
 from warmturn.model.paging import lay_out_pages
-from warmturn.model.parts import Block, Out, RMSNorm
+from warmturn.model.parts import Block, Out, RMSNorm, select
 from warmturn.model.residual import PlainResidual, Residual, Site
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision, Weights
@@ -47,8 +47,22 @@ class Decoder:
     mtp: "Decoder | None" = None  # a head that foresees the token after the next
     unused_layers: int = 0  # MTP layers that a checkpoint may number on from the model's own
 
+    hidden_is_normed: bool = True  # or else the program's `hidden` is from before the last norm
+    draft_vocab_size: int = 0  # A drafter's head may have logits for only so many tokens.
+
     def mlp(self, layer: int) -> Block | None:
         return self.mlps[layer] if isinstance(self.mlps, tuple) else self.mlps
+
+
+@dataclass(frozen=True)
+class Taps:
+    """The hidden states that a model gives to a drafter's head, with a row for each token."""
+
+    # The layers whose inputs it gives, side by side. The number after the last layer's stands for
+    # the input of the last norm. With no layers, it gives its final hidden state.
+    layers: tuple[int, ...] = ()
+    # The head's state for a token is made from the hidden states of the token this far before it.
+    shift: int = 1
 
 
 @dataclass(frozen=True)
@@ -70,28 +84,53 @@ class Recording:
     heads: Heads
     replay_tokens: int | None  # that rebuild a window exactly, if any do
     layers: tuple[Layer, ...]
+    embedding: Matrix
+    head: Matrix
 
 
 def record(
-    decoder: Decoder, weights: Weights, tied: bool, kv_dtype: str, all_hidden: bool = False
+    decoder: Decoder,
+    weights: Weights,
+    tied: bool,
+    kv_dtype: str,
+    taps: Taps | None = None,
+    kept_floats: int = 0,
 ) -> Recording:
-    """With `all_hidden`, the program's `hidden` has a row for each token."""
+    """Records a model or a drafter's head. A head's recurrent state may begin with `kept_floats`
+    floats that no op touches, which its drafter writes and reads."""
     pages = lay_out_pages(decoder.mixers, kv_dtype)
     graph = Graph(weights, pages.block_bytes, pages.kv_format)
-    program, layers = _record_ops(decoder, graph, tied, all_hidden)
+    if kept_floats:
+        graph.state(1, kept_floats, SCAN_COLUMNS)
+    matrices = _embedding_and_head(decoder, weights, tied)
+    program, layers = _record_ops(decoder, graph, *matrices, taps)
     layout = replace(pages.layout, recurrent_bytes=graph.recurrent_bytes)
+    if taps and layout.window and not layout.recurrent_bytes:
+        # The token before a resume point is run again for the head, and needs its own window.
+        layout = replace(layout, window=layout.window + taps.shift)
     # Each sliding layer widens what the tail depends on. Recurrent state cannot go back at all.
     replay_tokens = 0 if layout.recurrent_bytes else pages.windows * ((layout.window or 1) - 1)
     used = tuple(graph.recurrent_used.values())
-    return Recording(
-        program, layout, pages.block_bytes, used, pages.heads, replay_tokens or None, layers
-    )
+    sizes = (layout, pages.block_bytes, used, pages.heads, replay_tokens or None)
+    return Recording(program, *sizes, layers, *matrices)
+
+
+def _embedding_and_head(decoder: Decoder, weights: Weights, tied: bool) -> tuple[Matrix, Matrix]:
+    def matrix(name: str, rows: int) -> Matrix:
+        return weights.matrix(Rows(name, (rows, decoder.hidden_size)), precision=Precision.BYTES)
+
+    embedding = matrix(EMBEDDING, decoder.vocab_size)
+    # As in transformers, a stored head that differs from the embedding wins over tying.
+    if tied and weights.drop_if_copy(HEAD, EMBEDDING):
+        return embedding, embedding
+    return embedding, matrix(HEAD, decoder.draft_vocab_size or decoder.vocab_size)
 
 
 def _record_ops(
-    decoder: Decoder, graph: Graph, tied: bool, all_hidden: bool
+    decoder: Decoder, graph: Graph, embedding: Matrix, head: Matrix, taps: Taps | None
 ) -> tuple[Program, tuple[Layer, ...]]:
-    def record_block(block: Block, site: Site, source: View, out: Out) -> None:
+    def record_block(site: Site, source: View, out: Out) -> None:
+        block = site.block
         norms = decoder.mixer_norms if site.is_mixer else decoder.mlp_norms
         x = source.like("normed") if norms.before else source
         if norms.before:
@@ -102,13 +141,25 @@ def _record_ops(
         else:
             block.record(graph, site.prefix, x, out)
 
-    def add_block(block: Block | None, site: Site, carried: View) -> View:
+    def add_block(block: Block | None, layer: int, carried: View, is_mixer: bool) -> View:
         if block is None:
             return carried
-        return decoder.residual.add_block(graph, site, carried, partial(record_block, block, site))
+        site = Site(f"{decoder.prefix}layers.{layer}", layer, is_mixer, block)
+        return decoder.residual.add_block(graph, site, carried, partial(record_block, site))
 
-    weights, shape = graph.weights, (decoder.vocab_size, decoder.hidden_size)
-    embedding = weights.matrix(Rows(EMBEDDING, shape), precision=Precision.BYTES)
+    def tap(layer: int, carried: View) -> None:
+        if layer in tapped:
+            streams = decoder.residual.hidden_streams(carried)
+            start = tapped.index(layer) * decoder.hidden_size
+            for index, stream in enumerate(streams):
+                out = View(tapped_buffer, start, decoder.hidden_size)
+                graph.add(ops.Copy(out, stream, 1 / len(streams), add=index > 0))
+
+    weights = graph.weights
+    depth = len(decoder.mixers)
+    tapped = sorted(taps.layers) if taps else []
+    tapped_buffer = Buffer("taps", len(tapped) * decoder.hidden_size)
+    needs_all_rows = taps and (not tapped or depth in tapped)
     x = decoder.residual.start(graph, embedding, decoder.embedding_scale)
     if decoder.after_embedding:
         decoder.after_embedding(graph, x)
@@ -116,34 +167,27 @@ def _record_ops(
     for index, mixer in enumerate(decoder.mixers):
         first_op = len(graph.ops)
         bytes_before = weights.size_bytes
-        prefix = f"{decoder.prefix}layers.{index}"
-        x = add_block(mixer, Site(prefix, index, is_mixer=True), x)
-        if index == len(decoder.mixers) - 1 and not all_hidden:  # no state depends on what follows
-            x = _select(graph, x)
-        x = add_block(decoder.mlp(index), Site(prefix, index, is_mixer=False), x)
+        tap(index, x)
+        x = add_block(mixer, index, x, is_mixer=True)
+        if index == depth - 1 and not needs_all_rows:  # no state depends on what follows
+            x = select(graph, x)
+        x = add_block(decoder.mlp(index), index, x, is_mixer=False)
         if decoder.after_layer:
             decoder.after_layer(graph, index, x)
         layers.append(Layer(range(first_op, len(graph.ops)), weights.size_bytes - bytes_before))
     for index in range(decoder.unused_layers):
-        weights.ignore(f"layers.{len(decoder.mixers) + index}.")
+        weights.ignore(f"layers.{depth + index}.")
+    tap(depth, x)
     x = decoder.residual.end(graph, x)
-    decoder.norm.record(graph, f"{decoder.prefix}norm", x, x)
-    selected = _select(graph, x) if all_hidden else x
+    normed = x if decoder.hidden_is_normed else x.like("last normed")
+    decoder.norm.record(graph, f"{decoder.prefix}norm", normed, x)
+    selected = select(graph, normed)
 
-    # As in transformers, a stored head that differs from the embedding wins over tying.
-    shared = tied and weights.drop_if_copy(HEAD, EMBEDDING)
-    head = embedding if shared else weights.matrix(Rows(HEAD, shape), precision=Precision.BYTES)
-    logits, summary = selected.like("logits", decoder.vocab_size), selected.like("summary", 2)
+    logits, summary = selected.like("logits", head.rows), selected.like("summary", 2)
     graph.add(ops.Matmul(logits, selected, head, scale=decoder.logit_scale))
     graph.add(ops.LogSumExp(summary, logits, decoder.logit_softcap))
+    hidden = tapped_buffer.view if tapped else x
     program = Program(
-        tuple(graph.ops), logits, summary, graph.ring_floats, x, graph.kv_format, graph.given
+        tuple(graph.ops), logits, summary, graph.ring_floats, hidden, graph.kv_format, graph.given
     )
     return program, tuple(layers)
-
-
-def _select(graph: Graph, x: View) -> View:
-    """Records that only the rows that need logits go on."""
-    selected = replace(x, buffer=replace(x.buffer, per_output=True))
-    graph.add(ops.Select(selected, x))
-    return selected

@@ -7,7 +7,7 @@ foretold the first token, whose entry is therefore hidden from the rest.
 from dataclasses import replace
 from functools import partial
 
-from warmturn.kernels.ops import SCAN_COLUMNS, View
+from warmturn.kernels.ops import View
 from warmturn.model.attention import AttentionLayer
 from warmturn.model.decoder import Decoder
 from warmturn.model.graph import Graph
@@ -20,9 +20,6 @@ def mtp_head(decoder: Decoder, attention: AttentionLayer) -> Decoder:
 
 
 def _fuse(norm: RMSNorm, graph: Graph, x: View) -> None:
-    """The head's recurrent state is the last hidden state, unbroken from the start of its first
-    block. No op touches that: the drafter does."""
-    graph.state(1, x.width, SCAN_COLUMNS)
     graph.given = x.like("given")
     both = x.like("both", 2 * x.width)
     token, hidden = both.split(x.width, x.width)

@@ -1,6 +1,6 @@
 """The pieces that layers are made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -74,6 +74,14 @@ def convolve(graph: Graph, x: View, name: str, taps: int, bias: bool, silu: bool
     by_tap = Vector(lambda: weight.read()[:, 0].T.contiguous())
     offset = graph.weights.vector(f"{name}.bias", x.width) if bias else None
     graph.add(ops.Conv(x, by_tap, offset, graph.state(taps - 1, x.width, 256), silu))
+
+
+def select(graph: Graph, x: View) -> View:
+    """Records that only the rows that need logits go on, unless x has no others."""
+    selected = replace(x, buffer=replace(x.buffer, per_output=True))
+    if selected != x:
+        graph.add(ops.Select(selected, x))
+    return selected
 
 
 def constant(value: float, width: int) -> Vector:

@@ -11,7 +11,7 @@ from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Buffer, Matrix, Vector, View
 from warmturn.model.graph import Graph
-from warmturn.model.parts import Out, constant, linear
+from warmturn.model.parts import Block, Out, constant, linear
 from warmturn.model.stored import Rows
 from warmturn.model.weights import Precision
 
@@ -28,6 +28,7 @@ class Site:
     prefix: str  # of the names of its layer's weights
     layer: int
     is_mixer: bool
+    block: Block  # without its norms
 
 
 class Residual(Protocol):
@@ -42,6 +43,10 @@ class Residual(Protocol):
 
     def end(self, graph: Graph, carried: View) -> View:
         """Returns the input of the last norm."""
+
+    def hidden_streams(self, carried: View) -> list[View]:
+        """The streams whose mean is the hidden state between two layers, as vLLM gives it to a
+        drafter's head."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,9 @@ class PlainResidual:
 
     def end(self, graph: Graph, carried: View) -> View:
         return carried
+
+    def hidden_streams(self, carried: View) -> list[View]:
+        return [carried]
 
 
 @dataclass(frozen=True)
@@ -100,6 +108,9 @@ class HyperConnections:
 
     def end(self, graph: Graph, carried: View) -> View:
         return _mix(graph, carried, self._weigh(graph, "hc_head.hc_", carried, self.streams))
+
+    def hidden_streams(self, carried: View) -> list[View]:
+        return carried.split(*[self.width] * self.streams)
 
     @cached_property
     def _ones(self) -> Vector:
@@ -154,6 +165,9 @@ class AttentionResiduals:
 
     def end(self, graph: Graph, carried: View) -> View:
         return self._attend(graph, "output_attn_res_", carried)
+
+    def hidden_streams(self, carried: View) -> list[View]:
+        return carried.split(carried.width - self.width, self.width)[1:]
 
     def _attend(self, graph: Graph, name: str, streams: View) -> View:
         norm = graph.weights.vector(f"{name}norm.weight", self.width)

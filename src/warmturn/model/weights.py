@@ -15,7 +15,7 @@ from torch import Tensor
 from warmturn.errors import SetupError
 from warmturn.kernels.coding import INT8, Codes, Coding, encode
 from warmturn.kernels.ops import Matrix, Vector
-from warmturn.model.stored import FLOAT_DTYPES, Rows, Tensors
+from warmturn.model.stored import FLOAT_DTYPES, Rows, Stored, Tensors
 
 _NOT_TEXT = re.compile(
     r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|mtp"
@@ -92,6 +92,14 @@ class Weights:
             self._count(math.prod(shape), torch.float32)
         self._expected[name] = shape
         return Vector(lambda: self._stored[name].read().to(torch.float32, copy=True))
+
+    def stored(self, name: str) -> Stored | None:
+        return self._stored.get(name)
+
+    def borrow(self, name: str, matrix: Matrix) -> None:
+        """Hands out another model's matrix under that name, in place of any stored one."""
+        self._stored.pop(name, None)
+        self._matrices[(Rows(name, (matrix.rows, matrix.columns)),)] = matrix
 
     def ignore(self, *prefixes: str) -> None:
         """Drops the tensors whose names begin so, which `check` would refuse as left over."""

@@ -28,6 +28,7 @@ _COUNTERS = {
     "audit_mismatches": "Audits that found wrong state.",
     "audits_skipped": "Hits that were drawn for an audit and never compared.",
     "draft_prefill_tokens": "Prompt tokens that the drafter computed.",
+    "head_rebuild_tokens": "Tokens that the model ran again in idle time, for a drafter's head.",
     "draft_moved_bytes": "Bytes of the drafter's state loaded from lower tiers.",
     "retries": "Requests that the router sent again, before their first byte.",
     "unexplained_turns": "Turns that the router was too busy to record.",

@@ -130,7 +130,7 @@ class _Sharder:
         """
         weight = op.weight
         ranks = np.flatnonzero(self._held(op.x).all(1)).tolist() or list(self._ranks)
-        is_thin = weight.experts == 1 and _THIN * weight.rows <= self._program.hidden.width
+        is_thin = weight.experts == 1 and _THIN * weight.rows <= self._program.head.x.width
         if len(ranks) == 1 or is_thin or not weight.cut:
             return [[op] if rank in ranks else [] for rank in self._ranks]
         own = np.zeros((len(self._ranks), weight.rows), np.bool_)

@@ -31,6 +31,7 @@ _COLUMNWISE: dict[type, _Columnwise] = {
     ops.Decay: _Columnwise(lambda op: op.dt.width, ("out", "dt", "rate", "bias")),
     ops.Conv: _Columnwise(lambda op: len(op.state.offsets), ("x", "weight", "bias", "state")),
     ops.Combine: _Columnwise(lambda op: op.x.width, ("out", "x"), ("routes",)),
+    ops.Copy: _Columnwise(lambda op: op.x.width, ("out", "x")),
     ops.Select: _Columnwise(lambda op: op.x.width, ("out", "x")),
 }
 

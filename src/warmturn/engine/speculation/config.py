@@ -8,24 +8,32 @@ import msgspec
 
 from warmturn.errors import SetupError
 
-_Length = Annotated[int, msgspec.Meta(ge=1, le=64)]
+LONGEST_DRAFT = 64
+_Length = Annotated[int, msgspec.Meta(ge=1, le=LONGEST_DRAFT)]
+_WITH_A_CHECKPOINT = ("draft_model", "eagle3", "dflash", "dspark")
+_MIN_CONFIDENCE = 0.1
 _VLLM_NAMES = {"qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp", "[ngram]": "ngram"}
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The value of `--speculative-config`."""
 
-    method: Literal["ngram", "draft_model", "mtp"]
+    method: Literal["ngram", "draft_model", "mtp", "eagle3", "dflash", "dspark"]
     model: str | None = None
     quantization: Literal["int8", "int4"] | None = None
     num_speculative_tokens: _Length | None = None
     prompt_lookup_min: _Length | None = None
     prompt_lookup_max: _Length | None = None
+    min_confidence: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     adaptive: bool = True
 
     @property
     def longest_draft(self) -> int:
         return self.num_speculative_tokens or (8 if self.method == "ngram" else 3)
+
+    @property
+    def least_confidence(self) -> float:
+        return _MIN_CONFIDENCE if self.min_confidence is None else self.min_confidence
 
     @property
     def lookup(self) -> tuple[int, int]:
@@ -34,13 +42,15 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
         return self.prompt_lookup_min or min(2, most), most
 
     def __post_init__(self) -> None:
-        owners = dict.fromkeys(("model", "quantization"), "draft_model")
-        owners |= dict.fromkeys(("prompt_lookup_min", "prompt_lookup_max"), "ngram")
-        for name, method in owners.items():
-            if getattr(self, name) is not None and self.method != method:
-                raise ValueError(f"{name} is only for the method {method}")
-        if self.method == "draft_model" and not self.model:
-            raise ValueError("the method draft_model needs a model")
+        has_checkpoint = self.method in _WITH_A_CHECKPOINT
+        for name in ("model", "quantization", "min_confidence"):
+            if getattr(self, name) is not None and not has_checkpoint:
+                raise ValueError(f"{name} is not for the method {self.method}")
+        for name in ("prompt_lookup_min", "prompt_lookup_max"):
+            if getattr(self, name) is not None and self.method != "ngram":
+                raise ValueError(f"{name} is only for the method ngram")
+        if has_checkpoint and not self.model:
+            raise ValueError(f"the method {self.method} needs a model")
         if self.lookup[0] > self.lookup[1]:
             raise ValueError("prompt_lookup_min is more than prompt_lookup_max")
 

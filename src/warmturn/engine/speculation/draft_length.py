@@ -8,6 +8,8 @@ GRADES = 12
 STALE_STEPS = 64  # A cost is measured again after this many steps, even if that loses time.
 _FIRST_RATE = 0.7
 _PRIOR_TRIES = 2
+_TRIAL_TOKENS = 256  # The ledger says little until drafts could be made for so many tokens.
+_IDLE_PRICE = 0.1  # A second of idle time is taken to be worth this much of a request's.
 
 
 class AcceptanceRates:
@@ -35,9 +37,9 @@ class AcceptanceRates:
         if self._prior:
             self._prior.note(grade, was_right)
 
-    def best_length(self, grade: int, most: int, cost: float) -> int:
-        """The draft length that gives the most tokens for the time. `cost` is the time that a
-        drafted token takes, as a share of a plain token's."""
+    def best_length(self, grade: int, most: int, cost: float, fixed_cost: float) -> int:
+        """The draft length that gives the most tokens for the time. A draft takes `fixed_cost`, and
+        `cost` for each of its tokens, as shares of a plain token's time."""
         chance = 1.0
         tokens = 1.0
         best_rate = 1.0
@@ -45,7 +47,7 @@ class AcceptanceRates:
         for length in range(1, most + 1):
             chance *= self[grade + length - 1]
             tokens += chance
-            if (rate := tokens / (1 + cost * length)) > best_rate:
+            if (rate := tokens / (1 + fixed_cost + cost * length)) > best_rate:
                 best = length
                 best_rate = rate
         return best
@@ -57,6 +59,7 @@ class _StepCosts:
 
     plain_s: float  # a step without drafts
     token_s: float = 0.0  # to draft and check one more token
+    block_s: float = 0.0  # to make one draft, for a proposer that makes it at once
     since_plain: int = 0  # steps
     since_drafts: int = 0
 
@@ -66,6 +69,7 @@ class DraftCosts:
 
     def __init__(self) -> None:
         self.saved_s = 0.0  # what accepted tokens would have taken, less all that drafts took
+        self.draftable_tokens = 0  # decoded while the proposer was able to draft
         self._costs: dict[int, _StepCosts] = {}  # by the number of sequences
         self._token_worth_s = 0.0  # in the last step
 
@@ -75,12 +79,29 @@ class DraftCosts:
         costs = self._costs.get(sequences)
         if not costs or costs.since_plain >= STALE_STEPS:
             return 0
-        cost = costs.token_s * sequences / costs.plain_s if costs.plain_s else 0
+        cost = self.token_cost(sequences)
+        fixed_cost = costs.block_s * sequences / costs.plain_s if costs.plain_s else 0
         tries_more = costs.since_drafts >= STALE_STEPS or costs.since_plain == STALE_STEPS // 2
-        return min(most, rates.best_length(grade, most, cost) + tries_more)
+        return min(most, rates.best_length(grade, most, cost, fixed_cost) + tries_more)
 
-    def note_step(self, drafts: Collection[int], drafting_s: float, model_s: float | None) -> None:
-        """Takes each decoding sequence's draft length. `model_s` is None if others prefilled."""
+    def token_cost(self, sequences: int) -> float:
+        """The time that one more drafted token takes, as a share of a plain token's."""
+        costs = self._costs.get(sequences)
+        return costs.token_s * sequences / costs.plain_s if costs and costs.plain_s else 0
+
+    def rebuild_pays(self, undrafted_tokens: int, rebuild_s: float) -> bool:
+        """Whether to spend that much idle time on a history that has gone without drafts for so
+        many tokens. It is expected to be used for as many again."""
+        if self.draftable_tokens < _TRIAL_TOKENS:
+            return True
+        gain_s = undrafted_tokens * self.saved_s / self.draftable_tokens
+        return gain_s > _IDLE_PRICE * rebuild_s
+
+    def note_step(
+        self, drafts: Collection[int], blocks: int, drafting_s: float, model_s: float | None
+    ) -> None:
+        """Takes each decoding sequence's draft length, and how many of those drafts were made at
+        once. `model_s` is None if others prefilled."""
         sequences = len(drafts)
         drafted = sum(drafts)
         if model_s is not None and not drafted:
@@ -95,9 +116,13 @@ class DraftCosts:
                 )
         if model_s is None or not (costs := self._costs.get(sequences)):
             return
+        if blocks:
+            costs.block_s = _towards(costs.block_s, drafting_s / blocks, costs.plain_s / 20)
+            drafting_s = 0
         if drafted:
             each_s = max(0.0, drafting_s + model_s - costs.plain_s) / drafted
             costs.token_s = _towards(costs.token_s, each_s, costs.plain_s / 20)
+        if drafted or blocks:
             costs.since_plain += 1
             costs.since_drafts = 0
         else:
@@ -107,6 +132,7 @@ class DraftCosts:
 
     def note_accepted(self) -> None:
         self.saved_s += self._token_worth_s
+        self.draftable_tokens += 1
 
 
 def _towards(mean_s: float, sample_s: float, slack_s: float) -> float:

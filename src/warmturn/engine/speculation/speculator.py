@@ -13,10 +13,8 @@ from warmturn.engine.scheduler import Batch
 from warmturn.engine.sequence import Priority, Sequence
 from warmturn.engine.speculation.config import SpeculativeConfig
 from warmturn.engine.speculation.draft_length import AcceptanceRates, DraftCosts
-from warmturn.engine.speculation.proposer import Proposer
+from warmturn.engine.speculation.proposer import Drafts, Proposer
 from warmturn.kernels.step import Chunk
-
-Drafts = dict[Sequence, list[int]]
 
 _REPORTED = {  # The counters behind the fields of a cache report's `speculation`.
     "drafted": "drafted_tokens",
@@ -42,12 +40,13 @@ class Speculator:
         self,
         config: SpeculativeConfig,
         proposer: Proposer,
+        costs: DraftCosts,
         cache: CacheManager,
         step_tokens: int,
         counters: Counter[str],
         clock: Callable[[], float],
     ):
-        self.costs = DraftCosts()
+        self.costs = costs
         self._config = config
         self._proposer = proposer
         self._cache = cache
@@ -56,9 +55,11 @@ class Speculator:
         self._clock = clock
         self._overall_rates = AcceptanceRates()
         self._guesses: dict[Sequence, _LastGuess] = {}
+        self._blocks = 0  # The drafts that were made at once in this step.
         self._drafting_s = 0.0  # In this step.
         self._drafted_at_s = 0.0
-        counters.update(dict.fromkeys(["drafts", *_REPORTED.values(), "draft_moved_bytes"], 0))
+        names = ["drafts", *_REPORTED.values(), "draft_moved_bytes", "head_rebuild_tokens"]
+        counters.update(dict.fromkeys(names, 0))
 
     def attach(self, admitted: Iterable[Sequence], now_s: float) -> None:
         self._proposer.attach(admitted, now_s)
@@ -73,8 +74,14 @@ class Speculator:
             wanted = min(self._wanted_length(sequence, len(decoding)), spare_tokens)
             lengths[sequence] = wanted and self._cache.allocate_lookahead(sequence, wanted)
             spare_tokens -= lengths[sequence]
-        for sequence, tokens in self._proposer.propose(lengths).items():
-            self._guesses[sequence].tokens = tokens
+        token_cost = self.costs.token_cost(len(decoding)) if self._config.adaptive else 0
+        proposed = self._proposer.propose(lengths, token_cost)
+        self._blocks = len(proposed) if self._proposer.drafts_at_once else 0
+        for sequence, tokens in proposed.items():
+            last = self._guesses[sequence]
+            last.tokens = tokens
+            if not tokens:  # It took its time, and then had too little confidence.
+                last.rates.note(last.grade, False)
         drafts = {each: self._guesses[each].tokens[: lengths[each]] for each in decoding}
         for sequence, draft in drafts.items():
             self._count(sequence, "drafts", bool(draft))
@@ -83,11 +90,16 @@ class Speculator:
         self._drafting_s = self._drafted_at_s - started_s
         return drafts
 
+    def rereads(self, batch: Batch) -> Batch:
+        """The chunks that must run after those of the batch, in the same step."""
+        return self._proposer.rereads(batch)
+
     def has_run(self, batch: Batch, drafts: Drafts) -> None:
-        """Call when the batch, with its drafts in its chunks, has run and has been advanced."""
+        """Call when the batch, with its drafts and its rereads, has run and has been advanced."""
         only_decodes = len(drafts) == len(batch)
         model_s = self._clock() - self._drafted_at_s if only_decodes else None
-        self.costs.note_step(list(map(len, drafts.values())), self._drafting_s, model_s)
+        lengths = list(map(len, drafts.values()))
+        self.costs.note_step(lengths, self._blocks, self._drafting_s, model_s)
         with self._charged(batch[0][0]):
             self._proposer.follow(batch, can_wait=drafts)
 
@@ -127,10 +139,12 @@ class Speculator:
         last.tokens = outlook.guess or []
         last.position = sequence.length
         last.grade = outlook.grade
+        self.costs.draftable_tokens += outlook.longest > 0
         if not self._config.adaptive:
             # It takes a plain step to know what is saved.
             return 0 if is_first else outlook.longest
-        return self.costs.length(last.rates, outlook.grade, outlook.longest, batch_size)
+        length = self.costs.length(last.rates, outlook.grade, outlook.longest, batch_size)
+        return outlook.longest if length and self._proposer.chooses_length else length
 
     def _count(self, sequence: Sequence, counter: str, amount: int) -> None:
         self._counters[counter] += amount

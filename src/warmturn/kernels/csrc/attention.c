@@ -35,9 +35,15 @@ typedef struct {
   i64 spans_done, wave_spans;
 } attention_job;
 
-// The first position that the token before `end` sees.
-INLINE i64 first_seen(const attention_op *op, i64 end) {
-  return op->window ? max(0, end - op->window) : min(op->first, end - 1);
+// The first position that a chunk's token at that position sees.
+INLINE i64 first_seen(const attention_op *op, const chunk *c, i64 position) {
+  i64 window = op->window ? op->window : op->reach;
+  return max(window ? min(position, c->anchor) + 1 - window : 0, min(op->first, position));
+}
+
+// How many of a chunk's tokens attend.
+INLINE i64 attending(const attention_op *op, const chunk *c) {
+  return op->block && c->anchor > c->position ? 0 : c->rows;
 }
 
 // How two chunks' page tables compare, over the pages that both read.
@@ -48,7 +54,7 @@ typedef struct {
 
 static likeness compare(const attention_op *op, const chunk *a, const chunk *b) {
   page_table x = table_of(op, a), y = table_of(op, b);
-  i64 first = first_seen(op, max(a->position, b->position) + 1) / PAGE_TOKENS;
+  i64 first = max(first_seen(op, a, a->position), first_seen(op, b, b->position)) / PAGE_TOKENS;
   i64 end = ceil_div(min(a->position + a->rows, b->position + b->rows), PAGE_TOKENS), low = first;
   for (i64 high = end; low < high;) {  // Sequences that have parted do not meet again.
     i64 page = (low + high) / 2;
@@ -75,16 +81,17 @@ static void make_bundles(attention_job *job, const chunk *chunks, i64 count) {
   const attention_op *op = job->layer.op;
   i64 group = job->layer.group, long_count = 0, short_count = 0;
   for (const chunk *c = chunks; c < chunks + count; c++)
-    if (c->rows * group > UNIT_QUERIES) job->chunks[long_count++] = c;
+    if (attending(op, c) * group > UNIT_QUERIES) job->chunks[long_count++] = c;
   for (const chunk *c = chunks; c < chunks + count; c++)
-    if (c->rows && c->rows * group <= UNIT_QUERIES)
+    if (attending(op, c) && c->rows * group <= UNIT_QUERIES)
       insert_sorted(op, job->chunks + long_count, short_count++, c);
   job->bundle_count = 0;
   bundle *b = NULL;
   for (i64 i = 0; i < long_count + short_count; i++) {
     const chunk *c = job->chunks[i];
     i64 queries = c->rows * group, end = c->position + c->rows, middle = end - c->rows / 2;
-    i64 first_span = first_seen(op, c->position + 1) / SPAN, seen = middle - first_seen(op, middle);
+    i64 first_span = first_seen(op, c, c->position) / SPAN;
+    i64 seen = middle - first_seen(op, c, middle - 1);
     if (!b || b->queries + queries > UNIT_QUERIES || !compare(op, job->chunks[i - 1], c).share) {
       b = &job->bundles[job->bundle_count++];
       *b = (bundle){job->chunks + i, .first_span = first_span, .cost = READ_COST * seen};
@@ -147,9 +154,10 @@ static void list_queries(const attention_layer *layer, const bundle *b, i64 kv_h
   i64 token = index / layer->group, head = index % layer->group;
   for (i64 i = 0; i < count; i++) {
     while (token >= (*c)->rows) token -= (*c++)->rows;
-    i64 end = (*c)->position + token + 1;
+    i64 position = (*c)->position + token;
+    i64 end = layer->op->block == BIDIRECTIONAL_BLOCK ? (*c)->position + (*c)->rows : position + 1;
     out[i] = (query){table_of(layer->op, *c), (*c)->first_row + token,
-                     kv_head * layer->group + head, first_seen(layer->op, end), end};
+                     kv_head * layer->group + head, first_seen(layer->op, *c, position), end};
     if (++head == layer->group) head = 0, token++;
   }
 }

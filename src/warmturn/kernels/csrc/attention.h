@@ -22,8 +22,10 @@ typedef struct {
   float scale;
   i64 window, offset, latent;
   const float *sinks;
-  i64 first;
+  i64 first, reach, block;
 } attention_op;
+
+enum { NO_BLOCK, CAUSAL_BLOCK, BIDIRECTIONAL_BLOCK };
 
 // An op, and the sizes that follow from it.
 typedef struct {

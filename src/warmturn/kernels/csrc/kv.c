@@ -29,7 +29,7 @@ static void store_band(const void *context, i64 task, int member) {
   piece keys = piece_of(layer, head, KEYS), values = piece_of(layer, head, VALUES);
   for (i64 row = first; row < min(s->rows, first + job->band_rows); row++) {
     const chunk *c = chunk_of(s, row);
-    if (c->replays && !op->window) continue;
+    if (op->window ? !c->writes_window : c->replays) continue;
     i64 position = c->position + row - c->first_row, column = head * op->head_dim;
     i64 page = position / PAGE_TOKENS, slot = position % PAGE_TOKENS;
     page_table table = table_of(op, c);

@@ -208,6 +208,22 @@ OP(select) {
 
 typedef struct {
   view out, x;
+  float scale;
+  i64 add;
+} copy_op;
+
+static void copy_row(const void *context, const step *s, i64 row) {
+  const copy_op *op = context;
+  const float *x = row_of(&op->x, row);
+  float *out = row_of(&op->out, op->x.per_output > op->out.per_output ? s->output_rows[row] : row);
+  for (i64 i = 0; i < op->x.width; i++)
+    out[i] = op->add ? out[i] + x[i] * op->scale : x[i] * op->scale;
+}
+
+OP(copy) { for_rows(copy_row, op, s, rows_of(&op->x, s), op->x.width); }
+
+typedef struct {
+  view out, x;
   float softcap;
 } logsumexp_op;
 

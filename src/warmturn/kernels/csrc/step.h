@@ -37,6 +37,7 @@ typedef struct {
   const int32_t *recurrent;
   i64 full_blocks, window_blocks;  // in a page
   i64 replays;                     // its full KV is in the pool already, and must be left as it is
+  i64 writes_window, anchor;       // see `Chunk` in step.py
   float *ring;                     // see `Ring` in step.py
   i64 stored_at, store_at;
 } chunk;

@@ -33,6 +33,7 @@ from warmturn.kernels.gpu.kv import (
 )
 from warmturn.kernels.gpu.matmul import multiply
 from warmturn.kernels.gpu.metadata import (
+    ANCHOR,
     CHUNK_COUNT,
     FIRST_PARTIAL,
     FIRST_ROW,
@@ -99,7 +100,7 @@ def _attention(op: ops.Attention, context: LaunchContext) -> Iterator[Launch]:
         "step": context.step,
         "partials": context.partials,
         "sinks": context.vector(op.sinks),
-        "window": op.window or _NO_WINDOW,
+        "window": op.window or op.reach or _NO_WINDOW,
         "HEAD_DIM": op.head_dim,
         "HEADS": heads,
     }
@@ -107,10 +108,12 @@ def _attention(op: ops.Attention, context: LaunchContext) -> Iterator[Launch]:
         "q": context.rows(op.q),
         **kv_arguments(op, context),
         "scale": op.scale * LOG2_E.value,
-        "first_visible": 0 if op.window else op.first,
+        "first_visible": op.first,
         "splits": splits,
         "split_programs": splits * bucket.chunks,
         "IS_PRECISE": context.is_precise,
+        "ONLY_BLOCKS": bool(op.block),
+        "SEES_AHEAD": op.block == ops.BlockMask.BIDIRECTIONAL,
         "GROUP": group,
         "BLOCK_Q": tile.queries,
         "BLOCK_K": tile.keys,
@@ -142,6 +145,8 @@ def attend(
     IS_PRECISE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HEADS: tl.constexpr,
+    ONLY_BLOCKS: tl.constexpr,
+    SEES_AHEAD: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -166,8 +171,11 @@ def attend(
         return
     count = tl.load(header + ROWS)
     position = tl.load(header + POSITION)
+    anchor = tl.load(header + ANCHOR)
+    if ONLY_BLOCKS and anchor > position:
+        return
     tiles = (count * GROUP + BLOCK_Q - 1) // BLOCK_Q
-    first_span, spans = _spans_of(position, count, window)
+    first_span, spans = _spans_of(header, window)
     tasks = tl.where(is_split, tiles * spans, tl.minimum(tiles, first_task + 1))
     for task in range(first_task, tasks, splits):
         first_query = (tiles - 1 - task % tiles) * BLOCK_Q  # The longest goes first.
@@ -176,14 +184,17 @@ def attend(
         tokens = tl.minimum(queries // GROUP, last_token)
         heads = tl.program_id(1) * GROUP + queries % GROUP
         rows = tl.load(header + FIRST_ROW) + tokens
-        low = tl.maximum(position + first_query // GROUP - window + 1, 0)
-        high = position + last_token + 1
+        low = tl.maximum(tl.minimum(position + first_query // GROUP, anchor) - window + 1, 0)
+        high = position + (count if SEES_AHEAD else last_token + 1)
         span = first_span + task // tiles
         if is_split:
             low = tl.maximum(low, span * SPAN)
             high = tl.minimum(high, span * SPAN + SPAN)
         newest = position + tokens
-        oldest = tl.minimum(newest, tl.maximum(newest - window + 1, first_visible))
+        oldest = tl.minimum(newest, anchor) - window + 1
+        oldest = tl.minimum(newest, tl.maximum(oldest, first_visible))
+        if SEES_AHEAD:
+            newest = tl.maximum(newest, position + count - 1)
         dims = tl.program_id(2) * BLOCK_DV + tl.arange(0, BLOCK_DV)
         max_score, exp_sum, acc = _over_keys(
             cells(q, rows, heads * HEAD_DIM),
@@ -231,10 +242,11 @@ def _find_tile(
 
 
 @triton.jit
-def _spans_of(position: tl.tensor, count: tl.tensor, window: tl.tensor) -> tl.tensor:
+def _spans_of(header: tl.tensor, window: tl.tensor) -> tl.tensor:
     """The first span that a chunk sees, and how many it sees."""
-    first_span = tl.maximum(position - window + 1, 0) // SPAN
-    return first_span, (position + count + SPAN - 1) // SPAN - first_span
+    position = tl.load(header + POSITION)
+    first_span = tl.maximum(tl.minimum(position, tl.load(header + ANCHOR)) - window + 1, 0) // SPAN
+    return first_span, (position + tl.load(header + ROWS) + SPAN - 1) // SPAN - first_span
 
 
 @triton.jit
@@ -366,7 +378,7 @@ def merge_spans(
     first_partial = tl.load(header + FIRST_PARTIAL)
     if first_partial >= 0:
         count = tl.load(header + ROWS)
-        _, spans = _spans_of(tl.load(header + POSITION), count, window)
+        _, spans = _spans_of(header, window)
         heads = tl.minimum(tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), HEADS - 1)
         dims = tl.arange(0, BLOCK_D)[None, :]
         for token in range(count):

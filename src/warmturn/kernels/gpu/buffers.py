@@ -28,11 +28,11 @@ def buffer_shapes(program: Program, capacity: Capacity) -> dict[Buffer, Tensor]:
     """A tensor without memory for each buffer, with the shape and dtype that it needs.
 
     Unless the KV is float32, products take bfloat16, and a buffer that they read is kept so. The
-    exceptions stay float32: sums over layers, and whatever state is made from.
+    exceptions stay float32: sums over layers, whatever state is made from, and what the host sees.
     """
     views = program.operands(View)
     narrow = {op.x.buffer for op in program.ops if isinstance(op, ops.Matmul)}
-    narrow.discard(program.hidden.buffer)
+    narrow -= {view.buffer for view in (program.head.x, program.hidden, program.given) if view}
     for op in program.ops:
         match op:
             case ops.Embed(out=view) | ops.Select(out=view) | ops.Conv(x=view):

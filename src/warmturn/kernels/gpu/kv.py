@@ -16,7 +16,14 @@ from warmturn.kernels import ops
 from warmturn.kernels.gpu.buffers import Rows, read, row_count
 from warmturn.kernels.gpu.context import LaunchContext
 from warmturn.kernels.gpu.device import Launch
-from warmturn.kernels.gpu.metadata import FULL_TABLE, REPLAYS, WINDOW_TABLE, StepMetadata, header_of
+from warmturn.kernels.gpu.metadata import (
+    FULL_TABLE,
+    REPLAYS,
+    WINDOW_TABLE,
+    WRITES_WINDOW,
+    StepMetadata,
+    header_of,
+)
 from warmturn.kernels.gpu.weights import from_e4m3
 from warmturn.kernels.step import PAGE_TOKENS
 
@@ -132,6 +139,8 @@ def store_kv(
     headers = header_of(step, tl.load(step.chunks + rows, is_row, other=0))
     if kv.table == FULL_TABLE:
         is_row &= tl.load(headers + REPLAYS) == 0
+    else:
+        is_row &= tl.load(headers + WRITES_WINDOW) != 0
     table = step.data + tl.load(headers + kv.table)
     mask = is_row & (dims < kv.dim)
     keys = read(k, rows, head * kv.dim + dims, mask)

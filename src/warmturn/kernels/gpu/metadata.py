@@ -40,7 +40,9 @@ STORE_AT = tl.constexpr(12)  # and after it.
 SAVES = tl.constexpr(13)  # Pairs, in order, of a position and the table that gets the state there.
 SAVE_COUNT = tl.constexpr(14)  # The last pair is the chunk's end, with the table -1.
 FIRST_PARTIAL = tl.constexpr(15)  # Its first slot among attention's partial results, or -1.
-_FIELDS = tl.constexpr(16)
+WRITES_WINDOW = tl.constexpr(16)  # These two are as in `Chunk`.
+ANCHOR = tl.constexpr(17)
+_FIELDS = tl.constexpr(18)
 
 
 class StepMetadata(NamedTuple):
@@ -85,7 +87,8 @@ def describe(chunks: list[Chunk], window: int, partial_slots: int, into: Ints) -
     for chunk, first_partial in zip(chunks, _first_partials(chunks, partial_slots), strict=True):
         tables = chunk.tables
         pages = -(-chunk.end // PAGE_TOKENS)
-        first_page = max(0, chunk.position - window + 1) // PAGE_TOKENS if window else pages
+        first_seen = max(0, min(chunk.position, chunk.anchor) - window + 1)
+        first_page = first_seen // PAGE_TOKENS if window else pages
         full = append(tables.full[:pages])
         sliding = append(tables.window[first_page:pages]) - first_page * tables.window.shape[1]
         recurrent = append(tables.recurrent)
@@ -98,6 +101,7 @@ def describe(chunks: list[Chunk], window: int, partial_slots: int, into: Ints) -
         headers += (append(chunk.tokens), full, sliding, recurrent, chunk.replays)
         headers += (chunk.ring.number if chunk.ring else 0, stored_at, store_at)
         headers += (append(np.array(saves, np.int32)), len(saves), first_partial)
+        headers += (chunk.writes_window, chunk.anchor)
         row += len(chunk.tokens)
         output += chunk.outputs
     into[[ROW_COUNT, OUTPUT_COUNT, CHUNK_COUNT.value]] = row, output, len(chunks)

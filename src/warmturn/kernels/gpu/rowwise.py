@@ -347,6 +347,39 @@ def select(
 
 
 @lower_op.register
+def _copy(op: ops.Copy, context: LaunchContext) -> Iterator[Launch]:
+    arguments = {
+        "out": context.rows(op.out),
+        "x": context.rows(op.x),
+        "step": context.step,
+        "scale": op.scale,
+        "ADD": op.add,
+        "SCATTERS": op.x.buffer.per_output and not op.out.buffer.per_output,
+    }
+    yield tiled(copy, context.most_rows(op.x), op.x.width, **arguments)
+
+
+@triton.jit
+def copy(
+    out: Rows,
+    x: Rows,
+    step: StepMetadata,
+    scale: tl.tensor,
+    ADD: tl.constexpr,
+    SCATTERS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows, columns, mask = own_tile(x, x.width, ROWS, COLUMNS)
+    y = read(x, rows, columns, mask) * scale
+    if SCATTERS:
+        rows = tl.load(step.output_rows + rows, rows < row_count(x), other=0)
+    if ADD:
+        y += read(out, rows, columns, mask)
+    tl.store(cells(out, rows, columns), y, mask)
+
+
+@lower_op.register
 def _log_sum_exp(op: ops.LogSumExp, context: LaunchContext) -> Iterator[Launch]:
     arguments = {
         "out": context.rows(op.out),

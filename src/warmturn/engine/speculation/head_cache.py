@@ -1,0 +1,159 @@
+"""Feeds a head's twins with the model's hidden states, which exist only during the model's step.
+
+So a head cannot compute state that it lacks. It then keeps none and makes no drafts for that
+sequence, and `rebuild.py` may later run the model again for it.
+
+EAGLE-3 and MTP make a token's state from the hidden states of the token before, which a sequence
+that resumes has not computed. A model with recurrent layers resumes only at checkpoints, so the
+head keeps those hidden states in its own. Any other model *rereads* that one token: it runs the
+token again, and leaves its cached KV as it is.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from warmturn.cache.ending import Ending
+from warmturn.cache.layout import StateClass
+from warmturn.engine.model_runner import ModelRunner
+from warmturn.engine.scheduler import Batch
+from warmturn.engine.sequence import Sequence
+from warmturn.engine.speculation.draft_cache import DraftCache, Twin
+from warmturn.engine.speculation.drafter import Drafter
+from warmturn.engine.speculation.rebuild import HeadRebuilder
+from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints
+
+
+class HeadCache(DraftCache):
+    """The twins of a head."""
+
+    def __init__(
+        self,
+        drafter: Drafter,
+        vocab_size: int,
+        step_tokens: int,
+        counters: Counter[str],
+        model: ModelRunner,
+        rebuilder: HeadRebuilder,
+    ):
+        head = drafter.head
+        assert head
+        assert head.program.given
+        super().__init__(drafter, vocab_size, step_tokens, counters, head.draft_rows)
+        self._head = head
+        self._given_width = head.program.given.width
+        self._model = model
+        self._rebuilder = rebuilder
+        # A twin that has no room may be this far behind. Past that, its rows would fill the memory.
+        self._most_rows = 2 * (step_tokens + PAGE_TOKENS)
+
+    def blank_rows(self, count: int) -> Floats:
+        """What the head's program is given for tokens that the model has not computed."""
+        return np.zeros((count, self._given_width), np.float32)
+
+    def token_id(self, index: int) -> int:
+        """The token that one of the head's logits stands for."""
+        token_ids = self._head.token_ids
+        return index if token_ids is None else int(token_ids[index])
+
+    def rereads(self, batch: Batch) -> Batch:
+        if self._head.keeps_hidden or not self._head.taps.shift:
+            return []
+        return [
+            (target, _reread(target, chunk))
+            for target, chunk in batch
+            if (twin := self.twins.get(target))
+            and twin.missing_from is None
+            and chunk.position == twin.target_allocation.resumed_at > 0
+        ]
+
+    def follow(self, batch: Batch, can_wait: Collection[Sequence]) -> None:
+        hidden = None
+        end = 0
+        for target, chunk in batch:
+            start = end
+            end += len(chunk.tokens)
+            twin = self.twins.get(target)
+            rebuilds_window = chunk.replays and chunk.writes_window  # Its rows are not yet right.
+            if twin and twin.missing_from is None and not rebuilds_window:
+                hidden = self._model.hidden_states() if hidden is None else hidden
+                first = chunk.position + self._head.taps.shift
+                twin.hidden.update(enumerate(hidden[start:end].copy(), first))
+        super().follow(batch, can_wait)
+        for target, _ in batch:
+            if (twin := self.twins.get(target)) and len(twin.hidden) > self._most_rows:
+                self._give_up(twin)
+
+    def chunk(self, twin: Twin, guesses: bool = False) -> Chunk:
+        chunk = super().chunk(twin, guesses)
+        chunk.given = self.blank_rows(len(chunk.tokens))
+        # With a shift, position 0 has no hidden states. No other position attends to it.
+        for position in range(max(chunk.position, self._head.taps.shift), chunk.end):
+            row = twin.hidden[position]
+            chunk.given[position - chunk.position, : len(row)] = row
+        return chunk
+
+    def _give_up(self, twin: Twin) -> None:
+        """Caches what the twin has computed, and lets its sequence go on without it."""
+        self._keep_hidden(twin)
+        self._cache.free(twin.sequence)
+        twin.missing_from = twin.sequence.computed
+        twin.is_ready = False
+        twin.hidden.clear()
+        twin.target_allocation.awaits_drafter = False
+
+    def _can_resume_at(self, twin: Twin, position: int) -> bool:
+        return position == twin.target_allocation.resumed_at
+
+    def _start(self, twin: Twin) -> None:
+        super()._start(twin)
+        if self._head.keeps_hidden and twin.sequence.computed:
+            twin.hidden[twin.sequence.computed] = self._read_hidden(twin.sequence)
+
+    def _note_prefill(self, tokens: int, took_s: float) -> None:
+        """A head cannot recompute what it lacks, so that must never seem cheaper than a load."""
+
+    def _advance(self, twin: Twin, chunk: Chunk) -> None:
+        if self._head.keeps_hidden:
+            for position, page in chunk.snapshots.items():
+                self._write_hidden(twin, position, page[0])
+        for position in range(chunk.position, twin.sure_end):
+            twin.hidden.pop(position, None)
+        super()._advance(twin, chunk)
+
+    def _release(self, twin: Twin, ending: Ending | None, now_s: float, offloads: bool) -> None:
+        self._keep_hidden(twin)
+        super()._release(twin, ending, now_s, offloads)
+        self._rebuilder.note_end(twin, is_final=offloads)
+
+    # The hidden states in a checkpoint are the start of the head's recurrent state, so they are
+    # cached and offloaded like any other.
+
+    def _keep_hidden(self, twin: Twin) -> None:
+        """Completes the twin's own recurrent state, which is about to become a checkpoint."""
+        own = twin.sequence
+        if self._head.keeps_hidden and own.allocation and own.computed > own.allocation.resumed_at:
+            self._write_hidden(twin, own.computed, own.allocation.state.page_tables.recurrent[0])
+
+    def _read_hidden(self, own: Sequence) -> Floats:
+        assert own.allocation
+        codec = self._offload.codec
+        address = own.keys.address(StateClass.RECURRENT, own.computed)
+        payload = codec.memory.buffer(codec.payload_bytes(address))
+        codec.memory.read(own.allocation.state.page(address), address, payload)
+        return payload.view(np.float32)[: self._head.tapped_width].copy()
+
+    def _write_hidden(self, twin: Twin, position: int, page: Ints) -> None:
+        codec = self._offload.codec
+        address = twin.sequence.keys.address(StateClass.RECURRENT, position)
+        payload = np.zeros(codec.payload_bytes(address) // 4, np.float32)
+        payload[: self._head.tapped_width] = twin.hidden[position]
+        codec.memory.write(page, address, payload.view(np.uint8))
+
+
+def _reread(target: Sequence, first: Chunk) -> Chunk:
+    """The token before a sequence's first chunk."""
+    position = first.position - 1
+    token = target.slice(position, first.position)
+    return Chunk(token, position, 0, first.tables, {}, replays=True, writes_window=False)

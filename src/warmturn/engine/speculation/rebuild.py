@@ -1,0 +1,74 @@
+"""Rebuilds a head's missing state in idle time, by running the model over those tokens again."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from cachetools import LRUCache
+
+from warmturn.cache.layout import StateClass
+from warmturn.engine.background import BackgroundQueue, BackgroundTask
+from warmturn.engine.cache_manager import CacheManager
+from warmturn.engine.sequence import Priority, Sequence
+from warmturn.engine.speculation.draft_cache import Twin
+from warmturn.offload.lookup import ResumePlan
+
+_MOST_WAITING = 16
+_MOST_GAPS = 4096
+
+
+class HeadRebuilder:
+    """Queues one rebuild at a time, oldest first.
+
+    A gap is the place in a history where the head's state ends. Many conversations have the same
+    one if it is in their system prompt. `pays` is asked whether to rebuild, with the number of
+    tokens that have been decoded without drafts after that gap, and the number to compute again.
+    """
+
+    def __init__(
+        self, queue: BackgroundQueue, head_cache: CacheManager, pays: Callable[[int, int], bool]
+    ):
+        self._queue = queue
+        self._head_cache = head_cache
+        self._pays = pays
+        self._undrafted_tokens: LRUCache[str, int] = LRUCache(_MOST_GAPS)  # by gap
+        self._waiting = deque[Sequence](maxlen=_MOST_WAITING)
+        self._is_queued = False
+
+    def note_end(self, twin: Twin, is_final: bool) -> None:
+        """Hears that a twin has ended. Unless that `is_final`, its target has only been paused."""
+        target = twin.target
+        gap = twin.missing_from
+        if target.priority is Priority.HEAD_REBUILD:
+            target.resume_limit = twin.sequence.computed if gap is None else gap
+        elif is_final and gap is not None and gap < target.computed:
+            name = target.keys.address(StateClass.RECURRENT, gap + 1).name
+            undrafted = self._undrafted_tokens.get(name, 0) + target.length - target.prompt_length
+            self._undrafted_tokens[name] = undrafted
+            if self._pays(undrafted, target.computed - gap):
+                history = target.slice(0, target.computed)
+                rebuild = Sequence.background(
+                    Priority.HEAD_REBUILD, history, target.salt, target.offers
+                )
+                rebuild.resume_limit = gap
+                self._waiting.append(rebuild)
+                self._queue_next()
+
+    def _queue_next(self) -> None:
+        if self._is_queued or not self._waiting:
+            return
+        sequence = self._waiting.popleft()
+        # An earlier rebuild may have closed some of its gap.
+        held = self._head_cache.prefix_cache.lookup(sequence.tokens, sequence.salt).resume
+        sequence.resume_limit = max(sequence.resume_limit, held)
+        self._is_queued = True
+        self._queue.add(BackgroundTask(sequence, self._on_end, partial(_is_cached, sequence)))
+
+    def _on_end(self, is_complete: bool, _: object) -> None:
+        self._is_queued = False
+        self._queue_next()
+
+
+def _is_cached(sequence: Sequence, plan: ResumePlan, now_s: float) -> bool:
+    """A history that the model's own cache has evicted is not worth computing for a head."""
+    return plan.match.held >= sequence.length
