@@ -9,6 +9,7 @@ VLLM_VERSION ?= 0.32.0
 VLLM ?= $(HOME)/.cache/warmturn/vllm-$(VLLM_VERSION)
 LOWEST ?= $(HOME)/.cache/warmturn/lowest
 LLAMA_CPP_SOURCE := .venv/llama.cpp
+SPECULATORS := .venv/speculators
 KERNELS := src/warmturn/kernels
 BASELINE := $(KERNELS)/_baseline.abi3.so
 PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
@@ -107,6 +108,13 @@ $(LLAMA_CPP_SOURCE): | $(BIN)/python
 	tar -xzf $@.download/*.tar.gz -C $@.download
 	mv $@.download/*/vendor/llama.cpp $@
 	rm -r $@.download
+
+# The oracle for drafters' heads. It needs an older transformers, so it is kept apart, with that and
+# the few other packages that the environment lacks.
+$(SPECULATORS): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.download \
+		speculators==0.9.0 hs-connectors==0.9.0 transformers==5.19.0 pydantic-settings
+	mv $@.download $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import mtp
+from tests.support import heads, mtp
 
 
 @pytest.fixture(scope="session")
@@ -38,3 +38,15 @@ def with_head(tmp_path_factory):
         return folder, *mtp.save_with_head(folder, family)
 
     return with_head
+
+
+@pytest.fixture(scope="session")
+def head_of(tmp_path_factory):
+    """The config of a method's head, which suits any of the tiny models."""
+
+    @cache
+    def head_of(method):
+        folder = heads.save_head(tmp_path_factory.mktemp(method), method)
+        return {"model": str(folder), "adaptive": False}
+
+    return head_of

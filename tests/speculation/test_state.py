@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import mtp, trees
+from tests.support.heads import drafted, watched
 from tests.support.rig import tokens
 from warmturn.cache.checkpoint import Rank
 from warmturn.engine import machine
@@ -16,37 +17,32 @@ MTP = {"method": "mtp", "adaptive": False}
 SYSTEM = tokens(70, 1)
 
 
-@pytest.fixture(params=["llama", "gemma3", "all_three", "mtp"])
-def make_drafting(request, make_rig, drafter_of, with_head):
+DRAFT_MODELS = ["llama", "gemma3", "all_three"]
+# Each kind of head meets a model with only full attention, one with windows and a recurrent one.
+HEADS = ["mtp", "eagle3 llama", "eagle3 gemma3", "eagle3 all_three"]
+HEADS += ["dflash llama", "dspark gemma3", "dspark all_three"]
+with_heads = pytest.mark.parametrize("make_drafting", HEADS, indirect=True)
+with_some = pytest.mark.parametrize(
+    "make_drafting", [*DRAFT_MODELS, "mtp", "eagle3 gemma3"], indirect=True
+)
+with_draft_models = pytest.mark.parametrize("make_drafting", DRAFT_MODELS, indirect=True)
+
+
+@pytest.fixture(params=DRAFT_MODELS + HEADS)
+def make_drafting(request, make_rig, drafter_of, with_head, head_of):
+    if request.param == "mtp":
+        model, config = with_head()[0], MTP
+    elif request.param in DRAFT_MODELS:
+        model, config = request.param, drafter_of(request.param)
+    else:
+        method, model = request.param.split()
+        config = head_of(method)
+
     def make_drafting(**options):
-        is_head = request.param == "mtp"
-        model = with_head()[0] if is_head else request.param
-        options.setdefault("speculative_config", MTP if is_head else drafter_of(model))
+        options.setdefault("speculative_config", config)
         return watched(make_rig(model, kernels="native", **options))
 
     return make_drafting
-
-
-def watched(rig):
-    """Its `drafts` has the logits of every token that was drafted."""
-    rig.drafts = []
-    if rig.loaded.drafter:
-        run = rig.loaded.drafter.kernels.run
-
-        def recorded(chunks):
-            logits = run(chunks)
-            rig.drafts.extend(row.tolist() for row in logits.values)
-            return logits
-
-        rig.loaded.drafter.kernels.run = recorded
-    return rig
-
-
-def drafted(rig, prompt, **options):
-    rig.drafts.clear()
-    ticket = rig.run(prompt, **{"max_tokens": 30} | options)
-    assert rig.drafts
-    return ticket, list(rig.drafts)
 
 
 @pytest.mark.parametrize("kernels", ["native", "reference"])
@@ -95,6 +91,46 @@ def test_a_fork_inherits_nothing_from_the_token_after_it(make_drafting):
     assert (ticket.cached, ticket.report["speculation"]["draft_prefill_tokens"]) == (70, 21)
 
 
+@with_heads
+def test_drafts_after_a_fork_at_any_token_are_those_of_a_cold_run(make_drafting):
+    """At 71 and 103 the window begins at the start of a page, and 109 is inside the reply."""
+    rig, plain = make_drafting(), make_drafting(speculative_config=None)
+    cold = make_drafting(enable_prefix_caching=False)
+    history = rig.run(tokens(100), max_tokens=30).history
+    plain.run(tokens(100), max_tokens=30)
+    for shared in (1, 64, 71, 103, 109, 129):
+        prompt = history[:shared] + tokens(9, shared)
+        ticket, drafts = drafted(rig, prompt, max_tokens=8)
+        expected = plain.run(prompt)
+        assert (ticket.cached, ticket.output.scores) == (expected.cached, expected.output.scores)
+        assert drafts == drafted(cold, prompt, max_tokens=8)[1]
+    assert not rig.engine.pending_idle_work
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 gemma3", "dspark gemma3"], indirect=True)
+def test_drafts_after_a_window_rebuild_are_those_of_a_cold_run(make_drafting):
+    rig = make_drafting(host_cache="16MiB", window_offload="rebuild")
+    prompt = rig.run(tokens(400), max_tokens=30).history + tokens(9)
+    rig.engine.reset_cache()
+    ticket, drafts = drafted(rig, prompt)
+    assert (ticket.cached, rig.counters["rebuilt_tokens"] > 0) == (429, True)
+    assert drafts == drafted(make_drafting(), prompt)[1]
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 gemma3"], indirect=True)
+def test_to_reread_a_token_leaves_its_cached_kv_alone(make_drafting):
+    """Other kernels might give it other bits, which would reach every request that shares them."""
+    rig = make_drafting()
+    history = rig.run(tokens(60), max_tokens=5).history
+    pool = rig.memory.tensor
+    cached = pool.isfinite().all(1)
+    pool[cached] *= 2
+    before = pool[cached].clone()
+    assert rig.run(history[:64] + tokens(9)).cached == 64
+    assert (63, 1) in rig.steps[-8]
+    assert pool[cached].equal(before)
+
+
 def test_requests_that_come_together_share_the_drafters_prefill(make_drafting):
     rig = make_drafting(max_num_batched_tokens=32)
     tickets = [rig.submit(SYSTEM + tokens(10, seed)) for seed in range(3)]
@@ -102,6 +138,7 @@ def test_requests_that_come_together_share_the_drafters_prefill(make_drafting):
     assert [each.report["speculation"]["draft_prefill_tokens"] for each in tickets] == [80, 10, 10]
 
 
+@with_some
 def test_it_never_shortens_a_hit(make_drafting):
     hits, size_bytes = [], 3 * make_drafting().pool.geometry.request_bytes(trees.LONGEST)
     for options in ({}, {"speculative_config": None}):
@@ -111,12 +148,13 @@ def test_it_never_shortens_a_hit(make_drafting):
             history = rng.choice(histories)
             ticket = rig.run(history[:300] + tokens(15, turn), max_tokens=25)
             history[:] = ticket.history
-            cached.append((ticket.cached, ticket.report["computed"]))
+            cached.append((ticket.cached, set(ticket.report["computed"])))
         hits.append(cached)
     assert hits[0] == hits[1]
     assert any("evicted" in computed or "no_checkpoint" in computed for _, computed in hits[0])
 
 
+@with_some
 def test_a_hint_keeps_the_drafters_state_too(make_drafting):
     rig = make_drafting(device_cache=6 * make_drafting().pool.geometry.request_bytes(340))
     sampling, hint = Sampling(max_tokens=10, temperature=0, ignore_eos=True), Hint(return_in_s=300)
@@ -148,6 +186,7 @@ def test_a_shadow_that_found_no_room_joins_later(make_rig, drafter_of):
     assert last.report["speculation"]["drafted"]
 
 
+@with_draft_models
 def test_state_stored_without_a_drafter_serves_with_one(make_drafting, tmp_path):
     plain = make_drafting(disk_dir=tmp_path, speculative_config=None, window_offload="store")
     prompt = plain.run(tokens(300)).history + tokens(9)
@@ -161,6 +200,7 @@ def test_state_stored_without_a_drafter_serves_with_one(make_drafting, tmp_path)
     )
 
 
+@with_draft_models
 def test_a_damaged_record_of_the_drafters_costs_only_its_prefill(make_drafting, tmp_path, caplog):
     rig = make_drafting(disk_dir=tmp_path, window_offload="store")
     prompt = rig.run(tokens(150)).history + tokens(9)
@@ -176,3 +216,85 @@ def test_a_damaged_record_of_the_drafters_costs_only_its_prefill(make_drafting, 
     assert "Drafter's tier disk, fault 'damaged'" in caplog.text
     sample = b'draft_tier_faults_total{kind="damaged",model_name="m",tier="disk"} 1.0'
     assert sample in Monitor("m").render_metrics(rig.engine.status())
+
+
+def lacking_the_heads_state(make_drafting, tmp_path, **options):
+    """A rig whose disk has a history that was stored without speculation, and its next prompt."""
+    stored = {"disk_dir": tmp_path, "window_offload": "store"}
+    plain = make_drafting(speculative_config=None, **stored)
+    prompt = plain.run(tokens(300)).history + tokens(9)
+    plain.close()
+    return make_drafting(**stored, **options), prompt
+
+
+@with_heads
+def test_a_head_keeps_nothing_until_its_state_has_been_rebuilt(make_drafting, tmp_path):
+    rig, prompt = lacking_the_heads_state(make_drafting, tmp_path)
+    ticket = rig.run(prompt)
+    assert ticket.report["reused"] == {"disk": 307}
+    assert not any(ticket.report["speculation"].values())
+    assert not any(t["used_bytes"] for t in rig.engine.status()["speculation"]["tiers"].values())
+    rig.step(5)
+    rig.run(tokens(20, 1))  # This interrupts it.
+    rig.rest()
+    assert 324 <= rig.counters["head_rebuild_tokens"] < 324 + 16
+    rig.close()
+    rig = make_drafting(disk_dir=tmp_path, window_offload="store")
+    prompt = ticket.history + tokens(5)
+    ticket, drafts = drafted(rig, prompt)
+    assert (ticket.cached, ticket.report["speculation"]["draft_prefill_tokens"]) == (324, 6)
+    assert drafts == drafted(make_drafting(), prompt)[1]
+
+
+@with_heads
+def test_a_head_rebuilds_only_what_a_damaged_record_has_cost(make_drafting, tmp_path):
+    rig = make_drafting(disk_dir=tmp_path, window_offload="store")
+    prompt = rig.run(rig.run(tokens(150)).history + tokens(90)).history + tokens(9)
+    rig.engine.reset_cache()
+    for path in tmp_path.glob("warmturn-drafter/*/*-f224-*"):
+        path.write_bytes(path.read_bytes()[:-4] + b"junk")
+    ticket = rig.run(prompt)
+    assert (ticket.cached, ticket.report["speculation"]["drafted"]) == (255, 0)
+    rig.rest()
+    assert rig.counters["head_rebuild_tokens"] >= 272 - 192
+    prompt = ticket.history + tokens(5)
+    assert drafted(rig, prompt)[1] == drafted(make_drafting(), prompt)[1]
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 llama"], indirect=True)
+@pytest.mark.parametrize(("saved_s", "turns"), [(-1, None), (0.4, 4), (100, 1)])
+def test_the_ledger_decides_on_a_rebuild(
+    saved_s, turns, make_drafting, head_of, tmp_path, monkeypatch
+):
+    """A turn of 10 tokens is worth a hundredth of `saved_s`. The rebuild costs about 0.014 s."""
+    config = head_of("eagle3") | {"adaptive": True}
+    rig, prompt = lacking_the_heads_state(make_drafting, tmp_path, speculative_config=config)
+    monkeypatch.setattr(type(rig.offload), "prefill_s_per_token", 0.0004)
+    costs = rig.engine._speculator.costs
+    costs.saved_s, costs.draftable_tokens = saved_s, 1000
+    for turn in range(1, 7):
+        prompt = rig.run(prompt, max_tokens=10).history + tokens(2)
+        if rig.engine.pending_idle_work:
+            assert turn == turns
+            return
+    assert turns is None
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 llama", "dspark all_three"], indirect=True)
+def test_a_head_without_room_holds_few_hidden_states(make_drafting, monkeypatch):
+    rig = make_drafting(max_num_batched_tokens=32)
+    allocate = rig.loaded.drafter.cache.allocate
+    with monkeypatch.context() as patched:
+        patched.setattr(
+            rig.loaded.drafter.cache,
+            "allocate",
+            lambda twin, count: twin.computed + count <= 100 and allocate(twin, count),
+        )
+        ticket = rig.submit(tokens(600))
+        rig.step(15)
+        (twin,) = rig.engine._speculator._proposer._cache.twins.values()
+        assert len(twin.hidden) <= 128
+        rig.drain()
+    rig.rest()
+    prompt = ticket.history + tokens(5)
+    assert drafted(rig, prompt)[1] == drafted(make_drafting(), prompt)[1]
