@@ -86,7 +86,7 @@ def read_models(
     """Describes the model and any drafter, and checks their weight files."""
     speculation = options.speculation
     drafter = None
-    head = open_head(speculation, config)
+    head = open_head(speculation, source, config)
     files = _weight_files(source)
     model = _record(source, config, files, options.quantization, options, head and head.taps)
     if isinstance(head, MtpHead):
@@ -109,7 +109,7 @@ def read_sharding(source: AnySource, options: EngineOptions) -> "Sharding":
     `source` is rank 0's, since the model's name may stand for a newer commit by now.
     """
     config = read_config(source.folder, options.max_model_len)
-    head = open_head(options.speculation, config)
+    head = open_head(options.speculation, source, config)
     files = source.weight_files()
     model = _record(source, config, files, options.quantization, options, head and head.taps)
     sharding = _sharded(model, options).sharding

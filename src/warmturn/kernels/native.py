@@ -209,12 +209,12 @@ class NativeRunner:
         return ctypes.cast(function, c_void_p).value, addressof(struct)
 
     def _encode(
-        self, kind: object, value: View | Matrix | Vector | Tiles | Part | float | None
+        self, kind: Any, value: View | Matrix | Vector | Tiles | Part | float | None
     ) -> Structure | float:
         match value:
             case None:
-                # Both of these structs have five members.
-                return _struct(0, 0, 0, 0, 0) if kind in (View | None, Part | None) else 0
+                members = {View | None: 5, Part | None: len(fields(Part))}  # of their structs
+                return _struct(*[0] * members[kind]) if kind in members else 0
             case Part():
                 return _struct(*astuple(value))
             case View(buffer, start, width):

@@ -123,6 +123,7 @@ class Part:
     width: int
     rate: int
     window: int  # It counts the token itself, and is 0 for a part of full KV.
+    first: int = 0  # An entry before this one is seen only by its own token. It needs a rate of 1.
 
 
 class Activation(IntEnum):
@@ -401,8 +402,8 @@ class TopK:
     """out = the indexes of the part's entries that have the highest scores, in rising order.
 
     An entry's score is the sum over heads of weight * relu(q . entry). If scores are equal, the
-    earlier entry wins. If a token sees fewer entries than `out` has columns, the other columns are
-    left undefined. `Part` explains `latest`.
+    earlier entry wins. Indexes count from the first entry that the token sees. If it sees fewer
+    than `out` has columns, the other columns are left undefined. `Part` explains `latest`.
     """
 
     out: View

@@ -45,7 +45,7 @@ class PartView:
             if latest is not None and count:
                 yield torch.cat([entries[: count - 1], latest[row : row + 1]])
             else:
-                oldest = max(0, at - part.window) if part.window else 0
+                oldest = max(0, at - part.window if part.window else 0, min(part.first, at - 1))
                 yield entries[oldest - first : count - first]
 
     def _entries(self, first: int, end: int) -> Tensor:

@@ -36,6 +36,7 @@ class CompressedAttention:
     norm: RMSNorm
     rate: int = 0
     scoring: Scoring | None = None  # A layer with an indexer also has groups that overlap.
+    first: int = 0  # the first position that later ones see in the window
 
     def __post_init__(self) -> None:
         if (
@@ -58,7 +59,7 @@ class CompressedAttention:
         widths = [self.scoring.head_dim] if self.scoring else []
         widths += [self.head_dim] if self.rate else []
         compressed = (Entries(width, self.rate) for width in widths)
-        return (Entries(self.head_dim, window=self.window), *compressed)
+        return (Entries(self.head_dim, window=self.window, first=self.first), *compressed)
 
     def record(self, graph: Graph, prefix: str, x: View, out: Out) -> None:
         name = f"{prefix}.self_attn."

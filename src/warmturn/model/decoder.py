@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
 
 from warmturn.cache.layout import Heads, Layout
@@ -27,6 +28,23 @@ class Norms:
 
 
 @dataclass(frozen=True)
+class Names:
+    """The names of a decoder's layers, its last norm and its output head."""
+
+    layer: str = "layers.{}"  # with a place for its number
+    norm: str = "norm"
+    head: str = HEAD
+
+
+class Hidden(Enum):
+    """Which of a decoder's last hidden states is its program's `hidden`."""
+
+    NORMED = auto()
+    BEFORE_NORM = auto()
+    ALL_STREAMS = auto()  # as the last layer leaves them
+
+
+@dataclass(frozen=True)
 class Decoder:
     """A decoder-only transformer, described layer by layer. Each family builds one."""
 
@@ -43,11 +61,11 @@ class Decoder:
     logit_softcap: float = 0.0
     after_embedding: Callable[[Graph, View], None] | None = None
     after_layer: Callable[[Graph, int, View], None] | None = None
-    prefix: str = ""  # of the names of its layers and its last norm
+    names: Names = Names()
+    hidden: Hidden = Hidden.NORMED
     mtp: "Decoder | None" = None  # a head that foresees the token after the next
     unused_layers: int = 0  # MTP layers that a checkpoint may number on from the model's own
 
-    hidden_is_normed: bool = True  # or else the program's `hidden` is from before the last norm
     draft_vocab_size: int = 0  # A drafter's head may have logits for only so many tokens.
 
     def mlp(self, layer: int) -> Block | None:
@@ -121,9 +139,9 @@ def _embedding_and_head(decoder: Decoder, weights: Weights, tied: bool) -> tuple
 
     embedding = matrix(EMBEDDING, decoder.vocab_size)
     # As in transformers, a stored head that differs from the embedding wins over tying.
-    if tied and weights.drop_if_copy(HEAD, EMBEDDING):
+    if tied and weights.drop_if_copy(decoder.names.head, EMBEDDING):
         return embedding, embedding
-    return embedding, matrix(HEAD, decoder.draft_vocab_size or decoder.vocab_size)
+    return embedding, matrix(decoder.names.head, decoder.draft_vocab_size or decoder.vocab_size)
 
 
 def _record_ops(
@@ -144,7 +162,7 @@ def _record_ops(
     def add_block(block: Block | None, layer: int, carried: View, is_mixer: bool) -> View:
         if block is None:
             return carried
-        site = Site(f"{decoder.prefix}layers.{layer}", layer, is_mixer, block)
+        site = Site(decoder.names.layer.format(layer), layer, is_mixer, block)
         return decoder.residual.add_block(graph, site, carried, partial(record_block, site))
 
     def tap(layer: int, carried: View) -> None:
@@ -178,15 +196,16 @@ def _record_ops(
     for index in range(decoder.unused_layers):
         weights.ignore(f"layers.{depth + index}.")
     tap(depth, x)
-    x = decoder.residual.end(graph, x)
-    normed = x if decoder.hidden_is_normed else x.like("last normed")
-    decoder.norm.record(graph, f"{decoder.prefix}norm", normed, x)
+    last = decoder.residual.end(graph, x)
+    normed = last.like("last normed") if decoder.hidden is Hidden.BEFORE_NORM else last
+    decoder.norm.record(graph, decoder.names.norm, normed, last)
     selected = select(graph, normed)
 
     logits, summary = selected.like("logits", head.rows), selected.like("summary", 2)
     graph.add(ops.Matmul(logits, selected, head, scale=decoder.logit_scale))
     graph.add(ops.LogSumExp(summary, logits, decoder.logit_softcap))
-    hidden = tapped_buffer.view if tapped else x
+    final = x if decoder.hidden is Hidden.ALL_STREAMS else last
+    hidden = tapped_buffer.view if tapped else final
     program = Program(
         tuple(graph.ops), logits, summary, graph.ring_floats, hidden, graph.kv_format, graph.given
     )

@@ -19,6 +19,7 @@ class Entries:
     width: int
     rate: int = 1
     window: int = 0
+    first: int = 0  # the first position that later ones see
 
     @property
     def slice_width(self) -> int:
@@ -63,7 +64,8 @@ class Graph:
         self._page_bytes[entries.window] += PAGE_TOKENS * self.kv_format.slice_bytes(
             entries.slice_width
         )
-        part = Part(offset, entries.width, entries.slice_width, entries.rate, entries.window)
+        widths = entries.width, entries.slice_width
+        part = Part(offset, *widths, entries.rate, entries.window, entries.first)
         self.add(Store(x, part))
         return part
 

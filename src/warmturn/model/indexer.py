@@ -59,8 +59,8 @@ class Indexer:
     def entries(self) -> tuple[Entries, ...]:
         return () if self.is_shared else (Entries(self.scoring.head_dim),)
 
-    def record(self, graph: Graph, name: str, x: View, query_latent: View) -> View:
-        """Returns the chosen positions."""
+    def record(self, graph: Graph, name: str, x: View, query_latent: View, first: int) -> View:
+        """Returns the chosen positions, counted from `first`, the first that later ones see."""
         scoring = self.scoring
         chosen = scoring.chosen(x)
         if self.is_shared:
@@ -74,5 +74,5 @@ class Indexer:
         for each in (q, key):
             self.rope.record(graph, each, dim)
         weights = scoring.head_weights(graph, f"{name}weights_proj", x)
-        graph.add(ops.TopK(chosen, q, weights, graph.store(key, *self.entries), None))
+        graph.add(ops.TopK(chosen, q, weights, graph.store(key, Entries(dim, first=first)), None))
         return chosen

@@ -40,6 +40,7 @@ class LatentAttention:
     scale_factor: float = 1.0  # on the scores, beside the usual scale
     indexer: Indexer | None = None
     is_gated: bool = False  # The heads' values are multiplied by a sigmoid of the layer's input.
+    first: int = 0  # the first position that later ones see
 
     def __post_init__(self) -> None:
         if self.heads > _MAX_HEADS or self.kv.head_dim > MAX_HEAD_DIM:
@@ -83,14 +84,16 @@ class LatentAttention:
             graph.add(ops.Matmul(to, own, self._onto_queries(expansion(head, 0, self.key_dim))))
         scale = query_dim**-0.5 * self.scale_factor
         if self.indexer:
-            chosen = self.indexer.record(graph, f"{name}indexer.", x, query_latent)
-            part = graph.store(cached, Entries(dim))
+            chosen = self.indexer.record(graph, f"{name}indexer.", x, query_latent, self.first)
+            part = graph.store(cached, Entries(dim, first=self.first))
             mixed = x.like("mixed", heads * self.rank)
             graph.add(ops.SparseAttention(mixed, absorbed, scale, part, chosen=chosen))
         else:
             mixed = x.like("mixed", heads * dim)
             how = 1, dim, scale, 0, graph.kv_offset(0, dim)
-            graph.add(ops.Attention(mixed, absorbed, cached, None, *how, latent=True))
+            graph.add(
+                ops.Attention(mixed, absorbed, cached, None, *how, latent=True, first=self.first)
+            )
         values = x.like("values", heads * self.value_dim)
         for head, (to, own) in enumerate(zip(by_head(values), by_head(mixed), strict=True)):
             weight = expansion(head, self.key_dim, self.value_dim)

@@ -82,6 +82,9 @@ class HyperConnections:
     iterations: int  # of Sinkhorn's normalisation
     eps: float
     norm_eps: float
+    last_mix: str = (
+        "hc_head.hc_"  # begins the names of the weights that join the streams at the end
+    )
 
     def __post_init__(self) -> None:
         if self.streams > _MAX_STREAMS or self.iterations > _MAX_ITERATIONS:
@@ -107,7 +110,7 @@ class HyperConnections:
         return carried
 
     def end(self, graph: Graph, carried: View) -> View:
-        return _mix(graph, carried, self._weigh(graph, "hc_head.hc_", carried, self.streams))
+        return _mix(graph, carried, self._weigh(graph, self.last_mix, carried, self.streams))
 
     def hidden_streams(self, carried: View) -> list[View]:
         return carried.split(*[self.width] * self.streams)

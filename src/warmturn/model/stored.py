@@ -29,6 +29,7 @@ _RENAMED = {
     r"\.self_attn\.([qk])_layernorm\.": r".self_attn.\1_norm.",
     r"\.moe\.(gate|up|down)_proj\.weight": r".mlp.experts.\1_proj",
     r"\.moe\.router_bias$": ".mlp.gate.e_score_correction_bias",
+    r"\.transformer\.shared_head\.": ".shared_head.",  # Step's MTP layers
     r"\.share_expert\.": ".mlp.shared_experts.",
     r"\.(block_sparse_moe|feed_forward|moe)\.": ".mlp.",
     r"\.mlp\.input_linear\.weight": ".mlp.experts.gate_up_proj",

@@ -49,6 +49,7 @@ class Weights:
         self._stored = dict(tensors or {})
         self._coding = coding
         self._expected: dict[str, tuple[int, ...]] = {}
+        self._ignored: tuple[str, ...] = ()
         self._matrices: dict[tuple[Rows, ...], Matrix] = {}
         self.parameters = 0
         self._parameters_read = 0
@@ -102,8 +103,8 @@ class Weights:
         self._matrices[(Rows(name, (matrix.rows, matrix.columns)),)] = matrix
 
     def ignore(self, *prefixes: str) -> None:
-        """Drops the tensors whose names begin so, which `check` would refuse as left over."""
-        self._stored = {n: each for n, each in self._stored.items() if not n.startswith(prefixes)}
+        """Lets the tensors whose names begin so go unused, which `check` would otherwise refuse."""
+        self._ignored += prefixes
 
     def stand_in(self, name: str, original: str) -> None:
         """Takes `name` for the `original` that it is tied to, if only `name` was saved."""
@@ -124,7 +125,8 @@ class Weights:
         extra = [
             stored.key
             for name, stored in self._stored.items()
-            if not (name in self._expected or _NOT_TEXT.match(name) or self._is_idle_bias(name))
+            if not (name in self._expected or name.startswith(self._ignored))
+            and not (_NOT_TEXT.match(name) or self._is_idle_bias(name))
         ]
         unexplained = f"hold {extra[0]}, which the config does not explain" if extra else ""
         for name, shape in self._expected.items():

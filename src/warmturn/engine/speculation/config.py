@@ -12,7 +12,11 @@ LONGEST_DRAFT = 64
 _Length = Annotated[int, msgspec.Meta(ge=1, le=LONGEST_DRAFT)]
 _WITH_A_CHECKPOINT = ("draft_model", "eagle3", "dflash", "dspark")
 _MIN_CONFIDENCE = 0.1
-_VLLM_NAMES = {"qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp", "[ngram]": "ngram"}
+_VLLM_MTP_NAMES = (
+    *("deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp", "kimi_k3_mtp", "nemotron_h_mtp"),
+    *("qwen3_5_mtp", "qwen3_next_mtp", "step3p5_mtp"),
+)
+_VLLM_NAMES = dict.fromkeys(_VLLM_MTP_NAMES, "mtp") | {"[ngram]": "ngram"}
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

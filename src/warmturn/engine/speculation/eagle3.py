@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from warmturn.engine.speculation.checkpoint import CheckpointHead, HeadSettings
 from warmturn.engine.speculation.config import SpeculativeConfig
+from warmturn.engine.speculation.draft_cache import DraftStep
 from warmturn.engine.speculation.head_cache import HeadCache
 from warmturn.engine.speculation.mtp import MtpProposer
 from warmturn.engine.speculation.proposer import Proposer
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Buffer, Matrix, View
 from warmturn.model import fields
-from warmturn.model.decoder import EMBEDDING, Decoder, Taps
+from warmturn.model.decoder import EMBEDDING, Decoder, Hidden, Taps
 from warmturn.model.graph import Graph
 from warmturn.model.parts import Mlp, Out, RMSNorm, project
 from warmturn.model.residual import PlainResidual, RecordBlock, Site
@@ -36,7 +37,7 @@ class Eagle3Head(CheckpointHead):
     settings: Eagle3Settings
 
     def make_proposer(self, cache: HeadCache, config: SpeculativeConfig) -> Proposer:
-        return MtpProposer(cache)
+        return Eagle3Proposer(cache)
 
     def _taps(self, model_layers: int) -> Taps:
         default = [2, model_layers // 2, model_layers - 3]
@@ -56,12 +57,21 @@ class Eagle3Head(CheckpointHead):
             Mlp(config.intermediate_size, fields.activation(config, "hidden_act"), mlp_bias),
             norm,
             residual=_FusedResidual(settings=self.settings, taps=len(taps.layers), norm=norm),
-            hidden_is_normed=self.settings.norm_output,
+            hidden=Hidden.NORMED if self.settings.norm_output else Hidden.BEFORE_NORM,
             draft_vocab_size=self.settings.draft_vocab_size,
         )
 
     def _frozen_copy(self) -> str | None:
         return None if self.settings.embed_requires_grad else EMBEDDING
+
+
+class Eagle3Proposer(MtpProposer):
+    """As in the head's training, a sliding window stays where the draft began."""
+
+    def _feed_back(self, step: DraftStep, rows: list[int]) -> None:
+        super()._feed_back(step, rows)
+        for twin, chunk in step:
+            chunk.anchor = twin.sure_end
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from warmturn.engine.speculation.eagle3 import Eagle3Head
 from warmturn.engine.speculation.head import Head
 from warmturn.engine.speculation.mtp import MtpHead
 from warmturn.errors import SetupError
-from warmturn.model.checkpoint import open_source
+from warmturn.model.checkpoint import AnySource, open_source
 from warmturn.model.config import ModelConfig
 from warmturn.model.settings import read_settings
 
@@ -57,10 +57,12 @@ def complete(config: SpeculativeConfig) -> SpeculativeConfig:
     return msgspec.structs.replace(config, method=method, num_speculative_tokens=length)
 
 
-def open_head(config: SpeculativeConfig | None, model: ModelConfig) -> Head | None:
+def open_head(
+    config: SpeculativeConfig | None, source: AnySource, model: ModelConfig
+) -> Head | None:
     """Describes the head that a completed config asks for. It fetches no weights."""
     if config and config.method == "mtp":
-        return MtpHead(model)
+        return MtpHead(source, model)
     if config and config.model and config.method in CHECKPOINT_HEADS:
         with blaming_drafter(config):
             return CHECKPOINT_HEADS[config.method](open_source(config.model), model)

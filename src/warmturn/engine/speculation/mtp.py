@@ -10,20 +10,37 @@ from warmturn.engine.speculation.head import Head
 from warmturn.engine.speculation.head_cache import HeadCache
 from warmturn.engine.speculation.proposer import Proposer
 from warmturn.errors import SetupError
+from warmturn.model.checkpoint import AnySource
 from warmturn.model.config import ModelConfig
-from warmturn.model.decoder import Taps
+from warmturn.model.decoder import Recording, Taps
+from warmturn.model.gguf.source import GgufSource
+from warmturn.model.weights import Weights
 
 
 class MtpHead(Head):
     """It takes a token and the model's final hidden state of the token before."""
 
-    def __init__(self, model: ModelConfig):
+    def __init__(self, source: AnySource, model: ModelConfig):
+        if isinstance(source, GgufSource):
+            raise SetupError(
+                "an MTP head is not read from GGUF files; serve the model's safetensors, or use "
+                "another method"
+            )
         if not model.decoder.mtp:
             raise SetupError(
                 f"the method mtp needs a head that this {model.model_type} does not have, or that "
                 "warmturn cannot run; use another method"
             )
         super().__init__(model.decoder.mtp, Taps())
+
+    def record(self, weights: Weights, tied: bool, model: Recording) -> Recording:
+        """Fine-tuning and quantising often drop the head, and leave the config as it was."""
+        if (name := f"{self.decoder.names.norm}.weight") not in weights:
+            raise SetupError(
+                f"the checkpoint was saved without its MTP head: the weights lack {name}; use "
+                "another method"
+            )
+        return super().record(weights, tied, model)
 
     def make_proposer(self, cache: HeadCache, config: SpeculativeConfig) -> Proposer:
         return MtpProposer(cache)
@@ -42,7 +59,6 @@ class MtpProposer(DraftModelProposer):
         if not step:
             return
         hidden = self._cache.drafter.kernels.hidden()
-        for (twin, chunk), row in zip(step, rows, strict=True):
-            chunk.anchor = twin.sure_end
+        for (_, chunk), row in zip(step, rows, strict=True):
             chunk.given = self._cache.blank_rows(1)
             chunk.given[0, -hidden.shape[1] :] = hidden[row]

@@ -10,6 +10,7 @@ entries entries_seen(const step *s, const part *p, const view *latest, i64 row) 
     seen.page_blocks = c->window_blocks;
     seen.first = max(0, seen.end - p->window);
   }
+  seen.first = max(seen.first, min(p->first, seen.end - 1));
   if (latest && latest->data) seen.latest = row_of(latest, row);
   return seen;
 }

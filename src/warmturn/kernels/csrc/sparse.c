@@ -83,11 +83,11 @@ static void attend_batch(const sparse_job *job, head_panel *heads, sparse_worksp
 static void attend(const sparse_job *job, sparse_workspace *space, i64 panels, entries seen,
                    const float *chosen) {
   i64 stride = entry_stride(seen.part);
-  i64 total = chosen ? min(seen.end, job->op->chosen.width) : seen.end - seen.first;
+  i64 total = chosen ? min(entry_count(seen), job->op->chosen.width) : entry_count(seen);
   for (i64 done = 0; done < total; done += BATCH_ENTRIES) {
     i64 count = min(BATCH_ENTRIES, total - done);
     for (i64 e = 0; e < count; e++) {
-      i64 number = chosen ? (i64)chosen[done + e] : seen.first + done + e;
+      i64 number = seen.first + (chosen ? (i64)chosen[done + e] : done + e);
       read_entry(&seen, number, space->batch + e * stride);
     }
     for (i64 p = 0; p < panels; p++) attend_batch(job, &space->panels[p], space, count, stride);

@@ -17,7 +17,7 @@
 
 // As `Part` in ops.py. A `rate` of 0 stands for None.
 typedef struct {
-  i64 offset, entry_width, width, rate, window;
+  i64 offset, entry_width, width, rate, window, first;
 } part;
 
 // The entries that one token sees in a part are those from `first` up to, not including, `end`.
@@ -31,6 +31,8 @@ typedef struct {
 } entries;
 
 entries entries_seen(const step *, const part *, const view *latest, i64 row);
+
+INLINE i64 entry_count(entries seen) { return seen.end - seen.first; }
 
 // Widens the entry with that number into `out`, which has room for `entry_stride` floats.
 void read_entry(const entries *, i64 number, float *out);

@@ -84,7 +84,7 @@ static i64 best_of_range(const topk_op *op, const entries *seen, i64 row, i64 fi
   uint32_t least = 0;
   for (i64 at = first; at < end; at += TILE_ROWS) {
     i64 n = min(TILE_ROWS, end - at);
-    for (i64 r = 0; r < n; r++) read_entry(seen, at + r, space->batch + r * stride);
+    for (i64 r = 0; r < n; r++) read_entry(seen, seen->first + at + r, space->batch + r * stride);
     vec totals[MOST_ROWS] = {0};
     for (i64 h = 0; h < heads; h += PANEL)
       add_heads(totals, space->batch, stride, space->panels + h * dim, dim, weights + h, heads - h);
@@ -112,13 +112,14 @@ static void range_task(const void *context, i64 task, int member) {
   i64 row = job->step->rows - 1 - task / job->ranges;  // A chunk's last rows take the longest.
   i64 range = task % job->ranges, k = op->out.width;
   entries seen = entries_seen(job->step, &op->part, &op->latest, row);
-  if (seen.end <= k) {
-    for (i64 i = 0; !range && i < seen.end; i++) row_of(&op->out, row)[i] = (float)i;
+  i64 total = entry_count(seen);
+  if (total <= k) {
+    for (i64 i = 0; !range && i < total; i++) row_of(&op->out, row)[i] = (float)i;
     return;
   }
   topk_workspace *space = (topk_workspace *)own_scratch(job->step, member);
-  i64 size = max(FEWEST_ENTRIES, ceil_div(seen.end, job->ranges)), first = range * size;
-  i64 end = min(seen.end, first + size);
+  i64 size = max(FEWEST_ENTRIES, ceil_div(total, job->ranges)), first = range * size;
+  i64 end = min(total, first + size);
   i64 count = first < end ? best_of_range(op, &seen, row, first, end, space) : 0;
   if (job->ranges == 1) return write_choice(op, row, space->best);
   candidate *kept = job->kept + (row * job->ranges + range) * k;
@@ -130,7 +131,7 @@ static void merge_task(const void *context, i64 row, int member) {
   const topk_job *job = context;
   const topk_op *op = job->op;
   i64 k = op->out.width;
-  if (entries_seen(job->step, &op->part, NULL, row).end <= k) return;
+  if (entry_count(entries_seen(job->step, &op->part, NULL, row)) <= k) return;
   candidate *kept = job->kept + row * job->ranges * k;
   keep_best(kept, job->ranges * k, k);
   write_choice(op, row, kept);

@@ -35,6 +35,7 @@ class PartKv(NamedTuple):
     width: tl.constexpr
     rate: tl.constexpr
     window: tl.constexpr
+    first: tl.constexpr
     run: tl.constexpr  # Values are read so many at a time, all from one slice and one block.
     is_fp8: tl.constexpr
 
@@ -52,7 +53,7 @@ def part_kv(part: ops.Part | None, context: LaunchContext) -> PartKv | None:
         context.bucket.window_blocks if part.window else context.bucket.full_blocks,
         part.offset,
         WINDOW_TABLE if part.window else FULL_TABLE,
-        *map(tl.constexpr, (*sizes, run, kv_format.dtype == "fp8")),
+        *map(tl.constexpr, (*sizes, part.first, run, kv_format.dtype == "fp8")),
     )
 
 
@@ -115,6 +116,8 @@ def entries_seen(part: PartKv, step: StepMetadata, row: tl.tensor) -> tl.tensor:
     """The number of the first entry that a row's token sees, and how many it sees."""
     end = (tl.load(step.positions + row) + 1) // part.rate
     count = tl.minimum(end, part.window) if part.window > 0 else end
+    if part.first > 0:
+        count = tl.minimum(count, tl.maximum(end - part.first, 1))
     return end - count, count
 
 

@@ -213,7 +213,7 @@ def _over_span(
         if chosen is None:
             numbers = oldest + index
         else:
-            numbers = read(chosen, row, index, is_entry).to(tl.int32)
+            numbers = oldest + read(chosen, row, index, is_entry).to(tl.int32)
         scores = tl.full((_HEADS, _ENTRIES), 0.0, tl.float32)
         for start in range(0, part.entry_width, BLOCK_D):
             dims = start + tl.arange(0, BLOCK_D)[None, :]

@@ -118,7 +118,7 @@ def score_entries(
     row = first_row + tl.program_id(0)
     if row >= row_count(q):
         return
-    _, count = entries_seen(part, step, row)
+    oldest, count = entries_seen(part, step, row)
     if count <= K:
         return
     source = source_of(part, step, row)
@@ -131,10 +131,10 @@ def score_entries(
     for first in range(tl.program_id(1) * BLOCK_E, count, tl.num_programs(1) * BLOCK_E):
         numbers = first + tl.arange(0, BLOCK_E)
         is_entry = numbers < count
-        keys = read_entries(part, latest, source, numbers, is_entry, 0, BLOCK_D)
+        keys = read_entries(part, latest, source, oldest + numbers, is_entry, 0, BLOCK_D)
         products = multiply(keys, first_q, tl.full((BLOCK_E, BLOCK_H), 0.0, tl.float32), IS_PRECISE)
         for start in tl.static_range(BLOCK_D, part.entry_width, BLOCK_D):
-            keys = read_entries(part, latest, source, numbers, is_entry, start, BLOCK_D)
+            keys = read_entries(part, latest, source, oldest + numbers, is_entry, start, BLOCK_D)
             next_q = read(q, row, start + queries, is_head & (start + dims < part.entry_width))
             products = multiply(keys, next_q, products, IS_PRECISE)
         scores = tl.sum(tl.where(products < 0, 0.0, products) * head_weights, 1)

@@ -13,7 +13,8 @@ from warmturn.model.decoder import Decoder
 from warmturn.model.experts import ExpertRouter, Experts
 from warmturn.model.indexer import Indexer, Scoring
 from warmturn.model.latent import LatentAttention
-from warmturn.model.parts import Block, Mlp, RMSNorm
+from warmturn.model.mtp import AnyAttention, with_next_layer
+from warmturn.model.parts import Mlp, RMSNorm
 from warmturn.model.rope import read_rope
 from warmturn.model.settings import Settings
 
@@ -63,8 +64,11 @@ def router(config: PreTrainedConfig, name: str = "mlp.gate") -> ExpertRouter:
     )
 
 
-def decoder(config: PreTrainedConfig, mixers: tuple[Block, ...], dense_layers: int) -> Decoder:
-    """A stack of those mixers, with experts in all but its first `dense_layers`."""
+def decoder(
+    config: PreTrainedConfig, mixers: tuple[AnyAttention, ...], dense_layers: int
+) -> Decoder:
+    """A stack of those mixers, with experts in all but its first `dense_layers`. Its MTP head has
+    experts too, and a mixer like the first, which shares no other's indexer."""
     fields.require(config, "hidden_act", "silu", "swish")
     fields.require(config, "moe_layer_freq", 1)
     fields.require(config, "sliding_window")  # With no allowed values, it must be unset.
@@ -73,7 +77,7 @@ def decoder(config: PreTrainedConfig, mixers: tuple[Block, ...], dense_layers: i
     shared = Mlp(shared_width, Activation.SILU, name="mlp.shared_experts")
     experts = Experts(fields.size(config, "n_routed_experts"), width, router(config), shared=shared)
     dense = Mlp(config.intermediate_size, Activation.SILU)
-    return Decoder(
+    stack = Decoder(
         config.vocab_size,
         config.hidden_size,
         mixers,
@@ -81,6 +85,7 @@ def decoder(config: PreTrainedConfig, mixers: tuple[Block, ...], dense_layers: i
         RMSNorm(config.rms_norm_eps),
         unused_layers=fields.mtp_layers(config),
     )
+    return with_next_layer(stack, mixers[0], experts)
 
 
 def _dense_layers(config: PreTrainedConfig) -> int:

@@ -12,9 +12,10 @@ from warmturn.kernels import ops
 from warmturn.kernels.ops import Activation, ExpertScore
 from warmturn.model import fields
 from warmturn.model.compressed import CompressedAttention
-from warmturn.model.decoder import Decoder
+from warmturn.model.decoder import Decoder, Hidden, Names
 from warmturn.model.experts import ExpertRouter, Experts
 from warmturn.model.indexer import Scoring
+from warmturn.model.mtp import StreamFusion, with_head
 from warmturn.model.parts import Block, Mlp, RMSNorm
 from warmturn.model.residual import HyperConnections
 from warmturn.model.rope import read_rope
@@ -26,7 +27,7 @@ _SCORES = {"sqrtsoftplus": ExpertScore.SQRT_SOFTPLUS, "sigmoid": ExpertScore.SIG
 _RENAMED = {
     r"^embed\.": "embed_tokens.",
     r"^head\.": "lm_head.",
-    r"^hc_head_": "hc_head.hc_",
+    r"(^|\.)hc_head_": r"\1hc_head.hc_",
     r"\.hc_(attn|ffn)_": r".\1_hc.",
     r"\.attn_norm\.": ".input_layernorm.",
     r"\.ffn_norm\.": ".post_attention_layernorm.",
@@ -36,7 +37,7 @@ _RENAMED = {
     r"\.indexer\.weights_proj\.": ".indexer.scorer.weights_proj.",
     r"\.w([qo]_[ab]|kv|gate)\.": r".\1_proj.",
     r"\.q_norm\.": ".q_a_norm.",
-    r"\.norm\.": ".kv_norm.",
+    r"(?<!\d)\.norm\.": ".kv_norm.",  # but not an MTP layer's last norm
     r"\.ape$": ".position_bias",
     r"\.attn_sink$": ".sinks",
     r"\.gate\.bias$": ".gate.e_score_correction_bias",
@@ -53,13 +54,25 @@ def deepseek_v4(config: PreTrainedConfig) -> Decoder:
         fields.number(config, "hc_eps"),
         norm.eps,
     )
-    return Decoder(
+    mixers = _mixers(config, norm)
+    mlps = _experts(config)
+    decoder = Decoder(
         config.vocab_size,
         config.hidden_size,
-        _mixers(config, norm),
-        _experts(config),
+        fields.by_layer(config, **mixers),
+        fields.by_layer(config, "mlp_layer_types", **mlps),
         norm,
         residual=residual,
+        hidden=Hidden.ALL_STREAMS,
+    )
+    if not config.num_nextn_predict_layers:
+        return decoder
+    return with_head(
+        decoder,
+        StreamFusion(norm, "mtp.0", residual.streams),
+        Names("mtp.{}", "mtp.0.norm"),
+        [(mixers["sliding_attention"], mlps["moe"])],
+        replace(residual, last_mix="mtp.0.hc_head.hc_"),
     )
 
 
@@ -77,10 +90,10 @@ def sglang_settings(raw: Settings) -> Settings:
 
 def tensors(stored: Tensors) -> Tensors:
     """Renames the tensors as transformers does, and turns the tables of each token's experts into
-    floats. The MTP layers are left out."""
+    floats. What is under `mtp.` is left out if it is some other kind of drafter."""
     found: Tensors = {}
     for name, tensor in stored.items():
-        if name.startswith("mtp."):
+        if name.startswith("mtp.") and "mtp.0.enorm.weight" not in stored:
             continue
         for old, new in _RENAMED.items():
             name = re.sub(old, new, name)
@@ -95,7 +108,8 @@ def _as_floats(table: Stored) -> Stored:
     return replace(table, dtype="F32", fetch=lambda index: table.read(*index).float())
 
 
-def _mixers(config: PreTrainedConfig, norm: RMSNorm) -> tuple[Block, ...]:
+def _mixers(config: PreTrainedConfig, norm: RMSNorm) -> dict[str, CompressedAttention]:
+    """The mixer of each type of layer."""
     fields.require(config, "attention_bias", False)
     fields.require(config, "num_key_value_heads", 1)
     head_dim = fields.size(config, "head_dim")
@@ -124,7 +138,7 @@ def _mixers(config: PreTrainedConfig, norm: RMSNorm) -> tuple[Block, ...]:
         for kind, each in scorings.items()
         if kind in config.layer_types
     }
-    return fields.by_layer(config, sliding_attention=sliding, **compressed)
+    return {"sliding_attention": sliding} | compressed
 
 
 def _rate(config: PreTrainedConfig, kind: str) -> int:
@@ -134,7 +148,8 @@ def _rate(config: PreTrainedConfig, kind: str) -> int:
     return rate
 
 
-def _experts(config: PreTrainedConfig) -> tuple[Block, ...]:
+def _experts(config: PreTrainedConfig) -> dict[str, Block]:
+    """The MLP of each type of layer."""
     fields.require(config, "hidden_act", "silu", "swish")
     fields.require(config, "mlp_bias", False)
     fields.require(config, "scoring_func", *_SCORES)
@@ -157,9 +172,8 @@ def _experts(config: PreTrainedConfig) -> tuple[Block, ...]:
         gate=partial(ops.Gate, activation=Activation.CLAMPED_SILU, limit=limit),
         shared=Mlp(width, Activation.CLAMPED_SILU, name="mlp.shared_experts", limit=limit),
     )
-    return fields.by_layer(
-        config,
-        "mlp_layer_types",
-        moe=experts(replace(router, bias="mlp.gate.e_score_correction_bias")),
-        hash_moe=experts(replace(router, table="mlp.gate.tid2eid", vocab_size=config.vocab_size)),
-    )
+    hashing = replace(router, table="mlp.gate.tid2eid", vocab_size=config.vocab_size)
+    return {
+        "moe": experts(replace(router, bias="mlp.gate.e_score_correction_bias")),
+        "hash_moe": experts(hashing),
+    }

@@ -14,10 +14,11 @@ from warmturn.errors import SetupError
 from warmturn.kernels import ops
 from warmturn.kernels.ops import Activation, ExpertScore
 from warmturn.model import fields
-from warmturn.model.decoder import Decoder
+from warmturn.model.decoder import Decoder, Hidden
 from warmturn.model.delta import KimiDelta
 from warmturn.model.experts import ExpertLatent, ExpertRouter, Experts
 from warmturn.model.latent import LatentAttention
+from warmturn.model.mtp import with_next_layer
 from warmturn.model.parts import Block, Mlp, RMSNorm
 from warmturn.model.residual import AttentionResiduals
 from warmturn.model.settings import Settings
@@ -31,17 +32,19 @@ _DELTA_FIELDS = {
 def kimi_linear(config: PreTrainedConfig) -> Decoder:
     norm = RMSNorm(config.rms_norm_eps)
     dense = _mlp(config)
-    mixers = {"linear_attention": _delta(config, norm), "full_attention": _attention(config)}
+    experts = _experts(config, dense, norm)
+    attention = _attention(config)
+    mixers = {"linear_attention": _delta(config, norm), "full_attention": attention}
     decoder = Decoder(
         config.vocab_size,
         config.hidden_size,
         fields.by_layer(config, **mixers),
-        fields.by_layer(
-            config, "mlp_layer_types", sparse=_experts(config, dense, norm), dense=dense
-        ),
+        fields.by_layer(config, "mlp_layer_types", sparse=experts, dense=dense),
         norm,
+        hidden=Hidden.BEFORE_NORM,
         unused_layers=fields.mtp_layers(config),
     )
+    decoder = with_next_layer(decoder, attention, experts)  # It has no attention residuals.
     if getattr(config, "attn_res_block_size", None) is None:
         return decoder
     run_layers = fields.size(config, "attn_res_block_size")
@@ -57,7 +60,7 @@ def kimi_k3_settings(raw: Settings) -> Settings:
     return {"tie_word_embeddings": raw.get("tie_word_embeddings", False)} | text
 
 
-def _attention(config: PreTrainedConfig) -> Block:
+def _attention(config: PreTrainedConfig) -> LatentAttention:
     fields.require(config, "attention_bias", False)
     fields.require(config, "mla_use_nope", True)
     fields.require(config, "num_key_value_heads", config.num_attention_heads)

@@ -8,10 +8,11 @@ from transformers import PreTrainedConfig
 from warmturn.kernels.ops import Activation, Gate
 from warmturn.model import fields
 from warmturn.model.attention import AttentionLayer
-from warmturn.model.decoder import Decoder, Norms
+from warmturn.model.decoder import Decoder, Names, Norms
 from warmturn.model.experts import ExpertLatent, Experts
 from warmturn.model.families import deepseek
 from warmturn.model.mamba import Mamba2
+from warmturn.model.mtp import Fusion, with_head
 from warmturn.model.parts import Block, Mlp, RMSNorm
 
 _NAME = "mixer"  # of a layer's one block, whatever its kind
@@ -31,7 +32,7 @@ def nemotron_h(config: PreTrainedConfig) -> Decoder:
     mlps: dict[str, Block] = {"mlp": _mlp(config, "intermediate_size", _NAME)}
     if "moe" in kinds:
         mlps["moe"] = _experts(config)
-    return Decoder(
+    decoder = Decoder(
         config.vocab_size,
         config.hidden_size,
         fields.by_layer(config, **(dict.fromkeys(mlps) | mixers)),  # An MLP's layer has no mixer.
@@ -40,6 +41,12 @@ def nemotron_h(config: PreTrainedConfig) -> Decoder:
         mixer_norms=Norms("norm"),
         mlp_norms=Norms("norm"),
     )
+    head_kinds = config.mtp_layers_block_type if config.num_nextn_predict_layers else []
+    if "full_attention" not in head_kinds or not {*head_kinds} <= {"full_attention", *mlps}:
+        return decoder
+    layers = [(None, mlps[kind]) if kind in mlps else (full, None) for kind in head_kinds]
+    names = Names("mtp.layers.{}", f"mtp.layers.{len(layers) - 1}.final_layernorm")
+    return with_head(decoder, Fusion(decoder.norm, "mtp.layers.0"), names, layers)
 
 
 def _mamba(config: PreTrainedConfig) -> Mamba2:

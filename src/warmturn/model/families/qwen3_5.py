@@ -7,10 +7,10 @@ from transformers import PreTrainedConfig
 from warmturn.kernels.ops import Activation
 from warmturn.model import fields
 from warmturn.model.attention import AttentionLayer
-from warmturn.model.decoder import Decoder
+from warmturn.model.decoder import Decoder, Names
 from warmturn.model.delta import GatedDelta
 from warmturn.model.experts import ExpertRouter, Experts
-from warmturn.model.mtp import mtp_head
+from warmturn.model.mtp import Fusion, with_head
 from warmturn.model.parts import Block, Mlp, RMSNorm
 from warmturn.model.rope import read_rope
 
@@ -74,5 +74,7 @@ def _decoder(config: PreTrainedConfig, mlp: Block, by_key_head: bool = False) ->
         config, linear_attention=delta, full_attention=full, sliding_attention=sliding
     )
     decoder = Decoder(config.vocab_size, config.hidden_size, mixers, mlp, norm)
-    has_own_embedding = getattr(config, "mtp_use_dedicated_embeddings", False)
-    return decoder if has_own_embedding else replace(decoder, mtp=mtp_head(decoder, full))
+    if getattr(config, "mtp_use_dedicated_embeddings", False):
+        return decoder
+    fusion = Fusion(norm, "mtp", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc")
+    return with_head(decoder, fusion, Names("mtp.layers.{}", "mtp.norm"), [(full, mlp)])

@@ -10,8 +10,9 @@ from warmturn.errors import SetupError
 from warmturn.kernels.ops import Activation, ExpertScore, Gate
 from warmturn.model import fields
 from warmturn.model.attention import AttentionLayer
-from warmturn.model.decoder import Decoder
+from warmturn.model.decoder import Decoder, Hidden
 from warmturn.model.experts import ExpertRouter, Experts
+from warmturn.model.mtp import with_next_layer
 from warmturn.model.parts import Block, Mlp, RMSNorm
 from warmturn.model.rope import read_rope
 from warmturn.model.settings import Settings
@@ -37,15 +38,22 @@ def step(config: PreTrainedConfig) -> Decoder:
         attention = AttentionLayer(heads, kv_heads, head_dim, scale, ropes[kind], window, norm)
         bias = config.attention_bias
         mixers.append(replace(attention, qkv_bias=bias, out_bias=bias, head_gates=True))
-    builders = fields.by_layer(config, "mlp_layer_types", dense=_mlp, sparse=_experts)
-    return Decoder(
+    builder_of = {"dense": _mlp, "sparse": _experts}
+    builders = fields.by_layer(config, "mlp_layer_types", **builder_of)
+    decoder = Decoder(
         config.vocab_size,
         config.hidden_size,
         tuple(mixers),
         tuple(build(config, layer) for layer, build in enumerate(builders)),
         norm,
+        hidden=Hidden.BEFORE_NORM,
         unused_layers=fields.mtp_layers(config),
     )
+    if not config.mtp_layer_types or config.mtp_layer_types[0] not in config.layer_types:
+        return decoder
+    alike = mixers[config.layer_types.index(config.mtp_layer_types[0])]
+    mlp = builder_of[(config.mtp_mlp_layer_types or ["dense"])[0]](config, len(mixers))
+    return with_next_layer(decoder, alike, mlp, "shared_head.output.weight")
 
 
 def step_settings(raw: Settings) -> Settings:
@@ -71,6 +79,9 @@ def _text_settings(raw: Settings) -> Settings:
     if raw.get("hidden_act") not in (None, "silu", "swish"):
         raise SetupError(f"the config's hidden_act={raw['hidden_act']!r} is not supported")
     text = dict(raw)
+    for field in ("swiglu_limits", "swiglu_limits_shared"):
+        if isinstance(limits := raw.get(field), list):
+            text[f"{field}_with_mtp"] = limits  # Transformers cuts the MTP layers' off.
     if "num_experts" in text:
         text.setdefault("moe_num_experts", text.pop("num_experts"))
     if "first_k_dense_replace" in text:
@@ -81,10 +92,10 @@ def _text_settings(raw: Settings) -> Settings:
 
 def _limit(config: PreTrainedConfig, field: str, layer: int) -> tuple[Activation, float]:
     """A layer's activation, and the limit at which it is clamped. A limit of 0 means none."""
-    limits = getattr(config, field)
+    limits = getattr(config, f"{field}_with_mtp", [])
     if limits and len(limits) < config.num_hidden_layers:
         raise SetupError(f"the config's {field} must have an entry for each layer")
-    limit = float(limits[layer] or 0) if limits else 0.0
+    limit = float(limits[layer] or 0) if layer < len(limits) else 0.0
     return (Activation.CAPPED_SILU if limit else Activation.SILU), limit
 
 
