@@ -5,6 +5,8 @@ turning it further by the distance. This is plain PyTorch on the pool's tensor. 
 that out alike, and a GPU runs it in order with the model.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +36,17 @@ class _Layer:
     ops_between: tuple[ops.Op | ops.Exchange, ...]  # After `rotate`, and before `op`.
 
 
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """PyTorch's threads would spin beside those of the kernels, and slow both down."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class KvMover:
     """Reads and writes the full-attention KV of a program that has no other state."""
 
@@ -54,6 +67,7 @@ class KvMover:
         """How many layers store KV."""
         return len(self._layers)
 
+    @_on_one_thread()
     def move(self, source: Tokens, target: Tokens) -> None:
         """Copies every layer's KV, with the keys as they would be at the target's positions."""
         distance = target.positions.start - source.positions.start
@@ -73,10 +87,12 @@ class KvMover:
             if not layer.op.latent:
                 self._values.copy(self._places(layer, sources, 1), self._places(layer, targets, 1))
 
+    @_on_one_thread()
     def keys(self, layer: int, tokens: Tokens) -> Tensor:
         """A copy of one layer's keys in float32, as [token, head, dimension]."""
         return self._keys.read(self._places(self._layers[layer], self._slots(tokens)))
 
+    @_on_one_thread()
     def deviations(self, layer: int, tokens: Tokens, earlier: Tensor) -> Floats:
         """The squared distance of each token's keys from what `keys` gave earlier."""
         return (self.keys(layer, tokens) - earlier).square().sum((1, 2)).cpu().numpy()
