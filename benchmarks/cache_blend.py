@@ -140,16 +140,18 @@ def main():
     parser.add_argument("parts", nargs="*", default=["speed", "quality"], help="speed or quality")
     parser.add_argument("--model", choices=models.TRAINED, default="smollm2-1.7b")
     parser.add_argument("--shares", type=float, nargs="+", default=[0, 0.15, 0.5])
-    parser.add_argument("--rounds", type=int, default=3, help="of the speed")
+    parser.add_argument("--rounds", type=int, default=2, help="of the speed")
     parser.add_argument("--orders", type=int, default=2, help="that the questions are spread over")
-    parser.add_argument("--filler", type=int, default=10, help="sentences in each document")
+    parser.add_argument("--filler", type=int, default=4, help="sentences in each document")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
     documents, questions = generate(rng, arguments.filler)
     shares = arguments.shares
     folder = models.prepare(arguments.model, None)
-    with LLM(folder, device="cpu", device_cache="3GiB", idle_prefill=False) as llm:
+    options = {"device": "cpu", "device_cache": "3GiB", "threads": arguments.threads}
+    with LLM(folder, idle_prefill=False, **options) as llm:
         ask(llm, [], questions[0], max_tokens=1)  # The weights are touched once.
         start = time.perf_counter()
         first = ask(

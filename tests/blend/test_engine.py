@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.blending import ask, chat, document, request
 from warmturn.errors import RequestError
+from warmturn.workload.traces import read_trace
 
 FIRST, SECOND = chat([0, 1, 2]), chat([2, 0, 1])
 PART_TOKENS = 3 * 61  # A part's first and last words are computed in place.
@@ -207,6 +208,24 @@ def test_without_room_for_a_part_it_is_computed_in_place(make_rig):
     assert ticket.report["computed"]["no_room_to_blend"] == PART_TOKENS
     assert ticket.report["exact"]
     assert ticket.output.scores == ask(rig, SECOND, False, "cold").output.scores
+
+
+def test_decoding_keeps_its_interval_between_the_steps_of_a_blend(make_rig):
+    rig = make_rig("llama", max_num_batched_tokens=32, prefill_decode_interval=3)
+    rig.submit([5, 6, 7], max_tokens=500)
+    rig.step(2)
+    writes = record_writes(rig)
+    rig.add(request(rig, chat([7], words=200)))
+    rig.step(30)
+    assert 0 < len(writes) <= 10
+
+
+def test_the_planner_reads_a_log_with_blends(make_rig, tmp_path):
+    rig = make_rig("llama", trace_log=tmp_path / "log.jsonl")
+    ask(rig, FIRST)
+    ask(rig, SECOND)
+    rig.close()
+    assert len(read_trace(tmp_path / "log.jsonl").entries) == 2 * (1 + 3)
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])

@@ -36,12 +36,18 @@ def test_it_matches_a_blend_in_transformers(make_rig, tmp_path, family, override
     assert np.abs(expected - cold).max() > 4e-3  # So it would not do to ignore the field.
 
 
-def test_triton_blends_as_the_native_kernels_do(make_rig):
-    messages = chat([0, 1], words=7)
-    native = ask(make_rig("qwen2", kernels="native"), messages, max_tokens=2)
-    triton = ask(make_rig("qwen2", kernels="triton", max_num_seqs=4), messages, max_tokens=2)
-    assert not triton.report["exact"]
-    assert logprobs(triton) == pytest.approx(logprobs(native), abs=2e-4)
+@pytest.mark.slow
+def test_triton_blends_as_the_native_kernels_do_while_another_request_decodes(make_rig):
+    """That one's next step is already on the device when the blend's begins."""
+    tickets = []
+    for kernels in ("native", "triton"):
+        rig = make_rig("qwen2", kernels=kernels, max_num_seqs=4)
+        decoding = rig.submit([5, 6, 7], max_tokens=9)
+        rig.step(2)
+        tickets.append((ask(rig, chat([0, 1], words=12), max_tokens=2), decoding))
+    for native, triton in zip(*tickets, strict=True):
+        assert logprobs(triton) == pytest.approx(logprobs(native), abs=2e-4)
+    assert not tickets[1][0].report["exact"]
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])

@@ -35,6 +35,7 @@ Steps = Generator[bool, None, None]
 
 _CHECKED_LAYERS = 2  # As in LMCache. The first layer's KV does not depend on the context.
 _MOVED_PER_STEP_TOKEN = 4  # To move a token's KV takes far less time than to compute it.
+_MOST_TOKENS_HELD = 2048  # This bounds the float32 copies of a layer's keys.
 _NO_ROOM = "no_room_to_blend"
 
 
@@ -165,7 +166,7 @@ class Blending:
                 return
             yield from self._prefill(own, own.length)
             shift = len(part.lead) - part.positions.start
-            size = _MOVED_PER_STEP_TOKEN * context.step_tokens
+            size = min(_MOVED_PER_STEP_TOKEN * context.step_tokens, _MOST_TOKENS_HELD)
             for first in range(0, len(positions), size):
                 some = positions[first : first + size]
                 source = range(some.start + shift, some.stop + shift)
@@ -207,7 +208,7 @@ class Blending:
         """Finds how far each token's moved keys are from its true ones, at the check layer."""
         writer, mover, _ = self._context.kernels
         layers = min(_CHECKED_LAYERS, mover.layers)
-        size = self._context.step_tokens
+        size = min(self._context.step_tokens, _MOST_TOKENS_HELD)
         for first in range(0, len(positions), size):
             some = positions[first : first + size]
             tokens = Tokens(self._tables.full, some)
