@@ -7,6 +7,9 @@ from tests.support import models
 from tests.support.blending import ask, chat, oracle_logprobs, request
 
 ORDER = [2, 0, 1]
+# With two sets of factors, transformers would take the short one for a token early in the prompt.
+LONG_ROPE = models.FAMILIES["phi3"]["rope_parameters"].copy()
+LONG_ROPE["short_factor"] = LONG_ROPE["long_factor"]
 
 
 def logprobs(ticket):
@@ -21,6 +24,7 @@ def logprobs(ticket):
         ("llama", {}, "reference", 0.4),
         ("qwen3", {"rope_parameters": models.YARN}, "native", 0.15),
         ("glm4_moe", {}, "native", 0.15),  # Only half of each head turns.
+        ("phi3", {"rope_parameters": LONG_ROPE}, "native", 0.15),
         ("deepseek_v3", {}, "native", 0.15),  # A latent, with an interleaved rope.
         ("llama", {"model_type": "smollm3", "no_rope_layers": [1, 1, 0]}, "native", 0.15),
     ],
