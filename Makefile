@@ -17,7 +17,7 @@ PACKAGE := pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/csrc/*)
 WORKERS ?= logical
 SIDE_BY_SIDE := --numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/pytest $(SIDE_BY_SIDE)
-GPU_TESTS := $(patsubst %,tests/gpu/test_%.py,real_device ops sparse bit_identity sampling steps streams blocks)
+GPU_TESTS := $(patsubst %,tests/gpu/test_%.py,real_device ops sparse bit_identity heads sampling steps streams blocks)
 GPU_TESTS += tests/connector/test_memory.py
 
 .PHONY: serve test test-slow test-all test-gpu test-lowest lint test-arm64 test-agents test-trained

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.support import models, mtp, trees
+from tests.support import heads, models, mtp, trees
 from tests.support.gguf_files import write_llama
 from tests.support.quantisers import save_quantised
 from tests.support.rig import tokens
@@ -131,6 +131,18 @@ def test_speculation(method, make_rig, tmp_path):
     sent = trees.grow_tree(rig, random.Random(0), 5, replies=(4, 12))
     trees.assert_same_as_cold(sent, make_rig(tmp_path, kernels="native"))
     assert rig.counters["drafted_tokens"] > 0
+
+
+def test_a_head_drafts_as_on_one_rank(make_rig, tmp_path):
+    """The second turn rereads a token, whose window KV is on another rank."""
+    config = {"model": str(heads.save_head(tmp_path, "eagle3")), "adaptive": False}
+    found = []
+    for ranks in ({}, TWO | {"layer_split": True}):
+        rig = heads.watched(make_rig("gemma3", speculative_config=config, **ranks))
+        prompt = rig.run(tokens(60), 5).history + tokens(9)
+        ticket, drafts = heads.drafted(rig, prompt, max_tokens=6)
+        found.append((ticket.cached, ticket.output.scores, drafts))
+    assert found[0] == found[1]
 
 
 def test_reference_kernels_stay_within_tolerance(make_rig):

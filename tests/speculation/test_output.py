@@ -44,6 +44,14 @@ def test_random_trees_with_a_head(make_rig, with_head):
     assert grow_trees(make_rig, with_head()[0], speculative_config=MTP)["drafted_tokens"]
 
 
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("llama", "dflash"), ("gemma3", "eagle3"), ("all_three", "eagle3"), ("deepseek_v4", "dspark")],
+)
+def test_random_trees_with_a_head_of_its_own(family, method, make_rig, head_of):
+    assert grow_trees(make_rig, family, 2, speculative_config=head_of(method))["drafted_tokens"]
+
+
 @pytest.mark.parametrize("speculates", [False, True])
 @pytest.mark.parametrize("family", ["granite", "all_three", "kimi_linear"])
 def test_random_trees_with_replayssm(family, speculates, make_rig, drafter_of):

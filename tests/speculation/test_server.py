@@ -109,7 +109,7 @@ def test_the_drafter_follows_idle_prefill(server):
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 4}, "prompt_lookup_min"),
         ({"method": "mtp", "prompt_lookup_max": 4}, "only for the method ngram"),
-        ({"method": "mtp", "model": "ngram"}, "only for the method draft_model"),
+        ({"method": "mtp", "model": "ngram"}, "not for the method mtp"),
         ({"method": "draft_model"}, "needs a model"),
         ({"model": models.SMOLLM2}, "another vocabulary"),
         ({"method": "mtp"}, "lack mtp"),
