@@ -14,6 +14,7 @@ import pytest
 
 from tests.router.other import Other
 from tests.router.talking import SMALL, chat, go_on, replicas, serving_as, words
+from tests.support.heads import save_head
 from tests.support.mtp import save_with_head
 from tests.support.namespace import hosts_that_answer, require_isolation, rerun_isolated
 from tests.support.server import routing, serving, wait_for
@@ -120,14 +121,15 @@ def test_sides_may_have_different_numbers_of_ranks(folder_of, tmp_path):
 
 
 @isolated
-@pytest.mark.parametrize("method", ["mtp", "draft_model"])
-def test_the_drafters_state_is_handed_over_too(method, tmp_path):
-    save_with_head(folder := tmp_path / "model")
-    config = {
-        "method": method,
-        "adaptive": False,
-        "model": None if method == "mtp" else str(folder),
-    }
+@pytest.mark.parametrize("method", ["mtp", "draft_model", "eagle3"])
+def test_the_drafters_state_is_handed_over_too(method, folder_of, tmp_path):
+    config = {"method": method, "adaptive": False}
+    if method == "eagle3":
+        folder = folder_of("gemma3")
+        config["model"] = str(save_head(tmp_path / "head", method))
+    else:
+        save_with_head(folder := tmp_path / "model")
+        config["model"] = None if method == "mtp" else str(folder)
     with fleet(
         folder, tmp_path / "plan", both=["--speculative-config", json.dumps(config)]
     ) as servers:
@@ -136,7 +138,8 @@ def test_the_drafters_state_is_handed_over_too(method, tmp_path):
         assert 0 < second.moved_bytes["draft"] < first.moved_bytes["draft"]
         for ledger in (first.speculation, second.speculation):
             assert ledger["draft_prefill_tokens"] == 1
-            assert ledger["accepted"] == ledger["drafted"] > 0 or method == "mtp"
+            assert ledger["drafted"] > 0
+            assert ledger["accepted"] == ledger["drafted"] or method != "draft_model"
 
 
 @isolated
