@@ -163,9 +163,10 @@ class Assembler:
         parts = own.assemble(draft, pool_bytes, context, own.open_folder(), drafts_for=beside)
         second = None
         if head and head.second_program:
-            pool = parts.offload.codec.memory.tensor
+            memory = parts.offload.codec.memory
+            assert isinstance(memory, DeviceMemory)
             room = one_row_each(room, options)
-            second = self.backend.start(head.second_program, pool, room, parts.kernels)
+            second = self.backend.start(head.second_program, memory.tensor, room, parts.kernels)
             self.opened.callback(second.close)
         return Drafter(*parts, draft.config.decoder.vocab_size, head, second)
 

@@ -88,7 +88,7 @@ def read_models(
     drafter = None
     head = open_head(speculation, source, config)
     files = _weight_files(source)
-    model = _record(source, config, files, options.quantization, options, head and head.taps)
+    model = _record(source, config, files, options.quantization, options, head)
     if isinstance(head, MtpHead):
         recording = head.record(model.weights, config.tied, model.recording)
         drafter = replace(model, recording=recording, head=head, head_of=model, taps=None)
@@ -111,7 +111,7 @@ def read_sharding(source: AnySource, options: EngineOptions) -> "Sharding":
     config = read_config(source.folder, options.max_model_len)
     head = open_head(options.speculation, source, config)
     files = source.weight_files()
-    model = _record(source, config, files, options.quantization, options, head and head.taps)
+    model = _record(source, config, files, options.quantization, options, head)
     sharding = _sharded(model, options).sharding
     assert sharding
     return sharding
@@ -161,7 +161,7 @@ def _record(
     files: list[Path],
     quantization: str | None,
     options: EngineOptions,
-    taps: Taps | None = None,
+    head: Head | None = None,
 ) -> ModelSpec:
     smallest = INT4 if config.quantization_config else None
     weights = Weights(read_tensors(source, files, config), CODINGS.get(quantization), smallest)
@@ -170,5 +170,6 @@ def _record(
     kv_dtype = options.kv_cache_dtype
     if kv_dtype == "auto":
         kv_dtype = "float32" if weights.dtype_of(EMBEDDING) == torch.float32 else "bfloat16"
+    taps = head.taps if head else None
     recording = record(config.decoder, weights, config.tied, kv_dtype, taps)
     return ModelSpec(source, config, files, quantization, weights, recording, taps=taps)

@@ -199,11 +199,12 @@ class CheckpointHead(Head):
         ours = model_weights.stored(matrix) or model_weights.stored(EMBEDDING)
         if not (ours and theirs and ours.shape[1:] == theirs.shape[1:]):
             return None
-        token_ids = self.token_ids if matrix == HEAD else None
-        token_ids = np.arange(ours.shape[0]) if token_ids is None else token_ids
+        token_ids = np.arange(ours.shape[0], dtype=np.int32)
+        if matrix == HEAD and self.token_ids is not None:
+            token_ids = self.token_ids
         if len(token_ids) != theirs.shape[0]:
             return None
-        rows = np.linspace(0, len(token_ids) - 1, _SAMPLED_ROWS, dtype=int)
+        rows = np.linspace(0, len(token_ids) - 1, _SAMPLED_ROWS, dtype=np.int32)
         return float(torch.cosine_similarity(_rows(theirs, rows), _rows(ours, token_ids[rows]), 0))
 
 
@@ -233,5 +234,5 @@ def _local_embedding(name: str) -> Stored | None:
     return None
 
 
-def _rows(matrix: Stored, rows: Any) -> torch.Tensor:
+def _rows(matrix: Stored, rows: Ints) -> torch.Tensor:
     return torch.cat([matrix.read(slice(row, row + 1)) for row in rows.tolist()]).float().flatten()
