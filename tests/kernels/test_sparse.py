@@ -53,23 +53,24 @@ def run(graph, out, given, cuts, threads):
 
 
 @pytest.mark.parametrize("top_k", [1, 100, 1500])
-@pytest.mark.parametrize("heads", [1, 37])
-def test_top_k_takes_the_best_and_of_equal_scores_the_earliest(heads, top_k):
+@pytest.mark.parametrize(("heads", "first"), [(1, 0), (37, 0), (2, 1)])
+def test_top_k_takes_the_best_and_of_equal_scores_the_earliest(heads, first, top_k):
     """Small whole numbers make every sum exact, and most scores equal to some other."""
     dim, length = 6, 3300
     graph, q, weights, key = start_graph("bfloat16", heads * dim, heads, dim)
     chosen = q.like("chosen", top_k)
-    graph.add(ops.TopK(chosen, q, weights, graph.store(key, Entries(dim)), None))
+    graph.add(ops.TopK(chosen, q, weights, graph.store(key, Entries(dim, first=first)), None))
     given = np.random.default_rng(1).integers(-2, 3, (length, graph.given.width)).astype(np.float32)
     keys = given[:, -dim:]
-    rows = [0, top_k - 1, top_k, 2000, length - 4, length - 3, length - 2, length - 1]
+    rows = [0, top_k - 1, top_k, top_k + 1, 2000, length - 4, length - 3, length - 2, length - 1]
     # The last steps are short, so each of their rows is cut into ranges.
     for threads in (1, 3):
         found, _ = run(graph, chosen, given, [length - 4, length - 3, length - 1], threads)
         for row in rows:
-            products = given[row, : q.width].reshape(heads, dim) @ keys[: row + 1].T
+            seen = keys[min(first, row) : row + 1]
+            products = given[row, : q.width].reshape(heads, dim) @ seen.T
             scores = given[row, q.width : -dim] @ np.maximum(products, 0)
-            best = sorted(range(row + 1), key=lambda at, scores=scores: (-scores[at], at))[:top_k]
+            best = sorted(range(len(seen)), key=lambda at, scores=scores: (-scores[at], at))[:top_k]
             assert found[row, : len(best)].tolist() == sorted(best)
 
 
