@@ -31,8 +31,9 @@ def buffer_shapes(program: Program, capacity: Capacity) -> dict[Buffer, Tensor]:
     exceptions stay float32: sums over layers, whatever state is made from, and what the host sees.
     """
     views = program.operands(View)
-    narrow = {op.x.buffer for op in program.ops if isinstance(op, ops.Matmul)}
-    narrow -= {view.buffer for view in (program.head.x, program.hidden, program.given) if view}
+    inputs = [op.x for op in program.ops if isinstance(op, ops.Matmul)]
+    narrow = {view.buffer for view in inputs}
+    narrow -= {view.buffer for view in (*inputs[-1:], program.hidden, program.given) if view}
     for op in program.ops:
         match op:
             case ops.Embed(out=view) | ops.Select(out=view) | ops.Conv(x=view):
