@@ -145,3 +145,8 @@ def test_stored_state_is_kept_apart_by_head_and_by_model(make_rig, head_of, fold
         for model, config in pairs
     ]
     assert len({rig.loaded.drafter.offload.codec.fingerprint for rig in rigs}) == 3
+
+
+def test_a_head_that_is_given_as_the_model_is_refused_with_the_right_option(make_rig, tmp_path):
+    with pytest.raises(SetupError, match=r"head \(dspark\), and not a model.*--speculative-config"):
+        make_rig(heads.save_head(tmp_path, "dspark"))

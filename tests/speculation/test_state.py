@@ -298,3 +298,14 @@ def test_a_head_without_room_holds_few_hidden_states(make_drafting, monkeypatch)
     rig.rest()
     prompt = ticket.history + tokens(5)
     assert drafted(rig, prompt)[1] == drafted(make_drafting(), prompt)[1]
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 llama"], indirect=True)
+def test_a_rebuild_stops_if_what_it_has_built_is_evicted(make_drafting, tmp_path):
+    rig, prompt = lacking_the_heads_state(make_drafting, tmp_path)
+    rig.run(prompt)
+    rig.step(5)
+    rig.run(tokens(20, 1))
+    rig.loaded.drafter.cache.reset(rig.now_s)
+    rig.rest()
+    assert rig.counters["head_rebuild_tokens"] == 5 * 16

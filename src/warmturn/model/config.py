@@ -38,7 +38,7 @@ class ModelConfig:
 
 
 def read_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
-    _check_folder(folder)
+    check_folder(folder)
     raw = read_settings(folder)
     model_type = _check_kind(raw)
     quantization_config = read_quantization_config(folder, raw)
@@ -103,7 +103,7 @@ def read_quantization_config(folder: Path, raw: Settings) -> Settings | None:
     return dict(scheme)
 
 
-def _check_folder(folder: Path) -> None:
+def check_folder(folder: Path) -> None:
     if adapters := [name for name in _ADAPTER_FILES if (folder / name).exists()]:
         described = read_json(path) if (path := folder / _ADAPTER_FILES[0]).exists() else {}
         base = described.get("base_model_name_or_path") or "its base model"
@@ -145,6 +145,11 @@ def _typed(section: Settings, kind: type[PreTrainedConfig]) -> Settings:
 
 def _check_kind(raw: Settings) -> str:
     model_type, architectures = str(raw.get("model_type")), raw.get("architectures") or []
+    if kind := raw.get("speculators_model_type"):
+        raise SetupError(
+            f"this is a drafter's head ({kind}), and not a model. Serve the model that it was made "
+            'for, and name the head in --speculative-config \'{"model": "HEAD"}\''
+        )
     if model_type not in FAMILIES:
         raise SetupError(
             f"the architecture {architectures} (model_type {model_type!r}) is not supported; "

@@ -10,7 +10,7 @@ token again, and leaves its cached KV as it is.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -56,6 +56,12 @@ class HeadCache(DraftCache):
         """The token that one of the head's logits stands for."""
         token_ids = self._head.token_ids
         return index if token_ids is None else int(token_ids[index])
+
+    def attach(self, admitted: Iterable[Sequence], now_s: float) -> None:
+        super().attach(admitted, now_s)
+        for twin in self.twins.values():
+            if twin.missing_from is not None:
+                self._rebuilder.drop_if_useless(twin, now_s)
 
     def rereads(self, batch: Batch) -> Batch:
         if self._head.keeps_hidden or not self._head.taps.shift:

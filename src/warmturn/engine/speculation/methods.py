@@ -14,7 +14,7 @@ from warmturn.engine.speculation.head import Head
 from warmturn.engine.speculation.mtp import MtpHead
 from warmturn.errors import SetupError
 from warmturn.model.checkpoint import AnySource, open_source
-from warmturn.model.config import ModelConfig
+from warmturn.model.config import ModelConfig, check_folder
 from warmturn.model.settings import read_settings
 
 # By their `speculators_model_type`, which is also the name of their method.
@@ -40,6 +40,7 @@ def complete(config: SpeculativeConfig) -> SpeculativeConfig:
         return config
     with blaming_drafter(config):
         folder = open_source(config.model).folder
+        check_folder(folder)
         method = _method_of(read_settings(folder))
         if config.method not in ("draft_model", method):
             raise SetupError(f"its method is {method}, and not {config.method}")

@@ -33,14 +33,20 @@ class HeadRebuilder:
         self._pays = pays
         self._undrafted_tokens: LRUCache[str, int] = LRUCache(_MOST_GAPS)  # by gap
         self._waiting = deque[Sequence](maxlen=_MOST_WAITING)
-        self._is_queued = False
+        self._task: BackgroundTask | None = None  # It is in the queue.
+
+    def drop_if_useless(self, twin: Twin, now_s: float) -> None:
+        """Ends a rebuild whose own twin lacks state or room. The history's next turn asks again."""
+        task = self._queue.active
+        if task and task is self._task and task.sequence is twin.target:
+            self._queue.end(task, now_s, is_complete=False)
 
     def note_end(self, twin: Twin, is_final: bool) -> None:
         """Hears that a twin has ended. Unless that `is_final`, its target has only been paused."""
         target = twin.target
         gap = twin.missing_from
         if target.priority is Priority.HEAD_REBUILD:
-            target.resume_limit = twin.sequence.computed if gap is None else gap
+            target.resume_limit = max(target.resume_limit, twin.sequence.computed)
         elif is_final and gap is not None and gap < target.computed:
             name = target.keys.address(StateClass.RECURRENT, gap + 1).name
             undrafted = self._undrafted_tokens.get(name, 0) + target.length - target.prompt_length
@@ -55,17 +61,17 @@ class HeadRebuilder:
                 self._queue_next()
 
     def _queue_next(self) -> None:
-        if self._is_queued or not self._waiting:
+        if self._task or not self._waiting:
             return
         sequence = self._waiting.popleft()
         # An earlier rebuild may have closed some of its gap.
         held = self._head_cache.prefix_cache.lookup(sequence.tokens, sequence.salt).resume
         sequence.resume_limit = max(sequence.resume_limit, held)
-        self._is_queued = True
-        self._queue.add(BackgroundTask(sequence, self._on_end, partial(_is_cached, sequence)))
+        self._task = BackgroundTask(sequence, self._on_end, partial(_is_cached, sequence))
+        self._queue.add(self._task)
 
     def _on_end(self, is_complete: bool, _: object) -> None:
-        self._is_queued = False
+        self._task = None
         self._queue_next()
 
 
