@@ -247,16 +247,18 @@ def test_a_head_keeps_nothing_until_its_state_has_been_rebuilt(make_drafting, tm
 
 
 @with_heads
-def test_a_head_rebuilds_only_what_a_damaged_record_has_cost(make_drafting, tmp_path):
+def test_a_head_rebuilds_what_a_damaged_record_has_cost(make_drafting, tmp_path):
     rig = make_drafting(disk_dir=tmp_path, window_offload="store")
     prompt = rig.run(rig.run(tokens(150)).history + tokens(90)).history + tokens(9)
     rig.engine.reset_cache()
-    for path in tmp_path.glob("warmturn-drafter/*/*-f224-*"):
+    for path in tmp_path.glob("warmturn-drafter/*/*-f192-*"):
         path.write_bytes(path.read_bytes()[:-4] + b"junk")
     ticket = rig.run(prompt)
     assert (ticket.cached, ticket.report["speculation"]["drafted"]) == (255, 0)
     rig.rest()
-    assert rig.counters["head_rebuild_tokens"] >= 272 - 192
+    # The record begins at 160. The device has no checkpoint of the model's that is so early.
+    resumed_at = 0 if rig.cache.layout.has_checkpoints else 160
+    assert rig.counters["head_rebuild_tokens"] == 272 - resumed_at
     prompt = ticket.history + tokens(5)
     assert drafted(rig, prompt)[1] == drafted(make_drafting(), prompt)[1]
 
@@ -309,3 +311,17 @@ def test_a_rebuild_stops_if_what_it_has_built_is_evicted(make_drafting, tmp_path
     rig.loaded.drafter.cache.reset(rig.now_s)
     rig.rest()
     assert rig.counters["head_rebuild_tokens"] == 5 * 16
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 llama", "dflash llama"], indirect=True)
+def test_a_short_gap_is_reread_at_once(make_drafting):
+    """Both requests begin in one step, which has rows for the first one's gap and no more."""
+    rig = make_drafting(max_num_batched_tokens=20, max_num_seqs=2)
+    prompts = [rig.run(tokens(53, seed)).history + tokens(9) for seed in (1, 2)]
+    rig.loaded.drafter.cache.reset(rig.now_s)
+    first, second = (rig.submit(prompt, max_tokens=30) for prompt in prompts)
+    rig.drafts.clear()
+    rig.drain()
+    assert (first.cached, first.report["speculation"]["draft_prefill_tokens"]) == (60, 70)
+    assert (second.cached, second.report["speculation"]["drafted"]) == (60, 0)
+    assert rig.drafts == drafted(make_drafting(), prompts[0])[1]

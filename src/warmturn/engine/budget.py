@@ -8,6 +8,7 @@ from warmturn.engine import machine
 from warmturn.engine.models import ModelSpec
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.rings import REPLAY_SLOTS
+from warmturn.engine.speculation.head import MOST_GAP_TOKENS
 from warmturn.engine.weight_offload import WeightOffload
 from warmturn.errors import DeviceError, SetupError
 from warmturn.kernels.backend import KernelBackend
@@ -57,8 +58,8 @@ def capacity(
     replay_slots = REPLAY_SLOTS if options.use_replayssm and not is_drafter else 0
     slots = max(longest, run_ahead_slots) + replay_slots
     draft_rows = model.head.draft_rows if model.head else 1
-    if model.taps and model.taps.shift and not model.recording.layout.recurrent_bytes:
-        rows += min(rows, sequences)  # Each sequence that starts may reread a token.
+    if model.taps and not model.recording.layout.recurrent_bytes:
+        rows += min(rows, sequences) + MOST_GAP_TOKENS  # These are for a head's rereads.
     outputs = max(sequences, min(rows, sequences * (draft_rows if is_drafter else 1 + longest)))
     has_rings = slots and model.recording.layout.recurrent_bytes
     geometry = model.pool_geometry

@@ -32,6 +32,7 @@ class Twin:
     sure_end: int = 0  # In its current step, the tokens from here on are guesses.
     # A head's inputs from the model, by the position at which it takes each.
     hidden: dict[int, Floats] = field(default_factory=dict)
+    gap_tokens: int = 0  # A head resumes so much before its target, which has yet to reread them.
     missing_from: int | None = None  # A head has no state from here on, and cannot compute it.
 
     @property

@@ -18,6 +18,9 @@ from warmturn.model.weights import Weights
 if TYPE_CHECKING:
     from warmturn.engine.speculation.head_cache import HeadCache
 
+# A model that has only full KV may reread so many tokens in a step, for heads that lack them.
+MOST_GAP_TOKENS = 64
+
 
 class Head(ABC):
     """A head's layers, and how it drafts.
@@ -28,9 +31,10 @@ class Head(ABC):
 
     token_ids: Ints | None = None  # The token of each logit, if it has only some of them.
     second_program: Program | None = None  # One more that it runs, with a row for each sequence.
-    program: Program  # This and the next two are set by `record`.
+    program: Program  # This and the next three are set by `record`.
     tapped_width: int  # of the model's hidden states
     keeps_hidden: bool  # Its checkpoints hold the hidden states of the token before them.
+    most_gap_tokens: int  # It can resume so much earlier than the model.
 
     def __init__(self, decoder: Decoder, taps: Taps):
         self.decoder = decoder
@@ -53,6 +57,7 @@ class Head(ABC):
             decoder = _without_windows(decoder)
         self.tapped_width = model.program.hidden.width
         self.keeps_hidden = has_checkpoints and self.taps.shift > 0
+        self.most_gap_tokens = 0 if model.layout.has_checkpoints else MOST_GAP_TOKENS
         kept_floats = self.tapped_width if self.keeps_hidden else 0
         kv_dtype = model.program.kv_format.dtype
         recording = record(decoder, weights, tied, kv_dtype, kept_floats=kept_floats)

@@ -6,11 +6,13 @@ sequence, and `rebuild.py` may later run the model again for it.
 EAGLE-3 and MTP make a token's state from the hidden states of the token before, which a sequence
 that resumes has not computed. A model with recurrent layers resumes only at checkpoints, so the
 head keeps those hidden states in its own. Any other model *rereads* that one token: it runs the
-token again, and leaves its cached KV as it is.
+token again, and leaves its cached KV as it is. A model with only full KV also rereads a few more
+tokens, if those are all that the head lacks.
 """
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -64,15 +66,18 @@ class HeadCache(DraftCache):
                 self._rebuilder.drop_if_useless(twin, now_s)
 
     def rereads(self, batch: Batch) -> Batch:
-        if self._head.keeps_hidden or not self._head.taps.shift:
-            return []
-        return [
-            (target, _reread(target, chunk))
-            for target, chunk in batch
-            if (twin := self.twins.get(target))
-            and twin.missing_from is None
-            and chunk.position == twin.target_allocation.resumed_at > 0
-        ]
+        shift = 0 if self._head.keeps_hidden else self._head.taps.shift
+        chunks = []
+        for target, chunk in batch:
+            twin = self.twins.get(target)
+            end = chunk.position
+            if twin and twin.missing_from is None and end == twin.target_allocation.resumed_at:
+                start = max(0, end - twin.gap_tokens - shift)
+                twin.gap_tokens = 0
+                if start < end:
+                    reread = Chunk(target.slice(start, end), start, 0, chunk.tables, {})
+                    chunks.append((target, replace(reread, replays=True, writes_window=False)))
+        return chunks
 
     def follow(self, batch: Batch, can_wait: Collection[Sequence]) -> None:
         hidden = None
@@ -110,7 +115,15 @@ class HeadCache(DraftCache):
         twin.target_allocation.awaits_drafter = False
 
     def _can_resume_at(self, twin: Twin, position: int) -> bool:
-        return position == twin.target_allocation.resumed_at
+        allocation = twin.target_allocation
+        gap_tokens = allocation.resumed_at - position
+        twin.gap_tokens = 0
+        others = sum(each.gap_tokens for each in self.twins.values())
+        has_begun = twin.target.computed > allocation.resumed_at
+        if gap_tokens and (has_begun or others + gap_tokens > self._head.most_gap_tokens):
+            return False
+        twin.gap_tokens = gap_tokens
+        return True
 
     def _start(self, twin: Twin) -> None:
         super()._start(twin)
@@ -156,10 +169,3 @@ class HeadCache(DraftCache):
         payload = np.zeros(codec.payload_bytes(address) // 4, np.float32)
         payload[: self._head.tapped_width] = twin.hidden[position]
         codec.memory.write(page, address, payload.view(np.uint8))
-
-
-def _reread(target: Sequence, first: Chunk) -> Chunk:
-    """The token before a sequence's first chunk."""
-    position = first.position - 1
-    token = target.slice(position, first.position)
-    return Chunk(token, position, 0, first.tables, {}, replays=True, writes_window=False)
