@@ -85,6 +85,31 @@ def test_a_model_of_the_same_shape_is_told_apart_by_the_heads_copy_of_its_weight
         serve("dflash", verifier=OTHER)  # by its lm_head
 
 
+def test_weights_that_agree_outweigh_the_stated_architecture(serve, embedding):
+    verifier = OTHER | {"architectures": ["Qwen3ForCausalLM"]}
+    copy = {"embed_tokens.weight": embedding}
+    assert serve("eagle3", verifier=verifier, edit=lambda t: t.update(copy)).loaded.drafter
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "yarn", "factor": 4.0, "llama_4_scaling_beta": 0.1},  # Ministral 3
+        {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8},  # Phi-3
+    ],
+)
+def test_a_rope_that_training_has_copied_from_the_model(rope, serve):
+    rope = rope | {"rope_theta": 500.0, "original_max_position_embeddings": 512}
+    layers = heads.LAYERS | {"rope_parameters": rope}
+    rig = serve("eagle3", {"adaptive": False}, transformer_layer_config=layers)
+    assert rig.run(tokens(10)).report["speculation"]["drafted"]
+
+
+def test_steps_that_are_too_small_for_a_block_are_refused(make_rig, head_of):
+    with pytest.raises(SetupError, match="--max-num-batched-tokens 5 or more"):
+        make_rig("llama", speculative_config=head_of("dflash"), max_num_batched_tokens=4)
+
+
 def test_a_model_on_this_machine_is_compared_by_its_own_weights(serve, folder_of, tmp_path):
     copy = shutil.copytree(folder_of("llama"), tmp_path / "copy")
     assert serve("dflash", verifier={"name_or_path": str(copy)}).loaded.drafter

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.heads import save_head
 from tests.support.rig import tokens
 from tests.support.talk import send, user
 from warmturn.engine.speculation.ngram import look_up
@@ -50,6 +51,21 @@ def test_a_fixed_length_stays_and_the_ledger_shows_the_loss(timed):
     assert ledger["drafted"] > 1500
     assert reported_s == pytest.approx(saved_s)
     assert saved_s < -100
+
+
+def test_one_slow_step_does_not_stop_dspark_for_good(make_rig, tmp_path):
+    """Its first draft seems to cost more than any confidence could repay."""
+    rig = make_rig("llama", speculative_config={"model": str(save_head(tmp_path, "dspark"))})
+    charge(rig, rig.kernels, 1, 0.05)
+    ticket = rig.submit(tokens(10), max_tokens=150)
+    rig.step(2)
+    run = rig.kernels.run
+    charge(rig, rig.kernels, 8, 0)
+    rig.step()
+    rig.kernels.run = run
+    first = rig.counters["drafted_tokens"]
+    rig.drain()
+    assert 0 < first < ticket.report["speculation"]["drafted"]
 
 
 def test_what_the_drafter_does_in_idle_time_is_no_loss(make_rig, folder_of, template_of):

@@ -5,11 +5,13 @@ import random
 import numpy as np
 import pytest
 
-from tests.support import mtp, trees
+from tests.support import models, mtp, trees
 from tests.support.heads import drafted, watched
 from tests.support.rig import tokens
+from tests.support.talk import send, user
 from warmturn.cache.checkpoint import Rank
 from warmturn.engine import machine
+from warmturn.engine.speculation.head_cache import HeadCache
 from warmturn.observe.monitor import Monitor
 from warmturn.request import Hint, Prompt, Request, Sampling
 
@@ -327,3 +329,127 @@ def test_a_short_gap_is_reread_at_once(make_drafting):
     # With such small steps, the head is too late for the first draft.
     assert rig.drafts == drafted(make_drafting(), prompts[0])[1][-len(rig.drafts) :]
     assert len(rig.drafts) > 60
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 llama", "eagle3 gemma3"], indirect=True)
+def test_a_head_drafts_again_after_a_preemption(make_drafting):
+    """A request comes back from the host with only one token to run, before any has been reread."""
+    cold = make_drafting(speculative_config=None)
+    size_bytes = cold.pool.geometry.request_bytes(200)
+    rig = make_drafting(device_cache=size_bytes, host_cache="16MiB", window_offload="store")
+    sent = [(rig.submit(tokens(40, seed), max_tokens=110), {}) for seed in range(3)]
+    rig.drain()
+    assert rig.counters["preemptions"]
+    assert all(ticket.report["speculation"]["drafted"] > 280 for ticket, _ in sent)
+    trees.assert_same_as_cold(sent, cold)
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 llama", "dflash llama"], indirect=True)
+def test_a_request_is_cancelled_before_its_gap_is_reread(make_drafting):
+    rig = make_drafting(prefill_decode_interval=3)
+    prompt = rig.run(tokens(40)).history + tokens(9)
+    rig.loaded.drafter.cache.reset(rig.now_s)
+    rig.submit(tokens(5, 1), max_tokens=10)
+    rig.step()
+    ticket = rig.submit(prompt)
+    rig.step()
+    rig.engine.cancel(ticket.job)
+    rig.drain()
+    assert drafted(rig, prompt)[1] == drafted(make_drafting(), prompt)[1]
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 all_three"], indirect=True)
+def test_a_head_that_lags_catches_up_when_its_request_ends(make_drafting, monkeypatch):
+    rig = make_drafting(max_num_batched_tokens=8)
+    with monkeypatch.context() as patched:
+        patched.setattr(rig.cache, "allocate_lookahead", lambda *_: 0)
+        prompt = rig.run(tokens(20), max_tokens=30).history + tokens(9)
+    ticket, _ = drafted(rig, prompt)
+    assert (ticket.cached, ticket.report["speculation"]["draft_prefill_tokens"]) == (49, 10)
+
+
+@pytest.mark.parametrize("make_drafting", ["dflash llama"], indirect=True)
+def test_other_requests_blocks_do_not_starve_a_head(make_drafting, head_of):
+    """The model has rows for all four drafts, but the head has rows for only two blocks."""
+    config = head_of("dflash") | {"num_speculative_tokens": 1}
+    rig = make_drafting(max_num_batched_tokens=10, speculative_config=config)
+    tickets = [rig.submit(tokens(2, seed), max_tokens=150) for seed in range(4)]
+    rig.drain()
+    assert not rig.engine.pending_idle_work
+    for ticket in tickets:
+        assert (
+            rig.run(ticket.history + tokens(9)).report["speculation"]["draft_prefill_tokens"] == 10
+        )
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 all_three"], indirect=True)
+def test_a_rebuild_goes_back_to_a_checkpoint_that_the_head_has_too(make_drafting, monkeypatch):
+    """The head has a checkpoint at 100, but not at 50. The model has one at 50, but not at 100."""
+    rig = make_drafting(policy="lru")
+    ids = tokens(150)
+    head = rig.loaded.drafter.cache
+    with monkeypatch.context() as patched:
+        patched.setattr(head.prefix_cache.policy, "wants", lambda _, at, __: at == 100)
+        patched.setattr(rig.cache.prefix_cache.policy, "wants", lambda _, at, __: at in (50, 120))
+        rig.run(Prompt(ids, dict.fromkeys((50, 100, 120), Rank.MESSAGE)))
+    ticket = rig.run(ids[:120] + tokens(9))
+    assert (ticket.cached, ticket.report["speculation"]["drafted"]) == (120, 0)
+    rig.rest()
+    prompt = ticket.history + tokens(5)
+    assert drafted(rig, prompt)[1] == drafted(make_drafting(), prompt)[1]
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 llama"], indirect=True)
+def test_a_rebuild_in_a_full_pool(make_drafting, tmp_path):
+    size_bytes = 4 * make_drafting().pool.geometry.request_bytes(340)
+    rig, prompt = lacking_the_heads_state(make_drafting, tmp_path, device_cache=size_bytes)
+    for seed in range(12):
+        rig.now_s += 5
+        rig.run(tokens(250, seed), 4)
+    for _ in range(2):
+        rig.now_s += 5
+        ticket = rig.run(prompt)
+        prompt = ticket.history + tokens(5)
+        rig.rest()
+    assert ticket.report["speculation"]["drafted"]
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 all_three"], indirect=True)
+@pytest.mark.parametrize("policy", ["adaptive", "lru"])
+def test_a_head_resumes_where_a_stop_string_began(policy, make_drafting):
+    rig = make_drafting(policy=policy)
+    sampling = {"logit_bias": models.letters_only(), "frequency_penalty": 2.0, "max_tokens": 20}
+    letters = rig.run(tokens(50), salt="look", **sampling).output.text
+    ticket = rig.run(tokens(50), stop=[letters[6:9]], **sampling)
+    again, _ = drafted(rig, ticket.history[:56] + tokens(5))
+    assert again.report["speculation"]["draft_prefill_tokens"] == 61 - again.cached
+
+
+@with_heads
+def test_a_heads_state_after_accepted_drafts_is_that_of_a_cold_run(make_drafting, monkeypatch):
+    """Random heads are never right, so both the model and the head are left with two tokens."""
+    monkeypatch.setattr(HeadCache, "token_id", lambda _, index: 5 + index % 2)
+    rig = make_drafting()
+    first = rig.run(tokens(40), 60, logit_bias={5: 100, 6: 100}, temperature=1, seed=0)
+    ledger = first.report["speculation"]
+    assert 10 < ledger["accepted"] < ledger["drafted"]
+    prompt = first.history + tokens(9)
+    ticket, drafts = drafted(rig, prompt, max_tokens=8)
+    assert (ticket.cached, ticket.report["speculation"]["draft_prefill_tokens"]) == (99, 10)
+    assert drafts == drafted(make_drafting(), prompt, max_tokens=8)[1]
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 llama", "eagle3 all_three"], indirect=True)
+def test_an_idle_prefill_leaves_the_heads_state_too(make_drafting, template_of):
+    rig = make_drafting(chat_template=template_of("qwen3"))
+    options = {"chat_template_kwargs": {"enable_thinking": False}}
+    said = [user("Hello."), {"role": "assistant", "content": "Hello to you."}, user("Well?")]
+    send(rig, said[:1], "Hello to you.", **options)
+    rig.drain()
+    rig.rest()
+    assert rig.counters["idle_prefill_tokens"]
+    ticket = send(rig, said, "Very well, thank you.", **options)
+    rig.drain()
+    ledger = ticket.report["speculation"]
+    assert ledger["drafted"]
+    assert ledger["draft_prefill_tokens"] == len(ticket.prompt) - ticket.cached

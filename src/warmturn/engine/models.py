@@ -87,6 +87,11 @@ def read_models(
     speculation = options.speculation
     drafter = None
     head = open_head(speculation, source, config)
+    if head and head.draft_rows >= options.step_tokens:
+        raise SetupError(
+            f"the drafter needs --max-num-batched-tokens {head.draft_rows + 1} or more, for its "
+            "draft and the token before it"
+        )
     files = _weight_files(source)
     model = _record(source, config, files, options.quantization, options, head)
     if isinstance(head, MtpHead):

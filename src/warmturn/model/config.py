@@ -22,6 +22,7 @@ _ADAPTER_FILES = (
     "adapters.safetensors",  # as MLX names it
 )
 _QUANTISATION = ("quantization_config", "quantization", "compression_config")
+SHORT_ROPE = "short rope"  # The variant of a model whose LongRoPE has its short factors.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def read_config(folder: Path, max_model_len: int | None = None) -> ModelConfig:
     if config is not outer and not model_type.startswith("gemma4"):
         fields.require(config, "final_logit_softcapping")  # which transformers would drop
     try:
-        variants = ("short rope",) if settle_longrope(config, max_model_len) else ()
+        variants = (SHORT_ROPE,) if settle_longrope(config, max_model_len) else ()
         decoder = FAMILIES[model_type](config)
         positions = extended_context(
             config, fields.size(config, "max_position_embeddings", least=2)

@@ -18,9 +18,10 @@ from warmturn.kernels.step import Ints
 from warmturn.model import fields
 from warmturn.model.attention import AttentionLayer
 from warmturn.model.checkpoint import AnySource, open_source
-from warmturn.model.config import ModelConfig, parse_config
+from warmturn.model.config import SHORT_ROPE, ModelConfig, parse_config
 from warmturn.model.decoder import EMBEDDING, HEAD, Decoder, Recording, Taps
 from warmturn.model.families import llama
+from warmturn.model.rope import settle_longrope
 from warmturn.model.settings import Settings, read_settings
 from warmturn.model.source import Source
 from warmturn.model.stored import Stored, list_tensors
@@ -93,6 +94,9 @@ class CheckpointHead(Head):
         taps = self._taps(len(model.decoder.mixers))
         self._check_sizes(model.decoder, taps)
         try:
+            settle_longrope(self.layers, 1 if SHORT_ROPE in model.variants else None)
+            # The training copies a Ministral's rope with this in it, and then does not apply it.
+            self.layers.rope_parameters.pop("llama_4_scaling_beta", None)
             super().__init__(self._decoder(taps), taps)
         except (TypeError, KeyError, ValueError, AttributeError) as error:
             raise SetupError(f"config.json is not valid: {error!r}") from error
@@ -167,9 +171,13 @@ class CheckpointHead(Head):
 
     def _check_origin(self, weights: Weights, source: AnySource, model_weights: Weights) -> None:
         """Models of one shape are told apart by their weights, since the same model has many names:
-        it may be copied to a folder, quantised or fine-tuned."""
+        it may be copied to a folder, quantised or fine-tuned. Weights that agree also outweigh the
+        stated architecture, which the converter may have filled in with a default."""
         name = self._verifier.name_or_path
         if name == source.name:
+            return
+        cosine = self._likeness(weights, model_weights) if name else None
+        if cosine is not None and cosine >= _LEAST_COSINE:
             return
         # A GGUF file's architecture is llama.cpp's, which may stand for several of ours.
         served = (
@@ -178,16 +186,15 @@ class CheckpointHead(Head):
         made_for = self._verifier.architectures
         if served and made_for and _family(served[0]) != _family(made_for[0]):
             raise self._made_for_another(f"that is a {made_for[0]}, and this is a {served[0]}")
-        cosine = self._likeness(weights, model_weights) if name else 1
-        if cosine is None:
+        if cosine is not None:
+            raise self._made_for_another(f"that model's weights are unlike those of {source.name}")
+        if name:
             log.warning(
                 "The drafter was made for %s, and holds nothing to compare with %s. If those are "
                 "different models, few of its guesses will be accepted",
                 name,
                 source.name,
             )
-        elif cosine < _LEAST_COSINE:
-            raise self._made_for_another(f"that model's weights are unlike those of {source.name}")
 
     def _likeness(self, weights: Weights, model_weights: Weights) -> float | None:
         """Compares some rows of this model's embedding or head with those of the head's model."""

@@ -41,6 +41,11 @@ class Twin:
         target = self.target_allocation
         return 0 if target.is_loading else max(0, target.state.position - self.sequence.computed)
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether the model has run its target past the point where that resumed."""
+        return self.target_allocation.state.position > self.target_allocation.resumed_at
+
 
 DraftStep = list[tuple[Twin, Chunk]]
 
@@ -166,9 +171,11 @@ class DraftCache:
             self._advance(twin, chunk)
         return guesses
 
-    def _catch_up(self, twins: list[Twin]) -> None:
+    def _catch_up(self, twins: list[Twin]) -> bool:
+        """Runs at most one step, and returns whether it did."""
         if scheduled := self.schedule(dict.fromkeys(twins, 0)):
             self.run([(twin, self.chunk(twin)) for twin in scheduled])
+        return bool(scheduled)
 
     def _resume(self, twin: Twin) -> bool:
         """Admits the twin if it can. Returns whether it is waiting for a lower tier."""

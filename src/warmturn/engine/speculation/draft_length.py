@@ -63,6 +63,11 @@ class _StepCosts:
     since_plain: int = 0  # steps
     since_drafts: int = 0
 
+    @property
+    def tries_more(self) -> bool:
+        """Whether the next step should draft more than seems best, to measure that again."""
+        return self.since_drafts >= STALE_STEPS or self.since_plain == STALE_STEPS // 2
+
 
 class DraftCosts:
     """Measures what steps cost with drafts and without, and from that chooses a draft's length."""
@@ -79,15 +84,17 @@ class DraftCosts:
         costs = self._costs.get(sequences)
         if not costs or costs.since_plain >= STALE_STEPS:
             return 0
-        cost = self.token_cost(sequences)
-        fixed_cost = costs.block_s * sequences / costs.plain_s if costs.plain_s else 0
-        tries_more = costs.since_drafts >= STALE_STEPS or costs.since_plain == STALE_STEPS // 2
-        return min(most, rates.best_length(grade, most, cost, fixed_cost) + tries_more)
+        per_s = sequences / costs.plain_s if costs.plain_s else 0
+        best = rates.best_length(grade, most, costs.token_s * per_s, costs.block_s * per_s)
+        return min(most, best + costs.tries_more)
 
     def token_cost(self, sequences: int) -> float:
-        """The time that one more drafted token takes, as a share of a plain token's."""
+        """The time that one more drafted token takes, as a share of a plain token's. It is 0
+        when it should be measured again, since a proposer that heeds it might never draft."""
         costs = self._costs.get(sequences)
-        return costs.token_s * sequences / costs.plain_s if costs and costs.plain_s else 0
+        if not (costs and costs.plain_s) or costs.tries_more:
+            return 0
+        return costs.token_s * sequences / costs.plain_s
 
     def rebuild_pays(self, undrafted_tokens: int, rebuild_s: float) -> bool:
         """Whether to spend that much idle time on a history that has gone without drafts for so

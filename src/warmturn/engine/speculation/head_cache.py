@@ -26,6 +26,8 @@ from warmturn.engine.speculation.drafter import Drafter
 from warmturn.engine.speculation.rebuild import HeadRebuilder
 from warmturn.kernels.step import PAGE_TOKENS, Chunk, Floats, Ints
 
+_MOST_LAG = 2 * PAGE_TOKENS  # Other twins' drafts may take all the rows until one is so far behind.
+
 
 class HeadCache(DraftCache):
     """The twins of a head."""
@@ -63,7 +65,14 @@ class HeadCache(DraftCache):
         super().attach(admitted, now_s)
         for twin in self.twins.values():
             if twin.missing_from is not None:
-                self._rebuilder.drop_if_useless(twin, now_s)
+                self._rebuilder.note_missing(twin, now_s)
+
+    def can_draft(self, target: Sequence) -> bool:
+        return super().can_draft(target) and self.twins[target].has_begun
+
+    def schedule(self, lookaheads: dict[Twin, int]) -> dict[Twin, bool]:
+        """A twin has no hidden states until its target's first step, which has its rereads."""
+        return super().schedule({twin: n for twin, n in lookaheads.items() if twin.has_begun})
 
     def rereads(self, batch: Batch) -> Batch:
         shift = 0 if self._head.keeps_hidden else self._head.taps.shift
@@ -91,10 +100,17 @@ class HeadCache(DraftCache):
                 hidden = self._model.hidden_states() if hidden is None else hidden
                 first = chunk.position + self._head.taps.shift
                 twin.hidden.update(enumerate(hidden[start:end].copy(), first))
-        super().follow(batch, can_wait)
+        near = {s for s in can_wait if s in self.twins and self.twins[s].lag < _MOST_LAG}
+        super().follow(batch, near)
         for target, _ in batch:
             if (twin := self.twins.get(target)) and len(twin.hidden) > self._most_rows:
                 self._give_up(twin)
+
+    def end(self, target: Sequence, ending: Ending | None, now_s: float, offloads: bool) -> None:
+        """It catches up in full, since the hidden states that it holds are about to be lost."""
+        while target in self.twins and self._catch_up([self.twins[target]]):
+            pass
+        super().end(target, ending, now_s, offloads)
 
     def chunk(self, twin: Twin, guesses: bool = False) -> Chunk:
         chunk = super().chunk(twin, guesses)
@@ -115,12 +131,10 @@ class HeadCache(DraftCache):
         twin.target_allocation.awaits_drafter = False
 
     def _can_resume_at(self, twin: Twin, position: int) -> bool:
-        allocation = twin.target_allocation
-        gap_tokens = allocation.resumed_at - position
+        gap_tokens = twin.target_allocation.resumed_at - position
         twin.gap_tokens = 0
         others = sum(each.gap_tokens for each in self.twins.values())
-        has_begun = twin.target.computed > allocation.resumed_at
-        if gap_tokens and (has_begun or others + gap_tokens > self._head.most_gap_tokens):
+        if gap_tokens and (twin.has_begun or others + gap_tokens > self._head.most_gap_tokens):
             return False
         twin.gap_tokens = gap_tokens
         return True

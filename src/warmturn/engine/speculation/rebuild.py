@@ -34,12 +34,23 @@ class HeadRebuilder:
         self._undrafted_tokens: LRUCache[str, int] = LRUCache(_MOST_GAPS)  # by gap
         self._waiting = deque[Sequence](maxlen=_MOST_WAITING)
         self._task: BackgroundTask | None = None  # It is in the queue.
+        self._has_run = False  # That task has computed something, and has then been paused.
 
-    def drop_if_useless(self, twin: Twin, now_s: float) -> None:
-        """Ends a rebuild whose own twin lacks state or room. The history's next turn asks again."""
+    def note_missing(self, twin: Twin, now_s: float) -> None:
+        """Hears that a twin lacks state or room, which matters if it is the rebuild's own.
+
+        The model and the head may have different checkpoints, so a new rebuild goes back until both
+        can resume. Any other rebuild ends, and the history's next turn asks again.
+        """
         task = self._queue.active
-        if task and task is self._task and task.sequence is twin.target:
+        if not (task and task is self._task and task.sequence is twin.target):
+            return
+        if self._has_run or twin.has_begun:
             self._queue.end(task, now_s, is_complete=False)
+        else:
+            assert twin.missing_from is not None
+            task.sequence.resume_limit = twin.missing_from
+            self._queue.pause(now_s)
 
     def note_end(self, twin: Twin, is_final: bool) -> None:
         """Hears that a twin has ended. Unless that `is_final`, its target has only been paused."""
@@ -47,6 +58,7 @@ class HeadRebuilder:
         gap = twin.missing_from
         if target.priority is Priority.HEAD_REBUILD:
             target.resume_limit = max(target.resume_limit, twin.sequence.computed)
+            self._has_run |= twin.has_begun and bool(self._task and self._task.sequence is target)
         elif is_final and gap is not None and gap < target.computed:
             name = target.keys.address(StateClass.RECURRENT, gap + 1).name
             undrafted = self._undrafted_tokens.get(name, 0) + target.length - target.prompt_length
@@ -68,6 +80,7 @@ class HeadRebuilder:
         held = self._head_cache.prefix_cache.lookup(sequence.tokens, sequence.salt).resume
         sequence.resume_limit = max(sequence.resume_limit, held)
         self._task = BackgroundTask(sequence, self._on_end, partial(_is_cached, sequence))
+        self._has_run = False
         self._queue.add(self._task)
 
     def _on_end(self, is_complete: bool, _: object) -> None:
