@@ -15,6 +15,8 @@ from benchmarks.eagle3 import held_out
 PROMPTS = [prompt for prompts in held_out.PROMPTS.values() for prompt in prompts]
 REPLY_TOKENS, HISTORY_TOKENS = 96, 2000
 SPEED_ROUNDS, LOAD_ROUNDS = 3, 15
+# A step that is full of other requests' prefill has no room for drafts, and changes the counts.
+ROOMY_STEPS = "--max-num-batched-tokens", "4096"
 
 
 def drafting(head, tokens=None):
@@ -29,7 +31,7 @@ def acceptance(work, head):
     kinds = [kind for kind, prompts in held_out.PROMPTS.items() for _ in prompts]
     _header("Draft", "Temperature", "Tokens for each step", "Accepted", *held_out.PROMPTS)
     for tokens, temperatures in ((1, (0, 0.8)), (2, (0,)), (3, (0,))):
-        with tiers.serving(work, *drafting(head, tokens)) as client:
+        with tiers.serving(work, *ROOMY_STEPS, *drafting(head, tokens)) as client:
             for temperature in temperatures:
                 replies = _first_turns(client, temperature)
                 if _texts(replies) != plain[temperature]:
@@ -53,12 +55,12 @@ def speed(work, head):
 
 def restart(work, head):
     with tempfile.TemporaryDirectory(dir=work) as folder:
-        options = "--disk-dir", folder, *drafting(head, 1)
+        options = "--disk-dir", folder, *ROOMY_STEPS, *drafting(head, 1)
         with tiers.serving(work, *options) as client:
-            firsts = _first_turns(client, 0, cache_salt="warm")
+            firsts = _first_turns(client, 0, "warm")
             turns = {"Warm": _second_turns(client, firsts, "warm")}
             turns["Cold"] = _second_turns(client, firsts, "cold")
-            _first_turns(client, 0, cache_salt="stored")
+            _first_turns(client, 0, "stored")
             tiers.settle(client)
         with tiers.serving(work, *options) as client:
             turns["After a restart"] = _second_turns(client, firsts, "stored")
@@ -112,8 +114,8 @@ def _reload(client, prompt):
     return moved["full"], moved.get("draft", 0), report["load_ms"], took_s * 1000
 
 
-def _first_turns(client, temperature, **fields):
-    return _chat(client, [[_user(prompt)] for prompt in PROMPTS], temperature, **fields)
+def _first_turns(client, temperature, salt="first"):
+    return _chat(client, [[_user(prompt)] for prompt in PROMPTS], temperature, salt)
 
 
 def _second_turns(client, firsts, salt):
@@ -122,14 +124,16 @@ def _second_turns(client, firsts, salt):
         [_user(prompt), {"role": "assistant", "content": text}, _user(follow_up)]
         for prompt, text, follow_up in zip(PROMPTS, _texts(firsts), follow_ups, strict=True)
     ]
-    return _chat(client, chats, 0, cache_salt=salt)
+    return _chat(client, chats, 0, salt)
 
 
-def _chat(client, chats, temperature, **fields):
+def _chat(client, chats, temperature, salt):
+    """Sends them all at once. Each has its own salt, so that none reuses another's prefix."""
+
     def reply(messages, seed):
-        body = {"messages": messages, "temperature": temperature, "seed": seed} | fields
-        response = client.post("/v1/chat/completions", json=body | {"max_tokens": REPLY_TOKENS})
-        return response.raise_for_status().json()
+        body = {"messages": messages, "temperature": temperature, "seed": seed}
+        body |= {"max_tokens": REPLY_TOKENS, "cache_salt": f"{salt}-{seed}"}
+        return client.post("/v1/chat/completions", json=body).raise_for_status().json()
 
     with ThreadPoolExecutor(len(chats)) as threads:
         return list(threads.map(reply, chats, range(len(chats))))
