@@ -135,6 +135,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args()
+    if arguments.conversations <= BATCH:
+        parser.error(f"--conversations must be over {BATCH}, since one batch is for validation")
     arguments.work.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(arguments.threads)
     start = time.perf_counter()
