@@ -107,6 +107,19 @@ def test_a_part_reaches_another_replica_through_a_router_and_a_remote_store(fold
     assert report["moved_bytes"]["full"] > 0
 
 
+@pytest.mark.parametrize("system_parts", [1, 2])
+def test_tools_come_before_the_first_part(folder_of, template_of, system_parts):
+    """Only what comes before it is cached as a prefix, and tools are in no part."""
+    tokenizer = Tokenizer(folder_of("llama"))
+    template = ChatTemplate(tokenizer, template_of("qwen3"))
+    system = {"role": "system", "content": [{"type": "text", "text": document(9)}] * system_parts}
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    dialogue = ChatBody.of({"messages": [system, *chat([0])], "tools": tools}).dialogue()
+    (part,) = template.blend(dialogue, 0.15).parts
+    ids = template.render(dialogue).token_ids
+    assert "look_up" in tokenizer.decode(ids[: part.positions.start])
+
+
 @pytest.mark.parametrize("name", [None, "llama3_1", "qwen3", "gptoss"])
 def test_a_part_has_the_same_tokens_wherever_it_stands(template_of, name):
     """Its edges merge with what is around them, and a template may write a result as JSON."""
@@ -121,7 +134,7 @@ def test_a_part_has_the_same_tokens_wherever_it_stands(template_of, name):
     result = {"role": "tool", "tool_call_id": "a", "content": text}
     found = set()
     for messages in (
-        [{"role": "system", "content": text}],
+        [{"role": "system", "content": [own, other]}],
         [{"role": "user", "content": [own, other]}],
         [{"role": "user", "content": [other, own]}],
         [{"role": "user", "content": "Look."}, {"role": "assistant", "tool_calls": [call]}, result],

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from tests.support.blending import ask, chat, document, request
+from tests.support.heads import save_head
+from tests.support.rig import tokens
 from warmturn.errors import RequestError
 from warmturn.workload.traces import read_trace
 
@@ -51,7 +53,7 @@ def test_reordered_parts_are_reused_and_the_report_says_so(make_rig):
     assert second.report["reused"]["blended"] == BLENDED
     assert second.report["computed"]["blend_recomputed"] == RECOMPUTED
     assert not second.report["exact"]
-    through_all_layers = sum(tokens for tokens, layers in writes if layers == 3) + rig.computed()
+    through_all_layers = sum(count for count, layers in writes if layers == 3) + rig.computed()
     assert through_all_layers == len(second.prompt) - second.cached
 
 
@@ -91,6 +93,24 @@ def test_an_exact_prefix_is_taken_first_and_its_parts_are_cached_in_idle_time(ma
     assert partly.report["reused"]["device"] > 70
     assert partly.report["reused"]["blended"] == 122 - 19
     assert ask(rig, SECOND).report["reused"]["blended"] == BLENDED
+
+
+def test_a_system_prompt_is_an_exact_prefix(make_rig):
+    rig = make_rig("llama")
+    system = [{"role": "system", "content": document(9)}]
+    ask(rig, system + FIRST)
+    reused = ask(rig, system + SECOND).report["reused"]
+    assert reused["device"] > len(document(9))
+    assert reused["blended"] == BLENDED
+
+
+def test_a_miss_after_a_blend_is_not_blamed_on_a_change(make_rig):
+    rig = make_rig("llama")
+    reply = [{"role": "assistant", "content": "Another reply."}, {"role": "user", "content": "So?"}]
+    ask(rig, FIRST)
+    ask(rig, FIRST + reply, False)
+    assert rig.turns[-1].conversation == rig.turns[0].conversation
+    assert rig.turns[-1].rewritten_tokens == 0
 
 
 def test_the_end_of_the_last_part_is_computed_in_place(make_rig):
@@ -152,7 +172,7 @@ def test_a_long_blend_keeps_to_the_step_budget_and_holds_up_nobody(make_rig, exp
         writes.clear()
         rig.step()
         steps += 1
-        assert sum(tokens for tokens, _ in writes) <= 32
+        assert sum(count for count, _ in writes) <= 32
     assert len(decoding.reply) == steps
     assert not long.reply
     assert short.output.scores == expected
@@ -216,8 +236,22 @@ def test_decoding_keeps_its_interval_between_the_steps_of_a_blend(make_rig):
     rig.step(2)
     writes = record_writes(rig)
     rig.add(request(rig, chat([7], words=200)))
-    rig.step(30)
-    assert 0 < len(writes) <= 10
+    plain = rig.submit(tokens(40))
+    rig.step(32)
+    assert 0 < len(writes) <= 8
+    assert plain.reply  # The blend does not take every turn to prefill.
+
+
+def test_a_request_is_admitted_once_a_part_has_made_room(make_rig):
+    rig = make_rig("llama", device_cache=20 * PAGE_BYTES, max_num_batched_tokens=32)
+    blend = rig.add(request(rig, SECOND, max_tokens=16))
+    rig.step()
+    plain = rig.submit(tokens(330))
+    rig.step()
+    assert rig.engine.scheduler.waiting
+    while not blend.reply:
+        rig.step()
+    assert plain.job.started_s is not None
 
 
 def test_the_planner_reads_a_log_with_blends(make_rig, tmp_path):
@@ -235,6 +269,17 @@ def test_speculation_does_not_change_a_blended_reply(make_rig, folder_of, method
     rig = make_rig("llama", speculative_config=json.dumps(config))
     expected = ask(make_rig("llama"), SECOND, max_tokens=30).output.scores
     assert ask(rig, SECOND, max_tokens=30).output.scores == expected
+
+
+def test_a_head_keeps_no_state_for_blends_or_their_parts(make_rig, tmp_path, expected):
+    head = {"model": str(save_head(tmp_path, "eagle3")), "adaptive": False}
+    rig = make_rig("llama", speculative_config=head)
+    assert ask(rig, SECOND).output.scores == expected
+    assert ask(rig, chat([3, 4]), 1).report["speculation"]["drafted"]
+    before = rig.counters["draft_prefill_tokens"]
+    rig.rest()
+    assert ask(rig, chat([4, 3]), 0).report["reused"]["blended"] == 122
+    assert rig.counters["draft_prefill_tokens"] - before < 61
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.router.talking import SMALL, cached, chat, go_on, words
+from tests.support import blending
 from tests.support.browser import open_and_cancel_the_password_box
 from tests.support.server import routing, serving, wait_for
 from tests.support.stores import RedisStore
@@ -85,3 +86,14 @@ def test_cancelled_password_box_leaves_a_page_that_says_what_to_do(model, page, 
         page.wait("#locked", "The password is the server's --admin-key")
         page.browser.get(server.url.replace("//", "//me:secret@"))
         page.wait("#state", "Live")
+
+
+@pytest.mark.slow
+def test_a_blended_turn(folder_of, page):
+    with serving(folder_of("llama"), *SMALL) as server:
+        for order in [0, 1], [1, 0]:
+            chat(server, blending.chat(order), cache_blend=0, session_id="a")
+        page.browser.get(server.url)
+        said = page.explain_last_turn(2)
+        assert "122 tokens by CacheBlend" in said
+        assert "Not exact" in said

@@ -20,7 +20,7 @@ from warmturn.chat.harmony.markup import CALL, HARMONY
 from warmturn.chat.parts import find_parts
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.chat.traits import probe
-from warmturn.dialogue import Dialogue, Json, Message, Tool
+from warmturn.dialogue import SYSTEM_ROLES, Dialogue, Json, Message, Tool
 from warmturn.errors import RequestError, SetupError
 from warmturn.request import Blend, Prompt
 
@@ -94,9 +94,15 @@ class ChatTemplate:
     def blend(self, dialogue: Dialogue, share: float) -> Blend:
         """Finds the content parts of the prompt that `render` makes of a dialogue."""
         escaper = self._escaper
+        messages = dialogue.messages
+        # A system prompt does not move, so it is better cached as an exact prefix. So are the
+        # tools, which many templates list after it. Without those, several parts may be documents.
+        has_system = messages and messages[0].role in SYSTEM_ROLES
+        if has_system and (dialogue.tools or not messages[0].part_starts):
+            messages = messages[1:]
         contents = (
             escaper.unescape(escaper.escape_message(Message(message.role, part)).content)
-            for message in dialogue.messages
+            for message in messages
             for part in message.parts
         )
         return find_parts(share, contents, self.text(dialogue), self._tokenizer)

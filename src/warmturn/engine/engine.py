@@ -136,7 +136,9 @@ class Engine:
                 self._pacer.add(job, choice)
         if self._blender and (blend := accepted.request.blend):
             self._blender.add([choice.sequence for choice in job.choices], blend)
-        if job.choices[0].sequence.is_blending:  # Where it departs from a prefix explains nothing.
+        job.arrival.tip.is_blended = job.choices[0].sequence.is_blending
+        if job.arrival.tip.is_blended or (earlier and earlier.is_blended):
+            # A blend is no prefix of anything, so where the two prompts differ explains nothing.
             job.arrival = replace(job.arrival, comparison=Comparison())
         if accepted.prefill_report:
             job.found_tokens = self._cache.match_on_device(job.choices[0].sequence).resume
@@ -275,7 +277,7 @@ class Engine:
         self._blender.attach(self.scheduler.running)
         sequence = None if self.scheduler.defers_prefill else self._blender.step()
         if sequence:
-            self.scheduler.note_prefill()
+            self.scheduler.note_blend()
             job = self._live[sequence][0]
             job.started_s = now_s if job.started_s is None else job.started_s
         return sequence is not None

@@ -51,6 +51,7 @@ class Scheduler:
         self._options = options
         self._thrashing = ThrashDetector(options.longest_hold_s)
         self._decode_only_steps = 0  # Those that `--prefill-decode-interval` still asks for.
+        self._has_blended = False  # CacheBlend has prefilled since the last batch.
         self._out_of_room: Sequence | None = None  # It did not fit, and nothing has left since.
 
     def add(self, sequence: Sequence, now_s: float) -> None:
@@ -96,6 +97,9 @@ class Scheduler:
     def advance(self, batch: Batch) -> None:
         """Call when the batch has run, before its new tokens are appended."""
         self._decode_only_steps = max(0, self._decode_only_steps - 1)
+        if self._has_blended:
+            self._decode_only_steps = self._options.prefill_decode_interval
+            self._has_blended = False
         for sequence, chunk in batch:
             start = chunk.position
             count = len(chunk.tokens)
@@ -116,9 +120,11 @@ class Scheduler:
             each.is_decoding and each.runnable for each in self.running
         )
 
-    def note_prefill(self) -> None:
-        """Notes a step of prefill that was in no batch, as those of CacheBlend are."""
-        self._decode_only_steps = self._options.prefill_decode_interval
+    def note_blend(self) -> None:
+        """Notes a step of CacheBlend. It counts as prefill in the next batch, which may therefore
+        prefill too."""
+        self._has_blended = True
+        self._out_of_room = None  # It may have let go of a part's pages.
 
     def advance_by(self, sequence: Sequence, count: int) -> None:
         """Notes that `count` more of its tokens have been computed, as by an accepted draft."""

@@ -77,7 +77,7 @@ class Sequence:
         self.scores_prompt = score_prompt
         self.priority = Priority.REQUEST
         self.conversation: int | None = None
-        self.is_blending = False  # It uses CacheBlend, so its state may be inexact. See `blend/`.
+        self.is_blending = False  # It uses CacheBlend, or is a part for it. See `blend/`.
 
         # Its progress.
         self.computed = 0

@@ -150,4 +150,6 @@ def _overlap(a: View, b: View | None) -> bool:
 def _turn(keys: Tensor, op: ops.Rotate, cos: Tensor, sin: Tensor) -> None:
     x = keys[..., op.start : op.start + op.angles.width]
     a, b = (x[..., ::2], x[..., 1::2]) if op.interleaved else x.chunk(2, dim=-1)
-    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+    a_sin = a * sin  # The rest is in place, which is faster.
+    a.mul_(cos).sub_(b * sin)
+    b.mul_(cos).add_(a_sin)

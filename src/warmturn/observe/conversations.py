@@ -39,6 +39,7 @@ class Tip:
     outline: Outline
     lines: list[Ids]  # the prompt with its reply, then any predictions of the next prompt
     awaits_tool: bool = False
+    is_blended: bool = False  # it used CacheBlend, so its prompt was not cached
     cost_ids: int = field(default=0, init=False)
 
 

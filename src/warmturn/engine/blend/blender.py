@@ -129,6 +129,7 @@ class Blender:
         if self._idle_queue is None or key in parts or len(parts) == _MOST_IDLE_PARTS:
             return
         own = Sequence.background(Priority.IDLE_PREFILL, ids, salt, {})
+        own.is_blending = True  # Only blends will use it, and they have no drafter's state.
         if self._context.cache.match_on_device(own).resume < own.length:
             parts.add(key)
             self._idle_queue.add(
