@@ -453,3 +453,12 @@ def test_an_idle_prefill_leaves_the_heads_state_too(make_drafting, template_of):
     ledger = ticket.report["speculation"]
     assert ledger["drafted"]
     assert ledger["draft_prefill_tokens"] == len(ticket.prompt) - ticket.cached
+
+
+@pytest.mark.parametrize("make_drafting", ["eagle3 gemma3"], indirect=True)
+def test_the_next_turn_comes_while_the_last_is_still_decoding(make_drafting):
+    rig = make_drafting()
+    first = rig.submit(tokens(40), max_tokens=20)
+    rig.step(10)
+    ticket = rig.run(first.history + tokens(9))
+    assert (ticket.cached, ticket.report["speculation"]["draft_prefill_tokens"]) == (50, 9)

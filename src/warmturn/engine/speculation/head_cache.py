@@ -18,6 +18,7 @@ import numpy as np
 
 from warmturn.cache.ending import Ending
 from warmturn.cache.layout import StateClass
+from warmturn.cache.tree import common_prefix
 from warmturn.engine.model_runner import ModelRunner
 from warmturn.engine.scheduler import Batch
 from warmturn.engine.sequence import Sequence
@@ -107,9 +108,8 @@ class HeadCache(DraftCache):
                 self._give_up(twin)
 
     def end(self, target: Sequence, ending: Ending | None, now_s: float, offloads: bool) -> None:
-        """It catches up in full, since the hidden states that it holds are about to be lost."""
-        while target in self.twins and self._catch_up([self.twins[target]]):
-            pass
+        if twin := self.twins.get(target):  # The hidden states that it holds are about to be lost.
+            self._catch_up_in_full(twin)
         super().end(target, ending, now_s, offloads)
 
     def chunk(self, twin: Twin, guesses: bool = False) -> Chunk:
@@ -120,6 +120,19 @@ class HeadCache(DraftCache):
             row = twin.hidden[position]
             chunk.given[position - chunk.position, : len(row)] = row
         return chunk
+
+    def _catch_up_in_full(self, twin: Twin) -> None:
+        while self._catch_up([twin]):
+            pass
+
+    def _resume(self, twin: Twin) -> bool:
+        """Its target may have resumed within a reply that another twin has yet to compute."""
+        for other in self.twins.values():
+            if other.is_ready and other.lag:
+                shared = common_prefix(other.target.tokens, twin.target.tokens)
+                if shared > other.sequence.computed:
+                    self._catch_up_in_full(other)
+        return super()._resume(twin)
 
     def _give_up(self, twin: Twin) -> None:
         """Caches what the twin has computed, and lets its sequence go on without it."""
