@@ -103,7 +103,7 @@ def test_a_dropped_token_leaves_no_trace_in_recurrent_state(is_planted, make_rig
     rig = make_async_rig("granite")
     if is_planted:
         lend = rig.cache.lend_ring
-        rig.cache.lend_ring = lambda sequence, chunk, sure_end: lend(sequence, chunk, chunk.end)
+        rig.cache.lend_ring = lambda sequence, chunk, verified_end: lend(sequence, chunk, chunk.end)
     first = rig.submit(tokens(10))
     rig.step(3)
     rig.engine.cancel(first.job)

@@ -157,7 +157,7 @@ def test_a_copy_of_the_models_embedding_takes_no_memory(serve, embedding):
 def test_a_head_that_cannot_be_served_is_refused_with_the_cause(
     method, config, settings, message, serve
 ):
-    with pytest.raises(SetupError, match=f"the draft model .*head cannot be used: .*{message}"):
+    with pytest.raises(SetupError, match=f"the drafter .*head cannot be used: .*{message}"):
         serve(method, config, **settings)
 
 

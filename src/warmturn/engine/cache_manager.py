@@ -226,10 +226,10 @@ class CacheManager:
         if self._rings:
             self._rings.begin_step(sequences, now_s)
 
-    def lend_ring(self, sequence: Sequence, chunk: Chunk, sure_end: int) -> None:
-        """Call just before a chunk runs, if its tokens from `sure_end` on may be rejected."""
+    def lend_ring(self, sequence: Sequence, chunk: Chunk, verified_end: int) -> None:
+        """Call just before a chunk runs, if its tokens from `verified_end` on may be rejected."""
         if self._rings and sequence.allocation:
-            self._rings.lend(sequence.allocation, chunk, sure_end)
+            self._rings.lend(sequence.allocation, chunk, verified_end)
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Notes that `count` more of its tokens have been computed."""

@@ -334,7 +334,7 @@ class Engine:
         self.scheduler.advance(batch)
         if self._speculator:
             self._runner.wait()
-            self._speculator.has_run(drafted, drafts)
+            self._speculator.after_step(drafted, drafts)
         return ahead.collect(batch) if ahead else self._runner.collect()[: len(batch)]
 
     def _submit(self, batch: Batch, inputs: list[SamplingInput], drafts: Drafts) -> None:

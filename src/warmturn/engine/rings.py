@@ -37,13 +37,13 @@ class Rings:
             self.trials.interrupt()
             self.is_lazy = False
 
-    def lend(self, allocation: Allocation, chunk: Chunk, sure_end: int) -> None:
-        """Call just before a chunk runs, whose tokens from `sure_end` on may be taken back."""
+    def lend(self, allocation: Allocation, chunk: Chunk, verified_end: int) -> None:
+        """Call just before a chunk runs, whose tokens from `verified_end` on may be taken back."""
         last = allocation.ring
         stored_at = last.store_at if last else chunk.position
         is_decoding = chunk.position > 0 and chunk.outputs == len(chunk.tokens)
         can_wait = self.is_lazy and is_decoding and chunk.end - stored_at <= self.slots
-        store_at = stored_at if can_wait else sure_end
+        store_at = stored_at if can_wait else verified_end
         if stored_at < chunk.position or store_at < chunk.end:
             number = last.number if last else self.free.pop()
             allocation.ring = Ring(number, stored_at, store_at)

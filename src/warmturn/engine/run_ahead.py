@@ -86,7 +86,7 @@ class RunAhead:
         for row, (sequence, tokens) in enumerate(zip(going_on, placeholders, strict=True)):
             assert sequence.allocation
             chunk = Chunk(tokens, sequence.computed, 1, sequence.allocation.state.page_tables, {})
-            self._cache.lend_ring(sequence, chunk, sure_end=chunk.position)
+            self._cache.lend_ring(sequence, chunk, verified_end=chunk.position)
             self._in_flight[sequence] = row, chunk
         self._runner.submit([chunk for _, chunk in self._in_flight.values()], inputs)
 

@@ -19,7 +19,7 @@ from warmturn.kernels.ops import Program, View
 from warmturn.kernels.step import PAGE_TOKENS, Floats, Ints
 
 
-class Tokens(NamedTuple):
+class KvRange(NamedTuple):
     """Consecutive positions of a sequence, with its table of full KV."""
 
     table: Ints  # [page, block]
@@ -68,7 +68,7 @@ class KvMover:
         return len(self._layers)
 
     @_on_one_thread()
-    def move(self, source: Tokens, target: Tokens) -> None:
+    def move(self, source: KvRange, target: KvRange) -> None:
         """Copies every layer's KV, with the keys as they would be at the target's positions."""
         distance = target.positions.start - source.positions.start
         # A rope's scale, as YaRN has, is in the keys already.
@@ -88,16 +88,16 @@ class KvMover:
                 self._values.copy(self._places(layer, sources, 1), self._places(layer, targets, 1))
 
     @_on_one_thread()
-    def keys(self, layer: int, tokens: Tokens) -> Tensor:
+    def keys(self, layer: int, tokens: KvRange) -> Tensor:
         """A copy of one layer's keys in float32, as [token, head, dimension]."""
         return self._keys.read(self._places(self._layers[layer], self._slots(tokens)))
 
     @_on_one_thread()
-    def deviations(self, layer: int, tokens: Tokens, earlier: Tensor) -> Floats:
+    def deviations(self, layer: int, tokens: KvRange, earlier: Tensor) -> Floats:
         """The squared distance of each token's keys from what `keys` gave earlier."""
         return (self.keys(layer, tokens) - earlier).square().sum((1, 2)).cpu().numpy()
 
-    def _slots(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    def _slots(self, tokens: KvRange) -> tuple[Tensor, Tensor]:
         """The blocks of each token's page, and its place in that page."""
         positions = torch.arange(tokens.positions.start, tokens.positions.stop)
         blocks = torch.from_numpy(tokens.table)[positions // PAGE_TOKENS].long()

@@ -1,7 +1,8 @@
-"""A multi-token prediction head: one layer, fed a token and the hidden state that foretold it.
+"""The layers of a multi-token prediction head. For each token, it takes that token's embedding and
+the model's hidden state of the token before.
 
-Its entry for a token lies at that token's position, and so depends on no later one. Nothing
-foretold the first token, whose entry is therefore hidden from the rest.
+The head's KV for that pair lies at the later token's position, and so depends on no token after it.
+The first token has no token before it, so no other position attends to its KV.
 """
 
 from collections.abc import Sequence

@@ -21,11 +21,12 @@ class _Request:
     choices: list[Sequence]
     current: Blending | None = None
     report: Report | None = None  # Of its first blend, which speaks for all its choices.
-    is_plain: bool = False  # That one used no part, and its report says so, so no later one may.
+    # Its first blend used no part, and was reported as exact. So its other choices must not blend.
+    is_plain: bool = False
 
 
 class Blender:
-    """Holds back each blending sequence from its admission until its parts are in place.
+    """Blocks each blending sequence from its admission until its parts are in place.
 
     The scheduler admits, pre-empts and prefills such a sequence as any other. With `idle_queue`,
     the parts that a request had no need of are computed in idle time, for the next that has.
@@ -100,16 +101,19 @@ class Blender:
         for each in request.choices:
             if not (each in self._blendings and each.allocation):
                 continue
+            # A copy would overwrite the cached pages of a choice that has a longer exact prefix.
             can_copy = not each.allocation.is_loading and each.computed <= exact_end
-            if each is sequence or request.is_plain or (blending.end and can_copy):
-                self._stop(each)
-                each.allocation.awaits_blend = False
-                if blending.end and each is not sequence:
-                    blending.copy_to(each)
-                if not request.is_plain:
-                    self._context.cache.end_blend(each, max(blending.end, each.computed))
-                if not each.has_started:
-                    each.report = request.report
+            takes_copy = each is not sequence and blending.end > 0 and can_copy
+            if not (each is sequence or takes_copy or request.is_plain):
+                continue  # It will blend by itself.
+            self._stop(each)
+            each.allocation.awaits_blend = False
+            if takes_copy:
+                blending.copy_to(each)
+            if not request.is_plain:
+                self._context.cache.end_blend(each, max(blending.end, each.computed))
+            if not each.has_started:
+                each.report = request.report
 
     def _stop(self, sequence: Sequence) -> None:
         if blending := self._blendings.pop(sequence, None):

@@ -1,7 +1,7 @@
 """The blend of one prompt, from its admission until the scheduler can prefill the rest.
 
     place      Each part is found in a tier or computed, and its KV is moved to the prompt's pages.
-    head       What lies before the first part is computed exactly, and cached as any prefix is.
+    prefix     What lies before the first part is computed exactly, and cached as any prefix is.
     measure    All later tokens run as far as the check layer, whose keys are then the true ones.
     recompute  The tokens whose keys moved furthest run through all layers, with those of no part.
 
@@ -24,7 +24,7 @@ from warmturn.cache.report import BLENDED, RECOMPUTED, Report, total
 from warmturn.cache.tree import Ids
 from warmturn.engine.cache_manager import CacheManager
 from warmturn.engine.sequence import Priority, Sequence
-from warmturn.kernels.moving import KvMover, Tokens
+from warmturn.kernels.moving import KvMover, KvRange
 from warmturn.kernels.step import PAGE_TOKENS, Chunk, KvWriter
 from warmturn.offload.manager import OffloadManager
 from warmturn.pool.pages import PageCopier
@@ -33,7 +33,8 @@ from warmturn.request import Blend, ContentPart
 # Each item is one step's work, or False if it had to wait.
 Steps = Generator[bool, None, None]
 
-_CHECKED_LAYERS = 2  # As in LMCache. The first layer's KV does not depend on the context.
+# Keys are compared at the second layer, as in LMCache, since the first's do not depend on context.
+_CHECK_DEPTH = 2
 _MOVED_PER_STEP_TOKEN = 4  # To move a token's KV takes far less time than to compute it.
 _MOST_TOKENS_HELD = 2048  # This bounds the float32 copies of a layer's keys.
 _NO_ROOM = "no_room_to_blend"
@@ -171,8 +172,8 @@ class Blending:
                 some = positions[first : first + size]
                 source = range(some.start + shift, some.stop + shift)
                 context.kernels.mover.move(
-                    Tokens(own.allocation.state.page_tables.full, source),
-                    Tokens(self._tables.full, some),
+                    KvRange(own.allocation.state.page_tables.full, source),
+                    KvRange(self._tables.full, some),
                 )
                 yield True
             causes = _causes_by_token(own.report)[positions.start + shift : positions.stop + shift]
@@ -207,11 +208,11 @@ class Blending:
     def _measure(self, positions: range, deviations: NDArray[np.float32]) -> Steps:
         """Finds how far each token's moved keys are from its true ones, at the check layer."""
         writer, mover, _ = self._context.kernels
-        layers = min(_CHECKED_LAYERS, mover.layers)
+        layers = min(_CHECK_DEPTH, mover.layers)
         size = min(self._context.step_tokens, _MOST_TOKENS_HELD)
         for first in range(0, len(positions), size):
             some = positions[first : first + size]
-            tokens = Tokens(self._tables.full, some)
+            tokens = KvRange(self._tables.full, some)
             moved = mover.keys(layers - 1, tokens)
             writer.write_kv([self._chunk(some.start, some.stop)], layers)
             deviations[some.start : some.stop] = mover.deviations(layers - 1, tokens, moved)

@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 
 from warmturn.engine.sequence import Sequence
+from warmturn.engine.speculation.cached_proposer import CachedProposer
 from warmturn.engine.speculation.checkpoint import CheckpointHead, HeadSettings
 from warmturn.engine.speculation.config import SpeculativeConfig
 from warmturn.engine.speculation.draft_cache import DraftStep, Twin
-from warmturn.engine.speculation.draft_model import CachedProposer
 from warmturn.engine.speculation.drafter import Guesses
 from warmturn.engine.speculation.head_cache import HeadCache
 from warmturn.engine.speculation.proposer import Drafts, Proposer
@@ -140,7 +140,7 @@ class DFlashProposer(CachedProposer):
         scheduled = cache.schedule({twin: length and size for twin, length in wanted.items()})
         if not scheduled:
             return {}
-        behind = [twin for twin in scheduled if twin.sequence.computed < twin.sure_end]
+        behind = [twin for twin in scheduled if twin.sequence.computed < twin.verified_end]
         drafting = {twin: wanted[twin] for twin, has_room in scheduled.items() if has_room}
         step: DraftStep = [(twin, cache.chunk(twin)) for twin in behind]
         step += [(twin, self._block(twin)) for twin in drafting]
@@ -148,7 +148,7 @@ class DFlashProposer(CachedProposer):
 
     def _block(self, twin: Twin) -> Chunk:
         size = self._settings.block_size
-        anchor = twin.sure_end
+        anchor = twin.verified_end
         allocation = twin.sequence.allocation
         assert allocation
         tokens = np.full(size, self._settings.mask_token_id, np.int32)

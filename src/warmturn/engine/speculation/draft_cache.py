@@ -29,10 +29,11 @@ class Twin:
     target: Sequence
     target_allocation: Allocation
     is_ready: bool = False  # It has been admitted, and any load is complete.
-    sure_end: int = 0  # In its current step, the tokens from here on are guesses.
+    verified_end: int = 0  # In its current step, the tokens from here on are guesses.
     # A head's inputs from the model, by the position at which it takes each.
     hidden: dict[int, Floats] = field(default_factory=dict)
-    gap_tokens: int = 0  # A head resumes so much before its target, which has yet to reread them.
+    # A head resumes this many tokens before its target. It is 0 once the model has reread them.
+    gap_tokens: int = 0
     missing_from: int | None = None  # A head has no state from here on, and cannot compute it.
 
     @property
@@ -98,7 +99,9 @@ class DraftCache:
                 allocation.awaits_drafter = True
             twin = self.twins[target]
             if not twin.is_ready and twin.missing_from is None:
-                allocation.awaits_drafter &= self._resume(twin)
+                is_waiting = self._resume(twin)
+                if not is_waiting:  # A sequence that has gone on is never blocked again.
+                    allocation.awaits_drafter = False
 
     def can_draft(self, target: Sequence) -> bool:
         return target in self.twins and self.twins[target].is_ready
@@ -110,7 +113,8 @@ class DraftCache:
     def follow(self, batch: Batch, can_wait: Collection[Sequence]) -> None:
         """Computes what the model just has, except for the sequences that `can_wait`."""
         due = [self.twins[s] for s, _ in batch if s in self.twins and s not in can_wait]
-        for _ in range(2 if due else 0):  # With two steps, a twin that is behind gains.
+        # One step only keeps pace with the model. The second lets a twin that is behind catch up.
+        for _ in range(2 if due else 0):
             self._catch_up(due)
 
     def end(self, target: Sequence, ending: Ending | None, now_s: float, offloads: bool) -> None:
@@ -144,28 +148,28 @@ class DraftCache:
                 count = count if lookahead else count // 2
                 lookahead = 0
             if count + lookahead:
-                twin.sure_end = own.computed + count
+                twin.verified_end = own.computed + count
                 scheduled[twin] = lookahead > 0
                 spare_tokens -= count + self._draft_rows * scheduled[twin]
         return scheduled
 
-    def chunk(self, twin: Twin, guesses: bool = False) -> Chunk:
-        """The tokens that the twin catches up on. With `guesses` it also has the token that the
-        model is about to run, whose logits give the first guess."""
-        chunk = self._cache.chunk(twin.sequence, twin.sure_end - twin.sequence.computed)
-        chunk.outputs = int(guesses)
+    def chunk(self, twin: Twin, with_logits: bool = False) -> Chunk:
+        """The tokens that the twin catches up on. `with_logits` adds the token that the model is
+        about to run, whose logits give the first guess."""
+        chunk = self._cache.chunk(twin.sequence, twin.verified_end - twin.sequence.computed)
+        chunk.outputs = int(with_logits)
         tokens = twin.sequence.tokens[chunk.position : chunk.end + chunk.outputs]
         chunk.tokens = np.where(tokens < self.drafter.vocab_size, tokens, 0)
         return chunk
 
     def run(self, step: DraftStep) -> Guesses:
-        """Runs the drafter, and keeps the state of each twin's tokens up to its `sure_end`."""
+        """Runs the drafter, and keeps the state of each twin's tokens up to its `verified_end`."""
         for twin, chunk in step:
-            self._cache.lend_ring(twin.sequence, chunk, twin.sure_end)
-        sure = [(twin, chunk) for twin, chunk in step if chunk.position < twin.sure_end]
+            self._cache.lend_ring(twin.sequence, chunk, twin.verified_end)
+        sure = [(twin, chunk) for twin, chunk in step if chunk.position < twin.verified_end]
         started_s = time.monotonic()
         guesses = guess(self.drafter.kernels, [chunk for _, chunk in step], self._vocab_size)
-        sure_tokens = sum(twin.sure_end - chunk.position for twin, chunk in sure)
+        sure_tokens = sum(twin.verified_end - chunk.position for twin, chunk in sure)
         self._note_prefill(sure_tokens, time.monotonic() - started_s)
         for twin, chunk in sure:
             self._advance(twin, chunk)
@@ -217,8 +221,8 @@ class DraftCache:
         self._offload.note_prefill(tokens, took_s)
 
     def _advance(self, twin: Twin, chunk: Chunk) -> None:
-        self._cache.advance(twin.sequence, twin.sure_end - chunk.position)
-        prefilled = min(twin.sure_end, twin.sequence.prompt_length) - chunk.position
+        self._cache.advance(twin.sequence, twin.verified_end - chunk.position)
+        prefilled = min(twin.verified_end, twin.sequence.prompt_length) - chunk.position
         self._count(twin, "draft_prefill_tokens", max(0, prefilled))
 
     def _release(self, twin: Twin, ending: Ending | None, now_s: float, offloads: bool) -> None:

@@ -8,7 +8,7 @@ GRADES = 12
 STALE_STEPS = 64  # A cost is measured again after this many steps, even if that loses time.
 _FIRST_RATE = 0.7
 _PRIOR_TRIES = 2
-_TRIAL_TOKENS = 256  # The ledger says little until drafts could be made for so many tokens.
+_TRIAL_TOKENS = 256  # `saved_s` says little until this many tokens could have been drafted.
 _IDLE_PRICE = 0.1  # A second of idle time is taken to be worth this much of a request's.
 
 
@@ -68,6 +68,22 @@ class _StepCosts:
         """Whether the next step should draft more than seems best, to measure that again."""
         return self.since_drafts >= STALE_STEPS or self.since_plain == STALE_STEPS // 2
 
+    def note(self, drafted: int, blocks: int, drafting_s: float, model_s: float) -> None:
+        """Learns from a step with `drafted` tokens, in which `blocks` drafts were made at once."""
+        if blocks:
+            self.block_s = _towards(self.block_s, drafting_s / blocks, self.plain_s / 20)
+            drafting_s = 0
+        if drafted:
+            each_s = max(0.0, drafting_s + model_s - self.plain_s) / drafted
+            self.token_s = _towards(self.token_s, each_s, self.plain_s / 20)
+        if drafted or blocks:
+            self.since_plain += 1
+            self.since_drafts = 0
+        else:
+            self.plain_s = _towards(self.plain_s, model_s, 0)
+            self.since_plain = 0
+            self.since_drafts += 1
+
 
 class DraftCosts:
     """Measures what steps cost with drafts and without, and from that chooses a draft's length."""
@@ -113,6 +129,18 @@ class DraftCosts:
         drafted = sum(drafts)
         if model_s is not None and not drafted:
             self._costs.setdefault(sequences, _StepCosts(model_s))
+        self._charge(sequences, drafted, drafting_s, model_s)
+        if model_s is not None and (costs := self._costs.get(sequences)):
+            costs.note(drafted, blocks, drafting_s, model_s)
+
+    def note_accepted(self) -> None:
+        self.saved_s += self._token_worth_s
+        self.draftable_tokens += 1
+
+    def _charge(
+        self, sequences: int, drafted: int, drafting_s: float, model_s: float | None
+    ) -> None:
+        """Takes the time to make a step's drafts, and to check them, off the time saved."""
         self.saved_s -= drafting_s
         # Fewer sequences take no longer, so this errs towards less saved.
         if costs := self._costs.get(max((n for n in self._costs if n <= sequences), default=0)):
@@ -121,25 +149,6 @@ class DraftCosts:
                 self.saved_s -= (
                     drafted * costs.token_s if model_s is None else model_s - costs.plain_s
                 )
-        if model_s is None or not (costs := self._costs.get(sequences)):
-            return
-        if blocks:
-            costs.block_s = _towards(costs.block_s, drafting_s / blocks, costs.plain_s / 20)
-            drafting_s = 0
-        if drafted:
-            each_s = max(0.0, drafting_s + model_s - costs.plain_s) / drafted
-            costs.token_s = _towards(costs.token_s, each_s, costs.plain_s / 20)
-        if drafted or blocks:
-            costs.since_plain += 1
-            costs.since_drafts = 0
-        else:
-            costs.plain_s = _towards(costs.plain_s, model_s, 0)
-            costs.since_plain = 0
-            costs.since_drafts += 1
-
-    def note_accepted(self) -> None:
-        self.saved_s += self._token_worth_s
-        self.draftable_tokens += 1
 
 
 def _towards(mean_s: float, sample_s: float, slack_s: float) -> float:

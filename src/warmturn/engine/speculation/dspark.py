@@ -148,7 +148,9 @@ class _Draft:
     @property
     def last_token(self) -> int:
         return (
-            self.tokens[-1] if self.tokens else int(self.twin.sequence.tokens[self.twin.sure_end])
+            self.tokens[-1]
+            if self.tokens
+            else int(self.twin.sequence.tokens[self.twin.verified_end])
         )
 
 

@@ -71,7 +71,7 @@ class Eagle3Proposer(MtpProposer):
     def _feed_back(self, step: DraftStep, rows: list[int]) -> None:
         super()._feed_back(step, rows)
         for twin, chunk in step:
-            chunk.anchor = twin.sure_end
+            chunk.anchor = twin.verified_end
 
 
 @dataclass(frozen=True, kw_only=True)

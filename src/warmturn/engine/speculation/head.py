@@ -1,6 +1,7 @@
 """What the engine needs to know of a head, which is a drafter that takes the model's hidden states.
 
-Each kind of head is one file, with a subclass of `Head` and a `Proposer`. `methods.py` lists them.
+Each kind of head is one file, with a subclass of `Head` and a `Proposer`. `methods.py` lists
+them, and `config.py` has the names of their methods.
 """
 
 from abc import ABC, abstractmethod
@@ -18,7 +19,7 @@ from warmturn.model.weights import Weights
 if TYPE_CHECKING:
     from warmturn.engine.speculation.head_cache import HeadCache
 
-# A model that has only full KV may reread so many tokens in a step, for heads that lack them.
+# A model that has only full KV may reread this many tokens in a step, for all its sequences.
 MOST_GAP_TOKENS = 64
 
 
@@ -34,7 +35,7 @@ class Head(ABC):
     program: Program  # This and the next three are set by `record`.
     tapped_width: int  # of the model's hidden states
     keeps_hidden: bool  # Its checkpoints hold the hidden states of the token before them.
-    most_gap_tokens: int  # It can resume so much earlier than the model.
+    most_gap_tokens: int  # It can resume this many tokens before the model.
 
     def __init__(self, decoder: Decoder, taps: Taps):
         self.decoder = decoder
@@ -52,11 +53,11 @@ class Head(ABC):
         Any other model may resume at any token, so the head must keep only full KV.
         """
         decoder = self.decoder
-        has_checkpoints = model.layout.recurrent_bytes > 0
-        if not has_checkpoints:
+        is_recurrent = model.layout.recurrent_bytes > 0
+        if not is_recurrent:
             decoder = _without_windows(decoder)
         self.tapped_width = model.program.hidden.width
-        self.keeps_hidden = has_checkpoints and self.taps.shift > 0
+        self.keeps_hidden = is_recurrent and self.taps.shift > 0
         self.most_gap_tokens = 0 if model.layout.has_checkpoints else MOST_GAP_TOKENS
         kept_floats = self.tapped_width if self.keeps_hidden else 0
         kv_dtype = model.program.kv_format.dtype

@@ -112,8 +112,8 @@ class HeadCache(DraftCache):
             self._catch_up_in_full(twin)
         super().end(target, ending, now_s, offloads)
 
-    def chunk(self, twin: Twin, guesses: bool = False) -> Chunk:
-        chunk = super().chunk(twin, guesses)
+    def chunk(self, twin: Twin, with_logits: bool = False) -> Chunk:
+        chunk = super().chunk(twin, with_logits)
         chunk.given = self.blank_rows(len(chunk.tokens))
         # With a shift, position 0 has no hidden states. No other position attends to it.
         for position in range(max(chunk.position, self._head.taps.shift), chunk.end):
@@ -164,7 +164,7 @@ class HeadCache(DraftCache):
         if self._head.keeps_hidden:
             for position, page in chunk.snapshots.items():
                 self._write_hidden(twin, position, page[0])
-        for position in range(chunk.position, twin.sure_end):
+        for position in range(chunk.position, twin.verified_end):
             twin.hidden.pop(position, None)
         super()._advance(twin, chunk)
 

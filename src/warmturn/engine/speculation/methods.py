@@ -31,7 +31,7 @@ def blaming_drafter(config: SpeculativeConfig) -> Iterator[None]:
     try:
         yield
     except SetupError as error:
-        raise SetupError(f"the draft model {config.model} cannot be used: {error}") from error
+        raise SetupError(f"the drafter {config.model} cannot be used: {error}") from error
 
 
 def complete(config: SpeculativeConfig) -> SpeculativeConfig:

@@ -31,4 +31,5 @@ def look_up(tokens: Ids, least: int, most: int, count: int) -> tuple[Ids, int]:
         length += 1
     if not len(ends) or length < least:
         return tokens[:0], 0
-    return np.resize(tokens[ends[-1] + 1 :][:count], count), length  # it may be in a loop
+    # If fewer than `count` tokens follow the match, the sequence is repeating them, so they repeat.
+    return np.resize(tokens[ends[-1] + 1 :][:count], count), length

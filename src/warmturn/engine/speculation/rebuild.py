@@ -14,24 +14,27 @@ from warmturn.engine.speculation.draft_cache import Twin
 from warmturn.offload.lookup import ResumePlan
 
 _MOST_WAITING = 16
-_MOST_GAPS = 4096
+_MOST_PLACES = 4096
 
 
 class HeadRebuilder:
     """Queues one rebuild at a time, oldest first.
 
-    A gap is the place in a history where the head's state ends. Many conversations have the same
-    one if it is in their system prompt. `pays` is asked whether to rebuild, with the number of
-    tokens that have been decoded without drafts after that gap, and the number to compute again.
+    The tokens that were decoded without drafts are counted by the place at which the head's state
+    ends. Many conversations share that place if it is in their system prompt. `pays` is asked
+    whether to rebuild, with that count and the number of tokens to compute again.
     """
 
     def __init__(
-        self, queue: BackgroundQueue, head_cache: CacheManager, pays: Callable[[int, int], bool]
+        self,
+        queue: BackgroundQueue,
+        drafter_cache: CacheManager,
+        pays: Callable[[int, int], bool],
     ):
         self._queue = queue
-        self._head_cache = head_cache
+        self._drafter_cache = drafter_cache
         self._pays = pays
-        self._undrafted_tokens: LRUCache[str, int] = LRUCache(_MOST_GAPS)  # by gap
+        self._undrafted_tokens: LRUCache[str, int] = LRUCache(_MOST_PLACES)
         self._waiting = deque[Sequence](maxlen=_MOST_WAITING)
         self._task: BackgroundTask | None = None  # It is in the queue.
         self._has_run = False  # That task has computed something, and has then been paused.
@@ -55,20 +58,20 @@ class HeadRebuilder:
     def note_end(self, twin: Twin, is_final: bool) -> None:
         """Hears that a twin has ended. Unless that `is_final`, its target has only been paused."""
         target = twin.target
-        gap = twin.missing_from
+        missing_from = twin.missing_from
         if target.priority is Priority.HEAD_REBUILD:
             target.resume_limit = max(target.resume_limit, twin.sequence.computed)
             self._has_run |= twin.has_begun and bool(self._task and self._task.sequence is target)
-        elif is_final and gap is not None and gap < target.computed:
-            name = target.keys.address(StateClass.RECURRENT, gap + 1).name
+        elif is_final and missing_from is not None and missing_from < target.computed:
+            name = target.keys.address(StateClass.RECURRENT, missing_from + 1).name
             undrafted = self._undrafted_tokens.get(name, 0) + target.length - target.prompt_length
             self._undrafted_tokens[name] = undrafted
-            if self._pays(undrafted, target.computed - gap):
+            if self._pays(undrafted, target.computed - missing_from):
                 history = target.slice(0, target.computed)
                 rebuild = Sequence.background(
                     Priority.HEAD_REBUILD, history, target.salt, target.offers
                 )
-                rebuild.resume_limit = gap
+                rebuild.resume_limit = missing_from
                 self._waiting.append(rebuild)
                 self._queue_next()
 
@@ -76,8 +79,8 @@ class HeadRebuilder:
         if self._task or not self._waiting:
             return
         sequence = self._waiting.popleft()
-        # An earlier rebuild may have closed some of its gap.
-        held = self._head_cache.prefix_cache.lookup(sequence.tokens, sequence.salt).resume
+        # An earlier rebuild may have computed some of what it lacked.
+        held = self._drafter_cache.prefix_cache.lookup(sequence.tokens, sequence.salt).resume
         sequence.resume_limit = max(sequence.resume_limit, held)
         self._task = BackgroundTask(sequence, self._on_end, partial(_is_cached, sequence))
         self._has_run = False

@@ -94,7 +94,7 @@ class Speculator:
         """The chunks that must run after those of the batch, in the same step."""
         return self._proposer.rereads(batch)
 
-    def has_run(self, batch: Batch, drafts: Drafts) -> None:
+    def after_step(self, batch: Batch, drafts: Drafts) -> None:
         """Call when the batch, with its drafts and its rereads, has run and has been advanced."""
         only_decodes = len(drafts) == len(batch)
         model_s = self._clock() - self._drafted_at_s if only_decodes else None
