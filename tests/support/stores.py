@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import redis
 
 from tests.support.namespace import require_isolation
 from tests.support.server import wait_for
@@ -55,6 +56,37 @@ class RedisStore(Store):
         self.command = [program, "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
         self.command += ["--requirepass", PASSWORD]
         self.url = f"redis://:{PASSWORD.replace('/', '%2F')}@127.0.0.1:{self.port}"
+
+
+class RedisClusterStore:
+    """Three primaries. The URL names the first."""
+
+    def __init__(self, folder):
+        self.nodes = [RedisStore() for _ in range(3)]
+        self.url = self.nodes[0].url
+        self.clients = [redis.Redis.from_url(node.url) for node in self.nodes]
+        buses = [free_port() for _ in self.nodes]
+        for node, bus in zip(self.nodes, buses, strict=True):
+            node.command += ["--cluster-enabled", "yes", "--cluster-port", str(bus)]
+            node.command += ["--dir", folder, "--cluster-config-file", f"{node.port}.conf"]
+            node.start()
+        for index, (first, last) in enumerate([(0, 5460), (5461, 10922), (10923, 16383)]):
+            self.tell(index, "ADDSLOTSRANGE", first, last)
+            self.tell(index, "SET-CONFIG-EPOCH", index + 1)
+        for index in range(3):
+            self.tell(index, "MEET", "127.0.0.1", self.nodes[index - 1].port, buses[index - 1])
+        self.wait_until_ok()
+
+    def tell(self, index, *words):
+        return self.clients[index].execute_command("CLUSTER", *words)
+
+    def wait_until_ok(self):
+        wait_for(lambda: all("cluster_state:ok" in str(self.tell(i, "INFO")) for i in range(3)))
+
+    def close(self):
+        for node, client in zip(self.nodes, self.clients, strict=True):
+            client.close()
+            node.stop()
 
 
 class MooncakeStore(Store):
