@@ -330,6 +330,13 @@ def test_interrupt_ends_the_workers_quietly(folder):
         ("--target-hit-rate 90", "90%"),
         ("--target-hit-rate nan", "--target-hit-rate"),
         ("--target-hit-rate 0.9 --target-tier disk", "--device-cache"),
+        ("--target-ttft soon", "such as 2s"),
+        ("--target-ttft inf", "--target-ttft"),
+        ("--target-ttft 1 --target-hit-rate 0.5", "not both"),
+        ("--target-ttft 1 --policy clairvoyant", "cannot foresee"),
+        ("--target-ttft 1 --replicas 3 --max-replicas 2", "--max-replicas"),
+        ("--max-hold-back nan", "--max-hold-back"),
+        ("--prefill-doubling 0", "--prefill-doubling"),
         ("--prefill-speed nan", "--prefill-speed"),
         ("--decode-speed 0", "--decode-speed"),
         ("--disk-speed 0", "--disk-speed"),
@@ -425,6 +432,33 @@ def test_replicas_behind_the_routers_policy_beat_round_robin(folder):
         assert 1 < ours["busiest_over_mean"] < 1.3
         assert spread["computed"]["other_replica"] > 5 * ours["computed"].get("other_replica", 0)
         assert sum(ours["computed"].values()) + ours["reused"]["device"] == one["prompt_tokens"]
+
+
+def test_prefill_slows_with_depth(folder):
+    """A token's weights take 256 * 1792 multiply-adds, and each token before it adds 512."""
+    write_model(folder, intermediate_size=256)
+    options = "--device-cache 1MiB --policy lru"
+    assert planned(folder, options)["speeds"]["prefill_doubling_tokens"] == 896
+    (run,) = planned(folder, f"{options} --prefill-doubling 50")["runs"]
+    work = 2 * 261 * (1 + 130.5 / 50) + 2 * 5 * (1 + 258.5 / 50)
+    assert (run["prefill_work"], run["prefill_s"]) == (round(work), round(work / 10_000, 6))
+    assert planned(folder, f"{options} --prefill-doubling none")["runs"][0]["prefill_work"] == 532
+
+
+def test_fewest_replicas_that_meet_a_first_token_target(folder):
+    """Five arrive together and each takes 1 s to prefill, so three replicas are done in 2 s."""
+    together = (conversation(request(0, 4), id=name) for name in "abcde")
+    (folder / "trace.jsonl").write_bytes(lines(*together))
+    options = "--device-cache 128KiB,2MiB --policy lru --prefill-speed 261 --target-ttft"
+    plan = planned(folder, f"{options} 2500ms --html plan.html")
+    (fleet,) = plan["fleets"]  # The smaller cache could not run a request.
+    assert fleet.items() >= {("replicas", 3), ("ttft_p95_s", 2), ("target_ttft_s", 2.5)}
+    assert fleet["sizes"] == {"device": 2048 * KIB}
+    assert [run["replicas"] for run in plan["runs"]] == [1, 1, 3]
+    assert "3 replicas with 2 MiB device: 2 s" in (folder / "plan.html").read_text()
+    assert planned(folder, f"{options} 2.5 --replicas 8")["fleets"] == [fleet]
+    text = output_of(folder, f"{options} 0.5s --max-replicas 6")
+    assert "out of reach of 6 replicas with 2 MiB device: 1 s" in text
 
 
 def test_replicas_have_a_report_but_no_clairvoyant(folder):

@@ -54,14 +54,15 @@ def places(browser, selector):
 
 
 def test_curve_is_drawn_to_scale_beside_the_clairvoyant(show, browser):
-    plan = show(SWEEP)
+    plan = show(f"{SWEEP},clairvoyant")
     assert [run["policy"] for run in plan["runs"]] == ["lru", "clairvoyant"] * 3
     assert texts(browser, "#curves .legend > *") == ["lru", "clairvoyant"]
     labels = ["0", "500", "1k", "1.5k", "256 KiB", "512 KiB", "2 MiB"]
     assert texts(browser, ".plot text") == labels
     assert places(browser, ".policy0 circle") == [0, 1044 / 1500, 1 / 3, 532 / 1500, 1, 532 / 1500]
     assert places(browser, ".policy0 polyline") == [0.5, (1044 + 532) / 2 / 1500]
-    assert len(find(browser, ".bound circle")) == 3
+    assert len(find(browser, ".policy1 circle")) == 3
+    assert "clairvoyant is not a bound" in texts(browser, "body")[0]
     assert texts(browser, "tr")[1] == "256 KiB lru 0.0% 532 512 104 ms"
 
 

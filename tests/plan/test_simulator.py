@@ -58,6 +58,62 @@ def test_closed_loop_pins_memory(blocks, waits_s):
     assert run.first_token_s == pytest.approx(waits_s)
 
 
+def test_closed_loop_prices_a_token_by_its_position():
+    first = entry(0, range(10))
+    entries = [first, entry(0, range(20), after=(first,))]
+    speeds = replace(SPEEDS, prefill_doubling_tokens=10 * BLOCK)
+    run = replay(entries, FULL, "lru", 100, is_closed_loop=True, speeds=speeds)
+    assert run.first_token_s == pytest.approx([1.5, 2.5], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("policy", "limit_s", "decode_s", "held_s"),
+    [("adaptive", None, 99, 30), ("adaptive", None, 9, 8), ("lru", None, 99, 0), ("lru", 5, 99, 5)],
+)
+def test_cold_request_is_held_back_while_the_cache_thrashes(policy, limit_s, decode_s, held_s):
+    """Two histories push each other out. A new and a warm request come as one decodes."""
+    entries = [entry(20 * at, each) for at, each in enumerate([range(100), range(1000, 1190)] * 2)]
+    entries.append(replace(entry(80, range(100)), output_tokens=decode_s))
+    entries += [entry(81, range(2000, 2080)), replace(entry(82, range(101)), output_tokens=1)]
+    speeds = Speeds(prefill_tokens_per_s=1e9, decode_tokens_per_s=1)
+    setup = {"is_closed_loop": True, "speeds": speeds, "max_hold_back_s": limit_s}
+    run = replay(entries, FULL, policy, 200, **setup)
+    assert sorted(run.first_token_s) == pytest.approx([0] * 6 + [held_s], abs=0.01)
+    assert run.held_back_requests == (held_s > 0)
+
+
+@pytest.mark.parametrize("layout", [FULL, WINDOW, RECURRENT])
+def test_history_is_prefetched_before_its_conversation_returns(layout):
+    """Six conversations take regular turns on a device that holds three."""
+    entries = [
+        entry(60 * turn + 10 * lane, range(100 + turn), str(lane))
+        for turn in range(20)
+        for lane in range(6)
+    ]
+    speeds = Speeds(1000, 1000, {"host": 100 * BLOCK})  # A load takes a second.
+    run = replay(
+        entries, layout, "adaptive", 450, 9000, is_closed_loop=True, speeds=speeds, warmup=0.5
+    )
+    recorded = replay(entries, layout, "adaptive", 450, 9000, speeds=speeds, warmup=0.5)
+    assert run.reused["host"] < recorded.reused["host"] / 2 < run.prefetched_tokens
+    assert run.loaded_bytes["host", StateClass.FULL] > run.prefetched_tokens / 2
+
+
+@pytest.mark.parametrize("layout", [FULL, WINDOW, RECURRENT])
+def test_request_leaves_a_checkpoint_at_its_end_whatever_was_evicted_as_it_ran(layout):
+    dead = [entry(20 * at, range(50), str(at)) for at in range(8)]
+    entries = [*dead, entry(1000, range(100)), entry(1005, range(50), "beside")]
+    run = replay(
+        [*entries, entry(1020, range(101))],
+        layout,
+        "adaptive",
+        300,
+        is_closed_loop=True,
+        speeds=Speeds(1e9, 1),
+    )
+    assert run.reused.total() == 100 * BLOCK
+
+
 def test_parent_waits_for_its_sub_agents():
     parent = entry(0, range(10))
     subs = [entry(0, range(start, start + 10), after=(parent,)) for start in (100, 200)]

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict, replace
@@ -17,7 +18,7 @@ from warmturn.sizes import parse_count, parse_size
 
 _SPEEDS = Speeds()
 _MOST_BYTES = 2**59
-_MOST_BLOCK_TOKENS = 10**9
+_MOST_TOKENS = 10**9
 _OBJECTS_PER_COLLECTION = 100_000  # a replay makes many, and little garbage
 
 
@@ -46,11 +47,22 @@ def plan(
     target_tier: Annotated[
         Literal["device", "host", "disk"], Option(help="The tier that is sized for the target.")
     ] = "device",
+    target_ttft: Annotated[
+        str | None,
+        Option(help="Find the fewest replicas whose p95 first token takes this, such as 2s."),
+    ] = None,
+    max_replicas: Annotated[
+        int, Option(min=1, max=4096, help="The most that are tried for --target-ttft.")
+    ] = 64,
     warmup: Annotated[float, Option(help="The first fraction of requests is not counted.")] = 0.0,
     replay: Annotated[
         Literal["recorded", "closed-loop"],
         Option(help="In a closed loop requests take time, and wait for one another."),
     ] = "recorded",
+    max_hold_back: Annotated[
+        float | None,
+        Option(help="As in the server, in a closed loop. By default, 30 s under adaptive."),
+    ] = None,
     replicas: Annotated[
         int, Option(min=1, max=4096, help="Sizes and speeds are those of each.")
     ] = 1,
@@ -83,6 +95,10 @@ def plan(
     prefill_speed: Annotated[
         float, Option(help="Tokens a second, of one replica over all its ranks.")
     ] = _SPEEDS.prefill_tokens_per_s,
+    prefill_doubling: Annotated[
+        str,
+        Option(help="The position at which a token takes twice as long to prefill, or none."),
+    ] = "auto",
     decode_speed: Annotated[
         float, Option(help="Tokens a second, of each request in a closed loop.")
     ] = _SPEEDS.decode_tokens_per_s,
@@ -115,6 +131,8 @@ def plan(
 
     if not 0 <= warmup < 1:
         raise SetupError("--warmup must be a fraction from 0 to below 1, such as 0.2")
+    if max_hold_back is not None and not 0 <= max_hold_back <= 3600:
+        raise SetupError("--max-hold-back must be from 0 to 3,600 seconds")
     sizes = dict(zip(TIERS, (device_cache, host_cache, disk_cache), strict=True))
     if target_tier != "device" and (device_cache is None or target_hit_rate is None):
         raise SetupError(f"--target-tier {target_tier} needs --target-hit-rate and --device-cache")
@@ -123,8 +141,15 @@ def plan(
         sizes={tier: _sizes(tier, text) for tier, text in sizes.items() if text is not None},
         hit_rate=None if target_hit_rate is None else _hit_rate(target_hit_rate),
         tier=target_tier,
-        needs_bound=html is not None and replicas == 1,
+        ttft_s=None if target_ttft is None else _ttft_s(target_ttft),
+        most_replicas=max_replicas,
     )
+    if options.ttft_s and options.hit_rate:
+        raise SetupError("give either --target-ttft or --target-hit-rate, and not both")
+    if options.ttft_s and replicas > max_replicas:
+        raise SetupError("--replicas is where the search starts, and cannot exceed --max-replicas")
+    if options.ttft_s and CLAIRVOYANT in options.policies:
+        raise SetupError("clairvoyant cannot foresee where requests go, so has no --target-ttft")
     if replicas > 1 and CLAIRVOYANT in options.policies:
         raise SetupError("clairvoyant needs --replicas 1: it cannot foresee where requests go")
     speeds = Speeds(
@@ -140,7 +165,12 @@ def plan(
         for name in options.policies:
             _check_policy(name)
         sizing = read_sizing(model, kv_cache_dtype, tensor_parallel_size)
-        block_tokens = sizing.vllm_block_tokens if block_size == "vllm" else _block(block_size)
+        block_tokens = (
+            sizing.vllm_block_tokens
+            if block_size == "vllm"
+            else _tokens("--block-size", block_size, "or vllm")
+        )
+        doubling_tokens = _doubling(prefill_doubling, sizing.doubling_tokens)
         if window_offload == "rebuild" and sizing.layout.window and not sizing.replay_tokens:
             raise SetupError(
                 "--window-offload rebuild is not possible for a model with recurrent state"
@@ -159,9 +189,10 @@ def plan(
             replay_tokens=sizing.replay_tokens,
             window_offload=window_offload,
             block_tokens=block_tokens,
-            is_closed_loop=replay == "closed-loop",
+            is_closed_loop=replay == "closed-loop" or target_ttft is not None,
             warmup=warmup,
-            speeds=speeds,
+            speeds=replace(speeds, prefill_doubling_tokens=doubling_tokens),
+            max_hold_back_s=max_hold_back,
             replicas=replicas,
             routing=routing,
             context_tokens=sizing.max_positions,
@@ -237,11 +268,26 @@ def _hit_rate(text: str) -> float:
     return rate
 
 
-def _block(text: str) -> int:
+def _ttft_s(text: str) -> float:
+    try:
+        time_s = float(text.strip().replace("ms", "e-3").removesuffix("s"))
+    except ValueError:
+        time_s = 0
+    if not 0 < time_s < math.inf:
+        raise SetupError(f"--target-ttft must be a time above 0, such as 2s or 500ms, not {text!r}")
+    return time_s
+
+
+def _doubling(text: str, estimate: int | None) -> int | None:
+    words = {"auto": estimate, "none": None}
+    return words[text] if text in words else _tokens("--prefill-doubling", text, "or auto or none")
+
+
+def _tokens(option: str, text: str, others: str) -> int:
     try:
         tokens = parse_count(text)
     except (SetupError, ValueError):  # the latter for thousands of digits
         tokens = 0
-    if not 0 < tokens < _MOST_BLOCK_TOKENS:
-        raise SetupError(f"--block-size must be a number of tokens or vllm, not {text!r}")
+    if not 0 < tokens < _MOST_TOKENS:
+        raise SetupError(f"{option} must be a number of tokens {others}, not {text!r}")
     return tokens

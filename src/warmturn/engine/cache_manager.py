@@ -27,7 +27,6 @@ from warmturn.cache.prefix_cache import Lease, Match, PrefixCache
 from warmturn.cache.report import Report
 from warmturn.cache.rewinds import chance_kept
 from warmturn.cache.tree import Ids, path_to
-from warmturn.cache.turn import Turn
 from warmturn.engine.retention import PROTECTED_SHARE, Retention
 from warmturn.engine.rings import Rings
 from warmturn.engine.sequence import Allocation, Priority, Sequence
@@ -337,21 +336,6 @@ class CacheManager:
     def hold_back(self, sequence: Sequence, longest_s: float) -> None:
         """Tells the policy that it may be kept waiting for that long."""
         self.prefix_cache.hold_back(sequence.turn, longest_s)
-
-    # Questions that the prefetcher asks.
-
-    def return_time_s(self, turn: Turn, chance: float) -> float | None:
-        """The time by which an ended turn's conversation is that likely to be back, if ever."""
-        assert turn.habit.wait
-        return self.prefix_cache.forecast.returns.due_s(turn.habit.wait, chance)
-
-    def worth_of_loading(self, turn: Turn, plan: ResumePlan, now_s: float) -> float:
-        """The tokens that the loaded state is expected to save for each byte and second."""
-        forecast = self.prefix_cache.forecast
-        forecast.now_s = now_s
-        saved_per_s = forecast.rate(turn)[0] * (plan.position - plan.match.resume)
-        kv_bytes = (plan.position - plan.device_kv_end) * self.layout.full_bytes_per_token
-        return saved_per_s / max(1, kv_bytes + self.layout.checkpoint_bytes)
 
     # The cache as a whole.
 

@@ -3,14 +3,21 @@
 import math
 
 from warmturn.cache.report import Report
-from warmturn.engine.sequence import Sequence
-from warmturn.offload.lookup import ResumePlan
+from warmturn.cache.tree import Ids, common_prefix
+from warmturn.cache.turn import Turn
 
+_DEFAULT_HOLD_S = 30
 _THRASHING_SHARE = 0.25  # The cache thrashes if this share of recent prefill had been evicted.
 _LEAST_TOKENS = 2048  # That must also come to this many tokens.
 _KEPT = 1 - 1 / 64  # Each request multiplies the counts so far by this.
 _HALF_LIFE_S = 120
 _CHEAP_TOKENS = 128  # A request with no more than this many to compute is never held back.
+
+
+def hold_limit_s(policy: str, stated_s: float | None) -> float:
+    """The longest that a request is held back. By default only `adaptive` holds any."""
+    default_s = _DEFAULT_HOLD_S if policy == "adaptive" else 0
+    return default_s if stated_s is None else stated_s
 
 
 class ThrashDetector:
@@ -29,11 +36,10 @@ class ThrashDetector:
         self._lost_tokens = kept * self._lost_tokens + report.computed.get("evicted", 0)
         self._computed_tokens = kept * self._computed_tokens + sum(report.computed.values())
 
-    def may_hold(self, sequence: Sequence, now_s: float) -> bool:
-        """Whether the cache is thrashing, and the request has yet to start or to wait its limit."""
+    def may_hold(self, arrived_s: float, now_s: float) -> bool:
+        """Whether the cache is thrashing, and a request has yet to wait its limit."""
         return (
-            not sequence.has_started
-            and now_s < sequence.arrived_s + self._longest_s
+            now_s < arrived_s + self._longest_s
             and self._lost_tokens > _THRASHING_SHARE * self._computed_tokens
             and self._lost_tokens * self._fading(now_s) > _LEAST_TOKENS
         )
@@ -42,8 +48,16 @@ class ThrashDetector:
         return math.exp2(min(0.0, self._noted_s - now_s) / _HALF_LIFE_S)
 
 
-def is_cold(sequence: Sequence, plan: ResumePlan) -> bool:
-    """Whether it is a new conversation, or most of its work would be to redo its history."""
-    tokens = sequence.length - plan.position
-    is_lost = 2 * (plan.match.known - plan.position) > tokens
-    return tokens > _CHEAP_TOKENS and (is_lost or not sequence.turn.habit.returns)
+def is_cold(turn: Turn, length: int, position: int, known: int) -> bool:
+    """Whether it is a new conversation, or most of its work would be to redo its history.
+
+    Of its `length` tokens it would resume at `position`, and `known` have been computed before.
+    """
+    tokens = length - position
+    is_lost = 2 * (known - position) > tokens
+    return tokens > _CHEAP_TOKENS and (is_lost or not turn.habit.returns)
+
+
+def is_warmed_by(held: Ids, admitted: Ids) -> bool:
+    """Whether a held-back prompt is no longer cold, because another is computing most of it."""
+    return 2 * common_prefix(held, admitted) > len(held)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmturn.cache.kv_format import VALUE_BYTES
+from warmturn.engine.hold_back import hold_limit_s
 from warmturn.engine.speculation.config import SpeculativeConfig, read_speculation
 from warmturn.errors import SetupError
 from warmturn.offload.options import TierOptions
 from warmturn.sizes import parse_size
 
-DEFAULT_HOLD_S = 30
 _STEP_TOKENS = 512
 _CHOICES = {
     "role": ("both", "prefill", "decode"),
@@ -136,8 +136,7 @@ class EngineOptions(TierOptions):
     @property
     def longest_hold_s(self) -> float:
         """No request is to time out for having been held back."""
-        default_s = DEFAULT_HOLD_S if self.policy == "adaptive" else 0
-        hold_s = default_s if self.max_hold_back is None else self.max_hold_back
+        hold_s = hold_limit_s(self.policy, self.max_hold_back)
         return min(hold_s, (self.queue_timeout or math.inf) / 2)
 
     def _check_weight_offload(self) -> None:

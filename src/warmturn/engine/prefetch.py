@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.queue import PriorityQueue
+from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.tree import Ids
 from warmturn.cache.turn import Turn
 from warmturn.engine.background import BackgroundQueue, BackgroundTask
@@ -13,8 +15,32 @@ from warmturn.engine.sequence import Priority, Sequence
 from warmturn.offload.lookup import ResumePlan
 
 LEAD_S = 2.0  # A load starts this long before the conversation is due.
-_MOST_WATCHED = 256
+MOST_WATCHED = 256
 _CHANCES = (0.1, 0.4, 0.7)  # Without a hint, it is due when the chance of its return reaches each.
+
+
+def next_load_s(cache: PrefixCache, turn: Turn, now_s: float) -> float | None:
+    """When the history of an ended turn should next be loaded, if ever."""
+    if turn.due_s:
+        times_s: list[float | None] = [turn.due_s[0], turn.due_s[0] + LEAD_S]
+    else:
+        assert turn.habit.wait
+        times_s = [cache.forecast.returns.due_s(turn.habit.wait, each) for each in _CHANCES]
+    return next((each - LEAD_S for each in times_s if each and each - LEAD_S > now_s), None)
+
+
+def worth_of_loading(
+    cache: PrefixCache, turn: Turn, saved: int, kv_ids: int, now_s: float
+) -> float:
+    """The tokens that a load is expected to save for each byte and second.
+
+    It brings a checkpoint and the full KV of `kv_ids`, and moves the resume point on by `saved`.
+    """
+    layout = cache.layout
+    cache.forecast.now_s = now_s
+    saved_per_s = cache.forecast.rate(turn)[0] * saved * layout.tokens_per_id
+    size_bytes = layout.size_bytes(StateClass.FULL, kv_ids) + layout.checkpoint_bytes
+    return saved_per_s / max(1, size_bytes)
 
 
 @dataclass
@@ -32,7 +58,7 @@ class Prefetcher:
 
     def __init__(self, queue: BackgroundQueue, cache: CacheManager, counters: Counter[str]):
         self._queue = queue
-        self._cache = cache
+        self._cache = cache.prefix_cache
         self._counters = counters
         self._watched: dict[Hashable, _Watched] = {}  # Oldest first.
         self._due = PriorityQueue[Hashable]()
@@ -48,20 +74,15 @@ class Prefetcher:
             ids = history[: sequence.computed]
             self._watched[owner] = _Watched(ids, sequence.salt, sequence.turn)
             self.reschedule(owner, now_s)
-            if len(self._watched) > _MOST_WATCHED:
+            if len(self._watched) > MOST_WATCHED:
                 self.forget(next(iter(self._watched)), now_s)
 
     def reschedule(self, owner: Hashable, now_s: float) -> None:
         """Works out when its history is next due, if ever."""
         if not (watched := self._watched.get(owner)):
             return
-        turn = watched.turn
-        if turn.due_s:
-            times_s: list[float | None] = [turn.due_s[0], turn.due_s[0] + LEAD_S]
-        else:
-            times_s = [self._cache.return_time_s(turn, each) for each in _CHANCES]
-        if later := [each - LEAD_S for each in times_s if each and each - LEAD_S > now_s]:
-            self._due.put(owner, later[0])
+        if (due_s := next_load_s(self._cache, watched.turn, now_s)) is not None:
+            self._due.put(owner, due_s)
         else:
             self._due.discard(owner)
 
@@ -92,7 +113,8 @@ class Prefetcher:
         def accepts(plan: ResumePlan, now_s: float) -> bool:
             nonlocal tokens
             tokens = plan.position - plan.match.resume
-            sequence.worth = self._cache.worth_of_loading(sequence.turn, plan, now_s)
+            kv_ids = plan.position - plan.device_kv_end
+            sequence.worth = worth_of_loading(self._cache, sequence.turn, tokens, kv_ids, now_s)
             return True
 
         def on_end(is_complete: bool, _: object) -> None:

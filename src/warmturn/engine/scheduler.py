@@ -7,7 +7,7 @@ from warmturn.cache.ending import Ending
 from warmturn.cache.tree import common_prefix
 from warmturn.engine.background import BackgroundQueue
 from warmturn.engine.cache_manager import CacheManager
-from warmturn.engine.hold_back import ThrashDetector, is_cold
+from warmturn.engine.hold_back import ThrashDetector, is_cold, is_warmed_by
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.sequence import Priority, Sequence
 from warmturn.kernels.step import Chunk
@@ -158,10 +158,12 @@ class Scheduler:
 
         While the cache thrashes, a cold request is held back until nothing else is running.
         """
-        thrashing = self._thrashing
+
+        def may_hold(sequence: Sequence) -> bool:
+            return not sequence.has_started and self._thrashing.may_hold(sequence.arrived_s, now_s)
 
         def is_held_back(sequence: Sequence) -> bool:
-            return sequence.turn.held_s > 0 and thrashing.may_hold(sequence, now_s)
+            return sequence.turn.held_s > 0 and may_hold(sequence)
 
         for sequence in sorted(self.waiting, key=is_held_back):
             if len(self.running) == self._options.max_num_seqs or sequence is self._out_of_room:
@@ -178,10 +180,10 @@ class Scheduler:
             sequence.leader = self._find_leader(sequence, max(plan.match.resume, plan.position - 1))
             if sequence.leader:
                 continue
-            may_hold = self.running and thrashing.may_hold(sequence, now_s)
             if (
-                may_hold
-                and is_cold(sequence, plan)
+                self.running
+                and may_hold(sequence)
+                and is_cold(sequence.turn, sequence.length, plan.position, plan.match.known)
                 and not self._cache.fits_without_evicting(sequence)
             ):
                 self._cache.hold_back(sequence, self._options.longest_hold_s)
@@ -204,10 +206,7 @@ class Scheduler:
             self._thrashing.note(sequence.report, now_s)
         # Held-back requests that share most of its prompt are no longer cold.
         for other in self.waiting if sequence.turn.held_s else ():
-            if (
-                other.turn.held_s
-                and 2 * common_prefix(other.tokens, sequence.tokens) > other.length
-            ):
+            if other.turn.held_s and is_warmed_by(other.tokens, sequence.tokens):
                 self._cache.hold_back(other, 0.0)
 
     def _find_leader(self, sequence: Sequence, resume: int) -> tuple[Sequence, int] | None:

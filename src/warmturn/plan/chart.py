@@ -37,7 +37,7 @@ class Chart:
 
 def charts(summary: PlanSummary) -> Iterator[Chart]:
     """Yields a chart for each choice of the other tiers, all on the same scales."""
-    runs = summary.runs
+    runs = [run for run in summary.runs if run.replicas == summary.settings.replicas]
     sizes = {tier: sorted({run.sizes[tier] for run in runs}) for tier in TIERS}
     tier = summary.targets[0].tier if summary.targets else max(TIERS, key=lambda t: len(sizes[t]))
     if len(sizes[tier]) == 1:

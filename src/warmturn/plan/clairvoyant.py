@@ -1,4 +1,8 @@
-"""The clairvoyant policy, which reads the rest of the trace and so is a baseline for the others."""
+"""The clairvoyant policy, which reads the rest of the trace and evicts what is needed last.
+
+That is the best order only where all state costs the same for each token and requests keep their
+recorded times. So it is no bound: with checkpoints, or in a closed loop, another policy can win.
+"""
 
 import math
 from collections import Counter

@@ -43,6 +43,10 @@ class Fleet:
         self._elsewhere[request] = min(known, max(each.resume for each in bids)), known
         return bid.replica, request
 
+    def note_busy(self, replica: SimulatedReplica, until_s: float) -> None:
+        """Corrects the router's guess of a queue, as the replica's status would."""
+        self._free_s[replica] = max(self._free_s[replica], until_s)
+
     def explain(self, request: SimulatedRequest, report: Report) -> Report:
         """Corrects the causes in one replica's report by what the other replicas had."""
         elsewhere = self._elsewhere.pop(request, None)

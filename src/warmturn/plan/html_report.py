@@ -7,7 +7,6 @@ from pathlib import Path
 from warmturn.errors import SetupError
 from warmturn.plan import tables
 from warmturn.plan.chart import charts
-from warmturn.plan.setup import CLAIRVOYANT
 from warmturn.plan.summary import PlanSummary
 from warmturn.plan.units import count_text
 
@@ -48,10 +47,8 @@ def write(summary: PlanSummary, path: Path) -> None:
     template = environment.from_string(
         files(__package__).joinpath("html_report.html").read_text("utf-8")
     )
-    policies = dict.fromkeys(run.policy for run in summary.runs if run.policy != CLAIRVOYANT)
+    policies = dict.fromkeys(run.policy for run in summary.runs)
     styles = {name: f"policy{index % _COLOURS}" for index, name in enumerate(policies)}
-    if any(run.policy == CLAIRVOYANT for run in summary.runs):
-        styles[CLAIRVOYANT] = "bound"
     text = template.render(
         summary=summary,
         tables=tables,

@@ -110,6 +110,14 @@ class SimulatedReplica:
             }
             tier.store(request, offers, now_s)
 
+    def plan_prefetch(self, request: SimulatedRequest) -> tuple[Match, ResumeOption] | None:
+        """The device's match of an ended request, and the load that would bring the rest back."""
+        limit = len(request.ids)
+        matches = self._lookup(request.ids, request.entry.salt, limit)
+        options = [each for each in self._options(matches, limit) if not each.replay_tokens]
+        best = min(options, key=self._cost_s)
+        return (matches[0], best) if best.loaded else None
+
     def apply_event(self, event: TraceEvent) -> int:
         """Returns how many tokens it took to prefill. The clairvoyant needs no idle prefill."""
         entry = event.entry
@@ -174,8 +182,9 @@ class SimulatedReplica:
 
     def _cost_s(self, option: ResumeOption) -> float:
         """It is relative to a cold run, and so is negative for an option that saves time."""
-        tokens = option.replay_tokens - option.position * self._layout.tokens_per_id
-        return self._costs.resume_s(tokens, option.bytes_by_tier())
+        saved_tokens = option.position * self._layout.tokens_per_id - option.replay_tokens
+        saved_work = round(self._setup.speeds.prefill_work(0, saved_tokens))
+        return self._costs.resume_s(-saved_work, option.bytes_by_tier())
 
     def _stores_windows(self, tier: str) -> bool:
         if not self._replay_tokens:

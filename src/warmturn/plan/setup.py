@@ -1,5 +1,6 @@
 """What a replay is run with."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -18,6 +19,12 @@ class Speeds:
     prefill_tokens_per_s: float = 10_000  # of one replica, over all its ranks
     decode_tokens_per_s: float = 50  # of each request
     bytes_per_s: Mapping[str, float] = field(default_factory=lambda: {"host": 25e9, "disk": 3e9})
+    # A token at this position takes twice as long as the first. With None, all take the same.
+    prefill_doubling_tokens: int | None = None
+
+    def prefill_work(self, start: int, end: int) -> float:
+        """What the tokens between two positions cost, in tokens at the start of a prompt."""
+        return (end - start) * (1 + (start + end) / 2 / (self.prefill_doubling_tokens or math.inf))
 
     def cost_model(self) -> CostModel:
         s_per_byte = {tier: 1 / speed for tier, speed in self.bytes_per_s.items()}
@@ -35,6 +42,7 @@ class Setup:
     is_closed_loop: bool = False
     warmup: float = 0.0
     speeds: Speeds = Speeds()
+    max_hold_back_s: float | None = None  # None is the server's default for each policy.
     replicas: int = 1
     routing: str = "affinity"
     server: ServerGeometry | None = (
@@ -51,7 +59,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Case:
-    """What differs between the runs of a sweep: the policy and the size of each tier."""
+    """What differs between the runs of a sweep: the policy, the sizes, and perhaps the replicas."""
 
     policy: str
     sizes: tuple[int, int, int]  # in bytes, of each of the tiers
+    replicas: int | None = None  # in place of the setup's

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmturn.cache.layout import StateClass
+from warmturn.plan.replica_search import PERCENTILE, ReplicaSearch
 from warmturn.plan.search import INFINITE_BYTES, SizeSearch, hit_rate
-from warmturn.plan.setup import TIERS, Setup, Speeds
+from warmturn.plan.setup import CLAIRVOYANT, TIERS, Setup, Speeds
 from warmturn.plan.sizing import Sizing
 from warmturn.plan.sweep import SweepResult
 from warmturn.plan.totals import RunTotals
@@ -78,6 +79,7 @@ class RunSummary:
     device_cache_bytes: int
     host_cache_bytes: int
     disk_cache_bytes: int
+    replicas: int
     requests: int
     oversized_requests: int
     prompt_tokens: int
@@ -86,9 +88,12 @@ class RunSummary:
     computed: dict[str, int]
     rebuilt_tokens: int
     idle_tokens: int
+    prefetched_tokens: int
+    held_back_requests: int
     moved_bytes: dict[str, int]
     loaded_bytes: dict[str, dict[str, int]]
     stored_bytes: dict[str, dict[str, int]]
+    prefill_work: int  # in tokens at the start of a prompt
     prefill_s: float
     transfer_s: float
     span_s: float
@@ -120,6 +125,18 @@ class TargetSummary:
 
 
 @dataclass(frozen=True)
+class FleetSummary:
+    """One of the JSON's `fleets`: the fewest replicas with these tiers that meet the target."""
+
+    policy: str
+    target_ttft_s: float
+    sizes: dict[str, int]  # of the tiers that each replica has
+    replicas: int | None  # None if the most that were tried miss it
+    ttft_p95_s: float  # with those replicas, or else with the most
+    max_replicas: int
+
+
+@dataclass(frozen=True)
 class PlanSummary:
     """All that a plan found, in the shape of its JSON."""
 
@@ -129,6 +146,7 @@ class PlanSummary:
     speeds: Speeds
     runs: list[RunSummary]
     targets: list[TargetSummary]
+    fleets: list[FleetSummary]
     least_device_cache_bytes: int
     notes: list[str]
 
@@ -162,11 +180,15 @@ def summarise(inputs: PlanInputs, found: SweepResult) -> PlanSummary:
             setup.window_offload,
             setup.block_tokens,
             setup.replicas,
-            setup.routing if setup.replicas > 1 else None,
+            setup.routing if setup.replicas > 1 or found.fleets else None,
         ),
         setup.speeds,
         [_result(run, setup) for run in found.runs],
         [_target(search, run) for search, run in found.answers.items()],
+        sorted(
+            (_fleet(search, run) for search, run in found.fleets.items()),
+            key=lambda fleet: fleet.replicas or math.inf,
+        ),
         found.least_device_bytes,
         list(_notes(inputs, found)),
     )
@@ -183,12 +205,13 @@ def _result(run: RunTotals, setup: Setup) -> RunSummary:
         for way in (loaded, stored)
         for tier in lower
     )
-    prefill_tokens = run.computed.total() + run.rebuilt_tokens + run.idle_tokens
+    work = run.prefill_work + run.idle_tokens
     written_bytes = sum(stored.get("disk", {}).values())
-    waits_s = sorted(run.first_token_s)
+    waits_s = run.first_token_s
     return RunSummary(
         run.case.policy,
         *run.case.sizes,
+        replicas=run.replicas,
         requests=run.requests,
         oversized_requests=run.oversized_requests,
         prompt_tokens=run.prompt_tokens,
@@ -197,16 +220,19 @@ def _result(run: RunTotals, setup: Setup) -> RunSummary:
         computed=dict(run.computed),
         rebuilt_tokens=run.rebuilt_tokens,
         idle_tokens=run.idle_tokens,
+        prefetched_tokens=run.prefetched_tokens,
+        held_back_requests=run.held_back_requests,
         moved_bytes=_by_class(run.loaded_bytes, *lower),
         loaded_bytes=loaded,
         stored_bytes=stored,
-        prefill_s=round(prefill_tokens / speeds.prefill_tokens_per_s, 6),
+        prefill_work=round(work),
+        prefill_s=round(work / speeds.prefill_tokens_per_s, 6),
         transfer_s=round(transfer_s, 6),
         span_s=(span_s := round(run.span_s, 6)),
         disk_write_bytes_per_day=round(written_bytes * _DAY_S / span_s) if span_s else None,
         turns_per_s=round(run.requests / span_s, 6) if waits_s and span_s else None,
-        ttft_s=_percentiles(waits_s) if waits_s else None,
-        busiest_over_mean=round(run.busiest_tokens * setup.replicas / max(1, run.prompt_tokens), 6),
+        ttft_s=_percentiles(run) if waits_s else None,
+        busiest_over_mean=round(run.busiest_tokens * run.replicas / max(1, run.prompt_tokens), 6),
     )
 
 
@@ -215,9 +241,8 @@ def _by_class(counts: Counter[tuple[str, StateClass]], *tiers: str) -> dict[str,
     return {name: size_bytes for name, size_bytes in totals.items() if size_bytes}
 
 
-def _percentiles(ordered: list[float]) -> dict[str, float]:
-    ranks = {name: math.ceil(len(ordered) * share / 100) for name, share in _PERCENTILES.items()}
-    return {name: round(ordered[rank - 1], 6) for name, rank in ranks.items()}
+def _percentiles(run: RunTotals) -> dict[str, float]:
+    return {name: run.first_token_percentile_s(share) for name, share in _PERCENTILES.items()}
 
 
 def _target(search: SizeSearch, run: RunTotals) -> TargetSummary:
@@ -233,13 +258,35 @@ def _target(search: SizeSearch, run: RunTotals) -> TargetSummary:
     )
 
 
+def _fleet(search: ReplicaSearch, run: RunTotals) -> FleetSummary:
+    return FleetSummary(
+        run.case.policy,
+        search.ttft_s,
+        {tier: size for tier, size in zip(TIERS, run.case.sizes, strict=True) if size},
+        run.replicas if search.is_met(run) else None,
+        run.first_token_percentile_s(PERCENTILE),
+        search.most_replicas,
+    )
+
+
 def _notes(inputs: PlanInputs, found: SweepResult) -> Iterator[str]:
     yield "Every figure is simulated. Times follow from the stated speeds, which are not measured."
+    if any(run.case.policy == CLAIRVOYANT for run in found.runs):
+        yield (
+            "clairvoyant is not a bound. It evicts what is needed last at the recorded times, "
+            "whatever its size, so another policy can beat it."
+        )
+    if (depth := inputs.setup.speeds.prefill_doubling_tokens) is None:
+        yield "Prefill takes as long for every token. --prefill-doubling says how it slows."
+    elif depth == inputs.sizing.doubling_tokens:
+        yield "How prefill slows with depth is estimated from the config. See --prefill-doubling."
     yield from inputs.sizing.notes
     yield from inputs.trace.notes
     if (ranks := inputs.tensor_parallel_size) > 1:
         yield f"Sizes and speeds are totals over all {ranks} ranks."
-    if (replicas := inputs.setup.replicas) > 1:
+    if found.fleets:
+        yield "Sizes and speeds are those of each replica."
+    elif (replicas := inputs.setup.replicas) > 1:
         yield f"Sizes and speeds are those of each of the {replicas:,} replicas."
     block = inputs.setup.block_tokens
     per_id = inputs.trace.tokens_per_id

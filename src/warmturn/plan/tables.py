@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from warmturn.plan.setup import TIERS
-from warmturn.plan.summary import ModelSummary, PlanSummary, RunSummary, TargetSummary
+from warmturn.plan.summary import FleetSummary, ModelSummary, PlanSummary, RunSummary, TargetSummary
 from warmturn.plan.units import count_text, size_text, time_text
 
 Columns = dict[str, list[str]]  # under each heading, a cell for each run
@@ -64,11 +64,13 @@ def facts(summary: PlanSummary) -> dict[str, str]:
             f"{count_text(first.prompt_tokens)} prompt tokens counted",
             settings.warmup and f"after a warm-up of {_percent(settings.warmup)}",
             settings.block_tokens > 1 and f"in blocks of {settings.block_tokens:,} tokens",
-            settings.routing and f"on {settings.replicas:,} replicas, routed by {settings.routing}",
+            settings.replicas > 1 and not summary.fleets and f"on {settings.replicas:,} replicas",
+            settings.routing and f"routed by {settings.routing}",
             model.window and f"window offload {settings.window_offload}",
         ],
         "Stated speeds": [
             f"prefill {speeds.prefill_tokens_per_s:,.12g} tokens/s",
+            (depth := speeds.prefill_doubling_tokens) and f"half that at token {depth:,}",
             is_closed_loop and f"decode {speeds.decode_tokens_per_s:,.12g} tokens/s",
             *(f"{tier} {speeds.bytes_per_s[tier] / 1e9:.3g} GB/s" for tier in _lower(summary.runs)),
         ],
@@ -101,16 +103,31 @@ def answer(target: TargetSummary) -> str:
     return f"{sizes_text({target.tier: target.size_bytes})} gives {target.hit_rate:.2%}{beside}"
 
 
+def fleet_question(fleet: FleetSummary) -> str:
+    """The heading of the fleets. `fleet_answer` gives each one's line below it."""
+    return f"The fewest replicas for a p95 time to first token of {time_text(fleet.target_ttft_s)}"
+
+
+def fleet_answer(fleet: FleetSummary) -> str:
+    replicas = counted(fleet.replicas or fleet.max_replicas, "replica")
+    text = f"{replicas} with {sizes_text(fleet.sizes)}: {time_text(fleet.ttft_p95_s)}"
+    return text if fleet.replicas else f"out of reach of {text}"
+
+
 def tables(summary: PlanSummary) -> Iterator[RunTable]:
     runs = summary.runs
     lower = _lower(summary.runs)
     keys = {t.title(): [tier_size_text(run.sizes[t]) for run in runs] for t in ("device", *lower)}
+    if summary.fleets:
+        keys["Replicas"] = [f"{run.replicas:,}" for run in runs]
     keys["Policy"] = [printable(run.policy) for run in runs]
     work = {"Hit rate": [f"{run.hit_rate:.1%}" for run in runs]}
     for cause in causes(runs):
         work[CAUSES[cause]] = [count_text(by_cause(run)[cause]) for run in runs]
+    if summary.speeds.prefill_doubling_tokens:
+        work["Prefill work"] = [count_text(run.prefill_work) for run in runs]
     work["Prefill time"] = [time_text(run.prefill_s) for run in runs]
-    if summary.settings.replicas > 1:
+    if any(run.replicas > 1 for run in runs):
         work["Busiest over mean"] = [f"{run.busiest_over_mean:.2f}" for run in runs]
     yield RunTable("Hit rate, and recomputed tokens by cause", keys, work)
     if lower:
@@ -119,6 +136,10 @@ def tables(summary: PlanSummary) -> Iterator[RunTable]:
         pace = {"Turns/s": [count_text(r.turns_per_s) if r.turns_per_s else _UNKNOWN for r in runs]}
         for name, heading in _WAITS.items():
             pace[heading] = [time_text(r.ttft_s[name]) if r.ttft_s else _UNKNOWN for r in runs]
+        if any(run.held_back_requests for run in runs):
+            pace["Held back"] = [count_text(run.held_back_requests) for run in runs]
+        if any(run.prefetched_tokens for run in runs):
+            pace["Prefetched tokens"] = [count_text(run.prefetched_tokens) for run in runs]
         yield RunTable("Throughput, and time to first token", keys, pace)
 
 

@@ -27,6 +27,9 @@ def show(summary: PlanSummary) -> None:
     if targets := summary.targets:
         console.print(Text(f"\n{tables.question(targets[0])}", "bold"))
         console.print(_pairs((tables.printable(t.policy), tables.answer(t)) for t in targets))
+    if fleets := summary.fleets:
+        console.print(Text(f"\n{tables.fleet_question(fleets[0])}", "bold"))
+        console.print(_pairs((tables.printable(f.policy), tables.fleet_answer(f)) for f in fleets))
     console.line()
     console.print(_pairs([("Hit rate", tables.HIT_RATE), *(("Note", n) for n in summary.notes)]))
 

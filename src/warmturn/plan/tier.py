@@ -110,8 +110,28 @@ class SimulatedTier:
     def finish(self, request: SimulatedRequest, now_s: float) -> None:
         lease, working_bytes = self._running.pop(request)
         self._reserve(-working_bytes)
+        # As in the server, the working state becomes a checkpoint. A policy counts on that, and may
+        # have evicted the one that `start` put there.
+        rank = request.offers.get(end := len(request.ids))
+        if rank and self._reserves_room and not isinstance(self.cache.policy, Clairvoyant):
+            self.cache.commit(lease, request.ids, {end: rank})
         self._end(request, lease, now_s)
         self.cache.make_room(lambda: 0)
+
+    def prefetch(
+        self, request: SimulatedRequest, match: Match, position: int, worth: float
+    ) -> bool:
+        """Takes back an ended request's state, if all that it would evict is worth less."""
+        cache = self.cache
+        kv_end = min(match.held, position)
+        lease = cache.acquire_full_kv(match, kv_end, request.entry.salt, request.turns[self])
+        need_bytes = self.layout.size_bytes(StateClass.FULL, position - kv_end)
+        has_room = cache.make_room(lambda: need_bytes + self.layout.checkpoint_bytes, worth)
+        if has_room:
+            offers = {position: Rank.LAST_MESSAGE}
+            cache.commit(lease, request.ids[:position], offers, window_start=position)
+        cache.release(lease)
+        return has_room
 
     def store(self, request: SimulatedRequest, offers: Offers, now_s: float) -> None:
         """Offloads a turn that is over. Of window KV it takes only the checkpoints' tails."""

@@ -1,5 +1,6 @@
 """Adds up a replay, past its warm-up."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ class RunTotals:
     """What one replay of a trace adds up to."""
 
     case: Case
+    replicas: int = 1
     requests: int = 0
     oversized_requests: int = 0  # A server with this device cache could not run these.
     prompt_tokens: int = 0
@@ -26,12 +28,25 @@ class RunTotals:
     reused: Counter[str] = field(default_factory=Counter)  # tokens by tier
     computed: Counter[str] = field(default_factory=Counter)  # tokens by cause
     rebuilt_tokens: int = 0
+    prefill_work: float = 0.0  # of the requests, in tokens at the start of a prompt
+    held_back_requests: int = 0
+    prefetched_tokens: int = 0
     idle_tokens: int = 0  # Those of the idle prefills in a server's log.
     # Of the lower tiers, by tier and class:
     loaded_bytes: Counter[tuple[str, StateClass]] = field(default_factory=Counter)
     stored_bytes: Counter[tuple[str, StateClass]] = field(default_factory=Counter)
     span_s: float = 0.0  # from the first request that counts to the last
     first_token_s: list[float] = field(default_factory=list)  # of each, in a closed loop
+
+    def first_token_percentile_s(self, percent: float) -> float:
+        ordered = sorted(self.first_token_s)
+        return round(ordered[math.ceil(len(ordered) * percent / 100) - 1], 6)
+
+
+def request_work(setup: Setup, entry: TraceEntry, report: Report) -> float:
+    """The work of a request's prefill, which runs from where any rebuilt window begins."""
+    start = report.cached_tokens - report.rebuilt_tokens
+    return setup.speeds.prefill_work(start, entry.prompt_tokens)
 
 
 class RunCounter:
@@ -48,7 +63,7 @@ class RunCounter:
         self._offload_tiers = offload_tiers
         self._progress = progress
         self._setup = setup
-        self._run = RunTotals(case)
+        self._run = RunTotals(case, setup.replicas)
         self._seen = 0
         self._warmup = int(requests * setup.warmup)
         self._stored_before: Counter[tuple[str, StateClass]] = Counter()
@@ -64,6 +79,7 @@ class RunCounter:
         now_s: float,
         replica: object = None,
         first_token_s: float | None = None,
+        was_held_back: bool = False,
     ) -> None:
         run = self._run
         self.ended_s = now_s
@@ -82,12 +98,19 @@ class RunCounter:
         run.reused.update(report.reused)
         run.computed.update(report.computed)
         run.rebuilt_tokens += report.rebuilt_tokens
+        run.prefill_work += request_work(self._setup, entry, report)
+        run.held_back_requests += was_held_back
         run.loaded_bytes.update(loaded)
         if first_token_s is not None:
             run.first_token_s.append(first_token_s)
 
     def add_idle(self, tokens: int) -> None:
         self._run.idle_tokens += tokens * (self._seen >= self._warmup)
+
+    def add_prefetch(self, tokens: int, loaded: Mapping[tuple[str, StateClass], int]) -> None:
+        if self._seen > self._warmup:
+            self._run.prefetched_tokens += tokens
+            self._run.loaded_bytes.update(loaded)
 
     def result(self) -> RunTotals:
         self._progress(self._seen % _REQUESTS_PER_PROGRESS)

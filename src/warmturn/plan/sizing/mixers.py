@@ -26,6 +26,7 @@ class LayerSize:
     conv: int = 0  # recent inputs
     pooling: int = 0  # a compressor's state, which is always in float32
     ssm: int = 0
+    projected: int = 0  # the widths of a recurrent layer's projections, in and out
     ssm_dtype: str | None = None  # None if the model leaves it to the engine
     vllm_multiple_tokens: int = 1  # that this layer's kernels need a block to be a multiple of
     notes: tuple[str, ...] = ()
@@ -143,6 +144,7 @@ def gated_delta(config: ConfigFields, ranks: int) -> LayerSize:
     return LayerSize(
         conv=(2 * keys + values) * (config.size("linear_conv_kernel_dim") - 1),
         ssm=values * key_dim,
+        projected=2 * keys + 3 * values,
         ssm_dtype=_ssm_dtype(config, "mamba_ssm_dtype"),
     )
 
@@ -154,7 +156,12 @@ def kimi_delta(config: ConfigFields, ranks: int) -> LayerSize:
     head_dim = config.size("head_dim", "linear_head_dim")
     values = _split(config, ranks, "num_heads", "linear_num_heads") * head_dim
     taps = config.size("short_conv_kernel_size", "linear_conv_kernel_dim")
-    return LayerSize(conv=3 * values * (taps - 1), ssm=values * head_dim, ssm_dtype="float32")
+    return LayerSize(
+        conv=3 * values * (taps - 1),
+        ssm=values * head_dim,
+        projected=4 * values,
+        ssm_dtype="float32",
+    )
 
 
 def kimi_latent(config: ConfigFields, ranks: int) -> LayerSize:
@@ -176,13 +183,15 @@ def mamba2(config: ConfigFields, ranks: int) -> LayerSize:
     return LayerSize(
         conv=(values + 2 * groups * state_dim) * (config.size("mamba_d_conv", "conv_kernel") - 1),
         ssm=values * state_dim,
+        projected=3 * values + 2 * groups * state_dim,
         ssm_dtype=_ssm_dtype(config, "mamba_ssm_cache_dtype"),
     )
 
 
 def short_conv(config: ConfigFields, ranks: int) -> LayerSize:
     taps = config.size("conv_L_cache")
-    return LayerSize(conv=_split(config, ranks, "hidden_size") * (taps - 1))
+    width = _split(config, ranks, "hidden_size")
+    return LayerSize(conv=width * (taps - 1), projected=4 * width)
 
 
 def _compressed(layer: LayerSize, widths: list[int], rate: int, groups: int) -> LayerSize:

@@ -8,7 +8,7 @@ from warmturn.cache.kv_format import SCALE_BYTES, KvFormat
 from warmturn.cache.layout import Layout, block_bytes_per_token
 from warmturn.errors import SetupError
 from warmturn.kernels.step import PAGE_TOKENS
-from warmturn.plan.sizing import source, stack, vllm
+from warmturn.plan.sizing import depth, source, stack, vllm
 from warmturn.plan.sizing.config import ConfigFields
 from warmturn.plan.sizing.families import CONV_DTYPES
 from warmturn.plan.sizing.mixers import DTYPE_BYTES, LayerSize
@@ -37,6 +37,7 @@ class Sizing:
     vllm_block_tokens: int  # vLLM's checkpoints fall on multiples of this
     block_bytes: int  # to a multiple of which the server pads a page, or 1 if none needs it
     max_positions: int | None
+    doubling_tokens: int | None  # the position at which a token costs twice as much to prefill
     notes: tuple[str, ...]  # what a user must know of how it was counted
 
 
@@ -75,6 +76,7 @@ def read_sizing(model: str, kv_cache_dtype: str = "auto", tensor_parallel_size: 
         vllm_block_tokens=vllm.block_tokens(layers, kv_bytes),
         block_bytes=tensor_parallel_size * _block_bytes(layers, kv_cache_dtype),
         max_positions=max_positions,
+        doubling_tokens=depth.doubling_tokens(family, config),
         notes=tuple(dict.fromkeys(notes)),
     )
 
