@@ -12,7 +12,7 @@ RUN python -m venv /opt/warmturn \
 COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE ./
 COPY src src
 # pip goes on without the kernels if they fail to build, so the last command checks for them.
-RUN /opt/warmturn/bin/pip install --no-cache-dir --constraint constraints.txt ".[redis]" \
+RUN /opt/warmturn/bin/pip install --no-cache-dir --constraint constraints.txt ".[lmcache,redis]" \
     && /opt/warmturn/bin/python -c "from warmturn.kernels.library import libraries; assert libraries()"
 
 FROM $BASE

@@ -9,6 +9,8 @@ VLLM_VERSION ?= 0.32.0
 VLLM ?= $(HOME)/.cache/warmturn/vllm-$(VLLM_VERSION)
 LOWEST ?= $(HOME)/.cache/warmturn/lowest
 LLAMA_CPP_SOURCE := .venv/llama.cpp
+LMCACHE_VERSION ?= 0.5.7.post1
+LMCACHE ?= $(HOME)/.cache/warmturn/lmcache-$(LMCACHE_VERSION)
 SPECULATORS := .venv/speculators
 KERNELS := src/warmturn/kernels
 BASELINE := $(KERNELS)/_baseline.abi3.so
@@ -21,7 +23,7 @@ GPU_TESTS := $(patsubst %,tests/gpu/test_%.py,real_device ops sparse bit_identit
 GPU_TESTS += tests/connector/test_memory.py
 
 .PHONY: serve test test-slow test-all test-gpu test-lowest lint test-arm64 test-agents test-trained
-.PHONY: test-frameworks test-vllm vllm bench bench-gguf
+.PHONY: test-frameworks test-lmcache test-vllm vllm bench bench-gguf
 
 serve: .venv/installed
 	$(BIN)/warmturn serve $(MODEL) --disk-dir $(DISK_DIR) $(ARGS)
@@ -77,6 +79,11 @@ test-frameworks: .venv/installed-dev
 test-trained: .venv/installed-dev
 	$(BIN)/pytest -m opt_in tests/trained $(ARGS)
 
+# Needs unshare and ip. LMCache runs where there is no network but loopback.
+test-lmcache: .venv/installed-dev $(LMCACHE)
+	unshare -rn sh -c 'ip link set lo up && \
+		$(BIN)/pytest -m opt_in tests/offload/test_lmcache.py --lmcache $(LMCACHE) $(ARGS)'
+
 # Needs unshare and ip. vLLM runs where there is no network but loopback.
 test-vllm: .venv/installed-dev vllm
 	unshare -rn sh -c 'ip link set lo up && \
@@ -114,6 +121,12 @@ $(LLAMA_CPP_SOURCE): | $(BIN)/python
 $(SPECULATORS): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@.download \
 		speculators==0.9.0 hs-connectors==0.9.0 transformers==5.19.0 pydantic-settings
+	mv $@.download $@
+
+# Its server runs on a CPU with the environment's torch and these few packages, and without CUDA's.
+$(LMCACHE): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --only-binary lmcache --target $@.download \
+		lmcache==$(LMCACHE_VERSION) aiofile aiofiles caio llvmlite==0.50.0 numba==0.68.1 nvtx
 	mv $@.download $@
 
 $(BIN)/python:

@@ -55,6 +55,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--configs", help="a folder of published config files, to compile GPU kernels for"
     )
+    parser.addoption("--lmcache", help="a folder with LMCache, and the packages that it needs")
     parser.addoption("--speculators", help="a folder with speculators and its transformers")
     parser.addoption("--vllm", help="the Python of an environment that has vLLM")
 

@@ -24,7 +24,11 @@ def refusal(*arguments):
         (["serve", ".", "--device-cache", "lots"], "lots"),
         (["serve", ".", "--policy", "fifo"], "lru-interval"),
         (["serve", ".", "--threads", "0"], "--threads"),
-        (["serve", ".", "--kv-offloading-backend", "lmcache"], "--remote-cache"),
+        (["serve", ".", "--kv-offloading-backend", "nixl"], "native or lmcache"),
+        (
+            ["serve", ".", "--kv-offloading-backend=lmcache", "--remote-cache=redis://"],
+            "lmcache://",
+        ),
         (["serve", ".", "--kv-offloading-size", "1", "--host-cache", "1G"], "either"),
         (["serve", ".", "--disk-cache", "1G"], "--disk-dir"),
         (["serve", ".", "--remote-cache", "http://a"], "mooncake://"),

@@ -5,13 +5,13 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import redis
 
 from tests.support.namespace import require_isolation
 from tests.support.server import wait_for
@@ -25,12 +25,14 @@ def free_port():
 
 
 class Store:
+    environment = None
+
     def __init__(self):
         self.port, self.process = free_port(), None
 
     def start(self):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self.process = subprocess.Popen(self.command, **quiet)
+        self.process = subprocess.Popen(self.command, env=self.environment, **quiet)
         wait_for(self._listens)
 
     def stop(self):
@@ -64,6 +66,7 @@ class RedisClusterStore:
     def __init__(self, folder):
         self.nodes = [RedisStore() for _ in range(3)]
         self.url = self.nodes[0].url
+        redis = pytest.importorskip("redis")
         self.clients = [redis.Redis.from_url(node.url) for node in self.nodes]
         buses = [free_port() for _ in self.nodes]
         for node, bus in zip(self.nodes, buses, strict=True):
@@ -99,6 +102,31 @@ class MooncakeStore(Store):
         self.command = [program, "--rpc_address=127.0.0.1", f"--rpc_port={self.port}"]
         self.command += ["--metrics_host=127.0.0.1", f"--metrics_port={free_port()}"]
         self.url = f"mooncake://127.0.0.1:{self.port}?segment=64MiB"
+
+
+class LMCacheStore(Store):
+    """`lmcache server`, from the folder of packages that the option `--lmcache` names."""
+
+    def __init__(self, packages, home, *options):
+        super().__init__()
+        if not packages:
+            pytest.skip("it needs --lmcache, which `make test-lmcache` gives")
+        require_isolation("LMCache")
+        rpc_port = free_port()  # `port` is that of HTTP, which is the later to open
+        self.command = [sys.executable, "-m", "lmcache.cli.main", "server", "--host", "127.0.0.1"]
+        self.command += ["--port", str(rpc_port), "--http-port", str(self.port)]
+        self.command += ["--l1-size-gb", "0.0625", "--eviction-policy", "LRU"]
+        self.command += ["--supported-transfer-mode", "auto", *options]
+        (key_file := home / "key").write_text(PASSWORD)
+        self.command += ["--api-key-file", str(key_file)]
+        self.environment = os.environ | {
+            "PYTHONPATH": str(Path(packages).resolve()),
+            "HOME": str(home),
+            "LMCACHE_TRACK_USAGE": "false",
+            "DO_NOT_TRACK": "1",
+        }
+        address = f"127.0.0.1:{rpc_port}?http_port={self.port}"
+        self.url = f"lmcache://:{PASSWORD.replace('/', '%2F')}@{address}"
 
 
 class Gate:

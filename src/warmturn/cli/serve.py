@@ -112,11 +112,13 @@ def serve(
     kv_offloading_size: Annotated[
         float | None, Option(min=0, max=2**30, help="--host-cache in GiB, as in vLLM.")
     ] = None,
-    kv_offloading_backend: Annotated[str, Option(help="Only native.")] = "native",
+    kv_offloading_backend: Annotated[
+        str, Option(help="native, or lmcache to use LMCache's server as the remote tier.")
+    ] = "native",
     disk_dir: Annotated[str | None, Option(help="A folder for a tier on disk.")] = None,
     disk_cache: Annotated[str | None, Option(help="Its size; 10GiB by default.")] = None,
     remote_cache: Annotated[
-        str | None, Option(help="A shared tier: redis://, rediss:// or mooncake://.")
+        str | None, Option(help="A shared tier: redis://, rediss://, lmcache:// or mooncake://.")
     ] = None,
     window_offload: Annotated[
         str, Option(help="Whether windows are stored or rebuilt: auto, store or rebuild.")
@@ -174,6 +176,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""
+    remote_cache = _remote_cache(remote_cache, kv_offloading_backend)
     options = EngineOptions(
         revision=revision,
         device=device,
@@ -271,12 +274,19 @@ def _with_host(config: str | None, host: str) -> str | None:
     return config
 
 
+def _remote_cache(url: str | None, backend: str) -> str | None:
+    if backend == "native":
+        return url
+    if backend != "lmcache":
+        raise SetupError(f"--kv-offloading-backend must be native or lmcache, not {backend!r}")
+    if url is not None and not url.startswith("lmcache://"):
+        raise SetupError("with --kv-offloading-backend lmcache, --remote-cache must be lmcache://")
+    return url or "lmcache://127.0.0.1:5555"
+
+
 def _host_cache(size: str | None, gib: float | None, backend: str) -> int | str | None:
-    if backend != "native":
-        raise SetupError(
-            f"--kv-offloading-backend must be native, not {backend!r}; "
-            "for more than host memory, use --disk-dir or --remote-cache"
-        )
+    if backend == "lmcache":  # As in vLLM, the size is left to LMCache's server.
+        return size
     if gib is not None and (size is not None or math.isnan(gib)):
         raise SetupError("give either --host-cache, or a number of GiB as --kv-offloading-size")
     return int(gib * 2**30) if gib else size

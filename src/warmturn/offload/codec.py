@@ -79,6 +79,16 @@ class RecordCodec:
     def record_bytes(self, address: RecordAddress) -> int:
         return HEADER_BYTES + self.payload_bytes(address)
 
+    def named_bytes(self, key: str) -> int:
+        """The `record_bytes` of a key in a tier, which is a name and perhaps a numerics id. A key
+        that names no record, such as a probe's, gets the size of a header."""
+        try:
+            address = RecordAddress.named("-".join(key.split("-")[:3]))
+        except ValueError:
+            return HEADER_BYTES
+        page_tokens = self.paging.tokens(address.state_class)
+        return self.record_bytes(address._replace(page_tokens=page_tokens))
+
     def total_bytes(self, addresses: list[RecordAddress]) -> int:
         return sum(self._sizes(addresses))
 

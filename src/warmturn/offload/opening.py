@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from warmturn.cache.layout import StateClass
 from warmturn.cache.policies.named import make_policy
 from warmturn.errors import SetupError
-from warmturn.offload.backends import LocalBackend, remote
+from warmturn.offload.backends import LocalBackend, SizedBackend, remote
 from warmturn.offload.backends.disk import BLOCK_BYTES, DiskBackend
 from warmturn.offload.backends.host import HostBackend
 from warmturn.offload.codec import RecordCodec
@@ -57,6 +57,8 @@ def open_tiers(
     url = options.remote_cache
     prefix = f"warmturn:{codec.fingerprint[:8].hex()}-"
     backend = remote.connect(url, prefix, codec.largest_batch_bytes) if url else None
+    if isinstance(backend, SizedBackend):
+        backend.learn_sizes(codec.named_bytes)
     local = partial(local_tier, codec, context, options.policy, stores_windows)
     if options.host_cache is not None:
         size_bytes = parse_size(options.host_cache)

@@ -4,9 +4,9 @@
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from warmturn.kernels.step import Bytes
 from warmturn.offload.in_place import Fill
@@ -36,6 +36,14 @@ class Backend(Protocol):
 
     def delete(self, names: Sequence[str]) -> None:
         """Deletes those records. A name that is not there is no fault."""
+
+
+@runtime_checkable
+class SizedBackend(Protocol):
+    """A back end that must know a record's size even to ask whether it is there."""
+
+    def learn_sizes(self, record_bytes: Callable[[str], int]) -> None:
+        """Takes a function from a name to its record's size. It is called once, before any use."""
 
 
 class LocalBackend(Backend, Protocol):

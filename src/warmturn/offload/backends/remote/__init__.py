@@ -10,7 +10,8 @@ URL, and must not wait for the network, because the server starts even while its
 module is imported only when its scheme is used, so it may import an optional dependency.
 
 The store must bound its own size, since the server deletes only what is damaged or cleared. The
-back end must give its own I/O a time-out, or a store that hangs keeps the tier's threads.
+back end must give its own I/O a time-out, or a store that hangs keeps the tier's threads. If
+the store needs a record's size in order to find it, make the back end a `SizedBackend` too.
 """
 
 import importlib
