@@ -185,6 +185,22 @@ def test_branches_do_not_keep_a_dead_trunk_for_one_another():
     assert lost(replay(entries, FULL, "adaptive", 500, warmup=0.3)) == 0
 
 
+@LAYOUTS
+def test_branch_that_is_seconds_old_outlasts_idle_histories(layout):
+    """Each conversation edits its past and never goes back, until the last one does."""
+    entries = []
+    for index in range(200):
+        at, salt = 100 * index, str(index)
+        entries.append(entry(at, range(100), salt))
+        entries.append(entry(at + 2, [*range(50), *range(1000, 1050)], salt))
+        entries.append(entry(at + 3, range(100), f"slow {index}"))
+        entries.append(entry(at + 250 + 150 * (index % 3), range(101), f"slow {index}"))
+    entries = [each for each in entries if each.time_s < at + 5]
+    entries = [*sorted(entries, key=lambda each: each.time_s), entry(at + 5, range(101), salt)]
+    run = replay(entries, layout, "adaptive", 500, warmup=1 - 0.5 / len(entries))
+    assert (run.requests, run.reused.total()) == (1, 100 * BLOCK)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("layout", "size"), [(Layout(8), 800_000), (Layout(2, 2, 128), 500_000)])
 def test_adaptive_is_close_to_lru_where_all_that_is_alive_just_fits(layout, size):

@@ -18,6 +18,8 @@ from warmturn.cache.turn import Habit, Turn
 _GRACE_S = 5
 _GRACE_SHARE = 0.5
 _CHANCE_SHARE = 1 / 32
+# A prompt that leaves a turn this soon may be its sibling, as a sub-agent is, and not an edit.
+_YOUNG_S = 10
 
 
 def latest_s(return_in_s: float) -> float:
@@ -63,6 +65,8 @@ class Forecast:
             if 2 * node.end >= earlier.start:
                 late = self._pauses.note(earlier, pause_s) if wait.traits[0] == "turn" else 0
                 turn.habit = earlier.habit.after(pause_s, earlier.ending.reply_tokens, late)
+        if node.end < earlier.start and wait.traits[0] == "turn":
+            earlier.young_until_s = wait.since_s + _YOUNG_S
         if not is_passed:
             kind = ("left", depth(earlier, node.end) // 4) if turn.is_request else "ahead"
             self._wait(kind, earlier)
@@ -95,7 +99,10 @@ class Forecast:
         if turn.due_s and self.now_s < turn.due_s[1]:
             left_s = max(turn.due_s[0] - self.now_s, _GRACE_S)
             return 1 / left_s, min(turn.due_s[1], self.now_s + left_s / 4)
-        return self.returns.rate(turn.habit.wait, self.now_s)
+        rate, until_s = self.returns.rate(turn.habit.wait, self.now_s)
+        if self.now_s < turn.young_until_s:
+            return max(rate, 1 / _YOUNG_S), min(until_s, turn.young_until_s)
+        return rate, until_s
 
     def _wait(self, kind: object, turn: Turn) -> None:
         habit = turn.habit

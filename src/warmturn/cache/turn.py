@@ -55,5 +55,6 @@ class Turn:
     is_request: bool = True  # False for background work.
     ending: Ending = field(default_factory=Ending)
     forks: dict[int, Habit] = field(default_factory=dict)  # In its prompt, until it is over.
+    young_until_s: float = 0.0  # Until then it may be a live branch, though another has left it.
     held_s: float = 0.0  # How long its request may be held back.
     due_s: tuple[float, float] | None = None  # When a hint expects it back, and the latest time.
