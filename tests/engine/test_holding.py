@@ -32,6 +32,21 @@ def test_warm_turn_goes_before_a_cold_one_whose_wait_is_bounded(make_busy):
     assert not rig.long.output.finish_reason
 
 
+@pytest.mark.parametrize(
+    ("options", "started"), [({}, 1), ({"max_hold_back": 30}, 2), ({"queue_timeout": 60}, 2)]
+)
+def test_overdue_ones_go_in_one_at_a_time_unless_a_limit_is_stated(make_busy, options, started):
+    rig = make_busy(**options)
+    colds = [rig.submit(tokens(400, seed)) for seed in (100, 101)]
+    rig.step(2)
+    rig.now_s += 30
+    rig.step()
+    assert len(rig.engine.scheduler.running) == 1 + started
+    rig.step(30)
+    assert [len(each.reply) for each in colds] == [8, 8]
+    assert not rig.long.output.finish_reason
+
+
 def test_cold_one_does_not_wait_for_an_idle_server(make_busy):
     rig = make_busy()
     cold = rig.submit(tokens(400))

@@ -82,6 +82,18 @@ def test_cold_request_is_held_back_while_the_cache_thrashes(policy, limit_s, dec
     assert run.held_back_requests == (held_s > 0)
 
 
+@pytest.mark.parametrize(("limit_s", "warm_s"), [(None, 0.5), (30, 1.5)])
+def test_warm_request_waits_for_one_overdue_prefill_and_not_for_all(limit_s, warm_s):
+    entries = [entry(20 * at, each) for at, each in enumerate([range(100), range(1000, 1190)] * 2)]
+    entries.append(replace(entry(80, range(100)), output_tokens=99))
+    entries += [entry(85, range(start, start + 40)) for start in (2000, 3000)]
+    entries.append(entry(115.5, range(100)))
+    speeds = Speeds(prefill_tokens_per_s=40 * BLOCK, decode_tokens_per_s=1)
+    setup = {"is_closed_loop": True, "speeds": speeds, "max_hold_back_s": limit_s}
+    run = replay(entries, FULL, "adaptive", 200, **setup)
+    assert sorted(run.first_token_s[5:]) == pytest.approx([warm_s, 31, 32], abs=0.01)
+
+
 @pytest.mark.parametrize("layout", [FULL, WINDOW, RECURRENT])
 def test_history_is_prefetched_before_its_conversation_returns(layout):
     """Six conversations take regular turns on a device that holds three."""

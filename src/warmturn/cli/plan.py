@@ -61,7 +61,7 @@ def plan(
     ] = "recorded",
     max_hold_back: Annotated[
         float | None,
-        Option(help="As in the server, in a closed loop. By default, 30 s under adaptive."),
+        Option(help="The most seconds that a closed loop holds a cold request back."),
     ] = None,
     replicas: Annotated[
         int, Option(min=1, max=4096, help="Sizes and speeds are those of each.")

@@ -1,6 +1,7 @@
 """Holding back: while the KV cache thrashes, cold requests wait so that warm ones stay warm."""
 
 import math
+from dataclasses import dataclass
 
 from warmturn.cache.report import Report
 from warmturn.cache.tree import Ids, common_prefix
@@ -14,17 +15,31 @@ _HALF_LIFE_S = 120
 _CHEAP_TOKENS = 128  # A request with no more than this many to compute is never held back.
 
 
-def hold_limit_s(policy: str, stated_s: float | None) -> float:
-    """The longest that a request is held back. By default only `adaptive` holds any."""
-    default_s = _DEFAULT_HOLD_S if policy == "adaptive" else 0
-    return default_s if stated_s is None else stated_s
+@dataclass(frozen=True)
+class HoldLimits:
+    """How long a cold request may be held back.
+
+    Past `usual_s` it waits only while another that was held back prefills. It would have to share
+    the cores with that one anyway, and to start it early would only evict warm histories sooner.
+    """
+
+    usual_s: float
+    longest_s: float
+
+
+def hold_limits(policy: str, stated_s: float | None, most_s: float = math.inf) -> HoldLimits:
+    """A stated limit is strict, and so is `most_s`. By default only `adaptive` holds back."""
+    if stated_s is None and policy == "adaptive":
+        return HoldLimits(min(_DEFAULT_HOLD_S, most_s), most_s)
+    limit_s = min(stated_s or 0, most_s)
+    return HoldLimits(limit_s, limit_s)
 
 
 class ThrashDetector:
     """Measures how much of the recent prefill was of tokens that had been evicted."""
 
-    def __init__(self, longest_s: float):
-        self._longest_s = longest_s
+    def __init__(self, limits: HoldLimits):
+        self._limits = limits
         self._lost_tokens = 0.0
         self._computed_tokens = 0.0
         self._noted_s = 0.0
@@ -36,10 +51,11 @@ class ThrashDetector:
         self._lost_tokens = kept * self._lost_tokens + report.computed.get("evicted", 0)
         self._computed_tokens = kept * self._computed_tokens + sum(report.computed.values())
 
-    def may_hold(self, arrived_s: float, now_s: float) -> bool:
+    def may_hold(self, arrived_s: float, now_s: float, is_cold_prefilling: bool) -> bool:
         """Whether the cache is thrashing, and a request has yet to wait its limit."""
+        limit_s = self._limits.longest_s if is_cold_prefilling else self._limits.usual_s
         return (
-            now_s < arrived_s + self._longest_s
+            now_s < arrived_s + limit_s
             and self._lost_tokens > _THRASHING_SHARE * self._computed_tokens
             and self._lost_tokens * self._fading(now_s) > _LEAST_TOKENS
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmturn.cache.kv_format import VALUE_BYTES
-from warmturn.engine.hold_back import hold_limit_s
+from warmturn.engine.hold_back import HoldLimits, hold_limits
 from warmturn.engine.speculation.config import SpeculativeConfig, read_speculation
 from warmturn.errors import SetupError
 from warmturn.offload.options import TierOptions
@@ -134,10 +134,9 @@ class EngineOptions(TierOptions):
         return self.enable_prefix_caching and super().has_lower_tiers
 
     @property
-    def longest_hold_s(self) -> float:
+    def hold_limits(self) -> HoldLimits:
         """No request is to time out for having been held back."""
-        hold_s = hold_limit_s(self.policy, self.max_hold_back)
-        return min(hold_s, (self.queue_timeout or math.inf) / 2)
+        return hold_limits(self.policy, self.max_hold_back, (self.queue_timeout or math.inf) / 2)
 
     def _check_weight_offload(self) -> None:
         group = self.offload_group_size

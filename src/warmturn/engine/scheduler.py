@@ -26,6 +26,12 @@ _TOKEN_COUNTERS = {
 }
 
 
+def _is_cold_prefill(sequence: Sequence) -> bool:
+    """Whether it was held back, and is now computing its prompt."""
+    is_in_prompt = sequence.computed < sequence.prompt_length
+    return sequence.turn.held_s > 0 and is_in_prompt and sequence.runnable > 0
+
+
 class Scheduler:
     """Continuous batching with chunked prefill, for requests and then for background work.
 
@@ -49,7 +55,7 @@ class Scheduler:
         self._cache = cache
         self._offload = offload
         self._options = options
-        self._thrashing = ThrashDetector(options.longest_hold_s)
+        self._thrashing = ThrashDetector(options.hold_limits)
         self._decode_only_steps = 0  # Those that `--prefill-decode-interval` still asks for.
         self._has_blended = False  # CacheBlend has prefilled since the last batch.
         self._out_of_room: Sequence | None = None  # It did not fit, and nothing has left since.
@@ -158,9 +164,12 @@ class Scheduler:
 
         While the cache thrashes, a cold request is held back until nothing else is running.
         """
+        is_cold_prefilling = any(map(_is_cold_prefill, self.running))
 
         def may_hold(sequence: Sequence) -> bool:
-            return not sequence.has_started and self._thrashing.may_hold(sequence.arrived_s, now_s)
+            return not sequence.has_started and self._thrashing.may_hold(
+                sequence.arrived_s, now_s, is_cold_prefilling
+            )
 
         def is_held_back(sequence: Sequence) -> bool:
             return sequence.turn.held_s > 0 and may_hold(sequence)
@@ -186,10 +195,11 @@ class Scheduler:
                 and is_cold(sequence.turn, sequence.length, plan.position, plan.match.known)
                 and not self._cache.fits_without_evicting(sequence)
             ):
-                self._cache.hold_back(sequence, self._options.longest_hold_s)
+                self._cache.hold_back(sequence, self._options.hold_limits.usual_s)
                 self.counters["held_back_requests"] += 1
             elif self._cache.admit(sequence, plan):
                 self._start(sequence, now_s)
+                is_cold_prefilling |= _is_cold_prefill(sequence)
             elif self.background.drop_prefetch(now_s):
                 self._admit_requests(now_s)
                 return

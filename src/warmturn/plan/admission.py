@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from warmturn.cache.report import Report
-from warmturn.engine.hold_back import ThrashDetector, is_cold, is_warmed_by
+from warmturn.engine.hold_back import HoldLimits, ThrashDetector, is_cold, is_warmed_by
 from warmturn.plan.least_size import request_bytes
 from warmturn.plan.replica import SimulatedReplica
 from warmturn.plan.setup import Setup
@@ -24,30 +24,32 @@ class Waiting:
 
 
 class AdmissionQueue:
-    """Admits in order of arrival. While the cache thrashes, cold requests wait for up to `hold_s`,
+    """Admits in order of arrival. While the cache thrashes, cold requests wait up to their limits,
     or until nothing else is running."""
 
-    def __init__(self, setup: Setup, replica: SimulatedReplica, hold_s: float):
+    def __init__(self, setup: Setup, replica: SimulatedReplica, limits: HoldLimits):
         self._setup = setup
         self._replica = replica
         self._device = replica.tiers[0]
-        self._hold_s = hold_s
-        self._thrashing = ThrashDetector(hold_s)
+        self._hold_s = limits.usual_s
+        self._thrashing = ThrashDetector(limits)
         self._serials = count()
         self._ready: list[Waiting] = []  # a heap, as is the next
         self._held: list[Waiting] = []
         self._running = 0
+        self.cold_prefilled_s = 0.0  # when the last that was held back will have its first token
 
     def add(self, request: SimulatedRequest, now_s: float) -> None:
         heapq.heappush(self._ready, Waiting(next(self._serials), request, now_s))
 
-    def is_holding(self, request: SimulatedRequest) -> bool:
-        return any(each.request is request for each in self._held)
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
 
     def admit(self, now_s: float) -> Iterator[tuple[Waiting, Report, ResumeOption]]:
         """Starts every request that can start now."""
         while True:
-            while self._held and not self._thrashing.may_hold(self._held[0].arrived_s, now_s):
+            while self._held and not self._may_hold(self._held[0], now_s):
                 heapq.heappush(self._ready, heapq.heappop(self._held))
             while self._ready and self._must_wait(self._ready[0], now_s):
                 self._hold_back(heapq.heappop(self._ready))
@@ -65,8 +67,11 @@ class AdmissionQueue:
         self._running -= 1
         self._replica.finish(request, now_s)
 
+    def _may_hold(self, waiting: Waiting, now_s: float) -> bool:
+        return self._thrashing.may_hold(waiting.arrived_s, now_s, now_s < self.cold_prefilled_s)
+
     def _must_wait(self, waiting: Waiting, now_s: float) -> bool:
-        if not self._thrashing.may_hold(waiting.arrived_s, now_s):
+        if not self._may_hold(waiting, now_s):
             return False
         request = waiting.request
         turn = request.turns[self._device]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
-from warmturn.engine.hold_back import hold_limit_s
+from warmturn.engine.hold_back import hold_limits
 from warmturn.plan.admission import AdmissionQueue
 from warmturn.plan.fleet import Fleet
 from warmturn.plan.prefetch import SimulatedPrefetcher
@@ -29,8 +29,9 @@ class ClosedLoop:
         self._serials = count()
         self._awaited = Counter[TraceEntry]()  # how many requests each has yet to wait for
         self._waiters: dict[TraceEntry, list[TraceEntry]] = {}
-        self._hold_s = hold_limit_s(case.policy, setup.max_hold_back_s)
-        self._queues = {each: AdmissionQueue(setup, each, self._hold_s) for each in fleet.replicas}
+        limits = hold_limits(case.policy, setup.max_hold_back_s)
+        self._hold_s = limits.usual_s
+        self._queues = {each: AdmissionQueue(setup, each, limits) for each in fleet.replicas}
         self._prefilled_s = dict.fromkeys(fleet.replicas, 0.0)
         self._prefetchers = {
             replica: SimulatedPrefetcher(setup, replica, counter, self._schedule)
@@ -59,10 +60,10 @@ class ClosedLoop:
         self._queues[replica].add(request, now_s)
         self._admit(replica, now_s)
         if self._hold_s:
-            self._schedule(now_s + self._hold_s, partial(self._end_hold, replica, request))
+            self._schedule(now_s + self._hold_s, partial(self._end_hold, replica))
 
-    def _end_hold(self, replica: SimulatedReplica, request: SimulatedRequest, now_s: float) -> None:
-        if self._queues[replica].is_holding(request):
+    def _end_hold(self, replica: SimulatedReplica, now_s: float) -> None:
+        if self._queues[replica].is_holding:
             self._admit(replica, now_s)
 
     def _admit(self, replica: SimulatedReplica, now_s: float) -> None:
@@ -75,6 +76,9 @@ class ClosedLoop:
             first_token_s = max(self._prefilled_s[replica], loaded_s) + prefill_s
             self._prefilled_s[replica] = first_token_s
             self._fleet.note_busy(replica, first_token_s)
+            if waiting.was_held_back:
+                self._queues[replica].cold_prefilled_s = first_token_s
+                self._schedule(first_token_s, partial(self._end_hold, replica))
             self._counter.add(
                 entry,
                 self._fleet.explain(request, report),
