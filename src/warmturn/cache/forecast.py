@@ -6,8 +6,9 @@ departs from the tree. Where prompts have parted before, the return is credited 
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from warmturn.cache.ending import Ending
 from warmturn.cache.pauses import PauseModel
 from warmturn.cache.returns import ReturnModel, Traits
 from warmturn.cache.rewinds import RewindModel, depth
@@ -31,6 +32,21 @@ def _is_chance(earlier: Turn, node: Node) -> bool:
     """Whether it shares hardly more with that turn than others do, as when two begin alike."""
     common = next((each.end for each in ancestry(node.parent) if each.fork), 0)
     return _CHANCE_SHARE * (earlier.start - common) > node.end - common
+
+
+@dataclass(frozen=True)
+class Pause:
+    """What one replica's forecast tells another's of a turn that is over. Positions count ids."""
+
+    start: int  # These are as in `Turn`.
+    prompt: int
+    end: int
+    is_request: bool
+    ending: Ending
+    habit: tuple[int, float, float, float, float, float]  # The fields of `Habit` after its `wait`.
+    age_s: float
+    due_in_s: tuple[float, float] | None
+    is_over: bool = False  # Its conversation is back, and the other forecast has counted that.
 
 
 class Forecast:
@@ -74,6 +90,45 @@ class Forecast:
 
     def end(self, turn: Turn) -> None:
         self._wait("turn" if turn.is_request else "ahead", turn)
+
+    def describe(self, turn: Turn) -> Pause:
+        habit = turn.habit
+        assert habit.wait
+        paces = habit.pace, habit.usual_pace, habit.last_pace
+        return Pause(
+            turn.start,
+            turn.prompt,
+            turn.end,
+            turn.is_request,
+            turn.ending,
+            (habit.returns, *paces, habit.usual_reply, habit.lateness),
+            max(0.0, self.now_s - habit.wait.since_s),
+            turn.due_s and (turn.due_s[0] - self.now_s, turn.due_s[1] - self.now_s),
+        )
+
+    def hand_over(self, turn: Turn, has_returned: bool) -> None:
+        """Stops waiting for a conversation that has gone to another replica."""
+        assert turn.habit.wait
+        self.returns.close(turn.habit.wait, self.now_s, has_returned)
+        turn.rewinds = [0.0] * len(turn.rewinds)  # No later prompt will keep any of it here.
+
+    def take_over(self, pause: Pause) -> Turn:
+        """Goes on with a wait that another replica began."""
+        start = min(pause.start, pause.end)
+        prompt = min(pause.prompt, pause.end)
+        habit = Habit(None, *pause.habit)
+        turn = Turn(start, prompt, pause.end, habit, self.rewinds.shares(), pause.is_request)
+        turn.ending = pause.ending
+        turn.due_s = pause.due_in_s and (
+            self.now_s + pause.due_in_s[0],
+            self.now_s + pause.due_in_s[1],
+        )
+        self.end(turn)
+        assert habit.wait
+        self.returns.backdate(habit.wait, pause.age_s)
+        if pause.is_over:
+            self.returns.close(habit.wait, self.now_s, has_returned=False)
+        return turn
 
     def note_fork(self, node: Node) -> None:
         """Notes that prompts part at the end of the node, or are likely to."""

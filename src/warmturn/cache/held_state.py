@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -49,6 +49,8 @@ class HeldState:
         # Stale KV serves no hit by itself, so it need not go a page at a time.
         self._least_trim_bytes = layout.has_checkpoints * self.capacity_bytes // 128
         self.nodes: dict[Node, NodeState] = {}
+        # It may save a victim's history elsewhere and drop it here, and returns whether it has.
+        self.rescue: Callable[[Checkpoint], bool] = lambda victim: False
         # What goes before any checkpoint, oldest first:
         self._loose: OrderedDict[Node, None] = OrderedDict()  # windows that no checkpoint keeps
         self._stale: OrderedDict[Node, None] = OrderedDict()  # leaves without a checkpoint
@@ -155,25 +157,46 @@ class HeldState:
         )
         return above, size_bytes, is_last
 
-    def evict(self, tree: Tree, size_bytes: int, below: float = math.inf) -> bool:
+    def evict(
+        self, tree: Tree, size_bytes: int, below: float = math.inf, may_rescue: bool = False
+    ) -> bool:
         """Evicts one window, leaf or checkpoint. Returns False if none is worth under `below`."""
         if self._loose:
             self._drop_window(next(iter(self._loose)))
         elif self._stale:
             self._trim(tree, next(iter(self._stale)), max(size_bytes, self._least_trim_bytes))
         elif victim := self.policy.victim(below):
-            if not self._shorten(tree, victim, size_bytes):
-                self._drop_checkpoint(victim)
+            is_rescued = may_rescue and self.rescue(victim)
+            if not (is_rescued or self._shorten(tree, victim, size_bytes)):
+                self.drop_checkpoint(victim)
         else:
             return False
         return True
+
+    def unused_nodes(self) -> set[Node]:
+        """The stale leaves, and the nodes that only they keep. No checkpoint needs their KV."""
+        unused = set()
+        for leaf in self._stale:
+            for node in ancestry(leaf):
+                state = self.nodes[node]
+                if state.checkpoint or node.pins or state.children > 1:
+                    break
+                unused.add(node)
+        return unused
+
+    def unused_bytes(self) -> int:
+        """About how much is evicted before any checkpoint is."""
+        full_ids = sum(node.end - node.start for node in self.unused_nodes())
+        window_ids = sum(node.end - node.start for node in self._loose)
+        size_bytes = self.layout.size_bytes
+        return size_bytes(StateClass.FULL, full_ids) + size_bytes(StateClass.WINDOW, window_ids)
 
     def drop_below(self, tree: Tree, top: Node) -> None:
         """Lets go of a node and all below it. None of them may be pinned."""
         nodes = [node for node in walk(top) if node in self.nodes]
         for node in nodes:
             if checkpoint := self.nodes[node].checkpoint:
-                self._drop_checkpoint(checkpoint)
+                self.drop_checkpoint(checkpoint)
         for node in reversed(nodes):
             if self.nodes[node].window:
                 self._drop_window(node)
@@ -226,7 +249,7 @@ class HeldState:
             self.review(kept)
         self.review(node)
 
-    def _drop_checkpoint(self, checkpoint: Checkpoint) -> None:
+    def drop_checkpoint(self, checkpoint: Checkpoint) -> None:
         self.policy.remove(checkpoint)
         if checkpoint.recurrent:
             self.store.drop(checkpoint.recurrent)

@@ -58,6 +58,10 @@ class Layout:
     def checkpoint_bytes(self) -> int:
         return self.recurrent_bytes + self.window_bytes_per_token * (self.window or 0)
 
+    def resume_bytes(self, held_tokens: int, tokens: int) -> int:
+        """What a cache that has the full KV of so many tokens needs in order to resume later."""
+        return self.full_bytes_per_token * (tokens - held_tokens) + self.checkpoint_bytes
+
     def tail_start(self, position: int) -> int:
         """The first id whose window KV is needed to resume at `position`."""
         return max(0, position + (1 - (self.window or 1)) // self.tokens_per_id)

@@ -25,6 +25,7 @@ class EvictionPolicy(ABC):
 
     view: CacheView
     forecast: Forecast
+    gives_worths = False  # Whether `victim` ever names one for a finite `below`.
 
     def attach(self, view: CacheView, forecast: Forecast) -> None:
         self.view = view

@@ -112,6 +112,16 @@ class PrefixCache:
         self._assign(turn, [each for each in path_to(node) if each.turn is not turn])
         self.policy.revise(turn, [])
 
+    def remember(self, turn: Turn, ids: Ids, salt: str | None) -> None:
+        """Takes in a turn that ran elsewhere, as if its state had been evicted here."""
+        node = self.tree.root(salt)
+        while node.end < len(ids):
+            node = self.tree.descend(node, ids, len(ids))
+            self.tree.review(node)
+        self._assign(turn, [each for each in path_to(node) if not each.pins])
+        self.tree.review(node)
+        self.tree.prune()
+
     def expect(self, ids: Ids, salt: str | None, return_in_s: float, now_s: float) -> None:
         """Notes when the client whose turn ended with these ids has said that it will be back."""
         last, known = self.tree.match(ids, salt)
@@ -196,7 +206,7 @@ class PrefixCache:
         Returns False if all that is left is locked, or is worth more than `below`.
         """
         while (short_bytes := need_bytes() - self.store.free_bytes) > 0:
-            if not self.state.evict(self.tree, short_bytes, below):
+            if not self.state.evict(self.tree, short_bytes, below, may_rescue=below == math.inf):
                 return False
             self.tree.prune()
         return True

@@ -68,6 +68,12 @@ class ReturnModel:
             self._fit(now_s)
         return wait
 
+    def backdate(self, wait: Absence, age_s: float) -> None:
+        """Makes a new wait that old. It does not count in the bins that it has already passed,
+        since it would not be here if it had ended in one of them."""
+        wait.since_s -= age_s
+        self._closed[0, self._open[wait], _bin(age_s)] -= 1
+
     def close(self, wait: Absence, now_s: float, has_returned: bool) -> None:
         if (row := self._open.pop(wait, None)) is not None:
             self._closed[int(has_returned), row, _bin(now_s - wait.since_s)] += 1

@@ -98,12 +98,12 @@ class Tree:
 
     def root(self, salt: str | None) -> Node:
         """Finds or makes a salt's root. The caller must pin it, and `review` it afterwards."""
-        key = _salt_key(salt)
+        key = salt_key(salt)
         return self._roots.setdefault(key, Node(b"", 0, 0, None, key))
 
     def match(self, ids: Ids, salt: str | None) -> tuple[Node | None, int]:
         """The last node that `ids` runs into, and how far it gets."""
-        node = self._roots.get(_salt_key(salt))
+        node = self._roots.get(salt_key(salt))
         data = ids.tobytes()
         while node:
             at = node.end * _ID_BYTES
@@ -216,7 +216,7 @@ def _shared(node: Node, ids: Ids) -> int:
 
 
 @lru_cache(maxsize=256)
-def _salt_key(salt: str | None) -> bytes:
+def salt_key(salt: str | None) -> bytes:
     if salt is None:
         return b""
     return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16).digest()

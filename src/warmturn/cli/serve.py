@@ -4,6 +4,7 @@ import json
 import math
 import signal
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -168,6 +169,9 @@ def serve(
     no_idle_prefill: Annotated[
         bool, Option("--no-idle-prefill", help="Do not prepare next turns in idle time.")
     ] = False,
+    no_peer_cache: Annotated[
+        bool, Option("--no-peer-cache", help="Do not share histories with other replicas.")
+    ] = False,
     audit: Annotated[
         float, Option(help="The fraction of hits to recompute in idle time, and compare.")
     ] = EngineOptions.audit,
@@ -232,6 +236,9 @@ def serve(
     )
     if access.has_no_admin and role != "both":
         raise SetupError(f"--role {role} with --tenant-header needs --admin-key")
+    can_share = access.operator_key and not access.has_no_admin and role == "both"
+    if can_share and options.enable_prefix_caching and not no_peer_cache:
+        options = replace(options, peer_cache=True)
     names = ModelNames.of(model, served_model_name or ())
     monitor = Monitor(names.main)
     with listener.bind(host, port) as socket:

@@ -85,7 +85,7 @@ class Assembler:
 
         # The fingerprint reads all the weights, so it is taken only if records will need it.
         identity = b""
-        if options.has_lower_tiers or options.role != "both":
+        if options.has_lower_tiers or options.has_peer_tier:
             with logging_progress("Hashing the weights"):
                 identity = model.fingerprint
         codec = RecordCodec(geometry, memory, identity, backend.numerics_id, options.reuse_inexact)
@@ -103,7 +103,7 @@ class Assembler:
         tiers = open_tiers(
             options, folder, codec, tier_context, options.window_offload != "rebuild"
         )
-        if options.role != "both":
+        if options.has_peer_tier:
             tiers.append(PeerTier(tier_context))
         replay_tokens = model.recording.replay_tokens
         offload = OffloadManager(

@@ -475,7 +475,7 @@ class CacheManager:
         self, sequence: Sequence, allocation: Allocation, ending: Ending | None, now_s: float | None
     ) -> None:
         """Offloads its end, and the better checkpoints among the tokens that it computed."""
-        if not self._offload.tiers:
+        if not self._offload.has_tiers_in_use:
             return
         first = allocation.resumed_at + (allocation.resumed_at not in sequence.shared_ends)
         end = sequence.computed

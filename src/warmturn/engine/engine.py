@@ -26,6 +26,7 @@ from warmturn.engine.limits import Limits
 from warmturn.engine.model_runner import ModelRunner, RunnerOutput, SamplingInput
 from warmturn.engine.options import EngineOptions
 from warmturn.engine.pacing import GrammarPacer
+from warmturn.engine.peer_cache import PeerCache
 from warmturn.engine.prefetch import Prefetcher
 from warmturn.engine.progress import ProgressLog
 from warmturn.engine.run_ahead import RunAhead
@@ -70,6 +71,7 @@ class Engine:
         drafter: Drafter | None = None,
         blend_kernels: BlendKernels | None = None,
         ranks_status: Callable[[], dict[str, Any]] | None = None,
+        peer_bytes: int = 0,
         clock: Callable[[], float] = time.monotonic,
         wake: Callable[[], object] = lambda: None,
         observer: Observer | None = None,
@@ -107,6 +109,11 @@ class Engine:
                 cache, offload, blend_kernels, options.step_tokens, counters, clock
             )
             self._blender = Blender(context, queue if options.prefills_when_idle else None)
+        self.peer_cache = None
+        if options.peer_cache:
+            parts = list(zip(self._all_caches, self._all_offloads, strict=True))
+            spills = not options.has_lower_tiers  # Those already have what the device evicts.
+            self.peer_cache = PeerCache(parts, queue, counters, clock, peer_bytes, spills)
         self._run_ahead = None
         if runner.is_asynchronous and not self._speculator:  # A draft needs the last token.
             self._run_ahead = RunAhead(
@@ -122,6 +129,8 @@ class Engine:
         """Queues a request, as one sequence for each of its `n` choices."""
         accepted = job.accepted
         now_s = self.clock()
+        if self.peer_cache:
+            self.peer_cache.note_request(accepted.request.cache_salt)
         job.arrival = self._conversations.begin(accepted.request, accepted.prompt, now_s)
         if (earlier := job.arrival.earlier) and job.arrival.comparison.goes_on:
             self._idle_prefiller.cancel(earlier, now_s)
@@ -449,7 +458,7 @@ class Engine:
         if has_replied and self._options.prefills_when_idle:
             turn = LastTurn.of(request, first.reply, history, job.accepted.dialogue_bytes)
             self._idle_prefiller.add(tip, turn, now_s)
-        if self._offload.tiers:
+        if self._options.has_lower_tiers:
             self._prefetcher.watch(tip, first.sequence, history, now_s)
         if request.hint:
             self._apply_hint(tip, request.hint)

@@ -13,6 +13,7 @@ from warmturn.engine.choice import AcceptedRequest
 from warmturn.engine.engine import Engine
 from warmturn.engine.job import Job, Listener
 from warmturn.engine.options import EngineOptions
+from warmturn.engine.peer_cache import PeerCache
 from warmturn.engine.startup import load
 from warmturn.errors import FirstRankHungError, RankError, RequestError
 from warmturn.observe.turn import Observer
@@ -45,6 +46,12 @@ class EngineLoop:
         self._thread.start()
         if ranks := self.loaded.ranks:
             ranks.on_failure(self._stop)
+
+    @property
+    def peer_cache(self) -> PeerCache:
+        """It needs the option `peer_cache`. Call its methods only through `call` or `ask`."""
+        assert self._engine.peer_cache
+        return self._engine.peer_cache
 
     def submit(
         self, accepted: AcceptedRequest, listener: Listener, arrived_s: float | None = None

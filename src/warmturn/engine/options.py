@@ -61,6 +61,7 @@ class EngineOptions(TierOptions):
     max_hold_back: float | None = None
     trace_log: str | os.PathLike[str] | None = None
     role: str = "both"
+    peer_cache: bool = False  # Only a server that has an operator's key sets it.
     transfer_config: str | None = None
     quantization: str | None = None
     speculative_config: str | Mapping[str, Any] | None = None
@@ -132,6 +133,10 @@ class EngineOptions(TierOptions):
     @property
     def has_lower_tiers(self) -> bool:
         return self.enable_prefix_caching and super().has_lower_tiers
+
+    @property
+    def has_peer_tier(self) -> bool:
+        return self.peer_cache or self.role != "both"
 
     @property
     def hold_limits(self) -> HoldLimits:

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from textwrap import shorten
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ import msgspec
 from warmturn.chat.constraint import Constraints
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
+from warmturn.engine import machine
 from warmturn.engine.assembly import Assembler, ModelParts
 from warmturn.engine.backend_choice import choose_kernels
 from warmturn.engine.blend.support import blend_kernels, blend_refusal
@@ -72,6 +73,11 @@ class LoadedModel:
         """Those of the model, and then those of any drafter."""
         return [self.parts, self.drafter] if self.drafter else [self.parts]
 
+    @cached_property
+    def peer_bytes(self) -> int:
+        """The host memory that histories may take on their way to peers, and again from them."""
+        return min(2 * self.limits.pool_bytes, machine.free_memory_bytes() // 8)
+
     def make_engine(self, **more: Any) -> Engine:
         """`more` are further arguments of `Engine`."""
         can_blend = not self.limits.blend_refusal
@@ -84,6 +90,7 @@ class LoadedModel:
             template=self.template,
             limits=self.limits,
             drafter=self.drafter,
+            peer_bytes=self.peer_bytes,
             blend_kernels=blend_kernels(self.spec, self.parts) if can_blend else None,
             ranks_status=self.ranks.status if self.ranks else None,
             **more,

@@ -77,7 +77,8 @@ class OffloadManager:
         if request.state is LoadState.WAITING:
             return None
         can_gain = request.failures < MOST_FAILURES and query.limit > query.match.resume
-        tiers = [t for t in self.tiers if can_gain and not (t.is_down and request.failures)]
+        usable = self.tiers if can_gain and self.has_tiers_in_use else []
+        tiers = [tier for tier in usable if not (tier.is_down and request.failures)]
         costs = self.costs()
 
         def cost_s(plan: ResumePlan) -> float:
@@ -209,6 +210,11 @@ class OffloadManager:
     def is_pinning(self) -> bool:
         """Whether stores hold pages of the device that they have yet to copy."""
         return bool(self.tiers and self._stores.pinning)
+
+    @property
+    def has_tiers_in_use(self) -> bool:
+        """Whether a lookup or a store could come to anything. A peer tier is mostly idle."""
+        return any(tier is not self.peer or self.peer.is_in_use for tier in self.tiers)
 
     @property
     def is_any_tier_down(self) -> bool:

@@ -1,4 +1,5 @@
-"""Disaggregated prefill as a tier. A prefill worker stores to it, and a decoder loads from it."""
+"""Another server as a tier. A prefill worker stores to it. A decoder loads from it, and so does a
+replica that borrows or adopts a history."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -67,6 +68,10 @@ class PeerTier(OffloadTier):
         self.read_speed = Speed(fresh_s=-1)
         self._wanted: Counter[str] = Counter()
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._wanted or self.present)
+
     # On a prefill worker.
 
     def wants(self, name: str) -> bool:
@@ -88,7 +93,7 @@ class PeerTier(OffloadTier):
         self._wanted -= Counter(names)
         self._records.delete([name for name in names if name not in self._wanted])
 
-    # On a decoder.
+    # On a decoder, or a replica.
 
     def offer(self, names: Collection[str], pull: Pull) -> None:
         for name in names:

@@ -5,12 +5,13 @@ from dataclasses import replace
 from warmturn.cache.checkpoint import prompt_offers, turn_start
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.report import Report, in_fleet
+from warmturn.cache.sharing import History, Room, SharedCache
 from warmturn.plan.clairvoyant import Future
 from warmturn.plan.replica import SimulatedReplica
-from warmturn.plan.setup import Case, Setup
-from warmturn.plan.tier import SimulatedRequest
+from warmturn.plan.setup import PEER, Case, Setup
+from warmturn.plan.tier import SimulatedRequest, SimulatedTier
 from warmturn.router.affinity import AffinityTable
-from warmturn.router.policy import Bid, RoutingPolicy, RoutingQuery, make_routing
+from warmturn.router.policy import Bid, RoutingPolicy, RoutingQuery, make_routing, with_loans
 from warmturn.workload.trace import TraceEntry, TraceEvent
 
 
@@ -28,18 +29,35 @@ class Fleet:
         self._free_s = dict.fromkeys(self.replicas, 0.0)  # When each will be through its prefills.
         # How far any replica could have resumed a request, and how much of it any had been sent.
         self._elsewhere: dict[SimulatedRequest, tuple[int, int]] = {}
+        self._layout = setup.layout
+        self.now_s = 0.0
+        self.spilled_bytes = 0
+        self.shared = {
+            replica: SharedCache(replica.tiers[0].cache, _Peers(self, replica))
+            for replica in (self.replicas if setup.has_peers else ())
+        }
 
     def arrive(self, entry: TraceEntry, now_s: float) -> tuple[SimulatedReplica, SimulatedRequest]:
         if len(self.replicas) == 1:
             return self.replicas[0], self.replicas[0].arrive(entry, now_s)
+        self.now_s = now_s
         query, bids, known = self._collect_bids(entry, now_s)
+        if self.shared:
+            bids = with_loans(bids, self._transfer_s)
         keys = TokenKeys(entry.all_ids[: entry.prompt_ids], entry.salt)
         home, ids = self._affinity.take(keys)
         bids = [replace(b, history=ids * self._per_id) if b.replica is home else b for b in bids]
         bid = self._routing.choose(query, bids)
         self._affinity.put(keys, query.settled // self._per_id, bid.replica)
         self._free_s[bid.replica] = now_s + bid.wait_s + bid.own_s(query.length)
+        if self.shared:
+            self.shared[bid.replica].note_salt(entry.salt)
+        if bid.loan and (pause := self.shared[bid.loan.lender].lend(keys.ids, entry.salt, now_s)):
+            self.shared[bid.replica].expect(keys.ids, entry.salt, pause, now_s)
         request = bid.replica.arrive(entry, now_s)
+        request.lent_until = (
+            min(-(-bid.loan.resume // self._per_id), entry.limit) if bid.loan else 0
+        )
         self._elsewhere[request] = min(known, max(each.resume for each in bids)), known
         return bid.replica, request
 
@@ -59,6 +77,10 @@ class Fleet:
             _, bids, _ = self._collect_bids(event.entry, 0)
             replicas = [max(bids, key=lambda bid: bid.resume).replica]
         return sum(replica.apply_event(event) for replica in replicas)
+
+    def _transfer_s(self, borrower: Bid[SimulatedReplica], lender: Bid[SimulatedReplica]) -> float:
+        size_bytes = self._layout.resume_bytes(borrower.resume, lender.resume)
+        return self._costs.load_s({PEER: size_bytes})
 
     def _collect_bids(
         self, entry: TraceEntry, now_s: float
@@ -83,3 +105,30 @@ class Fleet:
 
         settled = turn_start(prompt_offers(len(prompt), entry.boundaries)) if len(prompt) else 0
         return RoutingQuery(length, settled * per_id, key), bids, known
+
+
+class _Peers:
+    """The other replicas of a fleet, to which one spills in no time."""
+
+    def __init__(self, fleet: Fleet, own: SimulatedReplica):
+        self._fleet = fleet
+        self._own = own
+
+    def rooms(self) -> dict[SimulatedReplica, Room]:
+        """As in a server, a replica that has a tier below its device spills nothing."""
+        shared = {} if self._own.offload_tiers else self._fleet.shared
+        return {
+            peer: own.room(self._now_s) for peer, own in shared.items() if peer is not self._own
+        }
+
+    def send(self, peer: SimulatedReplica, history: History) -> bool:
+        if turn := self._fleet.shared[peer].accept(history, self._now_s):
+            device = peer.tiers[0]
+            assert isinstance(device, SimulatedTier)
+            device.adopt(history, turn)
+        self._fleet.spilled_bytes += history.size_bytes
+        return True
+
+    @property
+    def _now_s(self) -> float:
+        return max(self._fleet.now_s, self._own.tiers[0].cache.forecast.now_s)

@@ -70,8 +70,8 @@ class PagedDevice:
 
     @classmethod
     def for_setup(cls, setup: Setup, size_bytes: int, policy: EvictionPolicy) -> Self | None:
-        """Returns None unless a server's log is replayed at its recorded times."""
-        if not setup.server or setup.is_closed_loop:
+        """Returns None unless a server's log is replayed at its recorded times, without peers."""
+        if not setup.server or setup.is_closed_loop or setup.has_peers:
             return None
         blocks = size_bytes // setup.server.block_bytes
         is_countable = blocks * setup.replicas <= _MOST_BLOCKS

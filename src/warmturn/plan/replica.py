@@ -13,7 +13,7 @@ from warmturn.cache.report import Report, causes
 from warmturn.cache.tree import Ids
 from warmturn.plan.clairvoyant import Clairvoyant, Future
 from warmturn.plan.paged_device import PagedDevice
-from warmturn.plan.setup import TIERS, Case, Setup
+from warmturn.plan.setup import PEER, TIERS, Case, Setup
 from warmturn.plan.tier import ResumeOption, SimulatedRequest, SimulatedTier
 from warmturn.workload.trace import TraceEntry, TraceEvent
 
@@ -87,6 +87,8 @@ class SimulatedReplica:
         options = self._options(matches, limit)
         if not request.is_request:  # The server rebuilds no window in idle time.
             options = [each for each in options if not each.replay_tokens]
+        if request.lent_until > max(each.position for each in options):
+            options.append(self._from_peer(request.lent_until, matches))
         best = min(options, key=self._cost_s)
         own_offers = request.offers
         request.offers = self._offers(request, matches[0], best.position)
@@ -179,6 +181,13 @@ class SimulatedReplica:
             loaded[checkpoint_tier, WINDOW] = size_bytes(WINDOW, tail)
             loaded[checkpoint_tier, RECURRENT] = size_bytes(RECURRENT, 0)
         return ResumeOption(position, reused, loaded)
+
+    def _from_peer(self, position: int, matches: list[Match]) -> ResumeOption:
+        """The peer gives whatever the replica's own tiers lack."""
+        own = self._resume_at(position, matches, PEER)
+        ids = position - sum(own.reused.values())
+        loaded = own.loaded | {(PEER, FULL): self._layout.size_bytes(FULL, ids)}
+        return ResumeOption(position, own.reused | {PEER: ids}, loaded)
 
     def _cost_s(self, option: ResumeOption) -> float:
         """It is relative to a cold run, and so is negative for an option that saves time."""

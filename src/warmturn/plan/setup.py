@@ -10,6 +10,7 @@ from warmturn.workload.trace import ServerGeometry
 
 CLAIRVOYANT = "clairvoyant"
 TIERS = ("device", "host", "disk")
+PEER = "peer"  # Another replica, as a place that state comes from and goes to.
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,9 @@ class Speeds:
 
     prefill_tokens_per_s: float = 10_000  # of one replica, over all its ranks
     decode_tokens_per_s: float = 50  # of each request
-    bytes_per_s: Mapping[str, float] = field(default_factory=lambda: {"host": 25e9, "disk": 3e9})
+    bytes_per_s: Mapping[str, float] = field(
+        default_factory=lambda: {"host": 25e9, "disk": 3e9, PEER: 1e9}
+    )
     # A token at this position takes twice as long as the first. With None, all take the same.
     prefill_doubling_tokens: int | None = None
 
@@ -45,11 +48,16 @@ class Setup:
     max_hold_back_s: float | None = None  # None is the server's default for each policy.
     replicas: int = 1
     routing: str = "affinity"
+    peer_cache: bool = True  # Whether replicas lend and spill histories to one another.
     server: ServerGeometry | None = (
         None  # It is set if the trace is a log of a server of this model.
     )
     context_tokens: int | None = None  # the model's longest sequence
     block_bytes: int = 1  # Each page in the server's pool takes a multiple of this.
+
+    @property
+    def has_peers(self) -> bool:
+        return self.peer_cache and self.replicas > 1
 
     def aligned(self, position: int) -> int:
         """Rounds a position down to one at which state can be kept."""

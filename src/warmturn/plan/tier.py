@@ -8,6 +8,7 @@ from warmturn.cache.checkpoint import Offers, Rank
 from warmturn.cache.layout import Layout, StateClass
 from warmturn.cache.policy import EvictionPolicy
 from warmturn.cache.prefix_cache import Lease, Match, PrefixCache
+from warmturn.cache.sharing import ADOPTION_WORTH, History
 from warmturn.cache.store import CountingStore
 from warmturn.cache.tree import Ids, ancestry
 from warmturn.cache.turn import Turn
@@ -29,6 +30,7 @@ class SimulatedRequest:
     next_uses: Mapping[int, float]  # When each position is next resumed at, for the clairvoyant.
     is_request: bool = True  # False for an idle prefill.
     resumed_at: int = 0
+    lent_until: int = 0  # A peer has lent it the state at this position.
     turns: dict[object, Turn] = field(default_factory=dict)  # By tier.
 
 
@@ -140,6 +142,19 @@ class SimulatedTier:
         end = max(offers, default=0)
         self.cache.commit(lease, request.ids[:end], offers, window_start=end)
         self._end(request, lease, now_s)
+
+    def adopt(self, history: History, turn: Turn) -> None:
+        """Takes in a peer's history that has been accepted."""
+        cache = self.cache
+        ids = history.ids
+        match = cache.lookup(ids, history.salt)
+        position = min(match.held, *history.resume_points)
+        lease = cache.acquire_full_kv(match, position, history.salt, turn)
+        need_bytes = history.size_bytes - self.layout.size_bytes(StateClass.FULL, position)
+        if cache.make_room(lambda: need_bytes, ADOPTION_WORTH):
+            offers = dict.fromkeys(history.resume_points, Rank.END)
+            cache.commit(lease, ids, offers, window_start=len(ids))
+        cache.release(lease)
 
     def apply_event(self, event: TraceEvent) -> None:
         entry = event.entry

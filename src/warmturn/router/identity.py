@@ -21,6 +21,7 @@ class ReplicaIdentity:
     fingerprint: str | None = None  # It covers the weights, quantisation and KV dtype.
     numerics_id: str | None = None
     reuse_inexact: bool = False
+    peer_cache: bool = False
     handover_key: str | None = field(default=None, repr=False)  # Needed to name a prefill worker.
 
     @classmethod
@@ -35,6 +36,7 @@ class ReplicaIdentity:
             fingerprint=body["fingerprint"] or None,
             numerics_id=body["numerics_id"],
             reuse_inexact=body["reuse_inexact"],
+            peer_cache=body["peer_cache"],
             handover_key=operator_key if body["has_key"] else body["handover_key"],
         )
 

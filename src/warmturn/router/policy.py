@@ -4,7 +4,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -14,6 +14,7 @@ R = TypeVar("R", bound=Hashable)
 
 SLACK_TOKENS = 512  # A queue's length is known only to within about a step.
 _CHANCE_TOKENS = 32  # Unrelated prompts may share so many tokens by chance.
+_LEAST_LOAN_TOKENS = 64
 _HALF_LIFE = 20  # A replica's measured load halves after so many requests per replica.
 _STARTS = 16  # A prefix's share is taken over so many new conversations per replica.
 _REMEMBERED_PREFIXES = 1 << 16
@@ -28,6 +29,15 @@ class RoutingQuery(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Loan(Generic[R]):
+    """State that a replica would load from a peer, instead of resuming from its own."""
+
+    lender: R
+    resume: int
+    load_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class Bid(Generic[R]):
     """One replica's estimate of what a request would cost there."""
 
@@ -38,6 +48,7 @@ class Bid(Generic[R]):
     load_s: float = 0.0  # The time to bring the state for that onto the device.
     history: int = 0  # The length of the conversation's last prompt, if that was sent here.
     shared_s: float = 0.0  # The part of `wait_s` that computes a prefix of this prompt.
+    loan: Loan[R] | None = None  # It is set only if it saves more than the replica's own state.
 
     @property
     def queue_s(self) -> float:
@@ -50,9 +61,34 @@ class Bid(Generic[R]):
         """The tokens of prefill that the cache saves, less what loading costs in tokens."""
         return self.resume - self.load_s / self.token_s
 
+    @property
+    def saved_with_loan(self) -> float:
+        return self.loan.resume - self.loan.load_s / self.token_s if self.loan else self.saved
+
     def own_s(self, length: int) -> float:
         """The time to load and prefill a prompt of that length, without the wait."""
-        return (length - self.saved) * self.token_s
+        return (length - self.saved_with_loan) * self.token_s
+
+
+def with_loans(
+    bids: Sequence[Bid[R]], transfer_s: Callable[[Bid[R], Bid[R]], float | None]
+) -> list[Bid[R]]:
+    """Lets each replica borrow from the one that has the most, where that beats recomputing.
+
+    `transfer_s` takes the bids of a borrower and a lender, and is None if they cannot share.
+    """
+    # A prefix that is still being computed cannot be lent.
+    lender = max(bids, key=lambda bid: -math.inf if bid.shared_s else bid.saved)
+
+    def with_loan(bid: Bid[R]) -> Bid[R]:
+        if lender.shared_s or lender.resume - bid.resume < _LEAST_LOAN_TOKENS:
+            return bid
+        if (load_s := transfer_s(bid, lender)) is None:
+            return bid
+        borrowing = replace(bid, loan=Loan(lender.replica, lender.resume, lender.load_s + load_s))
+        return borrowing if borrowing.saved_with_loan > bid.saved else bid
+
+    return list(map(with_loan, bids))
 
 
 class RoutingPolicy(Protocol[R]):
@@ -88,7 +124,11 @@ class AffinityPolicy(Generic[R]):
         chance = min(_CHANCE_TOKENS, query.length - best.resume)
         held = [bid.resume for bid in bids if bid.resume >= best.resume - chance]
         homes = [bid for bid in bids if bid.saved >= best.saved - chance]
-        if (home := max(homes, key=lambda bid: bid.history)).history:
+        home = max(homes, key=lambda bid: bid.history)
+        history = max(bid.history for bid in bids)
+        if not home.history and 2 * home.resume > history > 0:  # It has been spilled there.
+            home = replace(home, history=history)
+        if home.history:
             chosen = min(bids, key=lambda bid: _cost_s(query, bid, home))
         elif best.resume <= chance:
             self._start(None, len(bids))
@@ -140,9 +180,9 @@ def _cost_s(query: RoutingQuery, bid: Bid[R], home: Bid[R]) -> float:
     History that `home` has evicted counts too: a replica learns what to keep only from
     conversations that come back to it.
     """
-    at_stake = max(0, home.saved - bid.saved, home.history - bid.saved)
+    at_stake = max(0, max(home.saved, home.history) - bid.saved_with_loan)
     slack_s = SLACK_TOKENS * max(bid.token_s, home.token_s)
-    moving_s = 0 if bid is home else bid.queue_s + at_stake * bid.token_s + slack_s
+    moving_s = 0 if bid.replica is home.replica else bid.queue_s + at_stake * bid.token_s + slack_s
     return bid.queue_s + bid.own_s(query.length) + moving_s
 
 

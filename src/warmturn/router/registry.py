@@ -138,6 +138,7 @@ class ReplicaRegistry:
         wanted = set[str]().union(*self._wanted.values())
         for url, replica in self._by_url.items():
             replica.is_draining = url not in wanted
+            replica.has_handed_on &= replica.is_draining
         self._share_keys()
 
     def _share_remotes(self) -> None:
@@ -185,9 +186,7 @@ class ReplicaRegistry:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
-            for url in [
-                u for u, each in self._by_url.items() if each.is_draining and not each.requests
-            ]:
+            for url in [url for url, each in self._by_url.items() if each.can_be_forgotten]:
                 self._models.forget(self._by_url.pop(url))
                 watcher, task = self._watchers.pop(url)
                 task.cancel()

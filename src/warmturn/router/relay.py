@@ -23,6 +23,7 @@ from warmturn.router.response_parser import LONGEST_LINE, ResponseParser
 from warmturn.router.router import Assignment, Destination, RequestRouter
 from warmturn.server.disagg.messages import KEY_HEADER, PREFILL_HEADER
 from warmturn.server.errors import api_of
+from warmturn.server.peers.messages import LENDER_HEADER
 from warmturn.server.request_body import parse_in_pool, wait_for_disconnect
 from warmturn.server.request_log import LogEntry, RequestStats
 from warmturn.server.shutdown import Shutdown
@@ -128,6 +129,8 @@ class Relay(Response):
         model = self._router.models.for_replica(assignments[0].replica) or self._destination.model
         more = {"model": model.name} if model.identity.names else {}
         more.update(zip(("replica", "prefill"), urls, strict=False))
+        if loan := assignments[0].in_flight.loan:
+            more["lender"] = loan.lender.url
         self._log_entry.extra_fields = more | (
             {"retries": str(self._retries)} if self._retries else {}
         )
@@ -166,7 +169,10 @@ class Relay(Response):
         headers = upstream_headers(router, request)
         if len(assignments) > 1:
             headers.append((PREFILL_HEADER, assignments[1].replica.url))
-            headers += [(KEY_HEADER, key)] if (key := replica.identity.handover_key) else []
+        elif loan := in_flight.loan:
+            headers.append((LENDER_HEADER, f"{loan.resume} {loan.lender.url}"))
+        if (len(assignments) > 1 or in_flight.loan) and (key := replica.identity.handover_key):
+            headers.append((KEY_HEADER, key))
         others = self._others(replica)
         upstream = None
         data = await self._body_for(replica, bool(others))
@@ -317,7 +323,12 @@ def upstream_url(replica: Replica, request: Request) -> URL:
 
 
 def upstream_headers(router: RequestRouter, request: Request) -> list[tuple[str, str]]:
-    dropped = {PREFILL_HEADER, KEY_HEADER, "origin"}  # the router has judged the last
+    dropped = {
+        PREFILL_HEADER,
+        LENDER_HEADER,
+        KEY_HEADER,
+        "origin",
+    }  # the router has judged the last
     if key := router.options.replica_key:
         dropped |= {"authorization", "x-api-key"}
     try:

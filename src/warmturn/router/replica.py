@@ -20,11 +20,13 @@ from warmturn.offload.cost import CostModel
 from warmturn.router.address import ReplicaAddress
 from warmturn.router.identity import ReplicaIdentity
 from warmturn.router.index import TIERS, CacheIndex, IndexKey, ResumeSearch
-from warmturn.router.policy import Bid
+from warmturn.router.policy import SLACK_TOKENS, Bid, Loan
+from warmturn.server.peers.messages import OwnRoom
 
 log = logging.getLogger(__name__)
 
 _UNMEASURED_TOKEN_S = 1e-3
+_UNMEASURED_BYTE_S = 1e-9
 _SILENCE_S = 30  # Once a replica is down, a request gives up after a silence of this length.
 PLAIN_LAYOUT = Layout(1)  # Only full KV, which is assumed until a replica says otherwise.
 
@@ -40,6 +42,7 @@ class InFlightRequest:
     due_s: float  # When its first token is expected. It is infinite for a stream, which shows that.
     resume: int = 0  # Where that prefill begins.
     other_resume: int = 0  # Where another replica could have resumed, if that is further.
+    loan: "Loan[Replica] | None" = None
     prefilled_s: float = math.inf
     has_begun: bool = False
     _deadline: asyncio.Timeout | None = None
@@ -84,6 +87,8 @@ class Replica:
     first_root: str | None = None  # The folder that it first reported for its current model.
     salted_routes: frozenset[str] | None = None  # Set if bodies need the tenant as `cache_salt`.
     is_draining: bool = False
+    own_room: OwnRoom | None = None  # It is set while the replica shares histories with its peers.
+    has_handed_on: bool = False  # It is draining, and its peers have been given its histories.
     lost: asyncio.Event = field(default_factory=asyncio.Event)
     requests: set[InFlightRequest] = field(default_factory=set)
     counts: Counter[str] = field(default_factory=Counter)
@@ -108,6 +113,15 @@ class Replica:
     @property
     def tiers(self) -> dict[str, Any]:
         return dict(self._status.get("tiers", {}))
+
+    @property
+    def can_be_forgotten(self) -> bool:
+        has_histories = self.own_room and not (self.has_handed_on or self.fault)
+        return self.is_draining and not (self.requests or has_histories)
+
+    def takes_history_from(self, other: "Replica") -> bool:
+        both_share = self.own_room and other.own_room and other is not self
+        return bool(both_share) and self.identity.takes_state_from(other.identity)
 
     def bid(self, keys: TokenKeys, usual_token_s: float | None, now_s: float) -> "Bid[Replica]":
         """Estimates where the prompt would resume here, and how long it would wait."""
@@ -213,6 +227,7 @@ class Replica:
             "state": state,
             "fault": self.fault,
             "known_by": self.source,
+            "shares_histories": self.own_room is not None,
             "in_flight": len(self.requests),
             "queued_tokens": self._queued_tokens(time.monotonic()),
             "tiers": {
@@ -245,6 +260,16 @@ class Replica:
         self.approximate_index.add(
             StateClass.FULL, "device", [*whole, IndexKey.at(in_flight.keys, in_flight.settled)]
         )
+
+
+def transfer_s(borrower: "Bid[Replica]", lender: "Bid[Replica]") -> float | None:
+    """How long a loan would take, if there can be one. The lender first ends its current step."""
+    replica = borrower.replica
+    if not (replica.own_room and replica.takes_history_from(lender.replica)):
+        return None
+    size_bytes = replica.layout.resume_bytes(borrower.resume, lender.resume)
+    step_s = min(lender.wait_s, SLACK_TOKENS * lender.token_s)
+    return step_s + size_bytes * (replica.own_room.s_per_byte or _UNMEASURED_BYTE_S)
 
 
 def _shared_prefix(keys: TokenKeys, in_flight: InFlightRequest) -> int:

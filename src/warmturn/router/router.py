@@ -26,11 +26,11 @@ from warmturn.protocol.limits import HEADER_BYTES
 from warmturn.router.catalog import ModelCatalog
 from warmturn.router.index import KEY_BYTES
 from warmturn.router.options import RouterOptions
-from warmturn.router.policy import Bid, RoutingPolicy
+from warmturn.router.policy import Bid, RoutingPolicy, with_loans
 from warmturn.router.prompts import RoutedPrompt
 from warmturn.router.recorder import FinishedRequest
 from warmturn.router.registry import ReplicaRegistry
-from warmturn.router.replica import InFlightRequest, Replica
+from warmturn.router.replica import InFlightRequest, Replica, transfer_s
 from warmturn.router.routed_model import RoutedModel
 from warmturn.router.watcher import TIMEOUT_S, ReplicaWatcher
 from warmturn.server import thread_pools
@@ -83,8 +83,10 @@ class RequestRouter:
         tenant_header = self.options.access.tenant_header
 
         def watcher(replica: Replica) -> ReplicaWatcher:
-            admit = self.replicas.admit
-            return ReplicaWatcher(replica, self.client, key, tenant_header, admit)
+            replicas = self.replicas
+            return ReplicaWatcher(
+                replica, self.client, key, tenant_header, replicas.admit, replicas
+            )
 
         most_keys = 4 * (self.options.table_bytes // KEY_BYTES)
         self.replicas: ReplicaRegistry = ReplicaRegistry(most_keys, watcher, self.models)
@@ -237,12 +239,14 @@ class RequestRouter:
         now_s = time.monotonic()
         bids = [replace(b, history=history) if b.replica.url in (homes or ()) else b for b in bids]
         if len(bids) > 1 and len(keys.ids):
-            bid = routing.choose(prompt.query, bids)
+            bid = routing.choose(prompt.query, with_loans(bids, transfer_s))
         else:
             bid = min(bids, key=lambda each: (each.wait_s, len(each.replica.requests)))
         due_s = math.inf if prompt.is_stream else now_s + bid.wait_s + bid.own_s(prompt.length)
-        tokens = prompt.length - bid.resume
-        further = max((each.resume for each in bids if each.resume > bid.resume), default=0)
-        in_flight = InFlightRequest(keys, prompt.settled, tokens, now_s, due_s, bid.resume, further)
+        resume = bid.loan.resume if bid.loan else bid.resume
+        further = max((each.resume for each in bids if each.resume > resume), default=0)
+        in_flight = InFlightRequest(
+            keys, prompt.settled, prompt.length - resume, now_s, due_s, resume, further, bid.loan
+        )
         bid.replica.begin(in_flight)
         return Assignment(bid.replica, in_flight)

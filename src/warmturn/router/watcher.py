@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from warmturn.cache.sharing import Room
 from warmturn.errors import SetupError
 from warmturn.observe.feed import PAGE_EVENTS
 from warmturn.router import cache_salt, vllm_events, warmturn_events
@@ -18,6 +19,7 @@ from warmturn.router.identity import ReplicaIdentity
 from warmturn.router.index import CacheIndex
 from warmturn.router.prompts import PromptReader
 from warmturn.router.replica import Replica
+from warmturn.server.peers.messages import OwnRoom, Rooms
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ CHECK_S = 0.5  # Between two health checks.
 TIMEOUT_S = 5.0
 _POLL_S = 4  # The longest that a replica holds a request for events.
 _SNAPSHOT_S = 120.0
+_MOST_PEERS = 16
 
 
 class ReplicaWatcher:
@@ -37,7 +40,9 @@ class ReplicaWatcher:
         key: str | None,
         tenant_header: str | None,
         admit: Callable[[Replica], Awaitable[PromptReader | None]],
+        fleet: Iterable[Replica],
     ):
+        self._fleet = fleet
         self._key = key
         self._admit = admit
         self.refusal: cache_salt.NoSaltError | None = None
@@ -105,6 +110,7 @@ class ReplicaWatcher:
         """Finds out what kind of server it is, and returns the tasks that will follow it."""
         replica = self._replica
         # It may have been restarted.
+        replica.own_room = None
         replica.approximate_index = CacheIndex(replica.approximate_index.most_keys)
         for path in ("/health", "/v1/models"):
             if (await self._get(path, TIMEOUT_S))[0] != 404:
@@ -142,7 +148,11 @@ class ReplicaWatcher:
             replica.index = CacheIndex(replica.index.most_keys)
             return [self._keep_polling_status]
         replica.source = "events"
-        return [partial(self._follow, start), self._keep_polling_status]
+        tasks = [partial(self._follow, start), self._keep_polling_status]
+        if replica.identity.peer_cache:
+            await self._exchange_rooms()
+            tasks.append(self._keep_sharing)
+        return tasks
 
     async def _connect_other(self, refuses_key: bool) -> list[Callable[[], Any]]:
         """Connects to a server that is not warmturn, or is one that refuses the router's key."""
@@ -209,19 +219,54 @@ class ReplicaWatcher:
             await asyncio.sleep(CHECK_S)
             await self._poll_status()
 
-    async def _json(self, path: str, timeout_s: float) -> dict[str, Any]:
-        status, body = await self._get(path, timeout_s)
+    async def _exchange_rooms(self) -> None:
+        """Tells the replica of the peers that have the most to spare, and learns its own room."""
+        replica = self._replica
+        peers = {
+            each.url: each.own_room.room
+            for each in self._fleet
+            if each.is_up and each.own_room and each.takes_history_from(replica)
+        }
+        roomiest = sorted(peers, key=lambda url: _cheapness(peers[url]))[:_MOST_PEERS]
+        body = msgspec.json.encode(Rooms({url: peers[url] for url in roomiest}))
+        with suppress(TimeoutError):  # it answers between steps, and one can be long
+            answer = await self._json("/peers/rooms", TIMEOUT_S, body)
+            replica.own_room = msgspec.convert(answer, OwnRoom)
+
+    async def _keep_sharing(self) -> None:
+        """A replica that is draining hands its histories on once its last request has ended."""
+        replica = self._replica
+        while True:
+            await asyncio.sleep(CHECK_S)
+            await self._exchange_rooms()
+            if replica.is_draining and not (replica.requests or replica.has_handed_on):
+                await self._json("/peers/hand_on", _SNAPSHOT_S, b"{}")
+                replica.has_handed_on = replica.is_draining
+
+    async def _json(self, path: str, timeout_s: float, data: bytes | None = None) -> dict[str, Any]:
+        status, body = await self._get(path, timeout_s, data)
         if status != 200:
             raise ConnectionError(f"{path.partition('?')[0]} answered {status}")
         return body
 
-    async def _get(self, path: str, timeout_s: float) -> tuple[int, dict[str, Any]]:
+    async def _get(
+        self, path: str, timeout_s: float, data: bytes | None = None
+    ) -> tuple[int, dict[str, Any]]:
+        """With `data` it is a POST."""
         url = self._replica.url + path
+        method = "POST" if data else "GET"
         async with (
             asyncio.timeout(timeout_s),
-            self._client.get(url, headers=self._headers, allow_redirects=False) as response,
+            self._client.request(
+                method, url, data=data, headers=self._headers, allow_redirects=False
+            ) as response,
         ):
-            data = await response.read()
+            answer = await response.read()
         with suppress(msgspec.DecodeError):
-            return response.status, msgspec.json.decode(data, type=dict)
+            return response.status, msgspec.json.decode(answer, type=dict)
         return response.status, {}
+
+
+def _cheapness(room: Room) -> tuple[int, list[float]]:
+    """Sorts the most free room first, and then the cheapest contents."""
+    return -sum(lot.size_bytes for lot in room if not lot.worth), [lot.worth for lot in room]

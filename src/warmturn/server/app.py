@@ -33,6 +33,8 @@ from warmturn.server.disagg.prefill_worker import PrefillRole
 from warmturn.server.errors import handle_errors
 from warmturn.server.generation import GenerationHandler
 from warmturn.server.model_names import ModelNames
+from warmturn.server.peers.client import PeerClient
+from warmturn.server.peers.routes import peer_routes
 from warmturn.server.request_body import limit_headers, run_in_pool
 from warmturn.server.request_log import log_requests
 from warmturn.server.shutdown import handle_shutdown
@@ -48,8 +50,12 @@ def create_app(
 ) -> FastAPI:
     """Makes the app. It answers 429 once `most_sequences` are running or waiting."""
     decoder = DecodeRole(engine, access) if engine.options.role == "decode" else None
-    app = FastAPI(openapi_url=None, lifespan=decoder.lifespan if decoder else None)
-    generation = GenerationHandler(engine, names, access, most_sequences, decoder)
+    key = access.operator_key
+    peers = PeerClient(engine, key) if key and engine.options.peer_cache else None
+    fetcher = decoder or peers  # What gets a request's state from another server.
+    app = FastAPI(openapi_url=None, lifespan=fetcher.lifespan if fetcher else None)
+    preparation = fetcher.preparation if fetcher else lambda _: None
+    generation = GenerationHandler(engine, names, access, most_sequences, preparation)
     for routes in (
         _inference_routes(engine, generation),
         _responses_routes(generation, access),
@@ -60,6 +66,8 @@ def create_app(
     app.include_router(events.routes(engine, names, access, decoder))
     if engine.options.role == "prefill":
         app.include_router(PrefillRole(engine, access).routes())
+    if peers:
+        app.include_router(peer_routes(engine, peers, access))
     handle_errors(app)
     handle_shutdown(app)
     guard_against_browsers(app, rules)

@@ -64,6 +64,7 @@ def routes(
             "numerics_id": loaded.numerics_id,
             "reuse_inexact": engine.options.reuse_inexact,
             "role": engine.options.role,
+            "peer_cache": engine.options.peer_cache,
             "tenant_header": access.tenant_header,
             "has_key": bool(access.operator_key),
             "handover_key": decoder and decoder.key_for(request),

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -21,9 +21,8 @@ from warmturn.protocol.naming import conversation_name
 from warmturn.protocol.reply import Reply, ServedModel
 from warmturn.server import thread_pools
 from warmturn.server.access import Access
-from warmturn.server.disagg.decoder import DecodeRole
 from warmturn.server.model_names import ModelNames
-from warmturn.server.output_stream import OutputStream
+from warmturn.server.output_stream import OutputStream, Preparation
 from warmturn.server.request_body import parse_in_pool, read_body, run_in_pool
 from warmturn.server.request_log import LogEntry
 from warmturn.server.shutdown import Shutdown
@@ -44,7 +43,7 @@ class GenerationHandler:
         names: ModelNames,
         access: Access,
         most_sequences: int,
-        decoder: DecodeRole | None,
+        preparation: Callable[[Request], Preparation | None],
     ):
         """`most_sequences` counts those that run and those that wait."""
         self._engine = engine
@@ -57,7 +56,7 @@ class GenerationHandler:
         self._limits = loaded.limits
         self._served = ServedModel(names.main, loaded.numerics_id, loaded.tokenizer)
         self._streams: set[OutputStream] = set()
-        self._decoder = decoder
+        self._preparation = preparation
         self._reader_watch: asyncio.Task[None] | None = None
 
     async def parse(self, request: Request, kind: type[B]) -> B:
@@ -71,7 +70,7 @@ class GenerationHandler:
     async def respond(self, request: Request, body: G, kind: type[Reply[G]]) -> Response:
         """Runs a body's prompts, and answers in the API that `kind` writes."""
         self._check_queue()
-        preparation = self._decoder.preparation(request) if self._decoder else None
+        preparation = self._preparation(request)
         entry = LogEntry.of(request.scope)
         entry.id = kind.new_id()
         accepted = await self._accept(request, body, entry)

@@ -27,7 +27,7 @@ _LOGPROB_BYTES = 130
 
 Preparation = Callable[[AcceptedRequest], AbstractAsyncContextManager[AcceptedRequest]]
 """A context that is entered before a request reaches the engine, and left at its first output.
-A decoder uses it to have the prompt prefilled elsewhere."""
+A decoder uses it to have the prompt prefilled elsewhere, and a replica to borrow its history."""
 
 
 class OutputStream:

@@ -142,7 +142,7 @@ class _LogRequests:
 
 
 def _level(method: str, path: str, status: int, error: RequestError | None) -> int:
-    is_poll = method in ("GET", "HEAD") and _POLLED.match(path)
+    is_poll = (method in ("GET", "HEAD") and _POLLED.match(path)) or path == "/peers/rooms"
     if is_poll and status < 400:
         return logging.DEBUG
     if error and error.code == "cancelled":

@@ -40,6 +40,8 @@ class _Ranked:
 class Adaptive(EvictionPolicy):
     """Evicts the checkpoint with the fewest expected tokens saved for each byte and second."""
 
+    gives_worths = True
+
     def __init__(self) -> None:
         self._items: dict[Checkpoint, _Ranked] = {}
         self._groups: dict[Turn, list[_Ranked]] = {}  # in order

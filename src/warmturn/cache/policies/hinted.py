@@ -27,6 +27,7 @@ class Hinted(EvictionPolicy):
     """
 
     def __init__(self, policy: EvictionPolicy, protected_limit_bytes: int):
+        self.gives_worths = policy.gives_worths
         self._policy = policy
         self._room_bytes = protected_limit_bytes
         self._retired: OrderedDict[Checkpoint, None] = OrderedDict()

@@ -1,0 +1,1 @@
+"""Carries histories between the replicas of a fleet, over their own HTTP ports."""

@@ -1,0 +1,166 @@
+"""What the router and the replicas say to each other about histories.
+
+A body that carries state is a run of MessagePack frames, each after its length in eight bytes. The
+first is a `Lent` or a `Spill`. Each later one maps the names of some records to their bytes.
+"""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from typing import Annotated, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from warmturn.cache.forecast import Pause
+from warmturn.cache.sharing import History, Room
+from warmturn.cache.tree import Ids
+from warmturn.kernels.step import Bytes
+from warmturn.offload.export import Export
+from warmturn.server.disagg.messages import PREFIXES
+
+T = TypeVar("T")
+
+LENDER_HEADER = "x-warmturn-lender"  # The tokens that the lender should have, a space, and its URL.
+TIMEOUT_S = 5.0  # A replica gives up on a peer after a silence of this length.
+_LENGTH_BYTES = 8
+
+_Count = Annotated[int, Meta(ge=0)]
+
+
+class Rooms(Struct):
+    """The body of `/peers/rooms`: the room of the replicas that take this one's state, by URL."""
+
+    rooms: dict[str, Room]
+
+
+class OwnRoom(Struct):
+    """The response of `/peers/rooms`."""
+
+    room: Room
+    s_per_byte: float | None  # of its recent loans
+
+
+class LoanRequest(Struct):
+    """The body of `/peers/lend`. The lists are for the model, and then for any drafter."""
+
+    fingerprints: list[str]
+    held: list[_Count]  # The borrower has full KV up to here.
+    ids: bytes
+    salt: str | None
+
+
+class Lent(Struct):
+    """The first frame of the response of `/peers/lend`."""
+
+    size_bytes: _Count  # of all the records
+    pause: Pause | None
+
+
+class Spill(Struct):
+    """The first frame of the body of `/peers/adopt`. The last fields are those of `History`."""
+
+    size_bytes: _Count  # of all the records
+    fingerprint: str
+    ids: bytes
+    salt: str | None
+    resume_points: tuple[_Count, ...]
+    pause: Pause
+    cached_bytes: _Count
+    most_price: float
+
+    @classmethod
+    def of(cls, history: History, export: Export) -> "Spill":
+        return cls(
+            export.size_bytes,
+            export.codec.fingerprint.hex(),
+            history.ids.tobytes(),
+            history.salt,
+            history.resume_points,
+            history.pause,
+            history.size_bytes,
+            history.most_price,
+        )
+
+    def history(self, most_tokens: int) -> History:
+        ids = read_ids(self.ids, most_tokens)
+        points = self.resume_points
+        if not (points and min(points) > 0 and max(points) == len(ids) and len(points) <= 2):
+            raise ValueError("a history's resume points do not fit its tokens")
+        check_pause(self.pause, ids)
+        return History(ids, self.salt, points, self.pause, self.cached_bytes, self.most_price)
+
+
+def read_ids(data: bytes, most_tokens: int) -> Ids:
+    ids = np.frombuffer(data, np.int32)
+    if not 0 < len(ids) <= most_tokens:
+        raise ValueError(f"a history must have from 1 to {most_tokens:,} tokens")
+    return ids
+
+
+def check_pause(pause: Pause, ids: Ids) -> None:
+    """The engine trusts what it is given, so a peer's numbers are checked first."""
+    numbers = [pause.start, pause.prompt, pause.age_s, pause.ending.reply_tokens, *pause.habit[:5]]
+    is_finite = np.isfinite([*numbers, pause.habit[5], *(pause.due_in_s or ())]).all()
+    if not (is_finite and min(numbers) >= 0 and 0 < pause.end <= len(ids)):
+        raise ValueError("a history's last turn does not fit its tokens")
+
+
+async def write_frames(first: Struct, exports: list[Export]) -> AsyncIterator[bytes]:
+    """`exports` are the model's and then any drafter's. A worker thread reads and encodes them."""
+
+    def frames() -> Iterator[bytes]:
+        yield msgspec.msgpack.encode(first)
+        for prefix, export in zip(PREFIXES, exports, strict=False):
+            for batch in export.batches():
+                yield msgspec.msgpack.encode({prefix + n: each.data for n, each in batch.items()})
+
+    remaining = frames()
+    while frame := await asyncio.to_thread(next, remaining, b""):
+        yield len(frame).to_bytes(_LENGTH_BYTES, "little")
+        yield frame
+
+
+class FrameReader:
+    """Reads a body's frames. It raises `ValueError` if they are malformed or too long."""
+
+    def __init__(self, chunks: AsyncIterable[bytes], longest_bytes: int):
+        self._chunks = aiter(chunks)
+        self._longest_bytes = longest_bytes
+        self._rest = memoryview(b"")
+
+    async def first(self, kind: type[T]) -> T:
+        return msgspec.msgpack.decode(await self._frame(), type=kind)
+
+    async def records(self, size_bytes: int) -> dict[str, Bytes]:
+        """Reads to the end, which may come before `size_bytes` of records, but not after."""
+        records = {}
+        while frame := await self._frame():
+            for name, data in msgspec.msgpack.decode(frame, type=dict[str, memoryview]).items():
+                records[name] = np.frombuffer(data, np.uint8)
+                size_bytes -= max(len(data), len(name))
+            if size_bytes < 0:
+                raise ValueError("it has more records than it announced")
+        return records
+
+    async def _frame(self) -> bytes:
+        """Returns nothing at the end of the body."""
+        length = int.from_bytes(await self._read(_LENGTH_BYTES), "little")
+        if length > self._longest_bytes:
+            raise ValueError(f"a frame of {length:,} bytes is too long")
+        return await self._read(length)
+
+    async def _read(self, count: int) -> bytes:
+        """Returns less if the body ends."""
+        pieces = []
+        while count:
+            if not self._rest:
+                async with asyncio.timeout(TIMEOUT_S):
+                    chunk = await anext(self._chunks, None)
+                if chunk is None:
+                    break
+                self._rest = memoryview(chunk)
+            pieces.append(self._rest[:count])
+            self._rest = self._rest[count:]
+            count -= len(pieces[-1])
+        return b"".join(pieces)

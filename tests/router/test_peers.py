@@ -1,0 +1,198 @@
+"""Replicas that share a key lend, spill and hand on their histories, behind a real router."""
+
+import signal
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import msgspec
+import numpy as np
+import pytest
+
+from tests.router.talking import SMALL, cached, chat, go_on, replicas, words
+from tests.support.server import routing, serving, wait_for
+from tests.support.talk import user
+from warmturn.router.policy import AffinityPolicy, Bid, RoutingQuery, with_loans
+
+KEY = "operator"
+ADMIN = {"authorization": f"Bearer {KEY}"}
+OPTIONS = (*SMALL, "--admin-key", KEY, "--no-idle-prefill")
+SCORED = {"logprobs": True, "top_logprobs": 2}
+
+
+def status(server):
+    return httpx.get(f"{server.url}/cache", headers=ADMIN, timeout=60).json()
+
+
+def lent_by(url, key=KEY):
+    return {"x-warmturn-lender": f"400 {url}", "x-warmturn-key": key}
+
+
+@pytest.fixture(scope="module")
+def folder(folder_of):
+    return folder_of("all_three")
+
+
+@pytest.fixture(scope="module")
+def pair(folder):
+    with serving(folder, *OPTIONS) as first, serving(folder, *OPTIONS) as second:
+        yield first, second
+
+
+@contextmanager
+def routed(*servers):
+    named = [part for server in servers for part in ("--replica", server.url)]
+    with routing(*named, "--admin-key", KEY) as router:
+        wait_for(
+            lambda: all(each["shares_histories"] for each in replicas(router, **ADMIN).values())
+        )
+        yield router
+
+
+def cold_choice(server, messages):
+    return chat(server, messages, cache_salt=words(20), **SCORED).data["choices"]
+
+
+def test_a_replica_borrows_a_history_and_gives_the_output_of_a_cold_run(pair):
+    lender, borrower = pair
+    chat(lender, messages := [user(words(500))])
+    response = chat(borrower, later := go_on(messages), lent_by(lender.url), **SCORED)
+    report = response.data["cache_report"]
+    assert report["reused"]["peer"] > 500
+    assert report["exact"]
+    assert response.data["choices"] == cold_choice(lender, later)
+    wait_for(lambda: not status(borrower)["pending_stores"])
+
+
+def test_a_lender_that_fails_costs_a_recompute(pair):
+    lender, borrower = pair
+    before = status(borrower)["tiers"]["peer"]["faults"]["unreachable"]
+    response = chat(borrower, [user(words(500))], lent_by(f"{lender.url}/nowhere"))
+    assert response.data["cache_report"]["computed"]["load_failed"] > 350
+    assert status(borrower)["tiers"]["peer"]["faults"]["unreachable"] == before + 1
+
+
+def test_a_lender_with_other_weights_is_refused(pair, folder_of):
+    with serving(folder_of("llama"), *OPTIONS) as other:
+        chat(other, messages := [user(words(500))])
+        response = chat(pair[1], go_on(messages), lent_by(other.url))
+    assert cached(response) < 20
+    assert "other weights" in pair[1].log.read_text() or "load_failed" in response.text
+
+
+def test_only_the_operator_reaches_histories(pair):
+    lender, borrower = pair
+    for route in ("rooms", "lend", "adopt", "hand_on"):
+        assert lender.post(f"/peers/{route}").status_code == 401
+    body = {"messages": [user("Hello.")], "max_tokens": 1}
+    url = f"{borrower.url}/v1/chat/completions"
+    assert httpx.post(url, json=body, headers=lent_by(lender.url, "guess")).status_code == 401
+
+
+@pytest.mark.parametrize("options", [(), ("--admin-key", KEY, "--no-peer-cache")])
+def test_a_server_shares_nothing_without_a_key_or_if_told_not_to(options, folder):
+    with serving(folder, *SMALL, *options) as server:
+        assert httpx.post(f"{server.url}/peers/hand_on", headers=ADMIN).status_code == 404
+
+
+def framed(*frames):
+    encoded = map(msgspec.msgpack.encode, frames)
+    return b"".join(len(each).to_bytes(8, "little") + each for each in encoded)
+
+
+def test_a_malformed_or_damaged_spill_changes_no_answer(pair):
+    source, target = pair
+    ids = np.random.default_rng(0).integers(3, 200, 90, np.int32)
+    source.post("/v1/completions", prompt=ids.tolist(), max_tokens=1)
+    fingerprint = httpx.get(f"{source.url}/identity", headers=ADMIN).json()["fingerprint"]
+    order = {"fingerprints": [fingerprint], "held": [0], "ids": ids.tobytes(), "salt": None}
+    body = httpx.post(
+        f"{source.url}/peers/lend", content=msgspec.msgpack.encode(order), headers=ADMIN
+    ).content
+    length = int.from_bytes(body[:8], "little")
+    lent = msgspec.msgpack.decode(body[8 : 8 + length])
+    records = body[8 + length :]
+    spill = lent | {"fingerprint": fingerprint, "ids": ids.tobytes(), "salt": None}
+    spill |= {"resume_points": [90], "cached_bytes": 1, "most_price": 1.0}
+
+    def adopt(content):
+        return httpx.post(f"{target.url}/peers/adopt", content=content, headers=ADMIN)
+
+    for content in (
+        b"",
+        b"\xff" * 20,
+        framed(spill)[:-5],
+        framed(spill | {"resume_points": [91]}) + records,
+        framed(spill | {"fingerprint": "00"}) + records,
+        framed(spill | {"size_bytes": 10}) + records,
+        framed(spill | {"pause": lent["pause"] | {"age_s": float("nan")}}) + records,
+    ):
+        assert adopt(content).status_code == 400
+    assert adopt(framed(spill) + records[:-4] + b"junk").json() is False
+    assert status(target)["tiers"]["peer"]["faults"]["damaged"] == 1
+    assert adopt(framed(spill) + records).json() is True
+
+
+def test_a_drained_replica_hands_its_histories_on(pair):
+    leaving, staying = pair
+    with routed(*pair) as router:
+        chat(leaving, messages := [user(words(500))])
+        removal = httpx.post(
+            f"{router.url}/replicas/remove", json={"url": leaving.url}, headers=ADMIN
+        )
+        assert removal.status_code == 200
+        wait_for(lambda: leaving.url not in replicas(router, **ADMIN))
+        response = chat(router, later := go_on(messages), lent_by("http://ignored"), **SCORED)
+    assert (response.replica, cached(response) > 500) == (staying.url, True)
+    assert response.data["choices"] == cold_choice(staying, later)
+
+
+def test_a_full_replica_spills_and_hands_on_as_it_stops_and_the_router_follows(pair, folder):
+    spare = pair[0]
+    with ExitStack() as stack:
+        small = stack.enter_context(serving(folder, *OPTIONS, "--device-cache", "700KiB"))
+        router = stack.enter_context(routed(spare, small))
+        conversations = [[user(words(500))] for _ in range(6)]
+        for messages in conversations:
+            chat(small, messages)
+        assert status(small)["counters"]["peer_spilled_bytes"]
+        small.process.send_signal(signal.SIGTERM)
+        small.process.wait()
+        assert "Peers have taken" in small.log.read_text()
+        for messages in conversations:
+            assert cached(chat(router, go_on(messages))) > 500
+
+
+def test_the_router_has_a_replica_borrow_from_the_holder(pair):
+    """Round-robin sends each turn to the other replica."""
+    named = [part for server in pair for part in ("--replica", server.url)]
+    with routing(*named, "--admin-key", KEY, "--routing", "round-robin") as router:
+        for server in pair:  # A server weighs a loan against its measured speed of prefill.
+            chat(server, [user(words(1500))])
+        first = chat(router, messages := [user(words(2500))])
+        second = chat(router, go_on(messages))
+    assert first.replica != second.replica
+    assert second.data["cache_report"]["reused"]["peer"] > 2400
+
+
+def choice(home_wait_s, transfer_s):
+    bids = [Bid("home", 1e-3, home_wait_s, 9000, history=9000), Bid("other", 1e-3)]
+    query = RoutingQuery(10_000, 9990, lambda tokens: tokens)
+    chosen = AffinityPolicy().choose(query, with_loans(bids, lambda *_: transfer_s))
+    return chosen.replica, chosen.loan and chosen.loan.lender
+
+
+def test_a_move_is_weighed_against_the_queue_and_a_recompute():
+    assert choice(home_wait_s=0.5, transfer_s=0.5) == ("home", None)
+    assert choice(home_wait_s=5, transfer_s=0.5) == ("other", "home")
+    assert choice(home_wait_s=5, transfer_s=None) == ("home", None)
+    assert choice(home_wait_s=50, transfer_s=20) == ("other", None)
+
+
+def test_a_conversation_follows_its_history_to_where_it_was_spilled():
+    bids = [Bid("old", 1e-3, history=9000), Bid("new", 1e-3, 0.1, 8990), Bid("idle", 1e-3)]
+    policy = AffinityPolicy()
+    for turn in range(5):
+        query = RoutingQuery(
+            10_000, 9990, lambda tokens, turn=turn: tokens * (tokens < 9000 or turn)
+        )
+        assert policy.choose(query, bids).replica == "new"
