@@ -151,19 +151,20 @@ def simulated(arguments):
             0
         ]
 
-    print("| Replicas | GiB each | Round-robin | Affinity | One pool | Over one pool | Busiest |")
-    print("|---" * 7 + "|")
+    print("| Replicas | GiB each | Apart | Sharing | One pool | Over one pool | GB/s | Busiest |")
+    print("|---" * 8 + "|")
     for count, sizes in FLEETS.items():
         for size in sizes:
             runs = (
-                plan(count, size, "--routing", "round-robin"),
+                plan(count, size, "--no-peer-cache"),
                 plan(count, size),
                 plan(1, count * size),
             )
-            spread, ours, pooled = (100 * (1 - run["hit_rate"]) for run in runs)
+            apart, ours, pooled = (100 * (1 - run["hit_rate"]) for run in runs)
             print(
-                f"| {count} | {size} | {spread:.1f} | {ours:.1f} | {pooled:.1f} "
-                f"| {ours / pooled:.2f} | {runs[1]['busiest_over_mean']:.2f} |",
+                f"| {count} | {size} | {apart:.1f} | {ours:.1f} | {pooled:.1f} "
+                f"| {ours / pooled:.2f} | {runs[1]['peer_bytes_per_s'] / 1e9:.2f} "
+                f"| {runs[1]['busiest_over_mean']:.2f} |",
                 flush=True,
             )
 

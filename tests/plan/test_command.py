@@ -425,13 +425,26 @@ def test_replicas_behind_the_routers_policy_beat_round_robin(folder):
         return plan["runs"][0]
 
     for replay in ("recorded", "closed-loop"):
-        options = f"--replay {replay} --prefill-speed 1e6 --replicas"
+        options = f"--no-peer-cache --replay {replay} --prefill-speed 1e6 --replicas"
         one, ours = run(f"{options} 1"), run(f"{options} 4")
         spread = run(f"{options} 4 --routing round-robin")
         assert ours["hit_rate"] > max(one["hit_rate"], spread["hit_rate"])
         assert 1 < ours["busiest_over_mean"] < 1.3
         assert spread["computed"]["other_replica"] > 5 * ours["computed"].get("other_replica", 0)
         assert sum(ours["computed"].values()) + ours["reused"]["device"] == one["prompt_tokens"]
+
+
+@pytest.mark.parametrize("replay", ["recorded", "closed-loop"])
+def test_replicas_that_share_histories_recompute_less_and_report_their_traffic(replay, folder):
+    options = f"--device-cache 24MiB --policy adaptive --replicas 4 --replay {replay}"
+    (shared,) = planned(folder, options, trace="")["runs"]
+    (apart,) = planned(folder, f"{options} --no-peer-cache", trace="")["runs"]
+    assert shared["hit_rate"] > apart["hit_rate"]
+    assert sum((shared["reused"] | shared["computed"]).values()) == shared["prompt_tokens"]
+    lent, spilled = (sum(shared[way]["peer"].values()) for way in ("loaded_bytes", "stored_bytes"))
+    assert min(lent, spilled) > 0
+    assert shared["peer_bytes_per_s"] == round((lent + spilled) / shared["span_s"])
+    assert (apart["peer_bytes_per_s"], list(apart["reused"])) == (0, ["device"])
 
 
 def test_prefill_slows_with_depth(folder):

@@ -42,9 +42,7 @@ def pair(folder):
 def routed(*servers):
     named = [part for server in servers for part in ("--replica", server.url)]
     with routing(*named, "--admin-key", KEY) as router:
-        wait_for(
-            lambda: all(each["shares_histories"] for each in replicas(router, **ADMIN).values())
-        )
+        wait_for(lambda: all(each["peers"] for each in replicas(router, **ADMIN).values()))
         yield router
 
 
@@ -76,7 +74,7 @@ def test_a_lender_with_other_weights_is_refused(pair, folder_of):
         chat(other, messages := [user(words(500))])
         response = chat(pair[1], go_on(messages), lent_by(other.url))
     assert cached(response) < 20
-    assert "other weights" in pair[1].log.read_text() or "load_failed" in response.text
+    assert response.data["cache_report"]["computed"]["load_failed"] > 350
 
 
 def test_only_the_operator_reaches_histories(pair):
@@ -88,8 +86,10 @@ def test_only_the_operator_reaches_histories(pair):
     assert httpx.post(url, json=body, headers=lent_by(lender.url, "guess")).status_code == 401
 
 
-@pytest.mark.parametrize("options", [(), ("--admin-key", KEY, "--no-peer-cache")])
-def test_a_server_shares_nothing_without_a_key_or_if_told_not_to(options, folder):
+@pytest.mark.parametrize(
+    "options", [(), ("--api-key", KEY), ("--admin-key", KEY, "--no-peer-cache")]
+)
+def test_a_server_shares_nothing_without_an_admin_key_or_if_told_not_to(options, folder):
     with serving(folder, *SMALL, *options) as server:
         assert httpx.post(f"{server.url}/peers/hand_on", headers=ADMIN).status_code == 404
 

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from warmturn.cache.policies.named import POLICIES, make_policy
 from warmturn.errors import SetupError
-from warmturn.plan.setup import CLAIRVOYANT, TIERS, Setup, Speeds
+from warmturn.plan.setup import CLAIRVOYANT, PEER, TIERS, Setup, Speeds
 from warmturn.sizes import parse_count, parse_size
 
 _SPEEDS = Speeds()
@@ -69,6 +69,9 @@ def plan(
     routing: Annotated[
         Literal["affinity", "round-robin"], Option(help="How a request's replica is chosen.")
     ] = "affinity",
+    no_peer_cache: Annotated[
+        bool, Option("--no-peer-cache", help="Replicas do not share their histories.")
+    ] = False,
     concurrency: Annotated[
         int | None, Option(min=1, help="Lay conversations out so many at a time.")
     ] = None,
@@ -108,6 +111,9 @@ def plan(
     disk_speed: Annotated[
         str, Option(help="The same for the disk tier.")
     ] = f"{_SPEEDS.bytes_per_s['disk'] / 1e9:g}GB",
+    peer_speed: Annotated[
+        str, Option(help="The same for a load from another replica.")
+    ] = f"{_SPEEDS.bytes_per_s[PEER] / 1e9:g}GB",
     jobs: Annotated[
         int | None, Option(min=1, help="Replays at once. By default, the usable cores.")
     ] = None,
@@ -152,10 +158,11 @@ def plan(
         raise SetupError("clairvoyant cannot foresee where requests go, so has no --target-ttft")
     if replicas > 1 and CLAIRVOYANT in options.policies:
         raise SetupError("clairvoyant needs --replicas 1: it cannot foresee where requests go")
+    byte_speeds = {"host": host_speed, "disk": disk_speed, PEER: peer_speed}
     speeds = Speeds(
         _token_speed("--prefill-speed", prefill_speed),
         _token_speed("--decode-speed", decode_speed),
-        {"host": _byte_speed("host", host_speed), "disk": _byte_speed("disk", disk_speed)},
+        {tier: _byte_speed(tier, text) for tier, text in byte_speeds.items()},
     )
     if html:
         html_report.check_path(html)
@@ -195,6 +202,7 @@ def plan(
             max_hold_back_s=max_hold_back,
             replicas=replicas,
             routing=routing,
+            peer_cache=not no_peer_cache,
             context_tokens=sizing.max_positions,
             block_bytes=sizing.block_bytes,
         )

@@ -61,7 +61,7 @@ class EngineOptions(TierOptions):
     max_hold_back: float | None = None
     trace_log: str | os.PathLike[str] | None = None
     role: str = "both"
-    peer_cache: bool = False  # Only a server that has an operator's key sets it.
+    peer_cache: bool = False  # Only a server that has an admin key sets it.
     transfer_config: str | None = None
     quantization: str | None = None
     speculative_config: str | Mapping[str, Any] | None = None

@@ -1,9 +1,11 @@
 """Simulated replicas, behind the router's own policy."""
 
+from collections import Counter
 from dataclasses import replace
 
 from warmturn.cache.checkpoint import prompt_offers, turn_start
 from warmturn.cache.keys import TokenKeys
+from warmturn.cache.layout import StateClass
 from warmturn.cache.report import Report, in_fleet
 from warmturn.cache.sharing import History, Room, SharedCache
 from warmturn.plan.clairvoyant import Future
@@ -13,6 +15,8 @@ from warmturn.plan.tier import SimulatedRequest, SimulatedTier
 from warmturn.router.affinity import AffinityTable
 from warmturn.router.policy import Bid, RoutingPolicy, RoutingQuery, make_routing, with_loans
 from warmturn.workload.trace import TraceEntry, TraceEvent
+
+FULL, WINDOW, RECURRENT = StateClass
 
 
 class Fleet:
@@ -31,7 +35,7 @@ class Fleet:
         self._elsewhere: dict[SimulatedRequest, tuple[int, int]] = {}
         self._layout = setup.layout
         self.now_s = 0.0
-        self.spilled_bytes = 0
+        self.spilled_bytes = Counter[StateClass]()
         self.shared = {
             replica: SharedCache(replica.tiers[0].cache, _Peers(self, replica))
             for replica in (self.replicas if setup.has_peers else ())
@@ -122,11 +126,16 @@ class _Peers:
         }
 
     def send(self, peer: SimulatedReplica, history: History) -> bool:
+        device = peer.tiers[0]
+        assert isinstance(device, SimulatedTier)
         if turn := self._fleet.shared[peer].accept(history, self._now_s):
-            device = peer.tiers[0]
-            assert isinstance(device, SimulatedTier)
             device.adopt(history, turn)
-        self._fleet.spilled_bytes += history.size_bytes
+        layout = device.layout
+        spilled = self._fleet.spilled_bytes
+        spilled[FULL] += layout.size_bytes(FULL, len(history.ids))
+        for position in history.resume_points:
+            spilled[WINDOW] += layout.size_bytes(WINDOW, position - layout.tail_start(position))
+            spilled[RECURRENT] += layout.recurrent_bytes
         return True
 
     @property

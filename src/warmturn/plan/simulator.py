@@ -27,8 +27,7 @@ class Simulator:
         future = self._future if case.policy == CLAIRVOYANT else None
         setup = replace(self.setup, replicas=case.replicas or self.setup.replicas)
         fleet = Fleet(setup, case, entries, future)
-        offload_tiers = [tier for replica in fleet.replicas for tier in replica.offload_tiers]
-        counter = RunCounter(setup, case, offload_tiers, len(entries), progress)
+        counter = RunCounter(setup, case, fleet, len(entries), progress)
         if setup.is_closed_loop:
             ClosedLoop(setup, case, fleet, counter).run(entries)
         else:

@@ -9,7 +9,7 @@ from pathlib import Path
 from warmturn.cache.layout import StateClass
 from warmturn.plan.replica_search import PERCENTILE, ReplicaSearch
 from warmturn.plan.search import INFINITE_BYTES, SizeSearch, hit_rate
-from warmturn.plan.setup import CLAIRVOYANT, TIERS, Setup, Speeds
+from warmturn.plan.setup import CLAIRVOYANT, PEER, TIERS, Setup, Speeds
 from warmturn.plan.sizing import Sizing
 from warmturn.plan.sweep import SweepResult
 from warmturn.plan.totals import RunTotals
@@ -98,6 +98,7 @@ class RunSummary:
     transfer_s: float
     span_s: float
     disk_write_bytes_per_day: int | None
+    peer_bytes_per_s: int | None  # lent and spilled, over all the replicas
     turns_per_s: float | None
     ttft_s: dict[str, float] | None
     busiest_over_mean: float  # of the replicas' prompt tokens
@@ -198,6 +199,7 @@ def _result(run: RunTotals, setup: Setup) -> RunSummary:
     speeds = setup.speeds
     sizes = dict(zip(TIERS, run.case.sizes, strict=True))
     lower = [tier for tier in TIERS[1:] if sizes[tier]]
+    lower += [PEER] if setup.peer_cache and run.replicas > 1 else []
     loaded = {tier: _by_class(run.loaded_bytes, tier) for tier in lower}
     stored = {tier: _by_class(run.stored_bytes, tier) for tier in lower}
     transfer_s = math.fsum(
@@ -207,6 +209,7 @@ def _result(run: RunTotals, setup: Setup) -> RunSummary:
     )
     work = run.prefill_work + run.idle_tokens
     written_bytes = sum(stored.get("disk", {}).values())
+    peer_bytes = sum(sum(way.get(PEER, {}).values()) for way in (loaded, stored))
     waits_s = run.first_token_s
     return RunSummary(
         run.case.policy,
@@ -230,6 +233,7 @@ def _result(run: RunTotals, setup: Setup) -> RunSummary:
         transfer_s=round(transfer_s, 6),
         span_s=(span_s := round(run.span_s, 6)),
         disk_write_bytes_per_day=round(written_bytes * _DAY_S / span_s) if span_s else None,
+        peer_bytes_per_s=round(peer_bytes / span_s) if span_s else None,
         turns_per_s=round(run.requests / span_s, 6) if waits_s and span_s else None,
         ttft_s=_percentiles(run) if waits_s else None,
         busiest_over_mean=round(run.busiest_tokens * run.replicas / max(1, run.prompt_tokens), 6),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from warmturn.plan.setup import TIERS
+from warmturn.plan.setup import PEER, TIERS
 from warmturn.plan.summary import FleetSummary, ModelSummary, PlanSummary, RunSummary, TargetSummary
 from warmturn.plan.units import count_text, size_text, time_text
 
@@ -72,7 +72,7 @@ def facts(summary: PlanSummary) -> dict[str, str]:
             f"prefill {speeds.prefill_tokens_per_s:,.12g} tokens/s",
             (depth := speeds.prefill_doubling_tokens) and f"half that at token {depth:,}",
             is_closed_loop and f"decode {speeds.decode_tokens_per_s:,.12g} tokens/s",
-            *(f"{tier} {speeds.bytes_per_s[tier] / 1e9:.3g} GB/s" for tier in _lower(summary.runs)),
+            *(f"{tier} {speeds.bytes_per_s[tier] / 1e9:.3g} GB/s" for tier in _used(summary.runs)),
         ],
     }
     return {name: ", ".join(str(part) for part in each if part) for name, each in parts.items()}
@@ -130,8 +130,10 @@ def tables(summary: PlanSummary) -> Iterator[RunTable]:
     if any(run.replicas > 1 for run in runs):
         work["Busiest over mean"] = [f"{run.busiest_over_mean:.2f}" for run in runs]
     yield RunTable("Hit rate, and recomputed tokens by cause", keys, work)
-    if lower:
-        yield RunTable("Traffic of the lower tiers", keys, _traffic(runs))
+    if _used(runs):
+        yield RunTable(
+            f"Traffic {'of the lower tiers' if lower else 'between replicas'}", keys, _traffic(runs)
+        )
     if summary.settings.replay == "closed-loop":
         pace = {"Turns/s": [count_text(r.turns_per_s) if r.turns_per_s else _UNKNOWN for r in runs]}
         for name, heading in _WAITS.items():
@@ -145,13 +147,15 @@ def tables(summary: PlanSummary) -> Iterator[RunTable]:
 
 def _traffic(runs: list[RunSummary]) -> Columns:
     columns = {}
-    for tier in _lower(runs):
+    for tier in _used(runs):
         loaded = [run.loaded_bytes.get(tier, {}) for run in runs]
         stored = [run.stored_bytes.get(tier, {}) for run in runs]
         for way, moved in (("From", loaded), ("To", stored)):
             columns[f"{way} {tier}"] = [_moved_text(sum(each.values())) for each in moved]
     if "disk" in _lower(runs):
         columns["To disk a day"] = [_moved_text(run.disk_write_bytes_per_day) for run in runs]
+    if PEER in _used(runs):
+        columns["Network a second"] = [_moved_text(run.peer_bytes_per_s) for run in runs]
     return columns | {"Transfer time": [time_text(run.transfer_s) for run in runs]}
 
 
@@ -183,6 +187,11 @@ def printable(text: str) -> str:
 
 def _lower(runs: list[RunSummary]) -> list[str]:
     return [tier for tier in TIERS[1:] if any(run.sizes[tier] for run in runs)]
+
+
+def _used(runs: list[RunSummary]) -> list[str]:
+    """The places beyond the device that state may move to and from."""
+    return [tier for tier in (*TIERS[1:], PEER) if any(tier in run.reused for run in runs)]
 
 
 def _moved_text(size_bytes: int | None) -> str:

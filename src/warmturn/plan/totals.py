@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from warmturn.cache.layout import StateClass
 from warmturn.cache.report import Report
+from warmturn.plan.fleet import Fleet
 from warmturn.plan.least_size import request_bytes
-from warmturn.plan.setup import Case, Setup
-from warmturn.plan.tier import SimulatedTier
+from warmturn.plan.setup import PEER, Case, Setup
 from warmturn.workload.trace import TraceEntry
 
 _REQUESTS_PER_PROGRESS = 32
@@ -32,7 +32,7 @@ class RunTotals:
     held_back_requests: int = 0
     prefetched_tokens: int = 0
     idle_tokens: int = 0  # Those of the idle prefills in a server's log.
-    # Of the lower tiers, by tier and class:
+    # Of the lower tiers and the peers, by tier and class:
     loaded_bytes: Counter[tuple[str, StateClass]] = field(default_factory=Counter)
     stored_bytes: Counter[tuple[str, StateClass]] = field(default_factory=Counter)
     span_s: float = 0.0  # from the first request that counts to the last
@@ -56,11 +56,11 @@ class RunCounter:
         self,
         setup: Setup,
         case: Case,
-        offload_tiers: Sequence[SimulatedTier],
+        fleet: Fleet,
         requests: int,
         progress: Callable[[int], object],
     ):
-        self._offload_tiers = offload_tiers
+        self._fleet = fleet
         self._progress = progress
         self._setup = setup
         self._run = RunTotals(case, setup.replicas)
@@ -120,7 +120,7 @@ class RunCounter:
         return self._run
 
     def _stored(self) -> Counter[tuple[str, StateClass]]:
-        stored: Counter[tuple[str, StateClass]] = Counter()
-        for tier in self._offload_tiers:
+        stored = Counter({(PEER, c): size for c, size in self._fleet.spilled_bytes.items()})
+        for tier in (tier for replica in self._fleet.replicas for tier in replica.offload_tiers):
             stored.update({(tier.name, c): size for c, size in tier.written_bytes.items()})
         return stored

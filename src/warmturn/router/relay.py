@@ -323,12 +323,8 @@ def upstream_url(replica: Replica, request: Request) -> URL:
 
 
 def upstream_headers(router: RequestRouter, request: Request) -> list[tuple[str, str]]:
-    dropped = {
-        PREFILL_HEADER,
-        LENDER_HEADER,
-        KEY_HEADER,
-        "origin",
-    }  # the router has judged the last
+    # The router has already judged the origin.
+    dropped = {PREFILL_HEADER, LENDER_HEADER, KEY_HEADER, "origin"}
     if key := router.options.replica_key:
         dropped |= {"authorization", "x-api-key"}
     try:

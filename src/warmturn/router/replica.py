@@ -88,6 +88,7 @@ class Replica:
     salted_routes: frozenset[str] | None = None  # Set if bodies need the tenant as `cache_salt`.
     is_draining: bool = False
     own_room: OwnRoom | None = None  # It is set while the replica shares histories with its peers.
+    peer_count: int = 0  # It has been told the room of this many.
     has_handed_on: bool = False  # It is draining, and its peers have been given its histories.
     lost: asyncio.Event = field(default_factory=asyncio.Event)
     requests: set[InFlightRequest] = field(default_factory=set)
@@ -227,7 +228,7 @@ class Replica:
             "state": state,
             "fault": self.fault,
             "known_by": self.source,
-            "shares_histories": self.own_room is not None,
+            "peers": self.peer_count if self.own_room else 0,
             "in_flight": len(self.requests),
             "queued_tokens": self._queued_tokens(time.monotonic()),
             "tiers": {

@@ -232,6 +232,7 @@ class ReplicaWatcher:
         with suppress(TimeoutError):  # it answers between steps, and one can be long
             answer = await self._json("/peers/rooms", TIMEOUT_S, body)
             replica.own_room = msgspec.convert(answer, OwnRoom)
+            replica.peer_count = len(roomiest)
 
     async def _keep_sharing(self) -> None:
         """A replica that is draining hands its histories on once its last request has ended."""

@@ -50,7 +50,7 @@ def create_app(
 ) -> FastAPI:
     """Makes the app. It answers 429 once `most_sequences` are running or waiting."""
     decoder = DecodeRole(engine, access) if engine.options.role == "decode" else None
-    key = access.operator_key
+    key = access.admin_key
     peers = PeerClient(engine, key) if key and engine.options.peer_cache else None
     fetcher = decoder or peers  # What gets a request's state from another server.
     app = FastAPI(openapi_url=None, lifespan=fetcher.lifespan if fetcher else None)
