@@ -436,13 +436,21 @@ def test_replicas_behind_the_routers_policy_beat_round_robin(folder):
 
 @pytest.mark.parametrize("replay", ["recorded", "closed-loop"])
 def test_replicas_that_share_histories_recompute_less_and_report_their_traffic(replay, folder):
-    options = f"--device-cache 24MiB --policy adaptive --replicas 4 --replay {replay}"
-    (shared,) = planned(folder, options, trace="")["runs"]
-    (apart,) = planned(folder, f"{options} --no-peer-cache", trace="")["runs"]
+    """Some conversations grow faster than others, so some replicas fill while others have room."""
+    growing = (
+        conversation(*(request(n + 20 * t, 2 + t * (n % 4)) for t in range(8)), id=str(n))
+        for n in range(12)
+    )
+    (folder / "trace.jsonl").write_bytes(lines(*growing))
+    options = f"--device-cache 2500KiB --policy adaptive --replicas 4 --replay {replay}"
+    (shared,) = planned(folder, options)["runs"]
+    (apart,) = planned(folder, f"{options} --no-peer-cache")["runs"]
+    spread = f"{options} --routing round-robin"
+    assert planned(folder, spread)["runs"][0]["reused"]["peer"] > 0
     assert shared["hit_rate"] > apart["hit_rate"]
     assert sum((shared["reused"] | shared["computed"]).values()) == shared["prompt_tokens"]
     lent, spilled = (sum(shared[way]["peer"].values()) for way in ("loaded_bytes", "stored_bytes"))
-    assert min(lent, spilled) > 0
+    assert spilled > 0
     assert shared["peer_bytes_per_s"] == round((lent + spilled) / shared["span_s"])
     assert (apart["peer_bytes_per_s"], list(apart["reused"])) == (0, ["device"])
 
