@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import secrets
 import socket
 import sys
 import threading
@@ -20,6 +21,7 @@ REPLICAS, AT_ONCE, TURNS, POOL = 3, 24, 8, "128MiB"
 SMG = [(0.3, 64, 1.5), (0.7, 2, 1.2), (0.8, 4, 1.5), (0.9, 8, 1.5)]  # match, and both spill gates
 HISTORY_TOKENS, TIMED_TURNS, PAUSE_S = 30_000, 40, 0.2
 FLEETS = {8: (6, 12, 24), 64: (3, 6)}  # GiB on each replica
+KEY = secrets.token_hex()  # With it, the replicas behind our router share their histories.
 
 
 def route(urls, *options):
@@ -33,7 +35,8 @@ def replica(folder, *options):
 
 
 def routers(smg):
-    yield "warmturn route", route
+    yield "warmturn route", lambda urls: route(urls, "--admin-key", KEY)
+    yield "Without sharing", route
     yield "Round-robin", lambda urls: route(urls, "--routing", "round-robin")
     command = [smg, "-m", "smg.launch_router", "--prometheus-host", "127.0.0.1"]
     command += ["--policy", "cache_aware", "--disable-tokenizer-autoload"]
@@ -44,20 +47,22 @@ def routers(smg):
 
 
 def counted(server, name):
-    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text)
+    response = httpx.get(f"{server.url}/metrics", headers={"x-api-key": KEY})
+    families = text_string_to_metric_families(response.text)
     return int(sum(s.value for family in families for s in family.samples if s.name == name))
 
 
 def live(arguments):
     folder, work = models.prepare("bench-delta", arguments.work), arguments.work
-    print("| Router | Prefill tokens | Over the ideal | Busiest over mean | TTFT p50, p90 (s) |")
-    print("|---" * 5 + "|")
+    print("| Router | Prefill tokens | Over the ideal | Busiest | TTFT p50, p90 (s) | MB moved |")
+    print("|---" * 6 + "|")
     chosen = [
         each for each in routers(arguments.smg) if each[0].startswith(tuple(arguments.routers))
     ]
     for label, command in chosen * arguments.rounds:
         with ExitStack() as stack:
-            each = replica(folder, "--device-cache", POOL)
+            key = ("--admin-key", KEY) if label == "warmturn route" else ()
+            each = replica(folder, "--device-cache", POOL, *key)
             logs = [work / f"replica-{number}.log" for number in range(REPLICAS)]
             fleet = [stack.enter_context(servers.started(each, log)) for log in logs]
             urls = [server.url for server in fleet]
@@ -67,11 +72,14 @@ def live(arguments):
             options += ["--max-tokens", 16, "--extra-body", '{"ignore_eos": true}', "--model", "m"]
             run = talks.play(arguments.file, router.url, *options)
             tokens = sum(counted(server, "warmturn:prefill_tokens_total") for server in fleet)
+            moved = [f"warmturn:peer_{way}_bytes_total" for way in ("lent", "spilled")]
+            moved_bytes = sum(counted(server, name) for server in fleet for name in moved)
             loads = [counted(server, "vllm:prompt_tokens_total") for server in fleet]
         print(
             f"| {label} | {tokens:,} | {tokens / run['ideal_prefill_tokens']:.2f} "
             f"| {max(loads) / mean(loads):.2f} "
-            f"| {run['ttft_s']['p50']:.2f}, {run['ttft_s']['p90']:.2f} |",
+            f"| {run['ttft_s']['p50']:.2f}, {run['ttft_s']['p90']:.2f} "
+            f"| {moved_bytes / 1e6:,.0f} |",
             flush=True,
         )
 

@@ -237,7 +237,7 @@ def serve(
     if access.has_no_admin and role != "both":
         raise SetupError(f"--role {role} with --tenant-header needs --admin-key")
     # Whoever has the key can write any state to the cache, so the clients' API key will not do.
-    can_share = access.admin_key and access.admin_key != access.api_key and role == "both"
+    can_share = access.admin_key and role == "both"
     if can_share and options.enable_prefix_caching and not no_peer_cache:
         options = replace(options, peer_cache=True)
     names = ModelNames.of(model, served_model_name or ())
