@@ -45,6 +45,10 @@ class EvictionPolicy(ABC):
     def revise(self, turn: Turn, taken: list[Checkpoint]) -> None:  # noqa: B027
         """Something about the turn has changed, and those checkpoints now belong to it."""
 
+    def is_retired(self, checkpoint: Checkpoint) -> bool:
+        """Whether its conversation is known not to need it soon."""
+        return False
+
     @abstractmethod
     def victim(self, below: float = math.inf) -> Checkpoint | None:
         """The checkpoint to evict, if any is known to save fewer than `below` tokens for each byte

@@ -7,9 +7,10 @@ this code, and each moves the state in its own way.
 
 import math
 import sys
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -31,6 +32,7 @@ ADOPTION_WORTH = sys.float_info.max
 _MARGIN = 2  # Room must be this many times cheaper on a peer, or histories would only go round.
 _LEAST_OWN_SHARE = 0.25  # A branch with less of its path to itself is not worth moving the path.
 _MOST_LOTS = 64
+_MOST_TURNS = 256  # A price or a spill holds up a step, so it weighs no more histories than this.
 _REMEMBERED_SALTS = 4096
 
 
@@ -124,13 +126,13 @@ class SharedCache(Generic[P]):
         cache.forecast.now_s = now_s
         lots = [Lot(0.0, max(0, cache.store.free_bytes) + cache.state.unused_bytes())]
         if cache.policy.gives_worths:
-            lots += sorted(each.lot for each in self._idle_turns().values())
+            lots += sorted(each.lot for each in self._idle_turns(_MOST_TURNS).values())
         return lots[:_MOST_LOTS]
 
     def histories(self, now_s: float) -> list[History]:
         """All that could be handed on, the most valuable first."""
         self._cache.forecast.now_s = now_s
-        movable = sorted(self._movable(self._idle_turns()), key=lambda each: -each[0].worth)
+        movable = sorted(self._movable(self._idle_turns(math.inf)), key=lambda each: -each[0].worth)
         return [self._history(last, size_bytes, lot.worth) for lot, last, size_bytes in movable]
 
     def lend(self, ids: Ids, salt: str | None, now_s: float) -> Pause | None:
@@ -165,21 +167,23 @@ class SharedCache(Generic[P]):
         moving a history instead. A move loses nothing, so any history will do: it takes the one
         that fits a peer's cheapest room. Returns whether it has made room."""
         turn = victim.turn
-        above, _, is_leaf = self._cache.state.weigh(victim)
-        if not (is_leaf and turn.habit.wait) or (above and above.position >= turn.start):
+        if not turn.habit.wait or self._cache.policy.is_retired(victim):
             return False
-        if not (rooms := self._peers.rooms()) or turn not in (idle := self._idle_turns()):
+        above, _, is_leaf = self._cache.state.weigh(victim)
+        if not is_leaf or (above and above.position >= turn.start):
+            return False
+        if not (rooms := self._peers.rooms()):
+            return False
+        idle = self._idle_turns(_MOST_TURNS, victim.node)
+        if turn not in idle or not (moves := sorted(self._movable(idle), key=lambda each: each[2])):
             return False
         worth = idle[turn].lot.worth
-        moves = [
-            (cheapest(rooms, size_bytes), lot.worth, last, size_bytes)
-            for lot, last, size_bytes in self._movable(idle)
-        ]
-        if not moves:
-            return False
-        (least, peer), _, last, size_bytes = min(moves, key=lambda each: (each[0][0], each[1]))
+        least, _ = cheapest(rooms, moves[0][2])  # No history gets a lower price than the smallest.
         if _MARGIN * least >= worth:
             return False
+        fitting = bisect_right(moves, least, 1, key=lambda each: cheapest(rooms, each[2])[0])
+        _, last, size_bytes = min(moves[:fitting], key=lambda each: each[0].worth)
+        _, peer = cheapest(rooms, size_bytes)
         assert last.turn
         is_sent = self._peers.send(peer, self._history(last, size_bytes, worth))
         return is_sent and self._give_up(last.turn, last, has_returned=False)
@@ -191,22 +195,28 @@ class SharedCache(Generic[P]):
         held = cache.state.nodes
         cache.forecast.hand_over(turn, has_returned)
         cache.policy.revise(turn, [])
-        while below := [each for each in last.children.values() if each.turn is turn]:
-            last = below[0]
-        own = (node for node in ancestry(last) if node.turn is turn and node in held)
+        own = (node for node in _run_of(last) if node in held)
         unshared = takewhile(lambda node: not (node.pins or (node.fork and node.fork.returns)), own)
         checkpoints = [each for node in unshared if (each := held[node].checkpoint)]
         for checkpoint in checkpoints:
             cache.state.drop_checkpoint(checkpoint)
         return bool(checkpoints)
 
-    def _idle_turns(self) -> dict[Turn, _Idle]:
-        by_turn: dict[Turn, list[Node]] = {}
+    def _idle_turns(self, most: float, first: Node | None = None) -> dict[Turn, _Idle]:
+        """Weighs up to so many: that of `first`, and then those that have been cached longest."""
+        held = self._cache.state.nodes
         unused = self._cache.state.unused_nodes()
-        for node in self._cache.state.nodes:
-            if node.turn and node.turn.habit.wait and not (node.pins or node in unused):
-                by_turn.setdefault(node.turn, []).append(node)
-        return {turn: self._weigh(turn, nodes) for turn, nodes in by_turn.items()}
+
+        def is_idle(node: Node) -> bool:
+            return node in held and not (node.pins or node in unused)
+
+        idle: dict[Turn, _Idle] = {}
+        for node in chain([first] if first else [], held):
+            if (turn := node.turn) and turn.habit.wait and turn not in idle and is_idle(node):
+                idle[turn] = self._weigh(turn, list(filter(is_idle, _run_of(node))))
+                if len(idle) >= most:
+                    break
+        return idle
 
     def _weigh(self, turn: Turn, nodes: list[Node]) -> _Idle:
         cache = self._cache
@@ -214,10 +224,17 @@ class SharedCache(Generic[P]):
         ids = sum(node.end - node.start for node in nodes)
         marked = [node for node in nodes if cache.state.nodes[node].checkpoint]
         size_bytes = layout.size_bytes(StateClass.FULL, ids) + len(marked) * layout.checkpoint_bytes
+        live = [node for node in marked if not self._is_retired(node)]
+        if marked and not live:
+            return _Idle(Lot(0.0, size_bytes), None)
         needed = max(1, min(turn.start, max(node.end for node in nodes)))
         hits_per_s = cache.forecast.rate(turn)[0] * chance_kept(turn, needed)
         worth = hits_per_s * ids * layout.tokens_per_id / max(1, size_bytes)
-        return _Idle(Lot(worth, size_bytes), max(marked, key=lambda node: node.end, default=None))
+        return _Idle(Lot(worth, size_bytes), max(live, key=lambda node: node.end, default=None))
+
+    def _is_retired(self, node: Node) -> bool:
+        checkpoint = self._cache.state.nodes[node].checkpoint
+        return bool(checkpoint and self._cache.policy.is_retired(checkpoint))
 
     def _movable(self, idle: dict[Turn, _Idle]) -> Iterator[tuple[Lot, Node, int]]:
         """The histories that are worth moving, each with its last checkpoint and the bytes that a
@@ -258,3 +275,11 @@ class SharedCache(Generic[P]):
             size_bytes,
             most_price,
         )
+
+
+def _run_of(node: Node) -> Iterator[Node]:
+    """The node and those above and below it that are of its turn, from the last back."""
+    turn = node.turn
+    while below := next((each for each in node.children.values() if each.turn is turn), None):
+        node = below
+    return takewhile(lambda each: each.turn is turn, ancestry(node))

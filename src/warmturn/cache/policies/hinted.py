@@ -59,6 +59,9 @@ class Hinted(EvictionPolicy):
         own = [each for each in taken if each not in self._kept and each not in self._retired]
         self._policy.revise(turn, own)
 
+    def is_retired(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint in self._retired
+
     def victim(self, below: float = math.inf) -> Checkpoint | None:
         victim = next(iter(self._retired), None) or self._policy.victim(below)
         if victim or below < math.inf:
