@@ -1,6 +1,7 @@
 """Replicas that share a key lend, spill and hand on their histories, behind a real router."""
 
 import signal
+import socket
 from contextlib import ExitStack, contextmanager
 
 import httpx
@@ -144,6 +145,35 @@ def test_a_drained_replica_hands_its_histories_on(pair):
         response = chat(router, later := go_on(messages), lent_by("http://ignored"), **SCORED)
     assert (response.replica, cached(response) > 500) == (staying.url, True)
     assert response.data["choices"] == cold_choice(staying, later)
+
+
+def hand_on(server, *urls):
+    """Returns how many histories those peers take. It tries them in order."""
+    rooms = {"rooms": {url: [[0, 1 << 30]] for url in urls}}
+    httpx.post(f"{server.url}/peers/rooms", json=rooms, headers=ADMIN).raise_for_status()
+    return httpx.post(f"{server.url}/peers/hand_on", headers=ADMIN, timeout=60).json()["histories"]
+
+
+def test_a_peer_that_is_dead_or_hangs_keeps_no_history_from_the_others(pair, folder):
+    with (
+        serving(folder, *OPTIONS) as leaving,
+        socket.socket() as dead,
+        socket.create_server(("127.0.0.1", 0)) as hung,
+    ):
+        dead.bind(("127.0.0.1", 0))
+        chat(leaving, [user(words(100))])
+        urls = [f"http://127.0.0.1:{each.getsockname()[1]}" for each in (dead, hung)]
+        assert hand_on(leaving, *urls, pair[0].url) == 1
+
+
+def test_a_salt_that_is_not_utf_8_moves_like_any_other(pair, folder):
+    salted = {"x-cache-salt": b"caf\xe9"}
+    with serving(folder, *OPTIONS) as source:
+        chat(source, lent := [user(words(500))], salted)
+        assert cached(chat(pair[0], go_on(lent), salted | lent_by(source.url))) > 500
+        chat(source, handed := [user(words(500))], salted)
+        assert hand_on(source, pair[0].url)
+    assert cached(chat(pair[0], go_on(handed), salted)) > 500
 
 
 def test_a_full_replica_spills_and_hands_on_as_it_stops_and_the_router_follows(pair, folder):

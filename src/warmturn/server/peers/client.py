@@ -13,9 +13,8 @@ import aiohttp
 import msgspec
 from fastapi import FastAPI, Request
 
-from warmturn.cache.sharing import History, cheapest, without
+from warmturn.cache.sharing import History, Room, cheapest, without
 from warmturn.engine.choice import AcceptedRequest
-from warmturn.engine.engine import Engine
 from warmturn.engine.loop import EngineLoop
 from warmturn.engine.peer_cache import Allowance, pull_from
 from warmturn.errors import RequestError
@@ -36,12 +35,14 @@ from warmturn.server.peers.messages import (
     Spill,
     check_pause,
     write_frames,
+    write_salt,
 )
 
 log = logging.getLogger(__name__)
 
 HAND_ON_S = 20.0  # The longest that a replica spends on handing its histories on.
 _SPILL_S = 60.0
+_SLOWEST_BYTES_PER_S = 10e6  # A peer that takes a history more slowly is handed no more.
 _FAULTS = (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError)
 
 
@@ -58,7 +59,7 @@ class PeerClient:
         codecs = [each.offload.codec for each in self._parts]
         self.fingerprints = [each.fingerprint.hex() for each in codecs]
         self.longest_frame_bytes = BODY_BYTES + max(each.largest_batch_bytes for each in codecs)
-        self._spills: set[asyncio.Task[bool]] = set()
+        self._spills: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -97,21 +98,30 @@ class PeerClient:
         with suppress(TimeoutError):
             async with asyncio.timeout(HAND_ON_S):
                 for history in await self._engine.ask(lambda _: peers.histories()) if rooms else ():
-                    price, url = cheapest(rooms, history.size_bytes)
-                    if price > history.most_price:
-                        continue
-                    export = await self._engine.ask(partial(self._export, history))
-                    if export and await self._spill(url, history, export):
-                        taken += 1
-                        rooms[url] = without(rooms[url], history.size_bytes)
-                    elif export:
-                        rooms[url] = []
+                    taken += await self._hand_on(history, rooms)
         if taken:
             log.info("Peers have taken %d histories", taken)
         return taken
 
-    def _export(self, history: History, _: Engine) -> Export | None:
-        return self.peers.export(history)
+    async def _hand_on(self, history: History, rooms: dict[str, Room]) -> bool:
+        """Tries the peers, the cheapest first. One that is full or fails is left no room."""
+        if cheapest(rooms, history.size_bytes)[0] > history.most_price:
+            return False
+        exporting = self._engine.call(lambda _: self.peers.export(history))
+        try:
+            export = await asyncio.wrap_future(exporting)
+            timeout_s = TIMEOUT_S + history.size_bytes / _SLOWEST_BYTES_PER_S
+            while export and (best := cheapest(rooms, history.size_bytes))[0] <= history.most_price:
+                url = best[1]
+                is_taken = await self._send(url, history, export, timeout_s)
+                if is_taken is None:
+                    return False
+                rooms[url] = without(rooms[url], history.size_bytes) if is_taken else []
+                if is_taken:
+                    return True
+            return False
+        finally:  # The engine runs its calls in order, so by then the copy has been made.
+            self._engine.call(lambda _: self.peers.release([*filter(None, [exporting.result()])]))
 
     @asynccontextmanager
     async def _borrowed(
@@ -141,7 +151,8 @@ class PeerClient:
         )
         if matches[0].resume >= min(expected_tokens, len(ids)):
             return
-        order = LoanRequest(self.fingerprints, [each.held for each in matches], ids.tobytes(), salt)
+        held = [each.held for each in matches]
+        order = LoanRequest(self.fingerprints, held, ids.tobytes(), write_salt(salt))
         data = msgspec.msgpack.encode(order)
         # The lender answers between two steps. It may take as long as a recompute would.
         async with (
@@ -175,21 +186,30 @@ class PeerClient:
         self._spills.add(task)
         task.add_done_callback(self._spills.discard)
 
-    async def _spill(self, url: str, history: History, export: Export) -> bool:
-        """Returns whether the peer has taken the history."""
+    async def _spill(self, url: str, history: History, export: Export) -> None:
+        try:
+            await self._send(url, history, export, _SPILL_S)
+        finally:
+            self._engine.call(lambda _: self.peers.release([export]))
+
+    async def _send(
+        self, url: str, history: History, export: Export, timeout_s: float
+    ) -> bool | None:
+        """Returns whether the peer has taken the history, or None if it objects to this one alone,
+        as it does to one that is longer than its context."""
         body = write_frames(Spill.of(history, export), [export])
+        status = None
         try:
             async with (
-                asyncio.timeout(_SPILL_S),
+                asyncio.timeout(timeout_s),
                 self._http.post(f"{url}/peers/adopt", data=body, allow_redirects=False) as response,
             ):
+                status = response.status
                 await _check(response)
                 return msgspec.json.decode(await response.read(), type=bool)
         except _FAULTS as error:
             self._note_fault("write", url, error)
-            return False
-        finally:
-            self._engine.call(lambda _: self.peers.release([export]))
+            return None if status == 400 else False
 
     def _note_fault(self, kind: str, url: str, error: Exception) -> None:
         tier = self._parts[0].offload.peer

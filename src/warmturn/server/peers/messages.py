@@ -47,7 +47,7 @@ class LoanRequest(Struct):
     fingerprints: list[str]
     held: list[_Count]  # The borrower has full KV up to here.
     ids: bytes
-    salt: str | None
+    salt: bytes | None
 
 
 class Lent(Struct):
@@ -63,7 +63,7 @@ class Spill(Struct):
     size_bytes: _Count  # of all the records
     fingerprint: str
     ids: bytes
-    salt: str | None
+    salt: bytes | None
     resume_points: tuple[_Count, ...]
     pause: Pause
     cached_bytes: _Count
@@ -75,7 +75,7 @@ class Spill(Struct):
             export.size_bytes,
             export.codec.fingerprint.hex(),
             history.ids.tobytes(),
-            history.salt,
+            write_salt(history.salt),
             history.resume_points,
             history.pause,
             history.size_bytes,
@@ -88,7 +88,17 @@ class Spill(Struct):
         if not (points and min(points) > 0 and max(points) == len(ids) and len(points) <= 2):
             raise ValueError("a history's resume points do not fit its tokens")
         check_pause(self.pause, ids)
-        return History(ids, self.salt, points, self.pause, self.cached_bytes, self.most_price)
+        salt = read_salt(self.salt)
+        return History(ids, salt, points, self.pause, self.cached_bytes, self.most_price)
+
+
+def write_salt(salt: str | None) -> bytes | None:
+    """A salt from a header may have any bytes, which a MessagePack string cannot hold."""
+    return None if salt is None else salt.encode(errors="surrogatepass")
+
+
+def read_salt(data: bytes | None) -> str | None:
+    return None if data is None else data.decode(errors="surrogatepass")
 
 
 def read_ids(data: bytes, most_tokens: int) -> Ids:

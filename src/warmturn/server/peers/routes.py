@@ -26,6 +26,7 @@ from warmturn.server.peers.messages import (
     Rooms,
     Spill,
     read_ids,
+    read_salt,
     write_frames,
 )
 from warmturn.server.request_body import read_body
@@ -55,7 +56,7 @@ def peer_routes(engine: EngineLoop, client: PeerClient, access: Access) -> APIRo
     async def lend(request: Request) -> Response:
         with _refusing_bad_input():
             order = msgspec.msgpack.decode(await read_body(request), type=LoanRequest)
-            keys = TokenKeys(read_ids(order.ids[: 4 * context], context), order.salt)
+            keys = TokenKeys(read_ids(order.ids[: 4 * context], context), read_salt(order.salt))
             if order.fingerprints[:1] != client.fingerprints[:1] or not order.held:
                 raise ValueError("the borrower has other weights, or another KV dtype")
         held = order.held[: 2 if order.fingerprints == client.fingerprints else 1]
