@@ -8,7 +8,7 @@ from warmturn.cache.checkpoint import Rank
 from warmturn.cache.ending import Ending
 from warmturn.cache.layout import Layout
 from warmturn.cache.policies.adaptive import Adaptive
-from warmturn.cache.policies.hinted import Hinted
+from warmturn.cache.policies.hinted import Hinted, Protection
 from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.sharing import Lot, SharedCache
 from warmturn.cache.store import CountingStore
@@ -37,13 +37,13 @@ class Replica:
         self.sent.append(int(history.ids[0]))
         return True
 
-    def run(self, number):
+    def run(self, number, tokens=TOKENS):
         cache = self.cache
-        ids = ids_of(number)
+        ids = np.full(tokens, number, np.int32)
         self.now_s += 0.01
-        turn = cache.begin(ids, None, TOKENS, self.now_s)
+        turn = cache.begin(ids, None, tokens, self.now_s)
         lease, _ = cache.acquire(cache.lookup(ids), None, turn)
-        cache.commit(lease, ids, {TOKENS: Rank.END})
+        cache.commit(lease, ids, {tokens: Rank.END})
         cache.release(lease)
         cache.end(turn, ids, None, Ending("stop"), self.now_s)
 
@@ -68,6 +68,19 @@ def test_a_finished_conversation_is_not_handed_on_and_its_room_is_free():
     replica.finish(2)
     assert {each.ids[0] for each in replica.shared.histories(replica.now_s)} == {0, 1, 3}
     assert sum(lot.size_bytes for lot in replica.shared.room(1) if not lot.worth) == TOKENS
+
+
+def test_a_history_that_a_hint_protects_is_not_spilled():
+    """It would be the only one to fit, and would be lost if the peer then refused it."""
+    replica = Replica(4)
+    cache = replica.cache
+    replica.rooms["peer"] = [Lot(0.0, 10)]
+    replica.finish(3)
+    replica.run(4, tokens=10)
+    replica.policy.protect("hint", Protection(cache.checkpoints(ids_of(4), None), 60, 0))
+    replica.run(5, tokens=2 * TOKENS)
+    assert not replica.sent
+    assert cache.lookup(ids_of(4)).resume == 10
 
 
 def test_the_work_of_a_spill_or_a_price_does_not_grow_with_the_cache(monkeypatch):

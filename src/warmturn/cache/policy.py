@@ -49,6 +49,10 @@ class EvictionPolicy(ABC):
         """Whether its conversation is known not to need it soon."""
         return False
 
+    def is_protected(self, checkpoint: Checkpoint) -> bool:
+        """Whether its conversation is known to need it soon."""
+        return False
+
     @abstractmethod
     def victim(self, below: float = math.inf) -> Checkpoint | None:
         """The checkpoint to evict, if any is known to save fewer than `below` tokens for each byte

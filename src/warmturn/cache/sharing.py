@@ -175,7 +175,14 @@ class SharedCache(Generic[P]):
         if not (rooms := self._peers.rooms()):
             return False
         idle = self._idle_turns(_MOST_TURNS, victim.node)
-        if turn not in idle or not (moves := sorted(self._movable(idle), key=lambda each: each[2])):
+        # A peer may yet refuse, so what a hint protects stays for as long as anything else can go.
+        is_protected = self._cache.policy.is_protected
+        moves = [
+            each
+            for each in sorted(self._movable(idle), key=lambda each: each[2])
+            if is_protected(victim) or not is_protected(self._checkpoint(each[1]))
+        ]
+        if turn not in idle or not moves:
             return False
         worth = idle[turn].lot.worth
         least, _ = cheapest(rooms, moves[0][2])  # No history gets a lower price than the smallest.
@@ -224,7 +231,7 @@ class SharedCache(Generic[P]):
         ids = sum(node.end - node.start for node in nodes)
         marked = [node for node in nodes if cache.state.nodes[node].checkpoint]
         size_bytes = layout.size_bytes(StateClass.FULL, ids) + len(marked) * layout.checkpoint_bytes
-        live = [node for node in marked if not self._is_retired(node)]
+        live = [node for node in marked if not cache.policy.is_retired(self._checkpoint(node))]
         if marked and not live:
             return _Idle(Lot(0.0, size_bytes), None)
         needed = max(1, min(turn.start, max(node.end for node in nodes)))
@@ -232,9 +239,10 @@ class SharedCache(Generic[P]):
         worth = hits_per_s * ids * layout.tokens_per_id / max(1, size_bytes)
         return _Idle(Lot(worth, size_bytes), max(live, key=lambda node: node.end, default=None))
 
-    def _is_retired(self, node: Node) -> bool:
+    def _checkpoint(self, node: Node) -> Checkpoint:
         checkpoint = self._cache.state.nodes[node].checkpoint
-        return bool(checkpoint and self._cache.policy.is_retired(checkpoint))
+        assert checkpoint
+        return checkpoint
 
     def _movable(self, idle: dict[Turn, _Idle]) -> Iterator[tuple[Lot, Node, int]]:
         """The histories that are worth moving, each with its last checkpoint and the bytes that a

@@ -62,6 +62,9 @@ class Hinted(EvictionPolicy):
     def is_retired(self, checkpoint: Checkpoint) -> bool:
         return checkpoint in self._retired
 
+    def is_protected(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint in self._kept
+
     def victim(self, below: float = math.inf) -> Checkpoint | None:
         victim = next(iter(self._retired), None) or self._policy.victim(below)
         if victim or below < math.inf:
