@@ -9,7 +9,7 @@ import pytest
 from tests.support import heads
 from tests.support.rig import tokens
 from warmturn.cache.keys import TokenKeys
-from warmturn.cache.sharing import Lot, price, without
+from warmturn.cache.sharing import Lot, after_taking, price
 from warmturn.engine.peer_cache import pull_from
 
 FAMILIES = ["llama", "gemma3", "granite", "all_three", "deepseek_v4"]
@@ -43,8 +43,8 @@ def borrow(borrower, lender, prompt, salt=None):
         records = records_of(export)
         each.offload.peer.offer(records, partial(pull_from, records))
     lender.peers.release(loan.exports)
-    if loan.pause:
-        borrower.peers.expect(ids, salt, loan.pause)
+    if loan.last_turn:
+        borrower.peers.import_turn(ids, salt, loan.last_turn)
     return loan
 
 
@@ -59,7 +59,7 @@ def link(source, target):
             target.offload.wait(0.01)
             target.step()
 
-    source.peers.post = post
+    source.peers.send_spill = post
     source.peers.exchange_rooms({"target": target.peers.exchange_rooms({})})
     return taken
 
@@ -102,9 +102,9 @@ def test_nothing_is_lent_across_salts(replica):
 def test_a_conversation_that_moves_is_given_up_but_a_shared_prefix_is_only_copied(replica):
     lender, borrower = replica("llama"), replica("llama")
     history = lender.run(tokens(150)).history
-    assert not borrow(borrower, lender, history[:100] + tokens(9)).pause
+    assert not borrow(borrower, lender, history[:100] + tokens(9)).last_turn
     assert lender.peers.histories()
-    assert borrow(borrower, lender, history + tokens(9)).pause
+    assert borrow(borrower, lender, history + tokens(9)).last_turn
     assert not lender.peers.histories()
     ticket = borrower.run(history + tokens(9))
     assert ticket.job.choices[0].sequence.turn.habit.returns == 1
@@ -166,4 +166,4 @@ def test_a_peer_that_has_filled_up_since_refuses_a_spill(replica):
 def test_the_price_of_room():
     room = [Lot(0, 10), Lot(2, 10), Lot(5, 10)]
     assert [price(room, size) for size in (10, 20, 25, 31)] == [0, 1, 1.8, float("inf")]
-    assert without(room, 15) == [Lot(2, 5), Lot(5, 10)]
+    assert after_taking(room, 15) == [Lot(2, 5), Lot(5, 10)]

@@ -14,7 +14,7 @@ from tests.support.rig import tokens
 from warmturn.cache.keys import TokenKeys
 from warmturn.engine.peer_cache import pull_from
 from warmturn.request import Hint, Prompt, Request, Sampling
-from warmturn.server.peers.messages import Lent, OwnRoom, Spill, check_pause
+from warmturn.server.peers.messages import Lent, OwnRoom, Spill, check_last_turn
 
 LONGEST = 260
 
@@ -46,9 +46,9 @@ class Fleet:
         self.spills, self.loans, self.tickets, self.seen = [], [], [], Counter()
         for rig in self.rigs:
             rig.peers = rig.engine.peer_cache
-            rig.peers.post = partial(self.post, rig)
+            rig.peers.send_spill = partial(self.send_spill, rig)
 
-    def post(self, *spill):
+    def send_spill(self, *spill):
         self.spills.append(spill)
         self.seen["spills"] += 1
 
@@ -96,9 +96,9 @@ class Fleet:
             loan = lender.peers.lend(TokenKeys(ids, salt), [held])
             records = records_of(loan.exports[0])
             lender.peers.release(loan.exports)
-            if pause := sent(Lent(0, loan.pause)).pause:
-                check_pause(pause, ids)
-                rig.peers.expect(ids, salt, pause)
+            if last_turn := sent(Lent(0, loan.last_turn)).last_turn:
+                check_last_turn(last_turn, ids)
+                rig.peers.import_turn(ids, salt, last_turn)
             offers = records, partial(pull_from, records)
             rig.offload.peer.offer(*offers)
         sampling = Sampling(

@@ -113,7 +113,7 @@ def test_a_malformed_or_damaged_spill_changes_no_answer(pair):
     lent = msgspec.msgpack.decode(body[8 : 8 + length])
     records = body[8 + length :]
     spill = lent | {"fingerprint": fingerprint, "ids": ids.tobytes(), "salt": None}
-    spill |= {"resume_points": [90], "cached_bytes": 1, "most_price": 1.0}
+    spill |= {"resume_points": [90], "cached_bytes": 1, "max_price": 1.0}
 
     def adopt(content):
         return httpx.post(f"{target.url}/peers/adopt", content=content, headers=ADMIN)
@@ -125,7 +125,7 @@ def test_a_malformed_or_damaged_spill_changes_no_answer(pair):
         framed(spill | {"resume_points": [91]}) + records,
         framed(spill | {"fingerprint": "00"}) + records,
         framed(spill | {"size_bytes": 10}) + records,
-        framed(spill | {"pause": lent["pause"] | {"age_s": float("nan")}}) + records,
+        framed(spill | {"last_turn": lent["last_turn"] | {"age_s": float("nan")}}) + records,
     ):
         assert adopt(content).status_code == 400
     assert adopt(framed(spill) + records[:-4] + b"junk").json() is False

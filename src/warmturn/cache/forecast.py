@@ -7,6 +7,7 @@ departs from the tree. Where prompts have parted before, the return is credited 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from warmturn.cache.ending import Ending
 from warmturn.cache.pauses import PauseModel
@@ -34,19 +35,30 @@ def _is_chance(earlier: Turn, node: Node) -> bool:
     return _CHANCE_SHARE * (earlier.start - common) > node.end - common
 
 
+class HabitFields(NamedTuple):
+    """The fields of a `Habit` that do not refer to one replica's model of returns."""
+
+    returns: int
+    pace: float
+    usual_pace: float
+    last_pace: float
+    usual_reply: float
+    lateness: float
+
+
 @dataclass(frozen=True)
-class Pause:
-    """What one replica's forecast tells another's of a turn that is over. Positions count ids."""
+class TurnSummary:
+    """What one replica's forecast tells another's of a turn that has ended. Positions count ids."""
 
     start: int  # These are as in `Turn`.
     prompt: int
     end: int
     is_request: bool
     ending: Ending
-    habit: tuple[int, float, float, float, float, float]  # The fields of `Habit` after its `wait`.
+    habit: HabitFields
     age_s: float
     due_in_s: tuple[float, float] | None
-    is_over: bool = False  # Its conversation is back, and the other forecast has counted that.
+    has_returned: bool = False  # Its conversation is back, and the other forecast has counted that.
 
 
 class Forecast:
@@ -91,42 +103,42 @@ class Forecast:
     def end(self, turn: Turn) -> None:
         self._wait("turn" if turn.is_request else "ahead", turn)
 
-    def describe(self, turn: Turn) -> Pause:
+    def describe(self, turn: Turn) -> TurnSummary:
         habit = turn.habit
         assert habit.wait
         paces = habit.pace, habit.usual_pace, habit.last_pace
-        return Pause(
+        return TurnSummary(
             turn.start,
             turn.prompt,
             turn.end,
             turn.is_request,
             turn.ending,
-            (habit.returns, *paces, habit.usual_reply, habit.lateness),
+            HabitFields(habit.returns, *paces, habit.usual_reply, habit.lateness),
             max(0.0, self.now_s - habit.wait.since_s),
             turn.due_s and (turn.due_s[0] - self.now_s, turn.due_s[1] - self.now_s),
         )
 
-    def hand_over(self, turn: Turn, has_returned: bool) -> None:
+    def stop_waiting(self, turn: Turn, has_returned: bool) -> None:
         """Stops waiting for a conversation that has gone to another replica."""
         assert turn.habit.wait
         self.returns.close(turn.habit.wait, self.now_s, has_returned)
         turn.rewinds = [0.0] * len(turn.rewinds)  # No later prompt will keep any of it here.
 
-    def take_over(self, pause: Pause) -> Turn:
+    def resume_waiting(self, summary: TurnSummary) -> Turn:
         """Goes on with a wait that another replica began."""
-        start = min(pause.start, pause.end)
-        prompt = min(pause.prompt, pause.end)
-        habit = Habit(None, *pause.habit)
-        turn = Turn(start, prompt, pause.end, habit, self.rewinds.shares(), pause.is_request)
-        turn.ending = pause.ending
-        turn.due_s = pause.due_in_s and (
-            self.now_s + pause.due_in_s[0],
-            self.now_s + pause.due_in_s[1],
+        start = min(summary.start, summary.end)
+        prompt = min(summary.prompt, summary.end)
+        habit = Habit(None, *summary.habit)
+        turn = Turn(start, prompt, summary.end, habit, self.rewinds.shares(), summary.is_request)
+        turn.ending = summary.ending
+        turn.due_s = summary.due_in_s and (
+            self.now_s + summary.due_in_s[0],
+            self.now_s + summary.due_in_s[1],
         )
         self.end(turn)
         assert habit.wait
-        self.returns.backdate(habit.wait, pause.age_s)
-        if pause.is_over:
+        self.returns.backdate(habit.wait, summary.age_s)
+        if summary.has_returned:
             self.returns.close(habit.wait, self.now_s, has_returned=False)
         return turn
 

@@ -50,7 +50,7 @@ class HeldState:
         self._least_trim_bytes = layout.has_checkpoints * self.capacity_bytes // 128
         self.nodes: dict[Node, NodeState] = {}
         # It may save a victim's history elsewhere and drop it here, and returns whether it has.
-        self.rescue: Callable[[Checkpoint], bool] = lambda victim: False
+        self.try_spill: Callable[[Checkpoint], bool] = lambda victim: False
         # What goes before any checkpoint, oldest first:
         self._loose: OrderedDict[Node, None] = OrderedDict()  # windows that no checkpoint keeps
         self._stale: OrderedDict[Node, None] = OrderedDict()  # leaves without a checkpoint
@@ -158,7 +158,7 @@ class HeldState:
         return above, size_bytes, is_last
 
     def evict(
-        self, tree: Tree, size_bytes: int, below: float = math.inf, may_rescue: bool = False
+        self, tree: Tree, size_bytes: int, below: float = math.inf, may_spill: bool = False
     ) -> bool:
         """Evicts one window, leaf or checkpoint. Returns False if none is worth under `below`."""
         if self._loose:
@@ -166,8 +166,8 @@ class HeldState:
         elif self._stale:
             self._trim(tree, next(iter(self._stale)), max(size_bytes, self._least_trim_bytes))
         elif victim := self.policy.victim(below):
-            is_rescued = may_rescue and self.rescue(victim)
-            if not (is_rescued or self._shorten(tree, victim, size_bytes)):
+            has_spilled = may_spill and self.try_spill(victim)
+            if not (has_spilled or self._shorten(tree, victim, size_bytes)):
                 self.drop_checkpoint(victim)
         else:
             return False

@@ -206,7 +206,7 @@ class PrefixCache:
         Returns False if all that is left is locked, or is worth more than `below`.
         """
         while (short_bytes := need_bytes() - self.store.free_bytes) > 0:
-            if not self.state.evict(self.tree, short_bytes, below, may_rescue=below == math.inf):
+            if not self.state.evict(self.tree, short_bytes, below, may_spill=below == math.inf):
                 return False
             self.tree.prune()
         return True

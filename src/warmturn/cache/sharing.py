@@ -17,7 +17,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from warmturn.cache.checkpoint import Checkpoint
-from warmturn.cache.forecast import Pause
+from warmturn.cache.forecast import TurnSummary
 from warmturn.cache.layout import StateClass
 from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.rewinds import chance_kept
@@ -65,7 +65,7 @@ def cheapest(rooms: Mapping[P, Room], size_bytes: int) -> tuple[float, P]:
     return min(prices, key=lambda each: each[0])
 
 
-def without(room: Room, size_bytes: int) -> Room:
+def after_taking(room: Room, size_bytes: int) -> Room:
     """What is left of a peer's room once it has taken that many bytes."""
     left = []
     for lot in room:
@@ -82,9 +82,9 @@ class History:
     ids: Ids
     salt: str | None
     resume_points: tuple[int, ...]  # The checkpoints that its next turn is likely to need.
-    pause: Pause
+    last_turn: TurnSummary
     size_bytes: int
-    most_price: float  # The move pays only if the peer's room costs less than this.
+    max_price: float  # The move pays only if the peer's room costs less than this.
 
 
 class Peers(Protocol[P]):
@@ -114,7 +114,7 @@ class SharedCache(Generic[P]):
         self._cache = cache
         self._peers = peers
         self._salts = LRUCache[bytes, str | None](_REMEMBERED_SALTS)  # The tree has only digests.
-        cache.state.rescue = self._spill
+        cache.state.try_spill = self._spill
 
     def note_salt(self, salt: str | None) -> None:
         """Call for each request, so that its history can be named to a peer."""
@@ -135,9 +135,9 @@ class SharedCache(Generic[P]):
         movable = sorted(self._movable(self._idle_turns(math.inf)), key=lambda each: -each[0].worth)
         return [self._history(last, size_bytes, lot.worth) for lot, last, size_bytes in movable]
 
-    def lend(self, ids: Ids, salt: str | None, now_s: float) -> Pause | None:
+    def give_up_lent(self, ids: Ids, salt: str | None, now_s: float) -> TurnSummary | None:
         """Call when a peer has been given the state of a prompt. If the prompt continues a history,
-        that has now moved: it is given up here, and its pause is returned for the peer."""
+        that has now moved: it is given up here, and its last turn is returned for the peer."""
         cache = self._cache
         last, known = cache.tree.match(ids, salt)
         turn = last.turn if last else None
@@ -145,22 +145,22 @@ class SharedCache(Generic[P]):
             return None
         cache.forecast.now_s = now_s
         self._give_up(turn, last, has_returned=True)
-        return replace(cache.forecast.describe(turn), is_over=True, end=min(turn.end, known))
+        return replace(cache.forecast.describe(turn), has_returned=True, end=min(turn.end, known))
 
-    def expect(self, ids: Ids, salt: str | None, pause: Pause, now_s: float) -> Turn:
+    def import_turn(self, ids: Ids, salt: str | None, last_turn: TurnSummary, now_s: float) -> Turn:
         """Takes in a history's last turn, whose state or next request is about to come."""
         self.note_salt(salt)
         self._cache.forecast.now_s = now_s
-        turn = self._cache.forecast.take_over(pause)
-        self._cache.remember(turn, ids[: pause.end], salt)
+        turn = self._cache.forecast.resume_waiting(last_turn)
+        self._cache.remember(turn, ids[: last_turn.end], salt)
         return turn
 
     def accept(self, history: History, now_s: float) -> Turn | None:
         """Returns the turn of a history that a peer offers, or None if room has become too dear.
         The caller then loads its state, evicting up to `ADOPTION_WORTH`."""
-        if price(self.room(now_s), history.size_bytes) > history.most_price:
+        if price(self.room(now_s), history.size_bytes) > history.max_price:
             return None
-        return self.expect(history.ids, history.salt, history.pause, now_s)
+        return self.import_turn(history.ids, history.salt, history.last_turn, now_s)
 
     def _spill(self, victim: Checkpoint) -> bool:
         """If to evict the victim would cut into what its next turn needs, tries to make the room by
@@ -170,7 +170,8 @@ class SharedCache(Generic[P]):
         if not turn.habit.wait or self._cache.policy.is_retired(victim):
             return False
         above, _, is_leaf = self._cache.state.weigh(victim)
-        if not is_leaf or (above and above.position >= turn.start):
+        next_turn_can_resume = not is_leaf or (above and above.position >= turn.start)
+        if next_turn_can_resume:
             return False
         if not (rooms := self._peers.rooms()):
             return False
@@ -200,7 +201,7 @@ class SharedCache(Generic[P]):
         first to be evicted. Returns whether it dropped any."""
         cache = self._cache
         held = cache.state.nodes
-        cache.forecast.hand_over(turn, has_returned)
+        cache.forecast.stop_waiting(turn, has_returned)
         cache.policy.revise(turn, [])
         own = (node for node in _run_of(last) if node in held)
         unshared = takewhile(lambda node: not (node.pins or (node.fork and node.fork.returns)), own)
@@ -269,19 +270,19 @@ class SharedCache(Generic[P]):
         marked = [node.end for node in recent if cache.state.nodes[node].checkpoint]
         return tuple(sorted({last.end, *marked[-1:]}))
 
-    def _history(self, last: Node, size_bytes: int, most_price: float) -> History:
+    def _history(self, last: Node, size_bytes: int, max_price: float) -> History:
         path = path_to(last)
         root = path[0].parent
         assert last.turn
         assert root
-        pause = self._cache.forecast.describe(last.turn)
+        last_turn = self._cache.forecast.describe(last.turn)
         return History(
             np.frombuffer(b"".join(node.ids for node in path), np.int32),
             self._salts[root.key],
             self._resume_points(last),
-            replace(pause, end=min(pause.end, last.end)),
+            replace(last_turn, end=min(last_turn.end, last.end)),
             size_bytes,
-            most_price,
+            max_price,
         )
 
 

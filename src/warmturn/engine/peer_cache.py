@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from warmturn.cache.forecast import Pause
+from warmturn.cache.forecast import TurnSummary
 from warmturn.cache.keys import TokenKeys
-from warmturn.cache.sharing import ADOPTION_WORTH, History, Room, SharedCache, without
+from warmturn.cache.sharing import ADOPTION_WORTH, History, Room, SharedCache, after_taking
 from warmturn.cache.tree import Ids
 from warmturn.engine.background import BackgroundQueue, BackgroundTask
 from warmturn.engine.cache_manager import CacheManager
@@ -39,16 +39,16 @@ class Allowance:
         self.free_bytes += size_bytes
 
 
-class Loan(NamedTuple):
+class LentState(NamedTuple):
     """What a replica lends for one prompt."""
 
     exports: list[Export]  # The model's state, and then that of any drafter.
-    pause: Pause | None  # It is set if the prompt's conversation has moved to the borrower.
+    last_turn: TurnSummary | None  # It is set if the conversation has moved to the borrower.
 
 
 class PeerCache:
     """`parts` are those of the model, and then of any drafter. With `spills`, what the device would
-    evict may go to a peer instead. The server sets `post`, which sends a spill to a peer's URL.
+    evict may go to a peer instead. The server sets `send_spill`, which takes a peer's URL.
 
     Whoever is given an `Export` must `release` it.
     """
@@ -62,7 +62,7 @@ class PeerCache:
         most_bytes: int,
         spills: bool,
     ):
-        self.post: Callable[[str, History, Export], object] = lambda *_: None
+        self.send_spill: Callable[[str, History, Export], object] = lambda *_: None
         self._rooms: dict[str, Room] = {}  # by URL
         self._cache, self._offload = parts[0]
         self._exporters = [Exporter(c.prefix_cache, c.pool, offload) for c, offload in parts]
@@ -95,7 +95,7 @@ class PeerCache:
 
     # Loans.
 
-    def lend(self, keys: TokenKeys, held: list[int]) -> Loan:
+    def lend(self, keys: TokenKeys, held: list[int]) -> LentState:
         """Gives the state at the furthest point where a prompt can resume. `held` says how much of
         its full KV the borrower has, for the model and for a drafter that both servers have."""
         exports = []
@@ -106,11 +106,13 @@ class PeerCache:
             limit = export.position
         self._counters["peer_lent_bytes"] += sum(each.size_bytes for each in exports)
         has_moved = exports[0].position > 0
-        pause = self._shared.lend(keys.ids, keys.salt, self._clock()) if has_moved else None
-        return Loan(exports, pause)
+        last_turn = (
+            self._shared.give_up_lent(keys.ids, keys.salt, self._clock()) if has_moved else None
+        )
+        return LentState(exports, last_turn)
 
-    def expect(self, ids: Ids, salt: str | None, pause: Pause) -> None:
-        self._shared.expect(ids, salt, pause, self._clock())
+    def import_turn(self, ids: Ids, salt: str | None, last_turn: TurnSummary) -> None:
+        self._shared.import_turn(ids, salt, last_turn, self._clock())
 
     # Spills. `SharedCache` calls the first two while the device evicts.
 
@@ -120,8 +122,8 @@ class PeerCache:
 
     def send(self, peer: str, history: History) -> bool:
         if export := self.export(history):
-            self._rooms[peer] = without(self._rooms[peer], history.size_bytes)
-            self.post(peer, history, export)
+            self._rooms[peer] = after_taking(self._rooms[peer], history.size_bytes)
+            self.send_spill(peer, history, export)
         return export is not None
 
     def histories(self) -> list[History]:

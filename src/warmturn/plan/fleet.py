@@ -56,8 +56,10 @@ class Fleet:
         self._free_s[bid.replica] = now_s + bid.wait_s + bid.own_s(query.length)
         if self.shared:
             self.shared[bid.replica].note_salt(entry.salt)
-        if bid.loan and (pause := self.shared[bid.loan.lender].lend(keys.ids, entry.salt, now_s)):
-            self.shared[bid.replica].expect(keys.ids, entry.salt, pause, now_s)
+        if bid.loan and (
+            last_turn := self.shared[bid.loan.lender].give_up_lent(keys.ids, entry.salt, now_s)
+        ):
+            self.shared[bid.replica].import_turn(keys.ids, entry.salt, last_turn, now_s)
         request = bid.replica.arrive(entry, now_s)
         request.lent_until = (
             min(-(-bid.loan.resume // self._per_id), entry.limit) if bid.loan else 0

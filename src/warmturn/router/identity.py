@@ -22,7 +22,7 @@ class ReplicaIdentity:
     numerics_id: str | None = None
     reuse_inexact: bool = False
     peer_cache: bool = False
-    handover_key: str | None = field(default=None, repr=False)  # Needed to name a prefill worker.
+    handover_key: str | None = field(default=None, repr=False)  # To name a worker or a lender.
 
     @classmethod
     def of_warmturn(cls, body: Json, operator_key: str | None) -> Self:

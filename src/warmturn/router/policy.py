@@ -126,7 +126,9 @@ class AffinityPolicy(Generic[R]):
         homes = [bid for bid in bids if bid.saved >= best.saved - chance]
         home = max(homes, key=lambda bid: bid.history)
         history = max(bid.history for bid in bids)
-        if not home.history and 2 * home.resume > history > 0:  # It has been spilled there.
+        # More than half of a conversation's last prompt is more than a shared system prompt, as a
+        # rule. A replica that has so much, and was not sent that prompt, has adopted the history.
+        if not home.history and 2 * home.resume > history > 0:
             home = replace(home, history=history)
         if home.history:
             chosen = min(bids, key=lambda bid: _cost_s(query, bid, home))

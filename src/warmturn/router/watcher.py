@@ -27,6 +27,7 @@ CHECK_S = 0.5  # Between two health checks.
 TIMEOUT_S = 5.0
 _POLL_S = 4  # The longest that a replica holds a request for events.
 _SNAPSHOT_S = 120.0
+_HAND_ON_S = 120.0
 _MOST_PEERS = 16
 
 
@@ -78,7 +79,7 @@ class ReplicaWatcher:
 
     async def _check(self) -> None:
         """Checks its health. A server without `/health` passes, since it has answered."""
-        if (status := (await self._get("/health", TIMEOUT_S))[0]) >= 500:
+        if (status := (await self._request("/health", TIMEOUT_S))[0]) >= 500:
             raise ConnectionError(f"/health answered {status}")
 
     async def _keep_checking(self) -> None:
@@ -92,7 +93,9 @@ class ReplicaWatcher:
         """Raises if the replica has been restarted since the last check."""
         was = self._replica.identity
         with suppress(TimeoutError):
-            status, body = await self._get("/identity" if was.epoch else "/v1/models", TIMEOUT_S)
+            status, body = await self._request(
+                "/identity" if was.epoch else "/v1/models", TIMEOUT_S
+            )
             if status != 200:
                 return
             now = (
@@ -113,11 +116,11 @@ class ReplicaWatcher:
         replica.own_room = None
         replica.approximate_index = CacheIndex(replica.approximate_index.most_keys)
         for path in ("/health", "/v1/models"):
-            if (await self._get(path, TIMEOUT_S))[0] != 404:
+            if (await self._request(path, TIMEOUT_S))[0] != 404:
                 break
         else:
             raise SetupError("it has neither /health nor /v1/models: is the URL's path right?")
-        status, identity = await self._get("/identity", _SNAPSHOT_S)
+        status, identity = await self._request("/identity", _SNAPSHOT_S)
         if status == 200 and "model_digest" in identity:
             return await self._connect_warmturn(identity)
         return await self._connect_other(refuses_key=status in (401, 403))
@@ -148,7 +151,7 @@ class ReplicaWatcher:
             replica.index = CacheIndex(replica.index.most_keys)
             return [self._keep_polling_status]
         replica.source = "events"
-        tasks = [partial(self._follow, start), self._keep_polling_status]
+        tasks: list[Callable[[], Any]] = [partial(self._follow, start), self._keep_polling_status]
         if replica.identity.peer_cache:
             await self._exchange_rooms()
             tasks.append(self._keep_sharing)
@@ -157,7 +160,7 @@ class ReplicaWatcher:
     async def _connect_other(self, refuses_key: bool) -> list[Callable[[], Any]]:
         """Connects to a server that is not warmturn, or is one that refuses the router's key."""
         replica = self._replica
-        status, models = await self._get("/v1/models", TIMEOUT_S)
+        status, models = await self._request("/v1/models", TIMEOUT_S)
         identity = ReplicaIdentity.of_models(models)
         refuses_key = refuses_key or status in (401, 403)
         if replica.address.role != "both":
@@ -166,7 +169,7 @@ class ReplicaWatcher:
             if refuses_key and identity.software in (None, "warmturn"):
                 raise SetupError("it refuses the key, so its tenants may share: see --replica-key")
             software = "vllm" if replica.address.events else identity.software
-            openapi = (await self._get("/openapi.json", TIMEOUT_S))[1]
+            openapi = (await self._request("/openapi.json", TIMEOUT_S))[1]
             replica.salted_routes = cache_salt.salted_routes(software, openapi)
         replica.identity = identity
         replica.role = "both"
@@ -183,7 +186,7 @@ class ReplicaWatcher:
     async def _fetch_snapshot(self) -> int | None:
         """Returns the number of the next event, or None if the replica refuses to tell."""
         path = f"/cache/snapshot?most={self._replica.index.most_keys}"
-        status, snapshot = await self._get(path, _SNAPSHOT_S)
+        status, snapshot = await self._request(path, _SNAPSHOT_S)
         if status == 401:
             return None
         if snapshot.get("epoch") != self._replica.identity.epoch:
@@ -241,16 +244,16 @@ class ReplicaWatcher:
             await asyncio.sleep(CHECK_S)
             await self._exchange_rooms()
             if replica.is_draining and not (replica.requests or replica.has_handed_on):
-                await self._json("/peers/hand_on", _SNAPSHOT_S, b"{}")
+                await self._json("/peers/hand_on", _HAND_ON_S, b"{}")
                 replica.has_handed_on = replica.is_draining
 
     async def _json(self, path: str, timeout_s: float, data: bytes | None = None) -> dict[str, Any]:
-        status, body = await self._get(path, timeout_s, data)
+        status, body = await self._request(path, timeout_s, data)
         if status != 200:
             raise ConnectionError(f"{path.partition('?')[0]} answered {status}")
         return body
 
-    async def _get(
+    async def _request(
         self, path: str, timeout_s: float, data: bytes | None = None
     ) -> tuple[int, dict[str, Any]]:
         """With `data` it is a POST."""

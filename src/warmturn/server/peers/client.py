@@ -13,7 +13,7 @@ import aiohttp
 import msgspec
 from fastapi import FastAPI, Request
 
-from warmturn.cache.sharing import History, Room, cheapest, without
+from warmturn.cache.sharing import History, Room, after_taking, cheapest
 from warmturn.engine.choice import AcceptedRequest
 from warmturn.engine.loop import EngineLoop
 from warmturn.engine.peer_cache import Allowance, pull_from
@@ -33,7 +33,7 @@ from warmturn.server.peers.messages import (
     Lent,
     LoanRequest,
     Spill,
-    check_pause,
+    check_last_turn,
     write_frames,
     write_salt,
 )
@@ -65,7 +65,7 @@ class PeerClient:
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
         """Keeps the connections to peers while the app runs, and hands on as it stops."""
         loop = asyncio.get_running_loop()
-        self.peers.post = partial(loop.call_soon_threadsafe, self._start_spill)
+        self.peers.send_spill = lambda *spill: loop.call_soon_threadsafe(self._start_spill, *spill)
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             headers={"authorization": f"Bearer {self._key}"},
@@ -74,7 +74,7 @@ class PeerClient:
             yield
             with suppress(RequestError):  # The engine may have stopped.
                 await self.hand_on()
-            self.peers.post = lambda *_: None
+            self.peers.send_spill = lambda *_: None
 
     def preparation(self, request: Request) -> Preparation | None:
         """The loan that a request's headers ask for, if any. Whoever names a lender decides the
@@ -105,18 +105,18 @@ class PeerClient:
 
     async def _hand_on(self, history: History, rooms: dict[str, Room]) -> bool:
         """Tries the peers, the cheapest first. One that is full or fails is left no room."""
-        if cheapest(rooms, history.size_bytes)[0] > history.most_price:
+        if cheapest(rooms, history.size_bytes)[0] > history.max_price:
             return False
         exporting = self._engine.call(lambda _: self.peers.export(history))
         try:
             export = await asyncio.wrap_future(exporting)
             timeout_s = TIMEOUT_S + history.size_bytes / _SLOWEST_BYTES_PER_S
-            while export and (best := cheapest(rooms, history.size_bytes))[0] <= history.most_price:
+            while export and (best := cheapest(rooms, history.size_bytes))[0] <= history.max_price:
                 url = best[1]
                 is_taken = await self._send(url, history, export, timeout_s)
                 if is_taken is None:
                     return False
-                rooms[url] = without(rooms[url], history.size_bytes) if is_taken else []
+                rooms[url] = after_taking(rooms[url], history.size_bytes) if is_taken else []
                 if is_taken:
                     return True
             return False
@@ -168,9 +168,9 @@ class PeerClient:
             stack.callback(self.incoming.give_back, lent.size_bytes)
             records = await frames.records(lent.size_bytes)
         self.speed.note(lent.size_bytes, time.monotonic() - started_s, time.monotonic())
-        if pause := lent.pause:
-            check_pause(pause, ids)
-            engine.call(lambda _: self.peers.expect(ids, salt, pause))
+        if last_turn := lent.last_turn:
+            check_last_turn(last_turn, ids)
+            engine.call(lambda _: self.peers.import_turn(ids, salt, last_turn))
         for prefix, parts in zip(PREFIXES, self._parts, strict=False):
             own = {n.removeprefix(prefix): r for n, r in records.items() if n.startswith(prefix)}
             self._offer(parts.offload.peer, own, stack)

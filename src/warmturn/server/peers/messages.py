@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from warmturn.cache.forecast import Pause
+from warmturn.cache.forecast import TurnSummary
 from warmturn.cache.sharing import History, Room
 from warmturn.cache.tree import Ids
 from warmturn.kernels.step import Bytes
@@ -54,7 +54,7 @@ class Lent(Struct):
     """The first frame of the response of `/peers/lend`."""
 
     size_bytes: _Count  # of all the records
-    pause: Pause | None
+    last_turn: TurnSummary | None
 
 
 class Spill(Struct):
@@ -65,9 +65,9 @@ class Spill(Struct):
     ids: bytes
     salt: bytes | None
     resume_points: tuple[_Count, ...]
-    pause: Pause
+    last_turn: TurnSummary
     cached_bytes: _Count
-    most_price: float
+    max_price: float
 
     @classmethod
     def of(cls, history: History, export: Export) -> "Spill":
@@ -77,9 +77,9 @@ class Spill(Struct):
             history.ids.tobytes(),
             write_salt(history.salt),
             history.resume_points,
-            history.pause,
+            history.last_turn,
             history.size_bytes,
-            history.most_price,
+            history.max_price,
         )
 
     def history(self, most_tokens: int) -> History:
@@ -87,9 +87,9 @@ class Spill(Struct):
         points = self.resume_points
         if not (points and min(points) > 0 and max(points) == len(ids) and len(points) <= 2):
             raise ValueError("a history's resume points do not fit its tokens")
-        check_pause(self.pause, ids)
+        check_last_turn(self.last_turn, ids)
         salt = read_salt(self.salt)
-        return History(ids, salt, points, self.pause, self.cached_bytes, self.most_price)
+        return History(ids, salt, points, self.last_turn, self.cached_bytes, self.max_price)
 
 
 def write_salt(salt: str | None) -> bytes | None:
@@ -108,11 +108,13 @@ def read_ids(data: bytes, most_tokens: int) -> Ids:
     return ids
 
 
-def check_pause(pause: Pause, ids: Ids) -> None:
+def check_last_turn(last_turn: TurnSummary, ids: Ids) -> None:
     """The engine trusts what it is given, so a peer's numbers are checked first."""
-    numbers = [pause.start, pause.prompt, pause.age_s, pause.ending.reply_tokens, *pause.habit[:5]]
-    is_finite = np.isfinite([*numbers, pause.habit[5], *(pause.due_in_s or ())]).all()
-    if not (is_finite and min(numbers) >= 0 and 0 < pause.end <= len(ids)):
+    turn = last_turn
+    *averages, lateness = turn.habit
+    unsigned = [turn.start, turn.prompt, turn.age_s, turn.ending.reply_tokens, *averages]
+    is_finite = np.isfinite([*unsigned, lateness, *(turn.due_in_s or ())]).all()
+    if not (is_finite and min(unsigned) >= 0 and 0 < turn.end <= len(ids)):
         raise ValueError("a history's last turn does not fit its tokens")
 
 

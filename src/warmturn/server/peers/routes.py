@@ -100,8 +100,8 @@ class _LoanResponse(Response):
         peers = engine.peer_cache
         lending = engine.call(lambda _: peers.lend(self._keys, self._held))
         try:
-            exports, pause = await asyncio.wrap_future(lending)
-            body = write_frames(Lent(sum(each.size_bytes for each in exports), pause), exports)
+            exports, last_turn = await asyncio.wrap_future(lending)
+            body = write_frames(Lent(sum(each.size_bytes for each in exports), last_turn), exports)
             async with asyncio.timeout(_LEND_S):
                 await StreamingResponse(body)(scope, receive, send)
         finally:  # The engine runs its calls in order, so by then the loan has been made.
