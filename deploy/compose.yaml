@@ -4,7 +4,7 @@ name: warmturn
 x-warmturn: &warmturn
   build: ..
   restart: unless-stopped
-  stop_grace_period: 60s
+  stop_grace_period: 90s
   environment:
     WARMTURN_API_KEY: ${WARMTURN_API_KEY:?set a key for clients}
     WARMTURN_ADMIN_KEY: ${WARMTURN_ADMIN_KEY:?set a key for operators}

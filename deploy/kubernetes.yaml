@@ -16,7 +16,7 @@ spec:
   template:
     metadata: {labels: {app: warmturn-router}}
     spec:
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: 90
       securityContext: {runAsNonRoot: true}
       containers:
         - name: router
@@ -48,7 +48,7 @@ spec:
   template:
     metadata: {labels: {app: warmturn-replica}}
     spec:
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: 90
       securityContext: {runAsNonRoot: true}
       containers:
         - name: replica

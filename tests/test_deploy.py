@@ -12,6 +12,7 @@ from typer.main import get_command
 from warmturn import __version__
 from warmturn.cli import app, environment
 from warmturn.router.address import ReplicaAddress
+from warmturn.server.peers.client import HAND_ON_S
 
 ROOT = Path(__file__).parents[1]
 COMPOSE = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
@@ -22,7 +23,7 @@ OURS = [pod for pod in PODS if "/warmturn:" in pod["spec"]["containers"][0]["ima
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 GUIDE = (ROOT / "docs/guides/deployment.md").read_text()
 # The most that a server takes to stop after --shutdown-timeout, as the guide lists it.
-AFTER_TIMEOUT_S = 2 + 10 + 5
+AFTER_TIMEOUT_S = HAND_ON_S + 2 + 10 + 5
 
 
 @pytest.fixture

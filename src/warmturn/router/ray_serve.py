@@ -29,7 +29,7 @@ from warmturn.router.router import RequestRouter
 from warmturn.router.watcher import CHECK_S, TIMEOUT_S
 from warmturn.server import listener
 
-_STOP_S = 30  # beyond the drain, for a server to flush its stores
+_STOP_S = 50  # beyond the drain, for a server to hand its histories on and flush its stores
 _QUIET = {"enable_access_log": False}
 # The server ends when its input does, so it cannot outlive an actor that is killed.
 _SERVER = """
