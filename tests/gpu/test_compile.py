@@ -128,12 +128,23 @@ POOLING = ("compress", "compress_segments")
 HOT = {*PRODUCTS, *MERGES, *POOLING, "scan", "conv", "select_entries", "merge_ranges"}
 
 
+def save_with_head(model, folder):
+    """The head has the model's widths, and a layer with each kind of mask on its blocks."""
+    shutil.copytree(model, folder)
+    layers = SHAPES[model.name][1] | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL]}
+    layers |= {"use_sliding_window": True, "sliding_window": 2048}
+    head = {"transformer_layer_config": layers, "aux_hidden_state_layer_ids": [0, 1]}
+    (folder / "head").mkdir()
+    (folder / "head/config.json").write_text(json.dumps(head | {"mask_token_id": 0}))
+
+
 @pytest.fixture(scope="module")
 def cases(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("shapes")
     for name, (family, overrides) in SHAPES.items():
         models.make_config(family, **overrides).save_pretrained(root / name)
-    found = [(name, "bfloat16", None) for name in SHAPES] + QUANTISED
+    save_with_head(root / "Llama-3.1-8B", root / "DFlash")
+    found = [(name, "bfloat16", None) for name in (*SHAPES, "DFlash")] + QUANTISED
     for path in Path(request.config.getoption("--configs") or root).glob("*.json"):
         name = f"published-{path.stem}"
         (root / name).mkdir()

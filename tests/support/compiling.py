@@ -2,6 +2,7 @@
 
 It is a program of its own, because Triton either compiles or interprets in one process. Its
 arguments are an architecture and a JSON list of cases, each a folder, a KV dtype and a coding.
+If the folder has a DFlash head in `head`, that is compiled instead of the model.
 """
 
 import json
@@ -22,6 +23,7 @@ from tests.support.gpu import CODINGS, random_codes
 from warmturn.engine.budget import capacity
 from warmturn.engine.models import spec_from_config
 from warmturn.engine.options import EngineOptions
+from warmturn.engine.speculation.dflash import DFlashHead
 from warmturn.kernels import ops
 from warmturn.kernels.gpu import blocks, lowering, sampling
 from warmturn.kernels.gpu.buffers import is_precise
@@ -31,6 +33,8 @@ from warmturn.kernels.gpu.weights import pack
 from warmturn.kernels.kv import KV_DTYPES
 from warmturn.model.checkpoint import open_source
 from warmturn.model.config import read_config
+from warmturn.model.decoder import record
+from warmturn.model.weights import Weights
 
 # From NVIDIA's and AMD's tables of each architecture's limits.
 SHARED_KIB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64, "gfx950": 160}
@@ -59,12 +63,21 @@ def use_target(architecture):
     return Target(architecture, SHARED_KIB[architecture] << 10)
 
 
+def head_of(model, source, kv_dtype):
+    head = DFlashHead(source, model.config)
+    tapped = record(model.config.decoder, Weights(), model.config.tied, kv_dtype, head.taps)
+    recording = head.record(Weights(), False, tapped)
+    return replace(model, recording=recording, head=head, head_of=model)
+
+
 def context_of(folder, kv_dtype, coding, target):
     """A model's program and its context, whose tensors have no memory."""
     options = EngineOptions(
         kv_cache_dtype=kv_dtype, max_num_batched_tokens=8192, use_replayssm=True
     )
     model = spec_from_config(open_source(folder), read_config(Path(folder), None), options)
+    if Path(folder, "head").exists():
+        model = head_of(model, open_source(f"{folder}/head"), kv_dtype)
     program = model.recording.program
     for vector in program.operands(ops.Vector):
         vars(vector)["read"] = lambda: torch.empty(1)
