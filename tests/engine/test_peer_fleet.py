@@ -14,7 +14,7 @@ from tests.support.rig import tokens
 from warmturn.cache.keys import TokenKeys
 from warmturn.engine.peer_cache import pull_from
 from warmturn.request import Hint, Prompt, Request, Sampling
-from warmturn.server.peers.messages import Lent, OwnRoom, Spill, check_last_turn
+from warmturn.server.peers.messages import LastTurn, Lent, OwnRoom, Spill
 
 LONGEST = 260
 
@@ -96,9 +96,9 @@ class Fleet:
             loan = lender.peers.lend(TokenKeys(ids, salt), [held])
             records = records_of(loan.exports[0])
             lender.peers.release(loan.exports)
-            if last_turn := sent(Lent(0, loan.last_turn)).last_turn:
-                check_last_turn(last_turn, ids)
-                rig.peers.import_turn(ids, salt, last_turn)
+            if loan.last_turn:
+                last_turn = sent(Lent(0, LastTurn.of(loan.last_turn))).last_turn
+                rig.peers.import_turn(ids, salt, last_turn.summary(ids))
             offers = records, partial(pull_from, records)
             rig.offload.peer.offer(*offers)
         sampling = Sampling(

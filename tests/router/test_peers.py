@@ -1,5 +1,6 @@
 """Replicas that share a key lend, spill and hand on their histories, behind a real router."""
 
+import math
 import signal
 import socket
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from tests.router.talking import SMALL, cached, chat, go_on, replicas, words
 from tests.support.server import routing, serving, wait_for
 from tests.support.talk import user
 from warmturn.router.policy import AffinityPolicy, Bid, RoutingQuery, with_loans
+from warmturn.server.peers.messages import Lent
 
 KEY = "operator"
 ADMIN = {"authorization": f"Bearer {KEY}"}
@@ -125,12 +127,38 @@ def test_a_malformed_or_damaged_spill_changes_no_answer(pair):
         framed(spill | {"resume_points": [91]}) + records,
         framed(spill | {"fingerprint": "00"}) + records,
         framed(spill | {"size_bytes": 10}) + records,
-        framed(spill | {"last_turn": lent["last_turn"] | {"age_s": float("nan")}}) + records,
+        framed(spill | {"max_price": math.nan}) + records,
+        framed(spill | {"last_turn": lent["last_turn"] | {"age_s": math.nan}}) + records,
+        framed(spill | {"last_turn": lent["last_turn"] | {"habit": [1, *[1e308] * 5]}}) + records,
+        framed(spill | {"last_turn": lent["last_turn"] | {"end": 91}}) + records,
     ):
         assert adopt(content).status_code == 400
     assert adopt(framed(spill) + records[:-4] + b"junk").json() is False
     assert status(target)["tiers"]["peer"]["faults"]["damaged"] == 1
     assert adopt(framed(spill) + records).json() is True
+
+
+@pytest.mark.parametrize("absurd", [math.nan, math.inf, -math.inf, 1e300, 1 << 63, -1 << 63])
+def test_the_schema_refuses_an_absurd_number_anywhere_in_a_last_turn(absurd):
+    def decode(turn):
+        frame = msgspec.msgpack.encode({"size_bytes": 1, "last_turn": turn})
+        return msgspec.msgpack.decode(frame, type=Lent)
+
+    usual = {"start": 80, "prompt": 86, "end": 90, "is_request": True, "has_returned": False}
+    usual |= {"ending": ["tool", True, 4], "habit": [3, 1.5, 2.0, 0.5, 2.3, -0.7]}
+    usual |= {"age_s": 2.0, "due_in_s": [-1.0, 7.0]}
+    assert decode(usual).last_turn.summary(np.zeros(90)).habit.lateness == -0.7
+    for name, value in usual.items():
+        places = range(len(value)) if isinstance(value, list) else ()
+        for wrong in [[*value[:at], absurd, *value[at + 1 :]] for at in places] or [absurd]:
+            with pytest.raises(msgspec.ValidationError, match=name):
+                decode(usual | {name: wrong})
+
+
+def test_a_history_is_lent_however_far_off_its_hint_is(pair):
+    lender, borrower = pair
+    chat(lender, messages := [user(words(500))], cache_hints={"return_in_s": 1.7e308})
+    assert cached(chat(borrower, go_on(messages), lent_by(lender.url))) > 500
 
 
 def test_a_drained_replica_hands_its_histories_on(pair):

@@ -33,7 +33,6 @@ from warmturn.server.peers.messages import (
     Lent,
     LoanRequest,
     Spill,
-    check_last_turn,
     write_frames,
     write_salt,
 )
@@ -168,8 +167,8 @@ class PeerClient:
             stack.callback(self.incoming.give_back, lent.size_bytes)
             records = await frames.records(lent.size_bytes)
         self.speed.note(lent.size_bytes, time.monotonic() - started_s, time.monotonic())
-        if last_turn := lent.last_turn:
-            check_last_turn(last_turn, ids)
+        if lent.last_turn:
+            last_turn = lent.last_turn.summary(ids)
             engine.call(lambda _: self.peers.import_turn(ids, salt, last_turn))
         for prefix, parts in zip(PREFIXES, self._parts, strict=False):
             own = {n.removeprefix(prefix): r for n, r in records.items() if n.startswith(prefix)}

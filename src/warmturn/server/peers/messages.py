@@ -12,7 +12,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from warmturn.cache.forecast import TurnSummary
+from warmturn.cache.ending import Ending, Stop
+from warmturn.cache.forecast import HabitFields, TurnSummary
 from warmturn.cache.sharing import History, Room
 from warmturn.cache.tree import Ids
 from warmturn.kernels.step import Bytes
@@ -24,8 +25,13 @@ T = TypeVar("T")
 LENDER_HEADER = "x-warmturn-lender"  # The tokens that the lender should have, a space, and its URL.
 TIMEOUT_S = 5.0  # A replica gives up on a peer after a silence of this length.
 _LENGTH_BYTES = 8
+_LONGEST_S = 1e10  # three centuries
 
-_Count = Annotated[int, Meta(ge=0)]
+# The engine trusts what it is given. NaN is within no bounds, so these refuse that too.
+_Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+_Log = Annotated[float, Meta(ge=0, le=64)]  # of seconds or tokens
+_Lateness = Annotated[float, Meta(ge=-1024, le=1024)]
+_Offset = Annotated[float, Meta(ge=-_LONGEST_S, le=_LONGEST_S)]
 
 
 class Rooms(Struct):
@@ -50,11 +56,37 @@ class LoanRequest(Struct):
     salt: bytes | None
 
 
+class LastTurn(Struct):
+    """A `TurnSummary`, with bounds on its numbers."""
+
+    start: _Count
+    prompt: _Count
+    end: _Count
+    is_request: bool
+    ending: tuple[Stop, bool, _Count]
+    habit: tuple[_Count, _Log, _Log, _Log, _Log, _Lateness]
+    age_s: Annotated[float, Meta(ge=0, le=_LONGEST_S)]
+    due_in_s: tuple[_Offset, _Offset] | None
+    has_returned: bool
+
+    @classmethod
+    def of(cls, turn: TurnSummary) -> "LastTurn":
+        """A client's hint can name any time, so that is brought within the bounds."""
+        due_in_s = turn.due_in_s and tuple(min(each, _LONGEST_S) for each in turn.due_in_s)
+        return cls(**vars(turn) | {"due_in_s": due_in_s})
+
+    def summary(self, ids: Ids) -> TurnSummary:
+        if not 0 < self.end <= len(ids):
+            raise ValueError("a history's last turn does not fit its tokens")
+        named = {"ending": Ending(*self.ending), "habit": HabitFields(*self.habit)}
+        return TurnSummary(**msgspec.structs.asdict(self) | named)
+
+
 class Lent(Struct):
     """The first frame of the response of `/peers/lend`."""
 
     size_bytes: _Count  # of all the records
-    last_turn: TurnSummary | None
+    last_turn: LastTurn | None
 
 
 class Spill(Struct):
@@ -65,9 +97,9 @@ class Spill(Struct):
     ids: bytes
     salt: bytes | None
     resume_points: tuple[_Count, ...]
-    last_turn: TurnSummary
+    last_turn: LastTurn
     cached_bytes: _Count
-    max_price: float
+    max_price: Annotated[float, Meta(ge=0, le=1e18)]
 
     @classmethod
     def of(cls, history: History, export: Export) -> "Spill":
@@ -77,7 +109,7 @@ class Spill(Struct):
             history.ids.tobytes(),
             write_salt(history.salt),
             history.resume_points,
-            history.last_turn,
+            LastTurn.of(history.last_turn),
             history.size_bytes,
             history.max_price,
         )
@@ -87,9 +119,9 @@ class Spill(Struct):
         points = self.resume_points
         if not (points and min(points) > 0 and max(points) == len(ids) and len(points) <= 2):
             raise ValueError("a history's resume points do not fit its tokens")
-        check_last_turn(self.last_turn, ids)
+        last_turn = self.last_turn.summary(ids)
         salt = read_salt(self.salt)
-        return History(ids, salt, points, self.last_turn, self.cached_bytes, self.max_price)
+        return History(ids, salt, points, last_turn, self.cached_bytes, self.max_price)
 
 
 def write_salt(salt: str | None) -> bytes | None:
@@ -106,16 +138,6 @@ def read_ids(data: bytes, most_tokens: int) -> Ids:
     if not 0 < len(ids) <= most_tokens:
         raise ValueError(f"a history must have from 1 to {most_tokens:,} tokens")
     return ids
-
-
-def check_last_turn(last_turn: TurnSummary, ids: Ids) -> None:
-    """The engine trusts what it is given, so a peer's numbers are checked first."""
-    turn = last_turn
-    *averages, lateness = turn.habit
-    unsigned = [turn.start, turn.prompt, turn.age_s, turn.ending.reply_tokens, *averages]
-    is_finite = np.isfinite([*unsigned, lateness, *(turn.due_in_s or ())]).all()
-    if not (is_finite and min(unsigned) >= 0 and 0 < turn.end <= len(ids)):
-        raise ValueError("a history's last turn does not fit its tokens")
 
 
 async def write_frames(first: Struct, exports: list[Export]) -> AsyncIterator[bytes]:

@@ -20,6 +20,7 @@ from warmturn.server.access import Access
 from warmturn.server.peers.client import PeerClient
 from warmturn.server.peers.messages import (
     FrameReader,
+    LastTurn,
     Lent,
     LoanRequest,
     OwnRoom,
@@ -101,7 +102,8 @@ class _LoanResponse(Response):
         lending = engine.call(lambda _: peers.lend(self._keys, self._held))
         try:
             exports, last_turn = await asyncio.wrap_future(lending)
-            body = write_frames(Lent(sum(each.size_bytes for each in exports), last_turn), exports)
+            size_bytes = sum(each.size_bytes for each in exports)
+            body = write_frames(Lent(size_bytes, last_turn and LastTurn.of(last_turn)), exports)
             async with asyncio.timeout(_LEND_S):
                 await StreamingResponse(body)(scope, receive, send)
         finally:  # The engine runs its calls in order, so by then the loan has been made.
