@@ -3,6 +3,7 @@
 import math
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import httpx
@@ -175,10 +176,18 @@ def test_a_drained_replica_hands_its_histories_on(pair):
     assert response.data["choices"] == cold_choice(staying, later)
 
 
-def hand_on(server, *urls):
-    """Returns how many histories those peers take. It tries them in order."""
+def tell_of_room(server, *urls):
     rooms = {"rooms": {url: [[0, 1 << 30]] for url in urls}}
     httpx.post(f"{server.url}/peers/rooms", json=rooms, headers=ADMIN).raise_for_status()
+
+
+def url_of(listener):
+    return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def hand_on(server, *urls):
+    """Returns how many histories those peers take. It tries them in order."""
+    tell_of_room(server, *urls)
     return httpx.post(f"{server.url}/peers/hand_on", headers=ADMIN, timeout=60).json()["histories"]
 
 
@@ -190,8 +199,36 @@ def test_a_peer_that_is_dead_or_hangs_keeps_no_history_from_the_others(pair, fol
     ):
         dead.bind(("127.0.0.1", 0))
         chat(leaving, [user(words(100))])
-        urls = [f"http://127.0.0.1:{each.getsockname()[1]}" for each in (dead, hung)]
-        assert hand_on(leaving, *urls, pair[0].url) == 1
+        assert hand_on(leaving, url_of(dead), url_of(hung), pair[0].url) == 1
+
+
+def test_a_hand_on_that_has_begun_outlasts_a_shutdown(pair, folder):
+    """Ray stops a replica while the router is draining it. The first peer holds the hand-on up."""
+    with (
+        serving(folder, *OPTIONS, "--shutdown-timeout", 0) as leaving,
+        socket.create_server(("127.0.0.1", 0)) as slow,
+        ThreadPoolExecutor() as threads,
+    ):
+        chat(leaving, messages := [user(words(500))])
+        tell_of_room(leaving, url_of(slow), pair[0].url)
+        asked = threads.submit(httpx.post, f"{leaving.url}/peers/hand_on", headers=ADMIN)
+        with slow.accept()[0]:
+            leaving.process.terminate()
+            assert asked.result().status_code == 503
+        leaving.process.wait()
+    assert cached(chat(pair[0], go_on(messages))) > 500
+
+
+def test_a_second_interrupt_ends_the_hand_on(pair, folder):
+    """Left alone, it would pass over the peer that hangs, and the other would take the history."""
+    with serving(folder, *OPTIONS) as leaving, socket.create_server(("127.0.0.1", 0)) as hung:
+        chat(leaving, messages := [user(words(500))])
+        tell_of_room(leaving, url_of(hung), pair[0].url)
+        leaving.process.send_signal(signal.SIGINT)
+        with hung.accept()[0]:
+            leaving.process.send_signal(signal.SIGINT)
+            leaving.process.wait()
+    assert cached(chat(pair[0], go_on(messages))) < 20
 
 
 def test_a_salt_that_is_not_utf_8_moves_like_any_other(pair, folder):

@@ -242,8 +242,11 @@ class ReplicaWatcher:
         replica = self._replica
         while True:
             await asyncio.sleep(CHECK_S)
+            if replica.has_handed_on:  # If it heard of rooms, it would do so again as it stops.
+                continue
+            was_draining = replica.is_draining  # Only then do the rooms include its replacement.
             await self._exchange_rooms()
-            if replica.is_draining and not (replica.requests or replica.has_handed_on):
+            if was_draining and replica.is_draining and not replica.requests:
                 await self._json("/peers/hand_on", _HAND_ON_S, b"{}")
                 replica.has_handed_on = replica.is_draining
 

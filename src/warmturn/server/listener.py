@@ -105,9 +105,10 @@ class _UvicornServer(uvicorn.Server):
         return await super().on_tick(counter) or self._has_failed()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second Ctrl-C ends the wait."""
+        """A second Ctrl-C ends the wait for requests, and the hand-on of histories."""
         if self.should_exit and sig == signal.SIGINT:
             self._timeout_s = 0
+            Shutdown.of(self._app).is_forced = True
         else:
             super().handle_exit(sig, frame)
 

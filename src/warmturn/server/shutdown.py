@@ -24,6 +24,7 @@ class Shutdown:
     def __init__(self) -> None:
         self.has_begun = False  # the server has been told to stop
         self.has_timed_out = False
+        self.is_forced = False  # a second Ctrl-C has come, so nothing more is waited for
         self._callbacks: set[Callable[[], None]] = set()
 
     @staticmethod

@@ -36,11 +36,13 @@ from warmturn.server.peers.messages import (
     write_frames,
     write_salt,
 )
+from warmturn.server.shutdown import Shutdown
 
 log = logging.getLogger(__name__)
 
 HAND_ON_S = 20.0  # The longest that a replica spends on handing its histories on.
 _SPILL_S = 60.0
+_POLL_S = 0.05
 _SLOWEST_BYTES_PER_S = 10e6  # A peer that takes a history more slowly is handed no more.
 _FAULTS = (aiohttp.ClientError, OSError, ValueError, msgspec.DecodeError)
 
@@ -59,6 +61,7 @@ class PeerClient:
         self.fingerprints = [each.fingerprint.hex() for each in codecs]
         self.longest_frame_bytes = BODY_BYTES + max(each.largest_batch_bytes for each in codecs)
         self._spills: set[asyncio.Task[None]] = set()
+        self._handing_on: asyncio.Task[int] | None = None
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -71,8 +74,12 @@ class PeerClient:
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=TIMEOUT_S),
         ) as self._http:
             yield
-            with suppress(RequestError):  # The engine may have stopped.
-                await self.hand_on()
+            handing_on = self._start_hand_on()
+            while not (handing_on.done() or Shutdown.of(app).is_forced):
+                await asyncio.wait([handing_on], timeout=_POLL_S)
+            handing_on.cancel()
+            with suppress(asyncio.CancelledError, RequestError):  # The engine may have stopped.
+                await handing_on
             self.peers.send_spill = lambda *_: None
 
     def preparation(self, request: Request) -> Preparation | None:
@@ -91,6 +98,15 @@ class PeerClient:
     async def hand_on(self) -> int:
         """Gives the peers those of the device's histories that they have room for, the most
         valuable first. Returns how many they took."""
+        return await asyncio.shield(self._start_hand_on())
+
+    def _start_hand_on(self) -> asyncio.Task[int]:
+        """One that has begun outlasts the request for it, which a shutdown may cut short."""
+        if not self._handing_on or self._handing_on.done():
+            self._handing_on = asyncio.create_task(self._hand_all_on())
+        return self._handing_on
+
+    async def _hand_all_on(self) -> int:
         peers = self.peers
         rooms = await self._engine.ask(lambda _: peers.forget_rooms())
         taken = 0
@@ -98,6 +114,8 @@ class PeerClient:
             async with asyncio.timeout(HAND_ON_S):
                 for history in await self._engine.ask(lambda _: peers.histories()) if rooms else ():
                     taken += await self._hand_on(history, rooms)
+                if self._spills:  # Their histories are no longer here.
+                    await asyncio.wait(self._spills)
         if taken:
             log.info("Peers have taken %d histories", taken)
         return taken
