@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from warmturn.cache.checkpoint import Rank
 from warmturn.cache.ending import Ending
@@ -81,6 +82,17 @@ def test_a_history_that_a_hint_protects_is_not_spilled():
     replica.run(5, tokens=2 * TOKENS)
     assert not replica.sent
     assert cache.lookup(ids_of(4)).resume == 10
+
+
+def test_a_branch_that_was_left_is_still_waited_for_as_one_after_a_move():
+    source, target = Replica(4), Replica(4)
+    source.run(9)
+    source.cache.begin(np.append(ids_of(9)[:30], ids_of(8)), None, 80, source.now_s)
+    left = source.cache.tree.match(ids_of(9), None)[0].turn
+    moved = target.shared.import_turn(ids_of(9), None, source.cache.forecast.describe(left), 100)
+    assert moved.habit.wait.traits == left.habit.wait.traits
+    assert moved.habit.wait.traits[0].startswith("left")
+    assert moved.young_until_s == pytest.approx(110)
 
 
 def test_the_work_of_a_spill_or_a_price_does_not_grow_with_the_cache(monkeypatch):

@@ -138,6 +138,24 @@ def test_a_full_replica_spills_what_it_would_have_evicted(family, replica, make_
     spare.settle()
 
 
+def test_a_history_moves_with_the_checkpoints_that_a_rewind_needs(replica, make_rig):
+    source, target = replica("all_three"), replica("all_three")
+    turns = [source.run(tokens(100))]
+    for seed in range(2):
+        turns.append(source.run(turns[-1].history + tokens(100, seed + 1)))
+    edited = turns[0].history + tokens(30)
+    expected = source.cache.prefix_cache.lookup(np.array(edited, np.int32)).resume
+    assert expected >= 100
+    link(source, target)
+    (history,) = source.peers.histories()
+    source.peers.send("target", history)
+    assert list(target.peers.adopted) == [history.key]
+    ticket = target.run(edited)
+    assert ticket.cached == expected
+    cold = make_rig("all_three", kernels="native")
+    assert ticket.output.scores == cold.run(edited).output.scores
+
+
 @pytest.mark.parametrize("why", ["dear", "stale", "own tier"])
 def test_nothing_is_spilled_without_a_reason(why, replica):
     full = replica("llama", histories=3, **{"host_cache": "16MiB"} if why == "own tier" else {})

@@ -75,7 +75,7 @@ class Fleet:
             self.step()
 
     def exchange_rooms(self):
-        rooms = [sent(OwnRoom(rig.peers.exchange_rooms({}), None)).room for rig in self.rigs]
+        rooms = [sent(OwnRoom(rig.peers.exchange_rooms({}), None, [])).room for rig in self.rigs]
         for own, rig in enumerate(self.rigs):
             rig.peers.exchange_rooms({str(i): room for i, room in enumerate(rooms) if i != own})
 

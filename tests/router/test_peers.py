@@ -126,6 +126,9 @@ def test_a_malformed_or_damaged_spill_changes_no_answer(pair):
         b"\xff" * 20,
         framed(spill)[:-5],
         framed(spill | {"resume_points": [91]}) + records,
+        framed(spill | {"resume_points": [90, 40]}) + records,
+        framed(spill | {"resume_points": list(range(1, 91))}) + records,
+        framed(spill | {"last_turn": lent["last_turn"] | {"wait_kind": "any"}}) + records,
         framed(spill | {"fingerprint": "00"}) + records,
         framed(spill | {"size_bytes": 10}) + records,
         framed(spill | {"max_price": math.nan}) + records,
@@ -147,7 +150,7 @@ def test_the_schema_refuses_an_absurd_number_anywhere_in_a_last_turn(absurd):
 
     usual = {"start": 80, "prompt": 86, "end": 90, "is_request": True, "has_returned": False}
     usual |= {"ending": ["tool", True, 4], "habit": [3, 1.5, 2.0, 0.5, 2.3, -0.7]}
-    usual |= {"age_s": 2.0, "due_in_s": [-1.0, 7.0]}
+    usual |= {"wait_kind": "left 2", "age_s": 2.0, "young_for_s": 0.0, "due_in_s": [-1.0, 7.0]}
     assert decode(usual).last_turn.summary(np.zeros(90)).habit.lateness == -0.7
     for name, value in usual.items():
         places = range(len(value)) if isinstance(value, list) else ()
@@ -189,6 +192,17 @@ def hand_on(server, *urls):
     """Returns how many histories those peers take. It tries them in order."""
     tell_of_room(server, *urls)
     return httpx.post(f"{server.url}/peers/hand_on", headers=ADMIN, timeout=60).json()["histories"]
+
+
+def test_a_turn_goes_to_the_replica_that_adopted_its_history_even_if_that_is_gone(pair):
+    """That replica's forecast is waiting for it, and would otherwise take it to have ended."""
+    with routed(*pair) as router:
+        first = chat(router, messages := [user(words(500))])
+        old, new = pair if first.replica == pair[0].url else pair[::-1]
+        wait_for(lambda: hand_on(old, new.url) and replicas(router, **ADMIN)[new.url]["adoptions"])
+        httpx.post(f"{router.url}/reset_prefix_cache", headers=ADMIN).raise_for_status()
+        second = chat(router, go_on(messages))
+    assert (second.replica, cached(second)) == (new.url, 0)
 
 
 def test_a_peer_that_is_dead_or_hangs_keeps_no_history_from_the_others(pair, folder):

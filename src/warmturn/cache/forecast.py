@@ -56,7 +56,9 @@ class TurnSummary:
     is_request: bool
     ending: Ending
     habit: HabitFields
+    wait_kind: str  # As `Forecast._wait` names them.
     age_s: float
+    young_for_s: float
     due_in_s: tuple[float, float] | None
     has_returned: bool = False  # Its conversation is back, and the other forecast has counted that.
 
@@ -96,7 +98,7 @@ class Forecast:
         if node.end < earlier.start and wait.traits[0] == "turn":
             earlier.young_until_s = wait.since_s + _YOUNG_S
         if not is_passed:
-            kind = ("left", depth(earlier, node.end) // 4) if turn.is_request else "ahead"
+            kind = f"left {depth(earlier, node.end) // 4:.0f}" if turn.is_request else "ahead"
             self._wait(kind, earlier)
         return earlier
 
@@ -114,7 +116,9 @@ class Forecast:
             turn.is_request,
             turn.ending,
             HabitFields(habit.returns, *paces, habit.usual_reply, habit.lateness),
+            str(habit.wait.traits[0]),
             max(0.0, self.now_s - habit.wait.since_s),
+            max(0.0, turn.young_until_s - self.now_s),
             turn.due_s and (turn.due_s[0] - self.now_s, turn.due_s[1] - self.now_s),
         )
 
@@ -135,7 +139,8 @@ class Forecast:
             self.now_s + summary.due_in_s[0],
             self.now_s + summary.due_in_s[1],
         )
-        self.end(turn)
+        turn.young_until_s = self.now_s + summary.young_for_s
+        self._wait(summary.wait_kind, turn)
         assert habit.wait
         self.returns.backdate(habit.wait, summary.age_s)
         if summary.has_returned:
@@ -171,7 +176,9 @@ class Forecast:
             return max(rate, 1 / _YOUNG_S), min(until_s, turn.young_until_s)
         return rate, until_s
 
-    def _wait(self, kind: object, turn: Turn) -> None:
+    def _wait(self, kind: str, turn: Turn) -> None:
+        """Begins to wait for a turn's conversation. The kind is "turn" after a request, "ahead"
+        after background work, and "left" with a depth for a branch that a later prompt has left."""
         habit = turn.habit
         stop, _, reply_tokens = turn.ending
         traits: Traits = (kind, (kind, stop, bool(habit.returns)), None, None, None)

@@ -18,6 +18,7 @@ from cachetools import LRUCache
 
 from warmturn.cache.checkpoint import Checkpoint
 from warmturn.cache.forecast import TurnSummary
+from warmturn.cache.keys import TokenKeys
 from warmturn.cache.layout import StateClass
 from warmturn.cache.prefix_cache import PrefixCache
 from warmturn.cache.rewinds import chance_kept
@@ -29,6 +30,7 @@ P = TypeVar("P")
 # A history that has been accepted may evict whatever is worth less than this. It is finite, so that
 # it takes nothing that a hint protects, and starts no further spill.
 ADOPTION_WORTH = sys.float_info.max
+MOST_RESUME_POINTS = 8  # of a history that moves
 _MARGIN = 2  # Room must be this many times cheaper on a peer, or histories would only go round.
 _LEAST_OWN_SHARE = 0.25  # A branch with less of its path to itself is not worth moving the path.
 _MOST_LOTS = 64
@@ -85,6 +87,11 @@ class History:
     last_turn: TurnSummary
     size_bytes: int
     max_price: float  # The move pays only if the peer's room costs less than this.
+
+    @property
+    def key(self) -> bytes:
+        """The digest of the tokens that its next turn will repeat, by which a router knows it."""
+        return TokenKeys(self.ids, self.salt).digest(min(self.last_turn.start, len(self.ids)))
 
 
 class Peers(Protocol[P]):
@@ -260,15 +267,17 @@ class SharedCache(Generic[P]):
                 yield lot, last, layout.size_bytes(StateClass.FULL, last.end) + checkpoints_bytes
 
     def _resume_points(self, last: Node) -> tuple[int, ...]:
-        """The last checkpoint, and the first from where the next prompt may differ."""
+        """The checkpoints that move with a history, in rising order. They are the last, the first
+        from where the next prompt may differ, and those before it for a prompt that rewinds."""
         cache = self._cache
         turn = last.turn
         assert turn
         if not cache.layout.has_checkpoints:
             return (last.end,)
-        recent = takewhile(lambda node: node.end >= turn.start, ancestry(last))
-        marked = [node.end for node in recent if cache.state.nodes[node].checkpoint]
-        return tuple(sorted({last.end, *marked[-1:]}))
+        marked = [node.end for node in path_to(last) if cache.state.nodes[node].checkpoint]
+        earlier = [end for end in marked if end < turn.start]
+        needed = {last.end, *marked[len(earlier) :][:1]}
+        return tuple(sorted({*needed, *earlier[len(needed) - MOST_RESUME_POINTS :]}))
 
     def _history(self, last: Node, size_bytes: int, max_price: float) -> History:
         path = path_to(last)

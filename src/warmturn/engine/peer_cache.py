@@ -4,7 +4,7 @@
 are copied off the device between two steps, and comes in through the peer tier like any other load.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from warmturn.offload.export import Export, Exporter
 from warmturn.offload.manager import OffloadManager
 
 _FRESH_S = 5.0  # What a router has said of the peers' room is believed for this long.
+_REMEMBERED_ADOPTIONS = 32
 
 
 class Allowance:
@@ -63,6 +64,7 @@ class PeerCache:
         spills: bool,
     ):
         self.send_spill: Callable[[str, History, Export], object] = lambda *_: None
+        self.adopted = deque[bytes](maxlen=_REMEMBERED_ADOPTIONS)  # Each `History.key`.
         self._rooms: dict[str, Room] = {}  # by URL
         self._cache, self._offload = parts[0]
         self._exporters = [Exporter(c.prefix_cache, c.pool, offload) for c, offload in parts]
@@ -164,7 +166,9 @@ class PeerCache:
             tier.withdraw(records, pull)
             resume = self._cache.prefix_cache.lookup(history.ids, history.salt).resume
             is_taken = resume >= history.resume_points[0]
-            self._counters["peer_adopted_tokens"] += resume * is_taken
+            if is_taken:
+                self._counters["peer_adopted_tokens"] += resume
+                self.adopted.append(history.key)
             on_end(is_taken)
 
         load(0)

@@ -27,7 +27,7 @@ class Fleet:
             SimulatedReplica(setup, case, entries, future) for _ in range(setup.replicas)
         ]
         self._routing: RoutingPolicy[SimulatedReplica] = make_routing(setup.routing)
-        self._affinity = AffinityTable[SimulatedReplica]()
+        self.affinity = AffinityTable[SimulatedReplica]()
         self._per_id = setup.layout.tokens_per_id
         self._costs = setup.speeds.cost_model()
         self._free_s = dict.fromkeys(self.replicas, 0.0)  # When each will be through its prefills.
@@ -49,10 +49,10 @@ class Fleet:
         if self.shared:
             bids = with_loans(bids, self._transfer_s)
         keys = TokenKeys(entry.all_ids[: entry.prompt_ids], entry.salt)
-        home, ids = self._affinity.take(keys)
+        home, ids = self.affinity.take(keys)
         bids = [replace(b, history=ids * self._per_id) if b.replica is home else b for b in bids]
         bid = self._routing.choose(query, bids)
-        self._affinity.put(keys, query.settled // self._per_id, bid.replica)
+        self.affinity.put(keys, query.settled // self._per_id, bid.replica)
         self._free_s[bid.replica] = now_s + bid.wait_s + bid.own_s(query.length)
         if self.shared:
             self.shared[bid.replica].note_salt(entry.salt)
@@ -132,6 +132,7 @@ class _Peers:
         assert isinstance(device, SimulatedTier)
         if turn := self._fleet.shared[peer].accept(history, self._now_s):
             device.adopt(history, turn)
+            self._fleet.affinity.move(history.key, lambda _: peer)
         layout = device.layout
         spilled = self._fleet.spilled_bytes
         spilled[FULL] += layout.size_bytes(FULL, len(history.ids))

@@ -1,5 +1,6 @@
 """Remembers where each conversation's last prompt went, whether or not its state was kept."""
 
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from cachetools import FIFOCache
@@ -12,7 +13,7 @@ _REMEMBERED = 1 << 16
 
 
 class AffinityTable(Generic[T]):
-    """Maps a conversation's last prompt to its home, which is the replica that it was sent to."""
+    """Maps a conversation's last prompt to its home, the replica that was last given its state."""
 
     def __init__(self) -> None:
         self._homes = FIFOCache[bytes, T](_REMEMBERED)  # By the digest of the settled tokens.
@@ -24,6 +25,12 @@ class AffinityTable(Generic[T]):
         page = keys.digest(settled - settled % KEY_TOKENS)
         self._ends[page] = self._ends.get(page, 0) | 1 << settled % KEY_TOKENS
         self._homes[keys.digest(settled)] = home
+
+    def move(self, key: bytes, new_home: Callable[[T], T]) -> None:
+        """Changes the home of the history with this `History.key`, which a replica has adopted.
+        That one now waits for the next turn, and must see it come even if it has evicted it."""
+        if key in self._homes:
+            self._homes[key] = new_home(self._homes[key])
 
     def take(self, keys: TokenKeys) -> tuple[T | None, int]:
         """Removes the longest prompt that this one continues, and returns its home and its length.

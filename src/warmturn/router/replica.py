@@ -25,6 +25,7 @@ from warmturn.server.peers.messages import OwnRoom
 
 log = logging.getLogger(__name__)
 
+_COUNTS = ("requests", "prompt_tokens", "resyncs", "adoptions")
 _UNMEASURED_TOKEN_S = 1e-3
 _UNMEASURED_BYTE_S = 1e-9
 _SILENCE_S = 30  # Once a replica is down, a request gives up after a silence of this length.
@@ -236,7 +237,7 @@ class Replica:
                 for name, tier in self.tiers.items()
             },
             "index_keys": len(self.index.masks) + len(self.approximate_index.masks),
-        } | {name: self.counts[name] for name in ("requests", "prompt_tokens", "resyncs")}
+        } | {name: self.counts[name] for name in _COUNTS}
 
     def _queued_tokens(self, now_s: float) -> int:
         return self._outside_load[0] + sum(

@@ -85,7 +85,13 @@ class RequestRouter:
         def watcher(replica: Replica) -> ReplicaWatcher:
             replicas = self.replicas
             return ReplicaWatcher(
-                replica, self.client, key, tenant_header, replicas.admit, replicas
+                replica,
+                self.client,
+                key,
+                tenant_header,
+                replicas.admit,
+                replicas,
+                self._note_adoption,
             )
 
         most_keys = 4 * (self.options.table_bytes // KEY_BYTES)
@@ -193,6 +199,13 @@ class RequestRouter:
     def note_holder(self, stored_id: str, replica: Replica) -> None:
         """Records which replica stores a response or an item of the Responses API."""
         self._holders[hash(stored_id)] = replica.url
+
+    def _note_adoption(self, replica: Replica, key: bytes) -> None:
+        """Makes a replica the home of a history, in place of the earlier one with the same role."""
+        replica.counts.update(adoptions=1)
+        others = {each.url for each in self.replicas if each.role != replica.role}
+        if model := self.models.for_replica(replica):
+            model.affinity.move(key, lambda urls: [replica.url, *others.intersection(urls)])
 
     def _holder(self, stored_id: str | None) -> Replica | None:
         return self.replicas.get(self._holders.get(hash(stored_id), ""))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -42,7 +43,9 @@ class ReplicaWatcher:
         tenant_header: str | None,
         admit: Callable[[Replica], Awaitable[PromptReader | None]],
         fleet: Iterable[Replica],
+        on_adoption: Callable[[Replica, bytes], None],
     ):
+        self._on_adoption = on_adoption
         self._fleet = fleet
         self._key = key
         self._admit = admit
@@ -223,7 +226,8 @@ class ReplicaWatcher:
             await self._poll_status()
 
     async def _exchange_rooms(self) -> None:
-        """Tells the replica of the peers that have the most to spare, and learns its own room."""
+        """Tells the replica of the peers that have the most to spare, and learns its own room and
+        which histories it has adopted."""
         replica = self._replica
         peers = {
             each.url: each.own_room.room
@@ -234,7 +238,10 @@ class ReplicaWatcher:
         body = msgspec.json.encode(Rooms({url: peers[url] for url in roomiest}))
         with suppress(TimeoutError):  # it answers between steps, and one can be long
             answer = await self._json("/peers/rooms", TIMEOUT_S, body)
+            known = replica.own_room.adopted if replica.own_room else []
             replica.own_room = msgspec.convert(answer, OwnRoom)
+            for key in Counter(replica.own_room.adopted) - Counter(known):
+                self._on_adoption(replica, key)
             replica.peer_count = len(roomiest)
 
     async def _keep_sharing(self) -> None:

@@ -6,6 +6,7 @@ first is a `Lent` or a `Spill`. Each later one maps the names of some records to
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from itertools import pairwise
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -14,7 +15,7 @@ from msgspec import Meta, Struct
 
 from warmturn.cache.ending import Ending, Stop
 from warmturn.cache.forecast import HabitFields, TurnSummary
-from warmturn.cache.sharing import History, Room
+from warmturn.cache.sharing import MOST_RESUME_POINTS, History, Room
 from warmturn.cache.tree import Ids
 from warmturn.kernels.step import Bytes
 from warmturn.offload.export import Export
@@ -31,6 +32,7 @@ _LONGEST_S = 1e10  # three centuries
 _Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 _Log = Annotated[float, Meta(ge=0, le=64)]  # of seconds or tokens
 _Lateness = Annotated[float, Meta(ge=-1024, le=1024)]
+_Duration = Annotated[float, Meta(ge=0, le=_LONGEST_S)]
 _Offset = Annotated[float, Meta(ge=-_LONGEST_S, le=_LONGEST_S)]
 
 
@@ -45,6 +47,7 @@ class OwnRoom(Struct):
 
     room: Room
     s_per_byte: float | None  # of its recent loans
+    adopted: list[bytes]  # The `History.key` of each that it has lately taken from a peer.
 
 
 class LoanRequest(Struct):
@@ -65,7 +68,9 @@ class LastTurn(Struct):
     is_request: bool
     ending: tuple[Stop, bool, _Count]
     habit: tuple[_Count, _Log, _Log, _Log, _Log, _Lateness]
-    age_s: Annotated[float, Meta(ge=0, le=_LONGEST_S)]
+    wait_kind: Annotated[str, Meta(pattern=r"\A(turn|ahead|left [0-9]{1,2})\Z")]
+    age_s: _Duration
+    young_for_s: _Duration
     due_in_s: tuple[_Offset, _Offset] | None
     has_returned: bool
 
@@ -117,7 +122,8 @@ class Spill(Struct):
     def history(self, most_tokens: int) -> History:
         ids = read_ids(self.ids, most_tokens)
         points = self.resume_points
-        if not (points and min(points) > 0 and max(points) == len(ids) and len(points) <= 2):
+        is_rising = all(earlier < later for earlier, later in pairwise((0, *points)))
+        if not (0 < len(points) <= MOST_RESUME_POINTS and is_rising and points[-1] == len(ids)):
             raise ValueError("a history's resume points do not fit its tokens")
         last_turn = self.last_turn.summary(ids)
         salt = read_salt(self.salt)

@@ -45,8 +45,8 @@ def peer_routes(engine: EngineLoop, client: PeerClient, access: Access) -> APIRo
     async def exchange_rooms(request: Request) -> Response:
         with _refusing_bad_input():
             rooms = msgspec.json.decode(await read_body(request), type=Rooms).rooms
-        room = await engine.ask(lambda _: peers.exchange_rooms(rooms))
-        own = OwnRoom(room, client.speed.s_per_unit(time.monotonic()))
+        room, adopted = await engine.ask(lambda _: (peers.exchange_rooms(rooms), [*peers.adopted]))
+        own = OwnRoom(room, client.speed.s_per_unit(time.monotonic()), adopted)
         return Response(msgspec.json.encode(own), media_type="application/json")
 
     @router.post("/hand_on")
