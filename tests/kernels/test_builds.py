@@ -47,9 +47,10 @@ def check(monkeypatch, make_rig, folder_of):
 
     def check(library, family):
         monkeypatch.setattr(builtin, "libraries", lambda: [library])
-        # Some builds round activations to bfloat16, which alone moves K3's oracle by 0.06.
-        is_sensitive = family == "kimi_k3" and hasattr(library.functions, "has_pairs")
-        for dtype, tolerance in (("float32", 1e-3), ("bfloat16", 0.2 if is_sensitive else 0.05)):
+        # Some builds round activations to bfloat16, which alone moves these two oracles by 0.06.
+        sensitive = {"kimi_k3": 0.2, "deepseek_v3": 0.1}
+        rounded = sensitive.get(family, 0.05) if hasattr(library.functions, "has_pairs") else 0.05
+        for dtype, tolerance in (("float32", 1e-3), ("bfloat16", rounded)):
             # Rounded KV can tip a close choice, so there a token takes them all.
             takes_all = dtype == "bfloat16" and family in WITH_CHOICES
             folder = folder_of(family, **WITH_CHOICES[family]) if takes_all else folder_of(family)
@@ -63,7 +64,9 @@ def check(monkeypatch, make_rig, folder_of):
             assert hit.cached == 272
             assert hit.output.scores == cold.output.scores
             found = [score.logprob for score in cold.output.prompt_scores + cold.output.scores]
-            assert np.abs(found - models.oracle_logprobs(oracle, cold.history)).max() < tolerance
+            errors = np.abs(found - models.oracle_logprobs(oracle, cold.history))
+            assert errors.max() < tolerance
+            assert errors.mean() < 0.015  # transformers' own bfloat16 gives 0.016 for V3.
 
     return check
 
