@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import agents, models, policies, servers, talks
 
-REPLICAS, AT_ONCE, TURNS, POOL = 3, 24, 8, "128MiB"
+REPLICAS, AT_ONCE, TURNS = 3, 24, 8
 SMG = [(0.3, 64, 1.5), (0.7, 2, 1.2), (0.8, 4, 1.5), (0.9, 8, 1.5)]  # match, and both spill gates
 HISTORY_TOKENS, TIMED_TURNS, PAUSE_S = 30_000, 40, 0.2
 FLEETS = {8: (6, 12, 24), 64: (3, 6)}  # GiB on each replica
@@ -62,7 +62,7 @@ def live(arguments):
     for label, command in chosen * arguments.rounds:
         with ExitStack() as stack:
             key = ("--admin-key", KEY) if label == "warmturn route" else ()
-            each = replica(folder, "--device-cache", POOL, *key)
+            each = replica(folder, "--device-cache", arguments.pool, *key)
             logs = [work / f"replica-{number}.log" for number in range(REPLICAS)]
             fleet = [stack.enter_context(servers.started(each, log)) for log in logs]
             urls = [server.url for server in fleet]
@@ -75,6 +75,7 @@ def live(arguments):
             moved = [f"warmturn:peer_{way}_bytes_total" for way in ("lent", "spilled")]
             moved_bytes = sum(counted(server, name) for server in fleet for name in moved)
             loads = [counted(server, "vllm:prompt_tokens_total") for server in fleet]
+        print(f"{label}, by cause: {run['computed']}", file=sys.stderr)
         print(
             f"| {label} | {tokens:,} | {tokens / run['ideal_prefill_tokens']:.2f} "
             f"| {max(loads) / mean(loads):.2f} "
@@ -200,6 +201,7 @@ def main():
             own.add_argument(name, type=Path, help=meaning)
     own = parts.choices["live"]
     own.add_argument("--routers", nargs="+", default=[""], help="the starts of their names")
+    own.add_argument("--pool", default="128MiB", help="the KV cache of each replica")
     own.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
