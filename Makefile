@@ -23,7 +23,7 @@ GPU_TESTS := $(patsubst %,tests/gpu/test_%.py,real_device ops sparse bit_identit
 GPU_TESTS += tests/connector/test_memory.py
 
 .PHONY: serve test test-slow test-all test-gpu test-lowest lint test-arm64 test-agents test-trained
-.PHONY: test-frameworks test-lmcache test-vllm vllm bench bench-gguf
+.PHONY: test-frameworks test-lmcache test-ray test-vllm vllm bench bench-gguf
 
 serve: .venv/installed
 	$(BIN)/warmturn serve $(MODEL) --disk-dir $(DISK_DIR) $(ARGS)
@@ -83,6 +83,11 @@ test-trained: .venv/installed-dev
 test-lmcache: .venv/installed-dev $(LMCACHE)
 	unshare -rn sh -c 'ip link set lo up && \
 		$(BIN)/pytest -m opt_in tests/offload/test_lmcache.py --lmcache $(LMCACHE) $(ARGS)'
+
+# Needs unshare, nsenter and ip. The nodes' network is inside a namespace that has no route out.
+test-ray: .venv/installed-dev
+	unshare -rn sh -c 'ip link set lo up && \
+		$(BIN)/pytest -m opt_in tests/router/test_nodes.py $(ARGS)'
 
 # Needs unshare and ip. vLLM runs where there is no network but loopback.
 test-vllm: .venv/installed-dev vllm

@@ -1,6 +1,5 @@
 """`warmturn cluster`, on a real Ray."""
 
-import os
 import re
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import pytest
 
 from tests.router.talking import cached, chat, go_on, replicas, words
 from tests.support import models
-from tests.support.namespace import require_isolation, rerun_isolated
+from tests.support.namespace import ray_environment, require_isolation, rerun_isolated
 from tests.support.server import COMMAND, Server, wait_for
 from tests.support.stores import free_port
 from tests.support.talk import user
@@ -27,11 +26,8 @@ def test_in_a_network_namespace():
 
 
 def environment(home):
-    """Without these, Ray looks for the metadata of clouds."""
     require_isolation("Ray")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    return os.environ | quiet | {"HOME": str(home)}
+    return ray_environment(home)
 
 
 @contextmanager
@@ -148,6 +144,19 @@ def test_it_ends_cleanly_while_it_is_starting(folder_of, tmp_path):
         process.terminate()
         process.communicate(timeout=300)
     assert process.returncode == 0
+
+
+@pytest.mark.opt_in
+def test_a_replica_takes_a_folder_that_was_left_before_it_makes_one(tmp_path):
+    from warmturn.router.ray_serve import claim_folder
+
+    (tmp_path / "replica-3").mkdir()
+    (first, first_claim), (second, second_claim) = (claim_folder(tmp_path) for _ in range(2))
+    assert (first.name, second.name) == ("replica-3", "replica-0")
+    first_claim.close()
+    third, third_claim = claim_folder(tmp_path)
+    with second_claim, third_claim:
+        assert third == first
 
 
 @pytest.mark.parametrize(

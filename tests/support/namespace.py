@@ -17,6 +17,13 @@ def require_isolation(program):
         pytest.skip(f"{program} listens on every interface, so it needs a network namespace")
 
 
+def ray_environment(home):
+    """Without these, Ray looks for the metadata of clouds."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return os.environ | quiet | {"HOME": str(home)}
+
+
 def rerun_isolated(file, module):
     """Runs the file's `opt_in` tests in a network namespace of their own."""
     unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c"]

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from warmturn.cli.environment import PREFIX
 from warmturn.cli.listening import (
     SHUTDOWN_TIMEOUT_S,
     AllowedHosts,
@@ -40,6 +41,9 @@ def cluster(
     target_requests: Annotated[
         int, Option(min=1, help="On each replica, above which Ray adds one.")
     ] = 16,
+    downscale_delay: Annotated[
+        float, Option(min=0, help="Seconds of low load after which Ray removes a replica.")
+    ] = 600,
     cpus: Annotated[
         int | None, Option(min=1, help="And threads, of each. By default, a share of the cores.")
     ] = None,
@@ -48,7 +52,7 @@ def cluster(
         str | None, Option(help="Of a Ray cluster, or auto. By default, it starts one here.")
     ] = None,
     name: Annotated[str, Option(help="Of the application, in Ray Serve.")] = "warmturn",
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="The address to listen on, on the head node.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 8000,
     api_key: Annotated[str | None, Option(help="Needed on every route but /health.")] = None,
     admin_key: Annotated[
@@ -95,8 +99,9 @@ def cluster(
     try:
         import ray
         from ray import serve
-        from ray.serve.exceptions import RayServeException
+        from ray.exceptions import RayError
 
+        from warmturn.router.ray_nodes import head_address, nodes_with
         from warmturn.router.ray_serve import ReplicaSpec, application
     except ImportError as error:
         raise SetupError(f"warmturn cluster needs the extra [ray]: {error}") from error
@@ -105,8 +110,8 @@ def cluster(
     is_local = address is None
     key = secrets.token_urlsafe()
     cpus = cpus or max(ranks, usable_cores() // most if is_local else 1)
-    source = str(Path(model).resolve()) if is_local and Path(model).is_dir() else model
-    variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
+    source = str(Path(model).absolute()) if Path(model).exists() else model
+    variables = _variables_for_replicas() | {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
     log_level = context.params["log_level"]
     log_format = context.params["log_format"]
@@ -115,18 +120,6 @@ def cluster(
     if set(parsed.params["served_model_name"] or ()) <= {ANY}:  # It is not to be `source`.
         names = [model, *(parsed.params["served_model_name"] or ())]
         arguments += [part for name in names for part in ("--served-model-name", name)]
-    spec = ReplicaSpec(
-        arguments,
-        replicas,
-        most,
-        target_requests,
-        cpus,
-        gpus,
-        disk_dir,
-        is_local,
-        shutdown_timeout,
-        variables,
-    )
     options = RouterOptions(access=access, browser_rules=rules, replica_key=key)
     try:
         if is_local:
@@ -139,20 +132,52 @@ def cluster(
     except (ConnectionError, ValueError) as error:
         raise SetupError(f"cannot reach Ray at {address}: {error}") from error
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has just set its own
+    has_started_serve = has_deployed = False
     try:
         if is_local and gpus * replicas > (found := ray.cluster_resources().get("GPU", 0)):
             raise SetupError(f"the replicas need {gpus * replicas:g} GPUs, and Ray finds {found:g}")
-        serve.start(http_options={"host": host, "port": port})
+        is_path = source.startswith(("/", "~"))
+        spec = ReplicaSpec(
+            arguments=arguments,
+            least=replicas,
+            most=most,
+            target_requests=target_requests,
+            downscale_delay_s=downscale_delay,
+            cpus=cpus,
+            gpus=gpus,
+            label_selector=nodes_with(source, cpus, gpus) if is_path and not is_local else {},
+            disk_dir=disk_dir,
+            is_local=is_local,
+            shutdown_timeout_s=shutdown_timeout,
+            variables=variables,
+        )
+        has_started_serve = not (is_local or serve.status().proxies)
+        # A proxy on another node could not listen on an address of the head's.
+        serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+        has_deployed = True
         serve.run(application(spec, options, log_level, log_format), name=name)
+        if not is_local:
+            log.info("The router is on the head node, %s", head_address())
         log.info("Ready on http://%s:%d", host, port)
         threading.Event().wait()
     except KeyboardInterrupt:
         pass
-    except RuntimeError as error:
+    except (RuntimeError, RayError, TimeoutError) as error:
         raise SetupError(
             f"the cluster did not start: {str(error).strip().splitlines()[-1]}"
         ) from error
     finally:
-        with suppress(RayServeException):  # if Serve has not started
-            serve.delete(name)
+        # If the wait times out or is interrupted, the cluster goes on removing the application.
+        with suppress(TimeoutError, KeyboardInterrupt):
+            if has_deployed:
+                serve.delete(name)
+            if has_started_serve and not serve.status().applications:
+                serve.shutdown()  # or it would keep this --host and --port for the next command
         ray.shutdown()
+
+
+def _variables_for_replicas() -> dict[str, str]:
+    """The options in this command's environment, which other nodes would not inherit."""
+    own = {f"{PREFIX}_{each[2:].replace('-', '_').upper()}" for each in _OWN}
+    names = [name for name in os.environ if name.startswith(f"{PREFIX}_") and name not in own]
+    return {name: os.environ[name] for name in names}

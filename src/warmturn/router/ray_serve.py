@@ -1,6 +1,8 @@
 """The replicas and the router as a Ray Serve application. Ray places, restarts and scales them."""
 
 import asyncio
+import fcntl
+import hashlib
 import math
 import os
 import subprocess
@@ -11,8 +13,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import aiohttp
 import ray
@@ -24,12 +27,14 @@ from warmturn.errors import SetupError
 from warmturn.router.address import ReplicaAddress
 from warmturn.router.app import create_app
 from warmturn.router.options import RouterOptions
-from warmturn.router.registry import DISCOVER_S
+from warmturn.router.ray_nodes import HEAD
+from warmturn.router.registry import DISCOVER_S, REPLACE_S
 from warmturn.router.router import RequestRouter
 from warmturn.router.watcher import CHECK_S, TIMEOUT_S
 from warmturn.server import listener
 
 _STOP_S = 50  # beyond the drain, for a server to hand its histories on and flush its stores
+_MISSED_S = DISCOVER_S + REPLACE_S + CHECK_S  # By then the router has drained a replica.
 _QUIET = {"enable_access_log": False}
 # The server ends when its input does, so it cannot outlive an actor that is killed.
 _SERVER = """
@@ -40,6 +45,8 @@ threading.Thread(target=end, daemon=True).start()
 main()
 """
 
+_running: list[dict[str, Any]] = []  # In the router's process, each running replica's metadata.
+
 
 @dataclass(frozen=True)
 class ReplicaSpec:
@@ -49,8 +56,10 @@ class ReplicaSpec:
     least: int
     most: int
     target_requests: int  # on each, above which Ray adds one
+    downscale_delay_s: float
     cpus: float
     gpus: float
+    label_selector: Mapping[str, str]  # of the nodes that may run one
     disk_dir: str | None
     is_local: bool
     shutdown_timeout_s: float
@@ -68,9 +77,9 @@ class ServerActor:
         # `__del__` drains it while it still answers the router, so none of that is left to it.
         command += ["--host", host, "--port", str(port), "--shutdown-timeout", "0"]
         self._drain_s = spec.shutdown_timeout_s
-        if spec.disk_dir:  # one that is restarted has the rank of the one that it replaces
-            folder = f"replica-{serve.get_replica_context().rank.rank}"
-            command += ["--disk-dir", str(Path(spec.disk_dir) / folder)]
+        if spec.disk_dir:
+            folder, self._claim = claim_folder(Path(spec.disk_dir).expanduser())
+            command += ["--disk-dir", str(folder)]
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
@@ -82,7 +91,7 @@ class ServerActor:
         self._last_line = deque([""], maxlen=1)
         self._copier = threading.Thread(target=self._copy_log, daemon=True)
         self._copier.start()
-        self._headers = {"x-api-key": spec.variables["WARMTURN_API_KEY"]}
+        self._key = spec.variables["WARMTURN_API_KEY"]
         self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._target = spec.target_requests
         await self._wait_until_ready()
@@ -100,10 +109,11 @@ class ServerActor:
                 return
             await asyncio.sleep(CHECK_S)
         await asyncio.to_thread(self._copier.join)
-        raise SetupError(self._last_line[0].removeprefix("warmturn: ").strip())
+        cause = self._last_line[0].removeprefix("warmturn: ").strip()
+        raise SetupError(f"on {ray.util.get_node_ip_address()}: {cause}")
 
-    async def url(self) -> str:
-        return self._url
+    async def record_replica_metadata(self) -> dict[str, str]:
+        return {"url": self._url, "key_digest": _digest(self._key)}
 
     async def check_health(self) -> None:
         await self._get("/health")
@@ -118,20 +128,57 @@ class ServerActor:
     async def _get(self, path: str) -> Any:
         async with (
             asyncio.timeout(TIMEOUT_S),
-            aiohttp.request("GET", self._url + path, headers=self._headers) as response,
+            aiohttp.request("GET", self._url + path, headers={"x-api-key": self._key}) as response,
         ):
             if response.status != 200:  # aiohttp's own error holds the key, and Ray would log it.
                 raise ConnectionError(f"{path} answered {response.status}")
             return await response.json()
 
     async def __del__(self) -> None:
-        with suppress(aiohttp.ClientError, OSError, AttributeError):
+        if not hasattr(self, "_process") or self._process.poll() is not None:
+            return
+        with suppress(aiohttp.ClientError, OSError):
             until_s = time.monotonic() + self._drain_s
-            await asyncio.sleep(DISCOVER_S)  # until the router has missed it
+            await asyncio.sleep(_MISSED_S)
             while time.monotonic() < until_s and await self._requests():
                 await asyncio.sleep(0.2)
         self._process.terminate()
         await asyncio.to_thread(self._process.wait)
+
+
+def claim_folder(parent: Path) -> tuple[Path, TextIO]:
+    """Returns a folder that no other replica has, and the open file that holds it.
+
+    One that an earlier replica left comes first. Ray's ranks would not do as names, since it gives
+    them out across nodes, and changes those of running replicas.
+    """
+    left = sorted(each for each in parent.glob("replica-*") if each.is_dir())
+    folders = chain(left, (parent / f"replica-{number}" for number in count()))
+    parent.mkdir(0o700, parents=True, exist_ok=True)
+    while True:
+        folder = next(folders)
+        folder.mkdir(0o700, exist_ok=True)
+        claim = (folder / "claim").open("a")
+        try:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return folder, claim
+        except BlockingIOError:
+            claim.close()
+
+
+def note_running(replicas: list[dict[str, Any]]) -> None:
+    _running[:] = replicas
+
+
+def _addresses(key: str) -> list[ReplicaAddress]:
+    """The running replicas that have this key. While Ray replaces an application that a command
+    has left behind, those of the old one have another."""
+    own = [each for each in list(_running) if each.get("key_digest") == _digest(key)]
+    return [ReplicaAddress.parse(each["url"]) for each in own]
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def replicas_needed(context: Any) -> tuple[float, dict[str, Any]]:
@@ -145,17 +192,26 @@ def application(
     spec: ReplicaSpec, options: RouterOptions, log_level: logs.Level, log_format: logs.Format
 ) -> Any:
     """Makes the application. The last two arguments are for the router's log."""
-    count: dict[str, Any] = {"num_replicas": spec.least}
+    scale: dict[str, Any] = {"num_replicas": spec.least}
     if spec.most > spec.least:
-        bounds = {"min_replicas": spec.least, "max_replicas": spec.most}
-        count = {"autoscaling_config": bounds | {"policy": {"policy_function": replicas_needed}}}
+        autoscaling = {
+            "min_replicas": spec.least,
+            "max_replicas": spec.most,
+            "downscale_delay_s": spec.downscale_delay_s,
+            "policy": {"policy_function": replicas_needed},
+        }
+        scale = {"autoscaling_config": autoscaling}
+    resources = {"num_cpus": spec.cpus, "num_gpus": spec.gpus}
     servers = serve.deployment(
         name="replica",
-        ray_actor_options={"num_cpus": spec.cpus, "num_gpus": spec.gpus},
+        ray_actor_options=resources | {"label_selector": dict(spec.label_selector)},
+        request_router_config={
+            "request_router_class": "warmturn.router.ray_discovery:ReplicaListener"
+        },
         health_check_period_s=2,
         graceful_shutdown_timeout_s=spec.shutdown_timeout_s + _STOP_S,
         logging_config=_QUIET,
-        **count,
+        **scale,
     )(ServerActor)
 
     def build() -> FastAPI:
@@ -164,15 +220,18 @@ def application(
         handle = serve.get_deployment_handle("replica")
 
         async def discover() -> list[ReplicaAddress]:
-            asked = handle.broadcast("url")
-            urls = await asked.results_async(timeout_s=TIMEOUT_S, return_exceptions=True)
-            return [ReplicaAddress.parse(url) for url in urls if isinstance(url, str)]
+            if not handle.is_initialized:
+                handle.options()  # From its first use on, its `ReplicaListener` hears from Ray.
+            while not (addresses := _addresses(spec.variables["WARMTURN_API_KEY"])):
+                await asyncio.sleep(CHECK_S)
+            return addresses
 
         return create_app(router, lambda: router.replicas.follow("Ray", discover))
 
     ingress = serve.deployment(
         name="router",
-        ray_actor_options={"num_cpus": 0},
+        # Ray cannot go on without its head, so there the router is no further point of failure.
+        ray_actor_options={"num_cpus": 0, "resources": {HEAD: 0.001}},
         max_ongoing_requests=2 * options.max_queued_requests,
         graceful_shutdown_timeout_s=spec.shutdown_timeout_s + _STOP_S,
         logging_config=_QUIET,

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
-from functools import partial
+from contextlib import suppress
 from itertools import product, takewhile
 
 from warmturn.errors import SetupError
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 Discover = Callable[[], Awaitable[Iterable[ReplicaAddress]]]
 
 DISCOVER_S = 2.0
+REPLACE_S = 3.0  # The longest that a replica stays up while the router connects to its replacement.
 
 
 class ReplicaRegistry:
@@ -58,7 +59,7 @@ class ReplicaRegistry:
         """Keeps the replicas of a source, such as a DNS name or Ray, as `discover` lists them."""
         if source not in self._finders:
             tried = asyncio.Event()
-            finder = self._find(discover, partial(self._want, source), source, tried)
+            finder = self._find(discover, source, tried)
             self._finders[source] = asyncio.create_task(finder), tried
 
     def remove(self, url: str) -> bool:
@@ -163,18 +164,24 @@ class ReplicaRegistry:
             index.most_keys = max(1, self._most_keys // len(indexes))
             index.trim()
 
-    async def _find(
-        self,
-        discover: Discover,
-        want: Callable[[Iterable[ReplicaAddress]], None],
-        source: str,
-        tried: asyncio.Event,
-    ) -> None:
+    async def _replace(self, source: str, addresses: list[ReplicaAddress]) -> None:
+        """Connects to a source's new replicas before it drains those that have gone. Otherwise
+        there might be none to take their requests and their histories."""
+        urls = {each.url for each in addresses}
+        if gone := self._wanted.get(source, set()) - urls:
+            self._want(source, [*addresses, *(self._by_url[url].address for url in gone)])
+            with suppress(TimeoutError):
+                async with asyncio.timeout(REPLACE_S):
+                    for url in urls:
+                        await self._watchers[url][0].has_tried.wait()
+        self._want(source, addresses)
+
+    async def _find(self, discover: Discover, source: str, tried: asyncio.Event) -> None:
         """Polls a source for its replicas. While it fails, those that it listed last stay."""
         is_failing = False
         while True:
             try:
-                want(await discover())
+                await self._replace(source, list(await discover()))
                 is_failing = False
             except Exception as error:
                 if not is_failing:
