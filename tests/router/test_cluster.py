@@ -34,6 +34,7 @@ def environment(home):
 def cluster(home, model, *options, serve=()):
     port, log = free_port(), home / "log"
     command = [*COMMAND, "cluster", model, "--port", port, "--api-key", "key", *options]
+    command += ["--shutdown-timeout", 1]
     command += ["--", "--device", "cpu", "--device-cache", "64MiB", "--log-level", "warning"]
     command = list(map(str, [*command, *serve]))
     with (

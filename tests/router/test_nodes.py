@@ -1,8 +1,9 @@
 """`warmturn cluster` on Ray nodes that share only a network. `make test-ray` runs these.
 
-The tests share one Ray, and each but the last leaves it with two nodes that have the model.
+The tests share one Ray, and each but the last leaves it with two nodes for replicas.
 """
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -28,11 +29,11 @@ class Cluster:
     """The command, on the head node. Every answer is compared with that of a server with no cache.
     The model's path is relative, and the keys and one of the replicas' options are variables."""
 
-    def __init__(self, network, cold, *options, model="model", host=None):
+    def __init__(self, network, cold, *options, model="model"):
         self.network = network
         self._cold = cold
         head = network.head
-        command = [*COMMAND, "cluster", model, "--address", "auto", "--host", host or head.address]
+        command = [*COMMAND, "cluster", model, "--address", "auto", "--host", head.address]
         command += [*options, "--", "--device", "cpu", "--max-num-seqs", 2, "--no-idle-prefill"]
         variables = {"WARMTURN_API_KEY": API_KEY, "WARMTURN_DEVICE_CACHE": str(CACHE_BYTES)}
         self.process = head.start("cluster", *command, **variables)
@@ -113,10 +114,10 @@ def cold(model):
 
 
 @pytest.fixture(scope="module")
-def network(model):
-    with ray_network(model) as network:
-        with ThreadPoolExecutor() as threads:
-            network.without_model, *_ = threads.map(network.add_node, (None, model, model))
+def network(model, tmp_path_factory):
+    with ray_network(tmp_path_factory.mktemp("nodes"), model) as network:
+        network.add_node()
+        network.add_node()
         yield network
         assert not any(each.unroutable() for each in network.nodes)
 
@@ -165,8 +166,7 @@ def assert_spills_when_full(cluster, full, spare):
 
 class TestTwoReplicas:
     def test_each_part_is_on_the_right_node_and_address(self, cluster, network, pair):
-        assert len({each.node for each in pair} - {network.head, network.without_model}) == 2
-        assert f"No replica will run on {network.without_model.address}," in cluster.log.read_text()
+        assert len({each.node for each in pair} - {network.head}) == 2
         for replica in pair:
             listening = [c.laddr for c in replica.process.net_connections() if not c.raddr]
             assert all(each.ip == replica.node.address for each in listening)
@@ -190,7 +190,7 @@ class TestTwoReplicas:
         assert cached(cluster.chat(later, borrower, loan)) > 500
 
     @pytest.mark.parametrize("lose", ["kill_ray", "cut"])
-    def test_a_node_is_lost_and_another_is_added(self, lose, cluster, network, model, pair):
+    def test_a_node_is_lost_and_another_is_added(self, lose, cluster, network, pair):
         lost, kept = pair
         orphans, others = (begin(cluster, each, 3) for each in pair)
         loan = {"x-warmturn-lender": f"500 {lost.url}", "x-warmturn-key": lost.key}
@@ -203,7 +203,7 @@ class TestTwoReplicas:
         assert [cached(each) > 500 for each in responses] == [False] * 2 + [True] * 3
         wait_for(lambda: not replicas(cluster, **CLIENT)[kept.url]["peers"])
 
-        added = network.add_node(model)
+        added = network.add_node()
         (new,) = (each for each in cluster.wait_for_peers() if each.url != kept.url)
         assert new.node is added
         assert new.url in {cluster.chat([user(words(100))]).replica for _ in range(4)}
@@ -211,14 +211,14 @@ class TestTwoReplicas:
         assert_spills_when_full(cluster, kept, new)
         lost.node.close()
 
-    def test_a_node_that_is_drained_hands_its_histories_on(self, cluster, network, model, pair):
+    def test_a_node_that_is_drained_hands_its_histories_on(self, cluster, network, pair):
         leaving, staying = pair
         conversations = begin(cluster, leaving, 6)
         leaving.node.drain()
         leaving.node.close()
         for response in map(cluster.chat, conversations):
             assert (response.replica, cached(response) > 500) == (staying.url, True)
-        network.add_node(model)
+        network.add_node()
 
     def test_no_key_is_in_a_log_or_a_command_line(self, network, pair):
         logs = [path for path in network.folder.rglob("*") if path.is_file()]
@@ -229,7 +229,15 @@ class TestTwoReplicas:
         assert not [name for name, text in texts.items() if API_KEY in text or pair[0].key in text]
 
 
-def test_a_replica_that_ray_scales_down_hands_its_histories_on(network, cold):
+def test_a_node_that_lacks_the_model_is_named(network, cold, model):
+    shutil.copytree(model, network.head.files / "rare")
+    cluster = Cluster(network, cold, "--replicas", 1, model="rare")
+    assert cluster.process.wait(600) == 2
+    (address,) = re.findall(r"did not start: .*on ([\d.]+): .*/rare", cluster.log.read_text())
+    assert address in {each.address for each in network.nodes} - {network.head.address}
+
+
+def test_histories_outlast_a_scale_down_and_then_a_move_of_the_only_replica(network, cold):
     scaling = ("--replicas", 1, "--max-replicas", 2, "--target-requests", 2)
     with Cluster(network, cold, *scaling, "--downscale-delay", 15) as cluster:
         (first,) = cluster.wait_for_peers(1)
@@ -241,29 +249,9 @@ def test_a_replica_that_ray_scales_down_hands_its_histories_on(network, cold):
         wait_for(has_grown, timeout_s=300)
         pair = cluster.wait_for_peers()
         conversations = [later for each in pair for later in begin(cluster, each, 3)]
-        cluster.wait_for_peers(1)
+        (old,) = cluster.wait_for_peers(1)
         assert all(cached(cluster.chat(each)) > 500 for each in conversations)
 
-
-def test_a_model_that_only_the_head_has_is_refused(network, cold, model):
-    shutil.copytree(model, network.head.files / "rare")
-    cluster = Cluster(network, cold, model="rare")
-    assert cluster.process.wait(300) == 2
-    assert f"{network.own}/rare is on none of the nodes" in cluster.log.read_text()
-
-
-def test_a_wrong_host_is_not_left_for_the_next_command(network, cold):
-    wrong = Cluster(network, cold, host=network.without_model.address)
-    assert wrong.process.wait(300) == 2
-    assert "the cluster did not start" in wrong.log.read_text()
-    with Cluster(network, cold, "--replicas", 1) as cluster:
-        cluster.chat([user(words(100))])
-
-
-def test_the_only_replica_hands_its_histories_to_its_replacement(network, cold):
-    with Cluster(network, cold, "--replicas", 1) as cluster:
-        (old,) = cluster.wait_for_peers(1)
-        conversations = begin(cluster, old, 4)
         old.node.vacate()
 
         def has_moved():

@@ -19,16 +19,18 @@ from tests.support.server import wait_for
 SUBNET = "192.0.2"  # reserved for examples
 RAY = Path(sys.executable).with_name("ray")
 _BRIDGE = "nodes"
-# `ray start` joins a cluster only with this variable on, and would then find its own address by
-# aiming a socket at a public one. So it is told the address, and its children have it off.
-_JOIN = """
-import os, sys
-from unittest.mock import patch
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
-from ray.scripts.scripts import main
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-with patch("ray._private.services.node_ip_address_from_perspective", return_value=sys.argv.pop(1)):
-    main()
+_STORE_BYTES = 10**8
+# `ray start` makes no worker in `ray_environment`, so this makes one as `ray.cluster_utils` does.
+# It is the class that `ray start --block` runs, and has the same handler of SIGTERM.
+_WORKER = f"""
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+own, head = sys.argv[1:]
+sizes = dict(num_cpus=1, object_store_memory={_STORE_BYTES})
+Node(RayParams(node_ip_address=own, gcs_address=head, node_manager_port=0, **sizes), head=False)
+print("Ray runtime started")
+signal.pause()
 """
 
 
@@ -73,9 +75,8 @@ class Node:
         self._started.append(process)
         return process
 
-    def start_ray(self, command, *options):
-        options += ("--block", f"--node-ip-address={self.address}", "--disable-usage-stats")
-        self._ray = self.start("ray", *command, "start", *options, f"--object-store-memory={10**8}")
+    def start_ray(self, *command):
+        self._ray = self.start("ray", *command)
 
         def has_started():
             log = (self.files / "ray.log").read_text()
@@ -102,7 +103,7 @@ class Node:
         ip(f"link set dev {self._link} nomaster")
 
     def drain(self):
-        """Sends `ray start` a SIGTERM, as Kubernetes does, and waits until it has ended."""
+        """Sends Ray a SIGTERM, as Kubernetes does, and waits until it has ended."""
         terminate_child(self._ray)
         self._ray.wait()
 
@@ -139,53 +140,54 @@ def terminate_child(nsenter):
 class Network:
     """The head runs no replica, and each other node has the CPU for one."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, own, model):
         self.folder = folder
-        self.own = folder / "own"
-        self.own.mkdir()
+        self.own = own
+        self._model = model
         self.nodes = []
         self.environment = ray_environment(folder) | {
             "RAY_TMPDIR": str(self.own),
             "HF_HUB_OFFLINE": "1",
             "PYTHONUNBUFFERED": "1",
+            "RAY_agent_register_timeout_ms": "300000",  # All the nodes share the same few cores.
         }
         self._numbers = count(10)
 
-    def start_head(self, model):
+    def start_head(self):
         subprocess.run([RAY, "get-auth-token", "--generate"], env=self.environment, check=True)
-        self.head = self._node(model)
-        self.head.start_ray([RAY], "--head", "--num-cpus=0", "--include-dashboard=false")
+        self.head = self._node()
+        options = ["--head", "--block", f"--node-ip-address={self.head.address}", "--num-cpus=0"]
+        options += ["--include-dashboard=false", "--disable-usage-stats"]
+        self.head.start_ray(RAY, "start", *options, f"--object-store-memory={_STORE_BYTES}")
 
-    def add_node(self, model):
-        node = self._node(model)
-        join = [sys.executable, "-c", _JOIN, node.address]
-        node.start_ray(join, f"--address={self.head.address}:6379", "--num-cpus=1")
+    def add_node(self):
+        node = self._node()
+        node.start_ray(sys.executable, "-c", _WORKER, node.address, f"{self.head.address}:6379")
         return node
 
     def node_of(self, url):
         (node,) = (each for each in self.nodes if url.startswith(f"http://{each.address}:"))
         return node
 
-    def _node(self, model):
-        """It has a copy of that folder, if any, at `own/model`."""
+    def _node(self):
+        """It has its own copy of the model, at `own/model`."""
         self.nodes.append(node := Node(self, next(self._numbers)))
-        if model:
-            shutil.copytree(model, node.files / "model")
+        shutil.copytree(self._model, node.files / "model")
         return node
 
 
 @contextmanager
-def ray_network(model):
+def ray_network(folder, model):
     require_isolation("Ray")
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())  # short enough for sockets
+        own = stack.enter_context(tempfile.TemporaryDirectory())  # short enough for sockets
         ip(f"link add name {_BRIDGE} type bridge")
         stack.callback(ip, f"link delete dev {_BRIDGE}")
         ip(f"addr add {SUBNET}.1/24 dev {_BRIDGE}")
         ip(f"link set dev {_BRIDGE} up")
-        network = Network(Path(folder))
+        network = Network(folder, Path(own), model)
         try:
-            network.start_head(model)
+            network.start_head()
             yield network
         finally:
             for node in list(network.nodes):

@@ -100,8 +100,8 @@ def cluster(
         import ray
         from ray import serve
         from ray.exceptions import RayError
+        from ray.serve.exceptions import RayServeException
 
-        from warmturn.router.ray_nodes import head_address, nodes_with
         from warmturn.router.ray_serve import ReplicaSpec, application
     except ImportError as error:
         raise SetupError(f"warmturn cluster needs the extra [ray]: {error}") from error
@@ -120,6 +120,19 @@ def cluster(
     if set(parsed.params["served_model_name"] or ()) <= {ANY}:  # It is not to be `source`.
         names = [model, *(parsed.params["served_model_name"] or ())]
         arguments += [part for name in names for part in ("--served-model-name", name)]
+    spec = ReplicaSpec(
+        arguments=arguments,
+        least=replicas,
+        most=most,
+        target_requests=target_requests,
+        downscale_delay_s=downscale_delay,
+        cpus=cpus,
+        gpus=gpus,
+        disk_dir=disk_dir,
+        is_local=is_local,
+        shutdown_timeout_s=shutdown_timeout,
+        variables=variables,
+    )
     options = RouterOptions(access=access, browser_rules=rules, replica_key=key)
     try:
         if is_local:
@@ -132,32 +145,12 @@ def cluster(
     except (ConnectionError, ValueError) as error:
         raise SetupError(f"cannot reach Ray at {address}: {error}") from error
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has just set its own
-    has_started_serve = has_deployed = False
     try:
         if is_local and gpus * replicas > (found := ray.cluster_resources().get("GPU", 0)):
             raise SetupError(f"the replicas need {gpus * replicas:g} GPUs, and Ray finds {found:g}")
-        is_path = source.startswith(("/", "~"))
-        spec = ReplicaSpec(
-            arguments=arguments,
-            least=replicas,
-            most=most,
-            target_requests=target_requests,
-            downscale_delay_s=downscale_delay,
-            cpus=cpus,
-            gpus=gpus,
-            label_selector=nodes_with(source, cpus, gpus) if is_path and not is_local else {},
-            disk_dir=disk_dir,
-            is_local=is_local,
-            shutdown_timeout_s=shutdown_timeout,
-            variables=variables,
-        )
-        has_started_serve = not (is_local or serve.status().proxies)
         # A proxy on another node could not listen on an address of the head's.
         serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
-        has_deployed = True
         serve.run(application(spec, options, log_level, log_format), name=name)
-        if not is_local:
-            log.info("The router is on the head node, %s", head_address())
         log.info("Ready on http://%s:%d", host, port)
         threading.Event().wait()
     except KeyboardInterrupt:
@@ -167,12 +160,9 @@ def cluster(
             f"the cluster did not start: {str(error).strip().splitlines()[-1]}"
         ) from error
     finally:
-        # If the wait times out or is interrupted, the cluster goes on removing the application.
-        with suppress(TimeoutError, KeyboardInterrupt):
-            if has_deployed:
-                serve.delete(name)
-            if has_started_serve and not serve.status().applications:
-                serve.shutdown()  # or it would keep this --host and --port for the next command
+        # Serve may not have started. If the wait times out, Ray goes on removing the application.
+        with suppress(RayServeException, TimeoutError):
+            serve.delete(name)
         ray.shutdown()
 
 

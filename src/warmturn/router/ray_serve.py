@@ -27,7 +27,6 @@ from warmturn.errors import SetupError
 from warmturn.router.address import ReplicaAddress
 from warmturn.router.app import create_app
 from warmturn.router.options import RouterOptions
-from warmturn.router.ray_nodes import HEAD
 from warmturn.router.registry import DISCOVER_S, REPLACE_S
 from warmturn.router.router import RequestRouter
 from warmturn.router.watcher import CHECK_S, TIMEOUT_S
@@ -35,6 +34,7 @@ from warmturn.server import listener
 
 _STOP_S = 50  # beyond the drain, for a server to hand its histories on and flush its stores
 _MISSED_S = DISCOVER_S + REPLACE_S + CHECK_S  # By then the router has drained a replica.
+_HEAD = "node:__internal_head__"  # Only the head node has this resource.
 _QUIET = {"enable_access_log": False}
 # The server ends when its input does, so it cannot outlive an actor that is killed.
 _SERVER = """
@@ -59,7 +59,6 @@ class ReplicaSpec:
     downscale_delay_s: float
     cpus: float
     gpus: float
-    label_selector: Mapping[str, str]  # of the nodes that may run one
     disk_dir: str | None
     is_local: bool
     shutdown_timeout_s: float
@@ -139,7 +138,7 @@ class ServerActor:
             return
         with suppress(aiohttp.ClientError, OSError):
             until_s = time.monotonic() + self._drain_s
-            await asyncio.sleep(_MISSED_S)
+            await asyncio.sleep(min(_MISSED_S, self._drain_s))
             while time.monotonic() < until_s and await self._requests():
                 await asyncio.sleep(0.2)
         self._process.terminate()
@@ -201,10 +200,9 @@ def application(
             "policy": {"policy_function": replicas_needed},
         }
         scale = {"autoscaling_config": autoscaling}
-    resources = {"num_cpus": spec.cpus, "num_gpus": spec.gpus}
     servers = serve.deployment(
         name="replica",
-        ray_actor_options=resources | {"label_selector": dict(spec.label_selector)},
+        ray_actor_options={"num_cpus": spec.cpus, "num_gpus": spec.gpus},
         request_router_config={
             "request_router_class": "warmturn.router.ray_discovery:ReplicaListener"
         },
@@ -231,7 +229,7 @@ def application(
     ingress = serve.deployment(
         name="router",
         # Ray cannot go on without its head, so there the router is no further point of failure.
-        ray_actor_options={"num_cpus": 0, "resources": {HEAD: 0.001}},
+        ray_actor_options={"num_cpus": 0, "resources": {_HEAD: 0.001}},
         max_ongoing_requests=2 * options.max_queued_requests,
         graceful_shutdown_timeout_s=spec.shutdown_timeout_s + _STOP_S,
         logging_config=_QUIET,
