@@ -89,6 +89,9 @@ class Replica(Server):
     def counter(self, name):
         return self.status()["counters"][name]
 
+    def empty(self):
+        httpx.post(f"{self.url}/reset_prefix_cache", headers=self.headers).raise_for_status()
+
     @contextmanager
     def kept_busy(self):
         body = {"prompt": "?", "ignore_eos": True, "max_tokens": 400, "n": 128, "stream": True}
@@ -132,7 +135,7 @@ def cluster(network, cold):
 def pair(cluster):
     pair = cluster.wait_for_peers()
     for replica in pair:
-        httpx.post(f"{replica.url}/reset_prefix_cache", headers=replica.headers).raise_for_status()
+        replica.empty()
     return pair
 
 
@@ -155,13 +158,33 @@ def assert_borrows_when_busy(cluster, lender, borrower):
 
 
 def assert_spills_when_full(cluster, full, spare):
+    def known_keys():
+        return replicas(cluster, **CLIENT)[spare.url]["index_keys"]
+
+    full.empty()  # Otherwise an earlier history would be the first to go.
+    spare.empty()
+    wait_for(lambda: not known_keys())
     before = spare.counter("peer_adopted_tokens")
     conversations = []
-    while spare.counter("peer_adopted_tokens") == before:
+    while not known_keys():
         conversations += begin(cluster, full, 1, 2000)
         assert len(conversations) < 30
-    responses = [cluster.chat(each) for each in conversations]
-    assert any(each.replica == spare.url and cached(each) > 2000 for each in responses)
+    assert spare.counter("peer_adopted_tokens") > before
+    reused = [
+        response.data["cache_report"]["reused"].get("device", 0)
+        for response in map(cluster.chat, conversations)
+        if response.replica == spare.url
+    ]
+    assert max(reused) > 2000
+
+
+def assert_no_key_is_in_a_log_or_a_command_line(network, *keys):
+    logs = [path for path in network.folder.rglob("*") if path.is_file()]
+    texts = {path: path.read_text(errors="replace") for path in logs}
+    assert any("Peers have taken" in text for text in texts.values())  # a line of a replica's
+    for node in network.nodes:
+        texts |= {each: " ".join(command_of(each)) for each in node.processes()}
+    assert not [name for name, text in texts.items() if any(key in text for key in keys)]
 
 
 class TestTwoReplicas:
@@ -218,15 +241,8 @@ class TestTwoReplicas:
         leaving.node.close()
         for response in map(cluster.chat, conversations):
             assert (response.replica, cached(response) > 500) == (staying.url, True)
+        assert_no_key_is_in_a_log_or_a_command_line(network, API_KEY, staying.key)
         network.add_node()
-
-    def test_no_key_is_in_a_log_or_a_command_line(self, network, pair):
-        logs = [path for path in network.folder.rglob("*") if path.is_file()]
-        assert any(b"Peers have taken" in path.read_bytes() for path in logs)
-        texts = {path: path.read_text(errors="replace") for path in logs}
-        for node in network.nodes:
-            texts |= {each: " ".join(command_of(each)) for each in node.processes()}
-        assert not [name for name, text in texts.items() if API_KEY in text or pair[0].key in text]
 
 
 def test_a_node_that_lacks_the_model_is_named(network, cold, model):
