@@ -148,10 +148,14 @@ def begin(cluster, replica, count, length=500):
 
 
 def assert_borrows_when_busy(cluster, lender, borrower):
+    def known_queue():
+        return replicas(cluster, **CLIENT)[lender.url]["queued_tokens"]
+
     begin(cluster, borrower, 1, 1500)  # A loan is weighed against the measured speed of prefill.
     (later,) = begin(cluster, lender, 1, 3000)
+    wait_for(lambda: not known_queue())  # The router may last have asked during that prefill.
     with lender.kept_busy():
-        wait_for(lambda: replicas(cluster, **CLIENT)[lender.url]["queued_tokens"])
+        wait_for(known_queue)
         response = cluster.chat(later)
     assert response.replica == borrower.url
     assert response.data["cache_report"]["reused"]["peer"] > 3000
