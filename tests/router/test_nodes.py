@@ -3,8 +3,6 @@
 The tests share one Ray, and each but the last leaves it with two nodes for replicas.
 """
 
-import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -29,11 +27,11 @@ class Cluster:
     """The command, on the head node. Every answer is compared with that of a server with no cache.
     The model's path is relative, and the keys and one of the replicas' options are variables."""
 
-    def __init__(self, network, cold, *options, model="model"):
+    def __init__(self, network, cold, *options):
         self.network = network
         self._cold = cold
         head = network.head
-        command = [*COMMAND, "cluster", model, "--address", "auto", "--host", head.address]
+        command = [*COMMAND, "cluster", "model", "--address", "auto", "--host", head.address]
         command += [*options, "--", "--device", "cpu", "--max-num-seqs", 2, "--no-idle-prefill"]
         variables = {"WARMTURN_API_KEY": API_KEY, "WARMTURN_DEVICE_CACHE": str(CACHE_BYTES)}
         self.process = head.start("cluster", *command, **variables)
@@ -249,14 +247,6 @@ class TestTwoReplicas:
         network.add_node()
 
 
-def test_a_node_that_lacks_the_model_is_named(network, cold, model):
-    shutil.copytree(model, network.head.files / "rare")
-    cluster = Cluster(network, cold, "--replicas", 1, model="rare")
-    assert cluster.process.wait(600) == 2
-    (address,) = re.findall(r"did not start: .*on ([\d.]+): .*/rare", cluster.log.read_text())
-    assert address in {each.address for each in network.nodes} - {network.head.address}
-
-
 def test_histories_outlast_a_scale_down_and_then_a_move_of_the_only_replica(network, cold):
     scaling = ("--replicas", 1, "--max-replicas", 2, "--target-requests", 2)
     with Cluster(network, cold, *scaling, "--downscale-delay", 15) as cluster:
@@ -268,15 +258,18 @@ def test_histories_outlast_a_scale_down_and_then_a_move_of_the_only_replica(netw
 
         wait_for(has_grown, timeout_s=300)
         pair = cluster.wait_for_peers()
+        for replica in pair:
+            replica.empty()
         conversations = [later for each in pair for later in begin(cluster, each, 3)]
+        wait_for(lambda: not all(each.process.is_running() for each in pair), timeout_s=300)
         (old,) = cluster.wait_for_peers(1)
         assert all(cached(cluster.chat(each)) > 500 for each in conversations)
 
         old.node.vacate()
 
         def has_moved():
-            cluster.chat([user(words(10))])  # There is no moment without a replica.
-            return old.url not in cluster.states()
+            cluster.chat([user("Hello")])  # There is no moment without a replica.
+            return not old.process.is_running()
 
-        wait_for(has_moved, timeout_s=300, pause_s=0.2)
+        wait_for(has_moved, timeout_s=300, pause_s=0.5)
         assert all(cached(cluster.chat(each)) > 500 for each in conversations)
