@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+from warmturn.cli.environment import PREFIX
 from warmturn.cli.listening import (
     SHUTDOWN_TIMEOUT_S,
     AllowedHosts,
@@ -40,6 +41,9 @@ def cluster(
     target_requests: Annotated[
         int, Option(min=1, help="On each replica, above which Ray adds one.")
     ] = 16,
+    downscale_delay: Annotated[
+        float, Option(min=0, help="Seconds of low load after which Ray removes a replica.")
+    ] = 600,
     cpus: Annotated[
         int | None, Option(min=1, help="And threads, of each. By default, a share of the cores.")
     ] = None,
@@ -48,7 +52,7 @@ def cluster(
         str | None, Option(help="Of a Ray cluster, or auto. By default, it starts one here.")
     ] = None,
     name: Annotated[str, Option(help="Of the application, in Ray Serve.")] = "warmturn",
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="The address to listen on, on the head node.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 8000,
     api_key: Annotated[str | None, Option(help="Needed on every route but /health.")] = None,
     admin_key: Annotated[
@@ -95,6 +99,7 @@ def cluster(
     try:
         import ray
         from ray import serve
+        from ray.exceptions import RayError
         from ray.serve.exceptions import RayServeException
 
         from warmturn.router.ray_serve import ReplicaSpec, application
@@ -105,8 +110,8 @@ def cluster(
     is_local = address is None
     key = secrets.token_urlsafe()
     cpus = cpus or max(ranks, usable_cores() // most if is_local else 1)
-    source = str(Path(model).resolve()) if is_local and Path(model).is_dir() else model
-    variables = {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
+    source = str(Path(model).absolute()) if Path(model).exists() else model
+    variables = _variables_for_replicas() | {"WARMTURN_API_KEY": key, "WARMTURN_ADMIN_KEY": key}
     variables |= {"WARMTURN_TENANT_HEADER": tenant_header} if tenant_header else {}
     log_level = context.params["log_level"]
     log_format = context.params["log_format"]
@@ -116,16 +121,17 @@ def cluster(
         names = [model, *(parsed.params["served_model_name"] or ())]
         arguments += [part for name in names for part in ("--served-model-name", name)]
     spec = ReplicaSpec(
-        arguments,
-        replicas,
-        most,
-        target_requests,
-        cpus,
-        gpus,
-        disk_dir,
-        is_local,
-        shutdown_timeout,
-        variables,
+        arguments=arguments,
+        least=replicas,
+        most=most,
+        target_requests=target_requests,
+        downscale_delay_s=downscale_delay,
+        cpus=cpus,
+        gpus=gpus,
+        disk_dir=disk_dir,
+        is_local=is_local,
+        shutdown_timeout_s=shutdown_timeout,
+        variables=variables,
     )
     options = RouterOptions(access=access, browser_rules=rules, replica_key=key)
     try:
@@ -142,17 +148,26 @@ def cluster(
     try:
         if is_local and gpus * replicas > (found := ray.cluster_resources().get("GPU", 0)):
             raise SetupError(f"the replicas need {gpus * replicas:g} GPUs, and Ray finds {found:g}")
-        serve.start(http_options={"host": host, "port": port})
+        # A proxy on another node could not listen on an address of the head's.
+        serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
         serve.run(application(spec, options, log_level, log_format), name=name)
         log.info("Ready on http://%s:%d", host, port)
         threading.Event().wait()
     except KeyboardInterrupt:
         pass
-    except RuntimeError as error:
+    except (RuntimeError, RayError, TimeoutError) as error:
         raise SetupError(
             f"the cluster did not start: {str(error).strip().splitlines()[-1]}"
         ) from error
     finally:
-        with suppress(RayServeException):  # if Serve has not started
+        # Serve may not have started. If the wait times out, Ray goes on removing the application.
+        with suppress(RayServeException, TimeoutError):
             serve.delete(name)
         ray.shutdown()
+
+
+def _variables_for_replicas() -> dict[str, str]:
+    """The options in this command's environment, which other nodes would not inherit."""
+    own = {f"{PREFIX}_{each[2:].replace('-', '_').upper()}" for each in _OWN}
+    names = [name for name in os.environ if name.startswith(f"{PREFIX}_") and name not in own]
+    return {name: os.environ[name] for name in names}
