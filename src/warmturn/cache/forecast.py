@@ -20,8 +20,13 @@ from warmturn.cache.turn import Habit, Turn
 _GRACE_S = 5
 _GRACE_SHARE = 0.5
 _CHANCE_SHARE = 1 / 32
+_MANY_BRANCHES = 3  # One edit or one dropped reply makes two.
 # A prompt that leaves a turn this soon may be its sibling, as a sub-agent is, and not an edit.
 _YOUNG_S = 10
+# A reply that the next prompt has dropped is never expected sooner than this. Until many have been
+# seen, the model of returns would take it for the most recently used state of all.
+_DROPPED_S = 60
+_DROPPED = "left 0"
 
 
 def latest_s(return_in_s: float) -> float:
@@ -159,9 +164,15 @@ class Forecast:
         node.fork = fork
 
     def fall_back(self, passed: Iterable[Node], known: int) -> None:
-        """A request's own checkpoint is gone, so any well-used fork on its way could serve it."""
+        """A request's own checkpoint is gone, so any well-used fork on its way could serve it.
+
+        Prompts that arrive together are not counted as returns. So a fork is also well used if many
+        branches begin at or after it, as after a system prompt. The nodes are from the last back.
+        """
+        is_trunk = False
         for node in passed:
-            if node.fork and node.fork.returns and node.end < known:
+            is_trunk |= len(node.children) >= _MANY_BRANCHES
+            if node.fork and (node.fork.returns or is_trunk) and node.end < known:
                 self.note_fork(node)
 
     def rate(self, turn: Turn) -> tuple[float, float]:
@@ -174,6 +185,8 @@ class Forecast:
         rate, until_s = self.returns.rate(turn.habit.wait, self.now_s)
         if self.now_s < turn.young_until_s:
             return max(rate, 1 / _YOUNG_S), min(until_s, turn.young_until_s)
+        if turn.habit.wait.traits[0] == _DROPPED:
+            return min(rate, 1 / _DROPPED_S), until_s
         return rate, until_s
 
     def _wait(self, kind: str, turn: Turn) -> None:

@@ -7,7 +7,7 @@ first is a `Lent` or a `Spill`. Each later one maps the names of some records to
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from itertools import pairwise
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -78,13 +78,15 @@ class LastTurn(Struct):
     def of(cls, turn: TurnSummary) -> "LastTurn":
         """A client's hint can name any time, so that is brought within the bounds."""
         due_in_s = turn.due_in_s and tuple(min(each, _LONGEST_S) for each in turn.due_in_s)
-        return cls(**vars(turn) | {"due_in_s": due_in_s})
+        fields: dict[str, Any] = vars(turn) | {"due_in_s": due_in_s}
+        return cls(**fields)
 
     def summary(self, ids: Ids) -> TurnSummary:
         if not 0 < self.end <= len(ids):
             raise ValueError("a history's last turn does not fit its tokens")
-        named = {"ending": Ending(*self.ending), "habit": HabitFields(*self.habit)}
-        return TurnSummary(**msgspec.structs.asdict(self) | named)
+        fields = msgspec.structs.asdict(self)
+        fields.update(ending=Ending(*self.ending), habit=HabitFields(*self.habit))
+        return TurnSummary(**fields)
 
 
 class Lent(Struct):

@@ -103,7 +103,8 @@ class _LoanResponse(Response):
         try:
             exports, last_turn = await asyncio.wrap_future(lending)
             size_bytes = sum(each.size_bytes for each in exports)
-            body = write_frames(Lent(size_bytes, last_turn and LastTurn.of(last_turn)), exports)
+            lent = Lent(size_bytes, LastTurn.of(last_turn) if last_turn else None)
+            body = write_frames(lent, exports)
             async with asyncio.timeout(_LEND_S):
                 await StreamingResponse(body)(scope, receive, send)
         finally:  # The engine runs its calls in order, so by then the loan has been made.
