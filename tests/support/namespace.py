@@ -11,6 +11,8 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
+_OPTIONS = "-q -rs -m opt_in --tb=short --show-capture=no"  # A failure must fit in the message.
+
 
 def require_isolation(program):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
@@ -32,7 +34,7 @@ def rerun_isolated(file, module):
         or subprocess.run([*unshare, "ip link"], capture_output=True).returncode
     ):
         pytest.skip(f"{module} is not installed, or no network namespace can be made")
-    command = f"ip link set lo up && {sys.executable} -m pytest -q -rs -m opt_in {file}"
+    command = f"ip link set lo up && {sys.executable} -m pytest {_OPTIONS} {file}"
     done = subprocess.run([*unshare, command], capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stdout[-5000:]
     assert "skipped" not in done.stdout
