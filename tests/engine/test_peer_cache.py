@@ -156,6 +156,22 @@ def test_a_history_moves_with_the_checkpoints_that_a_rewind_needs(replica, make_
     assert ticket.output.scores == cold.run(edited).output.scores
 
 
+def test_a_turn_that_comes_while_its_history_is_being_spilled_loads_it(replica, make_rig):
+    full = replica("all_three", histories=3)
+    spills = []
+    full.peers.send_spill = lambda url, history, export: spills.append((history, export))
+    full.peers.exchange_rooms({"target": [Lot(0.0, 1 << 30)]})
+    for seed in range(5):
+        full.run(tokens(300, seed))
+    ticket = full.run([*spills[0][0].ids.tolist(), *tokens(9)])
+    assert ticket.report["reused"]["peer"]
+    assert ticket.cached == len(spills[0][0].ids)
+    cold = make_rig("all_three", kernels="native")
+    assert ticket.output.scores == cold.run(ticket.prompt).output.scores
+    full.peers.release([export for _, export in spills])
+    assert not full.offload.peer.present
+
+
 @pytest.mark.parametrize("why", ["dear", "stale", "own tier"])
 def test_nothing_is_spilled_without_a_reason(why, replica):
     full = replica("llama", histories=3, **{"host_cache": "16MiB"} if why == "own tier" else {})

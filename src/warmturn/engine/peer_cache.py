@@ -73,6 +73,7 @@ class PeerCache:
         self._counters = counters
         self._clock = clock
         self._outgoing = Allowance(most_bytes)
+        self._withdrawals: dict[Export, Callable[[], None]] = {}  # of the spills on their way
         self._spills = spills
         self._heard_s = 0.0
         counters.update(peer_lent_bytes=0, peer_spilled_bytes=0, peer_adopted_tokens=0)
@@ -93,7 +94,10 @@ class PeerCache:
         return rooms
 
     def release(self, exports: list[Export]) -> None:
-        self._outgoing.give_back(sum(each.size_bytes for each in exports))
+        for export in exports:
+            self._outgoing.give_back(export.size_bytes)
+            if withdraw := self._withdrawals.pop(export, None):
+                withdraw()
 
     # Loans.
 
@@ -123,7 +127,11 @@ class PeerCache:
         return self._rooms if self._spills and is_fresh else {}
 
     def send(self, peer: str, history: History) -> bool:
+        """Until the peer has answered, the conversation's next turn would still be routed here. It
+        can then load its history from the copy that is being sent."""
         if export := self.export(history):
+            records = {address.name: record for address, record in export.copied.items()}
+            self._withdrawals[export] = self._offer(records)
             self._rooms[peer] = after_taking(self._rooms[peer], history.size_bytes)
             self.send_spill(peer, history, export)
         return export is not None
@@ -142,13 +150,10 @@ class PeerCache:
         self, history: History, records: Mapping[str, Bytes], on_end: Callable[[bool], object]
     ) -> None:
         """Loads a peer's history beside the requests. `on_end` hears whether it was taken."""
-        tier = self._offload.peer
-        assert tier
         if not (turn := self._shared.accept(history, self._clock())):
             on_end(False)
             return
-        pull = partial(pull_from, records)
-        tier.offer(records, pull)
+        withdraw = self._offer(records)
 
         def load(index: int) -> None:
             position = history.resume_points[index]
@@ -163,7 +168,7 @@ class PeerCache:
             if index + 1 < len(history.resume_points):
                 load(index + 1)
                 return
-            tier.withdraw(records, pull)
+            withdraw()
             resume = self._cache.prefix_cache.lookup(history.ids, history.salt).resume
             is_taken = resume >= history.resume_points[0]
             if is_taken:
@@ -172,6 +177,14 @@ class PeerCache:
             on_end(is_taken)
 
         load(0)
+
+    def _offer(self, records: Mapping[str, Bytes]) -> Callable[[], None]:
+        """Puts the records in the peer tier, and returns the function that takes them out."""
+        tier = self._offload.peer
+        assert tier
+        pull = partial(pull_from, records)
+        tier.offer(records, pull)
+        return partial(tier.withdraw, records, pull)
 
 
 def pull_from(records: Mapping[str, Bytes], sizes: Mapping[str, int]) -> list[Bytes]:

@@ -20,7 +20,7 @@ FULL, WINDOW, RECURRENT = StateClass
 Take = Callable[[int], bool]  # Asks for that many bytes of host memory.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Export:
     """The state at `position`, less what the other server has. If that is 0, there is none."""
 
