@@ -23,10 +23,10 @@ _CHANCE_SHARE = 1 / 32
 _MANY_BRANCHES = 3  # One edit or one dropped reply makes two.
 # A prompt that leaves a turn this soon may be its sibling, as a sub-agent is, and not an edit.
 _YOUNG_S = 10
-# A reply that the next prompt has dropped is never expected sooner than this. Until many have been
-# seen, the model of returns would take it for the most recently used state of all.
-_DROPPED_S = 60
-_DROPPED = "left 0"
+# A branch that a prompt has left in or just before its last reply is expected back no sooner than
+# this. An untrained `ReturnModel` would rank it as the most recently used state of all.
+_LEFT_NEAR_END_S = 60
+_LEFT_NEAR_END = "left 0"
 
 
 def latest_s(return_in_s: float) -> float:
@@ -185,8 +185,8 @@ class Forecast:
         rate, until_s = self.returns.rate(turn.habit.wait, self.now_s)
         if self.now_s < turn.young_until_s:
             return max(rate, 1 / _YOUNG_S), min(until_s, turn.young_until_s)
-        if turn.habit.wait.traits[0] == _DROPPED:
-            return min(rate, 1 / _DROPPED_S), until_s
+        if turn.habit.wait.traits[0] == _LEFT_NEAR_END:
+            return min(rate, 1 / _LEFT_NEAR_END_S), until_s
         return rate, until_s
 
     def _wait(self, kind: str, turn: Turn) -> None:

@@ -267,8 +267,11 @@ class SharedCache(Generic[P]):
                 yield lot, last, layout.size_bytes(StateClass.FULL, last.end) + checkpoints_bytes
 
     def _resume_points(self, last: Node) -> tuple[int, ...]:
-        """The checkpoints that move with a history, in rising order. They are the last, the first
-        from where the next prompt may differ, and those before it for a prompt that rewinds."""
+        """The positions of the checkpoints that move with a history, in rising order.
+
+        They are its end and the first at or after `turn.start`, which the next turn needs, and the
+        latest of the earlier ones, which serve a prompt that rewinds.
+        """
         cache = self._cache
         turn = last.turn
         assert turn
@@ -277,7 +280,8 @@ class SharedCache(Generic[P]):
         marked = [node.end for node in path_to(last) if cache.state.nodes[node].checkpoint]
         earlier = [end for end in marked if end < turn.start]
         needed = {last.end, *marked[len(earlier) :][:1]}
-        return tuple(sorted({*needed, *earlier[len(needed) - MOST_RESUME_POINTS :]}))
+        spare = MOST_RESUME_POINTS - len(needed)
+        return tuple(sorted({*needed, *earlier[-spare:]}))
 
     def _history(self, last: Node, size_bytes: int, max_price: float) -> History:
         path = path_to(last)

@@ -26,11 +26,11 @@ class AffinityTable(Generic[T]):
         self._ends[page] = self._ends.get(page, 0) | 1 << settled % KEY_TOKENS
         self._homes[keys.digest(settled)] = home
 
-    def move(self, key: bytes, new_home: Callable[[T], T]) -> None:
-        """Changes the home of the history with this `History.key`, which a replica has adopted.
-        That one now waits for the next turn, and must see it come even if it has evicted it."""
+    def move(self, key: bytes, update_home: Callable[[T], T]) -> None:
+        """Points the history with this `History.key` at the replica that has adopted it. The next
+        turn goes there even after an eviction, so that the replica's forecast sees the return."""
         if key in self._homes:
-            self._homes[key] = new_home(self._homes[key])
+            self._homes[key] = update_home(self._homes[key])
 
     def take(self, keys: TokenKeys) -> tuple[T | None, int]:
         """Removes the longest prompt that this one continues, and returns its home and its length.

@@ -1,6 +1,6 @@
 """Learns from Ray Serve's controller which replicas are running.
 
-Ray pickles this module by value, so a variable here would be a copy. The list is in `ray_serve`.
+Ray pickles this module by value, so it keeps its list of replicas in `ray_serve._running`.
 """
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
@@ -9,9 +9,9 @@ from warmturn.router.ray_serve import note_running
 
 
 class ReplicaListener(RequestRouter):
-    """Ray's hook for routing a handle's requests, which is told of each change to the replicas.
+    """A Ray Serve request router that is used only to hear when the replicas change.
 
-    To ask the replicas themselves would wait for any that is on a lost node.
+    Polling the replicas themselves would block on a lost node.
     """
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:

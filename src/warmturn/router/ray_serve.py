@@ -33,7 +33,8 @@ from warmturn.router.watcher import CHECK_S, TIMEOUT_S
 from warmturn.server import listener
 
 _STOP_S = 50  # beyond the drain, for a server to hand its histories on and flush its stores
-_MISSED_S = DISCOVER_S + REPLACE_S + CHECK_S  # By then the router has drained a replica.
+# The longest that the router takes to stop sending requests to a replica that Ray has removed.
+_ROUTER_NOTICE_S = DISCOVER_S + REPLACE_S + CHECK_S
 _HEAD = "node:__internal_head__"  # Only the head node has this resource.
 _QUIET = {"enable_access_log": False}
 # The server ends when its input does, so it cannot outlive an actor that is killed.
@@ -138,7 +139,7 @@ class ServerActor:
             return
         with suppress(aiohttp.ClientError, OSError):
             until_s = time.monotonic() + self._drain_s
-            await asyncio.sleep(min(_MISSED_S, self._drain_s))
+            await asyncio.sleep(min(_ROUTER_NOTICE_S, self._drain_s))
             while time.monotonic() < until_s and await self._requests():
                 await asyncio.sleep(0.2)
         self._process.terminate()
@@ -146,7 +147,7 @@ class ServerActor:
 
 
 def claim_folder(parent: Path) -> tuple[Path, TextIO]:
-    """Returns a folder that no other replica has, and the open file that holds it.
+    """Returns a folder that no other replica has, and the open file whose lock reserves it.
 
     One that an earlier replica left comes first. Ray's ranks would not do as names, since it gives
     them out across nodes, and changes those of running replicas.
@@ -170,8 +171,8 @@ def note_running(replicas: list[dict[str, Any]]) -> None:
 
 
 def _addresses(key: str) -> list[ReplicaAddress]:
-    """The running replicas that have this key. While Ray replaces an application that a command
-    has left behind, those of the old one have another."""
+    """The running replicas that have this key. That leaves out those of an earlier `warmturn
+    cluster`, which Ray may still be replacing."""
     own = [each for each in list(_running) if each.get("key_digest") == _digest(key)]
     return [ReplicaAddress.parse(each["url"]) for each in own]
 

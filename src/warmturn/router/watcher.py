@@ -249,9 +249,10 @@ class ReplicaWatcher:
         replica = self._replica
         while True:
             await asyncio.sleep(CHECK_S)
-            if replica.has_handed_on:  # If it heard of rooms, it would do so again as it stops.
-                continue
-            was_draining = replica.is_draining  # Only then do the rooms include its replacement.
+            if replica.has_handed_on:
+                continue  # Given more rooms, it would hand its histories on again at its shutdown.
+            # Only rooms that are sent after the drain has begun include the replica's replacement.
+            was_draining = replica.is_draining
             await self._exchange_rooms()
             if was_draining and replica.is_draining and not replica.requests:
                 await self._json("/peers/hand_on", _HAND_ON_S, b"{}")

@@ -101,7 +101,8 @@ class PeerClient:
         return await asyncio.shield(self._start_hand_on())
 
     def _start_hand_on(self) -> asyncio.Task[int]:
-        """One that has begun outlasts the request for it, which a shutdown may cut short."""
+        """Starts a hand-on, or returns the running one. It is a task of its own, so that it goes on
+        if a shutdown cancels the request that asked for it."""
         if not self._handing_on or self._handing_on.done():
             self._handing_on = asyncio.create_task(self._hand_all_on())
         return self._handing_on
@@ -114,7 +115,7 @@ class PeerClient:
             async with asyncio.timeout(HAND_ON_S):
                 for history in await self._engine.ask(lambda _: peers.histories()) if rooms else ():
                     taken += await self._hand_on(history, rooms)
-                if self._spills:  # Their histories are no longer here.
+                if self._spills:  # The histories of spills in flight have left this cache.
                     await asyncio.wait(self._spills)
         if taken:
             log.info("Peers have taken %d histories", taken)
