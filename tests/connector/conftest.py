@@ -28,12 +28,14 @@ def start(monkeypatch, weights):
         "warmturn.offload.cost.ALLOWANCE_S", 30.0
     )  # there is no model, so prefill costs next to nothing
 
-    def start(model, version="0.32.0", blocks=200, change=lambda config: None, **settings):
+    def start(
+        model, version="0.32.0", blocks=200, change=lambda config: None, match_unit=None, **settings
+    ):
         if engines:
             engines.pop().close()
         settings = {k: str(v) if hasattr(v, "parent") else v for k, v in settings.items()}
         change(config := mock.config(weights, **settings))
-        cache_config = mock.cache_config(*MODELS[model], blocks=blocks)
+        cache_config = mock.cache_config(*MODELS[model], blocks=blocks, match_unit=match_unit)
         engines.append(Engine(mock.install(monkeypatch, version), config, cache_config))
         return engines[0]
 

@@ -1,6 +1,6 @@
 """A small engine that treats a connector as vLLM does, and computes no model.
 
-A block's bytes are a hash of all that they would depend on. Whenever a request resumes, every rank
+State's bytes are a hash of all that they would depend on. Whenever a request resumes, every rank
 must have exactly those. Freed blocks are reused at once, and poisoned.
 """
 
@@ -88,7 +88,7 @@ class Request:
         self.prompt_token_ids, self.all_token_ids = list(prompt), list(prompt)
         self.num_prompt_tokens, self.num_computed_tokens = len(prompt), 0
         self.shared_prefix_boundary, self.reason, self.is_loading = 0, None, False
-        self.tables, self.block_hashes = None, []
+        self.tables, self.block_hashes, self.digests = None, [], [b""]
         vars(self).update(fields)
         self.rehash()
 
@@ -99,13 +99,13 @@ class Request:
         return self.reason
 
     def rehash(self):
-        for end in range(
-            HASH_TOKENS * (len(self.block_hashes) + 1), self.num_tokens + 1, HASH_TOKENS
-        ):
+        """There is a digest for each position, of all that the state there depends on."""
+        for end in range(len(self.digests), self.num_tokens + 1):
             media = [each.identifier for each in self.mm_features if each.mm_position.offset < end]
             adapter = self.lora_request and self.lora_request.lora_name
-            text = repr([self.cache_salt, adapter, media, self.all_token_ids[:end]])
-            self.block_hashes.append(hashlib.sha256(text.encode()).digest())
+            text = repr([self.cache_salt, adapter, media, self.all_token_ids[end - 1]])
+            self.digests.append(hashlib.sha256(self.digests[-1] + text.encode()).digest())
+        self.block_hashes = self.digests[HASH_TOKENS::HASH_TOKENS]
 
 
 class Engine:
@@ -113,6 +113,7 @@ class Engine:
         self.groups = list(enumerate(each.kv_cache_spec for each in cache_config.kv_cache_groups))
         self.layers = [each.layer_names for each in cache_config.kv_cache_groups]
         self.grain = math.lcm(*(spec.block_size for _, spec in self.groups))
+        self.match_unit = cache_config.cache_hit_alignment_tokens
         self.may_fail = config.kv_transfer_config.kv_load_failure_policy == "recompute"
         self.model, self.weights_version = Model(), 0
         self.pool, self.workers, self.memories = Pool(cache_config.num_blocks), [], []
@@ -196,13 +197,33 @@ class Engine:
                 break
         tokens = {request.request_id: count for request, count in scheduled.items()}
         output = Bag(num_scheduled_tokens=tokens, preempted_req_ids=preempted)
+        handed = {
+            request.request_id: self._set_aside(request, n) for request, n in scheduled.items()
+        }
+        if sys.modules["vllm"].__version__ >= "0.32":
+            tables = {request.request_id: _ids(request) for request in scheduled}
+            output.kv_connector_block_state = Bag(
+                get_block_ids=tables.get, boundary_state_offloads=handed
+            )
         orders = pickle.dumps(self.scheduler.build_connector_meta(output))
         for worker in self.workers:
             worker.bind_connector_metadata(pickle.loads(orders))
         time.sleep(0.0005)  # so that a copy that comes too soon shows
         for request, count in scheduled.items():
+            for group, block, position in handed[request.request_id]:
+                self._write(request, group, block, position)
+                self.pool.free_blocks([self.pool.blocks[block]])
             self._compute(request, count)
         self._hear()
+
+    def _set_aside(self, request, count):
+        """Takes blocks for the state at the prompt's last match unit, if the step passes it."""
+        last, start = request.num_prompt_tokens - 1, request.num_computed_tokens
+        position = last - last % self.match_unit if self.match_unit else 0
+        groups = [group for group, spec in self.groups if _is_recurrent(spec)]
+        if not start < position <= start + count or len(groups) > len(self.pool.free):
+            return []
+        return [(group, self._take().block_id, position) for group in groups]
 
     def _hear(self):
         replies = []
@@ -299,9 +320,8 @@ class Engine:
         """Allocates its next step, and names the blocks that it will fill, as sparsely as vLLM."""
         start, last = request.num_computed_tokens, request.num_prompt_tokens - 1
         marks = {last - last % self.grain, request.shared_prefix_boundary}
-        end = min(
-            start + BACKGROUND_STEP_TOKENS, request.num_tokens, *(at for at in marks if at > start)
-        )
+        stops = (at for at in marks if at > start)
+        end = min(start + BACKGROUND_STEP_TOKENS, request.num_tokens, *stops)
         needed = self._needed(end, start)
         for group, table in enumerate(request.tables):
             kept = {*needed, *self._needed(start)}
@@ -325,29 +345,37 @@ class Engine:
     def _compute(self, request, count):
         start = request.num_computed_tokens
         for group, index in self._needed(start) if request.resumes else ():
-            for actual, expected in self._contents(request, group, index):
+            block = request.tables[group][index].block_id
+            position = min(start, (index + 1) * self.groups[group][1].block_size)
+            for actual, expected in self._contents(request, group, block, position):
                 assert (actual == expected).all(), "wrong state"
         request.resumes = False
         end = request.num_computed_tokens = start + count
-        for group, index in self._whole(self._needed(end, start), end):
-            if (index + 1) * self.groups[group][1].block_size > start:
-                for actual, expected in self._contents(request, group, index):
-                    actual[:] = expected
+        for group, index in self._needed(end, start):
+            if (position := min(end, (index + 1) * self.groups[group][1].block_size)) > start:
+                self._write(request, group, request.tables[group][index].block_id, position)
         if end == request.num_tokens:
             request.all_token_ids.append(sum(request.all_token_ids[-3:]) % 97)
             request.rehash()
             if request.num_output_tokens == request.reply_tokens:
                 self.finish(request, "length")
 
-    def _contents(self, request, group, index):
-        spec, block = self.groups[group][1], request.tables[group][index]
-        size_bytes = 38 if _is_recurrent(spec) else 4 * spec.block_size
+    def _write(self, request, group, block, position):
+        for actual, expected in self._contents(request, group, block, position):
+            actual[:] = expected
+
+    def _contents(self, request, group, block, position):
+        """What a block has and should have, when it has been computed up to a position."""
+        spec = self.groups[group][1]
+        if _is_recurrent(spec):
+            state = (request.digests[position] * 2)[:38]
+        else:
+            first = (position - 1) // spec.block_size * spec.block_size
+            state = b"".join(each[:4] for each in request.digests[first + 1 : position + 1])
         for (rank, memory), layer in itertools.product(enumerate(self.memories), range(2)):
-            seed = self._hash(request, group, index) + bytes(
-                [rank, group, layer, self.weights_version]
-            )
-            expected = np.frombuffer(hashlib.shake_128(seed).digest(size_bytes), np.uint8)
-            yield memory[layer, block.block_id, :size_bytes], expected
+            seed = bytes([rank, group, layer, self.weights_version])
+            mask = np.frombuffer(hashlib.shake_128(seed).digest(len(state)), np.uint8)
+            yield memory[layer, block, : len(state)], np.frombuffer(state, np.uint8) ^ mask
 
     def _take(self):
         block = self.pool.take()

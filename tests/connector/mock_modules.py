@@ -70,15 +70,15 @@ def recurrent(block=16):
     return spec("MambaSpec", block, shapes=((3,), (2, 4)), dtypes=(torch.bfloat16, torch.float32))
 
 
-def cache_config(*specs, blocks=64):
+def cache_config(*specs, blocks=64, match_unit=None):
     groups = [
         Bag(kv_cache_spec=each, layer_names=[f"layer {number}a", f"layer {number}b"])
         for number, each in enumerate(specs)
     ]
-    return Bag(num_blocks=blocks, kv_cache_groups=groups)
+    return Bag(num_blocks=blocks, kv_cache_groups=groups, cache_hit_alignment_tokens=match_unit)
 
 
-def config(model, ranks=1, failure_policy="recompute", **settings):
+def config(model, ranks=1, failure_policy="recompute", device="cuda", **settings):
     return Bag(
         kv_transfer_config=Bag(
             kv_role="kv_both",
@@ -92,7 +92,8 @@ def config(model, ranks=1, failure_policy="recompute", **settings):
             decode_context_parallel_size=1,
             prefill_context_parallel_size=1,
         ),
-        cache_config=Bag(enable_prefix_caching=True, cache_dtype="auto"),
+        cache_config=Bag(enable_prefix_caching=True, cache_dtype="auto", block_size=16),
+        device_config=Bag(device_type=device),
         load_config=Bag(load_format="auto", download_dir=None),
         speculative_config=None,
         model_config=Bag(

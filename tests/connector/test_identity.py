@@ -101,7 +101,7 @@ def test_fingerprint_and_payload_are_as_the_format_says(start, tmp_path, monkeyp
     engine = start("full", disk_dir=tmp_path)
     request = engine.add(range(17), 2)
     engine.step_until(lambda: request.num_output_tokens)
-    payload = b"".join(expected.tobytes() for _, expected in engine._contents(request, 0, 0))
+    payload = b"".join(expected.tobytes() for _, expected in engine._contents(request, 0, 1, 16))
     engine.settle()
     model = {"weights": [xxhash.xxh3_128_hexdigest(b"weights")], "config": {"rope_theta": 1e4}}
     model |= {"dtype": "torch.bfloat16", "max_model_len": False}

@@ -12,7 +12,7 @@ import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -30,7 +30,7 @@ from warmturn.offload.folder import SUBFOLDER
 
 pytestmark = pytest.mark.opt_in
 
-PROMPT_TOKENS, REPLY_TOKENS = 530, 40
+PROMPT_TOKENS, REPLY_TOKENS = 520, 40
 TOLERANCE = 1e-4  # vLLM's sums depend on how a prompt is cut into steps
 
 
@@ -42,19 +42,21 @@ class Case:
     options: tuple = ()
     dtype: str = "float32"
     cache_mib: int = 3  # a few conversations' worth
+    step: int = 1  # A prompt that another continues must be a multiple of this.
 
 
 # Its kernels for a CPU take only some shapes, and the delta rule only in bfloat16.
 DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128}
 DELTA |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-# There, sums in another order move log-probabilities as much as wrong state might.
-SAME_STEPS = ("--max-num-batched-tokens", 160, "--max-num-seqs", 1)
+# There, sums in another order move log-probabilities as much as wrong state might. So a cold run
+# must end a step wherever a hit can end.
+SAME_STEPS = ("--max-num-batched-tokens", 40, "--max-num-seqs", 1)
 SAME_STEPS += ("--mamba-ssm-cache-dtype", "float32")  # which 0.28 needs and does not choose
 CASES = {
     "llama": Case("f", 32, {"head_dim": 32}),
     "gemma3": Case("fw", 32, {"sliding_window": 64}, cache_mib=2),
     "granite": Case("fr", 64, {"hidden_size": 128}, ("--max-num-batched-tokens", 64), cache_mib=2),
-    "qwen3_5": Case("fr", 160, DELTA, SAME_STEPS, dtype="bfloat16", cache_mib=5),
+    "qwen3_5": Case("fr", 160, DELTA, SAME_STEPS, dtype="bfloat16", cache_mib=5, step=40),
 }
 
 
@@ -118,7 +120,7 @@ def after_a_turn(server, folder):
     """A new conversation's second prompt, its cold answer, and the first turn's files."""
     server.reset(external=True)
     prompt = text(PROMPT_TOKENS)
-    second = prompt + server.ask(prompt, REPLY_TOKENS).tokens + text(50)
+    second = prompt + server.ask(prompt, REPLY_TOKENS).tokens + text(90)
     server.reset()
     files = list((folder / SUBFOLDER).iterdir())
     return second, cold(server, second), files
@@ -153,6 +155,32 @@ def test_next_turn_hits_after_a_reset(rig):
     rig.server.reset()
     after = rig.server.metric("warmturn:reused_tokens_total", tier="disk")
     assert after - before == answer.cached
+
+
+def test_recurrent_state_is_kept_where_a_prompt_ends_inside_a_block(rig):
+    if "r" not in rig.case.classes or rig.server.release < (0, 32):
+        pytest.skip("hits end only on block boundaries")
+    second, expected, _ = after_a_turn(rig.server, rig.folder)
+    assert check_hit(rig.server, rig.case, second, expected, PROMPT_TOKENS).cached == PROMPT_TOKENS
+    # A prompt that goes on with the first token of a reply takes the same steps as the reply did.
+    for length in (rig.case.block + more for more in (1, 2, 37, rig.case.block - 1)):
+        reply = rig.server.ask(prompt := text(length), REPLY_TOKENS)
+        rest = replace(reply, tokens=reply.tokens[1:], logprobs=reply.logprobs[1:])
+        answer = check_hit(rig.server, rig.case, prompt + reply.tokens[:1], rest, length)
+        assert answer.cached == length
+
+
+@pytest.mark.parametrize(("family", "unit"), [("granite", 16), ("qwen3_5", 40)])
+def test_hit_ends_on_vllms_own_match_unit(start, tmp_path, family, unit):
+    case, end = CASES[family], 560
+    with start(family, "--prefix-match-unit", unit, disk_dir=tmp_path) as server:
+        if server.release < (0, 32):
+            pytest.skip("hits end only on block boundaries")
+        first = server.ask(prompt := text(end + unit))
+        assert check_hit(server, case, prompt, first, end).cached == end
+        edited = prompt[: end + 3] + text(100)
+        assert check_hit(server, case, edited, cold(server, edited), end).cached == end
+        check_conversations(server, case)
 
 
 @pytest.mark.parametrize("letter", "fwr")
@@ -233,6 +261,7 @@ def check_conversations(server, case):
         rng, history, turns = random.Random(seed), system + text(200), []
         for _ in range(4):
             history = history + text(rng.randrange(1, 90))
+            history += text(-len(history) % case.step)
             if rng.random() < 0.6:
                 cancel(server, history, rng)
             turns.append((history, answer := server.ask(history, rng.randrange(1, 30))))
@@ -244,6 +273,8 @@ def check_conversations(server, case):
     server.reset()
     loaded = [answer for _, answer in turns if answer.report["reused"].keys() - {"device"}]
     assert len(loaded) >= 4
+    if "r" in case.classes and server.release >= (0, 32):
+        assert sum(bool(answer.cached % case.block) for answer in loaded) >= 4
     for prompt, answer in turns:
         assert sum(answer.report["reused"].values()) == answer.cached
         check_same(answer, cold(server, prompt, len(answer.tokens)))

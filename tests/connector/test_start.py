@@ -58,6 +58,18 @@ def test_unsafe_setting_of_vllm_is_refused(start, tmp_path, path, value, message
         start("full", change=change, disk_dir=tmp_path)
 
 
+def test_extensible_cache_is_taken_only_if_its_tensors_end_with_its_blocks(start):
+    def extend(config):
+        config.cache_config.enable_extensible_kv_cache = True
+        config.cache_config.get_resolved_kv_cache_layout = lambda: layout
+
+    layout = Bag(is_block_compact=True)
+    start("full", "0.36.0", change=extend, host_cache="1MiB")
+    layout = Bag(is_block_compact=False)
+    with pytest.raises(SetupError, match="--no-enable-extensible-kv-cache"):
+        start("full", "0.36.0", change=extend, host_cache="1MiB")
+
+
 def test_newer_release_is_taken_with_a_warning(start, caplog):
     start("full", version="0.99.0", host_cache="1MiB")
     assert "this is 0.99.0" in caplog.text

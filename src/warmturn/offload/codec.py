@@ -68,11 +68,12 @@ class RecordCodec:
     numerics_id: str
     reuses_inexact: bool = False  # Whether a record from other kernels may be loaded.
     paging: Paging = PAGING
+    cuts_pages: bool = True  # Whether the record of a partial page leaves out the rest of the page.
 
     def payload_bytes(self, address: RecordAddress) -> int:
         page_bytes = self._page_bytes[address.state_class]
         tokens = address.end % address.page_tokens
-        if not tokens or address.state_class is StateClass.RECURRENT:
+        if not (tokens and self.cuts_pages) or address.state_class is StateClass.RECURRENT:
             return page_bytes
         return page_bytes * tokens // address.page_tokens
 

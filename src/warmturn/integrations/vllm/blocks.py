@@ -1,5 +1,6 @@
 """Finds a request's state among vLLM's blocks, and pins it there while it is copied."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,10 +55,39 @@ class BlockFinder:
             top = min(top, gather(group, group.span(0, top)) * group.block_tokens)
         offers: dict[int, Rank] = {}
         for end, rank in wanted.items():
-            positions = range(groups.floor(min(end, top)), 0, -groups.paging.grain)
+            positions = range(groups.floor(min(end, top)), 0, -groups.paging.full)
             if position := next(filter(can_resume, positions), 0):
                 add_offer(offers, position, rank)
         return offers, tables
+
+    def find_inside_block(
+        self, request_id: str, step_blocks: Any, prompt_end: int | None
+    ) -> tuple[int, Tables, bool] | None:
+        """Finds a resume point inside a block that the request has after this step. Returns it with
+        its blocks, and whether the request goes on running in them.
+
+        `step_blocks` is the step's `KVConnectorBlockState`. `prompt_end` is where the prompt ends,
+        if the step ends there too and the state there is wanted.
+        """
+        groups = self._groups
+        handed: dict[int, dict[int, int]] = defaultdict(dict)  # by position, and then by group
+        for group, block, position in step_blocks.boundary_state_offloads.get(request_id, ()):
+            if groups.floor(position) < position == groups.last_resume_point(position):
+                handed[position][group] = block
+        whole = [at for at, each in handed.items() if len(each) == len(groups.by_class[RECURRENT])]
+        position = max(whole, default=(groups.paging.grain == 1 and prompt_end) or 0)
+        if groups.floor(position) == position:
+            return None
+        tables = []
+        for group, own in zip(groups.all, step_blocks.get_block_ids(request_id), strict=True):
+            span = group.span(0, position)
+            table = np.full(span.stop, NO_BLOCK, np.int32)
+            is_handed = whole and group.state_class is RECURRENT
+            table[span.start :] = (
+                handed[position][group.number] if is_handed else own[span.start : span.stop]
+            )
+            tables.append(table)
+        return position, tables, not whole
 
     def pin(self, tables: Tables) -> list[Any]:
         """Pins the blocks, and returns them in the order in which vLLM should evict them: last

@@ -19,12 +19,15 @@ from warmturn.integrations.vllm.messages import Command, LoadResult, WorkerReply
 from warmturn.integrations.vllm.options import (
     ConnectorOptions,
     check_config,
+    check_layout,
     check_version,
     starting,
+    state_tokens,
     why_verify_first,
 )
 from warmturn.integrations.vllm.prometheus import ConnectorPromMetrics, ConnectorStats
 from warmturn.integrations.vllm.scheduler import ConnectorScheduler
+from warmturn.integrations.vllm.snapshots import SnapshotMemory
 from warmturn.integrations.vllm.weights import WeightsWatcher, find_model
 from warmturn.integrations.vllm.worker import ConnectorWorker
 from warmturn.offload.codec import RecordCodec
@@ -72,7 +75,9 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             check_version(vllm.__version__)
             self._options = ConnectorOptions.read(transfer.kv_connector_extra_config)
             check_config(vllm_config, self._options)
-            self._groups = CacheGroups(kv_cache_config)
+            self._groups = CacheGroups(
+                kv_cache_config, state_tokens(vllm.__version__, vllm_config, kv_cache_config)
+            )
         self._why_verify = why_verify_first(
             transfer.kv_load_failure_policy, len(self._groups.all), _TAKES_FAILED_REQUESTS
         )
@@ -106,7 +111,9 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 check_writable(path)
             tracer = Tracer(path, None)
         kinds = ", ".join(group.state_class for group in groups.all)
-        log.info("warmturn: groups of %s state; hits every %d tokens", kinds, groups.paging.grain)
+        log.info("warmturn: groups of %s state; hits every %d tokens", kinds, groups.paging.full)
+        if groups.paging.grain < groups.paging.full:
+            log.info("warmturn: hits also inside the last block of an earlier prompt")
         if self._why_verify:
             log.warning("warmturn reads records before it claims a hit: %s", self._why_verify)
         self._scheduler = ConnectorScheduler(
@@ -130,8 +137,9 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: Any) -> _CommandBatch:
         has_preempted = bool(scheduler_output.preempted_req_ids)
+        blocks = getattr(scheduler_output, "kv_connector_block_state", None)
         return _CommandBatch(
-            self._scheduler.step(scheduler_output.num_scheduled_tokens, has_preempted)
+            self._scheduler.step(scheduler_output.num_scheduled_tokens, has_preempted, blocks)
         )
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -172,6 +180,7 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._rank = get_tensor_model_parallel_rank()
         options = self._options.of_rank(self._rank, self._ranks, self._replica)
         with starting():
+            check_layout(config.cache_config)
             folder = open_folder(options)
             self._memory = open_memory(groups, kv_caches, self._kv_cache_config.num_blocks)
             fingerprint = bytes(16)
@@ -184,8 +193,14 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
                 )
             if folder:
                 folder.name_model(fingerprint, config.model_config.model)
+            snapshots = SnapshotMemory(self._memory)
             codec = RecordCodec(
-                self._memory, self._memory, fingerprint, NUMERICS_ID, paging=groups.paging
+                self._memory,
+                snapshots,
+                fingerprint,
+                NUMERICS_ID,
+                paging=groups.paging,
+                cuts_pages=False,  # Only vLLM's kernels know where in a block a token lies.
             )
             context = TierContext(Mailbox(), time.monotonic, lambda *_: None)
             if (running := find_model()) is None:
@@ -194,6 +209,7 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._worker = ConnectorWorker(
                 groups,
                 codec,
+                snapshots,
                 context,
                 options,
                 folder,
@@ -205,8 +221,8 @@ class WarmturnConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._worker.start()
 
     def bind_connector_metadata(self, connector_metadata: _CommandBatch) -> None:
-        """Starts the step's commands. They touch no block that the step does, so they run beside
-        it."""
+        """Starts the step's commands. Once their snapshots are taken, they touch no state that
+        the step changes, so they run beside it."""
         super().bind_connector_metadata(connector_metadata)
         if connector_metadata.commands:
             self._memory.fence()

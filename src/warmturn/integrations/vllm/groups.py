@@ -41,18 +41,21 @@ class CacheGroup:
     block_tokens: int
     window: int | None
     specs: dict[str, Any]  # by layer
+    resumes_anywhere: bool  # vLLM can start a prefill from its state at any token.
 
     def span(self, start: int, end: int) -> range:
         """The indices in a block table of the blocks that hold those tokens."""
         first = start // self.block_tokens
-        last = end // self.block_tokens
+        last = -(-end // self.block_tokens)
         return range(last - 1 if self.state_class is RECURRENT else first, last)
 
 
 class CacheGroups:
     """All of a model's KV cache groups. One record holds all the groups of one state class."""
 
-    def __init__(self, cache_config: Any):
+    def __init__(self, cache_config: Any, state_tokens: int | None = None):
+        """`state_tokens` says that recurrent state can also be had inside a block, at multiples of
+        that many tokens."""
         self.all = [_read(*each) for each in enumerate(cache_config.kv_cache_groups)]
         if not self.all:
             raise SetupError("this model keeps no state, so there is nothing to cache")
@@ -64,9 +67,12 @@ class CacheGroups:
             raise SetupError(
                 f"sliding windows must agree in their size and their block's, not {sorted(windows)}"
             )
-        grain = math.lcm(*(group.block_tokens for group in self.all))
-        window, window_page = windows.pop() if windows else (None, grain)
-        self.paging = Paging(grain, window_page, grain)
+        page = math.lcm(*(group.block_tokens for group in self.all))
+        window, window_page = windows.pop() if windows else (None, page)
+        can_split = self.by_class[RECURRENT] and all(
+            group.resumes_anywhere and group.block_tokens == page for group in self.all
+        )
+        self.paging = Paging(page, window_page, (can_split and state_tokens) or page)
         self.window = window
         # This says only which classes there are, since only a worker knows their sizes.
         layout = Layout(1, 0, window, len(self.by_class[RECURRENT]))
@@ -75,6 +81,10 @@ class CacheGroups:
 
     def floor(self, position: int) -> int:
         """Rounds down to a position at which a block of every group ends."""
+        return position - position % self.paging.full
+
+    def last_resume_point(self, position: int) -> int:
+        """Rounds down to a position at which a hit can end."""
         return position - position % self.paging.grain
 
     def checkpoint(self, keys: TokenKeys, position: int) -> list[RecordAddress]:
@@ -84,12 +94,14 @@ class CacheGroups:
 
     def page(self, tables: Tables, address: RecordAddress) -> Ints:
         """The blocks that hold one record."""
-        spans = [
-            (g, g.span(address.start, address.end)) for g in self.by_class[address.state_class]
-        ]
+        return self.blocks(tables, address.state_class, address.start, address.end)
+
+    def blocks(self, tables: Tables, state_class: StateClass, start: int, end: int) -> Ints:
+        """The blocks that hold one class of state for those tokens."""
+        spans = [(g, g.span(start, end)) for g in self.by_class[state_class]]
         page = _joined([tables[group.number][span.start : span.stop] for group, span in spans])
         if len(page) != sum(len(span) for _, span in spans) or NO_BLOCK in page:
-            raise RuntimeError(f"vLLM has no block for record {address.name}")
+            raise RuntimeError(f"vLLM has no block for the {state_class} state at {end}")
         return page
 
     def columns(self, state_class: StateClass) -> list[CacheGroup]:
@@ -130,4 +142,7 @@ def _read(number: int, group: Any) -> CacheGroup:
     window = None
     if state_class is WINDOW:
         window = rules.sliding_window + getattr(rules, "extra_retained_tokens", 0)
-    return CacheGroup(number, state_class, owner.block_size, window, specs)
+    resumes_anywhere = (
+        state_class is not WINDOW and getattr(rules, "prefill_chunk_alignment", 1) == 1
+    )
+    return CacheGroup(number, state_class, owner.block_size, window, specs, resumes_anywhere)

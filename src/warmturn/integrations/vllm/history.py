@@ -69,7 +69,7 @@ class PromptHistory:
         stored = min((each.stored for each in found), default=0)
         held = min((each.held for each in found), default=0)
         failed_until = max([failed_until, *(each.failed_until for each in found)])
-        evicted = floor(match.resume)
+        evicted = self._groups.last_resume_point(match.resume)
         computed = causes(position, length, failed_until, stored, held, evicted)
         position = length - computed["new"]
         # No cache could have had these: vLLM takes state only at the ends of some blocks.

@@ -61,6 +61,7 @@ class RequestLoader:
         self._request = LoadRequest()
         self._command: m.LookupCommand | m.LoadCommand | None = None  # It has yet to be answered.
         self._staging: _Staging | None = None
+        self._found: list[RecordAddress] = []  # The records of the last answer to a lookup.
 
     @property
     def is_busy(self) -> bool:
@@ -74,6 +75,9 @@ class RequestLoader:
         keys = self._keys
         groups = self._groups
         wanted = keys.pages(StateClass.FULL, command.since, command.position)
+        if command.position % groups.paging.full:  # The page that was found may go on past it.
+            pages = (a for a in self._found if a.state_class is StateClass.FULL)
+            wanted[-1] = next((a for a in pages if a.start < command.position <= a.end), wanted[-1])
         # Earlier blocks are in vLLM's own cache, and other requests may be reading them.
         wanted += [a for a in groups.checkpoint(keys, command.position) if a.end > command.since]
         if self._copier:
@@ -117,7 +121,9 @@ class RequestLoader:
         self._staging = None
 
     def _look_up(self, command: m.LookupCommand) -> None:
-        query = Query(self._keys, command.limit, command.limit, _on_device(command.since))
+        limit = command.limit
+        block_ends = range(self._groups.floor(limit), command.since, -self._groups.paging.full)
+        query = Query(self._keys, limit, limit, _on_device(command.since), block_ends)
         plan = self._offload.lookup(self._request, query)
         if plan and plan.sources and self._copier:
             self._staging = _Staging(self._offload.codec.memory)
@@ -127,6 +133,7 @@ class RequestLoader:
 
     def _answer(self, command: m.LookupCommand, plan: ResumePlan) -> None:
         self._command = None
+        self._found = [address for each in plan.sources.values() for address in each]
         position = plan.position if plan.sources else 0
         self._reply(
             m.LookupResult(command, position, plan.stored, plan.held, self._request.failed_until)

@@ -55,22 +55,31 @@ class BlockMemory:
 
     def read(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
         if len(page):
-            np.concatenate(self._pieces(page, address), out=payload)
+            self._gather(self._pieces(page, address.state_class), payload)
+
+    def copy_state(self, page: Ints) -> Bytes:
+        """The payload of a page of recurrent state."""
+        payload = self.buffer(self.page_bytes(RECURRENT))
+        self._gather(self._pieces(page, RECURRENT), payload)
+        return payload
 
     def write(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
         end = 0
-        for piece in self._pieces(page, address):
+        for piece in self._pieces(page, address.state_class):
             piece[:] = payload[end : end + len(piece)]
             end = end + len(piece)
 
     def in_place(self, page: Ints, address: RecordAddress) -> list[Bytes] | None:
-        return self._pieces(page, address)
+        return self._pieces(page, address.state_class)
+
+    def _gather(self, pieces: list[Any], payload: Bytes) -> None:
+        np.concatenate(pieces, out=payload)
 
     def _rows(self, view: torch.Tensor) -> Any:
         return view.numpy()
 
-    def _pieces(self, page: Ints, address: RecordAddress) -> list[Any]:
-        columns = zip(page.tolist(), self._columns[address.state_class], strict=True)
+    def _pieces(self, page: Ints, state_class: StateClass) -> list[Any]:
+        columns = zip(page.tolist(), self._columns[state_class], strict=True)
         return [view[block] for block, column in columns for view in column]
 
 
@@ -99,15 +108,8 @@ class AcceleratorMemory(BlockMemory):
         event.record(self._module.current_stream(self._device))
         self._fence = event
 
-    def read(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
-        for pieces, part in _lanefuls(self._pieces(page, address), payload):
-            with self._lane() as (pinned, wait):
-                torch._foreach_copy_(_cut_like(pinned, pieces), pieces, non_blocking=True)
-                wait()
-                part[:] = pinned.numpy()[: len(part)]
-
     def write(self, page: Ints, address: RecordAddress, payload: Bytes) -> None:
-        for pieces, part in _lanefuls(self._pieces(page, address), payload):
+        for pieces, part in _lanefuls(self._pieces(page, address.state_class), payload):
             with self._lane() as (pinned, _):
                 pinned.numpy()[: len(part)] = part
                 torch._foreach_copy_(pieces, _cut_like(pinned, pieces), non_blocking=True)
@@ -117,6 +119,13 @@ class AcceleratorMemory(BlockMemory):
 
     def side_stream(self) -> AbstractContextManager[object]:
         return self._lane()
+
+    def _gather(self, pieces: list[Any], payload: Bytes) -> None:
+        for some, part in _lanefuls(pieces, payload):
+            with self._lane() as (pinned, wait):
+                torch._foreach_copy_(_cut_like(pinned, some), some, non_blocking=True)
+                wait()
+                part[:] = pinned.numpy()[: len(part)]
 
     def _rows(self, view: torch.Tensor) -> torch.Tensor:
         return view

@@ -59,6 +59,7 @@ class StoreCommand:
     number: int
     offers: Offers
     tables: Tables  # Their blocks are pinned until every rank has answered.
+    needs_snapshot: bool = False  # The step that it comes with overwrites its recurrent state.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 OLDEST = (0, 28)
 NEWEST = (0, 36)
+_SHOWS_TABLES = (0, 32)  # From this release, a step shows a connector its requests' blocks.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +74,30 @@ def starting() -> Iterator[None]:
 
 def check_version(version: str) -> None:
     """Before 0.28, vLLM takes it that a connector loads recurrent state on every hit of its own."""
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    release = _release(version)
     supported = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
     if release and release < OLDEST:
         raise SetupError(f"it needs vLLM {supported}, and this is {version}")
     if not release or release > NEWEST:
         log.warning("WarmturnConnector was written for vLLM %s, and this is %s", supported, version)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def state_tokens(version: str, config: Any, cache_config: Any) -> int | None:
+    """The multiples at which recurrent state can be had inside a block, or None if it cannot.
+
+    With `--prefix-match-unit`, vLLM sets such state aside itself. Otherwise it must be copied
+    between two steps, which is cheap on a CPU but would leave an accelerator idle.
+    """
+    if _release(version) < _SHOWS_TABLES or config.speculative_config:
+        return None
+    unit: int | None = cache_config.cache_hit_alignment_tokens
+    if unit and unit < config.cache_config.block_size:
+        return unit
+    return 1 if config.device_config.device_type == "cpu" else None
 
 
 def check_config(config: Any, options: ConnectorOptions) -> None:
@@ -103,6 +122,14 @@ def check_config(config: Any, options: ConnectorOptions) -> None:
     for refusal, applies in refusals.items():
         if applies:
             raise SetupError(refusal)
+
+
+def check_layout(cache: Any) -> None:
+    """From 0.36 a GPU's cache is reserved before it is sized. With some layouts, a worker's tensors
+    then have more rows than the cache has blocks."""
+    is_extensible = getattr(cache, "enable_extensible_kv_cache", False)
+    if is_extensible and not cache.get_resolved_kv_cache_layout().is_block_compact:
+        raise SetupError("with this KV cache layout, it needs --no-enable-extensible-kv-cache")
 
 
 def why_verify_first(policy: str, groups: int, takes_failed_requests: bool) -> str | None:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from warmturn.cache.checkpoint import Rank
+from warmturn.cache.checkpoint import Offers, Rank
 from warmturn.cache.ending import Ending, Stop
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.report import Report
 from warmturn.cache.turn import Turn
 from warmturn.integrations.vllm import messages as m
 from warmturn.integrations.vllm.blocks import BlockFinder
-from warmturn.integrations.vllm.groups import CacheGroups
+from warmturn.integrations.vllm.groups import CacheGroups, Tables
 from warmturn.integrations.vllm.history import PromptHistory
 from warmturn.integrations.vllm.keys import KeyFactory
 from warmturn.integrations.vllm.metrics import MetricChange, MetricsCollector
@@ -120,7 +120,7 @@ class ConnectorScheduler:
         tracked.local_tokens = local_tokens
         if _is_scored(request) or _has_failed_a_load(request) or tracked.is_stale:
             return 0
-        limit = self._groups.floor(request.num_tokens - 1)
+        limit = self._groups.last_resume_point(request.num_tokens - 1)
         position = self._position(tracked, limit) if local_tokens < limit else local_tokens
         if position is None:
             return None
@@ -157,9 +157,11 @@ class ConnectorScheduler:
         self._is_short = True
         return bool(self._pinned)
 
-    def step(self, scheduled: Mapping[str, int], has_preempted: bool) -> list[m.Command]:
+    def step(
+        self, scheduled: Mapping[str, int], has_preempted: bool, step_blocks: Any = None
+    ) -> list[m.Command]:
         """Returns the commands that go with this step. What the step computes is stored by the
-        next."""
+        next. `step_blocks` is its `KVConnectorBlockState`."""
         if self._pinned and (self._is_short or has_preempted):
             self._commands.append(m.HurryStores())
         commands = self._commands
@@ -167,7 +169,10 @@ class ConnectorScheduler:
         self._is_short = False
         self._sent += len(commands)
         for tracked in list(self._prefilling):
-            self._follow_prefill(tracked, scheduled.get(tracked.request.request_id, 0))
+            tokens = scheduled.get(tracked.request.request_id, 0)
+            self._follow_prefill(tracked, tokens)
+            if tokens and step_blocks and not tracked.is_stale:
+                self._store_inside_block(tracked, tokens, step_blocks)
         return commands
 
     def take_replies(self, replies: Iterable[tuple[int, m.WorkerReply]]) -> None:
@@ -359,13 +364,35 @@ class ConnectorScheduler:
         if self._groups.floor(max(wanted)) > (stored := tracked.stored or 0):
             offers, tables = self._blocks.find(tracked.request, wanted, own)
             if max(offers, default=0) > stored:
-                command = m.StoreCommand(
-                    tracked.request.request_id, next(self._numbers), offers, tables
-                )
-                self._pinned[command.number] = self._blocks.pin(tables)
-                self._commands.append(command)
+                self._send_store(tracked, offers, tables)
         tracked.stored = max([stored, *offers])
         self._history.add(tracked.turn, tracked.keys, computed, offers)
+
+    def _store_inside_block(self, tracked: _TrackedRequest, tokens: int, step_blocks: Any) -> None:
+        """Stores a checkpoint at the end of the prompt or near it, if this step leaves one."""
+        request = tracked.request
+        prompt = request.num_prompt_tokens
+        # A state is about as large as a block of KV, which is much to copy for a short prompt that
+        # may never be continued.
+        is_wanted = tracked.turn.habit.returns or 2 * prompt >= self._groups.paging.full
+        if not is_wanted:
+            return
+        prompt_end = prompt if request.num_computed_tokens + tokens == prompt else None
+        if found := self._blocks.find_inside_block(request.request_id, step_blocks, prompt_end):
+            position, tables, is_running = found
+            offers = {position: Rank.LAST_MESSAGE}
+            self._extend(tracked, position)
+            self._send_store(tracked, offers, tables, needs_snapshot=is_running)
+            self._history.add(tracked.turn, tracked.keys, position, offers)
+
+    def _send_store(
+        self, tracked: _TrackedRequest, offers: Offers, tables: Tables, needs_snapshot: bool = False
+    ) -> None:
+        number = next(self._numbers)
+        self._pinned[number] = self._blocks.pin(tables)
+        self._commands.append(
+            m.StoreCommand(tracked.request.request_id, number, offers, tables, needs_snapshot)
+        )
 
 
 def _is_scored(request: Any) -> bool:

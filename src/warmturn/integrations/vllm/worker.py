@@ -14,6 +14,7 @@ from warmturn.cache.turn import Turn
 from warmturn.integrations.vllm import messages as m
 from warmturn.integrations.vllm.groups import CacheGroups
 from warmturn.integrations.vllm.loader import RequestLoader
+from warmturn.integrations.vllm.snapshots import SnapshotMemory
 from warmturn.integrations.vllm.weights import WeightsWatcher
 from warmturn.kernels.step import Ints
 from warmturn.offload.codec import RecordCodec
@@ -60,6 +61,7 @@ class ConnectorWorker:
         self,
         groups: CacheGroups,
         codec: RecordCodec,
+        snapshots: SnapshotMemory,
         context: TierContext,
         options: TierOptions,
         folder: DiskFolder | None,
@@ -67,7 +69,9 @@ class ConnectorWorker:
         weights: WeightsWatcher,
         on_device: Callable[[], AbstractContextManager[object]],
     ):
-        """`on_device` is entered to read the weights, after all that vLLM has launched."""
+        """`snapshots` is the codec's memory. `on_device` is entered to read the weights, after all
+        that vLLM has launched."""
+        self._snapshots = snapshots
         self._weights = weights
         self._on_device = on_device
         self._is_outdated = False  # Its keys belong to weights that have changed.
@@ -96,6 +100,12 @@ class ConnectorWorker:
         self._thread.start()
 
     def submit(self, commands: list[m.Command]) -> None:
+        """Call it before the step that the commands came with."""
+        for command in commands:
+            if isinstance(command, m.StoreCommand) and command.needs_snapshot:
+                end = max(command.offers)
+                blocks = self._groups.blocks(command.tables, StateClass.RECURRENT, 0, end)
+                self._snapshots.take(command.number, blocks)
         self._mailbox.post(partial(self._execute_all, commands))
 
     def replies(self) -> list[m.WorkerReply]:
@@ -127,6 +137,7 @@ class ConnectorWorker:
                 del self._busy[loader]
         for number in [number for number, pages in self._pins.pages.items() if not pages]:
             del self._pins.pages[number]
+            self._snapshots.drop(number)
             self._replies.put(m.StoreCopied(number))
         tiers = self.offload.status()
         status = m.WorkerStatus(self._commands_taken, self.offload.pending_writes, tiers)
@@ -172,7 +183,7 @@ class ConnectorWorker:
             case m.LookupCommand() if self._is_outdated:
                 pass
             case m.StoreCommand() if self._is_outdated:
-                self._replies.put(m.StoreCopied(command.number))
+                self._pins.pages[command.number] = 0
             case m.LookupCommand():
                 self._busy_loader(command.request_id).start_lookup(command)
             case m.LoadCommand():
@@ -224,7 +235,12 @@ class ConnectorWorker:
         addresses = dict.fromkeys(keys.pages(StateClass.FULL, 0, end))
         for position in command.offers:
             addresses |= dict.fromkeys(self._groups.checkpoint(keys, position))
-        page_of: Callable[[RecordAddress], Ints] = partial(self._groups.page, command.tables)
+
+        def page_of(address: RecordAddress) -> Ints:
+            if command.needs_snapshot and address.state_class is StateClass.RECURRENT:
+                return self._snapshots.page(command.number)
+            return self._groups.page(command.tables, address)
+
         self._pins.store = command.number
         self._pins.pages[command.number] = 0
         # What a remote tier turns out to have lost goes with the conversation's next store.
