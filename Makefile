@@ -132,7 +132,7 @@ $(LMCACHE): | $(BIN)/python
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-$(VLLM)/installed: pyproject.toml tests/connector/install-vllm
+$(VLLM)/installed: pyproject.toml tests/connector/install-vllm tests/connector/bridged_ops.py
 	PYTHON=$(PYTHON) tests/connector/install-vllm $(VLLM) $(VLLM_VERSION)
 	touch $@
 
