@@ -109,6 +109,8 @@ class Request:
 
 
 class Engine:
+    keeps_every_block = False  # As with `--prefix-cache-retention-interval None`.
+
     def __init__(self, connector, config, cache_config):
         self.groups = list(enumerate(each.kv_cache_spec for each in cache_config.kv_cache_groups))
         self.layers = [each.layer_names for each in cache_config.kv_cache_groups]
@@ -335,7 +337,8 @@ class Engine:
         for group, index in self._whole(needed, end):
             block, key = request.tables[group][index], (self._hash(request, group, index), group)
             is_full = type(self.groups[group][1]).__name__ == "FullAttentionSpec"
-            if (is_full or (group, index) in marked) and key not in self.pool.cached:
+            is_kept = is_full or self.keeps_every_block or (group, index) in marked
+            if is_kept and key not in self.pool.cached:
                 block.key, self.pool.cached[key] = key, block
         return end - start
 

@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from benchmarks import vllm_server
 from tests.support import models, vllm
@@ -136,6 +137,17 @@ def rig(request, start, tmp_path_factory):
         assert reply.report["computed"] == {"new": PROMPT_TOKENS}
     with start(family, **settings) as server:
         yield Rig(CASES[family], server, folder, prompt, reply)
+
+
+def test_cold_run_agrees_with_transformers(rig):
+    """The other tests compare vLLM with itself, and 0.36 runs with some ops of ours."""
+    folder = httpx.get(f"{rig.server.url}/v1/models").json()["data"][0]["id"]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        logits = model(torch.tensor([rig.prompt + rig.reply.tokens])).logits[0]
+    expected = logits[PROMPT_TOKENS - 1 : -1].log_softmax(-1)[range(REPLY_TOKENS), rig.reply.tokens]
+    error = (expected - torch.tensor(rig.reply.logprobs)).abs().mean()
+    assert error < {"float32": 1e-3, "bfloat16": 0.1}[rig.case.dtype]
 
 
 def test_turns_hit_after_a_restart(rig):
@@ -398,7 +410,11 @@ def test_steps_that_are_scheduled_ahead_stay_right(start, family):
         check_conversations(server, CASES[family])
 
 
-def test_speculation_leaves_no_draft_in_a_record(start):
+def test_speculation_leaves_no_draft_in_a_record(request, start):
+    if list(
+        Path(request.config.getoption("--vllm")).parents[1].glob("lib/*/*/vllm/_bridged_ops.py")
+    ):
+        pytest.skip("0.36's model runner for CPUs without Triton cannot speculate")
     drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2})
     with start("gemma3", "--speculative-config", drafts, host_cache="64MiB") as server:
         check_conversations(server, CASES["gemma3"])

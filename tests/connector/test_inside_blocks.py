@@ -85,6 +85,15 @@ def test_short_prompt_gets_a_checkpoint_only_once_its_conversation_has_come_back
     assert engine.ask(second.all_token_ids).report["reused"] == {"host": 6}
 
 
+@pytest.mark.parametrize(("length", "end"), [(205, 208), (206, 206)])
+def test_reply_gets_a_checkpoint_only_if_that_saves_enough_over_the_prompts(start, length, end):
+    engine = start("recurrent", host_cache="1MiB", device="cpu")
+    engine.keeps_every_block = True
+    first = engine.ask(text(length), 8)
+    engine.reset()
+    assert engine.ask(first.all_token_ids + text(20, 1)).report["reused"] == {"host": end}
+
+
 def speculate(config):
     config.speculative_config = Bag(method="ngram", model=None)
 

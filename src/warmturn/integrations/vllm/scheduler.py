@@ -26,6 +26,9 @@ from warmturn.workload.tracing import TracedRequest, Tracer
 log = logging.getLogger(__name__)
 
 STAGED_SHARE = 0.25  # The most that may be staged in host memory, as a share of vLLM's cache.
+# A recurrent state is about as large as a block of KV. One in a reply must save at least this share
+# of a block's tokens over the checkpoint at the end of the prompt.
+_LEAST_GAIN = 1 / 8
 _STOPS: dict[str, Stop] = {"stop": "stop", "length": "length", "abort": "abort"}
 
 
@@ -49,6 +52,7 @@ class _TrackedRequest:
     report: Report | None = None
     started_s: float = 0.0
     stored: int | None = None  # How far it is stored. None until its prompt has been.
+    stored_inside_block: int = 0  # Where its checkpoint inside a block is, if it has one.
     is_stale: bool = False  # its keys are from before a reset
 
 
@@ -209,7 +213,7 @@ class ConnectorScheduler:
         known = max(request.num_tokens - 1, request.num_prompt_tokens)
         computed = min(request.num_computed_tokens, known) if tracked.is_running else 0
         if computed:
-            self._store(tracked, computed, {computed: Rank.END}, tables)
+            self._store(tracked, computed, self._wanted_at_end(tracked, computed), tables)
         reason = str(request.get_finished_reason())
         now_s = self._clock()
         ending = Ending(_STOPS.get(reason, "unknown"), reply_tokens=request.num_output_tokens)
@@ -349,6 +353,13 @@ class ConnectorScheduler:
             load_ms=1000 * max((each.took_s for each in loaded), default=0),
         )
 
+    def _wanted_at_end(self, tracked: _TrackedRequest, computed: int) -> dict[int, Rank]:
+        """The checkpoint to store when a request ends, unless it would save too little."""
+        inside = tracked.stored_inside_block
+        gain = self._groups.floor(computed) - inside
+        is_needless = inside and 0 < gain <= _LEAST_GAIN * self._groups.paging.full
+        return {} if is_needless else {computed: Rank.END}
+
     def _store(
         self,
         tracked: _TrackedRequest,
@@ -361,7 +372,7 @@ class ConnectorScheduler:
             tracked.stored = computed
             return
         offers: dict[int, Rank] = {}
-        if self._groups.floor(max(wanted)) > (stored := tracked.stored or 0):
+        if self._groups.floor(max(wanted, default=0)) > (stored := tracked.stored or 0):
             offers, tables = self._blocks.find(tracked.request, wanted, own)
             if max(offers, default=0) > stored:
                 self._send_store(tracked, offers, tables)
@@ -384,6 +395,7 @@ class ConnectorScheduler:
             self._extend(tracked, position)
             self._send_store(tracked, offers, tables, needs_snapshot=is_running)
             self._history.add(tracked.turn, tracked.keys, position, offers)
+            tracked.stored_inside_block = position
 
     def _send_store(
         self, tracked: _TrackedRequest, offers: Offers, tables: Tables, needs_snapshot: bool = False
