@@ -35,6 +35,7 @@ def start(monkeypatch, weights):
             engines.pop().close()
         settings = {k: str(v) if hasattr(v, "parent") else v for k, v in settings.items()}
         change(config := mock.config(weights, **settings))
+        config.cache_config.prefix_match_unit = match_unit
         cache_config = mock.cache_config(*MODELS[model], blocks=blocks, match_unit=match_unit)
         engines.append(Engine(mock.install(monkeypatch, version), config, cache_config))
         return engines[0]

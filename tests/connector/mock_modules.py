@@ -92,7 +92,9 @@ def config(model, ranks=1, failure_policy="recompute", device="cuda", **settings
             decode_context_parallel_size=1,
             prefill_context_parallel_size=1,
         ),
-        cache_config=Bag(enable_prefix_caching=True, cache_dtype="auto", block_size=16),
+        cache_config=Bag(
+            enable_prefix_caching=True, cache_dtype="auto", block_size=16, prefix_match_unit=None
+        ),
         device_config=Bag(device_type=device),
         load_config=Bag(load_format="auto", download_dir=None),
         speculative_config=None,

@@ -6,6 +6,7 @@ A cold run is the same request under a salt that has never been used.
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -57,7 +58,7 @@ CASES = {
     "llama": Case("f", 32, {"head_dim": 32}),
     "gemma3": Case("fw", 32, {"sliding_window": 64}, cache_mib=2),
     "granite": Case("fr", 64, {"hidden_size": 128}, ("--max-num-batched-tokens", 64), cache_mib=2),
-    "qwen3_5": Case("fr", 160, DELTA, SAME_STEPS, dtype="bfloat16", cache_mib=5, step=40),
+    "qwen3_5": Case("fr", 320, DELTA, SAME_STEPS, dtype="bfloat16", cache_mib=5, step=40),
 }
 
 
@@ -106,6 +107,14 @@ def start(request, tmp_path_factory):
         )
 
     return start
+
+
+@pytest.fixture(scope="module")
+def release(request, start):
+    """vLLM's, without the wait for a server."""
+    folder = Path(request.config.getoption("--vllm")).parents[1]
+    (found,) = folder.glob("lib/*/site-packages/vllm*.dist-info")
+    return tuple(map(int, re.findall(r"\d+", found.name)[:2]))
 
 
 @dataclass
@@ -183,16 +192,33 @@ def test_recurrent_state_is_kept_where_a_prompt_ends_inside_a_block(rig):
 
 
 @pytest.mark.parametrize(("family", "unit"), [("granite", 16), ("qwen3_5", 40)])
-def test_hit_ends_on_vllms_own_match_unit(start, tmp_path, family, unit):
+def test_hit_ends_on_vllms_own_match_unit(start, release, tmp_path, family, unit):
+    if release < (0, 36):
+        pytest.skip("hits end only on block boundaries")
     case, end = CASES[family], 560
     with start(family, "--prefix-match-unit", unit, disk_dir=tmp_path) as server:
-        if server.release < (0, 32):
-            pytest.skip("hits end only on block boundaries")
         first = server.ask(prompt := text(end + unit))
         assert check_hit(server, case, prompt, first, end).cached == end
         edited = prompt[: end + 3] + text(100)
         assert check_hit(server, case, edited, cold(server, edited), end).cached == end
         check_conversations(server, case)
+
+
+@pytest.mark.parametrize("unit", [(), ("--prefix-match-unit", 16)], ids=["snapshot", "match_unit"])
+def test_long_step_from_inside_a_block_leaves_no_wrong_state(start, release, unit):
+    """The block in which it resumes must not be cached as if it held the state at its end."""
+    if release < (0, 36):
+        pytest.skip("on a CPU, a step of Granite's cannot be longer than a block")
+    options = ("--max-num-batched-tokens", 1024, "--prefix-cache-retention-interval", "None", *unit)
+    with start("granite", *options, host_cache="64MiB") as server:
+        server.ask(prompt := text(150))
+        server.reset()
+        answer = server.ask(second := prompt + text(300))
+        assert answer.cached == (144 if unit else 150)
+        forks = [second[:end] + text(5) for end in range(192, len(second), 64)]
+        answers = [answer, *map(server.ask, forks)]
+        for prompt, answer in zip([second, *forks], answers, strict=True):
+            check_same(answer, cold(server, prompt))
 
 
 @pytest.mark.parametrize("letter", "fwr")
@@ -410,11 +436,9 @@ def test_steps_that_are_scheduled_ahead_stay_right(start, family):
         check_conversations(server, CASES[family])
 
 
-def test_speculation_leaves_no_draft_in_a_record(request, start):
-    if list(
-        Path(request.config.getoption("--vllm")).parents[1].glob("lib/*/*/vllm/_bridged_ops.py")
-    ):
-        pytest.skip("0.36's model runner for CPUs without Triton cannot speculate")
+def test_speculation_leaves_no_draft_in_a_record(start, release):
+    if release >= (0, 36):
+        pytest.skip("its model runner for CPUs without Triton cannot speculate")
     drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2})
     with start("gemma3", "--speculative-config", drafts, host_cache="64MiB") as server:
         check_conversations(server, CASES["gemma3"])

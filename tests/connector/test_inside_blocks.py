@@ -12,7 +12,10 @@ from tests.support.stores import Gate
 from warmturn.integrations.vllm.snapshots import SnapshotMemory
 
 # Each way to come by the state, with where a hit ends after a prompt of 203 tokens.
-SOURCES = {"snapshot": ({"device": "cpu"}, 203), "match_unit": ({"match_unit": 8}, 200)}
+SOURCES = {
+    "snapshot": ({"device": "cpu"}, 203),
+    "match_unit": ({"match_unit": 8, "version": "0.36.0"}, 200),
+}
 each_source = pytest.mark.parametrize(("source", "end"), SOURCES.values(), ids=SOURCES)
 each_policy = pytest.mark.parametrize("failure_policy", ["recompute", "fail"])
 
@@ -103,10 +106,12 @@ def speculate(config):
     [
         ({}, {"device": "cuda"}),
         ({}, {"version": "0.28.0"}),
+        ({}, {"version": "0.35.0", "match_unit": 8}),
         ({}, {"change": speculate}),
         ({"prefill_chunk_alignment": 8}, {}),
+        ({"tokens_per_state": 4}, {}),
     ],
-    ids=["accelerator", "old", "speculation", "aligned_chunks"],
+    ids=["accelerator", "old", "old_match_unit", "speculation", "aligned_chunks", "compressed"],
 )
 def test_hits_stay_on_block_boundaries_where_a_snapshot_is_unsafe_or_slow(
     start, monkeypatch, recurrent, settings
@@ -141,13 +146,10 @@ def test_snapshot_is_of_the_prompts_end_however_late_it_is_stored(start, monkeyp
 
 @each_source
 @each_policy
-@pytest.mark.parametrize("version", ["0.32.0", "0.36.0"])
-def test_conversations_under_pressure_stay_right(
-    start, tmp_path, source, end, failure_policy, version
-):
+def test_conversations_under_pressure_stay_right(start, tmp_path, source, end, failure_policy):
     sizes = {"host_cache": "40KiB", "disk_dir": tmp_path / "disk", "disk_cache": "2MiB"}
     engine = start(
-        "recurrent", version, 70, ranks=2, failure_policy=failure_policy, **sizes, **source
+        "recurrent", blocks=70, ranks=2, failure_policy=failure_policy, **sizes, **source
     )
     done = converse(engine, random.Random(0), 100, tmp_path / "disk")
     for request in done:

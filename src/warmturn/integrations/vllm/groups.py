@@ -143,6 +143,8 @@ def _read(number: int, group: Any) -> CacheGroup:
     if state_class is WINDOW:
         window = rules.sliding_window + getattr(rules, "extra_retained_tokens", 0)
     resumes_anywhere = (
-        state_class is not WINDOW and getattr(rules, "prefill_chunk_alignment", 1) == 1
+        state_class is not WINDOW
+        and getattr(rules, "prefill_chunk_alignment", 1) == 1
+        and all(getattr(each, "tokens_per_state", 1) <= 1 for each in specs.values())
     )
     return CacheGroup(number, state_class, owner.block_size, window, specs, resumes_anywhere)

@@ -18,6 +18,9 @@ log = logging.getLogger(__name__)
 OLDEST = (0, 28)
 NEWEST = (0, 36)
 _SHOWS_TABLES = (0, 32)  # From this release, a step shows a connector its requests' blocks.
+# Before this release, a prefill that starts on a match unit inside a block can run past the block's
+# end in one step. vLLM may then cache the state that it started from as that of the block's end.
+_TRUSTS_MATCH_UNIT = (0, 36)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +95,10 @@ def state_tokens(version: str, config: Any, cache_config: Any) -> int | None:
     With `--prefix-match-unit`, vLLM sets such state aside itself. Otherwise it must be copied
     between two steps, which is cheap on a CPU but would leave an accelerator idle.
     """
-    if _release(version) < _SHOWS_TABLES or config.speculative_config:
+    release = _release(version)
+    if release < _SHOWS_TABLES or config.speculative_config:
+        return None
+    if release < _TRUSTS_MATCH_UNIT and config.cache_config.prefix_match_unit:
         return None
     unit: int | None = cache_config.cache_hit_alignment_tokens
     if unit and unit < config.cache_config.block_size:
