@@ -72,7 +72,8 @@ def test_checkpoint_at_a_block_boundary_is_found_far_back(start, monkeypatch):
 @each_source
 @pytest.mark.parametrize("letter", "fr")
 def test_damaged_record_inside_a_block_gives_a_hit_before_it(start, tmp_path, source, end, letter):
-    engine = start("recurrent", disk_dir=tmp_path, **source)
+    policy = "fail" if "match_unit" in source else "recompute"  # 0.36 allows no second load.
+    engine = start("recurrent", disk_dir=tmp_path, failure_policy=policy, **source)
     engine.ask(text(203))
     engine.reset()
     damage(records(tmp_path, letter)[-1])
