@@ -128,3 +128,15 @@ def chunk_gated_delta_rule_cpu(checkpoint_offsets=None, checkpoint_slots=None, e
             states[slot] = states[slots[row]].clone()
             run(slice(starts[row], starts[row] + offset), starts.new_tensor([0, offset]), slot)
     return run(slice(None), starts, slots)
+
+
+def export_checkpoint(exporter, checkpoint, *, raw_qkv, conv_state, cu_seqlens, **recurrent):
+    """Stands in for the Triton kernel with which Mamba 2 keeps a state from within a step."""
+    width = exporter.state_len or conv_state.shape[-1]
+    places = zip(checkpoint.checkpoint_offsets, checkpoint.state_indices, strict=True)
+    for row, (offset, block) in enumerate(places):
+        if offset and block:
+            end = cu_seqlens[row] + offset
+            conv_state[block, :, :width] = raw_qkv[end - width : end].T
+            state = recurrent["recurrent_checkpoint"][recurrent["recurrent_rows"][row]]
+            recurrent["recurrent_state"][block] = state
