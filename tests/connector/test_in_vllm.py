@@ -170,7 +170,7 @@ def test_turns_hit_after_a_restart(rig):
 def test_next_turn_hits_after_a_reset(rig):
     second, expected, _ = after_a_turn(rig.server, rig.folder)
     before = rig.server.metric("warmturn:reused_tokens_total", tier="disk")
-    # vLLM keeps no recurrent state of a reply, unless it is told to.
+    # The connector gets no recurrent state of a reply, unless vLLM is told to keep it.
     least = PROMPT_TOKENS - 1 + REPLY_TOKENS * ("r" not in rig.case.classes)
     answer = check_hit(rig.server, rig.case, second, expected, least)
     rig.server.reset()
