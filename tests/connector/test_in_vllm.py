@@ -379,7 +379,9 @@ def test_no_state_outlives_a_change_of_the_weights(start, tmp_path, way):
     """The operator resets only vLLM's own cache."""
     path = os.pathsep.join([str(Path(__file__).with_name("editing")), vllm.VARIABLES["PYTHONPATH"]])
     options = ("--worker-extension-cls", "weight_editor.Editor")
-    with start("llama", *options, variables={"PYTHONPATH": path}, disk_dir=tmp_path) as server:
+    # 0.36's other way to reload refuses weights that have been packed for a CPU.
+    variables = {"PYTHONPATH": path, "VLLM_RELOAD_MODE": "layerwise"}
+    with start("llama", *options, variables=variables, disk_dir=tmp_path) as server:
         before = server.ask(prompt := text(PROMPT_TOKENS))
         check_hit(server, CASES["llama"], prompt, before, PROMPT_TOKENS - 1)
         body = {"method": way}
