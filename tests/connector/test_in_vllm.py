@@ -6,13 +6,14 @@ A cold run is the same request under a salt that has never been used.
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -20,6 +21,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from benchmarks import vllm_server
 from tests.support import models, vllm
@@ -30,7 +32,7 @@ from warmturn.offload.folder import SUBFOLDER
 
 pytestmark = pytest.mark.opt_in
 
-PROMPT_TOKENS, REPLY_TOKENS = 530, 40
+PROMPT_TOKENS, REPLY_TOKENS = 520, 40
 TOLERANCE = 1e-4  # vLLM's sums depend on how a prompt is cut into steps
 
 
@@ -42,19 +44,21 @@ class Case:
     options: tuple = ()
     dtype: str = "float32"
     cache_mib: int = 3  # a few conversations' worth
+    step: int = 1  # A prompt that another continues must be a multiple of this.
 
 
 # Its kernels for a CPU take only some shapes, and the delta rule only in bfloat16.
 DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128}
 DELTA |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-# There, sums in another order move log-probabilities as much as wrong state might.
-SAME_STEPS = ("--max-num-batched-tokens", 160, "--max-num-seqs", 1)
+# There, sums in another order move log-probabilities as much as wrong state might. So a cold run
+# must end a step wherever a hit can end.
+SAME_STEPS = ("--max-num-batched-tokens", 40, "--max-num-seqs", 1)
 SAME_STEPS += ("--mamba-ssm-cache-dtype", "float32")  # which 0.28 needs and does not choose
 CASES = {
     "llama": Case("f", 32, {"head_dim": 32}),
     "gemma3": Case("fw", 32, {"sliding_window": 64}, cache_mib=2),
     "granite": Case("fr", 64, {"hidden_size": 128}, ("--max-num-batched-tokens", 64), cache_mib=2),
-    "qwen3_5": Case("fr", 160, DELTA, SAME_STEPS, dtype="bfloat16", cache_mib=5),
+    "qwen3_5": Case("fr", 320, DELTA, SAME_STEPS, dtype="bfloat16", cache_mib=5, step=40),
 }
 
 
@@ -105,6 +109,14 @@ def start(request, tmp_path_factory):
     return start
 
 
+@pytest.fixture(scope="module")
+def release(request, start):
+    """vLLM's, without the wait for a server."""
+    folder = Path(request.config.getoption("--vllm")).parents[1]
+    (found,) = folder.glob("lib/*/site-packages/vllm*.dist-info")
+    return tuple(map(int, re.findall(r"\d+", found.name)[:2]))
+
+
 @dataclass
 class Rig:
     case: Case
@@ -118,7 +130,7 @@ def after_a_turn(server, folder):
     """A new conversation's second prompt, its cold answer, and the first turn's files."""
     server.reset(external=True)
     prompt = text(PROMPT_TOKENS)
-    second = prompt + server.ask(prompt, REPLY_TOKENS).tokens + text(50)
+    second = prompt + server.ask(prompt, REPLY_TOKENS).tokens + text(90)
     server.reset()
     files = list((folder / SUBFOLDER).iterdir())
     return second, cold(server, second), files
@@ -136,6 +148,17 @@ def rig(request, start, tmp_path_factory):
         yield Rig(CASES[family], server, folder, prompt, reply)
 
 
+def test_cold_run_agrees_with_transformers(rig):
+    """The other tests compare vLLM with itself, and 0.36 runs with some ops of ours."""
+    folder = httpx.get(f"{rig.server.url}/v1/models").json()["data"][0]["id"]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        logits = model(torch.tensor([rig.prompt + rig.reply.tokens])).logits[0]
+    expected = logits[PROMPT_TOKENS - 1 : -1].log_softmax(-1)[range(REPLY_TOKENS), rig.reply.tokens]
+    error = (expected - torch.tensor(rig.reply.logprobs)).abs().mean()
+    assert error < {"float32": 1e-3, "bfloat16": 0.1}[rig.case.dtype]
+
+
 def test_turns_hit_after_a_restart(rig):
     again = check_hit(rig.server, rig.case, rig.prompt, rig.reply, PROMPT_TOKENS - 1)
     assert again.tokens == rig.reply.tokens
@@ -147,12 +170,55 @@ def test_turns_hit_after_a_restart(rig):
 def test_next_turn_hits_after_a_reset(rig):
     second, expected, _ = after_a_turn(rig.server, rig.folder)
     before = rig.server.metric("warmturn:reused_tokens_total", tier="disk")
-    # vLLM keeps no recurrent state of a reply, unless it is told to.
+    # The connector gets no recurrent state of a reply, unless vLLM is told to keep it.
     least = PROMPT_TOKENS - 1 + REPLY_TOKENS * ("r" not in rig.case.classes)
     answer = check_hit(rig.server, rig.case, second, expected, least)
     rig.server.reset()
     after = rig.server.metric("warmturn:reused_tokens_total", tier="disk")
     assert after - before == answer.cached
+
+
+def test_recurrent_state_is_kept_where_a_prompt_ends_inside_a_block(rig):
+    if "r" not in rig.case.classes or rig.server.release < (0, 32):
+        pytest.skip("hits end only on block boundaries")
+    second, expected, _ = after_a_turn(rig.server, rig.folder)
+    assert check_hit(rig.server, rig.case, second, expected, PROMPT_TOKENS).cached == PROMPT_TOKENS
+    # A prompt that goes on with the first token of a reply takes the same steps as the reply did.
+    for length in (rig.case.block + more for more in (1, 2, 37, rig.case.block - 1)):
+        reply = rig.server.ask(prompt := text(length), REPLY_TOKENS)
+        rest = replace(reply, tokens=reply.tokens[1:], logprobs=reply.logprobs[1:])
+        answer = check_hit(rig.server, rig.case, prompt + reply.tokens[:1], rest, length)
+        assert answer.cached == length
+
+
+@pytest.mark.parametrize(("family", "unit"), [("granite", 16), ("qwen3_5", 40)])
+def test_hit_ends_on_vllms_own_match_unit(start, release, tmp_path, family, unit):
+    if release < (0, 36):
+        pytest.skip("hits end only on block boundaries")
+    case, end = CASES[family], 560
+    with start(family, "--prefix-match-unit", unit, disk_dir=tmp_path) as server:
+        first = server.ask(prompt := text(end + unit))
+        assert check_hit(server, case, prompt, first, end).cached == end
+        edited = prompt[: end + 3] + text(100)
+        assert check_hit(server, case, edited, cold(server, edited), end).cached == end
+        check_conversations(server, case)
+
+
+@pytest.mark.parametrize("unit", [(), ("--prefix-match-unit", 16)], ids=["snapshot", "match_unit"])
+def test_long_step_from_inside_a_block_leaves_no_wrong_state(start, release, unit):
+    """The block in which it resumes must not be cached as if it held the state at its end."""
+    if release < (0, 36):
+        pytest.skip("on a CPU, a step of Granite's cannot be longer than a block")
+    options = ("--max-num-batched-tokens", 1024, "--prefix-cache-retention-interval", "None", *unit)
+    with start("granite", *options, host_cache="64MiB") as server:
+        server.ask(prompt := text(150))
+        server.reset()
+        answer = server.ask(second := prompt + text(300))
+        assert answer.cached == (144 if unit else 150)
+        forks = [second[:end] + text(5) for end in range(192, len(second), 64)]
+        answers = [answer, *map(server.ask, forks)]
+        for prompt, answer in zip([second, *forks], answers, strict=True):
+            check_same(answer, cold(server, prompt))
 
 
 @pytest.mark.parametrize("letter", "fwr")
@@ -233,6 +299,7 @@ def check_conversations(server, case):
         rng, history, turns = random.Random(seed), system + text(200), []
         for _ in range(4):
             history = history + text(rng.randrange(1, 90))
+            history += text(-len(history) % case.step)
             if rng.random() < 0.6:
                 cancel(server, history, rng)
             turns.append((history, answer := server.ask(history, rng.randrange(1, 30))))
@@ -244,6 +311,8 @@ def check_conversations(server, case):
     server.reset()
     loaded = [answer for _, answer in turns if answer.report["reused"].keys() - {"device"}]
     assert len(loaded) >= 4
+    if "r" in case.classes and server.release >= (0, 32):
+        assert sum(bool(answer.cached % case.block) for answer in loaded) >= 4
     for prompt, answer in turns:
         assert sum(answer.report["reused"].values()) == answer.cached
         check_same(answer, cold(server, prompt, len(answer.tokens)))
@@ -310,7 +379,9 @@ def test_no_state_outlives_a_change_of_the_weights(start, tmp_path, way):
     """The operator resets only vLLM's own cache."""
     path = os.pathsep.join([str(Path(__file__).with_name("editing")), vllm.VARIABLES["PYTHONPATH"]])
     options = ("--worker-extension-cls", "weight_editor.Editor")
-    with start("llama", *options, variables={"PYTHONPATH": path}, disk_dir=tmp_path) as server:
+    # 0.36's other way to reload refuses weights that have been packed for a CPU.
+    variables = {"PYTHONPATH": path, "VLLM_RELOAD_MODE": "layerwise"}
+    with start("llama", *options, variables=variables, disk_dir=tmp_path) as server:
         before = server.ask(prompt := text(PROMPT_TOKENS))
         check_hit(server, CASES["llama"], prompt, before, PROMPT_TOKENS - 1)
         body = {"method": way}
@@ -367,7 +438,9 @@ def test_steps_that_are_scheduled_ahead_stay_right(start, family):
         check_conversations(server, CASES[family])
 
 
-def test_speculation_leaves_no_draft_in_a_record(start):
+def test_speculation_leaves_no_draft_in_a_record(start, release):
+    if release >= (0, 36):
+        pytest.skip("its model runner for CPUs without Triton cannot speculate")
     drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2})
     with start("gemma3", "--speculative-config", drafts, host_cache="64MiB") as server:
         check_conversations(server, CASES["gemma3"])

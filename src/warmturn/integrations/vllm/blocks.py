@@ -1,5 +1,6 @@
 """Finds a request's state among vLLM's blocks, and pins it there while it is copied."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,10 +55,44 @@ class BlockFinder:
             top = min(top, gather(group, group.span(0, top)) * group.block_tokens)
         offers: dict[int, Rank] = {}
         for end, rank in wanted.items():
-            positions = range(groups.floor(min(end, top)), 0, -groups.paging.grain)
+            positions = range(groups.floor(min(end, top)), 0, -groups.paging.full)
             if position := next(filter(can_resume, positions), 0):
                 add_offer(offers, position, rank)
         return offers, tables
+
+    def find_inside_block(
+        self, request_id: str, step_blocks: Any, prompt_end: int | None
+    ) -> tuple[int, Tables, bool] | None:
+        """Finds a checkpoint inside a block, after this step. It is the state that vLLM has set
+        aside at a match unit, or else the live state at the prompt's end. Returns its position, its
+        blocks, and whether it is live, and so needs a snapshot.
+
+        `step_blocks` is the step's `KVConnectorBlockState`. `prompt_end` is where the prompt ends,
+        if the step ends there too and the state there is wanted.
+        """
+        groups = self._groups
+        set_aside: dict[int, dict[int, int]] = defaultdict(dict)  # by position, and then by group
+        for group, block, position in step_blocks.boundary_state_offloads.get(request_id, ()):
+            if groups.floor(position) < position == groups.floor_to_hit(position):
+                set_aside[position][group] = block
+        recurrent_groups = len(groups.by_class[RECURRENT])
+        complete = [at for at, blocks in set_aside.items() if len(blocks) == recurrent_groups]
+        if complete:
+            position = max(complete)
+        elif prompt_end and groups.paging.grain == 1 and groups.floor(prompt_end) < prompt_end:
+            position = prompt_end
+        else:
+            return None
+        tables = []
+        for group, own in zip(groups.all, step_blocks.get_block_ids(request_id), strict=True):
+            span = group.span(0, position)
+            table = np.full(span.stop, NO_BLOCK, np.int32)
+            if complete and group.state_class is RECURRENT:
+                table[span.start :] = set_aside[position][group.number]
+            else:
+                table[span.start :] = own[span.start : span.stop]
+            tables.append(table)
+        return position, tables, not complete
 
     def pin(self, tables: Tables) -> list[Any]:
         """Pins the blocks, and returns them in the order in which vLLM should evict them: last

@@ -69,10 +69,10 @@ class PromptHistory:
         stored = min((each.stored for each in found), default=0)
         held = min((each.held for each in found), default=0)
         failed_until = max([failed_until, *(each.failed_until for each in found)])
-        evicted = floor(match.resume)
+        evicted = self._groups.floor_to_hit(match.resume)
         computed = causes(position, length, failed_until, stored, held, evicted)
         position = length - computed["new"]
-        # No cache could have had these: vLLM takes state only at the ends of some blocks.
+        # No cache could have had these: vLLM gives up its state only at some positions.
         ends = {"no_checkpoint": floor(min(match.known, length - 1)), "partial_block": match.known}
         for cause, end in ends.items():
             tokens = max(0, end - position)

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from warmturn.cache.checkpoint import Rank
+from warmturn.cache.checkpoint import Offers, Rank
 from warmturn.cache.ending import Ending, Stop
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.report import Report
 from warmturn.cache.turn import Turn
 from warmturn.integrations.vllm import messages as m
 from warmturn.integrations.vllm.blocks import BlockFinder
-from warmturn.integrations.vllm.groups import CacheGroups
+from warmturn.integrations.vllm.groups import CacheGroups, Tables
 from warmturn.integrations.vllm.history import PromptHistory
 from warmturn.integrations.vllm.keys import KeyFactory
 from warmturn.integrations.vllm.metrics import MetricChange, MetricsCollector
@@ -26,6 +26,9 @@ from warmturn.workload.tracing import TracedRequest, Tracer
 log = logging.getLogger(__name__)
 
 STAGED_SHARE = 0.25  # The most that may be staged in host memory, as a share of vLLM's cache.
+# A recurrent state is about as large as a block of KV. One in a reply must save at least this share
+# of a block's tokens over the checkpoint at the end of the prompt.
+_LEAST_GAIN = 1 / 8
 _STOPS: dict[str, Stop] = {"stop": "stop", "length": "length", "abort": "abort"}
 
 
@@ -49,6 +52,7 @@ class _TrackedRequest:
     report: Report | None = None
     started_s: float = 0.0
     stored: int | None = None  # How far it is stored. None until its prompt has been.
+    stored_inside_block: int = 0  # Where its checkpoint inside a block is, if it has one.
     is_stale: bool = False  # its keys are from before a reset
 
 
@@ -120,7 +124,7 @@ class ConnectorScheduler:
         tracked.local_tokens = local_tokens
         if _is_scored(request) or _has_failed_a_load(request) or tracked.is_stale:
             return 0
-        limit = self._groups.floor(request.num_tokens - 1)
+        limit = self._groups.floor_to_hit(request.num_tokens - 1)
         position = self._position(tracked, limit) if local_tokens < limit else local_tokens
         if position is None:
             return None
@@ -157,9 +161,11 @@ class ConnectorScheduler:
         self._is_short = True
         return bool(self._pinned)
 
-    def step(self, scheduled: Mapping[str, int], has_preempted: bool) -> list[m.Command]:
+    def step(
+        self, scheduled: Mapping[str, int], has_preempted: bool, step_blocks: Any = None
+    ) -> list[m.Command]:
         """Returns the commands that go with this step. What the step computes is stored by the
-        next."""
+        next. `step_blocks` is its `KVConnectorBlockState`."""
         if self._pinned and (self._is_short or has_preempted):
             self._commands.append(m.HurryStores())
         commands = self._commands
@@ -167,7 +173,10 @@ class ConnectorScheduler:
         self._is_short = False
         self._sent += len(commands)
         for tracked in list(self._prefilling):
-            self._follow_prefill(tracked, scheduled.get(tracked.request.request_id, 0))
+            tokens = scheduled.get(tracked.request.request_id, 0)
+            self._follow_prefill(tracked, tokens)
+            if tokens and step_blocks and not tracked.is_stale:
+                self._store_inside_block(tracked, tokens, step_blocks)
         return commands
 
     def take_replies(self, replies: Iterable[tuple[int, m.WorkerReply]]) -> None:
@@ -204,7 +213,7 @@ class ConnectorScheduler:
         known = max(request.num_tokens - 1, request.num_prompt_tokens)
         computed = min(request.num_computed_tokens, known) if tracked.is_running else 0
         if computed:
-            self._store(tracked, computed, {computed: Rank.END}, tables)
+            self._store(tracked, computed, self._wanted_at_end(tracked, computed), tables)
         reason = str(request.get_finished_reason())
         now_s = self._clock()
         ending = Ending(_STOPS.get(reason, "unknown"), reply_tokens=request.num_output_tokens)
@@ -344,6 +353,13 @@ class ConnectorScheduler:
             load_ms=1000 * max((each.took_s for each in loaded), default=0),
         )
 
+    def _wanted_at_end(self, tracked: _TrackedRequest, computed: int) -> dict[int, Rank]:
+        """The checkpoint to store when a request ends, unless it would save too little."""
+        inside = tracked.stored_inside_block
+        gain = self._groups.floor(computed) - inside
+        is_needless = inside and 0 < gain <= _LEAST_GAIN * self._groups.paging.full
+        return {} if is_needless else {computed: Rank.END}
+
     def _store(
         self,
         tracked: _TrackedRequest,
@@ -356,16 +372,39 @@ class ConnectorScheduler:
             tracked.stored = computed
             return
         offers: dict[int, Rank] = {}
-        if self._groups.floor(max(wanted)) > (stored := tracked.stored or 0):
+        if self._groups.floor(max(wanted, default=0)) > (stored := tracked.stored or 0):
             offers, tables = self._blocks.find(tracked.request, wanted, own)
             if max(offers, default=0) > stored:
-                command = m.StoreCommand(
-                    tracked.request.request_id, next(self._numbers), offers, tables
-                )
-                self._pinned[command.number] = self._blocks.pin(tables)
-                self._commands.append(command)
+                self._send_store(tracked, offers, tables)
         tracked.stored = max([stored, *offers])
         self._history.add(tracked.turn, tracked.keys, computed, offers)
+
+    def _store_inside_block(self, tracked: _TrackedRequest, tokens: int, step_blocks: Any) -> None:
+        """Stores a checkpoint at the end of the prompt or near it, if this step leaves one."""
+        request = tracked.request
+        prompt = request.num_prompt_tokens
+        # A state is about as large as a block of KV, which is much to copy for a short prompt that
+        # may never be continued.
+        is_wanted = tracked.turn.habit.returns or 2 * prompt >= self._groups.paging.full
+        if not is_wanted:
+            return
+        prompt_end = prompt if request.num_computed_tokens + tokens == prompt else None
+        if found := self._blocks.find_inside_block(request.request_id, step_blocks, prompt_end):
+            position, tables, needs_snapshot = found
+            offers = {position: Rank.LAST_MESSAGE}
+            self._extend(tracked, position)
+            self._send_store(tracked, offers, tables, needs_snapshot)
+            self._history.add(tracked.turn, tracked.keys, position, offers)
+            tracked.stored_inside_block = position
+
+    def _send_store(
+        self, tracked: _TrackedRequest, offers: Offers, tables: Tables, needs_snapshot: bool = False
+    ) -> None:
+        number = next(self._numbers)
+        self._pinned[number] = self._blocks.pin(tables)
+        self._commands.append(
+            m.StoreCommand(tracked.request.request_id, number, offers, tables, needs_snapshot)
+        )
 
 
 def _is_scored(request: Any) -> bool:
