@@ -21,8 +21,8 @@ from warmturn.integrations.vllm.options import (
     check_config,
     check_layout,
     check_version,
-    starting,
     checkpoint_alignment,
+    starting,
     why_verify_first,
 )
 from warmturn.integrations.vllm.prometheus import ConnectorPromMetrics, ConnectorStats
