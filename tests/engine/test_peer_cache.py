@@ -156,6 +156,39 @@ def test_a_history_moves_with_the_checkpoints_that_a_rewind_needs(replica, make_
     assert ticket.output.scores == cold.run(edited).output.scores
 
 
+def two_turns(source, *others):
+    """Returns a history of the source's. The others have only its first turn."""
+    for rig in (*others, source):
+        first = rig.run(tokens(100))
+    source.run(first.history + tokens(100, 1))
+    (history,) = source.peers.histories()
+    assert history.resume_points[0] <= len(first.history)
+    return history
+
+
+def test_a_history_that_does_not_load_is_not_taken_for_its_earlier_checkpoints(replica):
+    source, target = replica("all_three"), replica("all_three")
+    history = two_turns(source, target)
+    records = records_of(source.peers.export(history))
+    for record in records.values():
+        record[-1] ^= 1
+    taken = []
+    target.peers.adopt(history, records, taken.append)
+    while not taken:
+        target.offload.wait(0.01)
+        target.step()
+    assert taken == [False]
+    assert not target.peers.adopted
+
+
+def test_a_history_that_has_lost_its_last_turn_is_not_exported(replica):
+    source = replica("all_three")
+    history = two_turns(source)
+    source.engine.reset_cache()
+    source.run(tokens(100))
+    assert source.peers.export(history) is None
+
+
 @pytest.mark.parametrize("why", ["dear", "stale", "own tier"])
 def test_nothing_is_spilled_without_a_reason(why, replica):
     full = replica("llama", histories=3, **{"host_cache": "16MiB"} if why == "own tier" else {})

@@ -83,7 +83,7 @@ class History:
 
     ids: Ids
     salt: str | None
-    resume_points: tuple[int, ...]  # The checkpoints that its next turn is likely to need.
+    resume_points: tuple[int, ...]  # The checkpoints that move with it, in rising order.
     last_turn: TurnSummary
     size_bytes: int
     max_price: float  # The move pays only if the peer's room costs less than this.
@@ -92,6 +92,12 @@ class History:
     def key(self) -> bytes:
         """The digest of the tokens that its next turn will repeat, by which a router knows it."""
         return TokenKeys(self.ids, self.salt).digest(min(self.last_turn.start, len(self.ids)))
+
+    @property
+    def least_resume(self) -> int:
+        """The first resume point that serves its next turn. Those before it serve only a rewind,
+        and any replica may have one of them, such as that of a system prompt."""
+        return next((at for at in self.resume_points if at >= self.last_turn.start), len(self.ids))
 
 
 class Peers(Protocol[P]):

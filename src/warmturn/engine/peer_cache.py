@@ -133,6 +133,8 @@ class PeerCache:
 
     def export(self, history: History) -> Export | None:
         """Returns None if the history is no longer on the device, or too much is on its way."""
+        if self._resume(history) < history.least_resume:
+            return None
         keys = TokenKeys(history.ids, history.salt)
         export = self._exporters[0].at(keys, history.resume_points, self._outgoing.take)
         self._counters["peer_spilled_bytes"] += export.size_bytes
@@ -164,14 +166,17 @@ class PeerCache:
                 load(index + 1)
                 return
             tier.withdraw(records, pull)
-            resume = self._cache.prefix_cache.lookup(history.ids, history.salt).resume
-            is_taken = resume >= history.resume_points[0]
+            resume = self._resume(history)
+            is_taken = resume >= history.least_resume
             if is_taken:
                 self._counters["peer_adopted_tokens"] += resume
                 self.adopted.append(history.key)
             on_end(is_taken)
 
         load(0)
+
+    def _resume(self, history: History) -> int:
+        return self._cache.prefix_cache.lookup(history.ids, history.salt).resume
 
 
 def pull_from(records: Mapping[str, Bytes], sizes: Mapping[str, int]) -> list[Bytes]:
