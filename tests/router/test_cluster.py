@@ -1,10 +1,13 @@
 """`warmturn cluster`, on a real Ray."""
 
+import asyncio
 import re
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import psutil
@@ -158,6 +161,19 @@ def test_a_replica_takes_a_folder_that_was_left_before_it_makes_one(tmp_path):
     third, third_claim = claim_folder(tmp_path)
     with second_claim, third_claim:
         assert third == first
+
+
+@pytest.mark.opt_in
+def test_a_replica_that_is_slow_to_answer_is_still_drained(monkeypatch):
+    """A server tells of its requests only between two steps, and one can be long."""
+    from warmturn.router import ray_serve
+
+    monkeypatch.setattr(ray_serve, "_MISSED_S", 0)
+    requests = AsyncMock(side_effect=[TimeoutError, 1, 0])
+    process = Mock(**{"poll.return_value": None})
+    actor = SimpleNamespace(_process=process, _drain_s=600, _requests=requests)
+    asyncio.run(ray_serve.ServerActor.__del__(actor))
+    assert (requests.await_count, process.terminate.call_count) == (3, 1)
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,10 @@ class ServerActor:
         with suppress(aiohttp.ClientError, OSError):
             until_s = time.monotonic() + self._drain_s
             await asyncio.sleep(min(_MISSED_S, self._drain_s))
-            while time.monotonic() < until_s and await self._requests():
+            while time.monotonic() < until_s:
+                with suppress(TimeoutError):  # It answers between steps, and one can be long.
+                    if not await self._requests():
+                        break
                 await asyncio.sleep(0.2)
         self._process.terminate()
         await asyncio.to_thread(self._process.wait)
