@@ -141,6 +141,8 @@ class PeerCache:
 
     def export(self, history: History) -> Export | None:
         """Returns None if the history is no longer on the device, or too much is on its way."""
+        if self._resume(history) < history.least_resume:
+            return None
         keys = TokenKeys(history.ids, history.salt)
         export = self._exporters[0].at(keys, history.resume_points, self._outgoing.take)
         self._counters["peer_spilled_bytes"] += export.size_bytes
@@ -169,8 +171,8 @@ class PeerCache:
                 load(index + 1)
                 return
             withdraw()
-            resume = self._cache.prefix_cache.lookup(history.ids, history.salt).resume
-            is_taken = resume >= history.resume_points[0]
+            resume = self._resume(history)
+            is_taken = resume >= history.least_resume
             if is_taken:
                 self._counters["peer_adopted_tokens"] += resume
                 self.adopted.append(history.key)
@@ -185,6 +187,9 @@ class PeerCache:
         pull = partial(pull_from, records)
         tier.offer(records, pull)
         return partial(tier.withdraw, records, pull)
+
+    def _resume(self, history: History) -> int:
+        return self._cache.prefix_cache.lookup(history.ids, history.salt).resume
 
 
 def pull_from(records: Mapping[str, Bytes], sizes: Mapping[str, int]) -> list[Bytes]:
