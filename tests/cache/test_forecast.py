@@ -41,6 +41,23 @@ def test_a_reply_that_has_just_been_dropped_is_expected_later_than_an_idle_conve
     assert dropped < idle
 
 
+def test_it_learns_that_both_replies_to_one_prompt_are_continued(cache):
+    """As in the rollouts of reinforcement learning."""
+
+    def run(prompt, reply, now_s):
+        turn = cache.begin(prompt, None, len(prompt), now_s)
+        compute(cache, turn, ids_of(prompt, reply), {}, now_s)
+        return turn
+
+    for group in range(60):
+        prompt = ids_of([1000 + group] * 50)
+        first, _ = (run(prompt, [reply] * 10, 10 * group) for reply in (1, 2))
+        rate = cache.forecast.rate(first)[0]
+        for reply in (1, 2):
+            run(ids_of(prompt, [reply] * 10, [3] * 5), [4], 10 * group + 3)
+    assert rate > 0.1
+
+
 @pytest.mark.parametrize(("conversations", "is_wanted"), [(2, False), (8, True)])
 def test_a_system_prompt_is_wanted_by_conversations_that_began_at_once(
     cache, conversations, is_wanted

@@ -23,10 +23,12 @@ _CHANCE_SHARE = 1 / 32
 _MANY_BRANCHES = 3  # One edit or one dropped reply makes two.
 # A prompt that leaves a turn this soon may be its sibling, as a sub-agent is, and not an edit.
 _YOUNG_S = 10
-# A branch that a prompt has left in or just before its last reply is expected back no sooner than
-# this. An untrained `ReturnModel` would rank it as the most recently used state of all.
-_LEFT_NEAR_END_S = 60
+# The wait for a branch that a prompt has left in or just before its last reply. An untrained
+# `ReturnModel` would rank that as the most recently used state of all. So until enough such
+# branches have come back, one is expected no sooner than `_LEFT_NEAR_END_S`.
 _LEFT_NEAR_END = "left 0"
+_LEFT_NEAR_END_S = 60
+_ENOUGH_RETURNS = 16
 
 
 def latest_s(return_in_s: float) -> float:
@@ -75,6 +77,7 @@ class Forecast:
         self.returns = ReturnModel()
         self.rewinds = RewindModel()
         self._pauses = PauseModel()
+        self._near_end_returns = 0
         self.now_s = 0.0  # of the last thing that it was told
 
     def begin(self, turn: Turn, node: Node) -> Turn | None:
@@ -95,6 +98,7 @@ class Forecast:
             turn.ending = earlier.ending
             turn.due_s = earlier.due_s
         else:
+            self._near_end_returns += is_passed and wait.traits[0] == _LEFT_NEAR_END
             # A prompt that is all known still runs its last id.
             self.rewinds.note(earlier, max(1, min(node.end, turn.prompt - 1)))
             if 2 * node.end >= earlier.start:
@@ -185,7 +189,7 @@ class Forecast:
         rate, until_s = self.returns.rate(turn.habit.wait, self.now_s)
         if self.now_s < turn.young_until_s:
             return max(rate, 1 / _YOUNG_S), min(until_s, turn.young_until_s)
-        if turn.habit.wait.traits[0] == _LEFT_NEAR_END:
+        if turn.habit.wait.traits[0] == _LEFT_NEAR_END and self._near_end_returns < _ENOUGH_RETURNS:
             return min(rate, 1 / _LEFT_NEAR_END_S), until_s
         return rate, until_s
 
