@@ -168,7 +168,7 @@ def test_a_replica_that_is_slow_to_answer_is_still_drained(monkeypatch):
     """A server tells of its requests only between two steps, and one can be long."""
     from warmturn.router import ray_serve
 
-    monkeypatch.setattr(ray_serve, "_MISSED_S", 0)
+    monkeypatch.setattr(ray_serve, "_ROUTER_NOTICE_S", 0)
     requests = AsyncMock(side_effect=[TimeoutError, 1, 0])
     process = Mock(**{"poll.return_value": None})
     actor = SimpleNamespace(_process=process, _drain_s=600, _requests=requests)
