@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.support import models
+from tests.support import heads, models
 from tests.support.gpu import (
     CODINGS,
     Attending,
@@ -36,6 +36,12 @@ FAMILIES = [
 ]
 CASES = [(family, "float32") for family in FAMILIES]
 CASES += [("all_three", "bfloat16"), ("gemma4", "int8"), ("kimi_linear", "fp8")]
+DRAFTING = "deepseek_v4"  # It also has a drafter's head, and so copies its hidden states out.
+
+
+def drafting_options(family, folder):
+    head = {"model": str(heads.save_head(folder, "eagle3"))}
+    return {"speculative_config": head} if family == DRAFTING else {}
 
 
 def views_of(op):
@@ -55,10 +61,11 @@ def kind_of(op):
 
 
 @pytest.mark.parametrize(("family", "kv_cache_dtype"), CASES)
-def test_each_op_agrees_with_the_reference(family, kv_cache_dtype, folder_of, device):
+def test_each_op_agrees_with_the_reference(family, kv_cache_dtype, folder_of, device, tmp_path):
     """Each op starts from the reference's own inputs and state. The steps have two prompts, a
     checkpoint in mid-chunk, and a decode beside a prefill. All free blocks hold NaN."""
     options = {"kv_cache_dtype": kv_cache_dtype, "device_cache": "2MiB", "max_num_seqs": 2}
+    options |= drafting_options(family, tmp_path)
     rig = Rig(folder_of(family), kernels="reference", max_num_batched_tokens=36, **options)
     reference = rig.kernels
     spec = rig.loaded.spec
@@ -113,8 +120,11 @@ def test_each_op_agrees_with_the_reference(family, kv_cache_dtype, folder_of, de
     assert len(compared) > 8
 
 
-def test_every_op_has_kernels_and_is_compared(folder_of):
-    rigs = [Rig(folder_of(family), kernels="reference") for family in FAMILIES]
+def test_every_op_has_kernels_and_is_compared(folder_of, tmp_path):
+    rigs = [
+        Rig(folder_of(family), kernels="reference", **drafting_options(family, tmp_path))
+        for family in FAMILIES
+    ]
     found = {type(op) for rig in rigs for op in rig.loaded.spec.recording.program.ops}
     assert set(get_args(ops.Op)) - found == {ops.PositionScale, ops.ReadAhead}
     assert set(get_args(ops.Op)) <= set(lower_op.registry)

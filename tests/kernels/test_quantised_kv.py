@@ -94,9 +94,15 @@ def test_models_stay_close_to_float32_on_both_kernels(family, dtype, make_rig):
         return np.array([score.logprob for score in scores])
 
     exact = logprobs("native", "float32")
-    for kernels in ("native", "reference"):
-        error = np.median(np.abs(logprobs(kernels, dtype) - exact))
-        assert 0 < error < {"int8": 0.03, "fp8": 0.15}[dtype]
+
+    def error(kernels, dtype):
+        return np.median(np.abs(logprobs(kernels, dtype) - exact))
+
+    # With any KV but float32, some builds also round activations to bfloat16.
+    rounding = error("native", "bfloat16") if hasattr(libraries()[0].functions, "has_pairs") else 0
+    limit = {"int8": 0.03, "fp8": 0.15}[dtype]
+    assert 0 < error("native", dtype) < limit + rounding
+    assert 0 < error("reference", dtype) < limit
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -158,7 +158,7 @@ def test_adapter_is_refused_by_name(file, is_alone, folder, folder_of):
     base = "a/b" if file == "adapter_config.json" else "its base model"
     with pytest.raises(SetupError, match=rf"LoRA.*\({file}\).*Merge it into {base}"):
         LLM(folder)
-    with pytest.raises(SetupError, match=r"draft model.*LoRA"):
+    with pytest.raises(SetupError, match=r"the drafter .* cannot be used.*LoRA"):
         LLM(folder_of("llama"), speculative_config={"model": str(folder)})
 
 

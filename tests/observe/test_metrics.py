@@ -124,6 +124,8 @@ def test_no_client_text_and_any_model_name(site):
 def test_manual_lists_the_metrics_that_are_served(site):
     site.status["counters"] |= dict.fromkeys(["audits", "audit_tokens", "audits_skipped"], 0)
     site.status["counters"] |= {"audit_mismatches": 0, "recomputed_after_preemption": 0}
+    shared = ["peer_lent_bytes", "peer_spilled_bytes", "peer_adopted_tokens"]
+    site.status["counters"] |= dict.fromkeys(shared, 0)
     served = set(re.findall(r"# TYPE (\S+)", site.get("/metrics").text))
     manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     section = manual.partition("\n## The server\n")[2].partition("\n## ")[0]

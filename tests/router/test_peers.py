@@ -196,11 +196,21 @@ def hand_on(server, *urls):
 
 def test_a_turn_goes_to_the_replica_that_adopted_its_history_even_if_that_is_gone(pair):
     """That replica's forecast is waiting for it, and would otherwise take it to have ended."""
+
+    def reset():
+        httpx.post(f"{router.url}/reset_prefix_cache", headers=ADMIN).raise_for_status()
+
+    def adoptions():
+        return sum(each["adoptions"] for each in replicas(router, **ADMIN).values())
+
     with routed(*pair) as router:
+        reset()
+        earlier = adoptions()
         first = chat(router, messages := [user(words(500))])
         old, new = pair if first.replica == pair[0].url else pair[::-1]
-        wait_for(lambda: hand_on(old, new.url) and replicas(router, **ADMIN)[new.url]["adoptions"])
-        httpx.post(f"{router.url}/reset_prefix_cache", headers=ADMIN).raise_for_status()
+        assert hand_on(old, new.url) == 1
+        wait_for(lambda: adoptions() > earlier)
+        reset()
         second = chat(router, go_on(messages))
     assert (second.replica, cached(second)) == (new.url, 0)
 

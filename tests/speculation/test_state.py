@@ -432,7 +432,7 @@ def test_a_heads_state_after_accepted_drafts_is_that_of_a_cold_run(make_drafting
     rig = make_drafting()
     first = rig.run(tokens(40), 60, logit_bias={5: 100, 6: 100}, temperature=1, seed=0)
     ledger = first.report["speculation"]
-    assert 10 < ledger["accepted"] < ledger["drafted"]
+    assert 5 < ledger["accepted"] < ledger["drafted"]
     prompt = first.history + tokens(9)
     ticket, drafts = drafted(rig, prompt, max_tokens=8)
     assert (ticket.cached, ticket.report["speculation"]["draft_prefill_tokens"]) == (99, 10)

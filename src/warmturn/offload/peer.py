@@ -70,7 +70,7 @@ class PeerTier(OffloadTier):
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self._wanted or self.present)
+        return bool(self._wanted or self.present or self.foreign)
 
     # On a prefill worker.
 
