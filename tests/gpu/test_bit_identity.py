@@ -50,8 +50,9 @@ def test_random_trees_match_lone_cold_runs(family, numerics, warm, make_rig, dev
     options = numerics | warm | {"device_cache": room_bytes, "disk_dir": tmp_path}
     first = on_triton(make_rig, family, max_num_batched_tokens=31, **options)
     sent = trees.grow_tree(first, random.Random(7), **sizes)
-    if hits(sent) < 4:  # The tree's shape depends on how fast the disk's threads are.
-        sent += trees.grow_tree(first, random.Random(8), **sizes)
+    for seed in range(8, 12):  # The tree's shape depends on how fast the disk's threads are.
+        if hits(sent) < 4:
+            sent += trees.grow_tree(first, random.Random(seed), **sizes)
     first.close()
     second = on_triton(make_rig, family, **options)
     second.offload.note_prefill(1000, 1000)  # so that loading beats recomputing on any device

@@ -1,3 +1,5 @@
+from uuid import uuid4
+
 import pytest
 
 
@@ -28,7 +30,7 @@ def assert_cold():
     """Runs the prompt again under a salt of its own, and compares."""
 
     def assert_cold(rig, ticket):
-        cold = rig.run(ticket.prompt, len(ticket.reply), salt=f"cold {id(ticket)} {len(rig.turns)}")
+        cold = rig.run(ticket.prompt, len(ticket.reply), salt=uuid4().hex)
         assert cold.cached == 0
         if ticket.report["exact"]:
             assert ticket.output.scores == cold.output.scores
