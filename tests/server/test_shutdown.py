@@ -3,13 +3,16 @@
 import json
 import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
 import pytest
 
-from tests.support.server import routing, serving, wait_for
+from tests.support.server import begin_request, routing, serving, wait_for
+from tests.support.stores import free_port
 from tests.support.talk import user
 
 SMALL = ("--device", "cpu", "--threads", "1", "--device-cache", "256MiB")
@@ -20,6 +23,14 @@ BODIES = {
     "messages": ENDLESS | {"messages": [user("Hi")]},
     "responses": ENDLESS | {"input": "Hi"},
 }
+
+# The command, which then prints the threads that Python is about to exit under.
+LISTING_THREADS = """
+import atexit, threading
+from warmturn.cli import main
+atexit.register(lambda: print([each.name for each in threading.enumerate() if each.daemon]))
+main()
+"""
 
 
 @pytest.fixture
@@ -98,6 +109,41 @@ def test_second_interrupt_ends_the_wait_even_for_a_client_that_does_not_read(sta
         wait_for(lambda: is_closed(server))
         server.process.send_signal(signal.SIGINT)
         server.process.wait(60)
+
+
+@pytest.mark.parametrize(("ranks", "is_ready"), [(1, False), (1, True), (2, True)])
+def test_no_thread_outlives_the_server(folder_of, tmp_path, ranks, is_ready):
+    """Native code that woke on one while Python exits would crash the process."""
+    live, replay = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
+    events = {"enable_kv_cache_events": True, "endpoint": live, "replay_endpoint": replay}
+    command = [sys.executable, "-c", LISTING_THREADS, "serve", folder_of("llama"), "--port", "0"]
+    command += [*SMALL, "-tp", str(ranks), "--host-cache", "8MiB", "--disk-dir", tmp_path]
+    command += ["--kv-events-config", json.dumps(events)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process, ExitStack() as stack:
+        stack.callback(process.kill)
+        url = httpx.URL(process.stderr.readline().split()[-1])
+        # This client never sends its body, so the server that answers 503 keeps waiting for it.
+        stack.enter_context(begin_request((url.host, url.port)))
+        if is_ready:
+            wait_for(lambda: httpx.get(url.join("/health"), timeout=120).status_code == 200)
+            body = {"prompt": [5] * 100, "max_tokens": 1}
+            httpx.post(url.join("/v1/completions"), json=body, timeout=120).raise_for_status()
+        process.terminate()
+        threads, log = process.communicate(timeout=120)
+    assert (threads, process.returncode) == ("[]\n", 0), log
+
+
+def test_signal_is_not_lost_in_an_import_that_swallows_exceptions(tmp_path):
+    (tmp_path / "swallowing.py").write_text(
+        "import contextlib, signal\n"
+        "with contextlib.suppress(BaseException): signal.raise_signal(signal.SIGTERM)\n"
+    )
+    program = (
+        "import time; from warmturn.server.listener import exit_on_sigterm; exit_on_sigterm(); "
+        "import swallowing; time.sleep(60); raise SystemExit('it went on')"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0
 
 
 def test_server_whose_engine_has_failed_answers_and_exits_for_its_supervisor(talker):

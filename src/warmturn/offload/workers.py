@@ -3,12 +3,14 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 Task = Callable[[], object]
 
 _NICENESS = 10
+_CLOSE_S = 1.0
 
 
 class Workers:
@@ -17,9 +19,12 @@ class Workers:
 
     def __init__(self, name: str, count: int):
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
-        self._count = count
-        for _ in range(count):
-            threading.Thread(target=self._run, name=f"warmturn {name}", daemon=True).start()
+        self._threads = [
+            threading.Thread(target=self._run, name=f"warmturn {name}", daemon=True)
+            for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, task: Task) -> None:
         self._tasks.put(task)
@@ -30,8 +35,13 @@ class Workers:
             self.submit(lambda: os.nice(_NICENESS))
 
     def close(self) -> None:
-        for _ in range(self._count):
+        """Waits a moment for the threads, since native code that returns while Python exits can
+        crash the process."""
+        for _ in self._threads:
             self._tasks.put(None)
+        until_s = time.monotonic() + _CLOSE_S
+        for thread in self._threads:
+            thread.join(until_s - time.monotonic())
 
     def _run(self) -> None:
         while task := self._tasks.get():

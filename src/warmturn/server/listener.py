@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from importlib.metadata import version
@@ -54,7 +55,7 @@ def announce(listener: socket.socket) -> None:
 def exit_on_sigterm() -> None:
     """A container's first process would ignore the signal without a handler. uvicorn has its own
     while it runs, and then raises the signal again, which must leave time to flush stores."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, _exit_between_imports)
 
 
 def run(
@@ -67,6 +68,21 @@ def run(
     exit_on_sigterm()
     gc.freeze()  # a full collection would stall a step to walk all of torch's objects
     _UvicornServer(app, _url(listener), shutdown_timeout_s, has_failed).run([listener])
+
+
+def _exit_between_imports(number: int, frame: FrameType | None) -> None:
+    """Exits, or has the signal come again shortly if a module is being imported. Some extension
+    modules, numpy's among them, swallow an exception that is raised while they load."""
+
+    def signal_again(*_: object) -> None:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    modules = [each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)]
+    if "importlib._bootstrap" not in modules:
+        sys.exit(0)
+    signal.signal(signal.SIGALRM, signal_again)
+    signal.setitimer(signal.ITIMER_REAL, _POLL_S)
 
 
 def _url(listener: socket.socket) -> str:

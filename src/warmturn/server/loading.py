@@ -3,7 +3,8 @@
 import asyncio
 import socket
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -14,21 +15,28 @@ from starlette.types import Receive, Scope, Send
 from warmturn.errors import RequestError
 from warmturn.server.errors import error_response
 
-_LAST_REQUESTS_S = 2  # for the connections that were accepted just before the end
+_LAST_REQUESTS_S = 2  # for the connections that were accepted just before the model had loaded
+_POLL_S = 0.05
 
 
 @contextmanager
-def answering_503(listener: socket.socket) -> Iterator[None]:
-    """Serves the socket from another thread during the block. The socket stays open afterwards, so
-    new connections wait in its backlog for the real server."""
+def answering_503(listener: socket.socket) -> Iterator[Callable[[], None]]:
+    """Serves the socket from another thread, and yields a function that makes it stop accepting.
+    The socket stays open, so new connections then wait in its backlog for the real server.
+
+    The thread still answers the connections that it has, but it ends with the block at the latest.
+    uvloop would crash the process if it woke while Python exits.
+    """
     server = _LoadingServer()
     arguments = ([listener.dup()],)
-    threading.Thread(target=server.run, args=arguments, name="loading", daemon=True).start()
+    thread = threading.Thread(target=server.run, args=arguments, name="loading", daemon=True)
+    thread.start()
     try:
-        yield
+        yield server.stop_accepting
     finally:
-        server.loaded.set_result(None)
-        server.has_stopped_accepting.wait()
+        server.must_end = True
+        server.stop_accepting()
+        thread.join()
 
 
 async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,18 +53,28 @@ class _LoadingServer(uvicorn.Server):
     def __init__(self) -> None:
         options = {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False}
         super().__init__(uvicorn.Config(_refuse, **options))  # type: ignore[arg-type]
-        self.loaded = Future[None]()
-        self.has_stopped_accepting = threading.Event()
+        self.must_end = False
+        self._loaded = Future[None]()
+        self._has_stopped_accepting = threading.Event()
+
+    def stop_accepting(self) -> None:
+        if not self._loaded.done():
+            self._loaded.set_result(None)
+        self._has_stopped_accepting.wait()
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         try:
             super().run(sockets)
         finally:
-            self.has_stopped_accepting.set()
+            self._has_stopped_accepting.set()
 
     async def main_loop(self) -> None:
-        await asyncio.wrap_future(self.loaded)
+        await asyncio.wrap_future(self._loaded)
         for each in self.servers:
             each.close()
-        self.has_stopped_accepting.set()
-        await asyncio.sleep(_LAST_REQUESTS_S)
+        self._has_stopped_accepting.set()
+        until_s = time.monotonic() + _LAST_REQUESTS_S
+        while not self.must_end and (time.monotonic() < until_s or self.server_state.tasks):
+            await asyncio.sleep(_POLL_S)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
