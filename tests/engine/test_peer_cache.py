@@ -1,8 +1,6 @@
 """Engines lend histories to one another, spill them and adopt them. `tests/router/test_peers.py`
 has the same over HTTP."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,6 @@ from tests.support import heads
 from tests.support.rig import tokens
 from warmturn.cache.keys import TokenKeys
 from warmturn.cache.sharing import Lot, after_taking, price
-from warmturn.engine.peer_cache import pull_from
 
 FAMILIES = ["llama", "gemma3", "granite", "all_three", "deepseek_v4"]
 
@@ -40,8 +37,7 @@ def borrow(borrower, lender, prompt, salt=None):
     held = [each.cache.prefix_cache.lookup(ids, salt).held for each in parts]
     loan = lender.peers.lend(TokenKeys(ids, salt), held)
     for each, export in zip(parts, loan.exports, strict=True):
-        records = records_of(export)
-        each.offload.peer.offer(records, partial(pull_from, records))
+        each.offload.peer.offer_arrived(records_of(export))
     lender.peers.release(loan.exports)
     if loan.last_turn:
         borrower.peers.import_turn(ids, salt, loan.last_turn)

@@ -12,7 +12,6 @@ import pytest
 from tests.support.asynchronous import make_asynchronous
 from tests.support.rig import tokens
 from warmturn.cache.keys import TokenKeys
-from warmturn.engine.peer_cache import pull_from
 from warmturn.request import Hint, Prompt, Request, Sampling
 from warmturn.server.peers.messages import LastTurn, Lent, OwnRoom, Spill
 
@@ -89,7 +88,7 @@ class Fleet:
             salt = r.choice([own_salt] * 5 + [salt])
         prompt = (base + tokens(r.choice([2, 20, 130]), r.randrange(1 << 30)))[:LONGEST]
         rig = r.choice([*self.rigs, self.rigs[0]])
-        offers = []
+        withdraw = None
         if lender and lender is not rig:
             ids = np.array(prompt[:-1], np.int32)
             held = rig.cache.prefix_cache.lookup(ids, salt).held
@@ -99,15 +98,14 @@ class Fleet:
             if loan.last_turn:
                 last_turn = sent(Lent(0, LastTurn.of(loan.last_turn))).last_turn
                 rig.peers.import_turn(ids, salt, last_turn.summary(ids))
-            offers = records, partial(pull_from, records)
-            rig.offload.peer.offer(*offers)
+            withdraw = rig.offload.peer.offer_arrived(records)
         sampling = Sampling(
             max_tokens=r.choice([1, 4, 20]), temperature=0, ignore_eos=True, logprobs=3
         )
         hint = r.choice([None, None, None, Hint(0.5), Hint(30), Hint(1e5), Hint(math.inf)])
         ticket = rig.add(Request(Prompt(prompt), sampling, salt, hint=hint))
         self.tickets.append((ticket, salt, rig))
-        self.loans += [(rig, ticket, offers)] if offers else []
+        self.loans += [(rig, ticket, withdraw)] if withdraw else []
 
     def step(self):
         r = self.random
@@ -117,9 +115,9 @@ class Fleet:
             if not rig.engine.step() and not is_at_rest(rig):
                 rig.offload.wait(0.005)
         for loan in self.loans[:]:
-            rig, ticket, offers = loan
+            rig, ticket, withdraw = loan
             if ticket.outputs or ticket.job not in rig.engine.jobs:
-                rig.offload.peer.withdraw(*offers)
+                withdraw()
                 self.loans.remove(loan)
         while self.spills and r.random() < 0.6:
             source, url, history, export = self.spills.pop(0)

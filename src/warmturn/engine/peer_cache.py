@@ -66,7 +66,9 @@ class PeerCache:
         self.send_spill: Callable[[str, History, Export], object] = lambda *_: None
         self.adopted = deque[bytes](maxlen=_REMEMBERED_ADOPTIONS)  # Each `History.key`.
         self._rooms: dict[str, Room] = {}  # by URL
-        self._cache, self._offload = parts[0]
+        self._cache, model_offload = parts[0]
+        assert model_offload.peer
+        self._tier = model_offload.peer
         self._exporters = [Exporter(c.prefix_cache, c.pool, offload) for c, offload in parts]
         self._shared = SharedCache(self._cache.prefix_cache, self)
         self._queue = queue
@@ -131,7 +133,7 @@ class PeerCache:
         can then load its history from the copy that is being sent."""
         if export := self.export(history):
             records = {address.name: record for address, record in export.copied.items()}
-            self._withdrawals[export] = self._offer(records)
+            self._withdrawals[export] = self._tier.offer_arrived(records)
             self._rooms[peer] = after_taking(self._rooms[peer], history.size_bytes)
             self.send_spill(peer, history, export)
         return export is not None
@@ -155,7 +157,7 @@ class PeerCache:
         if not (turn := self._shared.accept(history, self._clock())):
             on_end(False)
             return
-        withdraw = self._offer(records)
+        withdraw = self._tier.offer_arrived(records)
 
         def load(index: int) -> None:
             position = history.resume_points[index]
@@ -180,18 +182,5 @@ class PeerCache:
 
         load(0)
 
-    def _offer(self, records: Mapping[str, Bytes]) -> Callable[[], None]:
-        """Puts the records in the peer tier, and returns the function that takes them out."""
-        tier = self._offload.peer
-        assert tier
-        pull = partial(pull_from, records)
-        tier.offer(records, pull)
-        return partial(tier.withdraw, records, pull)
-
     def _resume(self, history: History) -> int:
         return self._cache.prefix_cache.lookup(history.ids, history.salt).resume
-
-
-def pull_from(records: Mapping[str, Bytes], sizes: Mapping[str, int]) -> list[Bytes]:
-    """Gives the peer tier records that have already arrived. The load checks them."""
-    return [records[name] for name in sizes]

@@ -4,6 +4,7 @@ replica that borrows or adopts a history."""
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from warmturn.cache.keys import RecordAddress, TokenKeys, page_start
@@ -99,6 +100,16 @@ class PeerTier(OffloadTier):
         for name in names:
             self._records.pulls.setdefault(name, []).append(pull)
         self.mark_present(names)
+
+    def offer_arrived(self, records: Mapping[str, Bytes]) -> Callable[[], None]:
+        """Offers records that are already here, and returns the function that withdraws them. They
+        are checked as they are loaded."""
+
+        def pull(sizes: Mapping[str, int]) -> list[Bytes]:
+            return [records[name] for name in sizes]
+
+        self.offer(records, pull)
+        return partial(self.withdraw, records, pull)
 
     def withdraw(self, names: Collection[str], pull: Pull) -> None:
         pulls = self._records.pulls

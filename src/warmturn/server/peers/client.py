@@ -16,7 +16,7 @@ from fastapi import FastAPI, Request
 from warmturn.cache.sharing import History, Room, after_taking, cheapest
 from warmturn.engine.choice import AcceptedRequest
 from warmturn.engine.loop import EngineLoop
-from warmturn.engine.peer_cache import Allowance, pull_from
+from warmturn.engine.peer_cache import Allowance
 from warmturn.errors import RequestError
 from warmturn.kernels.step import Bytes
 from warmturn.offload.cost import Speed
@@ -195,9 +195,9 @@ class PeerClient:
 
     def _offer(self, tier: PeerTier | None, records: dict[str, Bytes], stack: ExitStack) -> None:
         assert tier
-        pull = partial(pull_from, records)
-        self._engine.call(lambda _: tier.offer(records, pull))
-        stack.callback(self._engine.call, lambda _: tier.withdraw(records, pull))
+        offered = self._engine.call(lambda _: tier.offer_arrived(records))
+        # The engine runs its calls in order, so by then the offer has been made.
+        stack.callback(self._engine.call, lambda _: offered.result()())
 
     def _start_spill(self, url: str, history: History, export: Export) -> None:
         task = asyncio.create_task(self._spill(url, history, export))
