@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import signal
 import ssl
 from collections import Counter
@@ -18,6 +19,7 @@ if os.environ.setdefault("TRITON_INTERPRET", "1") != "0":
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 from packaging.version import Version
 
 from tests.support import models, scripted
@@ -47,6 +49,11 @@ if not (find_spec("triton") and Version(import_module("triton").__version__) >= 
 torch.set_num_threads(1)  # the models are tiny, and the kernels under test need the cores
 # Each `httpx.get` makes a client, and each client would spend 50 ms reading the same certificates.
 ssl.create_default_context = cache(ssl.create_default_context)
+# Property-based tests draw the same examples in every run, and none fails for being slow.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
@@ -79,6 +86,13 @@ def pytest_collection_modifyitems(items):
     counts = Counter(item.path for item in items)
     with_slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: (item.path not in with_slow, -counts[item.path], item.path))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    """Seeds the global generators, so that a test draws the same whichever tests ran before it."""
+    random.seed(item.nodeid)
+    torch.default_generator.manual_seed(random.getrandbits(32))
 
 
 def pytest_collection_finish():

@@ -245,7 +245,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=150)
 @given(st.dictionaries(st.text(), VALUES, max_size=3), st.booleans(), st.sampled_from([None, 1]))
 def test_any_json_is_read_as_json_reads_it(arguments, is_ascii, indent):
     text = json.dumps({"name": "g", "arguments": arguments}, ensure_ascii=is_ascii, indent=indent)
@@ -255,7 +255,7 @@ def test_any_json_is_read_as_json_reads_it(arguments, is_ascii, indent):
 
 
 @EVERY_SYNTAX
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=150)
 @given(data=st.data())
 def test_mangled_replies_read_alike_however_they_are_cut_up(syntax, data):
     call = CALLS[syntax]

@@ -8,7 +8,7 @@ from itertools import count, islice
 
 import pytest
 import tiktoken
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from warmturn.chat.template import ChatTemplate
@@ -73,7 +73,6 @@ def tokenizer(tmp_path_factory):
         return Tokenizer(save(tmp_path_factory.mktemp("kimi")))
 
 
-@settings(deadline=None)
 @given(text=TEXTS)
 @example(text=SAMPLE + "".join(ADDED))
 def test_tokens_are_those_of_tiktoken(tokenizer, text):

@@ -63,7 +63,8 @@ CASES = {
 
 
 def text(length, seed=None):
-    return random.Random(seed).choices(range(3, models.VOCAB), k=length)
+    generator = random if seed is None else random.Random(seed)
+    return generator.choices(range(3, models.VOCAB), k=length)
 
 
 def cold(server, prompt, tokens=8, **fields):

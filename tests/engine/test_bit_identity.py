@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
+from hypothesis import seed as with_seed
 from hypothesis import strategies as st
 
 from tests.support import models, trees
@@ -18,7 +19,8 @@ def test_random_trees_match_lone_cold_runs(family, kv_cache_dtype, make_rig, fol
     shared = {"kernels": "native", "kv_cache_dtype": kv_cache_dtype}
     cold, cached = make_rig(family, enable_prefix_caching=False, **shared), []
 
-    @settings(max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))
+    @with_seed(f"{family} {kv_cache_dtype}")
+    @settings(max_examples=12, suppress_health_check=list(HealthCheck))
     @given(st.randoms(use_true_random=True))
     def check(rng):
         rig = Rig(folder_of(family), **shared, **trees.random_options(rng, cold.pool.geometry))

@@ -22,7 +22,9 @@ def serving_as(name, model, *options):
 
 
 def words(length, seed=None):
-    return "".join(random.Random(seed).choices(string.ascii_lowercase + "   ", k=length))
+    """Without a seed, each call gives other words."""
+    generator = random if seed is None else random.Random(seed)
+    return "".join(generator.choices(string.ascii_lowercase + "   ", k=length))
 
 
 def chat(server, messages, headers=None, **fields):

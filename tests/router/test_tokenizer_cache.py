@@ -36,7 +36,7 @@ def encoder(kind):
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(PARTS), st.integers(1, 1500)), max_size=12))
 def test_same_tokens_even_where_long_runs_cross_seams(kind, runs):
     text = "".join(part * max(1, count // len(part)) for part, count in runs)
