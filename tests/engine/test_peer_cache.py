@@ -37,7 +37,7 @@ def borrow(borrower, lender, prompt, salt=None):
     held = [each.cache.prefix_cache.lookup(ids, salt).held for each in parts]
     loan = lender.peers.lend(TokenKeys(ids, salt), held)
     for each, export in zip(parts, loan.exports, strict=True):
-        each.offload.peer.offer_arrived(records_of(export))
+        each.offload.peer.offer_in_memory(records_of(export))
     lender.peers.release(loan.exports)
     if loan.last_turn:
         borrower.peers.import_turn(ids, salt, loan.last_turn)

@@ -98,7 +98,7 @@ class Fleet:
             if loan.last_turn:
                 last_turn = sent(Lent(0, LastTurn.of(loan.last_turn))).last_turn
                 rig.peers.import_turn(ids, salt, last_turn.summary(ids))
-            withdraw = rig.offload.peer.offer_arrived(records)
+            withdraw = rig.offload.peer.offer_in_memory(records)
         sampling = Sampling(
             max_tokens=r.choice([1, 4, 20]), temperature=0, ignore_eos=True, logprobs=3
         )

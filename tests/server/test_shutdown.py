@@ -24,7 +24,7 @@ BODIES = {
     "responses": ENDLESS | {"input": "Hi"},
 }
 
-# The command, which then prints the threads that Python is about to exit under.
+# Runs the command, and prints the daemon threads that are still alive when Python exits.
 LISTING_THREADS = """
 import atexit, threading
 from warmturn.cli import main

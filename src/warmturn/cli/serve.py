@@ -254,6 +254,7 @@ def serve(
         publisher = open_publisher(kv_events_config)
         listener.announce(socket)
         listener.exit_on_sigterm()
+        # Its thread may still be answering requests when the real server takes over.
         stop_answering_503 = running.enter_context(answering_503(socket))
         from warmturn.engine.loop import EngineLoop
         from warmturn.server.app import create_app

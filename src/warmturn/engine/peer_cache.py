@@ -133,7 +133,7 @@ class PeerCache:
         can then load its history from the copy that is being sent."""
         if export := self.export(history):
             records = {address.name: record for address, record in export.copied.items()}
-            self._withdrawals[export] = self._tier.offer_arrived(records)
+            self._withdrawals[export] = self._tier.offer_in_memory(records)
             self._rooms[peer] = after_taking(self._rooms[peer], history.size_bytes)
             self.send_spill(peer, history, export)
         return export is not None
@@ -157,7 +157,7 @@ class PeerCache:
         if not (turn := self._shared.accept(history, self._clock())):
             on_end(False)
             return
-        withdraw = self._tier.offer_arrived(records)
+        withdraw = self._tier.offer_in_memory(records)
 
         def load(index: int) -> None:
             position = history.resume_points[index]

@@ -101,9 +101,9 @@ class PeerTier(OffloadTier):
             self._records.pulls.setdefault(name, []).append(pull)
         self.mark_present(names)
 
-    def offer_arrived(self, records: Mapping[str, Bytes]) -> Callable[[], None]:
-        """Offers records that are already here, and returns the function that withdraws them. They
-        are checked as they are loaded."""
+    def offer_in_memory(self, records: Mapping[str, Bytes]) -> Callable[[], None]:
+        """Offers records that are already in memory, and returns the function that withdraws them.
+        They are checked as they are loaded."""
 
         def pull(sizes: Mapping[str, int]) -> list[Bytes]:
             return [records[name] for name in sizes]

@@ -35,8 +35,8 @@ class Workers:
             self.submit(lambda: os.nice(_NICENESS))
 
     def close(self) -> None:
-        """Waits a moment for the threads, since native code that returns while Python exits can
-        crash the process."""
+        """Ends the threads, and waits up to `_CLOSE_S` for them, since native code that returns
+        while Python exits can crash the process."""
         for _ in self._threads:
             self._tasks.put(None)
         until_s = time.monotonic() + _CLOSE_S

@@ -55,7 +55,7 @@ def announce(listener: socket.socket) -> None:
 def exit_on_sigterm() -> None:
     """A container's first process would ignore the signal without a handler. uvicorn has its own
     while it runs, and then raises the signal again, which must leave time to flush stores."""
-    signal.signal(signal.SIGTERM, _exit_between_imports)
+    signal.signal(signal.SIGTERM, _exit_unless_importing)
 
 
 def run(
@@ -70,12 +70,12 @@ def run(
     _UvicornServer(app, _url(listener), shutdown_timeout_s, has_failed).run([listener])
 
 
-def _exit_between_imports(number: int, frame: FrameType | None) -> None:
+def _exit_unless_importing(number: int, frame: FrameType | None) -> None:
     """Exits, or has the signal come again shortly if a module is being imported. Some extension
     modules, numpy's among them, swallow an exception that is raised while they load."""
 
     def signal_again(*_: object) -> None:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # `serve` ends a hung exit with an alarm.
         signal.raise_signal(number)
 
     modules = [each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)]

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from warmturn.errors import RequestError
 from warmturn.server.errors import error_response
 
-_LAST_REQUESTS_S = 2  # for the connections that were accepted just before the model had loaded
+_LAST_REQUESTS_S = 2  # The connections that were accepted last get this long to begin a request.
 _POLL_S = 0.05
 
 
@@ -24,8 +24,8 @@ def answering_503(listener: socket.socket) -> Iterator[Callable[[], None]]:
     """Serves the socket from another thread, and yields a function that makes it stop accepting.
     The socket stays open, so new connections then wait in its backlog for the real server.
 
-    The thread still answers the connections that it has, but it ends with the block at the latest.
-    uvloop would crash the process if it woke while Python exits.
+    The thread still answers the connections that it has, but it is joined when the block ends.
+    A thread that wakes in uvloop while Python exits crashes the process.
     """
     server = _LoadingServer()
     arguments = ([listener.dup()],)
@@ -54,12 +54,12 @@ class _LoadingServer(uvicorn.Server):
         options = {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False}
         super().__init__(uvicorn.Config(_refuse, **options))  # type: ignore[arg-type]
         self.must_end = False
-        self._loaded = Future[None]()
+        self._stop_requested = Future[None]()
         self._has_stopped_accepting = threading.Event()
 
     def stop_accepting(self) -> None:
-        if not self._loaded.done():
-            self._loaded.set_result(None)
+        if not self._stop_requested.done():
+            self._stop_requested.set_result(None)
         self._has_stopped_accepting.wait()
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
@@ -69,7 +69,7 @@ class _LoadingServer(uvicorn.Server):
             self._has_stopped_accepting.set()
 
     async def main_loop(self) -> None:
-        await asyncio.wrap_future(self._loaded)
+        await asyncio.wrap_future(self._stop_requested)
         for each in self.servers:
             each.close()
         self._has_stopped_accepting.set()

@@ -67,9 +67,10 @@ class ZmqPublisher:
         self._feed = feed
         self._layout = layout
         feed.with_tokens = True
+        tasks = {"events": self._publish} | ({"replays": self._replay} if self._replays else {})
         self._threads = [
-            threading.Thread(target=task, name="warmturn events", daemon=True)
-            for task in (self._publish, self._replay)
+            threading.Thread(target=task, name=f"warmturn {name}", daemon=True)
+            for name, task in tasks.items()
         ]
         for thread in self._threads:
             thread.start()
@@ -88,7 +89,8 @@ class ZmqPublisher:
             start += len(events)
 
     def _replay(self) -> None:
-        while self._replays and not self._is_closed:
+        assert self._replays
+        while not self._is_closed:
             if not self._replays.poll(int(1000 * _POLL_S)):
                 continue
             client, *asked = self._replays.recv_multipart()

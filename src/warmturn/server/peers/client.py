@@ -195,9 +195,9 @@ class PeerClient:
 
     def _offer(self, tier: PeerTier | None, records: dict[str, Bytes], stack: ExitStack) -> None:
         assert tier
-        offered = self._engine.call(lambda _: tier.offer_arrived(records))
-        # The engine runs its calls in order, so by then the offer has been made.
-        stack.callback(self._engine.call, lambda _: offered.result()())
+        withdrawal = self._engine.call(lambda _: tier.offer_in_memory(records))
+        # The engine runs its calls in order, so by then the future holds the function to call.
+        stack.callback(self._engine.call, lambda _: withdrawal.result()())
 
     def _start_spill(self, url: str, history: History, export: Export) -> None:
         task = asyncio.create_task(self._spill(url, history, export))
