@@ -10,7 +10,7 @@ from importlib.metadata import version
 import httpx
 import pytest
 
-from tests.support.server import COMMAND, begin_request, serving, wait_for
+from tests.support.server import COMMAND, serving, wait_for
 from warmturn.engine import progress
 from warmturn.server import listener
 from warmturn.server.loading import answering_503
@@ -174,26 +174,16 @@ def test_every_route_answers_503_while_the_model_loads():
     with listener.bind("127.0.0.1", 0) as bound:
         port = bound.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
-        with answering_503(bound) as stop_answering:
+        with answering_503(bound):
             assert httpx.head(f"{url}/health").status_code == 503
             assert "loading" in httpx.get(f"{url}/health").json()["error"]["message"]
             response = httpx.post(f"{url}/v1/messages", content=bytes(8 << 20))
             assert (response.status_code, response.json()["type"]) == (503, "error")
             assert response.headers["retry-after"]
-            stop_answering()
-            with socket.create_connection(("127.0.0.1", port)) as client:  # The next server's.
-                bound.settimeout(60)
-                with bound.accept()[0] as accepted:
-                    assert accepted.getpeername() == client.getsockname()
-
-
-def test_request_that_began_during_the_load_gets_its_503_afterwards():
-    with listener.bind("127.0.0.1", 0) as bound, answering_503(bound) as stop_answering:
-        client = begin_request(bound.getsockname())
-        stop_answering()
-        with client:
-            client.sendall(b"{}")
-            assert client.recv(100).startswith(b"HTTP/1.1 503")
+        with socket.create_connection(("127.0.0.1", port)) as client:  # It is the next server's.
+            bound.settimeout(60)
+            with bound.accept()[0] as accepted:
+                assert accepted.getpeername() == client.getsockname()
 
 
 def test_slow_step_logs_its_progress(monkeypatch, caplog):

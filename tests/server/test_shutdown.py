@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from tests.support.server import begin_request, routing, serving, wait_for
+from tests.support.server import routing, serving, wait_for
 from tests.support.stores import free_port
 from tests.support.talk import user
 
@@ -24,11 +24,12 @@ BODIES = {
     "responses": ENDLESS | {"input": "Hi"},
 }
 
-# Runs the command, and prints the daemon threads that are still alive when Python exits.
-LISTING_THREADS = """
-import atexit, threading
+# Runs the command, and keeps the process for three seconds after Python has been finalised.
+LINGERING = """
+import ctypes
 from warmturn.cli import main
-atexit.register(lambda: print([each.name for each in threading.enumerate() if each.daemon]))
+libc = ctypes.CDLL(None)
+libc["__cxa_atexit"](libc.sleep, ctypes.c_void_p(3), None)
 main()
 """
 
@@ -111,27 +112,15 @@ def test_second_interrupt_ends_the_wait_even_for_a_client_that_does_not_read(sta
         server.process.wait(60)
 
 
-@pytest.mark.parametrize(("ranks", "is_ready"), [(1, False), (1, True), (2, True)])
-def test_no_thread_outlives_the_server(folder_of, tmp_path, ranks, is_ready):
-    """Native code that woke on one while Python exits would crash the process."""
+@pytest.mark.slow
+def test_thread_that_wakes_after_python_has_ended_does_not_crash_it(folder_of, tmp_path):
+    """The thread that answers 503 has a timer that is due two seconds after the model loads."""
     live, replay = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
     events = {"enable_kv_cache_events": True, "endpoint": live, "replay_endpoint": replay}
-    command = [sys.executable, "-c", LISTING_THREADS, "serve", folder_of("llama"), "--port", "0"]
-    command += [*SMALL, "-tp", str(ranks), "--host-cache", "8MiB", "--disk-dir", tmp_path]
-    command += ["--kv-events-config", json.dumps(events)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as process, ExitStack() as stack:
-        stack.callback(process.kill)
-        url = httpx.URL(process.stderr.readline().split()[-1])
-        # This client never sends its body, so the server that answers 503 keeps waiting for it.
-        stack.enter_context(begin_request((url.host, url.port)))
-        if is_ready:
-            wait_for(lambda: httpx.get(url.join("/health"), timeout=120).status_code == 200)
-            body = {"prompt": [5] * 100, "max_tokens": 1}
-            httpx.post(url.join("/v1/completions"), json=body, timeout=120).raise_for_status()
-        process.terminate()
-        threads, log = process.communicate(timeout=120)
-    assert (threads, process.returncode) == ("[]\n", 0), log
+    options = [*SMALL, "--disk-dir", tmp_path, "--kv-events-config", json.dumps(events)]
+    with serving(folder_of("llama"), *options, command=[sys.executable, "-c", LINGERING]) as server:
+        server.process.terminate()
+        assert server.process.wait(120) == 0
 
 
 def test_signal_is_not_lost_in_an_import_that_swallows_exceptions(tmp_path):

@@ -1,7 +1,6 @@
 """A real `warmturn` process on loopback."""
 
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,17 +23,6 @@ def wait_for(condition, timeout_s=120, pause_s=0.02):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause_s)
     return result
-
-
-def begin_request(address):
-    """Returns a connection once the server is waiting there for a body of two bytes."""
-    client = socket.create_connection(address, timeout=120)
-    client.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n"
-        b"Expect: 100-continue\r\n\r\n"
-    )
-    assert client.recv(100).startswith(b"HTTP/1.1 100")
-    return client
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import json
 import math
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -242,7 +242,7 @@ def serve(
         options = replace(options, peer_cache=True)
     names = ModelNames.of(model, served_model_name or ())
     monitor = Monitor(names.main)
-    with listener.bind(host, port) as socket, ExitStack() as running:
+    with listener.bind(host, port) as socket:
         rules = BrowserRules(
             allowed_hosts=allowed_hosts or (),
             allowed_origins=allowed_origins or (),
@@ -254,17 +254,14 @@ def serve(
         publisher = open_publisher(kv_events_config)
         listener.announce(socket)
         listener.exit_on_sigterm()
-        # Its thread may still be answering requests when the real server takes over.
-        stop_answering_503 = running.enter_context(answering_503(socket))
-        from warmturn.engine.loop import EngineLoop
-        from warmturn.server.app import create_app
+        with answering_503(socket):
+            from warmturn.engine.loop import EngineLoop
+            from warmturn.server.app import create_app
 
-        engine = EngineLoop(model, options, monitor, keeps_text=explain_text)
+            engine = EngineLoop(model, options, monitor, keeps_text=explain_text)
         try:
-            stop_answering_503()
             if publisher:
                 publisher.start(engine.loaded.feed, engine.loaded.spec.geometry.layout)
-                running.callback(publisher.close)
             most_sequences = max_num_seqs + max_queued_requests
             app = create_app(engine, names, monitor, access, rules, most_sequences)
             listener.run(app, socket, shutdown_timeout, lambda: engine.error is not None)

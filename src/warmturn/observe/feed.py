@@ -35,7 +35,7 @@ class Feed:
                 self._room += len(self._events.popleft().addresses) + 1
             self._changed.notify_all()
 
-    def read(self, start: int, most: int, wait_s: float = 0) -> tuple[int, list[Event]]:
+    def read(self, start: int, most: int, wait_s: float | None = 0) -> tuple[int, list[Event]]:
         """Returns the number of the first event, and the events from `start` on. That number is not
         `start` if the event with that number is not kept."""
         with self._changed:

@@ -3,8 +3,7 @@
 import asyncio
 import socket
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -15,28 +14,22 @@ from starlette.types import Receive, Scope, Send
 from warmturn.errors import RequestError
 from warmturn.server.errors import error_response
 
-_LAST_REQUESTS_S = 2  # The connections that were accepted last get this long to begin a request.
-_POLL_S = 0.05
+_LAST_REQUESTS_S = 2  # for the connections that were accepted just before the end
 
 
 @contextmanager
-def answering_503(listener: socket.socket) -> Iterator[Callable[[], None]]:
-    """Serves the socket from another thread, and yields a function that makes it stop accepting.
-    The socket stays open, so new connections then wait in its backlog for the real server.
-
-    The thread still answers the connections that it has, but it is joined when the block ends.
-    A thread that wakes in uvloop while Python exits crashes the process.
-    """
+def answering_503(listener: socket.socket) -> Iterator[None]:
+    """Serves the socket from another thread during the block. The socket stays open afterwards, so
+    new connections wait in its backlog for the real server."""
     server = _LoadingServer()
     arguments = ([listener.dup()],)
-    thread = threading.Thread(target=server.run, args=arguments, name="loading", daemon=True)
-    thread.start()
+    threading.Thread(target=server.run, args=arguments, name="loading", daemon=True).start()
     try:
-        yield server.stop_accepting
+        yield
     finally:
-        server.must_end = True
-        server.stop_accepting()
-        thread.join()
+        server.loaded.set_result(None)
+    # A failed start does not wait: a Ctrl-C in an import can leave the thread stuck in its own.
+    server.has_stopped_accepting.wait()
 
 
 async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,29 +45,21 @@ async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
 class _LoadingServer(uvicorn.Server):
     def __init__(self) -> None:
         options = {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False}
-        super().__init__(uvicorn.Config(_refuse, **options))  # type: ignore[arg-type]
-        self.must_end = False
-        self._stop_requested = Future[None]()
-        self._has_stopped_accepting = threading.Event()
-
-    def stop_accepting(self) -> None:
-        if not self._stop_requested.done():
-            self._stop_requested.set_result(None)
-        self._has_stopped_accepting.wait()
+        # uvloop would crash the process if this thread woke while Python exits.
+        config = uvicorn.Config(_refuse, loop="asyncio", **options)  # type: ignore[arg-type]
+        super().__init__(config)
+        self.loaded = Future[None]()
+        self.has_stopped_accepting = threading.Event()
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         try:
             super().run(sockets)
         finally:
-            self._has_stopped_accepting.set()
+            self.has_stopped_accepting.set()
 
     async def main_loop(self) -> None:
-        await asyncio.wrap_future(self._stop_requested)
+        await asyncio.wrap_future(self.loaded)
         for each in self.servers:
             each.close()
-        self._has_stopped_accepting.set()
-        until_s = time.monotonic() + _LAST_REQUESTS_S
-        while not self.must_end and (time.monotonic() < until_s or self.server_state.tasks):
-            await asyncio.sleep(_POLL_S)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
+        self.has_stopped_accepting.set()
+        await asyncio.sleep(_LAST_REQUESTS_S)

@@ -18,7 +18,6 @@ _MEDIA = {"device": "GPU", "host": "CPU", "disk": "STORAGE", "remote": "STORAGE"
 _KINDS = dict(zip(StateClass, ("full_attention", "sliding_window", "mamba"), strict=True))
 _END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
 _AT_ONCE = 1000
-_POLL_S = 0.1  # How soon a thread notices `close`.
 
 
 class KvEventsConfig(msgspec.Struct, forbid_unknown_fields=True):
@@ -52,7 +51,6 @@ class ZmqPublisher:
     def __init__(self, config: KvEventsConfig):
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._topic = config.topic.encode()
-        self._is_closed = False
         context.setsockopt(zmq.LINGER, 0)
         self._live = context.socket(zmq.PUB)
         self._live.set_hwm(config.hwm)
@@ -67,32 +65,21 @@ class ZmqPublisher:
         self._feed = feed
         self._layout = layout
         feed.with_tokens = True
-        tasks = {"events": self._publish} | ({"replays": self._replay} if self._replays else {})
-        self._threads = [
-            threading.Thread(target=task, name=f"warmturn {name}", daemon=True)
-            for name, task in tasks.items()
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def close(self) -> None:
-        self._is_closed = True
-        for thread in self._threads:
-            thread.join()
+        threading.Thread(target=self._publish, name="warmturn events", daemon=True).start()
+        if self._replays:
+            threading.Thread(target=self._replay, name="warmturn replays", daemon=True).start()
 
     def _publish(self) -> None:
         start = 0
-        while not self._is_closed:
-            start, events = self._feed.read(start, _AT_ONCE, wait_s=_POLL_S)
+        while True:
+            start, events = self._feed.read(start, _AT_ONCE, wait_s=None)
             for frames in self._frames(start, events):
                 self._live.send_multipart(frames)
             start += len(events)
 
     def _replay(self) -> None:
         assert self._replays
-        while not self._is_closed:
-            if not self._replays.poll(int(1000 * _POLL_S)):
-                continue
+        while True:
             client, *asked = self._replays.recv_multipart()
             if len(asked) == 2:
                 start = int.from_bytes(asked[1], "big")
