@@ -3,6 +3,7 @@
 import math
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.router.talking import SMALL, cached, chat, go_on, replicas, words
-from tests.support.server import routing, serving, wait_for
+from tests.support.server import routing, running, serving, wait_for
 from tests.support.talk import user
 from warmturn.router.policy import AffinityPolicy, Bid, RoutingQuery, with_loans
 from warmturn.server.peers.messages import Lent
@@ -42,10 +43,22 @@ def pair(folder):
         yield first, second
 
 
+def routing_with_a_slow_recorder(*options):
+    program = """
+import time
+from warmturn.cli import main
+from warmturn.router.recorder import TurnRecorder
+process = TurnRecorder._process
+TurnRecorder._process = lambda *given: time.sleep(2) or process(*given)
+main()
+"""
+    return running([sys.executable, "-c", program, "route", "--port", "0", *options], False)
+
+
 @contextmanager
-def routed(*servers):
+def routed(*servers, start=routing):
     named = [part for server in servers for part in ("--replica", server.url)]
-    with routing(*named, "--admin-key", KEY) as router:
+    with start(*named, "--admin-key", KEY) as router:
         wait_for(lambda: all(each["peers"] for each in replicas(router, **ADMIN).values()))
         yield router
 
@@ -195,21 +208,23 @@ def hand_on(server, *urls):
 
 
 def test_a_turn_goes_to_the_replica_that_adopted_its_history_even_if_that_is_gone(pair):
-    """That replica's forecast is waiting for it, and would otherwise take it to have ended."""
+    """That replica's forecast is waiting for it, and would otherwise take it to have ended. The
+    router hears of the adoption before it has recorded the turn, as it can under load."""
+
+    def total(name):
+        return sum(each[name] for each in replicas(router, **ADMIN).values())
 
     def reset():
         httpx.post(f"{router.url}/reset_prefix_cache", headers=ADMIN).raise_for_status()
+        wait_for(lambda: not total("index_keys"))
 
-    def adoptions():
-        return sum(each["adoptions"] for each in replicas(router, **ADMIN).values())
-
-    with routed(*pair) as router:
+    with routed(*pair, start=routing_with_a_slow_recorder) as router:
         reset()
-        earlier = adoptions()
+        earlier = total("adoptions")
         first = chat(router, messages := [user(words(500))])
         old, new = pair if first.replica == pair[0].url else pair[::-1]
         assert hand_on(old, new.url) == 1
-        wait_for(lambda: adoptions() > earlier)
+        wait_for(lambda: total("adoptions") > earlier)
         reset()
         second = chat(router, go_on(messages))
     assert (second.replica, cached(second)) == (new.url, 0)

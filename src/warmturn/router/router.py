@@ -200,12 +200,13 @@ class RequestRouter:
         """Records which replica stores a response or an item of the Responses API."""
         self._holders[hash(stored_id)] = replica.url
 
-    def _note_adoption(self, replica: Replica, key: bytes) -> None:
+    async def _note_adoption(self, replica: Replica, key: bytes) -> None:
         """Makes a replica the home of a history, in place of the earlier one with the same role."""
-        replica.counts.update(adoptions=1)
         others = {each.url for each in self.replicas if each.role != replica.role}
         if model := self.models.for_replica(replica):
+            await model.recorder.catch_up()  # A history has no home until its turn is recorded.
             model.affinity.move(key, lambda urls: [replica.url, *others.intersection(urls)])
+        replica.counts.update(adoptions=1)
 
     def _holder(self, stored_id: str | None) -> Replica | None:
         return self.replicas.get(self._holders.get(hash(stored_id), ""))

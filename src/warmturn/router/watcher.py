@@ -43,7 +43,7 @@ class ReplicaWatcher:
         tenant_header: str | None,
         admit: Callable[[Replica], Awaitable[PromptReader | None]],
         fleet: Iterable[Replica],
-        on_adoption: Callable[[Replica, bytes], None],
+        on_adoption: Callable[[Replica, bytes], Awaitable[None]],
     ):
         self._on_adoption = on_adoption
         self._fleet = fleet
@@ -241,7 +241,7 @@ class ReplicaWatcher:
             known = replica.own_room.adopted if replica.own_room else []
             replica.own_room = msgspec.convert(answer, OwnRoom)
             for key in Counter(replica.own_room.adopted) - Counter(known):
-                self._on_adoption(replica, key)
+                await self._on_adoption(replica, key)
             replica.peer_count = len(roomiest)
 
     async def _keep_sharing(self) -> None:
