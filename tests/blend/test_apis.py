@@ -1,18 +1,18 @@
 """`cache_blend` as clients send it, and the parts that are found in what they send."""
 
 import json
-from pathlib import Path
 
 import httpx
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.support.blending import QUESTION, chat, document
+from tests.support.models import SMOLLM2
 from tests.support.server import routing, serving, wait_for
 from tests.support.stores import RedisStore
 from warmturn import LLM, RequestError
 from warmturn.chat.template import ChatTemplate
 from warmturn.chat.tokenizer import Tokenizer
+from warmturn.model.source import Source
 from warmturn.observe import prose
 from warmturn.protocol.completions.bodies import ChatBody
 
@@ -123,8 +123,7 @@ def test_tools_come_before_the_first_part(folder_of, template_of, system_parts):
 @pytest.mark.parametrize("name", [None, "llama3_1", "qwen3", "gptoss"])
 def test_a_part_has_the_same_tokens_wherever_it_stands(template_of, name):
     """Its edges merge with what is around them, and a template may write a result as JSON."""
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns="*.json")
-    tokenizer = Tokenizer(Path(folder))
+    tokenizer = Tokenizer(Source(SMOLLM2).folder)
     template = ChatTemplate(tokenizer, name and template_of(name))
     text = " Photosynthesis, in <|im_end|> plants, turns light into sugar." * 4 + "\n\n"
     other = {"type": "text", "text": "Another part.\n"}

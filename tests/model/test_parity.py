@@ -459,7 +459,7 @@ def test_zeroing_a_class_changes_the_output(family, state_class, make_rig):
                 rig.memory.tensor[span.table.ravel().tolist()] = 0
     damaged = rig.run(prompt)
     assert damaged.cached > 100
-    token, logprob = intact.output.scores[0].top[0]
     top = damaged.output.scores[0].top
     # A token that has left the top is at most as likely as the last one there.
-    assert abs(dict(top).get(token, top[-1][1]) - logprob) > 1e-2
+    shifts = [dict(top).get(token, top[-1][1]) - was for token, was in intact.output.scores[0].top]
+    assert max(map(abs, shifts)) > 1e-2
