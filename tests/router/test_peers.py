@@ -1,11 +1,14 @@
 """Replicas that share a key lend, spill and hand on their histories, behind a real router."""
 
+import asyncio
 import math
 import signal
 import socket
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import httpx
 import msgspec
@@ -15,7 +18,10 @@ import pytest
 from tests.router.talking import SMALL, cached, chat, go_on, replicas, words
 from tests.support.server import routing, running, serving, wait_for
 from tests.support.talk import user
+from warmturn.cache.keys import TokenKeys
+from warmturn.router.affinity import AffinityTable
 from warmturn.router.policy import AffinityPolicy, Bid, RoutingQuery, with_loans
+from warmturn.router.router import RequestRouter
 from warmturn.server.peers.messages import Lent
 
 KEY = "operator"
@@ -52,7 +58,8 @@ process = TurnRecorder._process
 TurnRecorder._process = lambda *given: time.sleep(2) or process(*given)
 main()
 """
-    return running([sys.executable, "-c", program, "route", "--port", "0", *options], False)
+    command = [sys.executable, "-c", program, "route", "--port", "0", *options]
+    return running(command, is_healthy=False)
 
 
 @contextmanager
@@ -205,6 +212,26 @@ def hand_on(server, *urls):
     """Returns how many histories those peers take. It tries them in order."""
     tell_of_room(server, *urls)
     return httpx.post(f"{server.url}/peers/hand_on", headers=ADMIN, timeout=60).json()["histories"]
+
+
+def test_adoptions_wait_once_for_the_recorder_and_only_if_they_have_no_home():
+    prompts = [TokenKeys(np.full(64, token, np.int32), None) for token in range(3)]
+    affinity, waits = AffinityTable(), []
+    affinity.put(prompts[0], 64, ["old"])
+
+    async def catch_up():
+        waits.append(affinity.take(prompts[0]))  # Its next turn arrives during the wait.
+        for prompt in prompts[1:]:
+            affinity.put(prompt, 64, ["old"])
+
+    model = SimpleNamespace(affinity=affinity, recorder=SimpleNamespace(catch_up=catch_up))
+    router = SimpleNamespace(replicas=[], models=SimpleNamespace(for_replica=lambda _: model))
+    replica = SimpleNamespace(url="new", counts=Counter())
+    keys = [prompt.digest(64) for prompt in prompts]
+    asyncio.run(RequestRouter._note_adoptions(router, replica, keys))
+    assert waits == [(["new"], 64)]
+    assert [affinity.take(prompt) for prompt in prompts[1:]] == [(["new"], 64)] * 2
+    assert replica.counts["adoptions"] == 3
 
 
 def test_a_turn_goes_to_the_replica_that_adopted_its_history_even_if_that_is_gone(pair):

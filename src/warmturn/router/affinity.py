@@ -26,11 +26,14 @@ class AffinityTable(Generic[T]):
         self._ends[page] = self._ends.get(page, 0) | 1 << settled % KEY_TOKENS
         self._homes[keys.digest(settled)] = home
 
-    def move(self, key: bytes, update_home: Callable[[T], T]) -> None:
+    def move(self, key: bytes, update_home: Callable[[T], T]) -> bool:
         """Points the history with this `History.key` at the replica that has adopted it. The next
-        turn goes there even after an eviction, so that the replica's forecast sees the return."""
-        if key in self._homes:
-            self._homes[key] = update_home(self._homes[key])
+        turn goes there even after an eviction, so that the replica's forecast sees the return.
+        Returns False if the history has no home."""
+        if key not in self._homes:
+            return False
+        self._homes[key] = update_home(self._homes[key])
+        return True
 
     def take(self, keys: TokenKeys) -> tuple[T | None, int]:
         """Removes the longest prompt that this one continues, and returns its home and its length.

@@ -91,7 +91,7 @@ class RequestRouter:
                 tenant_header,
                 replicas.admit,
                 replicas,
-                self._note_adoption,
+                self._note_adoptions,
             )
 
         most_keys = 4 * (self.options.table_bytes // KEY_BYTES)
@@ -200,13 +200,20 @@ class RequestRouter:
         """Records which replica stores a response or an item of the Responses API."""
         self._holders[hash(stored_id)] = replica.url
 
-    async def _note_adoption(self, replica: Replica, key: bytes) -> None:
-        """Makes a replica the home of a history, in place of the earlier one with the same role."""
+    async def _note_adoptions(self, replica: Replica, keys: list[bytes]) -> None:
+        """Makes a replica the home of histories, in place of the earlier one with the same role.
+        They are counted only once they have taken effect."""
         others = {each.url for each in self.replicas if each.role != replica.role}
-        if model := self.models.for_replica(replica):
+
+        def adopted(urls: list[str]) -> list[str]:
+            return [replica.url, *others.intersection(urls)]
+
+        model = self.models.for_replica(replica)
+        if model and (homeless := [key for key in keys if not model.affinity.move(key, adopted)]):
             await model.recorder.catch_up()  # A history has no home until its turn is recorded.
-            model.affinity.move(key, lambda urls: [replica.url, *others.intersection(urls)])
-        replica.counts.update(adoptions=1)
+            for key in homeless:
+                model.affinity.move(key, adopted)
+        replica.counts.update(adoptions=len(keys))
 
     def _holder(self, stored_id: str | None) -> Replica | None:
         return self.replicas.get(self._holders.get(hash(stored_id), ""))

@@ -43,9 +43,9 @@ class ReplicaWatcher:
         tenant_header: str | None,
         admit: Callable[[Replica], Awaitable[PromptReader | None]],
         fleet: Iterable[Replica],
-        on_adoption: Callable[[Replica, bytes], Awaitable[None]],
+        on_adoptions: Callable[[Replica, list[bytes]], Awaitable[None]],
     ):
-        self._on_adoption = on_adoption
+        self._on_adoptions = on_adoptions
         self._fleet = fleet
         self._key = key
         self._admit = admit
@@ -240,8 +240,8 @@ class ReplicaWatcher:
             answer = await self._json("/peers/rooms", TIMEOUT_S, body)
             known = replica.own_room.adopted if replica.own_room else []
             replica.own_room = msgspec.convert(answer, OwnRoom)
-            for key in Counter(replica.own_room.adopted) - Counter(known):
-                await self._on_adoption(replica, key)
+            if new := list(Counter(replica.own_room.adopted) - Counter(known)):
+                await self._on_adoptions(replica, new)
             replica.peer_count = len(roomiest)
 
     async def _keep_sharing(self) -> None:
