@@ -186,6 +186,20 @@ def test_every_route_answers_503_while_the_model_loads():
                 assert accepted.getpeername() == client.getsockname()
 
 
+def test_request_that_began_during_the_load_gets_its_503_afterwards():
+    with listener.bind("127.0.0.1", 0) as bound, socket.socket() as client:
+        client.settimeout(120)
+        with answering_503(bound):
+            client.connect(bound.getsockname())
+            client.sendall(
+                b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n"
+                b"Expect: 100-continue\r\n\r\n"
+            )
+            assert client.recv(100).startswith(b"HTTP/1.1 100")
+        client.sendall(b"{}")
+        assert client.recv(100).startswith(b"HTTP/1.1 503")
+
+
 def test_slow_step_logs_its_progress(monkeypatch, caplog):
     monkeypatch.setattr(progress, "INTERVAL_S", 0.01)
     with caplog.at_level(logging.INFO), progress.logging_progress("Loading", lambda: 0.25):

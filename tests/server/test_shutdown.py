@@ -29,7 +29,17 @@ LINGERING = """
 import ctypes
 from warmturn.cli import main
 libc = ctypes.CDLL(None)
-libc["__cxa_atexit"](libc.sleep, ctypes.c_void_p(3), None)
+libc["__cxa_atexit"](libc.sleep, ctypes.c_void_p(3), None)  # C calls sleep(3) at exit.
+main()
+"""
+
+# Runs the command, which gets a SIGTERM just as it begins to close its engine.
+SIGNALLED_WHILE_CLOSING = """
+import signal
+from warmturn.cli import main
+from warmturn.engine.loop import EngineLoop
+close = EngineLoop.close
+EngineLoop.close = lambda self: (signal.raise_signal(signal.SIGTERM), close(self), print("Closed"))
 main()
 """
 
@@ -121,6 +131,15 @@ def test_thread_that_wakes_after_python_has_ended_does_not_crash_it(folder_of, t
     with serving(folder_of("llama"), *options, command=[sys.executable, "-c", LINGERING]) as server:
         server.process.terminate()
         assert server.process.wait(120) == 0
+
+
+@pytest.mark.slow
+def test_second_sigterm_lets_the_engine_close(folder_of):
+    command = [sys.executable, "-c", SIGNALLED_WHILE_CLOSING]
+    with serving(folder_of("llama"), *SMALL, command=command) as server:
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+        assert "Closed" in server.log.read_text()
 
 
 def test_signal_is_not_lost_in_an_import_that_swallows_exceptions(tmp_path):

@@ -3,7 +3,8 @@
 import json
 import math
 import signal
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -242,7 +243,7 @@ def serve(
         options = replace(options, peer_cache=True)
     names = ModelNames.of(model, served_model_name or ())
     monitor = Monitor(names.main)
-    with listener.bind(host, port) as socket:
+    with listener.bind(host, port) as socket, ExitStack() as at_exit:
         rules = BrowserRules(
             allowed_hosts=allowed_hosts or (),
             allowed_origins=allowed_origins or (),
@@ -252,26 +253,29 @@ def serve(
         )
         check_location(model)
         publisher = open_publisher(kv_events_config)
-        listener.announce(socket)
         listener.exit_on_sigterm()
+        listener.announce(socket)
         with answering_503(socket):
             from warmturn.engine.loop import EngineLoop
             from warmturn.server.app import create_app
 
             engine = EngineLoop(model, options, monitor, keeps_text=explain_text)
-        try:
-            if publisher:
-                publisher.start(engine.loaded.feed, engine.loaded.spec.geometry.layout)
-            most_sequences = max_num_seqs + max_queued_requests
-            app = create_app(engine, names, monitor, access, rules, most_sequences)
-            listener.run(app, socket, shutdown_timeout, lambda: engine.error is not None)
-            if engine.error:  # It cannot recover, and a supervisor restarts only what has exited.
-                raise Exit(1)
-        finally:
-            engine.close()
-            # Mooncake's own clean-up waits long for a master that hangs.
-            if remote_cache or role != "both":
-                signal.alarm(_EXIT_S)
+            at_exit.callback(_close, engine.close, bool(remote_cache) or role != "both")
+        if publisher:
+            publisher.start(engine.loaded.feed, engine.loaded.spec.geometry.layout)
+        most_sequences = max_num_seqs + max_queued_requests
+        app = create_app(engine, names, monitor, access, rules, most_sequences)
+        listener.run(app, socket, shutdown_timeout, lambda: engine.error is not None)
+        if engine.error:  # It cannot recover, and a supervisor restarts only what has exited.
+            raise Exit(1)
+
+
+def _close(close_engine: Callable[[], None], may_use_mooncake: bool) -> None:
+    """Another SIGTERM must not cut the engine's pending writes short, though a Ctrl-C may."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    close_engine()
+    if may_use_mooncake:  # Its own clean-up waits long for a master that hangs.
+        signal.alarm(_EXIT_S)
 
 
 def _with_host(config: str | None, host: str) -> str | None:

@@ -75,7 +75,8 @@ def _exit_unless_importing(number: int, frame: FrameType | None) -> None:
     modules, numpy's among them, swallow an exception that is raised while they load."""
 
     def signal_again(*_: object) -> None:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # `serve` ends a hung exit with an alarm.
+        # `serve` ends a hung exit with an alarm, which kills only under the default handler.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.raise_signal(number)
 
     modules = [each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)]

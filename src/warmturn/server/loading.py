@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from warmturn.errors import RequestError
 from warmturn.server.errors import error_response
 
-_LAST_REQUESTS_S = 2  # for the connections that were accepted just before the end
+_LAST_REQUESTS_S = 2  # for the connections that were accepted just before the model had loaded
 
 
 @contextmanager
@@ -28,7 +28,8 @@ def answering_503(listener: socket.socket) -> Iterator[None]:
         yield
     finally:
         server.loaded.set_result(None)
-    # A failed start does not wait: a Ctrl-C in an import can leave the thread stuck in its own.
+    # An exception skips this wait on purpose. A Ctrl-C during an import can leave the import lock
+    # held, and then the thread never gets past its own imports.
     server.has_stopped_accepting.wait()
 
 
