@@ -5,6 +5,8 @@ import logging
 import re
 import socket
 import subprocess
+import threading
+from contextlib import suppress
 from importlib.metadata import version
 
 import httpx
@@ -12,7 +14,8 @@ import pytest
 
 from tests.support.server import COMMAND, serving, wait_for
 from warmturn.engine import progress
-from warmturn.server import listener
+from warmturn.server import listener, loading
+from warmturn.server.errors import error_response
 from warmturn.server.loading import answering_503
 
 SECRET = "the launch code is swordfish"
@@ -198,6 +201,29 @@ def test_request_that_began_during_the_load_gets_its_503_afterwards():
             assert client.recv(100).startswith(b"HTTP/1.1 100")
         client.sendall(b"{}")
         assert client.recv(100).startswith(b"HTTP/1.1 503")
+
+
+def test_connection_accepted_just_as_the_load_ends_gets_its_503(monkeypatch):
+    is_held, may_go_on = threading.Event(), threading.Event()
+
+    def hold_the_event_loop(*arguments):
+        is_held.set()
+        may_go_on.wait(120)
+        return error_response(*arguments)
+
+    monkeypatch.setattr(loading, "error_response", hold_the_event_loop)
+    with listener.bind("127.0.0.1", 0) as bound, socket.socket() as first, socket.socket() as last:
+        # A failed load leaves the block without waiting for the loop. Once it is let go, the loop
+        # learns of the new connection and of the load's end in the same iteration.
+        with suppress(MemoryError), answering_503(bound):
+            for client in (first, last):
+                client.settimeout(120)
+                client.connect(bound.getsockname())
+                client.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                assert is_held.wait(120)
+            raise MemoryError
+        may_go_on.set()
+        assert last.recv(100).startswith(b"HTTP/1.1 503")
 
 
 def test_slow_step_logs_its_progress(monkeypatch, caplog):

@@ -60,7 +60,11 @@ class _LoadingServer(uvicorn.Server):
 
     async def main_loop(self) -> None:
         await asyncio.wrap_future(self.loaded)
-        for each in self.servers:
-            each.close()
+        (server,) = self.servers
+        # asyncio sets a connection up one iteration after accepting it, and drops it if the server
+        # has closed in between. So the accepting stops an iteration before the server closes.
+        asyncio.get_running_loop().remove_reader(server.sockets[0].fileno())
+        await asyncio.sleep(0)
+        server.close()
         self.has_stopped_accepting.set()
         await asyncio.sleep(_LAST_REQUESTS_S)
